@@ -1,0 +1,1 @@
+"""What users touch: configuration, the command line, the Serve app and its API."""

@@ -1,0 +1,106 @@
+"""The operations a model is written in. Each device kind implements them once."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from tandem.kernels.blocks import Blocks
+
+PAGE_TOKENS = 64
+
+Matrix = TypeVar("Matrix")
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The tokens of one forward pass, one a row. A sequence's rows are adjacent and in order. All are int32."""
+
+    positions: Tensor  # [rows]; -1 marks padding, whose results are undefined and which writes no state
+    slots: Tensor  # [rows]: whose row it is
+    spans: Tensor  # [sequences, 2]: first row and row count; padding has a count of 0
+    page_table: Tensor  # [slots, pages]: the cache page of each PAGE_TOKENS positions
+    longest: int  # no span has more rows
+    # Decode and verify: a row's result must be bit-identical whatever else is in the batch.
+    invariant: bool
+
+
+@dataclass(frozen=True)
+class Heads:
+    """One rank's attention heads, and what happens to them between projection and attention. Tensors are float32."""
+
+    queries: int  # a multiple of `keys`: query head h reads KV head h // (queries // keys)
+    keys: int
+    size: int
+    frequencies: Tensor  # [turned dimensions / 2], radians a position; later dimensions pass unchanged
+    adjacent_pairs: bool  # turn (2i, 2i + 1) together, rather than (i, i + len(frequencies))
+    magnitude: float = 1.0  # multiplies the turned dimensions
+    bias: Tensor | None = None  # [(queries + 2 * keys) * size], added first
+    query_norm: Tensor | None = None  # [size]: RMS norm of each head, before turning
+    key_norm: Tensor | None = None
+    epsilon: float = 1e-6
+
+
+@dataclass(frozen=True)
+class SamplerState:
+    """How each slot samples. Penalties come first, then temperature, top-k, top-p and min-p."""
+
+    # float32 [slots, 6]: temperature (0 is greedy), top-p, min-p, presence, frequency and repetition penalty
+    reals: Tensor
+    # int32 [slots, 4]: top-k (0 is off), prompt length, the seed's low and high words
+    integers: Tensor
+    # int32 [slots, positions]. Repetition counts every token so far; presence and frequency skip the prompt.
+    history: Tensor
+
+
+class Kernels(ABC, Generic[Matrix]):
+    """`Matrix` is the device's own form of a weight. Activations are contiguous [rows, width]."""
+
+    device: torch.device
+    activation_dtype: torch.dtype  # of what goes into a matrix product; sums and the residual are float32
+
+    @abstractmethod
+    def matrix(self, parts: Sequence[Blocks]) -> Matrix:
+        """Stack the rows of `parts`, which are in host memory and may differ in type. Weights stay quantised."""
+
+    @abstractmethod
+    def gated_matrix(self, gate: Blocks, up: Blocks) -> Matrix:
+        """The weight of `gated_linear`."""
+
+    @abstractmethod
+    def embed(self, table: Matrix, tokens: Tensor, first: int) -> Tensor:
+        """Row `token - first` of a one-part matrix for each token, in float32; zeros where it has no such row."""
+
+    @abstractmethod
+    def linear(self, x: Tensor, weight: Matrix, invariant: bool) -> Tensor:
+        """x @ weight.T in float32."""
+
+    @abstractmethod
+    def gated_linear(self, x: Tensor, weight: Matrix, invariant: bool) -> Tensor:
+        """silu(x @ gate.T) * (x @ up.T) in the activation type."""
+
+    @abstractmethod
+    def add_norm(self, residual: Tensor, delta: Tensor | None, weight: Tensor, epsilon: float) -> Tensor:
+        """Add `delta` to `residual` in place, and return the sum's RMS norm in the activation type."""
+
+    @abstractmethod
+    def rotate_and_store(self, qkv: Tensor, heads: Heads, cache: Tensor, batch: Batch) -> Tensor:
+        """Finish float32 queries, keys and values; cache the last two; return the first in the activation type.
+
+        `cache` is [pages, 2 (keys, values), KV heads, PAGE_TOKENS, head size].
+        """
+
+    @abstractmethod
+    def attend(self, queries: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
+        """Causal attention of each row over its sequence's cache, its own entry included."""
+
+    @abstractmethod
+    def sample(self, logits: Tensor, slots: Tensor, positions: Tensor, state: SamplerState) -> Tensor:
+        """The int32 token that follows each row, as if the history ended at that row. `logits` is left as it is.
+
+        The draw is an argmax under noise that depends only on seed, position and token. So batching and
+        drafting cannot change it, and a drafter that is given the seed tends to draw the same token.
+        """

@@ -1,0 +1,97 @@
+"""Every operation in plain float32 torch: slow, and what the tuned kernels are checked against."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tandem.kernels import sampling
+from tandem.kernels.blocks import Blocks
+from tandem.kernels.interface import PAGE_TOKENS, Batch, Heads, Kernels, SamplerState
+
+Parts = tuple[Blocks, ...]
+
+
+class ReferenceKernels(Kernels[Parts]):
+    device = torch.device("cpu")
+    activation_dtype = torch.float32
+
+    def matrix(self, parts: Sequence[Blocks]) -> Parts:
+        return tuple(parts)
+
+    def gated_matrix(self, gate: Blocks, up: Blocks) -> Parts:
+        return gate, up
+
+    def embed(self, table: Parts, tokens: Tensor, first: int) -> Tensor:
+        (part,) = table
+        rows = tokens.long() - first
+        held = (rows >= 0) & (rows < part.rows)
+        return Blocks(part.format, part.data[rows * held]).dequantise() * held[:, None]
+
+    def linear(self, x: Tensor, weight: Parts, invariant: bool) -> Tensor:
+        dense = torch.cat([part.dequantise() for part in weight])
+        if invariant:  # BLAS picks its order of sums by shape and alignment.
+            return torch.stack([dense @ row.clone() for row in x])
+        return x @ dense.T
+
+    def gated_linear(self, x: Tensor, weight: Parts, invariant: bool) -> Tensor:
+        rows = (row.chunk(2) for row in self.linear(x, weight, invariant))
+        return torch.stack([torch.nn.functional.silu(gate) * up for gate, up in rows])
+
+    def add_norm(self, residual: Tensor, delta: Tensor | None, weight: Tensor, epsilon: float) -> Tensor:
+        if delta is not None:
+            residual += delta
+        return _rms_norm(residual, weight, epsilon)
+
+    def rotate_and_store(self, qkv: Tensor, heads: Heads, cache: Tensor, batch: Batch) -> Tensor:
+        if heads.bias is not None:
+            qkv = qkv + heads.bias
+        queries, keys, values = qkv.view(len(qkv), -1, heads.size).split([heads.queries, heads.keys, heads.keys], 1)
+        queries = _turn(queries, heads.query_norm, heads, batch.positions)
+        keys = _turn(keys, heads.key_norm, heads, batch.positions)
+        real = batch.positions >= 0
+        positions = batch.positions[real].long()
+        pages = batch.page_table[batch.slots[real].long(), positions // PAGE_TOKENS].long()
+        cache[pages, :, :, positions % PAGE_TOKENS] = torch.stack([keys, values], 1)[real].to(cache.dtype)
+        return queries.flatten(1)
+
+    def attend(self, queries: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
+        out = torch.zeros_like(queries)
+        for first, count in batch.spans.tolist():
+            together = 1 if batch.invariant else max(count, 1)
+            for row in range(first, first + count, together):
+                rows = slice(row, row + together)
+                pages = batch.page_table[int(batch.slots[row])]
+                out[rows] = _attend(queries[rows], cache, pages, batch.positions[rows], scale)
+        return out
+
+    def sample(self, logits: Tensor, slots: Tensor, positions: Tensor, state: SamplerState) -> Tensor:
+        return sampling.sample(logits, slots, positions, state)
+
+
+def _rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    return x / (x.square().mean(-1, keepdim=True) + epsilon).sqrt() * weight
+
+
+def _turn(x: Tensor, norm: Tensor | None, heads: Heads, positions: Tensor) -> Tensor:
+    x = x.clone() if norm is None else _rms_norm(x, norm, heads.epsilon)
+    pairs = len(heads.frequencies)
+    angles = (positions[:, None, None] * heads.frequencies).double()
+    cos, sin = (angles.cos() * heads.magnitude).float(), (angles.sin() * heads.magnitude).float()
+    if heads.adjacent_pairs:
+        first, second = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
+    else:
+        first, second = slice(0, pairs), slice(pairs, 2 * pairs)
+    a, b = x[..., first], x[..., second]
+    x[..., first], x[..., second] = a * cos - b * sin, b * cos + a * sin
+    return x
+
+
+def _attend(queries: Tensor, cache: Tensor, pages: Tensor, positions: Tensor, scale: float) -> Tensor:
+    length = int(positions[-1]) + 1
+    held = cache[pages[: -(-length // PAGE_TOKENS)].long()]
+    keys, values = held.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :length].float().contiguous()
+    grouped = queries.clone().view(len(queries), len(keys), -1, cache.shape[-1])
+    scores = torch.einsum("rkgd,knd->kgrn", grouped, keys) * scale
+    scores.masked_fill_(torch.arange(length) > positions[:, None], -torch.inf)
+    return torch.einsum("kgrn,knd->rkgd", scores.softmax(-1), values).flatten(1)

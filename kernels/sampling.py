@@ -1,0 +1,66 @@
+"""Sampling in plain torch: the definition that the device versions follow."""
+
+import torch
+from torch import Tensor
+
+from tandem.kernels.interface import SamplerState
+
+_WORD = 0xFFFFFFFF
+
+
+def sample(logits: Tensor, slots: Tensor, positions: Tensor, state: SamplerState) -> Tensor:
+    tokens = [
+        _draw(row, slot, position, state) if position >= 0 else 0
+        for row, slot, position in zip(logits, slots.tolist(), positions.tolist(), strict=True)
+    ]
+    return torch.tensor(tokens, dtype=torch.int32, device=logits.device)
+
+
+def _draw(logits: Tensor, slot: int, position: int, state: SamplerState) -> int:
+    temperature, top_p, min_p, presence, frequency, repetition = state.reals[slot].tolist()
+    top_k, prompt_length, seed_low, seed_high = state.integers[slot].tolist()
+    if presence or frequency or repetition != 1:
+        seen = state.history[slot, : position + 1].long()
+        logits = _penalise(logits, seen, prompt_length, presence, frequency, repetition)
+    if temperature == 0:
+        return int(logits.argmax())
+    scores = (logits - logits.max()) / temperature
+    kept = (scores >= _lowest_kept(scores, top_k, top_p, min_p)).nonzero()[:, 0]
+    if not len(kept):  # Only logits that are not numbers leave nothing.
+        return 0
+    stream = _mix(_mix(_mix(torch.tensor(seed_low & _WORD)) ^ seed_high & _WORD) ^ position)
+    return int(kept[(scores[kept] + _gumbel(int(stream), kept)).argmax()])
+
+
+def _penalise(
+    logits: Tensor, seen: Tensor, prompt_length: int, presence: float, frequency: float, repetition: float
+) -> Tensor:
+    size = len(logits)
+    anywhere = seen.bincount(minlength=size)[:size] > 0
+    generated = seen[prompt_length:].bincount(minlength=size)[:size]
+    logits = torch.where(anywhere, torch.where(logits > 0, logits / repetition, logits * repetition), logits)
+    return logits - frequency * generated - presence * (generated > 0)
+
+
+def _lowest_kept(scores: Tensor, top_k: int, top_p: float, min_p: float) -> float:
+    lowest = float(torch.tensor(min_p).log())
+    if not 0 < top_k < len(scores) and top_p >= 1:
+        return lowest
+    best = scores.topk(min(top_k or len(scores), len(scores))).values
+    if top_p < 1:
+        best = best[: int((best.softmax(0).cumsum(0) < top_p).sum()) + 1]
+    return max(lowest, float(best[-1]))
+
+
+def _mix(word: Tensor) -> Tensor:
+    """MurmurHash3's 32-bit finaliser, on int64."""
+    word = (word ^ word >> 16) * 0x85EBCA6B & _WORD
+    word = (word ^ word >> 13) * 0xC2B2AE35 & _WORD
+    return word ^ word >> 16
+
+
+def _gumbel(stream: int, tokens: Tensor) -> Tensor:
+    bits = _mix(_mix(tokens + 0x9E3779B9 & _WORD) ^ stream)
+    # Small values win, and floats are dense near zero: so unlikely tokens get their true, tiny chance.
+    uniform = ((bits.float() + 0.5) * 2.0**-32).clamp(max=1 - 2.0**-24)
+    return -(-(-uniform).log1p()).log()

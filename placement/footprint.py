@@ -1,0 +1,77 @@
+"""What a model needs of its devices, and how it may be divided: all that the planner knows of it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Axis:
+    """Something that a tier's ranks divide among themselves, each taking one run of units; a run may be empty.
+
+    Units come in groups (query heads around a KV head). A run is whole groups, or lies inside one group;
+    what belongs to the group as a whole is then held by every rank that has a part of it.
+    """
+
+    name: str
+    units: int
+    group: int = 1
+
+
+@dataclass(frozen=True)
+class Cut:
+    """Each unit of `axis` (each group, if `by_group`) owns `size` adjacent rows or columns; the last may own fewer."""
+
+    axis: Axis
+    along: Literal["rows", "columns"]
+    size: int
+    by_group: bool = False
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A matrix; a vector is one row. Without a cut, every rank of the tier holds it whole.
+
+    A slice is widened to whole blocks of columns, padded to the two multiples, and then takes `bits` a weight.
+    """
+
+    name: str
+    rows: int
+    columns: int
+    bits: float
+    block: int = 1
+    row_multiple: int = 1
+    column_multiple: int = 1
+    cut: Cut | None = None
+
+
+@dataclass(frozen=True)
+class Cache:
+    """Paged state: a rank keeps `bytes_per_token` for each group of `axis` that it has a part of."""
+
+    axis: Axis
+    bytes_per_token: int
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A part of the model that stays in one tier. Stages never share an axis unless they share a weight."""
+
+    weights: tuple[Weight, ...]
+    caches: tuple[Cache, ...] = ()
+    scratch_bytes: int = 0  # stages run one after another, so a rank needs the largest of these
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The embedding goes with the first tier and the head with the last. A weight named in both is held once
+    where they are one tier, and is cut alike in both."""
+
+    path: str
+    embedding: Stage
+    layers: tuple[Stage, ...]
+    head: Stage
+    max_positions: int  # the model's own limit on one sequence
+    page_tokens: int  # the cache grows in whole pages
+    fixed_bytes: int  # further scratch on every rank
+    head_fixed_bytes: int  # and on every rank of the last tier
+    bytes_per_position: int  # scratch on every rank for each position of the longest sequence allowed

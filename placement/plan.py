@@ -1,0 +1,90 @@
+"""The plan: every process, the slices it loads and the bytes it takes. Actors follow it and derive nothing."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+PLAN_VERSION = 1
+
+
+class Limits(Struct, frozen=True, kw_only=True):
+    """The sizes that an engine's buffers are made for."""
+
+    parallel: int  # sequences at a time
+    prefill_chunk: int  # prompt tokens a step
+    draft_max: int = 0  # tokens drafted for a sequence in a step
+    draft_min: int = 0  # a shorter proposal is dropped
+    cache_type: Literal["f16", "f32"] = "f16"
+
+
+class Slice(Struct, frozen=True, array_like=True):
+    """The half-open ranges of a weight that one process computes with."""
+
+    rows: tuple[int, int]
+    columns: tuple[int, int]
+
+
+class Process(Struct, frozen=True, kw_only=True):
+    """One actor."""
+
+    device: int  # index into `Plan.devices`
+    layers: tuple[int, int]  # half-open
+    slices: dict[str, Slice]  # every weight of its stages, empty slices too
+    weight_bytes: int
+    cache_bytes: int
+    scratch_bytes: int
+    runtime_bytes: int  # what the driver and libraries take: CUDA's context, cuBLAS, NCCL
+    total_bytes: int
+
+
+class Device(Struct, frozen=True, kw_only=True):
+    """The byte counts are sums over the processes on it, the drafter included."""
+
+    name: str  # "cuda:1" or "cpu:0"; two ranks on one card are two devices of one name
+    uuid: str | None = None  # of a surveyed GPU, as NVML spells it
+    node: str | None = None  # Ray's node id
+    usable_bytes: int
+    weight_bytes: int
+    cache_bytes: int
+    scratch_bytes: int
+    runtime_bytes: int
+    total_bytes: int
+
+    @property
+    def kind(self) -> Literal["cpu", "cuda"]:
+        return "cuda" if self.name.startswith("cuda") else "cpu"
+
+
+class Tier(Struct, frozen=True, kw_only=True):
+    """A run of layers held by one tensor-parallel group."""
+
+    devices: tuple[str, ...]
+    layers: tuple[int, int]  # half-open
+    ranks: tuple[int, ...]  # indices into `Plan.shards`, consecutive from tier to tier
+
+
+class Draft(Struct, frozen=True, kw_only=True):
+    model: str
+    devices: tuple[str, ...]
+    shared_head: Literal["mirror", "copy"] | None = None
+    inline: bool = False  # runs inside the leader, on its device, so takes no runtime of its own
+    process: Process
+
+
+class Plan(Struct, frozen=True, kw_only=True):
+    version: int = PLAN_VERSION
+    model: str  # a local path
+    spec_type: str = "none"
+    ctx_size: int  # cache tokens shared by all sequences: whole pages
+    max_model_len: int
+    largest_ctx_size: int  # the most that would fit in this layout
+    limits: Limits
+    tiers: tuple[Tier, ...]
+    devices: tuple[Device, ...]
+    shards: tuple[Process, ...]  # by rank
+    draft: Draft | None = None  # None too for a drafter without weights
+
+    @property
+    def leader(self) -> int:
+        """The rank that schedules and samples."""
+        return self.tiers[-1].ranks[0]

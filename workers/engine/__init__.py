@@ -1,0 +1,1 @@
+"""The step loop: scheduling, paging and running batches."""

@@ -1,0 +1,92 @@
+"""Authenticated message connections to the leader. Steps and tokens travel on these, never through Ray."""
+
+import secrets
+import socket
+import threading
+from collections.abc import Callable
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
+from typing import Any, Literal
+
+import msgspec
+
+Role = Literal["front", "shard", "draft"]
+
+_CONNECT_SECONDS = 30
+
+
+class Rendezvous(msgspec.Struct, frozen=True, kw_only=True):
+    """Where the leader listens. Whoever holds this may connect."""
+
+    host: str
+    port: int
+    store_port: int  # torch.distributed's store; 0 for a single shard
+    secret: bytes
+
+
+class Link:
+    """One end of a connection. A closed far end raises EOFError or OSError."""
+
+    def __init__(self, connected: socket.socket) -> None:
+        connected.setblocking(True)
+        connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._connection = Connection(connected.detach())
+
+    @classmethod
+    def connect(cls, rendezvous: Rendezvous, role: Role) -> "Link":
+        link = cls(socket.create_connection((rendezvous.host, rendezvous.port), _CONNECT_SECONDS))
+        answer_challenge(link._connection, rendezvous.secret)
+        deliver_challenge(link._connection, rendezvous.secret)
+        link.send(role)
+        link.receive(None)
+        return link
+
+    def send(self, message: object) -> None:
+        self._connection.send_bytes(msgspec.msgpack.encode(message))
+
+    def receive(self, kind: Any) -> Any:
+        return msgspec.msgpack.decode(self._connection.recv_bytes(), type=kind)
+
+    def ready(self, seconds: float | None = 0) -> bool:
+        """Whether a message, or the end of the connection, has begun to arrive."""
+        return self._connection.poll(seconds)
+
+    def fileno(self) -> int:
+        return self._connection.fileno()
+
+    def close(self) -> None:
+        self._connection.close()
+
+
+class Doorway:
+    """Accepts links in the background, for as long as the leader lives, so that a peer can come back."""
+
+    def __init__(self, host: str, admit: Callable[[Role, Link], None]) -> None:
+        self._listener = socket.create_server((host, 0))
+        self._admit = admit
+        self.port: int = self._listener.getsockname()[1]
+        self.secret = secrets.token_bytes(32)
+        threading.Thread(target=self._accept, name="doorway", daemon=True).start()
+
+    def close(self) -> None:
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+
+    def _accept(self) -> None:
+        while True:
+            try:
+                connected, _ = self._listener.accept()
+            except OSError:
+                return
+            # A caller that says nothing must not keep others out.
+            threading.Thread(target=self._greet, args=(Link(connected),), daemon=True).start()
+
+    def _greet(self, link: Link) -> None:
+        try:
+            deliver_challenge(link._connection, self.secret)
+            answer_challenge(link._connection, self.secret)
+            role = link.receive(Role)
+            link.send(None)
+            self._admit(role, link)
+        except (AuthenticationError, AssertionError, EOFError, OSError, msgspec.DecodeError):
+            link.close()

@@ -1,0 +1,62 @@
+"""What the front end and the engine say to each other."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+
+class Sampling(Struct, frozen=True, kw_only=True):
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int = 0  # 0 is off; at most 2**31 - 1
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    seed: int = 0  # 0 to 2**64 - 1; equal seeds draw alike, so the front end picks one where the client did not
+
+
+class Generate(Struct, frozen=True, kw_only=True, tag=True):
+    """The prompt is not empty, holds only the model's tokens, and with `max_tokens` (at least 1) fits the plan."""
+
+    id: int
+    prompt: list[int]
+    max_tokens: int
+    stop_tokens: frozenset[int] = frozenset()
+    sampling: Sampling = Sampling()
+    logprobs: int | None = None  # how many of the likeliest tokens to report beside the chosen one
+
+
+class Cancel(Struct, frozen=True, tag=True):
+    """Drop a request, without a further word of it. An unknown id is ignored."""
+
+    id: int
+
+
+class Logprobs(Struct, frozen=True, array_like=True):
+    """Of the model's own distribution, before penalties and temperature."""
+
+    chosen: float
+    top_tokens: list[int]
+    top_logprobs: list[float]
+
+
+class Output(Struct, frozen=True, omit_defaults=True):
+    """A request's new tokens. A stop token is included, as the last."""
+
+    id: int
+    tokens: list[int]
+    drafted: int = 0  # in this step
+    accepted: int = 0
+    logprobs: list[Logprobs] | None = None
+    finish: Literal["stop", "length", "error"] | None = None
+    error: str | None = None
+
+
+class Report(Struct, frozen=True):
+    """One message a step for all requests, and one whenever the counts change between steps."""
+
+    outputs: list[Output]
+    running: int
+    waiting: int
+    cache_tokens_used: int
