@@ -1,0 +1,179 @@
+"""An embedded Ray that listens on loopback and contacts nothing outside.
+
+Left alone, Ray finds its own address through a public one and asks cloud metadata services at every start.
+It reads its settings when it is imported, so call `confine` before anything imports it.
+"""
+
+import logging
+import os
+import secrets
+import shutil
+import site
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+USER_HOME = "TANDEM_USER_HOME"  # what `~` means to the user, in processes that have Ray's HOME
+
+_SETTINGS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this makes the node's address 127.0.0.1
+    "RAY_AUTH_MODE": "token",  # a Serve replica opens a gRPC port on every interface
+    "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",  # actors see every card and bind theirs by UUID
+    "RAY_worker_niceness": "0",
+}
+_FREE_PORTS = {"AUTOSCALER_METRIC_PORT": "0", "DASHBOARD_METRIC_PORT": "0"}
+_EXIT_SECONDS = 20
+_OBJECT_STORE_BYTES = 2**27  # only plans and status pass through it
+_LONGEST_TEMP_ROOT = 24  # Ray's sockets lie below it, and a socket's path may have 107 bytes
+
+
+@dataclass(frozen=True)
+class LocalRay:
+    address: str
+    dashboard_url: str | None
+    logs: Path
+
+
+def confine() -> None:
+    """Keep this process's Ray, and its children's, on loopback and behind a token."""
+    if "ray" in sys.modules and any(os.environ.get(name) != value for name, value in _SETTINGS.items()):
+        raise RuntimeError("call tandem.cluster.local_ray.confine() before importing ray, which reads settings once")
+    os.environ.update(_SETTINGS)
+    os.environ.pop("RAY_ADDRESS", None)
+    if not os.environ.get("RAY_AUTH_TOKEN"):
+        _provide_token(Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or user_home() / ".ray" / "auth_token"))
+
+
+def user_home() -> Path:
+    return Path(os.environ.get(USER_HOME) or Path.home())
+
+
+def own_home(folder: Path) -> dict[str, str]:
+    """The environment that makes `folder` Ray's HOME, while workers keep the user's caches and packages."""
+    (folder / "ray_bootstrap_config.yaml").write_text("{}")  # without it, Ray asks which cloud it is in
+    home = user_home()
+    kept = {
+        "XDG_CACHE_HOME": home / ".cache",  # Hugging Face's files and token
+        "TANDEM_CACHE": home / ".cache" / "tandem",
+        "TRITON_HOME": home,
+        "CUDA_CACHE_PATH": home / ".nv" / "ComputeCache",
+        "PYTHONUSERBASE": site.getuserbase(),
+    }
+    environment = {name: os.environ.get(name) or str(path) for name, path in kept.items()}
+    return environment | {"HOME": str(folder), USER_HOME: str(home), "RAY_TMPDIR": str(folder)}
+
+
+def make_folder() -> Path:
+    """A new private folder, with a path short enough for Ray's sockets."""
+    root = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
+    return Path(tempfile.mkdtemp(prefix="tandem", dir=root if len(root) <= _LONGEST_TEMP_ROOT else "/tmp"))
+
+
+@contextmanager
+def local_ray(
+    *,
+    num_gpus: int | None = None,
+    num_cpus: int = 2,
+    dashboard_port: int | None = None,
+    environment: Mapping[str, str] | None = None,
+) -> Iterator[LocalRay]:
+    """Run a one-node cluster, with this process as its driver. Any number of them may run on a machine.
+
+    `num_gpus` overrides the count that Ray detects. `num_cpus` is only how many workers Ray starts ahead of need:
+    our actors ask for none. `dashboard_port` adds the dashboard, which `serve deploy` needs; 0 picks a free port.
+    `environment` is for Ray's processes. The logs are kept if the block fails.
+    """
+    confine()
+    import ray
+
+    folder = make_folder()
+    others = set(psutil.Process().children())
+    started: set[psutil.Process] | None = None
+    failed = False
+    try:
+        with _environment({**_FREE_PORTS, **(environment or {}), **own_home(folder)}):
+            context = ray.init(
+                address="local",
+                num_cpus=num_cpus,
+                num_gpus=num_gpus,
+                object_store_memory=_OBJECT_STORE_BYTES,
+                include_dashboard=dashboard_port is not None,
+                dashboard_host="127.0.0.1",
+                dashboard_port=dashboard_port,
+                log_to_driver=False,
+                logging_level=logging.ERROR,
+                _temp_dir=str(folder),
+            )
+        started = set(psutil.Process().children()) - others
+        yield LocalRay(
+            address=context["gcs_address"],
+            dashboard_url=f"http://{context.dashboard_url}" if context.dashboard_url else None,
+            logs=folder / "session_latest" / "logs",
+        )
+    except Exception:
+        failed = True
+        raise
+    finally:
+        # Ray's own shutdown misses the dashboard's children, and everything if the start was interrupted.
+        processes = _with_descendants(started or set(psutil.Process().children()) - others)
+        try:
+            ray.shutdown()
+        finally:
+            _kill(processes)
+        if not failed:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _with_descendants(parents: set[psutil.Process]) -> set[psutil.Process]:
+    found = set(parents)
+    for parent in parents:
+        with suppress(psutil.NoSuchProcess):
+            found.update(parent.children(recursive=True))
+    return found
+
+
+def _kill(processes: set[psutil.Process]) -> None:
+    """Return once they have ended, so that their ports and GPU memory are free."""
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    deadline = time.monotonic() + _EXIT_SECONDS
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                time.sleep(0.01)
+
+
+def _provide_token(path: Path) -> None:
+    """Use Ray's usual token file, so that `serve status` and the dashboard take the token the user already has."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if not path.exists():
+            with tempfile.NamedTemporaryFile("w", dir=path.parent) as new, suppress(FileExistsError):
+                new.write(secrets.token_hex(32))
+                new.flush()
+                os.link(new.name, path)  # whole or not at all, should two servers start at once
+        os.environ["RAY_AUTH_TOKEN_PATH"] = str(path.absolute())
+    except OSError:  # a read-only home
+        os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
+
+
+@contextmanager
+def _environment(changes: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in changes}
+    os.environ.update(changes)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value

@@ -1,0 +1,33 @@
+"""The whole run has the embedded cluster's environment, so Ray stays on loopback however a test starts it."""
+
+import functools
+import os
+import shutil
+
+import pytest
+
+from tandem.cluster import local_ray
+
+
+def pytest_configure(config):
+    home = local_ray.make_folder()
+    config.add_cleanup(lambda: shutil.rmtree(home, ignore_errors=True))
+    cache = local_ray.user_home() / ".cache"
+    cache.mkdir(exist_ok=True)
+    (home / ".cache").symlink_to(cache)
+    os.environ.update(local_ray.own_home(home), RAY_AUTH_TOKEN_PATH=str(home / "token"))
+    # To the code under test, this is the user's home.
+    del os.environ[local_ray.USER_HOME]
+    local_ray.confine()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not _has_gpu():
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@functools.cache
+def _has_gpu():
+    import torch
+
+    return torch.cuda.is_available()
