@@ -1,0 +1,48 @@
+"""The API key."""
+
+import base64
+import hashlib
+import hmac
+from collections.abc import Iterator
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from tandem.cluster.api.errors import ApiError
+
+
+class RequireKey:
+    """Guards every path but /health. It hands `send` on untouched, so it costs a token nothing."""
+
+    def __init__(self, app: ASGIApp, key: str) -> None:
+        self._app = app
+        self._digest = _digest(key.encode())
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http":
+            path = scope["path"].removeprefix(scope.get("root_path", "").rstrip("/"))
+            if path != "/health" and not any(hmac.compare_digest(_digest(key), self._digest) for key in _keys(scope)):
+                # A browser cannot send a bearer token, but it asks its user for a Basic password.
+                challenge = 'Basic realm="Tandem", charset="UTF-8"' if path == "/dashboard" else "Bearer"
+                message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
+                error = ApiError(401, message, code="invalid_api_key")
+                return await error.response({"WWW-Authenticate": challenge})(scope, receive, send)
+        await self._app(scope, receive, send)
+
+
+def _digest(key: bytes) -> bytes:
+    """Equal lengths, so that comparing does not give the key's length away."""
+    return hashlib.sha256(key).digest()
+
+
+def _keys(scope: Scope) -> Iterator[bytes]:
+    headers = dict(scope["headers"])
+    if b"x-api-key" in headers:
+        yield headers[b"x-api-key"]
+    scheme, _, value = headers.get(b"authorization", b"").partition(b" ")
+    if scheme.lower() == b"bearer":
+        yield value.strip()
+    elif scheme.lower() == b"basic":
+        try:
+            yield base64.b64decode(value).partition(b":")[2]
+        except ValueError:
+            return

@@ -1,0 +1,65 @@
+"""Reading a request's JSON."""
+
+import codecs
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+import msgspec
+from fastapi import Request, Response
+from fastapi.routing import APIRoute
+from starlette.requests import ClientDisconnect
+
+from tandem.cluster.api.errors import ApiError
+
+MAX_BODY_BYTES = 16 * 2**20
+
+
+class JsonRoute(APIRoute):
+    """Takes the body as JSON whatever its Content-Type (`curl -d` calls it a form), and strictly:
+    NaN and lone surrogates, which Python's own parser lets through, never reach a handler."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handler = super().get_route_handler()
+
+        async def parse_first(request: Request) -> Response:
+            if request.method == "POST":
+                request = _ParsedRequest(request, await _read(request))
+            return await handler(request)
+
+        return parse_first
+
+
+class _ParsedRequest(Request):
+    def __init__(self, request: Request, content: bytes) -> None:
+        super().__init__(request.scope | {"headers": [(b"content-type", b"application/json")]}, request.receive)
+        self._content = content
+        self._parsed = _parse(content)
+
+    async def body(self) -> bytes:
+        return self._content
+
+    async def json(self) -> Any:
+        return self._parsed
+
+
+async def _read(request: Request) -> bytes:
+    content = bytearray()
+    try:
+        async for part in request.stream():
+            content += part
+            if len(content) > MAX_BODY_BYTES:
+                raise ApiError(413, f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.", code="request_too_large")
+    except ClientDisconnect:
+        raise ApiError(400, "The client left before it had sent the body.") from None
+    return bytes(content)
+
+
+def _parse(content: bytes) -> dict[str, Any]:
+    try:
+        parsed = msgspec.json.decode(content.removeprefix(codecs.BOM_UTF8))
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        message = f"The body is not valid JSON in UTF-8 (NaN and lone surrogates are not allowed): {error}."
+        raise ApiError(400, message, code="invalid_json") from None
+    if not isinstance(parsed, dict):
+        raise ApiError(400, "The body must be a JSON object.", code="invalid_json")
+    return parsed

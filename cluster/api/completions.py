@@ -1,0 +1,98 @@
+"""POST /v1/completions."""
+
+from typing import Annotated, Any, cast
+
+from pydantic import FailFast, Field, StrictInt
+
+from tandem.cluster.api.errors import ApiError, unsupported
+from tandem.cluster.api.fields import MAX_CHOICES, MAX_LOGPROBS, GenerationFields, expecting
+from tandem.cluster.api.generation import Generation
+from tandem.cluster.api.job import Delta, Job, make_job, off_loop_if_long
+from tandem.cluster.api.reply import Reply
+from tandem.cluster.api.service import Service
+from tandem.cluster.api.spelling import envelope, finite, token_name
+
+Tokens = Annotated[list[StrictInt], FailFast()]
+_Prompt = str | list[int]
+
+_DEFAULT_MAX_TOKENS = 16  # OpenAI's
+
+
+class CompletionRequest(GenerationFields):
+    prompt: Annotated[
+        str | Tokens | Annotated[list[str | Tokens], FailFast()],
+        expecting("a string, a list of token ids, or a list of either"),
+    ]
+    logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
+    echo: bool = False
+
+    def prompts(self) -> list[_Prompt]:
+        single = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
+        return cast(list[_Prompt], [self.prompt] if single else self.prompt)
+
+
+async def complete(service: Service, request: CompletionRequest) -> Reply:
+    if request.echo and request.logprobs is not None:
+        raise unsupported("echo", "`echo` together with `logprobs`, which would score the prompt,")
+    prompts = request.prompts()
+    if len(prompts) * request.n > MAX_CHOICES:
+        message = f"{len(prompts)} prompts with n={request.n} make more than {MAX_CHOICES} choices."
+        raise ApiError(400, message, param="prompt", code="invalid_value")
+    text_work = sum(len(prompt) for prompt in prompts if isinstance(prompt, str) or request.echo)
+    job, echoes = await off_loop_if_long(text_work, lambda: _prepare(service, request, prompts))
+    return Reply(Generation(service, job), _CompletionShape(service, request, echoes), request)
+
+
+def _prepare(service: Service, request: CompletionRequest, prompts: list[_Prompt]) -> tuple[Job, dict[int, str]]:
+    """The job, and the text to put before each choice."""
+    tokenizer = service.tokenizer
+    job = make_job(
+        service,
+        request,
+        [tokenizer.encode(prompt, add_special=True) if isinstance(prompt, str) else prompt for prompt in prompts],
+        param="prompt",
+        default_max_tokens=_DEFAULT_MAX_TOKENS,
+        logprobs=request.logprobs,
+        continues=True,
+    )
+    if not request.echo:
+        return job, {}
+    texts = [prompt if isinstance(prompt, str) else tokenizer.decode(prompt) for prompt in prompts]
+    return job, {index: texts[index // request.n] for index in range(len(job.sequences))}
+
+
+class _CompletionShape:
+    def __init__(self, service: Service, request: CompletionRequest, echoes: dict[int, str]) -> None:
+        self.envelope = envelope("cmpl", "text_completion", service.model_name)
+        self._tokenizer = service.tokenizer
+        self._echoes = echoes
+        self._with_logprobs = request.logprobs is not None
+        self._with_ids = request.return_token_ids
+
+    def choice(self, delta: Delta) -> dict[str, Any]:
+        text = self._echoes.pop(delta.index, "") + delta.text
+        logprobs = self._logprobs(delta) if self._with_logprobs else None
+        choice = {"index": delta.index, "text": text, "logprobs": logprobs, "finish_reason": delta.finish}
+        if self._with_ids:
+            choice["token_ids"] = delta.tokens
+        return choice
+
+    def _logprobs(self, delta: Delta) -> dict[str, Any]:
+        return {
+            "tokens": list(map(self._name, delta.tokens)),
+            "token_logprobs": [finite(entry.chosen) for entry in delta.logprobs],
+            "top_logprobs": [
+                self._by_name([*entry.top_tokens, token], [*entry.top_logprobs, entry.chosen])
+                for token, entry in zip(delta.tokens, delta.logprobs, strict=True)
+            ],
+            "text_offset": delta.offsets,
+        }
+
+    def _by_name(self, tokens: list[int], logprobs: list[float]) -> dict[str, float]:
+        named: dict[str, float] = {}
+        for token, logprob in zip(tokens, logprobs, strict=True):
+            named.setdefault(self._name(token), finite(logprob))  # Of two tokens spelled alike, the likelier.
+        return named
+
+    def _name(self, token: int) -> str:
+        return token_name(self._tokenizer.token_bytes(token))

@@ -1,0 +1,130 @@
+"""The asyncio side of the link to the leader."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import os
+import queue
+import socket
+import threading
+import time
+from collections.abc import Callable
+
+import msgspec
+
+from tandem.workers.link import Link
+from tandem.workers.messages import Cancel, Generate, Output, Report
+
+Listener = Callable[[Output, float], None]  # an output and when it arrived, by `time.perf_counter`
+
+_REPORTS_A_TURN = 256  # so that a flood of reports cannot starve the other tasks
+_IDLE = Report(outputs=[], running=0, waiting=0, cache_tokens_used=0)
+
+logger = logging.getLogger(__name__)
+
+
+class EngineClient:
+    """Any thread may make one, read its properties or close it. `submit` and `cancel` belong to one event loop.
+
+    Reports are read on that loop, all that have arrived at once: a loop that falls behind then finds several
+    tokens for each stream, and catches up by sending them together. Writes can block, so a thread does them.
+    """
+
+    def __init__(self, link: Link) -> None:
+        self.latest = _IDLE
+        self._link = link
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._lock = threading.RLock()
+        self._open = True
+        self._heard = time.perf_counter()
+        self._ids = itertools.count()
+        self._listeners: dict[int, Listener] = {}
+        self._outbox: queue.SimpleQueue[Generate | Cancel | None] = queue.SimpleQueue()
+        threading.Thread(target=self._write, name="engine-writer", daemon=True).start()
+
+    @property
+    def alive(self) -> bool:
+        with self._lock:
+            if self._loop is None:  # Before the first request, nothing else would notice the link's end.
+                self._read()
+        return self._open
+
+    @property
+    def silent_seconds(self) -> float:
+        """How long the engine has owed an answer and said nothing."""
+        return time.perf_counter() - self._heard if self._listeners else 0.0
+
+    def new_id(self) -> int:
+        return next(self._ids)
+
+    def submit(self, request: Generate, listener: Listener) -> None:
+        """Unless it is cancelled, the listener always hears an output with `finish` set, if only an error."""
+        with self._lock:
+            if not self._open:
+                listener(_failure(request.id), time.perf_counter())
+                return
+            if self._loop is None:
+                self._loop = asyncio.get_running_loop()
+                self._loop.add_reader(self._link.fileno(), self._read)
+            if not self._listeners:
+                self._heard = time.perf_counter()
+            self._listeners[request.id] = listener
+        self._outbox.put(request)
+
+    def cancel(self, request_id: int) -> None:
+        if self._listeners.pop(request_id, None):
+            self._outbox.put(Cancel(request_id))
+
+    def close(self) -> None:
+        """End every request with an error and drop the link."""
+        with self._lock:
+            if not self._open:
+                return
+            self._open = False
+            if self._loop is None or self._loop.is_closed():
+                self._hang_up()
+            else:
+                self._loop.call_soon_threadsafe(self._abandon, self._loop)
+
+    def _read(self) -> None:
+        listeners = self._listeners
+        for _ in range(_REPORTS_A_TURN):
+            try:
+                if not (self._open and self._link.ready()):
+                    return
+                self.latest = report = self._link.receive(Report)
+            except (EOFError, OSError, msgspec.DecodeError) as error:
+                logger.warning("The link to the engine ended: %r", error)
+                self.close()
+                return
+            self._heard = now = time.perf_counter()
+            for output in report.outputs:
+                if listener := listeners.pop(output.id, None) if output.finish else listeners.get(output.id):
+                    listener(output, now)
+
+    def _write(self) -> None:
+        while (message := self._outbox.get()) is not None:
+            try:
+                self._link.send(message)
+            except OSError:
+                self.close()
+        self._link.close()
+
+    def _abandon(self, loop: asyncio.AbstractEventLoop) -> None:
+        loop.remove_reader(self._link.fileno())
+        self._hang_up()
+        while self._listeners:
+            request_id, listener = self._listeners.popitem()
+            listener(_failure(request_id), time.perf_counter())
+
+    def _hang_up(self) -> None:
+        self.latest = _IDLE
+        # Shutting the socket down frees a writer that is stuck on a frozen engine; the writer then closes the link.
+        with contextlib.suppress(OSError), socket.socket(fileno=os.dup(self._link.fileno())) as connection:
+            connection.shutdown(socket.SHUT_RDWR)
+        self._outbox.put(None)
+
+
+def _failure(request_id: int) -> Output:
+    return Output(request_id, [], finish="error", error="The engine stopped before the request was finished.")

@@ -1,0 +1,150 @@
+"""The request fields that chat and completions share."""
+
+from typing import Annotated, Any
+
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    field_validator,
+    model_validator,
+)
+
+from tandem.cluster.api.errors import unsupported
+from tandem.workers.messages import Sampling
+
+MAX_CHOICES = 256
+MAX_LOGPROBS = 20
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
+
+_COLDEST = 1e-5  # Dividing by less overflows on the device, and is greedy in effect.
+
+# Fields that would change the answer, with the values at which they do not. Null and empty values never do.
+_NOT_IMPLEMENTED: dict[str, tuple[Any, ...]] = {
+    "tools": (),
+    "functions": (),
+    "tool_choice": ("none", "auto"),
+    "function_call": ("none", "auto"),
+    "response_format": ({"type": "text"},),
+    "logit_bias": (),
+    "modalities": (["text"],),
+    "audio": (),
+    "web_search_options": (),
+    "suffix": (),
+    "best_of": (1,),
+    # llama.cpp's
+    "grammar": (),
+    "json_schema": (),
+    "lora": (),
+    "mirostat": (0,),
+    "typical_p": (1,),
+    "dry_multiplier": (0,),
+    "xtc_probability": (0,),
+    "dynatemp_range": (0,),
+    # vLLM's
+    "structured_outputs": (),
+    "guided_json": (),
+    "guided_regex": (),
+    "guided_choice": (),
+    "guided_grammar": (),
+    "stop_token_ids": (),
+    "min_tokens": (0,),
+    "prompt_logprobs": (),
+    "use_beam_search": (False,),
+    "include_stop_str_in_output": (False,),
+    "continue_final_message": (False,),
+    "add_generation_prompt": (True,),
+}
+
+
+def expecting(what: str) -> WrapValidator:
+    """One plain message for a union, in place of one for each of its members."""
+
+    def validate(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return handler(value)
+        except ValidationError:
+            raise ValueError(f"expected {what}") from None
+
+    return WrapValidator(validate)
+
+
+class Fields(BaseModel):
+    """Unknown fields are ignored, and null means the default."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        return {name: value for name, value in data.items() if value is not None} if isinstance(data, dict) else data
+
+
+class StreamOptions(Fields):
+    include_usage: bool = False
+
+
+_Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
+
+
+class GenerationFields(Fields):
+    model: str = Field("", description="Ignored: the server has one model.")
+    max_tokens: int | None = Field(
+        None,
+        validation_alias=AliasChoices("max_completion_tokens", "max_tokens", "n_predict"),
+        description="Also `max_tokens`. Clamped to the room left in the context; -1 asks for all of it.",
+    )
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    stop: Annotated[
+        _Stop | Annotated[list[_Stop], Field(max_length=MAX_STOPS)],
+        expecting(f"a string or up to {MAX_STOPS} strings, of at most {MAX_STOP_LENGTH} characters"),
+    ] = ""
+    temperature: float = Field(1.0, ge=0, le=100)
+    top_k: int = Field(0, ge=-1, description="0 or -1 is off.")
+    top_p: float = Field(1.0, ge=0, le=1)
+    min_p: float = Field(0.0, ge=0, le=1)
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    repetition_penalty: float = Field(
+        1.0, ge=0.01, le=100, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
+    )
+    seed: int = Field(-1, description="-1 picks one at random.")
+    ignore_eos: bool = False
+    return_token_ids: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_what_is_not_implemented(cls, data: Any) -> Any:
+        for name, harmless in _NOT_IMPLEMENTED.items():
+            if name in data and data[name] not in (None, "", [], {}, *harmless):
+                raise unsupported(name)
+        return data
+
+    @field_validator("max_tokens")
+    @classmethod
+    def _check_max_tokens(cls, value: int) -> int:
+        if value < 1 and value != -1:
+            raise ValueError("expected at least 1, or -1 for no limit")
+        return value
+
+    def stop_strings(self) -> tuple[str, ...]:
+        return tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
+
+    def sampling(self, seed: int) -> Sampling:
+        return Sampling(
+            temperature=self.temperature if self.temperature >= _COLDEST else 0.0,
+            top_k=min(max(self.top_k, 0), 2**31 - 1),
+            top_p=self.top_p,
+            min_p=self.min_p,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            repetition_penalty=self.repetition_penalty,
+            seed=seed % 2**64,
+        )

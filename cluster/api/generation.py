@@ -1,0 +1,146 @@
+"""A job while the engine works on it."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from tandem.cluster.api.choice import Choice
+from tandem.cluster.api.errors import ApiError
+from tandem.cluster.api.job import Delta, Job
+from tandem.cluster.api.service import Service
+from tandem.workers.messages import Generate, Output
+
+
+@dataclass(slots=True)
+class _Running:
+    choice: Choice
+    prompt_tokens: int
+    tokens: int = 0
+    first_at: float = 0.0
+    last_at: float = 0.0
+
+
+class Generation:
+    """Entering submits the job; leaving cancels whatever is left of it."""
+
+    def __init__(self, service: Service, job: Job) -> None:
+        self._job = job
+        self._engine = service.live_engine()
+        self._metrics = service.metrics
+        self._loop = asyncio.get_running_loop()
+        self._all = [
+            _Running(Choice(index, job, service.tokenizer), len(sequence.prompt))
+            for index, sequence in enumerate(job.sequences)
+        ]
+        self._unfinished: dict[int, _Running] = {}
+        self._arrived: dict[int, list[Output]] = {}
+        self._waiter: asyncio.Future[None] | None = None
+        self._began = 0.0
+        self._drafted = 0
+        self._accepted = 0
+
+    def __enter__(self) -> "Generation":
+        job = self._job
+        self._began = time.perf_counter()
+        for sequence, running in zip(job.sequences, self._all, strict=True):
+            request = Generate(
+                id=self._engine.new_id(),
+                prompt=sequence.prompt,
+                max_tokens=sequence.max_tokens,
+                stop_tokens=job.stop_tokens,
+                sampling=sequence.sampling,
+                logprobs=job.logprobs,
+            )
+            self._unfinished[request.id] = running
+            self._engine.submit(request, self._hear)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.abandon()
+
+    @property
+    def done(self) -> bool:
+        return not self._unfinished
+
+    async def next(self) -> list[Delta]:
+        """All that has arrived, as one delta a choice. Waits if that is nothing, until something does or `wake`."""
+        if not self._arrived and self._unfinished:
+            self._waiter = self._loop.create_future()
+            await self._waiter
+        arrived, self._arrived = self._arrived, {}
+        return [self._digest(request_id, outputs) for request_id, outputs in arrived.items()]
+
+    def wake(self) -> None:
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    def abandon(self, cause: str = "cancelled") -> None:
+        for request_id in list(self._unfinished):
+            self._end(request_id, cause)
+        self.wake()
+
+    def usage(self) -> dict[str, Any]:
+        prompt, completion = self._job.prompt_tokens, sum(running.tokens for running in self._all)
+        return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+
+    def timings(self) -> dict[str, Any]:
+        """llama.cpp's object. As there, a first token comes from the prefill and is left out of the decode rate."""
+        first = min(running.first_at for running in self._all)
+        prompt_ms = (first - self._began) * 1e3
+        predicted_ms = (max(running.last_at for running in self._all) - first) * 1e3
+        predicted = sum(running.tokens for running in self._all)
+        return {
+            "cache_n": 0,
+            "prompt_n": self._job.prompt_tokens,
+            **_rates("prompt", self._job.prompt_tokens, prompt_ms),
+            "predicted_n": predicted,
+            **_rates("predicted", predicted - len(self._all), predicted_ms),
+            "draft_n": self._drafted,
+            "draft_n_accepted": self._accepted,
+        }
+
+    def _hear(self, output: Output, now: float) -> None:
+        running = self._unfinished[output.id]
+        running.last_at = now
+        if not running.first_at and output.tokens:
+            running.first_at = now
+            self._metrics.prompt_tokens += running.prompt_tokens
+            self._metrics.first_token_seconds.observe(now - self._began)
+        if output.drafted:
+            self._drafted += output.drafted
+            self._accepted += output.accepted
+            self._metrics.drafted += output.drafted
+            self._metrics.accepted += output.accepted
+        self._arrived.setdefault(output.id, []).append(output)
+        self.wake()
+
+    def _digest(self, request_id: int, outputs: list[Output]) -> Delta:
+        if outputs[-1].finish == "error":
+            self.abandon("error")
+            status = 500 if self._engine.alive else 503
+            raise ApiError(status, outputs[-1].error or "The engine failed.", code="engine_error")
+        running = self._unfinished[request_id]
+        delta = running.choice.advance(outputs)
+        running.tokens += len(delta.tokens)
+        self._metrics.generated_tokens += len(delta.tokens)
+        if delta.finish:
+            self._end(request_id, delta.finish)
+        return delta
+
+    def _end(self, request_id: int, cause: str) -> None:
+        self._engine.cancel(request_id)
+        self._arrived.pop(request_id, None)
+        running = self._unfinished.pop(request_id)
+        self._metrics.requests.labels(cause).inc()
+        if running.tokens > 1 and cause in ("stop", "length"):
+            self._metrics.token_seconds.observe((running.last_at - running.first_at) / (running.tokens - 1))
+
+
+def _rates(name: str, tokens: int, milliseconds: float) -> dict[str, float]:
+    known = tokens > 0 and milliseconds > 0
+    return {
+        f"{name}_ms": round(milliseconds, 3),
+        f"{name}_per_token_ms": round(milliseconds / tokens, 3) if known else 0.0,
+        f"{name}_per_second": round(tokens / milliseconds * 1e3, 3) if known else 0.0,
+    }

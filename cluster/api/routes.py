@@ -1,0 +1,116 @@
+"""The HTTP API as an ASGI application."""
+
+from typing import Any
+
+from fastapi import APIRouter, FastAPI, Response
+from fastapi.responses import HTMLResponse, PlainTextResponse
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from tandem.cluster.api.access import RequireKey
+from tandem.cluster.api.body import JsonRoute
+from tandem.cluster.api.chat import ChatRequest, chat
+from tandem.cluster.api.completions import CompletionRequest, Tokens, complete
+from tandem.cluster.api.dashboard import dashboard_page
+from tandem.cluster.api.errors import ApiError, handle_errors, json_response
+from tandem.cluster.api.fields import Fields
+from tandem.cluster.api.job import check_tokens, off_loop_if_long
+from tandem.cluster.api.metrics import Scrape
+from tandem.cluster.api.service import Service
+from tandem.cluster.api.status import current_load, current_status
+
+_ERRORS: dict[int | str, dict[str, Any]] = {"default": {"description": "`{error: {message, type, param, code}}`"}}
+_MAY_STREAM: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
+
+
+class TokenizeRequest(Fields):
+    content: str
+    add_special: bool = False
+    parse_special: bool = True
+
+
+class DetokenizeRequest(Fields):
+    tokens: Tokens
+
+
+def create_api(service: Service) -> FastAPI:
+    # FastAPI's documentation pages load scripts from outside; /openapi.json stays.
+    app = FastAPI(title="Tandem", docs_url=None, redoc_url=None, responses=_ERRORS)
+    app.router.route_class = JsonRoute
+    _add_model_routes(app.router, service)
+    _add_operator_routes(app.router, service)
+    handle_errors(app)
+    if service.api_key:
+        app.add_middleware(RequireKey, key=service.api_key)
+    return app
+
+
+def _add_model_routes(router: APIRouter, service: Service) -> None:
+    @router.post("/v1/completions", responses=_MAY_STREAM)
+    async def completions(request: CompletionRequest) -> Response:
+        return await complete(service, request)
+
+    @router.post("/v1/chat/completions", responses=_MAY_STREAM)
+    async def chat_completions(request: ChatRequest) -> Response:
+        return await chat(service, request)
+
+    @router.get("/v1/models")
+    async def models() -> Response:
+        return json_response({"object": "list", "data": [_model_card(service)]})
+
+    @router.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        if name != service.model_name:
+            message = f"This server has one model, `{service.model_name}`."
+            raise ApiError(404, message, param="model", code="model_not_found")
+        return json_response(_model_card(service))
+
+    @router.post("/tokenize")
+    async def tokenize(request: TokenizeRequest) -> Response:
+        def encode() -> list[int]:
+            return service.tokenizer.encode(
+                request.content, add_special=request.add_special, parse_special=request.parse_special
+            )
+
+        return json_response({"tokens": await off_loop_if_long(len(request.content), encode)})
+
+    @router.post("/detokenize")
+    async def detokenize(request: DetokenizeRequest) -> Response:
+        def decode() -> str:
+            check_tokens(service, request.tokens, "tokens")
+            return service.tokenizer.decode(request.tokens, keep_special=True)
+
+        return json_response({"content": await off_loop_if_long(len(request.tokens), decode)})
+
+
+def _add_operator_routes(router: APIRouter, service: Service) -> None:
+    @router.get("/health")
+    async def health() -> Response:
+        service.live_engine()
+        return json_response({"status": "ok"})
+
+    @router.get("/plan")
+    async def plan() -> Response:
+        return json_response(service.plan)
+
+    @router.get("/status")
+    async def status() -> Response:
+        return json_response(await current_status(service))
+
+    @router.get("/metrics", response_class=PlainTextResponse)
+    async def metrics() -> Response:
+        return Response(Scrape(service.metrics, current_load(service)).text(), media_type=CONTENT_TYPE_LATEST)
+
+    @router.get("/dashboard", response_class=HTMLResponse)
+    async def dashboard() -> Response:
+        return dashboard_page(service.plan, await current_status(service))
+
+
+def _model_card(service: Service) -> dict[str, Any]:
+    return {
+        "id": service.model_name,
+        "object": "model",
+        "created": service.created,
+        "owned_by": "tandem",
+        "max_model_len": service.plan.max_model_len,  # where vLLM has it
+        "meta": {"n_vocab": service.token_limit},  # and where llama.cpp has this
+    }
