@@ -15,6 +15,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     draft_max: int = 0  # tokens drafted for a sequence in a step
     draft_min: int = 0  # a shorter proposal is dropped
     cache_type: Literal["f16", "f32"] = "f16"
+    synthetic_length: float | None = None  # benchmarks only: accept drafts by chance, to this mean length
 
 
 class Slice(Struct, frozen=True, array_like=True):
