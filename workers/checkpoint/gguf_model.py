@@ -1,0 +1,61 @@
+"""A model in one GGUF file or in several numbered parts."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from tandem.workers.checkpoint.base import Checkpoint, CheckpointError
+from tandem.workers.checkpoint.gguf_header import Header, read_header
+from tandem.workers.checkpoint.storage import StoredCheckpoint, StoredTensor
+
+_PART = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
+# Hidden files, vision projectors, and importance matrices (whose names, unlike a model's, give no quantisation).
+_NOT_A_MODEL = re.compile(r"^\.|mmproj|^(?!.*q\d_).*imatrix", re.IGNORECASE)
+
+
+def part_names(name: str) -> list[str]:
+    """The names of all parts, given any one's."""
+    if not (match := _PART.fullmatch(name)):
+        return [name]
+    stem, count, suffix = match.groups()
+    return [f"{stem}-{number:05}-of-{count}{suffix}" for number in range(1, int(count) + 1)] or [name]
+
+
+def models_among(names: Iterable[str]) -> list[str]:
+    """The first part of each language model among these files."""
+    ggufs = (name for name in names if name.lower().endswith(".gguf") and not _NOT_A_MODEL.search(Path(name).name))
+    return sorted({part_names(name)[0] for name in ggufs})
+
+
+def open_gguf(path: Path) -> Checkpoint:
+    given = read_header(path)
+    parts = _read_parts(path, given) if given.metadata.get("split.count", 0) not in (0, 1) else {path: given}
+    first, header = next(iter(parts.items()))
+    stored: dict[str, StoredTensor] = {}
+    for part in parts.values():
+        stored |= part.tensors
+    expected = header.metadata.get("split.tensors.count", len(stored))
+    if len(parts) > 1 and len(stored) != expected:
+        raise CheckpointError(f"{first} and its other parts hold {len(stored)} tensors, not {expected}")
+    if not isinstance(header.metadata.get("general.architecture"), str):
+        raise CheckpointError(f"{first} is not a model: it has no general.architecture")
+    return StoredCheckpoint(first, "gguf", header.metadata, stored)
+
+
+def _read_parts(path: Path, given: Header) -> dict[Path, Header]:
+    count = given.metadata["split.count"]
+    # One link at a time: Hugging Face's cache links well-named files on to nameless blobs.
+    while not _PART.fullmatch(path.name) and path.is_symlink():
+        path = path.parent / path.readlink()
+    paths = [path.with_name(name) for name in part_names(path.name)]
+    if len(paths) != count:
+        raise CheckpointError(
+            f"{path} is one of {count} parts, so the parts' names must end as -00001-of-{count:0>5}.gguf does"
+        )
+    if missing := [each.name for each in paths if not each.exists()]:
+        raise CheckpointError(f"{path} is one of {count} parts, and its folder is missing {', '.join(missing)}")
+    parts = {each: given if each == path else read_header(each) for each in paths}
+    for number, (each, header) in enumerate(parts.items()):
+        if (header.metadata.get("split.no"), header.metadata.get("split.count")) != (number, count):
+            raise CheckpointError(f"{each} is not part {number + 1} of {count}, though its name says so")
+    return parts

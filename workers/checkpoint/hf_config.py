@@ -1,0 +1,164 @@
+"""Translates transformers' config.json into GGUF's keys."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+
+from tandem.workers.checkpoint.base import CheckpointError
+from tandem.workers.checkpoint.documents import read_json
+
+_ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
+
+# What transformers assumes where a family's config.json is silent, if that differs from the defaults below.
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "mistral": {"sliding_window": 4096, "use_sliding_window": True, "max_window_layers": 0},
+    "qwen2": {"sliding_window": 4096},
+    "qwen3": {"sliding_window": 4096, "head_dim": 128},
+}
+
+_Count = Annotated[int, msgspec.Meta(gt=0)]
+_Positive = Annotated[float, msgspec.Meta(gt=0)]
+
+
+class _Config(msgspec.Struct):
+    vocab_size: _Count
+    hidden_size: _Count
+    intermediate_size: _Count
+    num_hidden_layers: _Count
+    num_attention_heads: _Count
+    max_position_embeddings: _Count
+    num_key_value_heads: _Count | None = None
+    head_dim: _Count | None = None
+    rms_norm_eps: _Positive = 1e-6
+    hidden_act: str = "silu"
+    tie_word_embeddings: bool = False
+    use_sliding_window: bool = False
+    sliding_window: int | None = None
+    max_window_layers: int = 28
+    layer_types: list[str] | None = None
+    rope_theta: _Positive = 10000.0
+    partial_rotary_factor: _Positive = 1.0
+    rope_parameters: dict[str, Any] | None = None
+    rope_scaling: dict[str, Any] | None = None  # the older spelling, which model cards tell people to add
+
+
+class _Rope(msgspec.Struct):
+    rope_theta: _Positive
+    partial_rotary_factor: _Positive
+    original_max_position_embeddings: _Count
+    rope_type: str = "default"
+    factor: _Positive | None = None
+    low_freq_factor: _Positive = 1.0
+    high_freq_factor: _Positive = 4.0
+    attention_factor: _Positive | None = None
+    beta_fast: _Positive | None = None
+    beta_slow: _Positive | None = None
+    truncate: bool | None = None
+    mscale_all_dim: float | None = None
+
+
+@dataclass(frozen=True)
+class Translation:
+    metadata: dict[str, Any]
+    tied: bool
+    rope_freqs: np.ndarray | None  # GGUF holds Llama 3's scaling as a tensor: a divisor for each frequency
+
+
+def translate_config(path: Path) -> Translation:
+    raw = read_json(path)
+    family = raw.get("model_type")
+    if not isinstance(family, str) or family not in _ARCHITECTURES:
+        raise CheckpointError(f"{path}: model_type {family!r} is not supported; {', '.join(_ARCHITECTURES)} are")
+    if quantisation := raw.get("quantization_config"):
+        method = quantisation.get("quant_method", quantisation) if isinstance(quantisation, dict) else quantisation
+        raise CheckpointError(
+            f"{path} has a quantization_config ({method}), which is not supported. "
+            "Use a GGUF of this model, or its unquantised weights"
+        )
+    try:
+        config = msgspec.convert(_DEFAULTS.get(family, {}) | raw, _Config, strict=False)
+        rope = _rope(config)
+    except msgspec.ValidationError as error:
+        raise CheckpointError(f"{path}: {error}") from error
+    if feature := _unsupported(config, rope):
+        raise CheckpointError(f"{path}: {feature} is not supported")
+
+    head_size = config.head_dim or config.hidden_size // config.num_attention_heads
+    keys = {
+        "vocab_size": config.vocab_size,
+        "block_count": config.num_hidden_layers,
+        "context_length": config.max_position_embeddings,
+        "embedding_length": config.hidden_size,
+        "feed_forward_length": config.intermediate_size,
+        "attention.head_count": config.num_attention_heads,
+        "attention.head_count_kv": config.num_key_value_heads or config.num_attention_heads,
+        "attention.key_length": head_size,
+        "attention.value_length": head_size,
+        "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
+        "rope.dimension_count": head_size,
+        "rope.freq_base": rope.rope_theta,
+    } | {f"rope.scaling.{key}": value for key, value in _scaling_keys(rope).items() if value is not None}
+    architecture = _ARCHITECTURES[family]
+    return Translation(
+        {"general.architecture": architecture} | {f"{architecture}.{key}": value for key, value in keys.items()},
+        config.tie_word_embeddings,
+        _llama3_divisors(rope, head_size) if rope.rope_type == "llama3" else None,
+    )
+
+
+def _rope(config: _Config) -> _Rope:
+    merged: dict[str, Any] = {
+        "rope_theta": config.rope_theta,
+        "partial_rotary_factor": config.partial_rotary_factor,
+        "original_max_position_embeddings": config.max_position_embeddings,
+    }
+    for given in (config.rope_parameters or {}, config.rope_scaling or {}):
+        merged |= ({"rope_type": given["type"]} if "type" in given else {}) | given
+    return msgspec.convert(merged, _Rope, strict=False)
+
+
+def _unsupported(config: _Config, rope: _Rope) -> str | None:
+    window = config.sliding_window if config.use_sliding_window else None
+    sliding = config.max_window_layers < config.num_hidden_layers
+    if config.layer_types:
+        sliding = "sliding_attention" in config.layer_types
+    if sliding and window and window < config.max_position_embeddings:
+        return f"sliding-window attention (sliding_window is {window})"
+    if config.hidden_act not in ("silu", "swish"):
+        return f"hidden_act {config.hidden_act!r}"
+    if rope.partial_rotary_factor != 1:
+        return f"partial_rotary_factor {rope.partial_rotary_factor}"
+    if rope.rope_type not in ("default", "linear", "yarn", "llama3"):
+        return f"rope_type {rope.rope_type!r}"
+    if rope.rope_type != "default" and rope.factor is None:
+        return f"rope_type {rope.rope_type!r} without a factor"
+    return "YaRN with mscale_all_dim" if rope.mscale_all_dim else None
+
+
+def _scaling_keys(rope: _Rope) -> dict[str, Any]:
+    if rope.rope_type == "linear":
+        return {"type": "linear", "factor": rope.factor}
+    if rope.rope_type == "yarn":
+        return {
+            "type": "yarn",
+            "factor": rope.factor,
+            "original_context_length": rope.original_max_position_embeddings,
+            "yarn_attn_factor": rope.attention_factor,
+            "yarn_beta_fast": rope.beta_fast,
+            "yarn_beta_slow": rope.beta_slow,
+            "yarn_truncate": rope.truncate,
+        }
+    return {}
+
+
+def _llama3_divisors(rope: _Rope, head_size: int) -> np.ndarray:
+    """Frequencies that turn often within the original context stay, slow ones slow down, and those between blend."""
+    assert rope.factor
+    frequencies = rope.rope_theta ** -(np.arange(0, head_size, 2) / head_size)
+    turns = rope.original_max_position_embeddings * frequencies / (2 * math.pi)
+    kept = np.interp(turns, [rope.low_freq_factor, rope.high_freq_factor], [0, 1])
+    return (1 / (kept + (1 - kept) / rope.factor)).astype(np.float32)

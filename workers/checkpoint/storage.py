@@ -1,0 +1,120 @@
+"""Where a tensor's bytes lie in a file, and how to copy a slice of them out."""
+
+import math
+import mmap
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO, Literal
+
+import numpy as np
+
+from tandem.workers.checkpoint.base import Checkpoint, CheckpointError, TensorInfo
+
+_WINDOW_BYTES = 32 << 20  # Mapped pages count as the process's memory, so few are mapped at a time.
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """Rows that follow one another, each a run of blocks of `block` weights."""
+
+    info: TensorInfo
+    block: int
+    block_bytes: int
+    source: Path | bytes  # bytes for a tensor that is computed, not stored
+    offset: int = 0
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.info.shape[:-1])
+
+    @property
+    def columns(self) -> int:
+        return self.info.shape[-1] if self.info.shape else 1
+
+    @property
+    def row_bytes(self) -> int:
+        return self.columns // self.block * self.block_bytes
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.rows * self.row_bytes
+
+
+class StoredCheckpoint(Checkpoint):
+    """Holds no file open between reads."""
+
+    def __init__(
+        self,
+        path: Path,
+        container: Literal["gguf", "safetensors"],
+        metadata: Mapping[str, Any],
+        stored: Mapping[str, StoredTensor],
+    ) -> None:
+        self.path, self.container, self.metadata, self._stored = path, container, metadata, stored
+        self.tensors = {name: tensor.info for name, tensor in stored.items()}
+
+    def read(self, name: str, rows: tuple[int, int], columns: tuple[int, int]) -> np.ndarray:
+        tensor = self._stored[name]
+        if not (0 <= rows[0] <= rows[1] <= tensor.rows and 0 <= columns[0] <= columns[1] <= tensor.columns):
+            raise ValueError(f"rows {rows} and columns {columns} lie outside {name}, of shape {tensor.info.shape}")
+        if any(edge % tensor.block for edge in columns):
+            raise ValueError(f"columns {columns} cut the {tensor.block}-weight blocks of {name}")
+        left, right = (edge // tensor.block * tensor.block_bytes for edge in columns)
+        out = np.empty((rows[1] - rows[0], right - left), np.uint8)
+        if not out.size:
+            return out
+        start = tensor.offset + rows[0] * tensor.row_bytes + left
+        if isinstance(tensor.source, bytes):
+            out[:] = np.ndarray(out.shape, np.uint8, tensor.source, start, (tensor.row_bytes, 1))
+            return out
+        try:
+            with open(tensor.source, "rb") as file:
+                if os.fstat(file.fileno()).st_size < tensor.end:
+                    raise CheckpointError(f"{tensor.source} was cut short after it was opened")
+                if out.shape[1] == tensor.row_bytes:
+                    file.seek(start)
+                    file.readinto(out.reshape(-1).data)
+                else:
+                    _gather(file, start, tensor.row_bytes, out)
+        except OSError as error:
+            raise unreadable(tensor.source, error) from error
+        return out
+
+
+def _gather(file: BinaryIO, start: int, stride: int, out: np.ndarray) -> None:
+    """Fills each row of `out` from `stride` bytes further on, without copying what lies between."""
+    step = max(1, _WINDOW_BYTES // stride)
+    for row in range(0, len(out), step):
+        window, first = out[row : row + step], start + row * stride
+        lead = first % mmap.ALLOCATIONGRANULARITY
+        length = lead + (len(window) - 1) * stride + window.shape[1]
+        with mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ, offset=first - lead) as mapped:
+            window[:] = np.ndarray(window.shape, np.uint8, mapped, lead, (stride, 1))
+
+
+def unreadable(path: Path, error: OSError) -> CheckpointError:
+    return CheckpointError(f"{path} cannot be read: {error.strerror or error}")
+
+
+def check_complete(path: Path, size: int, tensors: Mapping[str, StoredTensor]) -> None:
+    cut = [name for name, tensor in tensors.items() if tensor.end > size]
+    if cut:
+        needed = max(tensor.end for tensor in tensors.values())
+        raise CheckpointError(
+            f"{path} is truncated: it has {size:,} of {needed:,} bytes, and tensor {cut[0]} is cut off. "
+            "Download it again"
+        )
+
+
+def check_downloaded(path: Path, start: bytes) -> None:
+    """Refuses what a failed download leaves under a model file's name, given the file's first bytes."""
+    if not start:
+        raise CheckpointError(f"{path} is empty. Download it again")
+    if start.startswith(b"version https://git-lfs"):
+        raise CheckpointError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`")
+    if start.removeprefix(b"\xef\xbb\xbf").lstrip().lower().startswith((b"<!doctype", b"<html")):
+        raise CheckpointError(
+            f"{path} is an HTML page, not the file itself. Download it from its /resolve/ address, not /blob/"
+        )
