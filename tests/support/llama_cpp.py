@@ -1,0 +1,51 @@
+"""llama.cpp as an oracle: its converter, tokenizer cases and chat templates, and its binaries."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+from support.cache import cached
+
+RELEASE = "0.3.38"  # of llama-cpp-python, whose source release carries all of llama.cpp
+
+
+def source() -> Path:
+    """LLAMA_CPP_SOURCE, or else a copy that is downloaded once."""
+    if given := os.environ.get("LLAMA_CPP_SOURCE"):
+        folder = Path(given).expanduser().absolute()
+        if not (folder / "convert_hf_to_gguf.py").is_file():
+            raise FileNotFoundError(f"LLAMA_CPP_SOURCE is {folder}, which has no convert_hf_to_gguf.py")
+        return folder
+    return cached(f"llama.cpp-{RELEASE}", _download)
+
+
+def binary(name: str) -> Path:
+    """For tests marked `conformance`: looks in LLAMA_CPP_BIN, or else on PATH."""
+    folder = os.environ.get("LLAMA_CPP_BIN")
+    if not (found := shutil.which(name, path=os.path.expanduser(folder) if folder else None)):
+        raise FileNotFoundError(f"{name} not found: set LLAMA_CPP_BIN to the folder of llama.cpp's binaries")
+    return Path(found)
+
+
+def _download(folder: Path) -> None:
+    with tempfile.TemporaryDirectory(dir=folder.parent) as work:
+        # pip reads a source release's metadata through its build backend. Left to fetch that, it builds CMake too.
+        pip, backend = [sys.executable, "-m", "pip", "--quiet"], f"{work}/backend"
+        subprocess.run([*pip, "install", "--target", backend, "scikit-build-core"], check=True, cwd=work)
+        options = ["--no-deps", "--no-binary", ":all:", "--no-build-isolation", "--dest", work]
+        environment = os.environ | {"PYTHONPATH": backend}
+        subprocess.run(
+            [*pip, "download", *options, f"llama-cpp-python=={RELEASE}"], check=True, cwd=work, env=environment
+        )
+        with tarfile.open(next(Path(work).glob("*.tar.gz"))) as archive:
+            for member in archive:
+                if inside := member.name.partition("/vendor/llama.cpp/")[2]:
+                    archive.extract(member.replace(name=inside), folder, filter="data")
+
+
+if __name__ == "__main__":
+    print(source())

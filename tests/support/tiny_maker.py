@@ -1,0 +1,186 @@
+"""Builds a tiny random model with transformers, and converts it with llama.cpp's own converter.
+
+Run as a script, since the converter brings its own gguf package and changes logging: `support.tiny` does that.
+A new family is a function in FAMILIES.
+"""
+
+import json
+import math
+import random
+import re
+import runpy
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers as hf
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+VOCABULARY, STEPS = 512, 16
+PROMPT_LENGTHS = (3, 17, 120, 300)
+MIN_GAP = 0.1  # between the two best log-probabilities, so that rounding cannot change a greedy token
+SPECIAL = ["<|endoftext|>", "<|im_end|>", "<|im_start|>"]
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+@dataclass(frozen=True)
+class Shape:
+    """All sizes differ, or mistakes would cancel."""
+
+    hidden: int
+    inner: int
+    head: int
+    heads: int
+    kv_heads: int
+    theta: float
+    odd: bool  # three layers, not four; a tied head; for llama, Llama 3's rotary scaling
+
+
+def shape_of(variant: int) -> Shape:
+    """Variants 0 and 1 have widths that K-quants fit; the others are narrow, for small files."""
+    pick = random.Random(variant).choice
+    sizes = {0: (256, 1280, 64, 12, 4), 1: (512, 768, 128, 8, 2)}.get(variant)
+    while sizes is None or len(set(sizes)) < len(sizes):
+        heads = pick([(6, 2), (6, 3), (9, 3), (10, 2), (12, 4)])
+        sizes = (pick([96, 160]), pick([128, 160, 224]), pick([32, 64]), *heads)
+    return Shape(*sizes, theta=pick([2e3, 5e4, 3e5]), odd=variant % 2 == 1)
+
+
+def dense(shape: Shape) -> dict[str, Any]:
+    return dict(
+        vocab_size=VOCABULARY,
+        hidden_size=shape.hidden,
+        intermediate_size=shape.inner,
+        num_hidden_layers=3 if shape.odd else 4,
+        num_attention_heads=shape.heads,
+        num_key_value_heads=shape.kv_heads,
+        head_dim=shape.head,
+        max_position_embeddings=40960,
+        rope_parameters=dict(rope_type="default", rope_theta=shape.theta),
+        tie_word_embeddings=shape.odd,
+        bos_token_id=0,
+        eos_token_id=1,
+        pad_token_id=None,
+    )
+
+
+def llama(shape: Shape) -> hf.PreTrainedConfig:
+    # transformers wants a width that the head count divides.
+    options = dense(shape) | dict(hidden_size=math.lcm(shape.hidden, shape.heads))
+    if shape.odd:
+        scaling = dict(factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=128)
+        options["rope_parameters"].update(scaling, rope_type="llama3")
+    return hf.LlamaConfig(**options)
+
+
+def qwen2(shape: Shape) -> hf.PreTrainedConfig:
+    # llama.cpp takes this family's width to be heads x head size.
+    return hf.Qwen2Config(**dense(shape) | dict(hidden_size=shape.heads * shape.head))
+
+
+def qwen3(shape: Shape) -> hf.PreTrainedConfig:
+    return hf.Qwen3Config(**dense(shape))
+
+
+# The converter knows a pre-tokenizer by a hash of real token ids, so a made-up vocabulary has to name its own.
+FAMILIES: dict[str, tuple[Callable[[Shape], hf.PreTrainedConfig], str]] = {
+    "llama": (llama, "llama-bpe"),
+    "qwen2": (qwen2, "qwen2"),
+    "qwen3": (qwen3, "qwen2"),
+}
+
+
+def syllable_tokenizer() -> hf.PreTrainedTokenizerFast:
+    """Bytes and syllables. Only letters merge, so the families' splitting rules hardly differ on it."""
+    space, tokens = "\u0120", SPECIAL + sorted(pre_tokenizers.ByteLevel.alphabet())
+    merges = [(space, letter) for letter in "abcdefghijklmnopqrstuvwxyz"]
+    merges += [(lead + c, vowel) for vowel in "aeiouy" for lead in (space, "") for c in "bcdfghjklmnpqrstvwxz"]
+    merges = merges[: VOCABULARY - len(tokens)]
+    made = Tokenizer(models.BPE({text: i for i, text in enumerate(tokens + [a + b for a, b in merges])}, merges))
+    made.pre_tokenizer, made.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    return hf.PreTrainedTokenizerFast(
+        tokenizer_object=made,
+        bos_token=SPECIAL[0],
+        eos_token=SPECIAL[1],
+        extra_special_tokens=SPECIAL[2:],
+        chat_template=CHATML,
+        add_bos_token=False,
+    )
+
+
+def randomise(model: hf.PreTrainedModel, printable: list[int]) -> None:
+    for name, weight in model.state_dict().items():
+        if name.endswith(("embed_tokens.weight", "lm_head.weight")):  # Greedy text stays printable and never ends.
+            weight.normal_(std=0.3 * weight.shape[1] ** -0.5)[printable] *= 10
+        elif weight.ndim > 1:
+            weight.normal_(std=weight.shape[-1] ** -0.5 * (0.5 if re.search(r"(o|down)_proj", name) else 1.2))
+        elif "norm" in name:
+            weight.uniform_(0.6, 1.4)
+        else:
+            weight.normal_(std=0.3)
+    if model.config.tie_word_embeddings:  # Without mixed signs a tied head only repeats its input.
+        model.model.norm.weight.mul_(torch.randn_like(model.model.norm.weight).sign())
+
+
+def greedy_case(model: hf.PreTrainedModel, printable: list[int], length: int) -> dict[str, Any]:
+    """Draws prompts until a continuation is varied and never near a tie."""
+    for _ in range(80):
+        prompts = torch.tensor(printable)[torch.randint(len(printable), (4, length))]
+        prompts[:, 0] = model.config.bos_token_id
+        run = model.generate(
+            prompts,
+            attention_mask=torch.ones_like(prompts),
+            max_new_tokens=STEPS,
+            do_sample=False,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        for text, logprobs in zip(run.sequences, torch.stack(run.logits, 1).log_softmax(-1), strict=True):
+            top, tokens = logprobs.topk(5)
+            if (top[:, 0] - top[:, 1]).min() >= MIN_GAP and len(tokens[:, 0].unique()) > STEPS // 2:
+                return dict(
+                    prompt=text[:length].tolist(),
+                    tokens=text[length:].tolist(),
+                    logprobs=top[:, 0].tolist(),
+                    top_tokens=tokens.tolist(),
+                    top_logprobs=top.tolist(),
+                )
+    sys.exit(f"no {length}-token prompt has a varied continuation free of near ties: try another seed")
+
+
+def convert(family: str, folder: Path, llama_cpp: Path) -> None:
+    sys.path[:0] = [str(llama_cpp), str(llama_cpp / "gguf-py")]
+    converter = runpy.run_path(str(llama_cpp / "convert_hf_to_gguf.py"))
+    sys.modules["conversion.base"].TextModel.get_vocab_base_pre = lambda *_: FAMILIES[family][1]
+    sys.argv[1:] = [str(folder / "hf"), "--outtype", "f32", "--outfile", str(folder / "model.gguf")]
+    sys.argv += ["--model-name", f"tiny-{family}"]
+    converter["main"]()
+
+
+@torch.no_grad()
+def make(family: str, variant: int, seed: int, folder: Path, llama_cpp: Path) -> None:
+    if family not in FAMILIES:
+        sys.exit(f"unknown family {family!r}; there are {', '.join(FAMILIES)}")
+    hf.logging.set_verbosity_error()
+    torch.set_num_threads(1)  # On a busy machine, threads this finely shared only wait for each other.
+    torch.manual_seed(seed)
+    tokenizer = syllable_tokenizer()
+    printable = [i for i in range(len(SPECIAL), VOCABULARY) if re.fullmatch("[ -~]+", tokenizer.decode([i]))]
+    config = FAMILIES[family][0](shape_of(variant))
+    model = hf.AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="eager").eval()
+    randomise(model, printable)
+    cases = [greedy_case(model, printable, length) for length in PROMPT_LENGTHS]
+    (folder / "cases.json").write_text(json.dumps(cases))
+    model.save_pretrained(folder / "hf")
+    tokenizer.save_pretrained(folder / "hf")
+    convert(family, folder, llama_cpp)
+
+
+if __name__ == "__main__":
+    make(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), Path(sys.argv[4]), Path(sys.argv[5]))
