@@ -1,0 +1,63 @@
+"""A plan as the table that users read."""
+
+from collections.abc import Sequence
+
+from tandem.placement.devices import format_bytes
+from tandem.placement.plan import Plan, Process
+
+HEADINGS = ("device", "holds", "layers", "weights", "cache", "scratch", "runtime", "total", "free")
+TEXT_COLUMNS = 3
+
+
+def render(plan: Plan) -> str:
+    lines = [f"Model    {plan.model}"]
+    if plan.spec_type != "none":
+        lines.append(f"Drafter  {plan.draft.model} ({plan.spec_type})" if plan.draft else f"Drafter  {plan.spec_type}")
+    lines += [f"Layout   {_layout(plan)}", "", *_aligned([HEADINGS, *_rows(plan)]), ""]
+    lines.append(
+        f"Context  {plan.ctx_size:,} tokens, shared by {_counted(plan.limits.parallel, 'sequence')} "
+        f"of up to {plan.max_model_len:,}"
+    )
+    lines.append(f"Largest context that fits: {plan.largest_ctx_size:,} tokens (-c {plan.largest_ctx_size})")
+    return "\n".join(lines)
+
+
+def _layout(plan: Plan) -> str:
+    tiers, width = len(plan.tiers), len(plan.tiers[0].ranks)
+    if tiers == 1:
+        return "one device" if width == 1 else f"tensor split over {width} devices"
+    return f"layer split over {tiers} devices" if width == 1 else f"{tiers} tiers, each a tensor split over {width}"
+
+
+def _rows(plan: Plan) -> list[Sequence[str]]:
+    """A row for each process; the last on a device says what the device has left."""
+    processes = [(f"shard {rank}", shard) for rank, shard in enumerate(plan.shards)]
+    if plan.draft:
+        processes.append(("drafter (inline)" if plan.draft.inline else "drafter", plan.draft.process))
+    rows: list[Sequence[str]] = []
+    for index, device in enumerate(plan.devices):
+        here = [(role, process) for role, process in processes if process.device == index]
+        for position, (role, process) in enumerate(here, 1):
+            free = format_bytes(device.usable_bytes - device.total_bytes) if position == len(here) else ""
+            rows.append((device.name, role, f"{process.layers[0]}-{process.layers[1] - 1}", *_sizes(process), free))
+    return rows
+
+
+def _sizes(process: Process) -> list[str]:
+    parts = process.weight_bytes, process.cache_bytes, process.scratch_bytes, process.runtime_bytes
+    return [format_bytes(size) for size in (*parts, process.total_bytes)]
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join(
+            cell.ljust(widths[column]) if column < TEXT_COLUMNS else cell.rjust(widths[column])
+            for column, cell in enumerate(row)
+        ).rstrip()
+        for row in rows
+    ]
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"

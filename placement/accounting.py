@@ -1,0 +1,157 @@
+"""The slices that a run of an axis selects, and the bytes that they take."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from tandem.placement.footprint import Axis, Footprint, Stage, Weight
+from tandem.placement.plan import Slice
+from tandem.placement.sharing import Run, groups_of
+
+
+def slice_of(weight: Weight, run: Run | None = None) -> Slice:
+    """The part of a weight that a run of its axis owns; without a run, all of it."""
+    rows, columns, cut = (0, weight.rows), (0, weight.columns), weight.cut
+    if cut is None or run is None:
+        return Slice(rows, columns)
+    start, stop = groups_of(cut.axis, run) if cut.by_group else run
+    extent = weight.rows if cut.along == "rows" else weight.columns
+    part = min(start * cut.size, extent), min(stop * cut.size, extent)
+    return Slice(part, columns) if cut.along == "rows" else Slice(rows, part)
+
+
+def slice_bytes(weight: Weight, part: Slice) -> int:
+    (top, bottom), (left, right) = part.rows, part.columns
+    if top == bottom or left == right:
+        return 0
+    widened = round_up(right, weight.block) - left // weight.block * weight.block
+    padded = round_up(bottom - top, weight.row_multiple) * round_up(widened, weight.column_multiple)
+    return math.ceil(padded * weight.bits / 8)
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+@dataclass(frozen=True)
+class Bill:
+    """What one process takes, for any size of cache."""
+
+    weight_bytes: int
+    cache_bytes_per_token: int
+    fixed_scratch_bytes: int
+    scratch_bytes_per_position: int
+    max_positions: int
+    runtime_bytes: int
+
+    def scratch_bytes(self, ctx_size: int) -> int:
+        return self.fixed_scratch_bytes + self.scratch_bytes_per_position * min(ctx_size, self.max_positions)
+
+    def total_bytes(self, ctx_size: int) -> int:
+        cache_bytes = self.cache_bytes_per_token * ctx_size
+        return self.weight_bytes + cache_bytes + self.scratch_bytes(ctx_size) + self.runtime_bytes
+
+
+class Tariff:
+    """What a run of one axis takes. Layers of one shape share a tariff, so each run is worked out once."""
+
+    def __init__(self, axis: Axis, weights: Sequence[Weight], bytes_per_token: int) -> None:
+        self.axis = axis
+        self._weights = weights
+        self._bytes_per_token = bytes_per_token
+        self._known: dict[Run, tuple[int, int]] = {}
+
+    def cost(self, run: Run) -> tuple[int, int]:
+        """Bytes of weights, and of cache for each token."""
+        if run not in self._known:
+            first, last = groups_of(self.axis, run)
+            weight_bytes = sum(slice_bytes(weight, slice_of(weight, run)) for weight in self._weights)
+            self._known[run] = weight_bytes, (last - first) * self._bytes_per_token
+        return self._known[run]
+
+    def bytes_at(self, run: Run, ctx_size: int) -> int:
+        weight_bytes, bytes_per_token = self.cost(run)
+        return weight_bytes + bytes_per_token * ctx_size
+
+
+@dataclass(frozen=True)
+class Load:
+    """What some stages put on the tier that holds them."""
+
+    whole_bytes: int  # weights that every rank holds
+    axes: dict[Axis, Tariff]
+    scratch_bytes: int
+
+
+class Ledger:
+    """A footprint, digested so that many splits of it can be priced quickly."""
+
+    def __init__(self, footprint: Footprint, max_positions: int) -> None:
+        self.footprint = footprint
+        self.max_positions = max_positions
+        self._tariffs: dict[object, Tariff] = {}
+        self.layers = [self._digest([layer]) for layer in footprint.layers]
+        self._ends = {
+            (first, last): self._digest([footprint.embedding] * first + [footprint.head] * last)
+            for first in (False, True)
+            for last in (False, True)
+        }
+
+    def ends(self, first: bool, last: bool) -> Load:
+        """What a tier holds besides its layers."""
+        return self._ends[first, last]
+
+    def load(self, layers: Run) -> Load:
+        parts = [*self.layers[slice(*layers)], self.ends(layers[0] == 0, layers[1] == len(self.layers))]
+        axes: dict[Axis, Tariff] = {}
+        for part in parts:
+            axes |= part.axes
+        return Load(sum(part.whole_bytes for part in parts), axes, max(part.scratch_bytes for part in parts))
+
+    def bill(self, load: Load, runs: Sequence[Run], last_tier: bool, runtime_bytes: int) -> Bill:
+        """For a rank that takes these runs of the load's axes, in their order."""
+        costs = [tariff.cost(run) for tariff, run in zip(load.axes.values(), runs, strict=True)]
+        footprint = self.footprint
+        return Bill(
+            weight_bytes=load.whole_bytes + sum(weight_bytes for weight_bytes, _ in costs),
+            cache_bytes_per_token=sum(per_token for _, per_token in costs),
+            fixed_scratch_bytes=load.scratch_bytes + footprint.fixed_bytes + last_tier * footprint.head_fixed_bytes,
+            scratch_bytes_per_position=footprint.bytes_per_position,
+            max_positions=self.max_positions,
+            runtime_bytes=runtime_bytes,
+        )
+
+    def unsplit_bill(self, runtime_bytes: int) -> Bill:
+        load = self.load((0, len(self.layers)))
+        return self.bill(load, [(0, axis.units) for axis in load.axes], True, runtime_bytes)
+
+    def slices(self, layers: Run, runs: Sequence[Run] | None = None) -> dict[str, Slice]:
+        """Of every weight of a tier, for a rank that takes these runs of its axes; without runs, whole."""
+        footprint = self.footprint
+        stages = [footprint.embedding] * (layers[0] == 0) + list(footprint.layers[slice(*layers)])
+        stages += [footprint.head] * (layers[1] == len(self.layers))
+        taken = {} if runs is None else dict(zip(self.load(layers).axes, runs, strict=True))
+        return {
+            weight.name: slice_of(weight, taken.get(weight.cut.axis) if weight.cut else None)
+            for stage in stages
+            for weight in stage.weights
+        }
+
+    def _digest(self, stages: Sequence[Stage]) -> Load:
+        whole_bytes = 0
+        shapes: dict[Axis, list[Weight]] = defaultdict(list)
+        bytes_per_token: dict[Axis, int] = defaultdict(int)
+        for weight in {weight.name: weight for stage in stages for weight in stage.weights}.values():
+            if weight.cut is None:
+                whole_bytes += slice_bytes(weight, slice_of(weight))
+            else:
+                cut = replace(weight.cut, axis=replace(weight.cut.axis, name=""))
+                shapes[weight.cut.axis].append(replace(weight, name="", cut=cut))
+        for cache in (cache for stage in stages for cache in stage.caches):
+            bytes_per_token[cache.axis] += cache.bytes_per_token
+        axes = {}
+        for axis in dict.fromkeys([*shapes, *bytes_per_token]):
+            shape = replace(axis, name=""), tuple(shapes[axis]), bytes_per_token[axis]
+            axes[axis] = self._tariffs.setdefault(shape, Tariff(*shape))
+        return Load(whole_bytes, axes, max((stage.scratch_bytes for stage in stages), default=0))

@@ -1,0 +1,43 @@
+"""The devices that a plan may use, and the memory that each offers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+MIB = 1 << 20
+GIB = 1 << 30
+
+DRIVER_BYTES = 512 * MIB  # the part of a card's nominal size that no process can have
+
+
+@dataclass(frozen=True)
+class Offer:
+    """Room for one shard, and for the drafter. A card named twice makes two offers, each with half its memory."""
+
+    name: str  # "cuda:1" or "cpu:0"
+    usable_bytes: int
+    uuid: str | None = None
+    node: str | None = None
+    draft_only: bool = False  # named by --device-draft but not by --device
+
+    @property
+    def kind(self) -> Literal["cpu", "cuda"]:
+        return "cuda" if self.name.startswith("cuda") else "cpu"
+
+
+def described_offers(sizes: Sequence[int]) -> list[Offer]:
+    """Idle cards of these nominal sizes, named in order."""
+    return [Offer(f"cuda:{index}", max(size - DRIVER_BYTES, 0)) for index, size in enumerate(sizes)]
+
+
+def cpu_offers(names: Sequence[str], available_bytes: int, node: str | None = None) -> list[Offer]:
+    """CPU workers, which share one host's memory equally."""
+    return [Offer(name, available_bytes // len(names), node=node) for name in names]
+
+
+def format_bytes(count: int) -> str:
+    if count >= GIB:
+        return f"{count / GIB:.2f} GiB"
+    if count >= MIB:
+        return f"{count / MIB:.0f} MiB"
+    return f"{-(-count // 1024)} KiB" if count else "0"

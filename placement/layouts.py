@@ -1,0 +1,79 @@
+"""Which devices form which tiers, as the flags ask."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tandem.placement.devices import Offer
+from tandem.placement.wishes import PlanRefused, Wishes
+
+Layout = tuple[tuple[int, ...], ...]  # tiers of indices into the offers
+
+
+def capped(offers: Sequence[Offer], device_memory: int | Sequence[int] | None) -> list[Offer]:
+    """A list of caps follows the offers, and may stop short of one that only the drafter may use."""
+    if device_memory is None:
+        return list(offers)
+    caps = [device_memory] if isinstance(device_memory, int) else list(device_memory)
+    if len(caps) == 1:
+        caps *= len(offers)
+    if len(caps) not in (len(offers), len(target_devices(offers))):
+        raise PlanRefused(f"--device-memory has {len(caps)} sizes for {_listed(offers)}: give one, or one for each.")
+    limited = [
+        replace(offer, usable_bytes=min(offer.usable_bytes, cap)) for offer, cap in zip(offers, caps, strict=False)
+    ]
+    return [*limited, *offers[len(caps) :]]
+
+
+def target_devices(offers: Sequence[Offer]) -> list[int]:
+    return [index for index, offer in enumerate(offers) if not offer.draft_only]
+
+
+def explicit_shares(offers: Sequence[Offer], tensor_split: Sequence[float] | None) -> dict[int, float] | None:
+    """--tensor-split by offer, without the devices that it leaves out."""
+    if tensor_split is None:
+        return None
+    devices = target_devices(offers)
+    if len(tensor_split) != len(devices):
+        listed = _listed([offers[device] for device in devices])
+        raise PlanRefused(f"--tensor-split needs one share for each of {listed}, but has {len(tensor_split)}.")
+    if not all(math.isfinite(share) and share >= 0 for share in tensor_split) or not any(tensor_split):
+        raise PlanRefused("--tensor-split needs shares of zero or more, and at least one above zero.")
+    return {device: share / max(tensor_split) for device, share in zip(devices, tensor_split, strict=True) if share}
+
+
+def layouts(offers: Sequence[Offer], wishes: Wishes, layer_count: int) -> list[Layout]:
+    """The layouts that the wishes allow, the fastest first."""
+    devices = list(explicit_shares(offers, wishes.tensor_split) or target_devices(offers))
+    width = wishes.tensor_parallel_size
+    if wishes.split_mode == "none":
+        if width not in (None, 1):
+            raise PlanRefused(f"--split-mode none uses one device, but --tensor-parallel-size is {width}.")
+        return [_tiers(_roomiest(offers, devices, 1), 1)]
+    if width is None and wishes.split_mode != "layer":
+        or_layers = wishes.split_mode == "auto" and 1 < len(devices) <= layer_count
+        return [_tiers(devices, len(devices))] + [_tiers(devices, 1)] * or_layers
+
+    width = 1 if width is None else width
+    tier_count = len(devices) // width if width > 0 else 0
+    if tier_count == 0 or (wishes.tensor_split is not None and len(devices) % width):
+        listed = _listed([offers[device] for device in devices])
+        raise PlanRefused(f"--tensor-parallel-size {width} cannot be made of {listed}.")
+    if tier_count > layer_count:
+        raise PlanRefused(
+            f"{tier_count} tiers need a layer each, but the model has {layer_count}: "
+            "name fewer devices with --device, or raise --tensor-parallel-size."
+        )
+    return [_tiers(_roomiest(offers, devices, tier_count * width), width)]
+
+
+def _roomiest(offers: Sequence[Offer], devices: list[int], count: int) -> list[int]:
+    return sorted(sorted(devices, key=lambda device: -offers[device].usable_bytes)[:count])
+
+
+def _tiers(devices: list[int], width: int) -> Layout:
+    return tuple(tuple(devices[start : start + width]) for start in range(0, len(devices), width))
+
+
+def _listed(offers: Sequence[Offer]) -> str:
+    return f"{len(offers)} device{'s' * (len(offers) != 1)} ({', '.join(offer.name for offer in offers)})"

@@ -1,0 +1,91 @@
+"""Footprints, offers and wishes in; a plan or a refusal out. Pure: it reads no file and asks no device."""
+
+from collections.abc import Sequence
+
+from tandem.placement.accounting import Bill
+from tandem.placement.advice import explain
+from tandem.placement.devices import Offer
+from tandem.placement.footprint import Footprint
+from tandem.placement.plan import Device, Draft, Plan, Process, Slice, Tier
+from tandem.placement.search import Outcome, Problem, search
+from tandem.placement.sharing import Run
+from tandem.placement.wishes import PlanRefused, Wishes
+
+__all__ = ["PlanRefused", "Wishes", "make_plan"]
+
+
+def make_plan(target: Footprint, draft: Footprint | None, offers: Sequence[Offer], wishes: Wishes) -> Plan:
+    problem = Problem(target, draft, offers, wishes)
+    outcome = search(problem)
+    if not outcome.fits:
+        raise PlanRefused(explain(problem, outcome))
+    return _write_plan(outcome, wishes)
+
+
+def _write_plan(outcome: Outcome, wishes: Wishes) -> Plan:
+    fitting, offers, ctx_size = outcome.fitting, outcome.offers, outcome.ctx_size
+    split = fitting.split_for(ctx_size)
+    draft_hosts = [fitting.draft_host(split, ctx_size)] if fitting.drafter else []
+    used = sorted({*(holding.device for holding in split), *draft_hosts})
+
+    def process(device: int, layers: Run, slices: dict[str, Slice], bill: Bill) -> Process:
+        return Process(
+            device=used.index(device),
+            layers=layers,
+            slices=slices,
+            weight_bytes=bill.weight_bytes,
+            cache_bytes=bill.cache_bytes_per_token * ctx_size,
+            scratch_bytes=bill.scratch_bytes(ctx_size),
+            runtime_bytes=bill.runtime_bytes,
+            total_bytes=bill.total_bytes(ctx_size),
+        )
+
+    shards = [
+        process(each.device, each.layers, outcome.target.slices(each.layers, each.runs), each.bill) for each in split
+    ]
+    draft = None
+    if outcome.draft and fitting.drafter:
+        layers = (0, len(outcome.draft.layers))
+        draft = Draft(
+            model=outcome.draft.footprint.path,
+            devices=tuple(offers[host].name for host in draft_hosts),
+            inline=wishes.draft_inline,
+            process=process(draft_hosts[0], layers, outcome.draft.slices(layers), fitting.drafter.bill),
+        )
+    processes = [*shards, draft.process] if draft else shards
+
+    tiers = []
+    for tier in fitting.layout:
+        ranks = tuple(rank for rank, holding in enumerate(split) if holding.device in tier)
+        tiers.append(
+            Tier(devices=tuple(offers[each].name for each in tier), layers=split[ranks[0]].layers, ranks=ranks)
+        )
+    return Plan(
+        model=outcome.target.footprint.path,
+        spec_type=wishes.spec_type,
+        ctx_size=ctx_size,
+        max_model_len=min(ctx_size, outcome.context.max_positions),
+        largest_ctx_size=fitting.largest_ctx_size,
+        limits=wishes.limits,
+        tiers=tuple(tiers),
+        devices=tuple(
+            _device(offers[device], [each for each in processes if each.device == index])
+            for index, device in enumerate(used)
+        ),
+        shards=tuple(shards),
+        draft=draft,
+    )
+
+
+def _device(offer: Offer, processes: Sequence[Process]) -> Device:
+    return Device(
+        name=offer.name,
+        uuid=offer.uuid,
+        node=offer.node,
+        usable_bytes=offer.usable_bytes,
+        weight_bytes=sum(each.weight_bytes for each in processes),
+        cache_bytes=sum(each.cache_bytes for each in processes),
+        scratch_bytes=sum(each.scratch_bytes for each in processes),
+        runtime_bytes=sum(each.runtime_bytes for each in processes),
+        total_bytes=sum(each.total_bytes for each in processes),
+    )

@@ -1,0 +1,64 @@
+"""Footprints of dense transformers, made from their sizes alone."""
+
+from tandem.placement.footprint import Axis, Cache, Cut, Footprint, Stage, Weight
+
+MIB = 1 << 20
+
+
+def dense(
+    *,
+    layers: int = 36,
+    hidden: int = 4096,
+    kv_heads: int = 8,
+    group: int = 4,
+    head_size: int = 128,
+    feed_forward: int = 12288,
+    vocabulary: int = 151936,
+    tied: bool = False,
+    bits: float = 4.5,
+    block: int = 256,
+    max_positions: int = 40960,
+    path: str = "target.gguf",
+) -> Footprint:
+    """By default, shaped like Qwen3-8B in Q4_K."""
+
+    def matrix(name, rows, columns, cut):
+        return Weight(name, rows, columns, bits, block, 16, max(block, 128), cut)
+
+    def layer(prefix):
+        heads = Axis(f"{prefix}.heads", kv_heads * group, group)
+        inner = Axis(f"{prefix}.inner", -(-feed_forward // block))
+        queries, keys = heads.units * head_size, kv_heads * head_size
+        weights = (
+            Weight(f"{prefix}.norm", 1, hidden, 32),
+            matrix(f"{prefix}.q", queries, hidden, Cut(heads, "rows", head_size)),
+            Weight(f"{prefix}.q.bias", 1, queries, 32, cut=Cut(heads, "columns", head_size)),
+            matrix(f"{prefix}.k", keys, hidden, Cut(heads, "rows", head_size, by_group=True)),
+            matrix(f"{prefix}.v", keys, hidden, Cut(heads, "rows", head_size, by_group=True)),
+            matrix(f"{prefix}.out", hidden, queries, Cut(heads, "columns", head_size)),
+            matrix(f"{prefix}.gate", feed_forward, hidden, Cut(inner, "rows", block)),
+            matrix(f"{prefix}.up", feed_forward, hidden, Cut(inner, "rows", block)),
+            matrix(f"{prefix}.down", hidden, feed_forward, Cut(inner, "columns", block)),
+        )
+        return Stage(weights, (Cache(heads, 4 * head_size),), scratch_bytes=4096 * feed_forward)
+
+    def table(name):
+        return matrix(name, vocabulary, hidden, Cut(Axis(f"{name}.vocabulary", -(-vocabulary // 64)), "rows", 64))
+
+    head = (Weight("norm", 1, hidden, 32), table("embedding" if tied else "head"))
+    return Footprint(
+        path=path,
+        embedding=Stage((table("embedding"),)),
+        layers=tuple(layer(f"blk.{index}") for index in range(layers)),
+        head=Stage(head, scratch_bytes=128 * vocabulary),
+        max_positions=max_positions,
+        page_tokens=16,
+        fixed_bytes=32 * MIB,
+        head_fixed_bytes=16 * MIB,
+        bytes_per_position=512,
+    )
+
+
+def small_drafter() -> Footprint:
+    """Shaped like Qwen3-0.6B in Q8_0."""
+    return dense(layers=28, hidden=1024, group=2, feed_forward=3072, tied=True, bits=8.5, block=32, path="draft.gguf")
