@@ -2,6 +2,7 @@
 
 import secrets
 import socket
+import struct
 import threading
 from collections.abc import Callable
 from multiprocessing import AuthenticationError
@@ -51,6 +52,13 @@ class Link:
         """Whether a message, or the end of the connection, has begun to arrive."""
         return self._connection.poll(seconds)
 
+    def limit_waits(self, seconds: float) -> None:
+        """Make a send or receive that stalls for this long raise OSError. The link is useless after that."""
+        timeval = struct.pack("ll", int(seconds), int(seconds % 1 * 1e6))
+        with socket.fromfd(self.fileno(), socket.AF_INET, socket.SOCK_STREAM) as twin:
+            twin.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, timeval)
+            twin.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeval)
+
     def fileno(self) -> int:
         return self._connection.fileno()
 
@@ -68,16 +76,9 @@ class Doorway:
         self.secret = secrets.token_bytes(32)
         threading.Thread(target=self._accept, name="doorway", daemon=True).start()
 
-    def close(self) -> None:
-        self._listener.shutdown(socket.SHUT_RDWR)
-        self._listener.close()
-
     def _accept(self) -> None:
         while True:
-            try:
-                connected, _ = self._listener.accept()
-            except OSError:
-                return
+            connected, _ = self._listener.accept()
             # A caller that says nothing must not keep others out.
             threading.Thread(target=self._greet, args=(Link(connected),), daemon=True).start()
 

@@ -1,0 +1,63 @@
+"""Real engine processes, without Ray."""
+
+from dataclasses import dataclass, field
+
+from tandem.placement.devices import Offer
+from tandem.placement.plan import Limits
+from tandem.placement.planner import Wishes, make_plan
+from tandem.workers.bare import BareEngine
+from tandem.workers.checkpoint.opening import open_checkpoint
+from tandem.workers.engine.footprint import footprint
+from tandem.workers.messages import Generate, Sampling
+from tandem.workers.models.registry import describe
+
+
+def plan_for(model, draft=None, *, devices=1, kind="cpu", ngram=False, limits=None, **wishes):
+    """On `cuda`, every rank shares the first card."""
+    spec_type = "draft-simple" if draft else "ngram" if ngram else "none"
+    usual = dict(parallel=4, prefill_chunk=128, draft_max=0 if spec_type == "none" else 4)
+    limits = Limits(**usual | dict(cache_type="f32" if kind == "cpu" else "f16") | (limits or {}))
+    target, drafter = (path and footprint(describe(open_checkpoint(path)), kind, limits) for path in (model, draft))
+    offers = [Offer(f"cpu:{i}" if kind == "cpu" else "cuda:0", 8 << 30) for i in range(devices)]
+    wishes = dict(ctx_size=1024, split_mode="tensor" if devices > 1 else "none") | wishes
+    return make_plan(target, drafter, offers, Wishes(limits=limits, spec_type=spec_type, **wishes))
+
+
+def start_engine(model, draft=None, **options):
+    """A context manager with `.plan` and `.rendezvous`."""
+    return BareEngine(plan_for(model, draft, **options))
+
+
+def request(prompt, max_tokens=16, *, logprobs=None, stop_tokens=(), **sampling):
+    return Generate(
+        id=0,
+        prompt=list(prompt),
+        max_tokens=max_tokens,
+        stop_tokens=frozenset(stop_tokens),
+        sampling=Sampling(**sampling),
+        logprobs=logprobs,
+    )
+
+
+@dataclass
+class Completion:
+    tokens: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    drafted: int = 0
+    accepted: int = 0
+    finish: str | None = None
+    error: str | None = None
+
+    def add(self, output):
+        self.tokens += output.tokens
+        self.logprobs += output.logprobs or []
+        self.drafted += output.drafted
+        self.accepted += output.accepted
+        self.finish, self.error = output.finish, output.error
+
+
+def complete(engine, requests):
+    completions = [Completion() for _ in requests]
+    for index, output in engine.stream(requests):
+        completions[index].add(output)
+    return completions

@@ -1,0 +1,53 @@
+"""Files from llama.cpp's converter give transformers' output however they are split."""
+
+import pytest
+
+from support.engine import complete, request, start_engine
+from support.tiny import FAMILIES, tiny_model
+
+LAYOUTS = {
+    "one device": dict(devices=1),
+    "tensor 2": dict(devices=2),
+    "tensor 3": dict(devices=3),
+    "layers": dict(devices=3, split_mode="layer"),
+    "2 tiers of 2": dict(devices=4, split_mode="auto", tensor_parallel_size=2),
+}
+
+
+def assert_matches_transformers(engine, model):
+    completions = complete(engine, [request(case.prompt, len(case.tokens), logprobs=5) for case in model.cases])
+    for case, completion in zip(model.cases, completions, strict=True):
+        assert completion.tokens == case.tokens
+        assert [each.chosen for each in completion.logprobs] == pytest.approx(case.logprobs, abs=1e-3)
+        for ours, expected in zip(completion.logprobs, case.top_logprobs, strict=True):
+            assert ours.top_logprobs == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_gguf_matches_transformers(family, layout):
+    model = tiny_model(family)
+    with start_engine(model.gguf, **LAYOUTS[layout]) as engine:
+        shape = [len(tier.ranks) for tier in engine.plan.tiers]
+        assert shape == {"layers": [1, 1, 1], "2 tiers of 2": [2, 2]}.get(layout, [LAYOUTS[layout]["devices"]])
+        assert_matches_transformers(engine, model)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_more_ranks_than_kv_heads_with_a_tied_head(family):
+    model = tiny_model(family, variant=1)
+    with start_engine(model.gguf, devices=3) as engine:
+        assert_matches_transformers(engine, model)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_safetensors_match_transformers_in_an_uneven_split(family):
+    model = tiny_model(family, variant=1)
+    with start_engine(model.hf, devices=2, tensor_split=(3, 1)) as engine:
+        assert_matches_transformers(engine, model)
+
+
+def test_a_tied_head_split_by_layers():
+    model = tiny_model("llama", variant=1)
+    with start_engine(model.gguf, devices=2, split_mode="layer") as engine:
+        assert_matches_transformers(engine, model)

@@ -1,0 +1,104 @@
+"""A plan's processes on this machine with no Ray and no HTTP: for measuring and testing the engine alone."""
+
+import itertools
+import multiprocessing
+from collections.abc import Iterator, Sequence
+from multiprocessing.connection import Connection, wait
+from threading import Thread
+from typing import Any
+
+import msgspec
+
+from tandem.placement.plan import Plan
+from tandem.workers.draft_worker import DraftWorker
+from tandem.workers.link import Link
+from tandem.workers.messages import Generate, Output, Report
+from tandem.workers.shard import Shard
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload([__name__])  # Import torch once for all processes.
+
+
+class _Worker:
+    """A Shard or DraftWorker in a process of its own, called by method name."""
+
+    def __init__(self, kind: type, *arguments: Any) -> None:
+        self.pipe, far_end = _CONTEXT.Pipe()
+        self.process = _CONTEXT.Process(target=_obey, args=(far_end, kind, arguments), daemon=True)
+        self.process.start()
+        far_end.close()
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        self.pipe.send((method, arguments))
+        return self.pipe.recv()
+
+
+def _obey(pipe: Connection, kind: type, arguments: tuple) -> None:
+    worker = kind(*arguments)
+    while True:
+        method, arguments = pipe.recv()
+        if method == "run":
+            pipe.send(Thread(target=worker.run, daemon=True).start())
+        else:
+            pipe.send(getattr(worker, method)(*arguments))
+
+
+class BareEngine:
+    def __init__(self, plan: Plan, threads: int = 1) -> None:
+        self.plan, self._threads = plan, threads
+        self.shards = [_Worker(Shard, plan, rank, threads) for rank in range(len(plan.shards))]
+        self.draft: _Worker | None = None
+        self._link: Link | None = None
+        self._ids = itertools.count()
+        try:
+            self.rendezvous = self.shards[plan.leader].call("listen", "127.0.0.1")
+            self._load_shards()
+            if plan.draft and not plan.draft.inline:
+                self.start_drafter()
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> "BareEngine":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def link(self) -> Link:
+        """Made on first use, since the leader serves one front end at a time."""
+        self._link = self._link or Link.connect(self.rendezvous, "front")
+        return self._link
+
+    def start_drafter(self) -> None:
+        self.draft = _Worker(DraftWorker, self.plan, self._threads)
+        self.draft.call("load")
+        self.draft.call("connect", self.rendezvous)
+        self.draft.call("run")
+
+    def stream(self, requests: Sequence[Generate]) -> Iterator[tuple[int, Output]]:
+        """Each output as it comes, with the index of its request. The requests' own ids are ignored."""
+        open_requests = {next(self._ids): index for index in range(len(requests))}
+        for request_id, index in open_requests.items():
+            self.link.send(msgspec.structs.replace(requests[index], id=request_id))
+        while open_requests:
+            for output in self.link.receive(Report).outputs:
+                if output.id in open_requests:
+                    yield (open_requests.pop(output.id) if output.finish else open_requests[output.id]), output
+
+    def close(self) -> None:
+        for worker in filter(None, [*self.shards, self.draft]):
+            worker.process.kill()
+            worker.process.join()
+
+    def _load_shards(self) -> None:
+        loading: list = [shard.pipe for shard in self.shards]
+        for pipe in loading:
+            pipe.send(("load", (self.rendezvous,)))
+        while loading:  # In the order they finish, so that one's failure is not hidden behind the others' waiting.
+            for pipe in wait(loading):
+                loading.remove(pipe)
+                pipe.recv()  # type: ignore[union-attr]
+        for shard in self.shards:
+            shard.call("run")

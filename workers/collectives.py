@@ -1,0 +1,160 @@
+"""How a rank's tensors reach the others: NCCL between GPUs, gloo between CPU workers."""
+
+import ipaddress
+import os
+import socket
+import sys
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from tandem.placement.plan import Plan
+from tandem.workers.link import Rendezvous
+
+_CHECK_SECONDS = 60
+_SLOWEST_LOAD = timedelta(hours=6)
+# NCCL moves small and large messages by different protocols, and either can be the one that peer access breaks.
+_CHECK_SIZES = (1024, 1 << 20)
+
+
+class CollectiveError(RuntimeError):
+    """The ranks could not add up known numbers."""
+
+
+def open_store(host: str) -> dist.TCPStore:
+    """The leader's store. Left to bind by itself, it would listen on every interface."""
+    listener = socket.create_server((host, 0))
+    port = listener.getsockname()[1]
+    return dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+
+
+class Collectives:
+    """As it is made, a rank that is alone. `join` makes it one of a plan's."""
+
+    def __init__(self) -> None:
+        self.leads = True  # is the first of its tier
+        self._rank = 0
+        self._tier: Sequence[int] = (0,)
+        self._group: dist.ProcessGroup | None = None
+        self._source: int | None = None
+        self._targets: Sequence[int] = ()
+        self._plan: Plan | None = None
+
+    def join(self, plan: Plan, rank: int, rendezvous: Rendezvous, device: torch.device, peer_access: bool) -> None:
+        if len(plan.shards) == 1:
+            return
+        self._plan, self._rank = plan, rank
+        index = next(i for i, tier in enumerate(plan.tiers) if rank in tier.ranks)
+        self._tier = plan.tiers[index].ranks
+        self.leads = rank == self._tier[0]
+        if index > 0:
+            before = plan.tiers[index - 1].ranks
+            self._source = before[self._tier.index(rank) % len(before)]
+        if index + 1 < len(plan.tiers):
+            self._targets = plan.tiers[index + 1].ranks[self._tier.index(rank) :: len(self._tier)]
+
+        _configure_transport(plan, rank, rendezvous.host, peer_access)
+        self._store = dist.TCPStore(rendezvous.host, rendezvous.store_port)
+        self.meet("started")
+        dist.init_process_group(
+            "nccl" if device.type == "cuda" else "gloo", store=self._store, rank=rank, world_size=len(plan.shards)
+        )
+        for tier in plan.tiers:
+            if len(plan.tiers) > 1 and len(tier.ranks) > 1:
+                group = dist.new_group(list(tier.ranks))  # Every rank takes part in making every group.
+                if rank in tier.ranks:
+                    self._group = group
+        self._check_in_time(device)
+
+    def meet(self, occasion: str) -> None:
+        """Wait on the host for every rank, however long: a collective would time out behind a slow disk."""
+        if self._plan:
+            self._store.set(f"{occasion}/{self._rank}", "")
+            self._store.wait([f"{occasion}/{rank}" for rank in range(len(self._plan.shards))], _SLOWEST_LOAD)
+
+    def share_sizes(self, weight: str) -> list[int]:
+        """How many of a weight's rows each rank of the tier holds."""
+        plan = self._plan
+        return [len(range(*plan.shards[rank].slices[weight].rows)) for rank in self._tier] if plan else []
+
+    def sum(self, term: Tensor, invariant: bool) -> Tensor:
+        if len(self._tier) == 1:
+            return term
+        if invariant and len(self._tier) > 2:  # A ring adds in an order that depends on a row's place in the batch.
+            total, *rest = self._gather(term)
+            for other in rest:
+                total += other
+            return total
+        dist.all_reduce(term, group=self._group)
+        return term
+
+    def join_columns(self, held: Tensor, widths: Sequence[int]) -> Tensor:
+        if len(self._tier) == 1:
+            return held
+        parts = self._gather(torch.nn.functional.pad(held, (0, max(widths) - held.shape[1])))
+        return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1)
+
+    def spread(self, tensor: Tensor) -> None:
+        """Overwrite it with the first rank's."""
+        if len(self._tier) > 1:
+            dist.broadcast(tensor, self._tier[0], group=self._group)
+
+    def take_from_tier_before(self, into: Tensor) -> None:
+        if self._source is not None:
+            dist.recv(into, self._source)
+
+    def pass_to_next_tier(self, tensor: Tensor) -> None:
+        for target in self._targets:
+            dist.send(tensor, target)
+
+    def _gather(self, held: Tensor) -> Sequence[Tensor]:
+        everyones = held.new_empty(len(self._tier) * len(held), held.shape[1])
+        dist.all_gather_into_tensor(everyones, held, group=self._group)
+        return everyones.chunk(len(self._tier))
+
+    def _check_in_time(self, device: torch.device) -> None:
+        """Peer access that is advertised but broken hangs or corrupts; a hung call cannot be interrupted."""
+        outcome: Future[bool] = Future()
+
+        def check() -> None:
+            try:
+                if device.type == "cuda":
+                    torch.cuda.set_device(device)
+                outcome.set_result(all([self._moves_known_numbers(size, device) for size in _CHECK_SIZES]))
+            except Exception as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=check, name="collective check", daemon=True).start()
+        try:
+            right = outcome.result(_CHECK_SECONDS)
+        except TimeoutError:
+            raise CollectiveError(f"rank {self._rank}: a test sum did not finish in {_CHECK_SECONDS} s") from None
+        except RuntimeError as error:
+            raise CollectiveError(f"rank {self._rank}: a test sum failed: {error}") from error
+        if not right:
+            raise CollectiveError(f"rank {self._rank}: a test sum came out wrong")
+
+    def _moves_known_numbers(self, size: int, device: torch.device) -> bool:
+        pattern = (torch.arange(size, device=device) % 251).float()[None]
+        total = self.sum(pattern * (self._rank + 1), invariant=False)
+        received = pattern.clone() if self._source is None else torch.zeros_like(pattern)
+        self.take_from_tier_before(received)
+        self.pass_to_next_tier(pattern)
+        return total.equal(pattern * sum(rank + 1 for rank in self._tier)) and received.equal(pattern)
+
+
+def _configure_transport(plan: Plan, rank: int, host: str, peer_access: bool) -> None:
+    if ipaddress.ip_address(host).is_loopback:
+        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ[name] = "lo0" if sys.platform == "darwin" else "lo"
+        os.environ["NCCL_IB_DISABLE"] = "1"
+    if not peer_access:
+        os.environ["NCCL_P2P_DISABLE"] = "1"
+    devices = [plan.devices[shard.device] for shard in plan.shards]
+    if len({(device.node, device.uuid or device.name) for device in devices}) < len(devices):
+        os.environ["NCCL_HOSTID"] = f"tandem-rank-{rank}"  # NCCL refuses two ranks of one host on one card.

@@ -1,0 +1,87 @@
+"""Binds a process to its planned device, and holds it to its planned memory."""
+
+import logging
+import os
+import resource
+import sys
+from pathlib import Path
+from typing import Any
+
+import pynvml
+import torch
+
+from tandem.kernels.interface import Kernels
+from tandem.kernels.reference import ReferenceKernels
+from tandem.placement.plan import Device
+
+log = logging.getLogger(__name__)
+
+
+def bind(device: Device, threads: int) -> torch.device:
+    """Call it from each thread that computes: the current GPU and the thread count belong to a thread."""
+    torch.set_num_threads(threads)
+    torch.set_grad_enabled(False)
+    if device.kind == "cpu":
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise RuntimeError(f"torch {torch.__version__} cannot use {device.name}: install a CUDA build of torch")
+    bound = torch.device("cuda", _ordinal(device.uuid)) if device.uuid else torch.device(device.name)
+    torch.cuda.set_device(bound)
+    return bound
+
+
+def kernels_for(device: torch.device, threads: int) -> Kernels[Any]:
+    if device.type == "cuda":
+        from tandem.kernels.cuda.backend import checked_kernels
+
+        return checked_kernels(device)
+    from tandem.kernels.cpu.backend import CpuKernels, NoCompiler
+
+    try:
+        return CpuKernels(threads)
+    except NoCompiler as error:
+        log.warning("Falling back on very slow CPU kernels. %s", error)
+        return ReferenceKernels()
+
+
+def take_memory(device: torch.device, total_bytes: int) -> None:
+    """Grow torch's pool to this size in one piece. Later tensors are cut from it, with no rounding between them,
+    and another program cannot take what a long prompt will need."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.empty(max(0, total_bytes - torch.cuda.memory_reserved(device)), dtype=torch.uint8, device=device)
+
+
+def memory_in_use(device: torch.device | None) -> dict[str, int]:
+    if device is None:
+        return {"used_bytes": 0, "peak_bytes": 0}
+    if device.type == "cpu":
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        pages = Path("/proc/self/statm")
+        used = int(pages.read_text().split()[1]) * resource.getpagesize() if pages.exists() else peak
+        return {"used_bytes": used, "peak_bytes": max(used, peak)}
+    pooled = torch.cuda.memory_reserved(device)
+    used = _driver_count(device) or pooled
+    return {"used_bytes": used, "peak_bytes": used + torch.cuda.max_memory_reserved(device) - pooled}
+
+
+def _uuid(ordinal: int) -> str:
+    return f"GPU-{torch.cuda.get_device_properties(ordinal).uuid}"
+
+
+def _ordinal(uuid: str) -> int:
+    for ordinal in range(torch.cuda.device_count()):
+        if _uuid(ordinal) == uuid:
+            return ordinal
+    raise RuntimeError(f"the planned card {uuid} is not visible to this process; check CUDA_VISIBLE_DEVICES")
+
+
+def _driver_count(device: torch.device) -> int | None:
+    """None where NVML cannot tell, as in a container with process ids of its own."""
+    try:
+        pynvml.nvmlInit()
+        card = pynvml.nvmlDeviceGetHandleByUUID(_uuid(device.index))
+        processes = pynvml.nvmlDeviceGetComputeRunningProcesses(card)
+    except pynvml.NVMLError:
+        return None
+    return next((each.usedGpuMemory for each in processes if each.pid == os.getpid()), None)

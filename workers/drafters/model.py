@@ -1,0 +1,99 @@
+"""Drafts with a small model of the target's vocabulary."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from tandem.kernels.interface import Kernels
+from tandem.placement.plan import Plan
+from tandem.workers.checkpoint.opening import open_checkpoint
+from tandem.workers.collectives import Collectives
+from tandem.workers.engine.acceptance import matching_prefix
+from tandem.workers.engine.pages import PagePool
+from tandem.workers.engine.startup import start_runner
+from tandem.workers.engine.step import LATEST, Arrival, Run, Step
+from tandem.workers.engine.transfers import Download
+from tandem.workers.models.registry import describe
+
+# A fully accepted draft leaves its last token and the target's own to be run.
+_USUAL_BACKLOG = 2
+
+
+@dataclass
+class _Context:
+    tokens: list[int] = field(default_factory=list)
+    computed: int = 0  # of `tokens`, those in the cache
+    speculated: list[int] = field(default_factory=list)  # in the cache after them
+
+
+class ModelDrafter:
+    """It samples as the request does, seed included, and so under the same noise as the target."""
+
+    def __init__(
+        self, plan: Plan, kernels: Kernels[Any], progress: Callable[[float], None] | None = None, bytes_taken: int = 0
+    ) -> None:
+        assert plan.draft
+        architecture = describe(open_checkpoint(plan.draft.model))
+        self._runner = start_runner(
+            plan, plan.draft.process, architecture, kernels, Collectives(), progress, bytes_taken
+        )
+        self._chunk = plan.limits.prefill_chunk
+        # The target reserves a draft's pages before it asks, so a pool of the same size cannot run out.
+        self._pages = PagePool(plan.ctx_size)
+        # The two vocabularies may be padded to different sizes.
+        self._target_vocabulary = describe(open_checkpoint(plan.model)).vocabulary_size
+        self._contexts: dict[int, _Context] = {}
+        self._arrivals: list[Arrival] = []
+
+    def begin(self, arrival: Arrival) -> None:
+        self._contexts[arrival.slot] = _Context()
+        self._arrivals.append(arrival)
+
+    def observe(self, slot: int, tokens: list[int]) -> None:
+        context = self._contexts[slot]
+        context.tokens += tokens
+        context.computed += matching_prefix(context.speculated, tokens[:-1])
+        context.speculated = []
+
+    def propose(self, counts: dict[int, int]) -> dict[int, list[int]]:
+        for slot, count in counts.items():
+            self._catch_up(slot, count)
+        contexts = {slot: self._contexts[slot] for slot in counts}
+        rounds = [[Run(slot, each.computed, each.tokens[each.computed :]) for slot, each in contexts.items()]]
+        for made in range(1, max(counts.values())):
+            wanting = (slot for slot, count in counts.items() if count > made)
+            rounds.append([Run(slot, len(contexts[slot].tokens) + made - 1, [LATEST]) for slot in wanting])
+        # Each round takes its tokens from the device, so the GPU changes hands once for the whole draft.
+        downloads = [self._launch(runs, prefill=False) for runs in rounds]
+
+        drafts: dict[int, list[int]] = {slot: [] for slot in counts}
+        for runs, download in zip(rounds, downloads, strict=True):
+            (sampled,), rows = download.wait(), 0
+            for run in runs:
+                rows += len(run.tokens)
+                drafts[run.slot].append(sampled[rows - 1])
+        for slot, context in contexts.items():
+            context.computed, context.speculated = len(context.tokens), drafts[slot][:-1]
+        return {slot: self._known_to_target(draft) for slot, draft in drafts.items()}
+
+    def end(self, slot: int) -> None:
+        del self._contexts[slot]
+        self._pages.release(slot)
+
+    def _catch_up(self, slot: int, count: int) -> None:
+        context = self._contexts[slot]
+        self._pages.reserve(slot, len(context.tokens) + count - 1)
+        context.computed = min(context.computed, len(context.tokens) - 1)
+        while len(context.tokens) - context.computed > _USUAL_BACKLOG:
+            end = min(context.computed + self._chunk, len(context.tokens) - 1)
+            self._launch([Run(slot, context.computed, context.tokens[context.computed : end])], prefill=True)
+            context.computed = end
+
+    def _launch(self, runs: list[Run], prefill: bool) -> Download:
+        arrivals, self._arrivals = self._arrivals, []
+        download = self._runner.launch(Step(prefill, runs, arrivals, self._pages.take_grants()))
+        assert download
+        return download
+
+    def _known_to_target(self, draft: list[int]) -> list[int]:
+        return draft[: next((i for i, token in enumerate(draft) if token >= self._target_vocabulary), len(draft))]

@@ -1,0 +1,108 @@
+"""A drafter in another process: the leader's proxy for it, and the loop at its end of the link."""
+
+import logging
+
+import msgspec
+from msgspec import Struct
+
+from tandem.workers.drafters.base import Drafter
+from tandem.workers.engine.step import Arrival
+from tandem.workers.link import Link
+
+log = logging.getLogger(__name__)
+
+DEADLINE_SECONDS = 1.0
+
+
+class Question(Struct, array_like=True):
+    """Everything that has happened since the last question, in this order, and the drafts that are wanted."""
+
+    step: int
+    ended: list[int]
+    arrivals: list[Arrival]
+    observed: dict[int, list[int]]
+    counts: dict[int, int]
+
+
+class Answer(Struct, array_like=True):
+    step: int
+    drafts: dict[int, list[int]]
+
+
+class RemoteDrafter:
+    """Whatever the far end does, the cost is drafts. A late one is not asked again until it has answered."""
+
+    def __init__(self, vocabulary_size: int, deadline: float = DEADLINE_SECONDS) -> None:
+        self._vocabulary_size, self._deadline = vocabulary_size, deadline
+        self._link: Link | None = None
+        self._step = 0
+        self._unanswered = False
+        self._sequences: dict[int, tuple[Arrival, list[int]]] = {}
+        self._told: dict[int, int] = {}  # how many of each slot's tokens the far end has
+        self._ended: list[int] = []
+
+    def attach(self, link: Link) -> None:
+        self._detach()
+        link.limit_waits(self._deadline)
+        self._link = link
+
+    def begin(self, arrival: Arrival) -> None:
+        self._sequences[arrival.slot] = arrival, []
+
+    def observe(self, slot: int, tokens: list[int]) -> None:
+        self._sequences[slot][1].extend(tokens)
+
+    def end(self, slot: int) -> None:
+        del self._sequences[slot]
+        if self._told.pop(slot, None) is not None:
+            self._ended.append(slot)
+
+    def propose(self, counts: dict[int, int]) -> dict[int, list[int]]:
+        if self._link is None:
+            return {}
+        try:
+            return self._ask(self._link, counts)
+        except (EOFError, OSError, ValueError, msgspec.DecodeError) as error:
+            log.warning("Going on without the drafter: %s", str(error) or "its link closed")
+            self._detach()
+            return {}
+
+    def _ask(self, link: Link, counts: dict[int, int]) -> dict[int, list[int]]:
+        if self._unanswered:
+            if not link.ready():
+                return {}
+            link.receive(Answer)
+        self._step += 1
+        ended, self._ended = self._ended, []
+        arrivals = [self._sequences[slot][0] for slot in counts if slot not in self._told]
+        observed = {slot: self._sequences[slot][1][self._told.get(slot, 0) :] for slot in counts}
+        self._told |= {slot: len(self._sequences[slot][1]) for slot in counts}
+        link.send(Question(self._step, ended, arrivals, observed, counts))
+        self._unanswered = not link.ready(self._deadline)
+        if self._unanswered:
+            return {}
+        answer: Answer = link.receive(Answer)
+        if answer.step != self._step:
+            raise ValueError(f"it answered step {answer.step} in step {self._step}")
+        for slot, draft in answer.drafts.items():
+            if len(draft) > counts.get(slot, -1) or not all(0 <= token < self._vocabulary_size for token in draft):
+                raise ValueError("it proposed tokens that were not asked for, or that the target does not have")
+        return answer.drafts
+
+    def _detach(self) -> None:
+        if self._link:
+            self._link.close()
+        self._link, self._unanswered, self._told, self._ended = None, False, {}, []
+
+
+def answer_questions(drafter: Drafter, link: Link) -> None:
+    """Returns only by raising, as when the leader closes the link."""
+    while True:
+        question: Question = link.receive(Question)
+        for slot in question.ended:
+            drafter.end(slot)
+        for arrival in question.arrivals:
+            drafter.begin(arrival)
+        for slot, tokens in question.observed.items():
+            drafter.observe(slot, tokens)
+        link.send(Answer(question.step, drafter.propose(question.counts)))

@@ -1,0 +1,204 @@
+"""Decides what each step holds, and turns what it sampled into output. It touches no tensor."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from tandem.placement.plan import Limits
+from tandem.workers.drafters.base import Drafter
+from tandem.workers.engine.acceptance import by_chance, matching_prefix
+from tandem.workers.engine.pages import PagePool, pages_for
+from tandem.workers.engine.step import LATEST, Arrival, Run, Step, most_decode_rows
+from tandem.workers.messages import Generate, Logprobs, Output, Report
+
+
+@dataclass(eq=False)
+class _Sequence:
+    request: Generate
+    tokens: list[int]  # the prompt and what has been sent
+    slot: int = -1
+    computed: int = 0  # positions whose cache entries are written or queued
+    unread: int = 0  # tokens that queued steps will sample
+    decoding: bool = False
+    over: bool = False
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + self.unread
+
+    @property
+    def tokens_left(self) -> int:
+        return len(self.request.prompt) + self.request.max_tokens - self.length
+
+
+@dataclass(frozen=True)
+class Scheduled:
+    step: Step
+    # For each run, whose next token it samples: nobody's, in the middle of a prompt.
+    readers: list[_Sequence | None] = field(repr=False)
+
+
+class Scheduler:
+    """Prefill and decode take turns, and never share a step: a decoded token's arithmetic is always the same.
+
+    Without a drafter, a step may be scheduled before the one before it is digested.
+    """
+
+    def __init__(self, limits: Limits, cache_tokens: int, drafter: Drafter | None = None) -> None:
+        self._limits, self._drafter = limits, drafter
+        self._pages = PagePool(cache_tokens)
+        self._free_slots = list(reversed(range(limits.parallel)))
+        self._waiting: deque[_Sequence] = deque()
+        self._running: list[_Sequence] = []  # oldest first
+        self._arrivals: list[Arrival] = []
+        self._prefilled_last = False
+        forced = limits.synthetic_length
+        self._accepted = matching_prefix if forced is None else by_chance(forced, limits.draft_max)
+
+    @property
+    def idle(self) -> bool:
+        return not self._running and not self._waiting
+
+    def add(self, request: Generate) -> None:
+        self._waiting.append(_Sequence(request, list(request.prompt)))
+
+    def cancel(self, request_id: int | None = None) -> None:
+        """Without an id, every request."""
+        for sequence in [*self._waiting, *self._running]:
+            if request_id in (None, sequence.request.id):
+                self._end(sequence)
+
+    def report(self, outputs: list[Output]) -> Report:
+        return Report(outputs, len(self._running), len(self._waiting), self._pages.tokens_used)
+
+    def schedule(self) -> Scheduled | None:
+        """None when nothing can run until a request comes or a step is digested."""
+        self._admit()
+        turns = (self._decode, self._prefill) if self._prefilled_last else (self._prefill, self._decode)
+        for turn in turns:
+            if work := turn():
+                self._prefilled_last = turn == self._prefill
+                readers = [reader for _, reader in work]
+                wanted = [r.request.logprobs for r in readers if r and r.request.logprobs is not None]
+                arrivals, self._arrivals = self._arrivals, []
+                runs, grants = [run for run, _ in work], self._pages.take_grants()
+                return Scheduled(Step(self._prefilled_last, runs, arrivals, grants, max(wanted, default=None)), readers)
+        return None
+
+    def digest(self, scheduled: Scheduled, sampled: list[int], *logprobs: list) -> list[Output]:
+        """Takes what `Runner.launch` gave for the step."""
+        outputs, row = [], 0
+        for run, sequence in zip(scheduled.step.runs, scheduled.readers, strict=True):
+            draft = [] if scheduled.step.prefill else run.tokens[1:]
+            rows, row = slice(row, row + len(draft) + 1), row + len(draft) + 1
+            if sequence and not sequence.over:
+                outputs.append(self._commit(sequence, draft, sampled[rows], [each[rows] for each in logprobs]))
+        return outputs
+
+    def _commit(self, sequence: _Sequence, draft: list[int], sampled: list[int], logprobs: list[list]) -> Output:
+        request = sequence.request
+        accepted = self._accepted(draft, sampled) if draft else 0
+        tokens = [*draft[:accepted], sampled[accepted]]
+        stop = next((i for i, token in enumerate(tokens) if token in request.stop_tokens), None)
+        if stop is not None:
+            tokens = tokens[: stop + 1]
+        sequence.tokens += tokens
+        sequence.unread -= 1
+        sequence.computed += accepted
+        full = len(sequence.tokens) == len(request.prompt) + request.max_tokens
+        if stop is not None or full:
+            self._end(sequence)
+        elif self._drafter:
+            self._drafter.observe(sequence.slot, tokens)
+        top = request.logprobs
+        rows = zip(*logprobs, strict=True)
+        return Output(
+            request.id,
+            tokens,
+            drafted=len(draft),
+            accepted=min(accepted, len(tokens)),
+            logprobs=None if top is None else [Logprobs(p, ids[:top], ps[:top]) for p, ids, ps in rows][: len(tokens)],
+            finish="stop" if stop is not None else "length" if full else None,
+        )
+
+    def _admit(self) -> None:
+        while self._waiting and self._free_slots:
+            sequence = self._waiting[0]
+            # A spare page for each running sequence keeps a newcomer from being preempted at once.
+            if pages_for(sequence.length) + len(self._running) > self._pages.free_pages:
+                return
+            self._running.append(self._waiting.popleft())
+            sequence.slot = self._free_slots.pop()
+            self._pages.reserve(sequence.slot, sequence.length)
+            arrival = Arrival(sequence.slot, len(sequence.request.prompt), sequence.request.sampling)
+            self._arrivals.append(arrival)
+            if self._drafter:
+                self._drafter.begin(arrival)
+                self._drafter.observe(sequence.slot, sequence.tokens)
+
+    def _prefill(self) -> list[tuple[Run, _Sequence | None]]:
+        work: list[tuple[Run, _Sequence | None]] = []
+        room = self._limits.prefill_chunk
+        for sequence in self._running:
+            if room and not sequence.decoding:
+                run = Run(sequence.slot, sequence.computed, sequence.tokens[sequence.computed :][:room])
+                room -= len(run.tokens)
+                sequence.computed += len(run.tokens)
+                sequence.decoding = sequence.computed == len(sequence.tokens)
+                sequence.unread += sequence.decoding
+                work.append((run, sequence if sequence.decoding else None))
+        return work
+
+    def _decode(self) -> list[tuple[Run, _Sequence | None]]:
+        ready = []
+        for sequence in self._running:  # Preemption shortens this list from its end.
+            if sequence.decoding and sequence.tokens_left and self._make_room(sequence):
+                ready.append(sequence)
+        drafts = self._drafts(ready)
+        work: list[tuple[Run, _Sequence | None]] = []
+        for sequence in ready:
+            anchor = LATEST if sequence.unread else sequence.tokens[-1]
+            work.append((Run(sequence.slot, sequence.computed, [anchor, *drafts.get(sequence.slot, ())]), sequence))
+            sequence.computed += 1
+            sequence.unread += 1
+        return work
+
+    def _make_room(self, sequence: _Sequence) -> bool:
+        """Reserve a sequence's next position, sending younger ones back to the queue if the cache is full."""
+        while self._pages.room(sequence.slot) <= sequence.computed:
+            youngest = self._running[-1]
+            if youngest is sequence or youngest.unread:
+                return False
+            self._unseat(youngest)
+            youngest.computed, youngest.decoding = 0, False
+            self._waiting.appendleft(youngest)
+        self._pages.reserve(sequence.slot, sequence.computed + 1)
+        return True
+
+    def _drafts(self, ready: list[_Sequence]) -> dict[int, list[int]]:
+        if not self._drafter or not ready:
+            return {}
+        longest = min(self._limits.draft_max, most_decode_rows(self._limits) // len(ready) - 1)
+        shortest = max(1, min(self._limits.draft_min, longest))
+        counts = {}
+        for sequence in ready:
+            count = min(longest, sequence.tokens_left - 1, self._pages.room(sequence.slot) - sequence.length)
+            if count >= shortest:
+                self._pages.reserve(sequence.slot, sequence.length + count)
+                counts[sequence.slot] = count
+        proposals = self._drafter.propose(counts) if counts else {}
+        return {slot: draft for slot, draft in proposals.items() if len(draft) >= shortest}
+
+    def _end(self, sequence: _Sequence) -> None:
+        sequence.over = True
+        if sequence in self._running:
+            self._unseat(sequence)
+        else:
+            self._waiting.remove(sequence)
+
+    def _unseat(self, sequence: _Sequence) -> None:
+        """Steps that are already queued run before the slot's next owner's, so this need not wait for them."""
+        self._running.remove(sequence)
+        self._pages.release(sequence.slot)
+        self._free_slots.append(sequence.slot)
+        if self._drafter:
+            self._drafter.end(sequence.slot)

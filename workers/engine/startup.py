@@ -1,0 +1,35 @@
+"""From a plan to a runner that is ready for its first step."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tandem.kernels.interface import Kernels
+from tandem.placement.plan import Plan, Process
+from tandem.workers.collectives import Collectives
+from tandem.workers.devices import take_memory
+from tandem.workers.engine.runner import Runner
+from tandem.workers.models.architecture import Architecture
+from tandem.workers.models.loader import Loader
+from tandem.workers.models.model import Model
+
+
+def start_runner(
+    plan: Plan,
+    process: Process,
+    architecture: Architecture,
+    kernels: Kernels[Any],
+    collectives: Collectives,
+    progress: Callable[[float], None] | None = None,
+    bytes_taken: int = 0,
+) -> Runner:
+    """`bytes_taken` is what the plan gives to another runner of this process."""
+    resident = bytes_taken + process.weight_bytes + process.cache_bytes
+    take_memory(kernels.device, resident)
+    loader = Loader(architecture.checkpoint, process.slices, kernels, plan.ctx_size, plan.limits.cache_type, progress)
+    model = Model(architecture, range(*process.layers), loader, collectives)
+    runner = Runner(model, collectives, plan.limits, plan.max_model_len)
+    collectives.meet("loaded")
+    runner.capture_graphs()
+    take_memory(kernels.device, resident + process.scratch_bytes)
+    runner.warm_up()
+    return runner

@@ -1,0 +1,50 @@
+"""One forward pass, as the leader describes it to every rank."""
+
+from msgspec import Struct
+
+from tandem.placement.plan import Limits
+from tandem.workers.messages import Sampling
+
+# Stands for the token last sampled for a slot, which may not have reached the host yet.
+LATEST = -1
+
+_MOST_VERIFIED_ROWS = 256
+
+
+class Run(Struct, frozen=True, array_like=True):
+    """Consecutive tokens of one sequence."""
+
+    slot: int
+    start: int
+    tokens: list[int]
+
+
+class Arrival(Struct, frozen=True, array_like=True):
+    """A slot has a new sequence."""
+
+    slot: int
+    prompt_length: int
+    sampling: Sampling
+
+
+class Grant(Struct, frozen=True, array_like=True):
+    """A slot's page table changes from entry `first` on."""
+
+    slot: int
+    first: int
+    pages: list[int]
+
+
+class Step(Struct, frozen=True, array_like=True):
+    """A prefill step samples after each run; a decode step samples after each token."""
+
+    prefill: bool
+    runs: list[Run]
+    arrivals: list[Arrival] = []
+    grants: list[Grant] = []
+    logprobs: int | None = None
+
+
+def most_decode_rows(limits: Limits) -> int:
+    """Drafts are shortened to keep a step within this."""
+    return min(limits.parallel * (1 + limits.draft_max), max(_MOST_VERIFIED_ROWS, 2 * limits.parallel))

@@ -1,0 +1,94 @@
+"""Grouped-query attention over the paged cache, split by heads."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tandem.kernels.interface import Batch, Heads
+from tandem.placement.footprint import Axis, Cache, Cut
+from tandem.workers.models.architecture import Forward
+from tandem.workers.models.header import Header, Parameter
+from tandem.workers.models.loader import Loader
+from tandem.workers.models.rotary import Rotary, head_size
+
+
+@dataclass(frozen=True)
+class Attention:
+    norm: Parameter
+    projections: tuple[Parameter, ...]  # queries, keys, values
+    biases: tuple[Parameter, ...]  # likewise, or none
+    head_norms: tuple[Parameter, ...]  # queries and keys, or none
+    output: Parameter
+    axis: Axis
+    size: int
+    rotary: Rotary
+    epsilon: float
+
+    @classmethod
+    def read(
+        cls, header: Header, layer: int, rotary: Rotary, *, biased: bool = False, head_norms: bool = False
+    ) -> "Attention":
+        at, width, size = f"blk.{layer}.attn_", header.count("embedding_length"), head_size(header)
+        queries = header.count("attention.head_count", layer=layer)
+        keys = header.count("attention.head_count_kv", queries, layer)
+        if queries % keys:
+            header.refuse(f"{queries} query heads cannot share {keys} KV heads")
+        axis = Axis(f"blk.{layer}.heads", queries, queries // keys)
+        parts = (("q", queries * size, False), ("k", keys * size, True), ("v", keys * size, True))
+        return cls(
+            norm=header.parameter(f"{at}norm.weight", width),
+            projections=tuple(
+                header.parameter(f"{at}{name}.weight", rows, width, cut=Cut(axis, "rows", size, by_group))
+                for name, rows, by_group in parts
+            ),
+            biases=tuple(
+                header.parameter(f"{at}{name}.bias", rows, cut=Cut(axis, "columns", size, by_group))
+                for name, rows, by_group in parts
+                if biased
+            ),
+            head_norms=tuple(header.parameter(f"{at}{name}_norm.weight", size) for name in "qk" if head_norms),
+            output=header.parameter(f"{at}output.weight", width, queries * size, cut=Cut(axis, "columns", size)),
+            axis=axis,
+            size=size,
+            rotary=rotary,
+            epsilon=header.number("attention.layer_norm_rms_epsilon"),
+        )
+
+    @property
+    def parameters(self) -> tuple[Parameter, ...]:
+        return self.norm, *self.projections, *self.biases, *self.head_norms, self.output
+
+    @property
+    def widest_product(self) -> tuple[int, int]:
+        return sum(each.shape[0] for each in self.projections), self.norm.shape[0]
+
+    def caches(self, bytes_per_value: int) -> tuple[Cache, ...]:
+        return (Cache(self.axis, 2 * self.size * bytes_per_value),)
+
+    def load(self, loader: Loader) -> Forward | None:
+        queries, keys, _ = (len(loader.rows(each)) // self.size for each in self.projections)
+        if not queries:
+            return None
+        kernels, scale = loader.kernels, self.size**-0.5
+        query_norm, key_norm = [loader.vector(each) for each in self.head_norms] or (None, None)
+        heads = Heads(
+            queries=queries,
+            keys=keys,
+            size=self.size,
+            frequencies=self.rotary.frequencies.to(kernels.device),
+            adjacent_pairs=self.rotary.adjacent_pairs,
+            magnitude=self.rotary.magnitude,
+            bias=torch.cat([loader.vector(each) for each in self.biases]) if self.biases else None,
+            query_norm=query_norm,
+            key_norm=key_norm,
+            epsilon=self.epsilon,
+        )
+        qkv, project = loader.matrix(*self.projections), loader.projection(self.output)
+        cache = loader.paged_cache(keys, self.size)
+
+        def forward(x: Tensor, batch: Batch) -> Tensor:
+            turned = kernels.rotate_and_store(kernels.linear(x, qkv, batch.invariant), heads, cache, batch)
+            return project(kernels.attend(turned, cache, batch, scale), batch.invariant)
+
+        return forward

@@ -1,0 +1,56 @@
+"""The gated feed-forward branch, split by its inner width."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from tandem.kernels.interface import Batch
+from tandem.placement.footprint import Axis, Cache, Cut
+from tandem.workers.models.architecture import Forward
+from tandem.workers.models.header import Header, Parameter
+from tandem.workers.models.loader import Loader
+
+_SMALLEST_UNIT = 32
+
+
+@dataclass(frozen=True)
+class FeedForward:
+    norm: Parameter
+    gate: Parameter
+    up: Parameter
+    down: Parameter
+
+    @classmethod
+    def read(cls, header: Header, layer: int) -> "FeedForward":
+        at, width = f"blk.{layer}.ffn_", header.count("embedding_length")
+        inner = header.count("feed_forward_length", layer=layer)
+        unit = max(header.format(f"{at}down.weight").block, _SMALLEST_UNIT)
+        axis = Axis(f"blk.{layer}.inner", -(-inner // unit))
+        return cls(
+            norm=header.parameter(f"{at}norm.weight", width),
+            gate=header.parameter(f"{at}gate.weight", inner, width, cut=Cut(axis, "rows", unit)),
+            up=header.parameter(f"{at}up.weight", inner, width, cut=Cut(axis, "rows", unit)),
+            down=header.parameter(f"{at}down.weight", width, inner, cut=Cut(axis, "columns", unit)),
+        )
+
+    @property
+    def parameters(self) -> tuple[Parameter, ...]:
+        return self.norm, self.gate, self.up, self.down
+
+    @property
+    def widest_product(self) -> tuple[int, int]:
+        return 2 * self.gate.shape[0], self.gate.shape[1]
+
+    def caches(self, bytes_per_value: int) -> tuple[Cache, ...]:
+        return ()
+
+    def load(self, loader: Loader) -> Forward | None:
+        if not loader.rows(self.gate):
+            return None
+        gated, project = loader.gated_matrix(self.gate, self.up), loader.projection(self.down)
+        kernels = loader.kernels
+
+        def forward(x: Tensor, batch: Batch) -> Tensor:
+            return project(kernels.gated_linear(x, gated, batch.invariant), batch.invariant)
+
+        return forward

@@ -1,0 +1,78 @@
+"""Reads a family's settings and parameters from a checkpoint, and refuses what does not agree with them."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from tandem.kernels.formats import FORMATS, Format
+from tandem.placement.footprint import Cut
+from tandem.workers.checkpoint.base import Checkpoint, CheckpointError
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    shape: tuple[int, ...]  # a vector is widened to float32 at load; a matrix keeps its format
+    format: Format
+    cut: Cut | None = None
+
+
+class Header:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+        self._unclaimed = set(checkpoint.tensors)
+
+    def refuse(self, cause: str) -> NoReturn:
+        raise CheckpointError(f"{self.checkpoint.path}: {cause}")
+
+    def setting(self, key: str, default: Any = None) -> Any:
+        """A key under the architecture's name. Without a default it must be there."""
+        key = f"{self.checkpoint.architecture}.{key}"
+        value = self.checkpoint.metadata.get(key, default)
+        if value is None:
+            self.refuse(f"the key {key} is missing")
+        return value
+
+    def count(self, key: str, default: int | None = None, layer: int | None = None) -> int:
+        value = self.setting(key, default)
+        if isinstance(value, list) and layer is not None and layer < len(value):
+            value = value[layer]
+        if not isinstance(value, int) or value < 1:
+            self.refuse(f"{key} must be a positive whole number, not {value!r:.40}")
+        return value
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self.setting(key, default)
+        if not isinstance(value, int | float) or not 0 < value < math.inf:
+            self.refuse(f"{key} must be a positive number, not {value!r:.40}")
+        return float(value)
+
+    def has(self, name: str) -> bool:
+        return name in self.checkpoint.tensors
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        if not self.has(name):
+            self.refuse(f"the tensor {name} is missing")
+        return self.checkpoint.tensors[name].shape
+
+    def format(self, name: str) -> Format:
+        self.shape(name)
+        kind = self.checkpoint.tensors[name].type
+        if kind not in FORMATS:
+            self.refuse(f"{name} has type {kind}, which is not supported. Use a file made of {', '.join(FORMATS)}.")
+        return FORMATS[kind]
+
+    def parameter(self, name: str, *shape: int, cut: Cut | None = None) -> Parameter:
+        if self.shape(name) != shape:
+            self.refuse(f"{name} has shape {list(self.shape(name))}, but the model's settings call for {list(shape)}")
+        self._unclaimed.discard(name)
+        return Parameter(name, shape, self.format(name), cut)
+
+    def optional(self, name: str, *shape: int, cut: Cut | None = None) -> Parameter | None:
+        return self.parameter(name, *shape, cut=cut) if self.has(name) else None
+
+    def refuse_unclaimed(self) -> None:
+        """A tensor that nothing reads means a variant whose output would be silently wrong."""
+        if self._unclaimed:
+            family = self.checkpoint.architecture
+            self.refuse(f"the tensor {min(self._unclaimed)} belongs to a variant of {family} that is not supported")

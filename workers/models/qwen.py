@@ -1,0 +1,17 @@
+"""Qwen2 and 2.5, and dense Qwen3."""
+
+from tandem.workers.models.architecture import Architecture, decoder
+from tandem.workers.models.attention import Attention
+from tandem.workers.models.feed_forward import FeedForward
+from tandem.workers.models.header import Header
+from tandem.workers.models.rotary import read_rotary
+
+
+def qwen2(header: Header) -> Architecture:
+    rotary = read_rotary(header, adjacent_pairs=False)
+    return decoder(header, lambda i: (Attention.read(header, i, rotary, biased=True), FeedForward.read(header, i)))
+
+
+def qwen3(header: Header) -> Architecture:
+    rotary = read_rotary(header, adjacent_pairs=False)
+    return decoder(header, lambda i: (Attention.read(header, i, rotary, head_norms=True), FeedForward.read(header, i)))

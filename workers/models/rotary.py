@@ -1,0 +1,61 @@
+"""Rotary position frequencies, with the scalings that GGUF records."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tandem.kernels.blocks import Blocks
+from tandem.workers.models.header import Header
+
+
+@dataclass(frozen=True)
+class Rotary:
+    frequencies: Tensor
+    magnitude: float
+    adjacent_pairs: bool
+
+
+def head_size(header: Header) -> int:
+    usual = header.count("embedding_length") // header.count("attention.head_count", layer=0)
+    size = header.count("attention.key_length", usual)
+    if size % 16 or size > 256 or header.count("attention.value_length", size) != size:
+        header.refuse(f"keys and values must have one head size, a multiple of 16 up to 256; the keys' is {size}")
+    return size
+
+
+def read_rotary(header: Header, adjacent_pairs: bool) -> Rotary:
+    size = head_size(header)
+    turned, base = header.count("rope.dimension_count", size), header.number("rope.freq_base", 10000.0)
+    if turned % 2 or turned > size:
+        header.refuse(f"rope.dimension_count is {turned}, which does not fit heads of size {size}")
+    frequencies = 1.0 / base ** (torch.arange(0, turned, 2) / turned)
+    if divisors := header.optional("rope_freqs.weight", turned // 2):
+        data = header.checkpoint.read(divisors.name, (0, 1), (0, turned // 2))
+        frequencies /= Blocks(divisors.format, torch.from_numpy(data)).dequantise()[0]
+
+    scaling = header.setting("rope.scaling.type", "linear")
+    factor = header.setting("rope.scaling.factor", header.setting("rope.scale_linear", 0))
+    factor = header.number("rope.scaling.factor", factor) if factor else 1.0
+    magnitude = header.number("rope.scaling.attn_factor", 1.0)
+    if scaling == "linear":
+        frequencies /= factor
+    elif scaling == "yarn":
+        frequencies = frequencies.lerp(frequencies / factor, _yarn_ramp(header, turned, base))
+        magnitude *= header.number("rope.scaling.yarn_attn_factor", 1 + 0.1 * math.log(max(factor, 1)))
+    elif scaling != "none":
+        header.refuse(f"rotary scaling of type {scaling!r} is not supported")
+    return Rotary(frequencies, magnitude, adjacent_pairs)
+
+
+def _yarn_ramp(header: Header, turned: int, base: float) -> Tensor:
+    """0 for pairs that turn often within the trained context, and stay as they are; 1 for those that are slowed."""
+    trained = header.count("rope.scaling.original_context_length", header.count("context_length"))
+
+    def pair_with(turns: float) -> float:
+        return turned / 2 * math.log(trained / (2 * math.pi * turns), base)
+
+    low = max(math.floor(pair_with(header.number("rope.scaling.yarn_beta_fast", 32))), 0)
+    high = min(math.ceil(pair_with(header.number("rope.scaling.yarn_beta_slow", 1))), turned - 1)
+    return ((torch.arange(turned // 2) - low) / max(high - low, 1e-3)).clamp(0, 1)
