@@ -67,6 +67,7 @@ class EngineClient:
             if self._loop is None:
                 self._loop = asyncio.get_running_loop()
                 self._loop.add_reader(self._link.fileno(), self._read)
+                os.set_blocking(self._link.fileno(), True)  # uvloop has just turned it off, and links need it.
             if not self._listeners:
                 self._heard = time.perf_counter()
             self._listeners[request.id] = listener
