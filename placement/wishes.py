@@ -13,6 +13,10 @@ class PlanRefused(ValueError):
     """The message is complete, and meant for the user."""
 
 
+class DevicesUnavailable(PlanRefused):
+    """The devices asked for do not exist, are taken, or cannot be surveyed."""
+
+
 @dataclass(frozen=True)
 class Wishes:
     """Each field is the flag of that name; None leaves the choice to the planner."""
