@@ -1,0 +1,161 @@
+// Paged causal attention. Queries that read the same KV head share the work of unpacking each page, but a query's
+// sums have one order, page by page, whichever others it is with.
+#pragma once
+
+#include <cmath>
+#include <vector>
+
+#include "paging.h"
+#include "pool.h"
+#include "simd.h"
+
+constexpr int PAGE_VECTORS = PAGE_TOKENS / LANES;
+constexpr int MOST_QUERIES = 96;  // that share a page
+
+// One head of one row, and its softmax so far.
+struct Query {
+    const float* values;
+    float* out;
+    int64_t length;
+    Floats* sums;  // of values, weighted relative to `highest`
+    float highest, weight;
+};
+
+// One KV head's part of a page in float32: keys by dimension and values by token.
+struct Page {
+    Floats *keys, *values;
+    int64_t size, vectors;  // of a head
+
+    template <class Stored>
+    void unpack(const uint8_t* stored_keys, const uint8_t* stored_values, int64_t tokens) const {
+        auto read = [size = size](const uint8_t* from, int64_t token, int64_t v) {
+            return to_floats(load<Stored>(from + (token * size + v * LANES) * (sizeof(Stored) / LANES), size - v * LANES));
+        };
+        for (int64_t first = 0; first < tokens; first += LANES)
+            for (int64_t v = 0; v < vectors; v++) {
+                Floats square[LANES];
+                UNROLL for (int i = 0; i < LANES; i++) square[i] = read(stored_keys, first + i, v);
+                transpose(square);
+                UNROLL for (int i = 0; i < LANES; i++) keys[(v * LANES + i) * PAGE_VECTORS + first / LANES] = square[i];
+            }
+        for (int64_t token = 0; token < tokens; token++)
+            for (int64_t v = 0; v < vectors; v++) values[token * vectors + v] = read(stored_values, token, v);
+    }
+};
+
+// sums[q][v] += factors[q][i] * rows[i][v] for each i in [first, last), for v from `v` up to `width`.
+template <int QUERIES, int VECTORS = REGISTERS / 8>
+void accumulate(Floats* const* sums, const float* const* factors, const Floats* rows, int64_t width, int64_t first,
+                int64_t last, int64_t v = 0) {
+    for (; v + VECTORS <= width; v += VECTORS) {
+        Floats held[QUERIES][VECTORS];
+        UNROLL for (int q = 0; q < QUERIES; q++)
+            UNROLL for (int j = 0; j < VECTORS; j++) held[q][j] = sums[q][v + j];
+        for (int64_t i = first; i < last; i++)
+            UNROLL for (int q = 0; q < QUERIES; q++)
+                UNROLL for (int j = 0; j < VECTORS; j++)
+                    held[q][j] = multiply_add(splat(factors[q][i]), rows[i * width + v + j], held[q][j]);
+        UNROLL for (int q = 0; q < QUERIES; q++)
+            UNROLL for (int j = 0; j < VECTORS; j++) sums[q][v + j] = held[q][j];
+    }
+    if constexpr (VECTORS > 1)
+        if (v < width) accumulate<QUERIES, 1>(sums, factors, rows, width, first, last, v);
+}
+
+// Turns a page's scores into weights, of which the first `seen` count, and rescales the query's sums to match.
+INLINE void weigh(Query& query, Floats* scores, int64_t seen, float scale, int64_t vectors) {
+    UNROLL for (int v = 0; v < PAGE_VECTORS; v++) scores[v] *= scale;
+    for (int64_t token = seen; token < PAGE_TOKENS; token++) scores[token / LANES][token % LANES] = -INFINITY;
+    Floats tops = splat(query.highest), weights{};
+    UNROLL for (int v = 0; v < PAGE_VECTORS; v++) tops = larger(scores[v], tops);
+    float highest = largest(tops);
+    for (int v = 0; v < PAGE_VECTORS; v++) weights += scores[v] = exponential(scores[v] - highest);
+    Floats shrink = exponential(splat(query.highest - highest));
+    for (int64_t v = 0; v < vectors; v++) query.sums[v] *= shrink;
+    query.weight = query.weight * shrink[0] + total(weights);
+    query.highest = highest;
+}
+
+// The page starts at position `start`, which every query reaches.
+template <int QUERIES = 4>
+void attend_page(Query* queries, int64_t count, const Page& page, int64_t start, float scale) {
+    for (; count >= QUERIES; count -= QUERIES, queries += QUERIES) {
+        Floats scores[QUERIES][PAGE_VECTORS] = {}, *sums[QUERIES];
+        const float* factors[QUERIES];
+        for (int q = 0; q < QUERIES; q++) sums[q] = scores[q], factors[q] = queries[q].values;
+        accumulate<QUERIES>(sums, factors, page.keys, PAGE_VECTORS, 0, page.size);
+        int64_t seen[QUERIES];
+        for (int q = 0; q < QUERIES; q++) {
+            seen[q] = std::min<int64_t>(PAGE_TOKENS, queries[q].length - start);
+            weigh(queries[q], scores[q], seen[q], scale, page.vectors);
+            sums[q] = queries[q].sums, factors[q] = (const float*)scores[q];
+        }
+        // A weight of zero would not hide a later value that is infinite.
+        int64_t seen_by_all = *std::min_element(seen, seen + QUERIES);
+        accumulate<QUERIES>(sums, factors, page.values, page.vectors, 0, seen_by_all);
+        for (int q = 0; q < QUERIES; q++)
+            if (seen[q] > seen_by_all) accumulate<1>(sums + q, factors + q, page.values, page.vectors, seen_by_all, seen[q]);
+    }
+    if constexpr (QUERIES > 1)
+        if (count) attend_page<QUERIES - 1>(queries, count, page, start, scale);
+}
+
+// The queries are of one sequence, in order, and read the same KV head.
+inline void attend_together(Query* queries, int64_t count, const Cache& cache, const int32_t* pages, int64_t head,
+                            float scale) {
+    int64_t vectors = divide_up(cache.size, LANES), length = queries[count - 1].length;
+    thread_local std::vector<Floats> scratch;
+    scratch.resize((2 * PAGE_TOKENS + MOST_QUERIES) * vectors);
+    Page page{scratch.data(), scratch.data() + PAGE_TOKENS * vectors, cache.size, vectors};
+    Floats* sums = page.values + PAGE_TOKENS * vectors;
+    std::fill_n(sums, count * vectors, Floats{});
+    for (int64_t q = 0; q < count; q++) queries[q].sums = sums + q * vectors;
+    for (int64_t start = 0, finished = 0; start < length; start += PAGE_TOKENS, pages++) {
+        const uint8_t *keys = cache.at(*pages, Cache::KEYS, head), *values = cache.at(*pages, Cache::VALUES, head);
+        int64_t tokens = std::min<int64_t>(PAGE_TOKENS, length - start);
+        if (cache.item_bytes == 2) page.unpack<Halves>(keys, values, tokens);
+        else page.unpack<Floats>(keys, values, tokens);
+        while (queries[finished].length <= start) finished++;
+        attend_page(queries + finished, count - finished, page, start, scale);
+    }
+    for (Query* query = queries; query < queries + count; query++)
+        for (int64_t v = 0; v < vectors; v++) store(query->out + v * LANES, query->sums[v] / query->weight, cache.size - v * LANES);
+}
+
+// Returns false, and does nothing, if a span lies outside the batch or the cache, or is out of order.
+extern "C" bool attend(Pool* pool, const float* queries, int64_t heads, const Cache* cache, const Batch* batch,
+                       float scale, float* out) {
+    // A KV head's queries are numbered row by row, `group` to a row.
+    struct Task {
+        int64_t head, first, last;
+    };
+    std::vector<Task> tasks;
+    int64_t group = cache->heads ? heads / cache->heads : 0, size = cache->size, longest = 0;
+    int64_t share = std::clamp<int64_t>(batch->rows * heads / pool->threads, 1, MOST_QUERIES);
+    for (const int32_t* span = batch->spans; span < batch->spans + 2 * batch->span_count; span += 2) {
+        int64_t first = span[0], last = first + span[1];
+        if (span[1] && (first < 0 || last > batch->rows)) return false;
+        while (last > first && batch->positions[last - 1] < 0) last--;
+        if (last <= first) continue;
+        const int32_t* positions = batch->positions;
+        if (positions[first] < 0 || !std::is_sorted(positions + first, positions + last)) return false;
+        if (!in_cache(*batch, *cache, last - 1, 0)) return false;
+        if (std::count(batch->slots + first, batch->slots + last, batch->slots[first]) != last - first) return false;
+        longest = std::max<int64_t>(longest, positions[last - 1] + 1);
+        for (int64_t head = 0; head < cache->heads; head++)
+            for (int64_t q = first * group; q < last * group; q += share)
+                tasks.push_back({head, q, std::min(q + share, last * group)});
+    }
+    std::fill_n(out, batch->rows * heads * size, 0.0f);
+    pool->run(tasks.size(), longest * size, [&](int64_t first, int64_t last) {
+        for (const Task* task = tasks.data() + first; task < tasks.data() + last; task++) {
+            Query together[MOST_QUERIES];
+            for (int64_t q = task->first; q < task->last; q++) {
+                int64_t row = q / group, at = (row * heads + task->head * group + q % group) * size;
+                together[q - task->first] = {queries + at, out + at, batch->positions[row] + 1, nullptr, -INFINITY, 0};
+            }
+            attend_together(together, task->last - task->first, *cache, batch->pages(task->first / group), task->head, scale);
+        }
+    });
+    return true;
+}

@@ -1,0 +1,192 @@
+"""The kernel interface over the compiled CPU library.
+
+Every operation gives a row the same bits in any batch and on any number of threads, so `invariant` changes nothing.
+"""
+
+import ctypes
+import weakref
+from collections.abc import Sequence
+from ctypes import byref
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, float32, int32
+
+from tandem.kernels.blocks import Blocks
+from tandem.kernels.cpu import library
+from tandem.kernels.cpu.build import THIS_CPU, NoCompiler
+from tandem.kernels.interface import PAGE_TOKENS, Batch, Heads, Kernels, SamplerState
+
+__all__ = ["CpuKernels", "CpuMatrix", "NoCompiler"]
+
+
+@dataclass(frozen=True)
+class CpuMatrix:
+    """The bytes of each part, reordered into tiles (formats.h)."""
+
+    parts: ctypes.Array[library.Part]
+    data: tuple[Tensor, ...]  # what `parts` point to
+    rows: int
+    columns: int
+
+
+class CpuKernels(Kernels[CpuMatrix]):
+    device = torch.device("cpu")
+    activation_dtype = float32
+
+    def __init__(self, threads: int, target: Sequence[str] = THIS_CPU) -> None:
+        """`threads` counts the caller's. `target` is the compiler flags that choose the instructions."""
+        if threads < 1:
+            raise ValueError(f"CPU kernels need at least one thread, not {threads}.")
+        self._library = library.load(tuple(target))
+        self._pool = self._library.open_pool(threads)
+        # At exit, a daemon thread may still be inside a kernel.
+        weakref.finalize(self, self._library.close_pool, self._pool).atexit = False
+
+    def matrix(self, parts: Sequence[Blocks]) -> CpuMatrix:
+        widths = {part.columns for part in parts}
+        if len(widths) != 1:
+            raise ValueError(f"A matrix needs parts of one width, not {sorted(widths)}.")
+        data = tuple(torch.empty(part.data.shape, dtype=torch.uint8) for part in parts)
+        packed = (library.Part * len(parts))(*map(self._pack, parts, data))
+        return CpuMatrix(packed, data, sum(part.rows for part in parts), widths.pop())
+
+    def _pack(self, part: Blocks, into: Tensor) -> library.Part:
+        kind = self._library.find_format(part.format.name.encode())
+        if kind is None:
+            raise ValueError(f"The CPU kernels have no type {part.format.name}.")
+        row_bytes = part.format.row_bytes(part.columns)
+        packed = library.Part(kind, into.data_ptr(), part.rows, part.columns, row_bytes)
+        self._library.pack(self._pool, byref(packed), _address(part.data, torch.uint8, part.rows, row_bytes))
+        return packed
+
+    def gated_matrix(self, gate: Blocks, up: Blocks) -> CpuMatrix:
+        return self.matrix([gate, up])
+
+    def embed(self, table: CpuMatrix, tokens: Tensor, first: int) -> Tensor:
+        (part,) = table.parts
+        tokens = tokens.to(int32).contiguous()
+        rows = tokens.shape[0]
+        out = torch.empty(rows, table.columns, dtype=float32)
+        self._library.embed(byref(part), _address(tokens, int32, rows), rows, first, out.data_ptr())
+        return out
+
+    def linear(self, x: Tensor, weight: CpuMatrix, invariant: bool) -> Tensor:
+        rows = x.shape[0]
+        out = torch.empty(rows, weight.rows, dtype=float32)
+        inputs = _address(x, float32, rows, weight.columns)
+        self._library.linear(self._pool, weight.parts, len(weight.parts), inputs, rows, out.data_ptr())
+        return out
+
+    def gated_linear(self, x: Tensor, weight: CpuMatrix, invariant: bool) -> Tensor:
+        gate, up = weight.data
+        rows, width = x.shape[0], gate.shape[0]
+        if up.shape[0] != width:
+            raise ValueError(f"The gate has {width} rows, but up has {up.shape[0]}.")
+        out = torch.empty(rows, width, dtype=float32)
+        inputs = _address(x, float32, rows, weight.columns)
+        self._library.gated_linear(self._pool, weight.parts, inputs, rows, out.data_ptr())
+        return out
+
+    def add_norm(self, residual: Tensor, delta: Tensor | None, weight: Tensor, epsilon: float) -> Tensor:
+        rows, width = residual.shape
+        out = torch.empty_like(residual)
+        self._library.add_norm(
+            self._pool,
+            _address(residual, float32, rows, width),
+            _address(delta, float32, rows, width),
+            _address(weight, float32, width),
+            rows,
+            width,
+            epsilon,
+            out.data_ptr(),
+        )
+        return out
+
+    def rotate_and_store(self, qkv: Tensor, heads: Heads, cache: Tensor, batch: Batch) -> Tensor:
+        rows, size, pairs = qkv.shape[0], heads.size, heads.frequencies.shape[0]
+        width = (heads.queries + 2 * heads.keys) * size
+        if 2 * pairs > size:
+            raise ValueError(f"A head of {size} has no room for {pairs} turned pairs.")
+        described = library.Heads(
+            _address(heads.frequencies, float32, pairs),
+            _address(heads.bias, float32, width),
+            _address(heads.query_norm, float32, size),
+            _address(heads.key_norm, float32, size),
+            heads.queries,
+            pairs,
+            heads.adjacent_pairs,
+            heads.magnitude,
+            heads.epsilon,
+        )
+        out = torch.empty(rows, heads.queries * size, dtype=float32)
+        inputs, pages = _address(qkv, float32, rows, width), _cache(cache, heads.keys, size)
+        if not self._library.rotate_and_store(
+            self._pool, inputs, byref(described), byref(pages), byref(_batch(batch, rows)), out.data_ptr()
+        ):
+            raise IndexError("A row's slot, position or page is outside the cache.")
+        return out
+
+    def attend(self, queries: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
+        rows, width = queries.shape
+        _, _, keys, _, size = cache.shape
+        heads = width // size // keys * keys if keys else 0
+        out = torch.empty_like(queries)
+        inputs, pages = _address(queries, float32, rows, heads * size), _cache(cache, keys, size)
+        if not self._library.attend(
+            self._pool, inputs, heads, byref(pages), byref(_batch(batch, rows)), scale, out.data_ptr()
+        ):
+            raise IndexError("A span is outside the batch or the cache, or is not one sequence in order.")
+        return out
+
+    def sample(self, logits: Tensor, slots: Tensor, positions: Tensor, state: SamplerState) -> Tensor:
+        logits = logits.contiguous()
+        (rows, size), (slot_count, history_length) = logits.shape, state.history.shape
+        out = torch.empty(rows, dtype=int32)
+        if not self._library.sample(
+            self._pool,
+            _address(logits, float32, rows, size),
+            rows,
+            size,
+            _address(slots, int32, rows),
+            _address(positions, int32, rows),
+            _address(state.reals, float32, slot_count, 6),
+            _address(state.integers, int32, slot_count, 4),
+            _address(state.history, int32, slot_count, history_length),
+            slot_count,
+            history_length,
+            out.data_ptr(),
+        ):
+            raise IndexError("A row has no logits, or its slot is outside the sampler's state.")
+        return out
+
+
+def _address(tensor: Tensor | None, dtype: torch.dtype, *shape: int) -> int | None:
+    """The library trusts its pointers, so each is checked here."""
+    if tensor is None:
+        return None
+    if tensor.dtype is dtype and tensor.shape == shape and tensor.is_contiguous() and tensor.is_cpu:
+        return tensor.data_ptr()
+    raise ValueError(
+        f"Expected a contiguous CPU tensor of {dtype} {list(shape)}, "
+        f"not {tensor.dtype} {list(tensor.shape)} with strides {list(tensor.stride())} on {tensor.device}."
+    )
+
+
+def _cache(cache: Tensor, keys: int, size: int) -> library.Cache:
+    pages, dtype = cache.shape[0], float32 if cache.dtype is float32 else torch.float16
+    return library.Cache(_address(cache, dtype, pages, 2, keys, PAGE_TOKENS, size), pages, keys, size, dtype.itemsize)
+
+
+def _batch(batch: Batch, rows: int) -> library.Batch:
+    spans, (slots, pages) = batch.spans.shape[0], batch.page_table.shape
+    return library.Batch(
+        _address(batch.positions, int32, rows),
+        _address(batch.slots, int32, rows),
+        _address(batch.spans, int32, spans, 2),
+        _address(batch.page_table, int32, slots, pages),
+        rows,
+        spans,
+        slots,
+        pages,
+    )

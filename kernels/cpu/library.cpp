@@ -1,0 +1,9 @@
+// The CPU kernels, as one unit that build.py compiles and library.py calls.
+#include "attention.h"
+#include "matrix.h"
+#include "norm.h"
+#include "rotary.h"
+#include "sampling.h"
+
+extern "C" Pool* open_pool(int64_t threads) { return new Pool(threads); }
+extern "C" void close_pool(Pool* pool) { delete pool; }

@@ -1,0 +1,62 @@
+"""The C interface of library.cpp."""
+
+import ctypes
+from collections.abc import Sequence
+from ctypes import c_bool, c_char_p, c_double, c_float, c_int64, c_void_p
+from functools import cache
+
+from tandem.kernels.cpu.build import build
+
+
+def _fields(kind: type, names: str) -> Sequence[tuple[str, type]]:
+    return [(name, kind) for name in names.split()]
+
+
+class Part(ctypes.Structure):
+    _fields_ = (*_fields(c_void_p, "format data"), *_fields(c_int64, "rows columns row_bytes"))
+
+
+class Batch(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_void_p, "positions slots spans page_table"),
+        *_fields(c_int64, "rows span_count slot_count pages_a_slot"),
+    )
+
+
+class Cache(ctypes.Structure):
+    _fields_ = (("data", c_void_p), *_fields(c_int64, "pages heads size item_bytes"))
+
+
+class Heads(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_void_p, "frequencies bias query_norm key_norm"),
+        *_fields(c_int64, "queries pairs adjacent_pairs"),
+        *_fields(c_double, "magnitude epsilon"),
+    )
+
+
+# Arguments > result, a letter each.
+_TYPES = {"p": c_void_p, "i": c_int64, "f": c_float, "s": c_char_p, "b": c_bool, "": None}
+_SIGNATURES = {
+    "open_pool": "i>p",
+    "close_pool": "p>",
+    "find_format": "s>p",
+    "pack": "ppp>",
+    "embed": "ppiip>",
+    "linear": "ppipip>",
+    "gated_linear": "pppip>",
+    "add_norm": "ppppiifp>",
+    "rotate_and_store": "pppppp>b",
+    "attend": "ppippfp>b",
+    "sample": "ppiipppppiip>b",
+}
+
+
+@cache
+def load(target: tuple[str, ...]) -> ctypes.CDLL:
+    library = build(target)
+    for name, signature in _SIGNATURES.items():
+        arguments, result = signature.split(">")
+        function = getattr(library, name)
+        function.argtypes, function.restype = [_TYPES[each] for each in arguments], _TYPES[result]
+    return library

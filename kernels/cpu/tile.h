@@ -1,0 +1,148 @@
+// What can be done with one tile of any weight type.
+#pragma once
+
+#include <algorithm>
+
+#include "formats.h"
+
+// Rows of x that share each unpacked weight. Each needs two registers.
+constexpr int TOGETHER = REGISTERS / 4;
+constexpr int PREFETCH_BYTES = 2048;
+
+// 32 activations as 8-bit codes. The sums, of all and of each half, meet the weights' offsets.
+struct Rounded {
+    int8_t codes[32];
+    float scale, sum, half_sums[2];
+};
+
+INLINE void round_to_bytes(const float* __restrict x, Rounded* __restrict out) {
+    int32_t largest_bits = 0;  // Compared as integers, a NaN wins and so reaches the result.
+    for (int i = 0; i < 32; i++) largest_bits = std::max(largest_bits, load<int32_t>(x + i) & 0x7fffffff);
+    float scale = load<float>(&largest_bits) / 127, inverse = scale > 1e-37f ? 1 / scale : 0;
+    for (int i = 0; i < 32; i++) {
+        float shifted = x[i] * inverse + ROUNDER;
+        out->codes[i] = int8_t(load<int32_t>(&shifted));
+    }
+    int low = 0, high = 0;
+    for (int i = 0; i < 16; i++) low += out->codes[i], high += out->codes[16 + i];
+    out->scale = scale;
+    out->sum = scale * (low + high);
+    out->half_sums[0] = scale * low;
+    out->half_sums[1] = scale * high;
+}
+
+// Rows of activations, in the forms that the two kinds of weight take.
+struct Inputs {
+    const float* exact;
+    const Rounded* rounded;
+    int64_t columns;
+
+    Inputs from(int64_t row) const { return {exact + row * columns, rounded + row * (columns / 32), columns}; }
+};
+
+template <class Type>
+INLINE Block block_at(const uint8_t* tile, int64_t column) {
+    return {tile + uint64_t(column) / Type::SIZE * Type::BYTES * LANES};
+}
+
+template <int BYTES>
+INLINE void prefetch_past(const uint8_t* reading) {
+    UNROLL for (int at = 0; at < BYTES; at += 64) __builtin_prefetch(reading + PREFETCH_BYTES + at);
+}
+
+// Nothing in a row's sum depends on ROWS, here or below: that is what makes results independent of the batch.
+template <class Type, int ROWS>
+INLINE void multiply_quantised(const uint8_t* tile, Inputs x, Floats* out) {
+    constexpr int GROUPS = Type::SIZE / Type::GROUP, GROUP_BYTES = Type::BYTES * LANES / GROUPS;
+    Floats sums[ROWS] = {};
+    for (int64_t column = 0; column < x.columns; column += Type::SIZE) {
+        Block block = block_at<Type>(tile, column);
+        auto add_group = [&](int g) __attribute__((always_inline)) {
+            prefetch_past<GROUP_BYTES>(block.bytes + g * GROUP_BYTES);
+            const Rounded* inputs = x.rounded + (column >> 5) + g * Type::GROUP / 32;
+            int64_t stride = x.columns >> 5;
+            int start = g * Type::GROUP % 32;
+            Ints dots[ROWS] = {};
+            UNROLL for (int i = 0; i < Type::GROUP; i += 4) {
+                Words codes = Type::codes(block, g, i);
+                UNROLL for (int r = 0; r < ROWS; r++)
+                    dots[r] = add_dot<Type::SIGNED>(dots[r], codes, load<int32_t>(inputs[r * stride].codes + start + i));
+            }
+            auto [scale, offset] = Type::scaling(block, g);
+            if (Type::SIGNED && DOT_BIAS) offset -= scale * float(DOT_BIAS);
+            UNROLL for (int r = 0; r < ROWS; r++) {
+                const Rounded& input = inputs[r * stride];
+                Floats shift = offset * (Type::GROUP == 32 ? input.sum : input.half_sums[start / 16]);
+                sums[r] += multiply_add(to_floats(dots[r]), scale * input.scale, shift);
+            }
+        };
+        if constexpr (ROWS == 1) {  // Unpacking dominates, and is cheaper with constant shifts.
+            UNROLL for (int g = 0; g < GROUPS; g++) add_group(g);
+        } else {
+            _Pragma("GCC unroll 1") for (int g = 0; g < GROUPS; g++) add_group(g);
+        }
+    }
+    UNROLL for (int r = 0; r < ROWS; r++) out[r] = sums[r];
+}
+
+// Summing in stretches keeps rounding errors small, and lets one stretch start before the last has ended.
+template <class Type, int ROWS>
+INLINE void multiply_floats(const uint8_t* tile, Inputs x, Floats* out) {
+    constexpr int STRETCH = 16;
+    Floats sums[ROWS] = {};
+    auto add_stretch = [&](int64_t first, int64_t count) __attribute__((always_inline)) {
+        Floats partial[ROWS] = {};
+        prefetch_past<STRETCH * Type::BYTES * LANES>(block_at<Type>(tile, first).bytes);
+        _Pragma("GCC unroll 4") for (int64_t column = first; column < first + count; column++) {
+            Floats weights = Type::value(block_at<Type>(tile, column));
+            UNROLL for (int r = 0; r < ROWS; r++)
+                partial[r] = multiply_add(weights, splat(x.exact[r * x.columns + column]), partial[r]);
+        }
+        UNROLL for (int r = 0; r < ROWS; r++) sums[r] += partial[r];
+    };
+    int64_t column = 0;
+    for (; column + STRETCH <= x.columns; column += STRETCH) add_stretch(column, STRETCH);
+    for (; column < x.columns; column++) add_stretch(column, 1);
+    UNROLL for (int r = 0; r < ROWS; r++) out[r] = sums[r];
+}
+
+// out[r] is the product of row r of `x` with each row of the tile.
+template <class Type, int ROWS = TOGETHER>
+__attribute__((noinline)) void multiply_tile(const uint8_t* tile, Inputs x, int64_t rows, Floats* out) {
+    for (; rows >= ROWS; rows -= ROWS, x = x.from(ROWS), out += ROWS) {
+        if constexpr (Type::SIZE == 1) multiply_floats<Type, ROWS>(tile, x, out);
+        else multiply_quantised<Type, ROWS>(tile, x, out);
+    }
+    if constexpr (ROWS > 1)
+        if (rows) multiply_tile<Type, ROWS / 2>(tile, x, rows, out);
+}
+
+template <class Type>
+void dequantise_row(const uint8_t* tile, int lane, int64_t columns, float* out) {
+    for (int64_t column = 0; column < columns; column += Type::GROUP) {
+        Block block = block_at<Type>(tile, column);
+        if constexpr (Type::SIZE == 1) {
+            out[column] = Type::value(block)[lane];
+        } else {
+            int g = column % Type::SIZE / Type::GROUP;
+            auto [scale, offset] = Type::scaling(block, g);
+            for (int i = 0; i < Type::GROUP; i++)
+                out[column + i] = int8_t(Type::codes(block, g, i & ~3)[lane] >> i % 4 * 8) * scale[lane] + offset[lane];
+        }
+    }
+}
+
+// Makes a tile from rows as a file holds them. Lanes past `rows` repeat the last.
+template <class Type>
+void interleave(const uint8_t* from, int64_t rows, int64_t row_bytes, uint8_t* tile) {
+    for (int64_t block = 0; block < row_bytes; block += Type::BYTES)
+        for (int lane = 0; lane < LANES; lane++) {
+            const uint8_t* source = from + std::min<int64_t>(lane, rows - 1) * row_bytes + block;
+            auto copy = [&](int first, int last, int size) {
+                for (int at = first; at < last; at += size) memcpy(tile + (block + at) * LANES + lane * size, source + at, size);
+            };
+            copy(0, Type::WORDS_FROM, 2);
+            copy(Type::WORDS_FROM, Type::WORDS_TO, 4);
+            copy(Type::WORDS_TO, Type::BYTES, 2);
+        }
+}
