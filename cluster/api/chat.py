@@ -13,7 +13,7 @@ from tandem.cluster.api.service import Service
 from tandem.cluster.api.spelling import envelope, finite, token_name
 from tandem.cluster.text.template import TemplateError
 
-_SERVERS_OWN_VARIABLES = ("self", "messages", "tools", "add_generation_prompt")
+_SERVERS_OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
 _MARKUP_LENGTH = 32  # about what a template adds to a message
 
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, cast
 
-from pydantic import FailFast, Field, StrictInt
+from pydantic import Field, StrictInt
 
 from tandem.cluster.api.errors import ApiError, unsupported
 from tandem.cluster.api.fields import MAX_CHOICES, MAX_LOGPROBS, GenerationFields, expecting
@@ -12,7 +12,7 @@ from tandem.cluster.api.reply import Reply
 from tandem.cluster.api.service import Service
 from tandem.cluster.api.spelling import envelope, finite, token_name
 
-Tokens = Annotated[list[StrictInt], FailFast()]
+Tokens = Annotated[list[StrictInt], Field(fail_fast=True)]
 _Prompt = str | list[int]
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's
@@ -20,7 +20,7 @@ _DEFAULT_MAX_TOKENS = 16  # OpenAI's
 
 class CompletionRequest(GenerationFields):
     prompt: Annotated[
-        str | Tokens | Annotated[list[str | Tokens], FailFast()],
+        str | Tokens | Annotated[list[str | Tokens], Field(fail_fast=True)],
         expecting("a string, a list of token ids, or a list of either"),
     ]
     logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
