@@ -1,0 +1,43 @@
+"""How each byte-level BPE family cuts text into words. GGUF stores only a name, `tokenizer.ggml.pre`."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Splitting:
+    patterns: tuple[str, ...]  # each cuts what the one before left
+    whole_words: bool = False  # a word that is in the vocabulary is one token, whatever the merges would make
+    adds_bos: bool = False  # where the file does not say
+
+
+_CONTRACTION = "'s|'t|'re|'ve|'m|'ll|'d"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_SYMBOLS = r" ?[^\s\p{L}\p{N}]+"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+
+_GPT2 = "|".join([_CONTRACTION, r" ?\p{L}+", r" ?\p{N}+", _SYMBOLS, r"\s+(?!\S)|\s+"])
+_TEKKEN = "|".join(
+    [f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*", r"\p{N}", _SYMBOLS + r"[\r\n/]*", _SPACES]
+)
+
+
+def _words_and(number: str) -> str:
+    return "|".join([f"(?i:{_CONTRACTION})", _LEAD + r"\p{L}+", number, _SYMBOLS + r"[\r\n]*", _SPACES])
+
+
+_LLAMA3 = Splitting((_words_and(r"\p{N}{1,3}"),), whole_words=True, adds_bos=True)
+_QWEN2 = Splitting((_words_and(r"\p{N}"),))
+
+SPLITTINGS = {
+    "llama-bpe": _LLAMA3,
+    "llama3": _LLAMA3,
+    "llama-v3": _LLAMA3,
+    "smaug-bpe": Splitting(_LLAMA3.patterns),
+    "qwen2": _QWEN2,
+    "deepseek-r1-qwen": _QWEN2,
+    "smollm": Splitting((r"\p{N}", _GPT2)),
+    "refact": Splitting((r"\p{N}", _GPT2)),
+    "gpt-2": Splitting((_GPT2,)),
+    "tekken": Splitting((_TEKKEN,), whole_words=True, adds_bos=True),
+}

@@ -1,0 +1,115 @@
+"""Chat templates. They are programs that come with a download, so they run in Jinja's sandbox."""
+
+import functools
+import json
+import logging
+from collections.abc import Mapping
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from tandem.cluster.text.tokenizer import Tokenizer
+from tandem.workers.checkpoint.base import Checkpoint, CheckpointError
+from tandem.workers.checkpoint.documents import read_json, read_text
+
+_log = logging.getLogger(__name__)
+
+
+class TemplateError(ValueError):
+    """The template refuses these messages, or fails on them."""
+
+
+class ChatTemplate:
+    def __init__(self, source: str, tokenizer: Tokenizer, tool_source: str | None = None) -> None:
+        """Some models have a second template for requests with tools."""
+        self.source, self._tool_source, self._tokenizer = source, tool_source or source, tokenizer
+
+    def render(self, messages: list[dict[str, Any]], /, **variables: Any) -> str:
+        """The prompt for the assistant's next turn; encode it with `add_special=False`.
+
+        Control tokens spelled in the arguments are quoted, so a message cannot end its turn or forge another.
+        """
+        # Clients send null for fields they do not use, and templates test whether a field is there.
+        present = [{key: value for key, value in message.items() if value is not None} for message in messages]
+        defaults = {"add_generation_prompt": True, "tools": None, "documents": None, **self._tokenizer.named_tokens}
+        try:
+            template = _compile(self._tool_source if variables.get("tools") else self.source)
+            return template.render(defaults | self._quoted(variables | {"messages": present}))
+        except TemplateError:
+            raise
+        except Exception as error:  # A template is a program: it can fail in any way.
+            raise TemplateError(f"{type(error).__name__}: {error}") from error
+
+    def _quoted(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._tokenizer.quote(value)
+        if isinstance(value, Mapping):
+            return {self._quoted(key): self._quoted(item) for key, item in value.items()}
+        return [self._quoted(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def load_template(checkpoint: Checkpoint, tokenizer: Tokenizer) -> ChatTemplate | None:
+    if checkpoint.container == "gguf":
+        key = "tokenizer.chat_template"
+        sources = {"default": checkpoint.metadata.get(key), "tool_use": checkpoint.metadata.get(f"{key}.tool_use")}
+    else:
+        sources = _folder_sources(checkpoint.path)
+    if not (source := sources.get("default")):
+        return None
+    try:
+        _compile(source)
+    except jinja2.TemplateSyntaxError as error:  # The model can still complete plain text.
+        _log.warning("%s: chat requests will fail: line %d of its template: %s", checkpoint.path, error.lineno, error)
+    return ChatTemplate(source, tokenizer, sources.get("tool_use"))
+
+
+def _folder_sources(folder: Path) -> dict[str, Any]:
+    """By name, from the newest of the places where transformers has kept them."""
+    files = {"default": folder / "chat_template.jinja", "tool_use": folder / "additional_chat_templates/tool_use.jinja"}
+    if files["default"].exists():
+        return {name: read_text(path) for name, path in files.items() if path.exists()}
+    for path in (folder / "tokenizer_config.json", folder / "chat_template.json"):
+        given = read_json(path, optional=True).get("chat_template")
+        if isinstance(given, str):
+            return {"default": given}
+        if given:
+            try:
+                return {each["name"]: each["template"] for each in given}
+            except (KeyError, TypeError) as error:
+                raise CheckpointError(f"{path}: chat_template is neither text nor a list of named templates") from error
+    return {}
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks what to train on, and changes no text."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        next(parser.stream)
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+def _refuse(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
+    """Jinja's own filter escapes HTML and sorts keys, which models were not trained on."""
+    layout = {name: options[name] for name in ("separators", "sort_keys") if name in options}
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **layout)
+
+
+@functools.cache
+def _compile(source: str) -> jinja2.Template:
+    extensions = [loopcontrols, _GenerationTag]
+    environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
+    environment.filters["tojson"] = _to_json
+    environment.globals.update(raise_exception=_refuse, strftime_now=lambda layout: datetime.now().strftime(layout))
+    return environment.from_string(source)

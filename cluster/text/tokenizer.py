@@ -1,0 +1,124 @@
+"""Text to token ids, and back."""
+
+import codecs
+import itertools
+import re
+from collections.abc import Iterable
+
+from tokenizers import normalizers
+
+from tandem.cluster.text.folder_vocabulary import folder_vocabulary
+from tandem.cluster.text.gguf_vocabulary import gguf_vocabulary
+from tandem.cluster.text.vocabulary import Vocabulary
+from tandem.workers.checkpoint.base import Checkpoint, CheckpointError
+
+# Files name one end token, and often not the one that ends a turn. These count unless they are ordinary text.
+_END_MARKERS = {
+    "</s>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|end_of_text|>",
+    "<|im_end|>",
+    "<|endoftext|>",
+    "<|fim_pad|>",
+    "<|repo_name|>",
+    "<|file_sep|>",
+    "<\uff5cend\u2581of\u2581sentence\uff5c>",
+}
+
+# Unicode noncharacters. Put inside a control token's spelling they stop the match, and are dropped after matching.
+_BREAK = "\ufdd0\ufdef\ufdd3"
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class Tokenizer:
+    """Safe to share between threads."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary, self._encoder = vocabulary, vocabulary.encoder
+        added = self._encoder.get_added_tokens_decoder()
+        control = {index: token.content for index, token in added.items() if token.special}
+
+        self.size = len(vocabulary.pieces)
+        self.named_tokens = vocabulary.named
+        self.added_tokens = frozenset(added)
+        markers = {index for index, token in added.items() if token.content in _END_MARKERS}
+        self.stop_tokens = frozenset(index for index in vocabulary.ends | markers if 0 <= index < self.size)
+
+        self._visible = [b"" if index in control else piece for index, piece in enumerate(vocabulary.pieces)]
+        self._control_starts = _first_characters(control.values())
+        own = [self._encoder.normalizer] if self._encoder.normalizer is not None else []
+        self._encoder.normalizer = normalizers.Sequence([normalizers.Replace(_BREAK, ""), *own])
+
+    def encode(self, text: str, *, add_special: bool, parse_special: bool = True) -> list[int]:
+        """`add_special` adds BOS where the model wants it; `parse_special` reads control tokens' spellings as those."""
+        text = _SURROGATE.sub("\ufffd", text if parse_special else self.quote(text))  # JSON can carry half an emoji.
+        # Unlike `encode`, the batch call lets other threads run.
+        tokens: list[int] = self._encoder.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return self._vocabulary.before + tokens + self._vocabulary.after if add_special else tokens
+
+    def quote(self, text: str) -> str:
+        """Marks control tokens spelled in `text`, so that `encode` takes them as plain text wherever they end up."""
+        return self._control_starts.sub(rf"\g<0>{_BREAK}", text)
+
+    def decode(self, tokens: Iterable[int], *, keep_special: bool = False) -> str:
+        stream = self.stream(keep_special=keep_special)
+        return stream.push(tokens) + stream.finish()
+
+    def token_bytes(self, token: int) -> bytes:
+        """Empty for the padding rows that embeddings often have beyond the vocabulary."""
+        return self._vocabulary.pieces[token] if 0 <= token < self.size else b""
+
+    def stream(self, *, keep_special: bool = False, continues: bool = False) -> "TextStream":
+        """`continues` says that the text follows a prompt, so a leading space is its own."""
+        pieces = self._vocabulary.pieces if keep_special else self._visible
+        return TextStream(pieces, strip_space=self._vocabulary.prefixes_space and not continues)
+
+
+class TextStream:
+    """Decodes tokens as they come, holding back the bytes of an unfinished character."""
+
+    def __init__(self, pieces: list[bytes], strip_space: bool) -> None:
+        self._pieces, self._strip_space, self._held = pieces, strip_space, b""
+
+    def push(self, tokens: Iterable[int]) -> str:
+        pieces, size = self._pieces, len(self._pieces)
+        data = self._held + b"".join([pieces[token] for token in tokens if 0 <= token < size])
+        if self._strip_space and data:
+            data, self._strip_space = data.removeprefix(b" "), False
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        self._held = data[used:]
+        return text
+
+    def finish(self) -> str:
+        held, self._held = self._held, b""
+        return held.decode(errors="replace")
+
+
+def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
+    if checkpoint.container == "gguf":
+        return Tokenizer(gguf_vocabulary(checkpoint))
+    return Tokenizer(folder_vocabulary(checkpoint.path))
+
+
+def check_same_vocabulary(target: Tokenizer, draft: Tokenizer) -> None:
+    """Ordinary tokens must agree. Added ones and padding may differ, as they do between one family's releases."""
+    for token in range(max(target.size, draft.size)):
+        ours, theirs = target.token_bytes(token), draft.token_bytes(token)
+        if ours != theirs and any(
+            each.token_bytes(token) and token not in each.added_tokens for each in (target, draft)
+        ):
+            raise CheckpointError(
+                f"the draft model's vocabulary ({draft.size:,} tokens) is not the target's ({target.size:,}): token "
+                f"{token} is {theirs.decode(errors='replace')!r} in the draft model and "
+                f"{ours.decode(errors='replace')!r} in the target. Choose a draft model of the same family"
+            )
+
+
+def _first_characters(spellings: Iterable[str]) -> re.Pattern[str]:
+    """Matches the first character of each spelling. Grouping by the first two keeps a thousand of them quick."""
+    branches = []
+    for start, group in itertools.groupby(sorted(spellings), key=lambda spelling: spelling[:2]):
+        rests = "|".join(re.escape(spelling[2:]) for spelling in group)
+        branches.append(f"{re.escape(start[0])}(?={re.escape(start[1:])}(?:{rests}))")
+    return re.compile("|".join(branches) or "(?!)")
