@@ -1,13 +1,17 @@
 """Tiny random models in files made by others, and random quantised blocks."""
 
+import atexit
+import functools
 import hashlib
 import itertools
 import json
 import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 import gguf
 import numpy as np
@@ -56,14 +60,8 @@ def tiny_model(family: str, variant: int = 0, seed: int = 0) -> TinyModel:
 
     All share one vocabulary of 512 tokens. The files are shared too: copy them before changing them.
     """
-
-    def make(folder: Path) -> None:
-        arguments = map(str, (family, variant, seed, folder, llama_cpp.source()))
-        done = subprocess.run([sys.executable, "-P", _MAKER, *arguments], capture_output=True, text=True)
-        if done.returncode:
-            raise RuntimeError(f"making a tiny {family} failed:\n{done.stderr[-4000:]}")
-
-    folder = cached(f"tiny-{_digest(_MAKER)}/{family}-{variant}-{seed}", make)
+    name = f"tiny-{_digest(_MAKER)}/{family}-{variant}-{seed}"
+    folder = cached(name, lambda folder: _order(family, variant, seed, str(folder)))
     cases = json.loads((folder / "cases.json").read_text())
     return TinyModel(folder / "model.gguf", folder / "hf", tuple(Case(**case) for case in cases))
 
@@ -123,6 +121,33 @@ def random_blocks(type_name: str, rows: int, columns: int, seed: int = 0, *, spr
     alone = np.eye(len(_HALVES_AT[type_name]))
     sizes = [spread / len(alone) ** 0.5 / gguf.dequantize(draw(256, unit), kind).std() for unit in alone]
     return draw(rows * columns // block, sizes).reshape(rows, columns // block * block_bytes)
+
+
+def _order(*order: object) -> None:
+    maker, log = _maker()
+    try:
+        print(json.dumps(order), file=maker.stdin, flush=True)
+        if not maker.stdout.readline():
+            log.seek(0)
+            raise RuntimeError(f"making the tiny model {order} failed:\n{log.read()[-4000:]}")
+    except BaseException:
+        _maker.cache_clear()
+        _stop(maker)
+        raise
+
+
+@functools.cache
+def _maker() -> tuple[subprocess.Popen, IO[str]]:
+    command = [sys.executable, "-P", _MAKER, llama_cpp.source()]
+    log = tempfile.TemporaryFile("a+")  # noqa: SIM115 (it lives as long as the process)
+    maker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True)
+    atexit.register(_stop, maker)
+    return maker, log
+
+
+def _stop(maker: subprocess.Popen) -> None:
+    maker.kill()
+    maker.wait()
 
 
 def _block(kind: GGMLQuantizationType) -> int:

@@ -1,6 +1,7 @@
 """Builds a tiny random model with transformers, and converts it with llama.cpp's own converter.
 
-Run as a script, since the converter brings its own gguf package and changes logging: `support.tiny` does that.
+`support.tiny` runs this as a script, since the converter brings its own gguf package and changes logging.
+Imports take longer than a model does, so one process takes order after order, a line each.
 A new family is a function in FAMILIES.
 """
 
@@ -155,7 +156,6 @@ def greedy_case(model: hf.PreTrainedModel, printable: list[int], length: int) ->
 
 
 def convert(family: str, folder: Path, llama_cpp: Path) -> None:
-    sys.path[:0] = [str(llama_cpp), str(llama_cpp / "gguf-py")]
     converter = runpy.run_path(str(llama_cpp / "convert_hf_to_gguf.py"))
     sys.modules["conversion.base"].TextModel.get_vocab_base_pre = lambda *_: FAMILIES[family][1]
     sys.argv[1:] = [str(folder / "hf"), "--outtype", "f32", "--outfile", str(folder / "model.gguf")]
@@ -183,4 +183,9 @@ def make(family: str, variant: int, seed: int, folder: Path, llama_cpp: Path) ->
 
 
 if __name__ == "__main__":
-    make(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), Path(sys.argv[4]), Path(sys.argv[5]))
+    source, replies, sys.stdout = Path(sys.argv[1]), sys.stdout, sys.stderr
+    sys.path[:0] = [str(source), str(source / "gguf-py")]
+    for order in sys.stdin:
+        family, variant, seed, folder = json.loads(order)
+        make(family, variant, seed, Path(folder), source)
+        print("done", file=replies, flush=True)
