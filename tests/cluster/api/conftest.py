@@ -1,0 +1,43 @@
+import pytest
+from tokenizers import Tokenizer
+
+from support.api import Script, serving
+from support.engine import plan_for, start_engine
+from support.tiny import tiny_model
+from tandem.cluster.api.engine_client import EngineClient
+
+
+@pytest.fixture(scope="session")
+def model():
+    return tiny_model("qwen3", 2)
+
+
+@pytest.fixture(scope="session")
+def oracle(model):
+    """The tokenizer that the model was made with."""
+    return Tokenizer.from_file(str(model.hf / "tokenizer.json"))
+
+
+@pytest.fixture(scope="module")
+def live(model):
+    """The real engine. It drafts for itself, so that steps bring several tokens."""
+    options = dict(draft_inline=True, ctx_size=2048, max_model_len=512)
+    with start_engine(model.gguf, model.gguf, **options) as engine, serving(engine.plan, engine.link) as api:
+        yield api
+
+
+@pytest.fixture(scope="module")
+def api(model):
+    """No engine, until a test asks for `script`."""
+    with serving(plan_for(model.gguf, ctx_size=32768)) as api:
+        yield api
+
+
+@pytest.fixture
+def script(api):
+    script = Script()
+    api.service.engine = engine = EngineClient(script.front)
+    yield script
+    api.service.engine = None
+    engine.close()
+    script.link.close()

@@ -1,0 +1,61 @@
+"""The routes that generate nothing, and the API key."""
+
+import msgspec
+import openai
+import pytest
+
+from support.api import serving
+from tandem.placement.plan import Plan
+
+
+@pytest.mark.parametrize("repeats", [0, 1, 500])
+def test_tokenize_and_detokenize(api, oracle, repeats):
+    text = "<|im_start|>so naïve\r\n☃" * repeats
+    tokens = api.http.post("/tokenize", json={"content": text}).json()["tokens"]
+    assert tokens == oracle.encode(text).ids
+    assert api.http.post("/detokenize", json={"tokens": tokens}).json() == {"content": text}
+
+
+def test_detokenize_refuses_unknown_ids(api):
+    assert api.http.post("/detokenize", json={"tokens": [5, 512]}).status_code == 400
+
+
+def test_models(api):
+    assert [model.id for model in api.client.models.list()] == [api.client.models.retrieve("tiny").id] == ["tiny"]
+    with pytest.raises(openai.NotFoundError):
+        api.client.models.retrieve("some/other")
+
+
+def test_without_an_engine_the_server_is_unhealthy_but_explains_itself(api):
+    assert api.http.get("/health").status_code == 503
+    assert api.http.get("/status").json()["load"]["ready"] is False
+    assert msgspec.json.decode(api.http.get("/plan").content, type=Plan) == api.service.plan
+
+
+def test_the_dashboard_keeps_text_as_text(api, monkeypatch):
+    monkeypatch.setattr(api.service, "model_name", "<script>{{ 1 }}</script>")
+    page = api.http.get("/dashboard").text
+    assert "<h1>&lt;script&gt;{{ 1 }}&lt;/script&gt;</h1>" in page
+    assert "<script" not in page
+    assert "<td>shard<td>cpu:0<td>7<td>running" in page
+
+
+def test_wrong_paths_and_methods_get_openai_errors(api):
+    assert "/docs" in api.http.get("/docs").json()["error"]["message"]
+    assert api.http.get("/v1/completions").status_code == 405
+
+
+def test_the_key_guards_every_route_but_health(api):
+    with serving(api.service.plan, api_key="s3cret") as guarded:
+        paths = guarded.http.get("/openapi.json", headers={"Authorization": "bearer s3cret"}).json()["paths"]
+        routes = [(method, path) for path, methods in paths.items() for method in methods if path != "/health"]
+        assert ("post", "/v1/chat/completions") in routes
+        for method, path in [*routes, ("get", "/openapi.json"), ("get", "/health/x")]:
+            for header in [None, b"Bearer s3cre", b"Bearer s3cret!", b"s3cret", b"Basic a", b"Bearer \xe9"]:
+                response = guarded.http.request(method, path, headers=header and {"Authorization": header})
+                assert (response.status_code, response.json()["error"]["code"]) == (401, "invalid_api_key")
+        assert guarded.http.get("/health").status_code == 503
+        assert guarded.client.models.retrieve("tiny").id == "tiny"
+        assert guarded.http.get("/status", headers={"X-API-Key": "s3cret"}).status_code == 200
+        assert guarded.http.get("/dashboard").headers["www-authenticate"].startswith("Basic")
+        assert guarded.http.get("/dashboard", auth=("anyone", "s3cret")).status_code == 200
