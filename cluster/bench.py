@@ -131,7 +131,8 @@ async def measure(url: str, args: argparse.Namespace, api_key: str | None = None
 def trace(reads: Reads) -> Trace:
     """Tokens are counted from ids or llama.cpp's timings, never from text: a token may have none."""
     counts: dict[float, int] = {}  # tokens so far, by arrival
-    tokens, last, partial = 0, {}, b""
+    last: dict[str, Any] = {}
+    tokens, partial = 0, b""
     for arrival, data in reads:
         *lines, partial = (partial + data).split(b"\n")
         for line in lines:

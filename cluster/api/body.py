@@ -31,7 +31,7 @@ class JsonRoute(APIRoute):
 
 class _ParsedRequest(Request):
     def __init__(self, request: Request, content: bytes) -> None:
-        super().__init__(request.scope | {"headers": [(b"content-type", b"application/json")]}, request.receive)
+        super().__init__({**request.scope, "headers": [(b"content-type", b"application/json")]}, request.receive)
         self._content = content
         self._parsed = _parse(content)
 

@@ -6,6 +6,7 @@ import itertools
 import logging
 import os
 import queue
+import select
 import socket
 import threading
 import time
@@ -19,6 +20,7 @@ from tandem.workers.messages import Cancel, Generate, Output, Report
 Listener = Callable[[Output, float], None]  # an output and when it arrived, by `time.perf_counter`
 
 _REPORTS_A_TURN = 256  # so that a flood of reports cannot starve the other tasks
+_SHORT_PROMPT = 1024  # tokens: a socket that says it is writable has room for these
 _IDLE = Report(outputs=[], running=0, waiting=0, cache_tokens_used=0)
 
 logger = logging.getLogger(__name__)
@@ -28,7 +30,7 @@ class EngineClient:
     """Any thread may make one, read its properties or close it. `submit` and `cancel` belong to one event loop.
 
     Reports are read on that loop, all that have arrived at once: a loop that falls behind then finds several
-    tokens for each stream, and catches up by sending them together. Writes can block, so a thread does them.
+    tokens for each stream, and catches up by sending them together. A thread does the writes that might block.
     """
 
     def __init__(self, link: Link) -> None:
@@ -40,7 +42,9 @@ class EngineClient:
         self._heard = time.perf_counter()
         self._ids = itertools.count()
         self._listeners: dict[int, Listener] = {}
-        self._outbox: queue.SimpleQueue[Generate | Cancel | None] = queue.SimpleQueue()
+        self._outbox: queue.Queue[Generate | Cancel | None] = queue.Queue()
+        self._writable = select.poll()
+        self._writable.register(link.fileno(), select.POLLOUT)
         threading.Thread(target=self._write, name="engine-writer", daemon=True).start()
 
     @property
@@ -71,11 +75,11 @@ class EngineClient:
             if not self._listeners:
                 self._heard = time.perf_counter()
             self._listeners[request.id] = listener
-        self._outbox.put(request)
+        self._post(request)
 
     def cancel(self, request_id: int) -> None:
         if self._listeners.pop(request_id, None):
-            self._outbox.put(Cancel(request_id))
+            self._post(Cancel(request_id))
 
     def close(self) -> None:
         """End every request with an error and drop the link."""
@@ -104,13 +108,25 @@ class EngineClient:
                 if listener := listeners.pop(output.id, None) if output.finish else listeners.get(output.id):
                     listener(output, now)
 
+    def _post(self, message: Generate | Cancel) -> None:
+        """Beside a busy loop, the thread waits 5 ms for the interpreter at every message; so most go out from here."""
+        short = isinstance(message, Cancel) or len(message.prompt) <= _SHORT_PROMPT
+        if short and not self._outbox.unfinished_tasks and self._writable.poll(0):
+            self._send(message)
+        else:
+            self._outbox.put(message)
+
     def _write(self) -> None:
         while (message := self._outbox.get()) is not None:
-            try:
-                self._link.send(message)
-            except OSError:
-                self.close()
+            self._send(message)
+            self._outbox.task_done()
         self._link.close()
+
+    def _send(self, message: Generate | Cancel) -> None:
+        try:
+            self._link.send(message)
+        except OSError:
+            self.close()
 
     def _abandon(self, loop: asyncio.AbstractEventLoop) -> None:
         loop.remove_reader(self._link.fileno())
