@@ -88,7 +88,7 @@ def local_ray(
 
     `num_gpus` overrides the count that Ray detects. `num_cpus` is only how many workers Ray starts ahead of need:
     our actors ask for none. `dashboard_port` adds the dashboard, which `serve deploy` needs; 0 picks a free port.
-    `environment` is for Ray's processes. The logs are kept if the block fails.
+    `environment` is for Ray's processes. The logs are kept if the block fails, unless by refusing its input.
     """
     confine()
     import ray
@@ -117,8 +117,8 @@ def local_ray(
             dashboard_url=f"http://{context.dashboard_url}" if context.dashboard_url else None,
             logs=folder / "session_latest" / "logs",
         )
-    except Exception:
-        failed = True
+    except Exception as error:
+        failed = not isinstance(error, ValueError)
         raise
     finally:
         # Ray's own shutdown misses the dashboard's children, and everything if the start was interrupted.

@@ -1,0 +1,289 @@
+"""The settings behind the flags, the `args` of a Serve config and the Python API."""
+
+import codecs
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, ValidationError, model_validator
+
+from tandem.cluster.local_ray import user_home
+from tandem.cluster.sizes import parse_byte_list, parse_count, split_list
+
+_DEFAULT_DRAFT_LENGTHS = {"none": 0, "ngram": 7, "draft-simple": 4}
+_PLANNED_SPEC_TYPES = ("draft-mtp", "draft-eagle3", "draft-dflash", "draft-dflash2", "draft-dspark")
+
+
+class ConfigError(ValueError):
+    """The settings cannot be served. The message names the setting."""
+
+
+@dataclass(frozen=True, init=False)
+class Aliases:
+    """A flag's other spellings, llama.cpp's and vLLM's. The long ones work in `args` too, with underscores."""
+
+    flags: tuple[str, ...]
+
+    def __init__(self, *flags: str) -> None:
+        object.__setattr__(self, "flags", flags)
+
+
+def _choice(
+    *supported: str, planned: tuple[str, ...] = (), synonyms: Mapping[str, str] | None = None
+) -> BeforeValidator:
+    def check(value: object) -> str:
+        name = str(value).strip().lower().replace("draft_", "draft-")
+        name = (synonyms or {}).get(name, name)
+        if name not in supported:
+            problem = "is not supported yet" if name in planned else "is unknown"
+            raise ValueError(f"{value!r} {problem}; choose from {', '.join(supported)}")
+        return name
+
+    return BeforeValidator(check)
+
+
+def _each(parse: Callable[[object], object]) -> BeforeValidator:
+    return BeforeValidator(lambda value: tuple(parse(item) for item in split_list(value)))
+
+
+def _device(value: object) -> str:
+    match = re.fullmatch(r"(cuda|cpu):?(\d*)", str(value).strip().lower())
+    if not match:
+        raise ValueError(f"{value!r} is not a device such as cuda:0, CUDA1 or cpu:0")
+    return f"{match[1]}:{int(match[2] or 0)}"
+
+
+def _path(value: object) -> str:
+    text = str(value).strip()
+    if not text:
+        raise ValueError("it is empty")
+    return f"{user_home()}{text[1:]}" if text == "~" or text.startswith("~/") else text
+
+
+def _endpoint(value: object) -> tuple[str, int]:
+    text = ":".join(map(str, value)) if isinstance(value, list | tuple) else str(value).strip()
+    host, _, port = text.rpartition(":")
+    if not port.isdecimal() or not 1 <= int(port) <= 65535:
+        raise ValueError(f"{value!r} is not an address such as 127.0.0.1:8001")
+    return host.strip("[]") or "127.0.0.1", int(port)
+
+
+PathText = Annotated[str, BeforeValidator(_path)]
+Count = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(parse_count)]
+Share = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+DraftLength = Annotated[int, Field(ge=0, le=63)]
+SpecType = Annotated[
+    Literal["none", "ngram", "draft-simple"],
+    _choice("none", "ngram", "draft-simple", planned=_PLANNED_SPEC_TYPES, synonyms={"ngram-simple": "ngram"}),
+]
+SplitMode = Annotated[Literal["auto", "none", "tensor", "layer"], _choice("auto", "none", "tensor", "layer")]
+CacheType = Annotated[
+    Literal["f16", "f32"],
+    _choice(
+        "f16",
+        "f32",
+        planned=("q8_0", "q4_0"),
+        synonyms={"auto": "f16", "fp16": "f16", "float16": "f16", "fp32": "f32", "float32": "f32"},
+    ),
+]
+
+
+class Config(BaseModel):
+    """What to serve, and on what."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True, coerce_numbers_to_str=True)
+
+    model: Annotated[PathText, Aliases("-m", "-hf", "--hf-repo")] = Field(
+        description="a GGUF file, a safetensors folder, or a Hugging Face repo[:quant]"
+    )
+    model_draft: Annotated[PathText | None, Aliases("-md", "-hfd", "--speculative-model")] = Field(
+        None, description="a small model with the same vocabulary, to draft tokens"
+    )
+    spec_type: SpecType | None = Field(
+        None, description="none, ngram or draft-simple (default: draft-simple with a draft model, else none)"
+    )
+    spec_draft_n_max: Annotated[DraftLength | None, Aliases("--draft-max", "--num-speculative-tokens")] = Field(
+        None, description="most tokens drafted a step (default: 4 for a draft model, 7 for ngram)"
+    )
+    spec_draft_n_min: Annotated[DraftLength, Aliases("--draft-min")] = Field(
+        0, description="a shorter draft is dropped (default: 0)"
+    )
+    spec_synth_len: Annotated[float, Field(ge=1)] | None = Field(
+        None, description="benchmarks only: accept drafts by chance, for this mean length; the output is wrong"
+    )
+    device: Annotated[Annotated[tuple[str, ...], _each(_device)] | None, Aliases("-dev")] = Field(
+        None, description="cuda:0,cuda:1 or cpu:0,cpu:1 (default: every GPU, else the CPU)"
+    )
+    device_memory: Annotated[tuple[int, ...], BeforeValidator(parse_byte_list)] | None = Field(
+        None, description="the most to use on each device, drafter included: 15.5GiB, or a list"
+    )
+    split_mode: Annotated[SplitMode, Aliases("-sm")] = Field("auto", description="auto, none, tensor or layer")
+    tensor_parallel_size: Annotated[Count | None, Aliases("-tp")] = Field(None, description="devices in a tier")
+    tensor_split: Annotated[Annotated[tuple[Share, ...], BeforeValidator(split_list)] | None, Aliases("-ts")] = Field(
+        None, description="each device's proportion, as in 3,2 (default: by free memory)"
+    )
+    device_draft: Annotated[Annotated[str, BeforeValidator(_device)] | None, Aliases("-devd")] = Field(
+        None, description="the drafter's device (default: the one with the most memory free)"
+    )
+    split_mode_draft: Annotated[Literal["none"], _choice("none", planned=("layer",))] = Field(
+        "none", description="none: the drafter stays whole"
+    )
+    draft_inline: bool = Field(False, description="run the drafter inside the leading shard, not in its own process")
+    shared_head: Annotated[Literal["auto"], _choice("auto", planned=("mirror", "copy"))] = Field(
+        "auto", description="auto: a draft model has its own embedding and head"
+    )
+    ctx_size: Annotated[Annotated[int, Field(ge=0), BeforeValidator(parse_count)] | None, Aliases("-c")] = Field(
+        None, description="cache tokens, shared by all sequences (default or 0: the most that fits; modest on CPU)"
+    )
+    max_model_len: Count | None = Field(
+        None, description="the longest sequence (default: the lesser of the cache and the model's limit)"
+    )
+    parallel: Annotated[Count | None, Aliases("-np", "--max-num-seqs")] = Field(
+        None, description="sequences at a time (default: 32 on cards of 32 GiB or more, else 4)"
+    )
+    ubatch_size: Annotated[Count | None, Aliases("-ub", "--max-num-batched-tokens")] = Field(
+        None, description="prompt tokens a step (default: 2048 on GPUs, 256 on CPU)"
+    )
+    cache_type_k: Annotated[CacheType | None, Aliases("-ctk", "--kv-cache-dtype")] = Field(
+        None, description="f16 (default), or f32 on CPU; keys and values have one type"
+    )
+    cache_type_v: Annotated[CacheType | None, Aliases("-ctv")] = Field(None, description="as --cache-type-k")
+    threads: Annotated[Count | None, Aliases("-t")] = Field(
+        None, description="CPU threads, divided among the shards (default: one a core)"
+    )
+    alias: Annotated[str | None, Aliases("-a", "--served-model-name")] = Field(
+        None, min_length=1, description="the model's name in the API"
+    )
+    api_key_file: PathText | None = Field(None, description="a file holding the key that clients must send")
+
+    @classmethod
+    def parse(cls, settings: Mapping[str, Any], spell: Callable[[str], str] = str) -> Self:
+        """Like the constructor, with a one-line error. `spell` turns a field's name into what the user typed."""
+        try:
+            return cls.model_validate(dict(settings))
+        except ValidationError as error:
+            raise ConfigError("; ".join(_explain(problem, spell) for problem in error.errors())) from None
+
+    @classmethod
+    def aliases(cls, name: str) -> tuple[str, ...]:
+        marks = cls.model_fields[name].metadata
+        return next((mark.flags for mark in marks if isinstance(mark, Aliases)), ())
+
+    @property
+    def model_name(self) -> str:
+        """The alias, a repository's name as typed, or a path's last part."""
+        is_path = self.model.startswith(("/", ".")) or os.path.exists(self.model)
+        return self.alias or (os.path.basename(os.path.abspath(self.model)) if is_path else self.model)
+
+    @property
+    def drafter(self) -> str:
+        return self.spec_type or ("draft-simple" if self.model_draft else "none")
+
+    @property
+    def draft_length(self) -> int:
+        if self.spec_draft_n_max is not None:
+            return self.spec_draft_n_max
+        return max(_DEFAULT_DRAFT_LENGTHS[self.drafter], self.spec_draft_n_min)
+
+    @property
+    def cache_type(self) -> Literal["f16", "f32"]:
+        return self.cache_type_k or self.cache_type_v or "f16"
+
+    def read_api_key(self) -> str | None:
+        if not self.api_key_file:
+            return None
+        try:
+            saved = Path(self.api_key_file).read_bytes()
+        except OSError as error:
+            raise ConfigError(f"cannot read the API key file {self.api_key_file}: {error.strerror}") from None
+        encoding = "utf-16" if saved.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+        lines = saved.decode(encoding, errors="replace").strip().splitlines()
+        if len(lines) != 1:
+            raise ConfigError(f"the API key file {self.api_key_file} must hold one key on one line")
+        return lines[0]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_aliases(cls, settings: Any) -> Any:
+        if not isinstance(settings, Mapping):
+            return settings
+        names = {flag[2:]: name for name in cls.model_fields for flag in cls.aliases(name) if flag.startswith("--")}
+        renamed: dict[str, Any] = {}
+        for key, value in settings.items():
+            name = names.get(str(key).replace("_", "-"), str(key).replace("-", "_"))
+            if renamed.setdefault(name, value) != value:
+                raise ValueError(f"{name} is given twice, once as {key}")
+        return renamed
+
+    @model_validator(mode="after")
+    def _check_drafter(self) -> Self:
+        if self.drafter == "draft-simple" and not self.model_draft:
+            raise ValueError("--spec-type draft-simple needs --model-draft")
+        if self.drafter != "draft-simple" and self.model_draft:
+            raise ValueError(f"--spec-type {self.drafter} does not use --model-draft; drop one of them")
+        if not self.model_draft and (self.device_draft or self.draft_inline):
+            raise ValueError("--device-draft and --draft-inline need --model-draft")
+        if self.drafter == "none":
+            if self.spec_draft_n_max or self.spec_draft_n_min or self.spec_synth_len:
+                raise ValueError("a draft length needs a drafter: add --model-draft or --spec-type ngram")
+        elif self.draft_length == 0:
+            raise ValueError("--spec-draft-n-max must be at least 1; to draft nothing, leave the drafter out")
+        if self.spec_draft_n_min > self.draft_length:
+            raise ValueError(f"--spec-draft-n-min is above --spec-draft-n-max ({self.draft_length})")
+        if self.spec_synth_len and self.spec_synth_len > self.draft_length + 1:
+            raise ValueError(f"--spec-synth-len is at most {self.draft_length + 1}: the drafted tokens and one more")
+        return self
+
+    @model_validator(mode="after")
+    def _check_devices(self) -> Self:
+        if len({name.partition(":")[0] for name in self.device or ()}) > 1:
+            raise ValueError("--device cannot mix GPUs and CPU workers")
+        if self.cache_type_k and self.cache_type_v and self.cache_type_k != self.cache_type_v:
+            raise ValueError("--cache-type-k and --cache-type-v must be the same")
+        return self
+
+
+class AppConfig(Config):
+    """The `args` of a Serve config. Ray's API shows them to its readers, so they never hold the key."""
+
+    listen: Annotated[tuple[str, int], BeforeValidator(_endpoint)] | None = Field(
+        None, description="host:port on which the replica answers by itself, sparing streams the hop through the proxy"
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_server_settings(cls, settings: Any) -> Any:
+        names = {str(key).replace("-", "_") for key in settings} if isinstance(settings, Mapping) else set()
+        if "api_key" in names:
+            raise ValueError(
+                "api_key: Ray's API shows args to its readers; put the key in a file and give api_key_file"
+            )
+        if names & {"host", "port"}:
+            raise ValueError("host and port belong to http_options, not to args")
+        return settings
+
+
+class ServerConfig(Config):
+    """With what only `tandem serve` takes."""
+
+    host: str = Field("127.0.0.1", min_length=1, description="the address to listen on (default: 127.0.0.1)")
+    port: int = Field(8000, ge=1, le=65535, description="the port to listen on (default: 8000)")
+    api_key: SecretStr | None = Field(None, description="the key that clients must send; also TANDEM_API_KEY")
+    address: str | None = Field(None, description="join this Ray cluster (host:port, or auto) instead of starting one")
+
+    @model_validator(mode="after")
+    def _check_key(self) -> Self:
+        if self.api_key is not None and self.api_key_file:
+            raise ValueError("give --api-key or --api-key-file, not both")
+        if self.api_key is not None and not self.api_key.get_secret_value().strip():
+            raise ValueError("--api-key is empty")
+        return self
+
+
+def _explain(problem: Mapping[str, Any], spell: Callable[[str], str]) -> str:
+    plain = {"missing": "it is required", "extra_forbidden": "no such setting"}
+    message = plain.get(problem["type"]) or problem["msg"].removeprefix("Value error, ").replace("Input ", "it ")
+    return f"{spell(str(problem['loc'][0]))}: {message}" if problem["loc"] else message

@@ -1,0 +1,50 @@
+"""Turns the signals that stop a server into one KeyboardInterrupt, so that cleaning up is never cut short."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+class Interrupts:
+    def __init__(self) -> None:
+        self._received = False
+
+    def install(self) -> None:
+        """Call it again after `ray.init`, which takes SIGTERM for itself."""
+        if threading.current_thread() is threading.main_thread():
+            for number in _SIGNALS:
+                if not (number == signal.SIGHUP and signal.getsignal(number) is signal.SIG_IGN):  # under nohup
+                    signal.signal(number, self._handle)
+
+    def check(self) -> None:
+        """Raise again an interrupt that a library swallowed."""
+        if self._received:
+            raise KeyboardInterrupt
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if not self._received:
+            self._received = True
+            raise KeyboardInterrupt
+
+
+@contextmanager
+def until_interrupted() -> Iterator[Interrupts]:
+    """An interrupt ends the block quietly, whatever error a library has made of it."""
+    before = {number: signal.getsignal(number) for number in _SIGNALS}
+    interrupts = Interrupts()
+    interrupts.install()
+    try:
+        yield interrupts
+    except (KeyboardInterrupt, SystemExit):
+        pass
+    except Exception:
+        if not interrupts._received:
+            raise
+    finally:
+        if threading.current_thread() is threading.main_thread():
+            for number, handler in before.items():
+                signal.signal(number, handler)

@@ -1,0 +1,59 @@
+"""The replica's own HTTP port.
+
+Through Serve's proxy, every chunk of a stream is a Ray message. Serve's direct ingress avoids that too, but leaves
+the proxy open on a second port, and cannot bind a port again until a minute after its last connection.
+"""
+
+import asyncio
+import errno
+import socket
+from typing import TYPE_CHECKING
+
+from tandem.cluster.config import ConfigError
+
+if TYPE_CHECKING:
+    from starlette.types import ASGIApp
+
+_KEEP_ALIVE_SECONDS = 90  # above clients' own limits, so that it is they who close an idle connection
+_DRAIN_SECONDS = 5
+
+
+def bind(host: str, port: int) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, *_, address = min(found, key=lambda each: each[0] != socket.AF_INET)
+        return socket.create_server(address, family=family, backlog=2048)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise ConfigError(f"port {port} on {host} is in use; stop what holds it, or choose another port") from None
+        raise ConfigError(f"cannot listen on {host}, port {port}: {str(error.strerror).partition(' (')[0]}") from None
+    except UnicodeError:
+        raise ConfigError(f"{host!r} is not a host name") from None
+
+
+def url_of(host: str, port: int) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+class Listener:
+    """Serves on the running event loop."""
+
+    def __init__(self, app: "ASGIApp", host: str, port: int) -> None:
+        import uvicorn
+
+        settings = uvicorn.Config(
+            app,
+            lifespan="off",
+            access_log=False,
+            log_config=None,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=_DRAIN_SECONDS,
+        )
+        bound = bind(host, port)
+        bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it.
+        self._server = uvicorn.Server(settings)
+        self._serving = asyncio.create_task(self._server.serve([bound]))
+
+    async def close(self) -> None:
+        self._server.should_exit = True
+        await self._serving

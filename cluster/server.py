@@ -1,0 +1,184 @@
+"""`tandem serve`: runs the Serve application until it is interrupted, on a Ray of its own or on the user's."""
+
+import ipaddress
+import logging
+import os
+import socket
+import tempfile
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from tandem.cluster import listener
+from tandem.cluster.config import AppConfig, Config, ConfigError, ServerConfig
+from tandem.cluster.console import JournalView, StartFailed
+from tandem.cluster.interrupts import Interrupts, until_interrupted
+from tandem.cluster.local_ray import confine, local_ray
+from tandem.workers.checkpoint.locate import locate
+from tandem.workers.checkpoint.opening import open_checkpoint
+
+# One event loop a process: a streamed chunk then crosses no thread.
+SERVE_ENVIRONMENT = {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0", "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0"}
+
+_POLL_SECONDS = 0.1
+_STATUS_SECONDS = 5
+_CORES_TO_PRELOAD = 8
+_PRELOAD = "RAY_preload_python_modules"
+
+
+def serve(config: ServerConfig) -> None:
+    """Returns on Ctrl-C or SIGTERM, leaving no process behind."""
+    with until_interrupted() as interrupts, tempfile.TemporaryDirectory(prefix="tandem-") as private:
+        listener.bind(config.host, config.port).close()
+        app_config = _for_replica(config, Path(private))
+        journal = Path(private) / "journal"
+        with closing(JournalView(journal)) as view, ThreadPoolExecutor(1) as pool:
+            view.say(f"Joining Ray at {config.address}." if config.address else "Starting Ray.")
+            _import_ray(config.address)
+            checking = pool.submit(_check_models, app_config)
+            with _joined(config.address) if config.address else _embedded(config) as logs:
+                interrupts.install()
+                checking.result()
+                with _deployed(app_config, journal, tidy=bool(config.address)) as name:
+                    _wait_until_running(name, view, interrupts)
+                    view.say(f"\nServing {app_config.model_name} at {listener.url_of(config.host, config.port)}/v1")
+                    view.say(f"Ray's logs are in {logs}. Ctrl-C stops." if logs else "Ctrl-C stops.")
+                    _follow(name, view, interrupts)
+
+
+def _for_replica(config: ServerConfig, private: Path) -> AppConfig:
+    """Downloads the models here, where the user sees the progress, and refuses bad files before Ray starts."""
+    settings = {name: getattr(config, name) for name in Config.model_fields}
+    settings |= {"alias": config.model_name, "listen": (config.host, config.port)}
+    if config.api_key:
+        key_file = private / "api-key"
+        key_file.write_text(config.api_key.get_secret_value())
+        settings["api_key_file"] = key_file
+    elif config.api_key_file:
+        settings["api_key_file"] = Path(config.api_key_file).absolute()
+    AppConfig.parse(settings).read_api_key()
+    for name in ("model", "model_draft"):
+        if settings[name]:
+            settings[name] = open_checkpoint(locate(settings[name])).path
+    return AppConfig.parse(settings)
+
+
+def _import_ray(address: str | None) -> None:
+    """With the settings that it reads as it is imported."""
+    if not address:
+        confine()
+    elif address != "auto":
+        _check_address(address)
+    import ray  # noqa: F401
+
+
+def _check_models(config: Config) -> None:
+    """Slow, for its imports, so it runs while Ray starts."""
+    from tandem.cluster.models import Models
+
+    Models(config).load_text()
+
+
+@contextmanager
+def _embedded(config: ServerConfig) -> Iterator[Path]:
+    environment = dict(SERVE_ENVIRONMENT)
+    workers = 2  # Serve's controller and the replica
+    if (os.cpu_count() or 1) >= _CORES_TO_PRELOAD:
+        # With cores to spare, every process does its slow imports at once instead of each after the last.
+        workers += len(config.device or "1") + bool(config.model_draft)
+        environment[_PRELOAD] = os.environ.get(_PRELOAD, "ray.serve,torch")
+    with local_ray(num_cpus=workers, environment=environment) as cluster:
+        try:
+            yield cluster.logs
+        except StartFailed as failure:
+            raise StartFailed(f"{failure}\nRay's logs are in {cluster.logs}") from None
+
+
+@contextmanager
+def _joined(address: str) -> Iterator[None]:
+    import ray
+
+    try:
+        ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+    except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
+        raise StartFailed(f"cannot join Ray at {address}: {error}") from None
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def _check_address(address: str) -> None:
+    """Ray itself would try a dead address for minutes."""
+    host, _, port = address.rpartition(":")
+    if not host or not port.isdecimal() or "://" in host:
+        raise ConfigError(f"--address: {address!r} is neither auto nor a Ray head's host:port, such as 10.0.0.1:6379")
+    try:
+        with socket.create_connection((host.strip("[]"), int(port)), timeout=10) as connection:
+            peer = connection.getpeername()[0]
+    except (OSError, OverflowError) as error:
+        raise StartFailed(f"cannot join Ray at {address}: {error}") from None
+    if ipaddress.ip_address(peer).is_loopback:  # Or Ray swaps it for the machine's outside address.
+        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+
+
+@contextmanager
+def _deployed(config: AppConfig, journal: Path, tidy: bool) -> Iterator[str]:
+    """`tidy` removes the application afterwards, which a cluster that outlives us needs."""
+    import ray
+    from ray import serve
+
+    from tandem.cluster.app import bind
+
+    assert config.listen
+    node = ray.get_runtime_context().get_node_id()  # It has the files, and the port that the user asked for.
+    name = f"tandem-{node[:8]}-{config.listen[1]}"
+    logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
+    serve_was_running = tidy and any(
+        actor["namespace"] == "serve" for actor in ray.util.list_named_actors(all_namespaces=True)
+    )
+    try:
+        serve.start(proxy_location="Disabled")
+        serve.run_many(
+            [serve.RunTarget(bind(config, journal, node), name=name, route_prefix=None)],
+            wait_for_ingress_deployment_creation=False,
+            wait_for_applications_running=False,
+        )
+        yield name
+    finally:
+        if tidy:
+            serve.delete(name)
+            if not serve_was_running and not serve.status().applications:
+                serve.shutdown()
+
+
+def _wait_until_running(name: str, view: JournalView, interrupts: Interrupts) -> None:
+    while not _is_running(name, view):
+        interrupts.check()
+        time.sleep(_POLL_SECONDS)
+
+
+def _follow(name: str, view: JournalView, interrupts: Interrupts) -> None:
+    while True:
+        for _ in range(int(_STATUS_SECONDS / _POLL_SECONDS)):
+            time.sleep(_POLL_SECONDS)
+            interrupts.check()
+            view.update()
+        _is_running(name, view)
+
+
+def _is_running(name: str, view: JournalView) -> bool:
+    """Raises if it never will be."""
+    from ray import serve
+
+    application = serve.status().applications.get(name)
+    view.update()
+    if application is None:
+        raise StartFailed(f"the Serve application {name} was deleted")
+    if application.status == "DEPLOY_FAILED":
+        raise StartFailed(
+            "\n".join([application.message, *(each.message for each in application.deployments.values())])
+        )
+    return application.status == "RUNNING"
