@@ -32,7 +32,7 @@ def bind(device: Device, threads: int) -> torch.device:
 
 def kernels_for(device: torch.device, threads: int) -> Kernels[Any]:
     if device.type == "cuda":
-        from tandem.kernels.cuda.backend import checked_kernels
+        from tandem.kernels.cuda.startup import checked_kernels
 
         return checked_kernels(device)
     from tandem.kernels.cpu.backend import CpuKernels, NoCompiler

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from tandem.kernels.formats import DeviceKind
 from tandem.kernels.interface import PAGE_TOKENS
+from tandem.kernels.scratch import Scratch
 from tandem.placement.footprint import Footprint, Stage, Weight
 from tandem.placement.plan import Limits
 from tandem.workers.engine.step import most_decode_rows
@@ -11,22 +12,23 @@ from tandem.workers.models.architecture import Architecture, Branch
 from tandem.workers.models.header import Parameter
 from tandem.workers.models.loader import CACHE_TYPES
 
-# cuBLAS's workspace, attention's partial sums, and the pieces of a weight that is being repacked.
+# cuBLAS's workspace, and the pieces of a weight that is being repacked.
 _KERNEL_BYTES = 128 << 20
 
 
 def footprint(architecture: Architecture, kind: DeviceKind, limits: Limits) -> Footprint:
-    decode_rows = most_decode_rows(limits)
+    prefill, decode = Scratch(kind, limits.prefill_chunk, False), Scratch(kind, most_decode_rows(limits), True)
     # Graphs keep their memory to themselves, so decode's scratch comes on top of prefill's.
-    rows = limits.prefill_chunk + decode_rows
-    logit_bytes = 4 * decode_rows * architecture.vocabulary_size
+    decode_bytes = max(branch.scratch_bytes(decode) for branches in architecture.layers for branch in branches)
+    stream_bytes = 4 * 4 * (prefill.rows + decode.rows) * architecture.width  # the residual, its norm, two deltas
+    logit_bytes = 4 * decode.rows * architecture.vocabulary_size
 
     def layer(branches: tuple[Branch, ...]) -> Stage:
         value_bytes = CACHE_TYPES[limits.cache_type].itemsize
         return Stage(
             weights=_weights((each for branch in branches for each in branch.parameters), kind),
             caches=tuple(cache for branch in branches for cache in branch.caches(value_bytes)),
-            scratch_bytes=max(_product_bytes(*branch.widest_product, rows, kind) for branch in branches),
+            scratch_bytes=max(branch.scratch_bytes(prefill) for branch in branches),
         )
 
     return Footprint(
@@ -36,7 +38,7 @@ def footprint(architecture: Architecture, kind: DeviceKind, limits: Limits) -> F
         head=Stage(_weights([architecture.final_norm, architecture.head], kind), scratch_bytes=3 * logit_bytes),
         max_positions=architecture.max_positions,
         page_tokens=PAGE_TOKENS,
-        fixed_bytes=_KERNEL_BYTES + 4 * 4 * rows * architecture.width,  # the residual, its norm and two deltas
+        fixed_bytes=_KERNEL_BYTES + stream_bytes + decode_bytes,
         head_fixed_bytes=3 * logit_bytes,  # a rank's own, everyone's, and those joined or penalised
         bytes_per_position=5 * limits.parallel,  # token history and page tables
     )
@@ -61,8 +63,3 @@ def _weight(parameter: Parameter, kind: DeviceKind) -> Weight:
         column_multiple=storage.column_multiple,
         cut=parameter.cut,
     )
-
-
-def _product_bytes(outputs: int, inputs: int, rows: int, kind: DeviceKind) -> int:
-    """A product's result and what is made from it; on a GPU, also the half-precision weight of a long prefill."""
-    return 6 * rows * outputs + (2 * outputs * inputs if kind == "cuda" else 0)

@@ -7,6 +7,7 @@ from typing import Protocol
 from torch import Tensor
 
 from tandem.kernels.interface import Batch
+from tandem.kernels.scratch import Scratch
 from tandem.placement.footprint import Axis, Cache, Cut
 from tandem.workers.checkpoint.base import Checkpoint
 from tandem.workers.models.header import Header, Parameter
@@ -27,9 +28,8 @@ class Branch(Protocol):
     def parameters(self) -> tuple[Parameter, ...]:
         """All of them, with their split rules."""
 
-    @property
-    def widest_product(self) -> tuple[int, int]:
-        """The shape of its largest matrix product, which sizes the scratch memory."""
+    def scratch_bytes(self, scratch: Scratch) -> int:
+        """At most, and if it were not split."""
 
     def caches(self, bytes_per_value: int) -> tuple[Cache, ...]: ...
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tandem.kernels.interface import Batch, Heads
+from tandem.kernels.scratch import Scratch
 from tandem.placement.footprint import Axis, Cache, Cut
 from tandem.workers.models.architecture import Forward
 from tandem.workers.models.header import Header, Parameter
@@ -59,9 +60,9 @@ class Attention:
     def parameters(self) -> tuple[Parameter, ...]:
         return self.norm, *self.projections, *self.biases, *self.head_norms, self.output
 
-    @property
-    def widest_product(self) -> tuple[int, int]:
-        return sum(each.shape[0] for each in self.projections), self.norm.shape[0]
+    def scratch_bytes(self, scratch: Scratch) -> int:
+        projected = sum(each.shape[0] for each in self.projections)
+        return scratch.product(projected, self.norm.shape[0]) + scratch.attention(self.axis.units, self.size)
 
     def caches(self, bytes_per_value: int) -> tuple[Cache, ...]:
         return (Cache(self.axis, 2 * self.size * bytes_per_value),)

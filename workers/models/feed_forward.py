@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from tandem.kernels.interface import Batch
+from tandem.kernels.scratch import Scratch
 from tandem.placement.footprint import Axis, Cache, Cut
 from tandem.workers.models.architecture import Forward
 from tandem.workers.models.header import Header, Parameter
@@ -37,9 +38,8 @@ class FeedForward:
     def parameters(self) -> tuple[Parameter, ...]:
         return self.norm, self.gate, self.up, self.down
 
-    @property
-    def widest_product(self) -> tuple[int, int]:
-        return 2 * self.gate.shape[0], self.gate.shape[1]
+    def scratch_bytes(self, scratch: Scratch) -> int:
+        return scratch.product(2 * self.gate.shape[0], self.gate.shape[1])
 
     def caches(self, bytes_per_value: int) -> tuple[Cache, ...]:
         return ()

@@ -1,0 +1,146 @@
+"""Compares a device's kernels with the reference, on small random inputs of awkward sizes."""
+
+import dataclasses
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from tandem.kernels.blocks import FLOATS, Blocks
+from tandem.kernels.formats import FORMATS
+from tandem.kernels.interface import PAGE_TOKENS, Batch, Heads, Kernels, SamplerState
+from tandem.kernels.reference import ReferenceKernels
+
+_TOLERANCE = 3e-3  # relative; half-precision operands give a fifth of this
+_REFERENCE = ReferenceKernels()
+
+T = TypeVar("T", Batch, Heads, SamplerState)
+
+
+class KernelError(RuntimeError):
+    """A kernel gave a wrong result."""
+
+
+def check_kernels(kernels: Kernels[Any]) -> None:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        for name in FORMATS:
+            check_products(kernels, name)
+        check_norm(kernels)
+        check_attention(kernels)
+        check_sampling(kernels)
+
+
+def check_products(kernels: Kernels[Any], name: str) -> None:
+    columns = 2304 if FORMATS[name].block == 256 else 1120
+    gate, up = _random_blocks(name, 24, columns), _random_blocks(name, 24, columns)
+    x = (torch.randn(65, columns) / gate.dequantise().norm(dim=1).mean()).to(kernels.activation_dtype)
+    on_device, weight, both = x.to(kernels.device), kernels.matrix([gate]), kernels.gated_matrix(gate, up)
+    expected = _REFERENCE.linear(x.float(), (gate,), False)
+    few = kernels.linear(on_device[:7], weight, True)
+    _close(f"a {name} product", few, expected[:7])
+    _same(f"a {name} product", kernels.linear(on_device[5:6], weight, True), few[5:6])
+    _close(f"a {name} product in prefill", kernels.linear(on_device, weight, False), expected)
+    expected = _REFERENCE.gated_linear(x.float(), (gate, up), False)
+    _close(f"a gated {name} product", kernels.gated_linear(on_device[:11], both, True), expected[:11])
+    _close(f"a gated {name} product in prefill", kernels.gated_linear(on_device, both, False), expected)
+    tokens = torch.tensor([3, 100, 109, 123, 124], dtype=torch.int32)
+    embedded = kernels.embed(weight, tokens.to(kernels.device), 100)
+    _close(f"a {name} embedding", embedded, _REFERENCE.embed((gate,), tokens, 100))
+
+
+def check_norm(kernels: Kernels[Any], width: int = 1120) -> None:
+    residual, delta, weight = torch.randn(3, width), torch.randn(3, width), torch.randn(width)
+    ours = residual.to(kernels.device, copy=True)
+    normed = kernels.add_norm(ours, delta.to(kernels.device), weight.to(kernels.device), 0.1)
+    _close("the norm", normed, _REFERENCE.add_norm(residual, delta, weight, 0.1))
+    _close("the residual", ours, residual)
+
+
+def check_attention(
+    kernels: Kernels[Any], size: int = 128, group: int = 3, start: int = 2110, adjacent_pairs: bool = False
+) -> None:
+    """Two sequences, one of them new, through prefill and then through verification with padding."""
+    keys, pages = 2, start // PAGE_TOKENS + 2
+    bias, norms = torch.randn((group + 2) * keys * size), torch.randn(2, size)
+    heads = Heads(group * keys, keys, size, 0.7 ** torch.arange(size * 3 // 8), adjacent_pairs, 1.1, bias, *norms)
+    page_table = torch.randperm(2 * pages, dtype=torch.int32).view(2, pages)
+    cache = torch.randn(2 * pages, 2, keys, PAGE_TOKENS, size).half()
+    our_cache, our_heads = cache.to(kernels.device, copy=True), _moved(heads, kernels.device)
+
+    def ours(qkv: Tensor, batch: Batch) -> Tensor:
+        batch = _moved(batch, kernels.device)
+        queries = kernels.rotate_and_store(qkv.to(kernels.device), our_heads, our_cache, batch)
+        return kernels.attend(queries, our_cache, batch, size**-0.5)
+
+    for invariant, counts in ((False, (3, 30)), (True, (7, 2))):
+        batch = _batch([(1, start, counts[0]), (0, 0, counts[1])], page_table, invariant)
+        qkv, real = torch.randn(len(batch.slots), len(bias)), slice(sum(counts))
+        queries = _REFERENCE.rotate_and_store(qkv, heads, cache, batch)
+        attended = ours(qkv, batch)
+        _close("attention", attended[real], _REFERENCE.attend(queries, cache, batch, size**-0.5)[real])
+        _close("the cache", our_cache, cache)
+    for row in (1, 6):
+        _same("attention", ours(qkv[row : row + 1], _batch([(1, start + row, 1)], page_table, True))[0], attended[row])
+
+
+def check_sampling(kernels: Kernels[Any], vocabulary: int = 3001, positions: int = 2) -> None:
+    rules = [  # temperature, top-p, min-p, presence, frequency, repetition, top-k
+        (0, 1, 0, 0, 0, 1, 0),
+        (0, 1, 0, 0.5, 0.5, 1.3, 0),
+        (1, 1, 0, 0, 0, 1, 0),
+        (3, 1, 0, 0, 0, 1, 5),
+        (2, 0.3, 0, 0, 0, 1, 0),
+        (2, 1, 0.3, 0, 0, 1, 0),
+        (1.5, 0.8, 0.01, -1, 0.3, 0.9, 40),
+    ]
+    table = torch.tensor(rules)
+    integers = torch.randint(-(2**31), 2**31, (len(rules), 4), dtype=torch.int32)
+    integers[:, 0], integers[:, 1] = table[:, 6], 10
+    state = SamplerState(table[:, :6].contiguous(), integers, torch.randint(8, (len(rules), 20 + positions)).int())
+    rows = torch.arange(len(rules) * positions, dtype=torch.int32)
+    slots, places = rows % len(rules), 20 + rows // len(rules)
+    logits = 2 * torch.randn(len(rows), vocabulary)
+    logits[:, :8] += 7
+    inputs = [each.to(kernels.device) for each in (logits, slots, places)]
+    tokens = kernels.sample(inputs[0], inputs[1], inputs[2], _moved(state, kernels.device))
+    if not tokens.cpu().equal(_REFERENCE.sample(logits, slots, places, state)):
+        raise KernelError("sampling draws other tokens than the reference")
+
+
+def _random_blocks(name: str, rows: int, columns: int) -> Blocks:
+    form = FORMATS[name]
+    if name in FLOATS:
+        return Blocks(form, torch.randn(rows, columns).to(FLOATS[name]).view(torch.uint8))
+    # Keep the blocks whose scales happen to be moderate, rather than know where each type has them.
+    draws = Blocks(form, torch.randint(256, (4096, form.block_bytes), dtype=torch.uint8))
+    peaks = draws.dequantise().abs().amax(1)
+    moderate = draws.data[(peaks > 0.5) & (peaks < 8)]
+    return Blocks(form, moderate[torch.randint(len(moderate), (rows * columns // form.block,))].view(rows, -1))
+
+
+def _batch(runs: list[tuple[int, int, int]], page_table: Tensor, invariant: bool) -> Batch:
+    """Runs are (slot, start, count). A row and a span of padding follow them."""
+    positions: list[int] = []
+    slots, spans = [], []
+    for slot, start, count in runs:
+        spans.append((len(positions), count))
+        positions += range(start, start + count)
+        slots += [slot] * count
+    tensors = [torch.tensor(each, dtype=torch.int32) for each in ([*positions, -1], [*slots, 0], [*spans, (0, 0)])]
+    return Batch(tensors[0], tensors[1], tensors[2], page_table, max(count for _, count in spans), invariant)
+
+
+def _moved(value: T, device: torch.device) -> T:
+    return dataclasses.replace(value, **{k: v.to(device) for k, v in vars(value).items() if isinstance(v, Tensor)})
+
+
+def _close(what: str, ours: Tensor, expected: Tensor) -> None:
+    error = float((ours.cpu().float() - expected.float()).norm() / expected.float().norm())
+    if not error < _TOLERANCE:
+        raise KernelError(f"{what} differs from the reference by {error:.2g} of its size")
+
+
+def _same(what: str, alone: Tensor, batched: Tensor) -> None:
+    if not alone.equal(batched):
+        raise KernelError(f"{what} depends on the batch, so a drafter could change the output")

@@ -1,0 +1,34 @@
+"""Launches `src/attention.cu`."""
+
+import torch
+from torch import Tensor
+
+from tandem.kernels.cuda.launch import Kernel, Launcher
+from tandem.kernels.interface import Batch
+from tandem.kernels.scratch import ATTENTION_SPLITS
+
+_PREFILL_WARPS = 4
+_BLOCKS_A_PROCESSOR = 6
+
+
+def attend(launch: Launcher, queries: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
+    key_heads, size = cache.shape[2], cache.shape[4]
+    rows, heads, sequences = len(queries), queries.shape[1] // size, len(batch.spans)
+    group, keys = heads // key_heads, 64 if size <= 128 else 32
+    query_warps, key_warps, splits = (1, keys // 16, ATTENTION_SPLITS) if batch.invariant else (_PREFILL_WARPS, 1, 1)
+    tiles = -(-batch.longest * group // (16 * query_warps))
+    strands = min(splits, -(-_BLOCKS_A_PROCESSOR * launch.processors // (tiles * key_heads * sequences)))
+
+    out = torch.empty_like(queries)
+    parts = torch.empty(rows, heads, splits, size + 4, device=out.device) if batch.invariant else out
+    function = f"attend<{size}, {keys}, {query_warps}, {key_warps}, {splits}>"
+    launch(
+        Kernel("attention.cu", function, query_warps * key_warps, 2 * 2 * keys * (size + 8) * 2),
+        (tiles * strands, key_heads, sequences),
+        *(queries, cache, parts, batch.positions, batch.slots, batch.spans, batch.page_table),
+        *(batch.page_table.shape[1], group, strands, float(scale)),
+    )
+    if batch.invariant:
+        join = Kernel("attention.cu", f"join_splits<{size}, {keys}, {splits}, 4>", 4)
+        launch(join, (rows, -(-heads // 4), 1), parts, out, batch.positions, heads)
+    return out

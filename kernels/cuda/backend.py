@@ -1,0 +1,85 @@
+"""The operations on an NVIDIA GPU: half-precision operands, float32 sums."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tandem.kernels.blocks import Blocks
+from tandem.kernels.cuda.attention import attend
+from tandem.kernels.cuda.launch import Kernel, Launcher
+from tandem.kernels.cuda.matmul import FUSED_PREFILL_TOKENS, GATE_RUN, Matrix
+from tandem.kernels.interface import Batch, Heads, Kernels, SamplerState
+
+_SAMPLE = Kernel("sample.cu", "sample", warps=32, shared_bytes=17 << 10)
+_ACTIVATE = Kernel("rowwise.cu", "activate<128>", warps=4)
+
+
+class CudaKernels(Kernels[Matrix]):
+    activation_dtype = torch.float16
+
+    def __init__(self, launch: Launcher) -> None:
+        self.device, self._launch = launch.device, launch
+
+    def matrix(self, parts: Sequence[Blocks]) -> Matrix:
+        return Matrix.stacked(self._launch, parts)
+
+    def gated_matrix(self, gate: Blocks, up: Blocks) -> Matrix:
+        return Matrix.gated(self._launch, gate, up)
+
+    def embed(self, table: Matrix, tokens: Tensor, first: int) -> Tensor:
+        return table.embed(tokens, first)
+
+    def linear(self, x: Tensor, weight: Matrix, invariant: bool) -> Tensor:
+        if invariant or len(x) <= FUSED_PREFILL_TOKENS:
+            return weight.fused_product(x)
+        return self._dense_product(x, weight.expand())
+
+    def gated_linear(self, x: Tensor, weight: Matrix, invariant: bool) -> Tensor:
+        if invariant or len(x) <= FUSED_PREFILL_TOKENS:
+            both = weight.fused_product(x)
+            if weight.interleaved:
+                return both
+        else:
+            both = x @ weight.expand().T
+        width = weight.rows // 2
+        out = x.new_empty(len(x), width)
+        run = GATE_RUN if weight.interleaved else width
+        self._launch(_ACTIVATE, (len(x), -(-width // (8 * 128)), 1), both.half(), out, width, run)
+        return out
+
+    def add_norm(self, residual: Tensor, delta: Tensor | None, weight: Tensor, epsilon: float) -> Tensor:
+        rows, width = residual.shape
+        warps = min(8, -(-width // 128))
+        out = torch.empty_like(residual, dtype=torch.float16)
+        kernel = Kernel("rowwise.cu", f"add_norm<{width}, {warps}>", warps, 4 * warps)
+        self._launch(kernel, (rows, 1, 1), residual, delta, weight, out, float(epsilon))
+        return out
+
+    def rotate_and_store(self, qkv: Tensor, heads: Heads, cache: Tensor, batch: Batch) -> Tensor:
+        queries = cache.new_empty(len(qkv), heads.queries * heads.size)
+        self._launch(
+            Kernel("rowwise.cu", f"rotate_and_store<{heads.size}, {int(heads.adjacent_pairs)}, 4>", 4),
+            (len(qkv), -(-(heads.queries + 2 * heads.keys) // 4), 1),
+            *(qkv, queries, cache, batch.positions, batch.slots, batch.page_table),
+            *(heads.frequencies, heads.bias, heads.query_norm, heads.key_norm),
+            *(batch.page_table.shape[1], heads.queries, heads.keys, len(heads.frequencies)),
+            *(float(heads.magnitude), float(heads.epsilon)),
+        )
+        return queries
+
+    def attend(self, queries: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
+        return attend(self._launch, queries, cache, batch, scale)
+
+    def sample(self, logits: Tensor, slots: Tensor, positions: Tensor, state: SamplerState) -> Tensor:
+        out = torch.empty_like(slots)
+        self._launch(
+            _SAMPLE,
+            (len(logits), 1, 1),
+            *(logits, torch.empty_like(logits), out, slots, positions, state.reals, state.integers, state.history),
+            *(logits.shape[1], state.history.shape[1]),
+        )
+        return out
+
+    def _dense_product(self, x: Tensor, dense: Tensor) -> Tensor:
+        return torch.mm(x, dense.T, out_dtype=torch.float32)

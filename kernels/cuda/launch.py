@@ -1,0 +1,128 @@
+"""Compiles a kernel at its first use, through NVRTC, and launches it on torch's current stream."""
+
+import ctypes
+import functools
+import struct
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from cuda.bindings import driver, nvrtc
+from torch import Tensor
+
+from tandem.kernels.cache import cached
+
+SOURCES = Path(__file__).with_name("src")
+OLDEST_CAPABILITY = (8, 0)
+
+Argument = Tensor | int | float | None
+Grid = tuple[int, int, int]
+Launch = Callable[[Grid, bytes], None]
+
+_C_TYPES = {"P": "Pointer", "i": "int", "f": "float"}
+
+
+class Kernel(NamedTuple):
+    file: str
+    function: str  # with its template arguments
+    warps: int
+    shared_bytes: int = 0
+
+    def source(self, signature: str) -> str:
+        """A translation unit whose `entry` takes the arguments as one struct, laid out as `struct.pack` does."""
+        fields = " ".join(f"{_C_TYPES[code]} a{i};" for i, code in enumerate(signature))
+        values = ", ".join(f"arguments.a{i}" for i in range(len(signature)))
+        return (
+            f"#include <{self.file}>\n"
+            f"struct Arguments {{ {fields} }};\n"
+            f'extern "C" __global__ void __launch_bounds__({32 * self.warps}) entry(const Arguments arguments) {{\n'
+            f"  {self.function}({values});\n"
+            "}\n"
+        )
+
+
+class Launcher:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._loaded: dict[Kernel, tuple[struct.Struct, Launch]] = {}
+
+    def __call__(self, kernel: Kernel, grid: Grid, *arguments: Argument) -> None:
+        if kernel not in self._loaded:
+            signature = "".join({int: "i", float: "f"}.get(type(each), "P") for each in arguments)
+            self._loaded[kernel] = struct.Struct(signature + "0P"), self._load(kernel, signature)
+        layout, launch = self._loaded[kernel]
+        launch(grid, layout.pack(*[each.data_ptr() if isinstance(each, Tensor) else each or 0 for each in arguments]))
+
+    @functools.cached_property
+    def capability(self) -> tuple[int, int]:
+        return torch.cuda.get_device_capability(self.device)
+
+    @functools.cached_property
+    def processors(self) -> int:
+        return torch.cuda.get_device_properties(self.device).multi_processor_count
+
+    def _load(self, kernel: Kernel, signature: str) -> Launch:
+        module = _checked(driver.cuModuleLoadData(compile_for(kernel.source(signature), self.capability)))
+        function = _checked(driver.cuModuleGetFunction(module, b"entry"))
+        attribute = driver.CUfunction_attribute
+        for key, value in (
+            (attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel.shared_bytes),
+            # Kernels share a multiprocessor only if they divide its memory alike.
+            (attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, CARVEOUT),
+        ):
+            _checked(driver.cuFuncSetAttribute(function, key, value))
+        config = driver.CUlaunchConfig()
+        config.blockDimX, config.blockDimY, config.blockDimZ = 32 * kernel.warps, 1, 1
+        config.sharedMemBytes = kernel.shared_bytes
+        if self.capability >= (9, 0):
+            overlap = driver.CUlaunchAttribute()
+            overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            overlap.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [overlap], 1
+        parameters, index = (ctypes.c_char_p * 1)(), self.device.index
+
+        def launch(grid: Grid, arguments: bytes) -> None:
+            config.gridDimX, config.gridDimY, config.gridDimZ = grid
+            config.hStream = torch._C._cuda_getCurrentRawStream(index)
+            parameters[0] = arguments
+            _checked(driver.cuLaunchKernelEx(config, function, ctypes.addressof(parameters), 0))
+
+        return launch
+
+
+CARVEOUT = 100
+
+
+@functools.cache
+def source_files() -> dict[str, str]:
+    return {path.name: path.read_text() for path in sorted(SOURCES.glob("*.cu*"))}
+
+
+def compile_for(source: str, capability: tuple[int, int]) -> bytes:
+    """The cubin. Needs no GPU."""
+    options = [b"--gpu-architecture=sm_%d%d" % capability, b"--std=c++17", b"--device-as-default-execution-space"]
+    files = source_files()
+
+    def make() -> bytes:
+        names, texts = [name.encode() for name in files], [text.encode() for text in files.values()]
+        program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", len(files), texts, names))
+        try:
+            (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+            if status:
+                log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
+                _checked(nvrtc.nvrtcGetProgramLog(program, log))
+                raise RuntimeError(f"a kernel did not compile ({status.name}):\n{log.decode().rstrip(chr(0))}")
+            cubin = bytearray(_checked(nvrtc.nvrtcGetCUBINSize(program)))
+            _checked(nvrtc.nvrtcGetCUBIN(program, cubin))
+            return bytes(cubin)
+        finally:
+            nvrtc.nvrtcDestroyProgram(program)
+
+    return cached("cubin", repr((source, options, files, nvrtc.nvrtcVersion())), make)
+
+
+def _checked(result: tuple) -> Any:
+    if result[0]:
+        raise RuntimeError(f"CUDA failed with {result[0].name}")
+    return result[-1]

@@ -1,0 +1,98 @@
+"""Products with quantised matrices: fused for few tokens, through cuBLAS for many."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tandem.kernels.blocks import Blocks
+from tandem.kernels.cuda.launch import Kernel, Launcher
+from tandem.kernels.cuda.packing import Packed, pack
+
+# Above this many tokens of a prompt, writing the weights out in half precision costs less than it saves.
+FUSED_PREFILL_TOKENS = 64
+GATE_RUN = 8
+
+_SHARED_BYTES = 99 << 10  # what every supported card gives a block
+
+
+class Tiling(NamedTuple):
+    """See `src/matmul.cu`."""
+
+    warps: int
+    tiles: int
+    octets: int
+    stages: int
+
+
+class Matrix:
+    """A stack of packed parts. If `interleaved`, the one part alternates runs of gate rows and up rows."""
+
+    def __init__(self, launch: Launcher, parts: Sequence[Packed], interleaved: bool = False) -> None:
+        self.parts, self.interleaved = parts, interleaved
+        self.rows, self.columns = sum(part.rows for part in parts), parts[0].columns
+        if self.columns % 8:
+            raise ValueError(f"the GPU kernels need matrix widths that are multiples of 8, not {self.columns}")
+        self._launch = launch
+        self._stack = [each for part in parts for each in (part.data, part.rows)]
+        self._piece_bytes = max(part.data.shape[2] for part in parts)
+        self._kernels: dict[int, tuple[Kernel, int]] = {}
+
+    @classmethod
+    def stacked(cls, launch: Launcher, parts: Sequence[Blocks]) -> "Matrix":
+        packed = []
+        for form, run in itertools.groupby(parts, lambda part: part.format):
+            data = [part.data for part in run]
+            packed.append(pack(Blocks(form, torch.cat(data) if len(data) > 1 else data[0]), launch.device))
+        return cls(launch, packed)
+
+    @classmethod
+    def gated(cls, launch: Launcher, gate: Blocks, up: Blocks) -> "Matrix":
+        if gate.rows % GATE_RUN:
+            raise ValueError(f"the GPU kernels need matrix widths that are multiples of 8, not {gate.rows}")
+        if gate.format != up.format:
+            return cls.stacked(launch, [gate, up])
+        runs = torch.stack([part.data.view(gate.rows // GATE_RUN, -1) for part in (gate, up)], 1)
+        return cls(launch, [pack(Blocks(gate.format, runs.view(2 * gate.rows, -1)), launch.device)], interleaved=True)
+
+    def fused_product(self, x: Tensor) -> Tensor:
+        """In float32; or, if interleaved, the gated activation in half precision."""
+        tokens = len(x)
+        octets = min(-(-tokens // 8), 4)
+        if octets not in self._kernels:
+            self._kernels[octets] = self._kernel(self._tiling(octets))
+        kernel, blocks = self._kernels[octets]
+        width, dtype = (self.rows // 2, torch.float16) if self.interleaved else (self.rows, torch.float32)
+        out = torch.empty(tokens, width, dtype=dtype, device=x.device)
+        self._launch(kernel, (-(-tokens // (8 * octets)), blocks, 1), x, out, tokens, self.columns, width, *self._stack)
+        return out
+
+    def expand(self) -> Tensor:
+        """Half precision [rows, columns]."""
+        dense = torch.empty(self.rows, self.columns, dtype=torch.float16, device=self._launch.device)
+        for part, into in zip(self.parts, dense.split([part.rows for part in self.parts]), strict=True):
+            blocks = -(-part.data.shape[0] * part.data.shape[1] // 4)
+            kernel = Kernel("expand.cu", f"expand<{part.layout}, 4>", 4)
+            self._launch(kernel, (blocks, 1, 1), part.data, into, part.rows, part.columns)
+        return dense
+
+    def embed(self, tokens: Tensor, first: int) -> Tensor:
+        (part,) = self.parts
+        out = torch.empty(len(tokens), self.columns, device=tokens.device)
+        kernel = Kernel("expand.cu", f"embed<{part.layout}, 16>", 16)
+        self._launch(kernel, (len(tokens), 1, 1), part.data, tokens, out, first, self.rows, self.columns)
+        return out
+
+    def _tiling(self, octets: int) -> Tiling:
+        """The warp count must not depend on the token count."""
+        return Tiling(8, 1 if octets == 1 else 2, octets, 2 if octets == 1 else 1)
+
+    def _kernel(self, tiling: Tiling) -> tuple[Kernel, int]:
+        warp_bytes = tiling.tiles * max(tiling.stages * self._piece_bytes, 512 * tiling.octets)
+        ragged = self.columns % 256 != 0
+        shape = ", ".join(str(each).lower() for each in (*tiling, warp_bytes, self.interleaved, ragged))
+        function = f"matmul<Matmul<{shape}>, {', '.join(part.layout for part in self.parts)}>"
+        blocks = sum(-(-len(part.data) // tiling.tiles) for part in self.parts)
+        return Kernel("matmul.cu", function, tiling.warps, tiling.warps * warp_bytes), blocks

@@ -1,0 +1,206 @@
+// Causal attention over the paged cache, with an online softmax.
+//
+// A block takes one KV head of one sequence. Its query rows are tokens times the heads that share that KV head,
+// so the cache is read once for all of them. In prefill (SPLITS = 1) the warps divide the query rows. In decode
+// they divide each step's keys, and step i belongs to split i % SPLITS whatever the batch or the length:
+// so a token's sums always have the same order.
+#include <common.cuh>
+
+constexpr float NO_SCORE_YET = -1e30f;
+
+template <int SIZE, int KEYS, int QUERY_WARPS, int KEY_WARPS, int SPLITS>
+struct Attention {
+  static constexpr int THREADS = 32 * QUERY_WARPS * KEY_WARPS, ROWS = 16 * QUERY_WARPS, OWN_KEYS = KEYS / KEY_WARPS;
+  static constexpr int LINE = SIZE + 8;  // Padding spreads a matrix's rows over the banks.
+  static constexpr int STAGE = 2 * KEYS * LINE;
+
+  const Half* cache;  // at this block's KV head
+  const int* pages;
+  int key_heads, length;
+  float scale;  // to base 2
+
+  Half2 queries[SIZE / 16][4];
+  int positions[2];  // of rows g and g + 8
+  float sums[SIZE / 8][4], best[2], weight[2];
+
+  DEVICE void fetch(int step, int stage) const {
+    const int first = step * KEYS;
+    const Half* keys = cache + (size_t(pages[first / PAGE_TOKENS]) * 2 * key_heads * PAGE_TOKENS + first % PAGE_TOKENS) * SIZE;
+    Half* staged = &at<Half>(shared_memory, stage * STAGE);
+    UNROLLED for (int turn = 0; turn < (KEYS * SIZE / 8 + THREADS - 1) / THREADS; ++turn) {
+      const int i = 8 * (turn * THREADS + threadIdx.x), key = i / SIZE;
+      if (KEYS * SIZE / 8 % THREADS && key >= KEYS) break;
+      copy_async(staged + key * LINE + i % SIZE, keys + i, first + key < length);
+      copy_async(staged + (KEYS + key) * LINE + i % SIZE, keys + key_heads * PAGE_TOKENS * SIZE + i, first + key < length);
+    }
+    close_copy_group();
+  }
+
+  // The split's first step must have been fetched into stage 0.
+  DEVICE void run_split(int split) {
+    UNROLLED for (int i = 0; i < SIZE / 2; ++i) sums[i / 4][i % 4] = 0;
+    best[0] = best[1] = NO_SCORE_YET, weight[0] = weight[1] = 0;
+    for (int step = split, stage = 0; step * KEYS < length; step += SPLITS, stage ^= 1) {
+      await_copy_groups<0>();
+      __syncthreads();
+      if ((step + SPLITS) * KEYS < length) fetch(step + SPLITS, stage ^ 1);
+      const int own = warp_index() % KEY_WARPS * OWN_KEYS;
+      absorb(&at<Half>(shared_memory, stage * STAGE + own * LINE), step * KEYS + own);
+    }
+    UNROLLED for (int row = 0; row < 2; ++row) weight[row] = warp_reduce<4>(weight[row], Sum());
+  }
+
+  DEVICE void absorb(const Half* keys, int first_key) {
+    const int lane = lane_index();
+    float scores[OWN_KEYS / 8][4] = {};
+    UNROLLED for (int d = 0; d < SIZE / 16; ++d) UNROLLED for (int k = 0; k < OWN_KEYS / 16; ++k) {
+      const uint4 b = load_matrices<false>(keys + (16 * k + lane % 8 + lane / 16 * 8) * LINE + 16 * d + lane / 8 % 2 * 8);
+      const Half2* q = queries[d];
+      mma(scores[2 * k], q[0], q[1], q[2], q[3], b.x, b.y);
+      mma(scores[2 * k + 1], q[0], q[1], q[2], q[3], b.z, b.w);
+    }
+    if (first_key + OWN_KEYS - 1 > min(positions[0], positions[1]))
+      UNROLLED for (int k = 0; k < OWN_KEYS / 8; ++k) UNROLLED for (int c = 0; c < 4; ++c)
+        if (first_key + 8 * k + lane % 4 * 2 + c % 2 > positions[c / 2]) scores[k][c] = minus_infinity();
+
+    Half2 chances[OWN_KEYS / 8][2];
+    UNROLLED for (int row = 0; row < 2; ++row) {
+      float highest = minus_infinity();
+      UNROLLED for (int k = 0; k < OWN_KEYS / 8; ++k) highest = fmaxf(highest, fmaxf(scores[k][2 * row], scores[k][2 * row + 1]));
+      highest = fmaxf(best[row], warp_reduce<4>(highest, Max()) * scale);
+      const float fade = power_of_two(best[row] - highest);
+      best[row] = highest;
+      weight[row] *= fade;
+      UNROLLED for (int d = 0; d < SIZE / 8; ++d) sums[d][2 * row] *= fade, sums[d][2 * row + 1] *= fade;
+      UNROLLED for (int k = 0; k < OWN_KEYS / 8; ++k) {
+        const float a = power_of_two(fmaf(scores[k][2 * row], scale, -highest));
+        const float b = power_of_two(fmaf(scores[k][2 * row + 1], scale, -highest));
+        weight[row] += a + b;
+        chances[k][row] = narrow(a, b);
+      }
+    }
+    UNROLLED for (int k = 0; k < OWN_KEYS / 16; ++k) UNROLLED for (int d = 0; d < SIZE / 16; ++d) {
+      const uint4 b = load_matrices<true>(keys + (KEYS + 16 * k + lane % 16) * LINE + 16 * d + lane / 16 * 8);
+      const Half2 *low = chances[2 * k], *high = chances[2 * k + 1];
+      mma(sums[2 * d], low[0], low[1], high[0], high[1], b.x, b.y);
+      mma(sums[2 * d + 1], low[0], low[1], high[0], high[1], b.z, b.w);
+    }
+  }
+
+  // Joins the warps' results for `rows` query rows, and calls `take(row, column, four sums, best score, weight)`.
+  template <class Take>
+  DEVICE void join_warps(int rows, Take take) const {
+    constexpr int WIDE = SIZE + 8;  // sums, best score, weight, padding
+    static_assert(KEY_WARPS * 16 * WIDE * sizeof(float) <= 2 * STAGE * sizeof(Half));
+    float* lines = &at<float>(shared_memory);
+    __syncthreads();
+    UNROLLED for (int half = 0; half < 2; ++half) {
+      const int row = lane_index() / 4 + 8 * half;
+      if (row >= rows) continue;
+      float* line = lines + (warp_index() * 16 + row) * WIDE;
+      UNROLLED for (int d = 0; d < SIZE / 8; ++d) at<float2>(line, 4 * d + lane_index() % 4) = {sums[d][2 * half], sums[d][2 * half + 1]};
+      if (lane_index() % 4 == 0) at<float2>(line + SIZE) = {best[half], weight[half]};
+    }
+    __syncthreads();
+    for (int i = 4 * threadIdx.x; i < rows * SIZE; i += 4 * THREADS) {
+      const float* line = lines + i / SIZE * WIDE;
+      float highest = NO_SCORE_YET, total = 0;
+      UNROLLED for (int warp = 0; warp < KEY_WARPS; ++warp) highest = fmaxf(highest, line[warp * 16 * WIDE + SIZE]);
+      float4 sum = {};
+      UNROLLED for (int warp = 0; warp < KEY_WARPS; ++warp, line += 16 * WIDE) {
+        const float fade = power_of_two(line[SIZE] - highest);
+        const float4 v = at<float4>(line + i % SIZE);
+        sum = {fmaf(fade, v.x, sum.x), fmaf(fade, v.y, sum.y), fmaf(fade, v.z, sum.z), fmaf(fade, v.w, sum.w)};
+        total = fmaf(fade, line[SIZE + 1], total);
+      }
+      take(i / SIZE, i % SIZE, sum, highest, total);
+    }
+    __syncthreads();
+  }
+};
+
+// Grid: (query tiles x `strands`, KV heads, sequences). A strand takes every `strands`th split.
+// With splits, `out` is float [rows, heads, SPLITS, SIZE + 4]: sums, best score, weight.
+template <int SIZE, int KEYS, int QUERY_WARPS, int KEY_WARPS, int SPLITS>
+DEVICE void attend(const Half* queries, const Half* cache, void* out, const int* positions, const int* slots, const int* spans,
+                   const int* page_table, int table_width, int group, int strands, float scale) {
+  using State = Attention<SIZE, KEYS, QUERY_WARPS, KEY_WARPS, SPLITS>;
+  let_next_kernel_start();
+  const int key_heads = gridDim.y, first_row = spans[2 * blockIdx.z], span_rows = spans[2 * blockIdx.z + 1] * group;
+  const int tile = (gridDim.x - 1 - blockIdx.x) / strands, strand = blockIdx.x % strands;  // the longest work first
+  const int first = tile * State::ROWS, rows = min(State::ROWS, span_rows - first);
+  if (rows <= 0) return;
+  const int start = positions[first_row];
+  const auto head_of = [&](int row) {  // among all rows' heads
+    return (size_t(first_row + (first + row) / group) * key_heads + blockIdx.y) * group + (first + row) % group;
+  };
+
+  State state;
+  state.cache = cache + blockIdx.y * PAGE_TOKENS * SIZE;
+  state.pages = page_table + size_t(slots[first_row]) * table_width;
+  state.key_heads = key_heads;
+  state.length = start + (first + rows - 1) / group + 1;
+  state.scale = scale * 1.44269504f;
+  if (strand * KEYS >= state.length) return;
+  const bool cached_before = (strand + 1) * KEYS <= start;
+  if (cached_before) state.fetch(strand, 0);
+  await_earlier_kernels();
+  if (!cached_before) state.fetch(strand, 0);
+
+  const int own_row = warp_index() / KEY_WARPS * 16 + lane_index() / 4;
+  UNROLLED for (int half = 0; half < 2; ++half) {
+    const int row = min(own_row + 8 * half, rows - 1);
+    state.positions[half] = start + (first + row) / group;
+    UNROLLED for (int i = 0; i < SIZE / 8; ++i)
+      state.queries[i / 2][i % 2 * 2 + half] = at<Half2>(queries + head_of(row) * SIZE, 4 * i + lane_index() % 4);
+  }
+
+  if constexpr (SPLITS == 1) {
+    state.run_split(0);
+    UNROLLED for (int half = 0; half < 2; ++half) {
+      if (own_row + 8 * half >= rows) continue;
+      Half* line = static_cast<Half*>(out) + head_of(own_row + 8 * half) * SIZE;
+      const float norm = 1 / state.weight[half];
+      UNROLLED for (int d = 0; d < SIZE / 8; ++d)
+        at<Half2>(line, 4 * d + lane_index() % 4) = narrow(state.sums[d][2 * half] * norm, state.sums[d][2 * half + 1] * norm);
+    }
+  } else {
+    for (int split = strand; split < SPLITS && split * KEYS < state.length; split += strands) {
+      if (split != strand) state.fetch(split, 0);
+      state.run_split(split);
+      state.join_warps(rows, [&](int row, int column, float4 sums, float best, float weight) {
+        float* line = static_cast<float*>(out) + (head_of(row) * SPLITS + split) * (SIZE + 4);
+        at<float4>(line + column) = sums;
+        if (column == 0) at<float2>(line + SIZE) = {best, weight};
+      });
+    }
+  }
+}
+
+// A warp for each row and head.
+template <int SIZE, int KEYS, int SPLITS, int WARPS>
+DEVICE void join_splits(const float* parts, Half* out, const int* positions, int heads) {
+  static_assert(SPLITS <= 32);
+  constexpr int TOGETHER = 8;
+  let_next_kernel_start();
+  const int lane = lane_index(), head = blockIdx.y * WARPS + warp_index(), position = positions[blockIdx.x];
+  if (head >= heads || position < 0) return;
+  const int splits = min(SPLITS, position / KEYS + 1);
+  parts += (size_t(blockIdx.x) * heads + head) * SPLITS * (SIZE + 4);
+  await_earlier_kernels();
+  const float2 own = lane < splits ? at<float2>(parts + lane * (SIZE + 4) + SIZE) : float2{NO_SCORE_YET, 0};
+  UNROLLED for (int first_column = 0; first_column < SIZE; first_column += 128) {
+    const int column = min(first_column + 4 * lane, SIZE - 4);
+    float4 sum = {};
+    for (int first = 0; first < splits; first += TOGETHER) {
+      float4 terms[TOGETHER];
+      UNROLLED for (int i = 0; i < TOGETHER; ++i) terms[i] = at<float4>(parts + min(first + i, splits - 1) * (SIZE + 4) + column);
+      const float fade = power_of_two(own.x - warp_reduce(own.x, Max())), share = fade / warp_reduce(fade * own.y, Sum());
+      UNROLLED for (int i = 0; i < TOGETHER; ++i) {
+        const float s = from_lane(share, first + i);
+        sum = {fmaf(s, terms[i].x, sum.x), fmaf(s, terms[i].y, sum.y), fmaf(s, terms[i].z, sum.z), fmaf(s, terms[i].w, sum.w)};
+      }
+    }
+    at<uint2>(out + (size_t(blockIdx.x) * heads + head) * SIZE + column) = {narrow(sum.x, sum.y), narrow(sum.z, sum.w)};
+  }
+}

@@ -1,0 +1,51 @@
+#pragma once
+#include <device.cuh>
+
+#define UNROLLED _Pragma("unroll")
+
+constexpr int PAGE_TOKENS = 64;
+
+// A launch argument, which becomes whichever pointer the kernel asks for.
+struct Pointer {
+  void* address;
+  template <class T>
+  DEVICE operator T*() const { return static_cast<T*>(address); }
+};
+
+template <class T>
+DEVICE T& at(void* p, int index = 0) { return static_cast<T*>(p)[index]; }
+template <class T>
+DEVICE T at(const void* p, int index = 0) { return static_cast<const T*>(p)[index]; }
+
+DEVICE int lane_index() { return threadIdx.x % 32; }
+DEVICE int warp_index() { return threadIdx.x / 32; }
+DEVICE float minus_infinity() { return __uint_as_float(0xff800000u); }
+
+template <class T>
+DEVICE T from_lane(T v, int lane) { return __shfl_sync(~0u, v, lane); }
+
+// Over each run of LANES lanes; all of them get the result.
+template <int LANES = 32, class T, class Combine>
+DEVICE T warp_reduce(T v, Combine combine) {
+  UNROLLED for (int distance = LANES / 2; distance; distance /= 2) v = combine(v, __shfl_xor_sync(~0u, v, distance));
+  return v;
+}
+struct Sum {
+  template <class T>
+  DEVICE T operator()(T a, T b) const { return a + b; }
+};
+struct Max {
+  template <class T>
+  DEVICE T operator()(T a, T b) const { return a > b ? a : b; }
+};
+
+// `scratch` holds a value for each warp, and must not be written again before the next barrier.
+template <int WARPS, class T, class Combine>
+DEVICE T block_reduce(T v, T identity, Combine combine, T* scratch) {
+  v = warp_reduce(v, combine);
+  if (lane_index() == 0) scratch[warp_index()] = v;
+  __syncthreads();
+  return warp_reduce(lane_index() < WARPS ? scratch[lane_index()] : identity, combine);
+}
+
+DEVICE float gated(float gate, float up) { return __fdividef(gate, 1 + power_of_two(-1.44269504f * gate)) * up; }

@@ -1,0 +1,95 @@
+// Every instruction that the kernels need by name. Nothing else holds PTX, and no CUDA header is needed.
+#pragma once
+
+#define DEVICE __device__ __forceinline__
+
+using u16 = unsigned short;
+using u32 = unsigned;
+using Half = u16;
+using Half2 = u32;
+
+extern __shared__ __align__(128) char shared_memory[];
+
+DEVICE Half2 subtract(Half2 a, Half2 b) {
+  asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+DEVICE Half2 multiply(Half2 a, Half2 b) {
+  asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+DEVICE Half2 multiply_add(Half2 a, Half2 b, Half2 c) {
+  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+// One half in both places. This folds into the instruction that uses it.
+DEVICE Half2 splat(Half2 v, int which) {
+  if (which) asm("{.reg .f16 l, h; mov.b32 {l, h}, %0; mov.b32 %0, {h, h};}" : "+r"(v));
+  else asm("{.reg .f16 l, h; mov.b32 {l, h}, %0; mov.b32 %0, {l, l};}" : "+r"(v));
+  return v;
+}
+DEVICE float widen(Half2 v, int which) {
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(u16(which ? v >> 16 : v)));
+  return wide;
+}
+// Saturates: one large activation must not turn a whole row into NaN.
+DEVICE Half2 narrow(float low, float high) {
+  Half2 pair;
+  asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+DEVICE u32 mask_or(u32 v, u32 mask, u32 bits) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(v) : "r"(mask), "r"(bits));
+  return v;
+}
+DEVICE float power_of_two(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// c[16, 8] += a[16, 16] * b[16, 8]. With g = lane / 4 and t = lane % 4, a lane holds
+//   a: rows g, g + 8, g, g + 8 at columns 2t, 2t, 2t + 8, 2t + 8 (and the next);
+//   b: column g at rows 2t and 2t + 8 (and the next);  c: rows g, g, g + 8, g + 8 at columns 2t, 2t + 1, 2t, 2t + 1.
+DEVICE void mma(float (&c)[4], Half2 a0, Half2 a1, Half2 a2, Half2 a3, Half2 b0, Half2 b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+}
+
+DEVICE u32 shared_address(const void* p) { return u32(__cvta_generic_to_shared(p)); }
+
+// Four 8 x 8 matrices of halves; each lane points at one row.
+template <bool TRANSPOSED>
+DEVICE uint4 load_matrices(const void* row) {
+  uint4 v;
+  if (TRANSPOSED)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "r"(shared_address(row)));
+  else
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "r"(shared_address(row)));
+  return v;
+}
+
+// 16 bytes into shared memory, in the background; zeros unless `real`.
+DEVICE void copy_async(void* to, const void* from, bool real = true) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(real ? 16 : 0)
+               : "memory");
+}
+DEVICE void close_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int STILL_OPEN>
+DEVICE void await_copy_groups() { asm volatile("cp.async.wait_group %0;" ::"n"(STILL_OPEN) : "memory"); }
+
+// From sm_90 on, a kernel may start while those before it still run. Until `await_earlier_kernels` it writes
+// nothing, and reads only what no kernel of this step writes: weights, the batch's description, older cache entries.
+DEVICE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+DEVICE void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}

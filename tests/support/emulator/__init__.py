@@ -1,0 +1,72 @@
+"""The CUDA kernels, compiled as C++ and run on the CPU."""
+
+import ctypes
+import hashlib
+import subprocess
+from pathlib import Path
+
+import torch
+
+from support.cache import cached
+from tandem.kernels.cuda.backend import CudaKernels
+from tandem.kernels.cuda.launch import SOURCES, Launcher, source_files
+
+_HEADER = Path(__file__).with_name("device.cuh")
+_FLAGS = ["-std=c++17", "-O1", "-fPIC", "-fno-strict-aliasing", "-fno-gnu-unique", "-ffp-contract=off", "-w"]
+_FLAGS += ["-march=native", "-fvisibility=hidden"]
+_RUN = """
+extern "C" __attribute__((visibility("default")))
+bool run(int x, int y, int z, int threads, int shared_bytes, const void* packed) {
+  Arguments arguments;
+  std::memcpy(&arguments, packed, sizeof arguments);
+  return emulator::run_grid({x, y, z}, threads, shared_bytes, [&] { entry(arguments); });
+}
+"""
+
+
+def _digest(*texts):
+    return hashlib.sha256(repr(texts).encode()).hexdigest()[:20]
+
+
+def _precompiled_header():
+    def make(folder):
+        (folder / _HEADER.name).write_text(
+            _HEADER.read_text().replace("#pragma once", "#ifndef EMULATED\n#define EMULATED") + "#endif\n"
+        )
+        subprocess.run(["g++", *_FLAGS, "-xc++-header", _HEADER.name], cwd=folder, check=True)
+
+    return cached(f"emulator/header-{_digest(_HEADER.read_text(), _FLAGS)}", make)
+
+
+class EmulatedLauncher(Launcher):
+    processors = 4
+
+    def __init__(self):
+        super().__init__(torch.device("cpu"))
+        self.sources = {}
+
+    def _load(self, kernel, signature):
+        source, headers = kernel.source(signature), _precompiled_header()
+        self.sources[kernel] = source
+
+        def make(folder):
+            command = ["g++", *_FLAGS, "-shared", f"-I{headers}", f"-I{SOURCES}", "-xc++", "-", "-o", folder / "run.so"]
+            subprocess.run(command, input=f"#include <device.cuh>\n{source}{_RUN}", text=True, check=True)
+
+        run = ctypes.CDLL(cached(f"emulator/{_digest(source, source_files(), headers, _RUN)}", make) / "run.so").run
+        run.restype = ctypes.c_bool
+
+        def launch(grid, arguments):
+            assert run(*grid, 32 * kernel.warps, kernel.shared_bytes, arguments), "a deadlock, or shared memory overrun"
+
+        assert kernel.shared_bytes <= 99 << 10
+        return launch
+
+
+class EmulatedKernels(CudaKernels):
+    def __init__(self):
+        self.launcher = EmulatedLauncher()
+        super().__init__(self.launcher)
+
+    def _dense_product(self, x, dense):
+        return x.float() @ dense.float().T  # Only CUDA's matmul takes an output type.
