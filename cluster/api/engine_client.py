@@ -39,7 +39,6 @@ class EngineClient:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._lock = threading.RLock()
         self._open = True
-        self._heard = time.perf_counter()
         self._ids = itertools.count()
         self._listeners: dict[int, Listener] = {}
         self._outbox: queue.Queue[Generate | Cancel | None] = queue.Queue()
@@ -54,11 +53,6 @@ class EngineClient:
                 self._read()
         return self._open
 
-    @property
-    def silent_seconds(self) -> float:
-        """How long the engine has owed an answer and said nothing."""
-        return time.perf_counter() - self._heard if self._listeners else 0.0
-
     def new_id(self) -> int:
         return next(self._ids)
 
@@ -72,8 +66,6 @@ class EngineClient:
                 self._loop = asyncio.get_running_loop()
                 self._loop.add_reader(self._link.fileno(), self._read)
                 os.set_blocking(self._link.fileno(), True)  # uvloop has just turned it off, and links need it.
-            if not self._listeners:
-                self._heard = time.perf_counter()
             self._listeners[request.id] = listener
         self._post(request)
 
@@ -103,7 +95,7 @@ class EngineClient:
                 logger.warning("The link to the engine ended: %r", error)
                 self.close()
                 return
-            self._heard = now = time.perf_counter()
+            now = time.perf_counter()
             for output in report.outputs:
                 if listener := listeners.pop(output.id, None) if output.finish else listeners.get(output.id):
                     listener(output, now)
