@@ -28,18 +28,26 @@ struct Page {
 
     template <class Stored>
     void unpack(const uint8_t* stored_keys, const uint8_t* stored_values, int64_t tokens) const {
-        auto read = [size = size](const uint8_t* from, int64_t token, int64_t v) {
-            return to_floats(load<Stored>(from + (token * size + v * LANES) * (sizeof(Stored) / LANES), size - v * LANES));
-        };
-        for (int64_t first = 0; first < tokens; first += LANES)
-            for (int64_t v = 0; v < vectors; v++) {
-                Floats square[LANES];
-                UNROLL for (int i = 0; i < LANES; i++) square[i] = read(stored_keys, first + i, v);
-                transpose(square);
-                UNROLL for (int i = 0; i < LANES; i++) keys[(v * LANES + i) * PAGE_VECTORS + first / LANES] = square[i];
-            }
-        for (int64_t token = 0; token < tokens; token++)
-            for (int64_t v = 0; v < vectors; v++) values[token * vectors + v] = read(stored_values, token, v);
+        for (int64_t first = 0; first < tokens; first += LANES) {
+            for (int64_t v = 0; v < size / LANES; v++)
+                unpack_square<Stored>(stored_keys, stored_values, first, v, LANES);
+            if (size % LANES) unpack_square<Stored>(stored_keys, stored_values, first, size / LANES, size % LANES);
+        }
+    }
+
+    // LANES tokens from `first`, by the `width` dimensions in vector v.
+    template <class Stored>
+    INLINE void unpack_square(const uint8_t* stored_keys, const uint8_t* stored_values, int64_t first, int64_t v,
+                              int64_t width) const {
+        Page page = *this;  // A copy cannot be overwritten, so it stays in registers.
+        Floats square[LANES];
+        UNROLL for (int i = 0; i < LANES; i++) {
+            int64_t at = ((first + i) * page.size + v * LANES) * (sizeof(Stored) / LANES);
+            square[i] = to_floats(load<Stored>(stored_keys + at, width));
+            page.values[(first + i) * page.vectors + v] = to_floats(load<Stored>(stored_values + at, width));
+        }
+        transpose(square);
+        UNROLL for (int i = 0; i < LANES; i++) page.keys[(v * LANES + i) * PAGE_VECTORS + first / LANES] = square[i];
     }
 };
 
@@ -52,14 +60,16 @@ void accumulate(Floats* const* sums, const float* const* factors, const Floats* 
         UNROLL for (int q = 0; q < QUERIES; q++)
             UNROLL for (int j = 0; j < VECTORS; j++) held[q][j] = sums[q][v + j];
         for (int64_t i = first; i < last; i++)
-            UNROLL for (int q = 0; q < QUERIES; q++)
-                UNROLL for (int j = 0; j < VECTORS; j++)
-                    held[q][j] = multiply_add(splat(factors[q][i]), rows[i * width + v + j], held[q][j]);
+            UNROLL for (int j = 0; j < VECTORS; j++) {
+                Floats row = in_register(rows[i * width + v + j]);
+                UNROLL for (int q = 0; q < QUERIES; q++)
+                    held[q][j] = multiply_add(splat(factors[q][i]), row, held[q][j]);
+            }
         UNROLL for (int q = 0; q < QUERIES; q++)
             UNROLL for (int j = 0; j < VECTORS; j++) sums[q][v + j] = held[q][j];
     }
     if constexpr (VECTORS > 1)
-        if (v < width) accumulate<QUERIES, 1>(sums, factors, rows, width, first, last, v);
+        if (width % VECTORS) accumulate<QUERIES, 1>(sums, factors, rows, width, first, last, v);
 }
 
 // Turns a page's scores into weights, of which the first `seen` count, and rescales the query's sums to match.
@@ -94,7 +104,8 @@ void attend_page(Query* queries, int64_t count, const Page& page, int64_t start,
         int64_t seen_by_all = *std::min_element(seen, seen + QUERIES);
         accumulate<QUERIES>(sums, factors, page.values, page.vectors, 0, seen_by_all);
         for (int q = 0; q < QUERIES; q++)
-            if (seen[q] > seen_by_all) accumulate<1>(sums + q, factors + q, page.values, page.vectors, seen_by_all, seen[q]);
+            if (seen[q] > seen_by_all)
+                accumulate<1>(sums + q, factors + q, page.values, page.vectors, seen_by_all, seen[q]);
     }
     if constexpr (QUERIES > 1)
         if (count) attend_page<QUERIES - 1>(queries, count, page, start, scale);
@@ -119,11 +130,12 @@ inline void attend_together(Query* queries, int64_t count, const Cache& cache, c
         attend_page(queries + finished, count - finished, page, start, scale);
     }
     for (Query* query = queries; query < queries + count; query++)
-        for (int64_t v = 0; v < vectors; v++) store(query->out + v * LANES, query->sums[v] / query->weight, cache.size - v * LANES);
+        for (int64_t v = 0; v < vectors; v++)
+            store(query->out + v * LANES, query->sums[v] / query->weight, cache.size - v * LANES);
 }
 
 // Returns false, and does nothing, if a span lies outside the batch or the cache, or is out of order.
-extern "C" bool attend(Pool* pool, const float* queries, int64_t heads, const Cache* cache, const Batch* batch,
+EXPORT bool attend(Pool* pool, const float* queries, int64_t heads, const Cache* cache, const Batch* batch,
                        float scale, float* out) {
     // A KV head's queries are numbered row by row, `group` to a row.
     struct Task {
@@ -154,7 +166,8 @@ extern "C" bool attend(Pool* pool, const float* queries, int64_t heads, const Ca
                 int64_t row = q / group, at = (row * heads + task->head * group + q % group) * size;
                 together[q - task->first] = {queries + at, out + at, batch->positions[row] + 1, nullptr, -INFINITY, 0};
             }
-            attend_together(together, task->last - task->first, *cache, batch->pages(task->first / group), task->head, scale);
+            const int32_t* pages = batch->pages(task->first / group);
+            attend_together(together, task->last - task->first, *cache, pages, task->head, scale);
         }
     });
     return true;

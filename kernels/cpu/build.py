@@ -17,7 +17,8 @@ from tandem.kernels.interface import PAGE_TOKENS
 SOURCES = Path(__file__).parent
 THIS_CPU = ("-march=native",) if platform.machine() == "x86_64" else ("-mcpu=native",)
 # Without contraction, the source alone decides how sums are rounded.
-FLAGS = ("-std=c++17", "-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-fPIC", "-pthread")
+_ARITHMETIC = ("-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing")
+FLAGS = ("-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-pthread", *_ARITHMETIC)
 
 _INSTALL = "Install g++ or clang++ (on Debian or Ubuntu: apt install g++), or name a C++17 compiler in CXX."
 

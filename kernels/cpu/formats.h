@@ -14,7 +14,9 @@ struct Block {
     INLINE Halves half(int at) const { return load<Halves>(bytes + at * LANES); }
     INLINE Floats real(int at) const { return to_floats(half(at)); }
     // `bits` bits from each byte of a word, starting at bit `shift`.
-    INLINE Words fields(int at, int shift, int bits) const { return word(at) >> shift & 0x01010101u * ((1 << bits) - 1); }
+    INLINE Words fields(int at, int shift, int bits) const {
+        return word(at) >> shift & 0x01010101u * ((1 << bits) - 1);
+    }
 };
 
 // A block holds SIZE weights in BYTES bytes. Those in [WORDS_FROM, WORDS_TO) are 32-bit fields, the rest 16-bit.

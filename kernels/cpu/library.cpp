@@ -5,5 +5,5 @@
 #include "rotary.h"
 #include "sampling.h"
 
-extern "C" Pool* open_pool(int64_t threads) { return new Pool(threads); }
-extern "C" void close_pool(Pool* pool) { delete pool; }
+EXPORT Pool* open_pool(int64_t threads) { return new Pool(threads); }
+EXPORT void close_pool(Pool* pool) { delete pool; }

@@ -63,15 +63,13 @@ void each_batch(Pool& pool, const Part* parts, int64_t part_count, const float* 
     }
 }
 
-extern "C" {
-
-const Format* find_format(const char* name) {
+EXPORT const Format* find_format(const char* name) {
     for (const Format& format : FORMATS)
         if (!strcmp(format.name, name)) return &format;
     return nullptr;
 }
 
-void pack(Pool* pool, const Part* part, const uint8_t* file_rows) {
+EXPORT void pack(Pool* pool, const Part* part, const uint8_t* file_rows) {
     int64_t tile_bytes = LANES * part->row_bytes, tiled = part->rows / LANES * tile_bytes;
     pool->run(part->rows / LANES, tile_bytes, [&](int64_t first, int64_t last) {
         for (int64_t at = first * tile_bytes; at < last * tile_bytes; at += tile_bytes)
@@ -80,7 +78,7 @@ void pack(Pool* pool, const Part* part, const uint8_t* file_rows) {
     std::copy(file_rows + tiled, file_rows + part->rows * part->row_bytes, part->data + tiled);
 }
 
-void embed(const Part* table, const int32_t* tokens, int64_t count, int64_t first, float* out) {
+EXPORT void embed(const Part* table, const int32_t* tokens, int64_t count, int64_t first, float* out) {
     for (int64_t i = 0; i < count; i++, out += table->columns) {
         int64_t row = tokens[i] - first;
         if (row < 0 || row >= table->rows) std::fill_n(out, table->columns, 0.0f);
@@ -88,7 +86,7 @@ void embed(const Part* table, const int32_t* tokens, int64_t count, int64_t firs
     }
 }
 
-void linear(Pool* pool, const Part* parts, int64_t part_count, const float* x, int64_t rows, float* out) {
+EXPORT void linear(Pool* pool, const Part* parts, int64_t part_count, const float* x, int64_t rows, float* out) {
     int64_t tiles = 0, width = 0;
     for (int64_t i = 0; i < part_count; i++) tiles += parts[i].tiles(), width += parts[i].rows;
     each_batch(*pool, parts, part_count, x, rows, [&](Inputs inputs, int64_t row, int64_t count) {
@@ -100,13 +98,14 @@ void linear(Pool* pool, const Part* parts, int64_t part_count, const float* x, i
                 float* to = out + row * width;
                 for (; tile >= part->tiles(); part++) tile -= part->tiles(), to += part->rows;
                 part->format->multiply(part->tile(tile), inputs, count, sums);
-                for (int64_t r = 0; r < count; r++) store(to + r * width + tile * LANES, sums[r], part->rows - tile * LANES);
+                for (int64_t r = 0; r < count; r++)
+                    store(to + r * width + tile * LANES, sums[r], part->rows - tile * LANES);
             }
         });
     });
 }
 
-void gated_linear(Pool* pool, const Part* parts, const float* x, int64_t rows, float* out) {
+EXPORT void gated_linear(Pool* pool, const Part* parts, const float* x, int64_t rows, float* out) {
     const Part &gate = parts[0], &up = parts[1];
     each_batch(*pool, parts, 2, x, rows, [&](Inputs inputs, int64_t row, int64_t count) {
         pool->run(gate.tiles(), 2 * count * inputs.columns, [&](int64_t first, int64_t last) {
@@ -121,5 +120,4 @@ void gated_linear(Pool* pool, const Part* parts, const float* x, int64_t rows, f
             }
         });
     });
-}
 }

@@ -17,7 +17,7 @@ inline void rms_norm(const float* x, const float* weight, int64_t width, float e
     for (int64_t i = 0; i < width; i++) out[i] = x[i] * inverse * weight[i];
 }
 
-extern "C" void add_norm(Pool* pool, float* residual, const float* delta, const float* weight, int64_t rows,
+EXPORT void add_norm(Pool* pool, float* residual, const float* delta, const float* weight, int64_t rows,
                          int64_t width, float epsilon, float* out) {
     pool->run(rows, width, [=](int64_t first, int64_t last) {
         for (int64_t at = first * width; at < last * width; at += width) {

@@ -30,7 +30,7 @@ inline void write_entry(const float* entry, const Cache& cache, uint8_t* to) {
 }
 
 // Returns false, and does nothing, if a row lies outside the cache.
-extern "C" bool rotate_and_store(Pool* pool, const float* qkv, const Heads* heads, const Cache* cache,
+EXPORT bool rotate_and_store(Pool* pool, const float* qkv, const Heads* heads, const Cache* cache,
                                  const Batch* batch, float* queries) {
     for (int64_t row = 0; row < batch->rows; row++)
         if (batch->positions[row] >= 0 && !in_cache(*batch, *cache, row, batch->positions[row])) return false;

@@ -23,7 +23,8 @@ inline uint32_t mix(uint32_t word) {
     return word ^ word >> 16;
 }
 
-inline void penalise(float* logits, int64_t size, const int32_t* seen, int64_t count, int64_t prompt_length, const Reals& how) {
+inline void penalise(float* logits, int64_t size, const int32_t* seen, int64_t count, int64_t prompt_length,
+                     const Reals& how) {
     std::vector<int32_t> generated(size);
     std::vector<bool> done(size);
     auto known = [=](int32_t token) { return token >= 0 && token < size; };
@@ -112,7 +113,7 @@ inline int32_t draw(const float* logits, int64_t size, const Reals& how, const I
 }
 
 // Returns false, and does nothing, if a slot is outside the state.
-extern "C" bool sample(Pool* pool, const float* logits, int64_t rows, int64_t size, const int32_t* slots,
+EXPORT bool sample(Pool* pool, const float* logits, int64_t rows, int64_t size, const int32_t* slots,
                        const int32_t* positions, const Reals* reals, const Integers* integers, const int32_t* history,
                        int64_t slot_count, int64_t history_length, int32_t* out) {
     for (int64_t row = 0; row < rows; row++) {
@@ -122,8 +123,10 @@ extern "C" bool sample(Pool* pool, const float* logits, int64_t rows, int64_t si
     pool->run(rows, size, [=](int64_t first, int64_t last) {
         for (int64_t row = first; row < last; row++) {
             int64_t slot = slots[row], position = positions[row];
-            out[row] = position < 0 ? 0 : draw(logits + row * size, size, reals[slot], integers[slot],
-                                               history + slot * history_length, std::min(position + 1, history_length), position);
+            int64_t seen = std::min(position + 1, history_length);
+            if (position < 0) out[row] = 0;
+            else out[row] = draw(logits + row * size, size, reals[slot], integers[slot],
+                                 history + slot * history_length, seen, position);
         }
     });
     return true;

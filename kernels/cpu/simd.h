@@ -14,6 +14,7 @@
 #define USE_NEON
 #endif
 
+#define EXPORT extern "C" __attribute__((visibility("default")))
 #define INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 
@@ -60,6 +61,14 @@ template <class T>
 INLINE void store(void* to, T value, int64_t count = LANES) {
     if (count >= LANES) memcpy(to, &value, sizeof value);
     else memcpy(to, &value, count * sizeof(T) / LANES);
+}
+
+// For a value used several times, which GCC would otherwise fetch from memory for each.
+INLINE Floats in_register(Floats value) {
+#if defined(X86)
+    asm("" : "+v"(value));
+#endif
+    return value;
 }
 
 INLINE Floats splat(float value) { return value - Floats{}; }

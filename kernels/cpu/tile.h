@@ -7,7 +7,7 @@
 
 // Rows of x that share each unpacked weight. Each needs two registers.
 constexpr int TOGETHER = REGISTERS / 4;
-constexpr int PREFETCH_BYTES = 2048;
+constexpr int PREFETCH_BYTES = 8192;
 
 // 32 activations as 8-bit codes. The sums, of all and of each half, meet the weights' offsets.
 struct Rounded {
@@ -45,9 +45,11 @@ INLINE Block block_at(const uint8_t* tile, int64_t column) {
     return {tile + uint64_t(column) / Type::SIZE * Type::BYTES * LANES};
 }
 
-template <int BYTES>
+// With one row, loads already run far enough ahead to keep memory busy.
+template <int ROWS, int BYTES>
 INLINE void prefetch_past(const uint8_t* reading) {
-    UNROLL for (int at = 0; at < BYTES; at += 64) __builtin_prefetch(reading + PREFETCH_BYTES + at);
+    if (ROWS == 1) return;
+    UNROLL for (int at = 0; at < BYTES; at += 64) __builtin_prefetch(reading + PREFETCH_BYTES + at, 0, 2);
 }
 
 // Nothing in a row's sum depends on ROWS, here or below: that is what makes results independent of the batch.
@@ -58,15 +60,17 @@ INLINE void multiply_quantised(const uint8_t* tile, Inputs x, Floats* out) {
     for (int64_t column = 0; column < x.columns; column += Type::SIZE) {
         Block block = block_at<Type>(tile, column);
         auto add_group = [&](int g) __attribute__((always_inline)) {
-            prefetch_past<GROUP_BYTES>(block.bytes + g * GROUP_BYTES);
+            prefetch_past<ROWS, GROUP_BYTES>(block.bytes + g * GROUP_BYTES);
             const Rounded* inputs = x.rounded + (column >> 5) + g * Type::GROUP / 32;
             int64_t stride = x.columns >> 5;
             int start = g * Type::GROUP % 32;
             Ints dots[ROWS] = {};
             UNROLL for (int i = 0; i < Type::GROUP; i += 4) {
                 Words codes = Type::codes(block, g, i);
-                UNROLL for (int r = 0; r < ROWS; r++)
-                    dots[r] = add_dot<Type::SIGNED>(dots[r], codes, load<int32_t>(inputs[r * stride].codes + start + i));
+                UNROLL for (int r = 0; r < ROWS; r++) {
+                    int32_t four = load<int32_t>(inputs[r * stride].codes + start + i);
+                    dots[r] = add_dot<Type::SIGNED>(dots[r], codes, four);
+                }
             }
             auto [scale, offset] = Type::scaling(block, g);
             if (Type::SIGNED && DOT_BIAS) offset -= scale * float(DOT_BIAS);
@@ -92,7 +96,7 @@ INLINE void multiply_floats(const uint8_t* tile, Inputs x, Floats* out) {
     Floats sums[ROWS] = {};
     auto add_stretch = [&](int64_t first, int64_t count) __attribute__((always_inline)) {
         Floats partial[ROWS] = {};
-        prefetch_past<STRETCH * Type::BYTES * LANES>(block_at<Type>(tile, first).bytes);
+        prefetch_past<ROWS, STRETCH * Type::BYTES * LANES>(block_at<Type>(tile, first).bytes);
         _Pragma("GCC unroll 4") for (int64_t column = first; column < first + count; column++) {
             Floats weights = Type::value(block_at<Type>(tile, column));
             UNROLL for (int r = 0; r < ROWS; r++)
@@ -139,7 +143,8 @@ void interleave(const uint8_t* from, int64_t rows, int64_t row_bytes, uint8_t* t
         for (int lane = 0; lane < LANES; lane++) {
             const uint8_t* source = from + std::min<int64_t>(lane, rows - 1) * row_bytes + block;
             auto copy = [&](int first, int last, int size) {
-                for (int at = first; at < last; at += size) memcpy(tile + (block + at) * LANES + lane * size, source + at, size);
+                for (int at = first; at < last; at += size)
+                    memcpy(tile + (block + at) * LANES + lane * size, source + at, size);
             };
             copy(0, Type::WORDS_FROM, 2);
             copy(Type::WORDS_FROM, Type::WORDS_TO, 4);

@@ -16,8 +16,12 @@ each_shape = pytest.mark.parametrize(("queries", "keys", "size"), [(9, 3, 64), (
 
 
 @pytest.fixture(autouse=True)
-def seeded():
+def seeded_on_one_thread():
+    threads = torch.get_num_threads()
     torch.manual_seed(0)
+    torch.set_num_threads(1)  # On a busy machine, torch's pool makes the reference's small operations crawl.
+    yield
+    torch.set_num_threads(threads)
 
 
 def batch_of(*runs, padding=0):

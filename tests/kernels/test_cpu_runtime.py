@@ -14,13 +14,17 @@ from tandem.kernels.cpu.backend import CpuKernels, NoCompiler
 needs_proc = pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="reads /proc")
 
 
+def library_returning(answer):
+    return f'extern "C" __attribute__((visibility("default"))) int answer() {{ return {answer}; }}'
+
+
 @pytest.fixture
 def source(tmp_path, monkeypatch):
     """A library small enough to build often, in a cache of its own."""
     monkeypatch.setenv("TANDEM_CACHE", str(tmp_path / "my cache"))
     monkeypatch.setattr(build, "SOURCES", tmp_path)
     path = tmp_path / "library.cpp"
-    path.write_text('extern "C" int answer() { return 1; }')
+    path.write_text(library_returning(1))
     return path
 
 
@@ -36,7 +40,7 @@ def test_simultaneous_starts_compile_once(source, tmp_path, monkeypatch):
 
 def test_changed_source_or_flags_compile_again(source):
     assert build.build(["-DANSWER=2"]).answer() == 1
-    source.write_text('extern "C" int answer() { return ANSWER; }')
+    source.write_text(library_returning("ANSWER"))
     assert build.build(["-DANSWER=2"]).answer() == 2
     assert build.build(["-DANSWER=3"]).answer() == 3
 
