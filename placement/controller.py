@@ -10,11 +10,11 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from tandem.placement.devices import Offer
 from tandem.placement.plan import Plan, Process
 from tandem.placement.request import Request, card_names
-from tandem.placement.reservation import Reservation, seeing_every_card
+from tandem.placement.reservation import TASK_SECONDS, Reservation, seeing_every_card
 from tandem.placement.survey import Card, survey_cards
 from tandem.placement.wishes import DevicesUnavailable
 
-DEADLINE_SECONDS = 60.0
+DEADLINE_SECONDS = 60.0  # for GPUs that others hold to come free
 
 Planner = Callable[[Sequence[Offer]], Plan]
 Probe = Callable[[], list[Card]]
@@ -95,10 +95,10 @@ class Controller:
         try:
             reservation.wait(request.ordinals, take_all=not request.devices, seconds=self._seconds)
             survey = _run_probe.options(**_on_node(reservation.node)).remote(self._probe)
-            cards: list[Card] = ray.get(survey, timeout=self._seconds)
+            cards: list[Card] = ray.get(survey, timeout=TASK_SECONDS)
         except GetTimeoutError:
             raise DevicesUnavailable(
-                f"The survey of the GPUs did not finish within {self._seconds:g} s. "
+                f"The survey of the GPUs did not finish within {TASK_SECONDS:g} s. "
                 f"Check nvidia-smi and the load on Ray node {reservation.node}."
             ) from None
         except RayTaskError as error:

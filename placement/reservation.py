@@ -20,6 +20,7 @@ from tandem.placement.wishes import DevicesUnavailable
 log = logging.getLogger(__name__)
 
 SETTLE_SECONDS = 3.0  # a GPU that was just given up takes Ray a moment to grant again
+TASK_SECONDS = 60.0  # for Ray to start a worker and run a short task in it
 _POLL_SECONDS = 0.05
 
 
@@ -29,7 +30,7 @@ def seeing_every_card() -> dict[str, Any]:
 
 
 class Reservation:
-    """It ends with the process that made it, if not before."""
+    """Unless given back, it ends with the detached actor that made it (a Serve replica is one), or else the job."""
 
     def __init__(self, node: str, gpu_count: int) -> None:
         self.node = node
@@ -46,7 +47,7 @@ class Reservation:
         """For the cards needed; with `take_all`, for every other that is free too, and at least one."""
         start = time.monotonic()
         while True:
-            self._collect(start + seconds)
+            self._collect()
             waited = time.monotonic() - start
             enough = bool(self._held) and needed <= self.ordinals
             if not self._asked or (enough and not take_all) or waited >= seconds:
@@ -54,8 +55,9 @@ class Reservation:
             if enough and waited >= SETTLE_SECONDS and all(map(_is_blocked, self._asked)):
                 break
         if not enough:
+            lacking = card_names(needed - self.ordinals) if needed else "any GPU"
             raise DevicesUnavailable(
-                f"Ray did not grant {card_names(needed - self.ordinals) if needed else 'any GPU'} within {seconds:g} s. "
+                f"Ray did not grant {lacking} within {seconds:g} s. "
                 f"Other actors or placement groups hold {len(self._asked)} of the node's "
                 f"{len(self._asked) + len(self._held)} GPUs (see `ray status`); free: {card_names(self.ordinals)}."
             )
@@ -74,15 +76,15 @@ class Reservation:
         for group in unwanted:
             remove_placement_group(group)
 
-    def _collect(self, deadline: float) -> None:
-        self._asked[0].wait(_POLL_SECONDS)
+    def _collect(self) -> None:
+        time.sleep(_POLL_SECONDS)
         granted = [group for group in self._asked if placement_group_table(group)["state"] == "CREATED"]
         asking = [_granted_ordinal.options(**_options(group, owns_card=True)).remote() for group in granted]
-        ordinals = ray.get(asking, timeout=max(deadline - time.monotonic(), SETTLE_SECONDS))
+        ordinals = ray.get(asking, timeout=TASK_SECONDS)
         for group, ordinal in zip(granted, ordinals, strict=True):
             if ordinal in self._held:
                 raise DevicesUnavailable(
-                    f"Ray granted cuda:{ordinal} twice. Set CUDA_VISIBLE_DEVICES where Ray starts, not in a runtime_env."
+                    f"Ray granted cuda:{ordinal} twice. Set CUDA_VISIBLE_DEVICES for Ray itself, not a runtime_env."
                 )
             self._held[ordinal] = group
             self._asked.remove(group)

@@ -1,0 +1,122 @@
+"""The survey against stand-ins for NVIDIA's two libraries, which number three cards differently; and on a real GPU."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tandem.placement.devices import GIB, MIB
+from tandem.placement.host import HOST_SHARE, available_host_bytes
+from tandem.placement.planner import PlanRefused
+from tandem.placement.request import Request, local_offers
+from tandem.placement.survey import Card, survey_cards
+
+# Card N has a UUID of bytes 0xNN and N GiB free. CUDA sees those in ORDER; cards 1 and 3 are peers.
+DRIVER = r"""
+#include <stdlib.h>
+#include <string.h>
+static int card(int ordinal) { return getenv("ORDER")[ordinal] - '0'; }
+int cuInit(unsigned flags) { return atoi(getenv("INIT_STATUS")); }
+int cuGetErrorName(int status, const char **name) { *name = "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH"; return 0; }
+int cuDeviceGetCount(int *count) { *count = strlen(getenv("ORDER")); return 0; }
+int cuDeviceGet(int *device, int ordinal) { *device = ordinal; return 0; }
+int cuDeviceGetUuid_v2(char *uuid, int device) { memset(uuid, 0x11 * card(device), 16); return 0; }
+int cuDeviceCanAccessPeer(int *can, int a, int b) { *can = card(a) * card(b) == 3; return 0; }
+int nvmlInitWithFlags(unsigned flags) { return 0; }
+int nvmlShutdown(void) { return 0; }
+int nvmlDeviceGetHandleByUUID(const char *uuid, long *handle) { *handle = uuid[4] - '0'; return *handle > 3 ? 6 : 0; }
+int nvmlDeviceGetMemoryInfo(long handle, unsigned long long *total_free_used) {
+    total_free_used[0] = 8ull << 30, total_free_used[1] = handle << 30, total_free_used[2] = (8 - handle) << 30;
+    return 0;
+}
+"""
+SURVEY = """
+import json
+from tandem.placement.survey import DevicesUnavailable, survey_cards
+try:
+    print(json.dumps([[each.ordinal, each.uuid, each.free_bytes, sorted(each.peers)] for each in survey_cards()]))
+except DevicesUnavailable as error:
+    print(json.dumps(str(error)))
+"""
+
+
+@pytest.fixture(scope="module")
+def survey(tmp_path_factory):
+    if sys.platform != "linux" or not shutil.which("cc"):
+        pytest.skip("needs Linux and a C compiler")
+    folder = tmp_path_factory.mktemp("driver")
+    library = folder / "libcuda.so.1"
+    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", library], input=DRIVER, text=True, check=True)
+    shutil.copy(library, folder / "libnvidia-ml.so.1")
+
+    def run(order, status=0):
+        environment = os.environ | {"LD_LIBRARY_PATH": str(folder), "ORDER": order, "INIT_STATUS": str(status)}
+        return json.loads(subprocess.check_output([sys.executable, "-c", SURVEY], env=environment, cwd=folder))
+
+    return run
+
+
+def test_memory_follows_the_card_and_not_its_number(survey):
+    assert survey("321") == [
+        [0, "GPU-33333333-3333-3333-3333-333333333333", 3 * GIB, [2]],
+        [1, "GPU-22222222-2222-2222-2222-222222222222", 2 * GIB, []],
+        [2, "GPU-11111111-1111-1111-1111-111111111111", 1 * GIB, [0]],
+    ]
+    assert survey("2") == [[0, "GPU-22222222-2222-2222-2222-222222222222", 2 * GIB, []]]
+
+
+def test_no_card_is_no_error_but_a_broken_driver_is(survey):
+    assert survey("", status=100) == []
+    assert "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH" in survey("1", status=803)
+    assert "NVML cannot read the free memory of GPU-4444" in survey("4")
+
+
+@pytest.mark.gpu
+def test_real_cards_agree_with_torch():
+    import torch
+
+    assert len(survey_cards()) == torch.cuda.device_count()
+    for ordinal in range(torch.cuda.device_count()):
+        free_bytes, _ = torch.cuda.mem_get_info(ordinal)
+        card = survey_cards()[ordinal]
+        assert card.uuid == f"GPU-{torch.cuda.get_device_properties(ordinal).uuid}"
+        assert abs(card.free_bytes - free_bytes) < 64 * MIB
+
+
+def test_named_cards_become_offers_in_the_order_named():
+    cards = [Card(ordinal, f"GPU-{ordinal}", (ordinal + 1) * 8 * GIB + 256 * MIB) for ordinal in range(3)]
+    offers = Request(["cuda:2", "cuda:0", "cuda:2"], device_draft="cuda:1").on_cards(cards)
+    assert [(each.uuid, each.usable_bytes / GIB, each.draft_only) for each in offers] == [
+        ("GPU-2", 12, False),
+        ("GPU-0", 8, False),
+        ("GPU-2", 12, False),
+        ("GPU-1", 16, True),
+    ]
+    assert [each.draft_only for each in Request(device_draft="cuda:1").on_cards(cards)] == [False] * 3
+
+
+def test_cpu_workers_share_the_host():
+    offers = local_offers(["cpu:0", "cpu:1", "cpu:2"])
+    assert [offer.name for offer in offers] == ["cpu:0", "cpu:1", "cpu:2"]
+    assert sum(offer.usable_bytes for offer in offers) < os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+@pytest.mark.parametrize(
+    ("devices", "message"),
+    [(["cuda:99"], "no cuda:99"), (["cuda:0", "cpu:0"], "all GPUs or all CPU"), (["gpu0"], "'gpu0' is not a device")],
+)
+def test_impossible_devices_are_refused(devices, message):
+    with pytest.raises(PlanRefused, match=message):
+        local_offers(devices)
+
+
+def test_a_containers_limit_counts_and_its_file_cache_does_not(tmp_path):
+    (tmp_path / "memory.current").write_text(f"{90 * MIB}\n")
+    (tmp_path / "memory.stat").write_text(f"anon {60 * MIB}\nfile {30 * MIB}\n")
+    (tmp_path / "memory.max").write_text(f"{100 * MIB}\n")
+    assert available_host_bytes(tmp_path) == int(40 * MIB * HOST_SHARE)
+    (tmp_path / "memory.max").write_text("max\n")
+    assert available_host_bytes(tmp_path) > 100 * MIB
