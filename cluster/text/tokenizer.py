@@ -3,6 +3,7 @@
 import codecs
 import itertools
 import re
+import secrets
 from collections.abc import Iterable
 
 from tokenizers import normalizers
@@ -26,8 +27,9 @@ _END_MARKERS = {
     "<\uff5cend\u2581of\u2581sentence\uff5c>",
 }
 
-# Unicode noncharacters. Put inside a control token's spelling they stop the match, and are dropped after matching.
-_BREAK = "\ufdd0\ufdef\ufdd3"
+# Put inside a control token's spelling this stops the match, and it is dropped after matching.
+# It is a random run of Unicode noncharacters, so no user's text holds it.
+_BREAK = "".join(chr(0xFDD0 + secrets.randbelow(32)) for _ in range(12))
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 

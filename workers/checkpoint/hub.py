@@ -2,6 +2,7 @@
 
 import logging
 import re
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -41,6 +42,8 @@ def fetch(repo: str, quant: str | None) -> Path:
         return _from_cache(repo, quant, error)
 
     def download(name: str) -> Path:
+        if not huggingface_hub.try_to_load_from_cache(repo, name, revision=info.sha):
+            print(f"Downloading {repo}/{name}", file=sys.stderr)  # The client draws its bar only on a terminal.
         try:
             return Path(huggingface_hub.hf_hub_download(repo, name, revision=info.sha))
         except GatedRepoError as error:
