@@ -31,6 +31,28 @@ def binary(name: str) -> Path:
     return Path(found)
 
 
+def vocabulary(name: str) -> Path:
+    """A real model's GGUF without its tensors."""
+    return source() / f"models/ggml-vocab-{name}.gguf"
+
+
+def tokenizer_cases(name: str) -> list[tuple[str, list[int]]]:
+    """Texts and their ids, as llama.cpp's own tests expect them."""
+    texts, lines = (Path(f"{vocabulary(name)}.{suffix}").read_bytes().decode() for suffix in ("inp", "out"))
+    pairs = zip(texts.split("\n__ggml_vocab_test__\n"), lines.split("\n"), strict=True)
+    return [(text, [int(token) for token in line.split()]) for text, line in pairs]
+
+
+def convert_vocabulary(model: Path) -> Path:
+    """The converter's GGUF of a hub snapshot's tokenizer. A snapshot's name is its commit."""
+
+    def convert(folder: Path) -> None:
+        options = ["--vocab-only", "--outfile", folder / "vocabulary.gguf"]
+        subprocess.run([sys.executable, source() / "convert_hf_to_gguf.py", model, *options], check=True)
+
+    return cached(f"vocabulary-{RELEASE}-{model.name}", convert) / "vocabulary.gguf"
+
+
 def _download(folder: Path) -> None:
     with tempfile.TemporaryDirectory(dir=folder.parent) as work:
         # pip reads a source release's metadata through its build backend. Left to fetch that, it builds CMake too.

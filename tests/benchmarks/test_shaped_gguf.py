@@ -1,0 +1,28 @@
+"""The benchmark files must have the real models' sizes, and load."""
+
+import math
+import runpy
+from pathlib import Path
+
+import gguf
+import pytest
+
+from tandem.cluster.text.tokenizer import check_same_vocabulary, load_tokenizer
+from tandem.workers.checkpoint.opening import open_checkpoint
+from tandem.workers.models.registry import describe
+
+write = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/shaped_gguf.py"))["write"]
+
+
+def test_the_target_has_the_published_size_and_the_drafter_its_vocabulary(tmp_path):
+    write("qwen3-8b", tmp_path / "target.gguf", header_only=True)
+    write("qwen3-0.6b", tmp_path / "draft.gguf", layers=1)
+    target, draft = open_checkpoint(tmp_path / "target.gguf"), open_checkpoint(tmp_path / "draft.gguf")
+    assert sum(math.prod(info.shape) for info in target.tensors.values()) == 8_190_735_360
+    assert target.path.stat().st_size == pytest.approx(5.03e9, rel=0.002)
+    assert describe(target).vocabulary_size == describe(draft).vocabulary_size == 151936
+    check_same_vocabulary(load_tokenizer(target), load_tokenizer(draft))
+    for name in ("blk.0.attn_q.weight", "blk.0.attn_v.weight"):
+        kind = gguf.GGMLQuantizationType[draft.tensors[name].type]
+        values = gguf.dequantize(draft.read(name, (0, 1024), (0, 1024)), kind)
+        assert (values.mean(), values.std()) == pytest.approx((0, 1024**-0.5), abs=0.003)
