@@ -7,8 +7,8 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from tandem.cluster.config import Config, ConfigError, ServerConfig
-from tandem.cluster.console import StartFailed
+from tandem.cluster.config import Config, ServerConfig
+from tandem.cluster.errors import ConfigError, StartFailed
 from tandem.cluster.sizes import parse_byte_list
 from tandem.placement.wishes import PlanRefused
 from tandem.workers.checkpoint.base import CheckpointError

@@ -10,15 +10,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, ValidationError, model_validator
 
+from tandem.cluster.errors import ConfigError
 from tandem.cluster.local_ray import user_home
 from tandem.cluster.sizes import parse_byte_list, parse_count, split_list
 
 _DEFAULT_DRAFT_LENGTHS = {"none": 0, "ngram": 7, "draft-simple": 4}
 _PLANNED_SPEC_TYPES = ("draft-mtp", "draft-eagle3", "draft-dflash", "draft-dflash2", "draft-dspark")
-
-
-class ConfigError(ValueError):
-    """The settings cannot be served. The message names the setting."""
 
 
 @dataclass(frozen=True, init=False)

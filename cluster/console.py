@@ -6,14 +6,10 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
-from tandem.cluster.config import ConfigError
+from tandem.cluster.errors import ConfigError, StartFailed
 from tandem.cluster.journal import JournalReader
 
 _LOGGED_STEPS = 4
-
-
-class StartFailed(RuntimeError):
-    """The message is complete, and meant for the user."""
 
 
 class JournalView:

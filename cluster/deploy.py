@@ -15,8 +15,9 @@ import psutil
 import yaml
 
 from tandem.cluster import listener
-from tandem.cluster.config import AppConfig, ConfigError
-from tandem.cluster.console import JournalView, StartFailed
+from tandem.cluster.config import AppConfig
+from tandem.cluster.console import JournalView
+from tandem.cluster.errors import ConfigError, StartFailed
 from tandem.cluster.interrupts import until_interrupted
 from tandem.cluster.journal import JOURNAL_VARIABLE
 from tandem.cluster.local_ray import confine, local_ray, user_home

@@ -9,7 +9,7 @@ import errno
 import socket
 from typing import TYPE_CHECKING
 
-from tandem.cluster.config import ConfigError
+from tandem.cluster.errors import ConfigError
 
 if TYPE_CHECKING:
     from starlette.types import ASGIApp

@@ -19,6 +19,8 @@ from pathlib import Path
 
 import psutil
 
+from tandem.cluster.errors import StartFailed
+
 USER_HOME = "TANDEM_USER_HOME"  # what `~` means to the user, in processes that have Ray's HOME
 
 _SETTINGS = {
@@ -94,6 +96,7 @@ def local_ray(
     import ray
 
     folder = make_folder()
+    logs = folder / "session_latest" / "logs"
     others = set(psutil.Process().children())
     started: set[psutil.Process] | None = None
     failed = False
@@ -113,12 +116,14 @@ def local_ray(
             )
         started = set(psutil.Process().children()) - others
         yield LocalRay(
-            address=context["gcs_address"],
+            address=ray.get_runtime_context().gcs_address,
             dashboard_url=f"http://{context.dashboard_url}" if context.dashboard_url else None,
-            logs=folder / "session_latest" / "logs",
+            logs=logs,
         )
     except Exception as error:
         failed = not isinstance(error, ValueError)
+        if failed and started is None:
+            raise StartFailed(f"Ray did not start: {error} Its logs are in {logs}") from error
         raise
     finally:
         # Ray's own shutdown misses the dashboard's children, and everything if the start was interrupted.

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tandem.cluster.config import Config, ConfigError
+from tandem.cluster.config import Config
+from tandem.cluster.errors import ConfigError
 from tandem.cluster.text.template import ChatTemplate, load_template
 from tandem.cluster.text.tokenizer import Tokenizer, check_same_vocabulary, load_tokenizer
 from tandem.kernels.formats import DeviceKind

@@ -12,8 +12,9 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from tandem.cluster import listener
-from tandem.cluster.config import AppConfig, Config, ConfigError, ServerConfig
-from tandem.cluster.console import JournalView, StartFailed
+from tandem.cluster.config import AppConfig, Config, ServerConfig
+from tandem.cluster.console import JournalView
+from tandem.cluster.errors import ConfigError, StartFailed
 from tandem.cluster.interrupts import Interrupts, until_interrupted
 from tandem.cluster.local_ray import confine, local_ray
 from tandem.workers.checkpoint.locate import locate
@@ -24,8 +25,6 @@ SERVE_ENVIRONMENT = {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0", "RAY_SER
 
 _POLL_SECONDS = 0.1
 _STATUS_SECONDS = 5
-_CORES_TO_PRELOAD = 8
-_PRELOAD = "RAY_preload_python_modules"
 
 
 def serve(config: ServerConfig) -> None:
@@ -83,17 +82,21 @@ def _check_models(config: Config) -> None:
 
 @contextmanager
 def _embedded(config: ServerConfig) -> Iterator[Path]:
-    environment = dict(SERVE_ENVIRONMENT)
-    workers = 2  # Serve's controller and the replica
-    if (os.cpu_count() or 1) >= _CORES_TO_PRELOAD:
-        # With cores to spare, every process does its slow imports at once instead of each after the last.
-        workers += len(config.device or "1") + bool(config.model_draft)
-        environment[_PRELOAD] = os.environ.get(_PRELOAD, "ray.serve,torch")
-    with local_ray(num_cpus=workers, environment=environment) as cluster:
+    import ray
+
+    workers = 1 + (len(config.device) if config.device else 1) + bool(config.model_draft)  # the replica and the actors
+    with local_ray(num_cpus=workers + 1, environment=SERVE_ENVIRONMENT) as cluster:
+        # Ray gives its idle workers to new actors. These do their slow imports at once, not each after the last.
+        for _ in range(workers):
+            ray.remote(_import_actors).remote()
         try:
             yield cluster.logs
         except StartFailed as failure:
             raise StartFailed(f"{failure}\nRay's logs are in {cluster.logs}") from None
+
+
+def _import_actors() -> None:
+    import tandem.cluster.supervisor  # noqa: F401
 
 
 @contextmanager

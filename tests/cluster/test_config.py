@@ -1,0 +1,132 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from tandem.cluster.config import AppConfig, Config, ServerConfig
+from tandem.cluster.errors import ConfigError
+
+GIB = 2**30
+
+
+def parse(**settings):
+    return Config.parse({"model": "m.gguf"} | settings)
+
+
+@pytest.mark.parametrize(
+    ("name", "typed", "meant"),
+    [
+        ("device_memory", "16GB", (16 * GIB,)),
+        ("device_memory", "15.5GiB", (31 * GIB // 2,)),
+        ("device_memory", " 16 g, 512M ", (16 * GIB, 2**29)),
+        ("device_memory", "2X8gib,4gb", (8 * GIB, 8 * GIB, 4 * GIB)),
+        ("device_memory", ["8g", 4 * GIB], (8 * GIB, 4 * GIB)),
+        ("ctx_size", "32k", 32768),
+        ("ctx_size", "1.5K", 1536),
+        ("ctx_size", "32,768", 32768),
+        ("ctx_size", 4096, 4096),
+        ("device", "CUDA0, cuda:1", ("cuda:0", "cuda:1")),
+        ("device", "CPU", ("cpu:0",)),
+        ("device", ["cuda:0", "cuda:0"], ("cuda:0", "cuda:0")),
+        ("tensor_split", "3/1.5", (3, 1.5)),
+        ("split_mode", "Tensor", "tensor"),
+        ("cache_type_k", "FP16", "f16"),
+        ("alias", 7, "7"),
+    ],
+)
+def test_values_as_people_write_them(name, typed, meant):
+    assert getattr(parse(**{name: typed}), name) == meant
+
+
+def test_a_tilde_is_the_users_home_also_where_ray_has_its_own(monkeypatch):
+    assert parse(model="~/m.gguf").model == f"{Path.home()}/m.gguf"
+    monkeypatch.setenv("TANDEM_USER_HOME", "/home/someone")
+    assert parse(model="~/m.gguf").model == "/home/someone/m.gguf"
+
+
+def test_args_take_vllms_names():
+    config = parse(max_num_seqs="8", served_model_name="mine", **{"max-model-len": "2k"})
+    assert (config.parallel, config.model_name, config.max_model_len) == (8, "mine", 2048)
+
+
+def test_a_model_is_named_after_its_file_or_repository():
+    assert parse(model="/models/big.gguf").model_name == "big.gguf"
+    assert parse(model="/models/big/").model_name == "big"
+    assert parse(model="owner/big:Q8_0").model_name == "owner/big:Q8_0"
+
+
+@pytest.mark.parametrize(
+    ("settings", "drafter", "length"),
+    [
+        ({}, "none", 0),
+        ({"model_draft": "d"}, "draft-simple", 4),
+        ({"spec_type": "ngram"}, "ngram", 7),
+        ({"model_draft": "d", "spec_draft_n_min": 6}, "draft-simple", 6),
+        ({"spec_type": "ngram", "spec_draft_n_max": "2"}, "ngram", 2),
+    ],
+)
+def test_drafting_defaults(settings, drafter, length):
+    config = parse(**settings)
+    assert (config.drafter, config.draft_length) == (drafter, length)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"spec_type": "draft-eagle3"}, "'draft-eagle3' is not supported yet"),
+        ({"spec_type": "guess"}, "'guess' is unknown"),
+        ({"cache_type_v": "q8_0"}, "'q8_0' is not supported yet"),
+        ({"shared_head": "mirror"}, "shared_head: 'mirror' is not supported yet"),
+        ({"split_mode_draft": "layer"}, "split_mode_draft: 'layer' is not supported yet"),
+        ({"cache_type_k": "f16", "cache_type_v": "f32"}, "must be the same"),
+        ({"device_memory": "16"}, "needs a unit, as in 16GiB"),
+        ({"device_memory": "-1g"}, "is not a size"),
+        ({"ctx_size": "8gb"}, "is not a whole number"),
+        ({"parallel": 0}, "parallel: it should be greater than or equal to 1"),
+        ({"tensor_split": "1,nan"}, "tensor_split"),
+        ({"device": "gpu0"}, "'gpu0' is not a device"),
+        ({"device": ""}, "device: the list is empty"),
+        ({"device": "cpu:0,cuda:0"}, "cannot mix"),
+        ({"spec_type": "draft-simple"}, "needs --model-draft"),
+        ({"spec_type": "ngram", "model_draft": "d"}, "does not use --model-draft"),
+        ({"draft_inline": True}, "need --model-draft"),
+        ({"spec_synth_len": 2}, "needs a drafter"),
+        ({"model_draft": "d", "spec_synth_len": 5.5}, "at most 5"),
+        ({"model_draft": "d", "spec_draft_n_min": 3, "spec_draft_n_max": 2}, "is above"),
+        ({"parallel": 2, "max_num_seqs": 3}, "given twice"),
+        ({"paralel": 2}, "paralel: no such setting"),
+    ],
+)
+def test_refusals_name_the_cause(settings, message):
+    with pytest.raises(ConfigError, match=re.escape(message)):
+        parse(**settings)
+
+
+def test_serve_args_refuse_the_key_without_repeating_it():
+    with pytest.raises(ConfigError, match="api_key_file") as refusal:
+        AppConfig.parse({"model": "m", "api_key": "hunter2"})
+    assert "hunter2" not in str(refusal.value)
+    assert "hunter2" not in repr(ServerConfig(model="m", api_key="hunter2"))
+    with pytest.raises(ConfigError, match="http_options"):
+        AppConfig.parse({"model": "m", "port": 8000})
+
+
+def test_an_empty_key_never_means_no_key(tmp_path):
+    with pytest.raises(ConfigError, match="is empty"):
+        ServerConfig.parse({"model": "m", "api_key": ""})
+    (tmp_path / "key").write_text("\n")
+    with pytest.raises(ConfigError, match="one key on one line"):
+        parse(api_key_file=tmp_path / "key").read_api_key()
+
+
+@pytest.mark.parametrize("encoding", ["ascii", "utf-8-sig", "utf-16"])
+def test_a_key_file_as_editors_save_it(tmp_path, encoding):
+    (tmp_path / "key").write_bytes("secret\r\n".encode(encoding))
+    assert parse(api_key_file=tmp_path / "key").read_api_key() == "secret"
+
+
+def test_the_manual_lists_every_flag():
+    manual = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
+    for name in ServerConfig.model_fields:
+        for flag in (f"--{name.replace('_', '-')}", *ServerConfig.aliases(name)):
+            assert f"`{flag}`" in manual

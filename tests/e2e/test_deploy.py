@@ -1,0 +1,98 @@
+"""The shipped Serve config on a standing cluster. The tests run in order: the last stops it."""
+
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import yaml
+
+from support.server import TARGET, Endpoint, Server, free_port, living, tandem
+from support.tiny import tiny_model
+
+SHIPPED = Path(__file__).parents[2] / "deploy" / "serve.yaml"
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    folder, endpoint, dashboard_port = tmp_path_factory.mktemp("deploy"), Endpoint(free_port()), free_port()
+
+    def deploy(**args):
+        config = yaml.safe_load(SHIPPED.read_text())
+        config["http_options"]["port"] = endpoint.port
+        config["applications"][0]["args"] |= args
+        (folder / "serve.yaml").write_text(yaml.safe_dump(config))
+        return tandem("deploy", folder / "serve.yaml", "--dashboard-port", dashboard_port)
+
+    def serve(command):
+        script = "from ray.serve.scripts import cli; cli()"
+        arguments = [sys.executable, "-c", script, command, "--address", f"http://127.0.0.1:{dashboard_port}"]
+        return subprocess.run(arguments, capture_output=True, text=True, check=True).stdout
+
+    (folder / "key").write_text("the-key-in-the-file\r\n", encoding="utf-8-sig")
+    endpoint.api_key = "the-key-in-the-file"
+    try:
+        done = deploy(ctx_size="1k", ubatch_size=64, api_key_file=str(folder / "key"))
+        assert done.returncode == 0, done.stdout + done.stderr
+        raylet = psutil.Process(endpoint.get("/status")["actors"][0]["pid"]).parent()
+        yield SimpleNamespace(endpoint=endpoint, port=dashboard_port, deploy=deploy, serve=serve, raylet=raylet)
+    finally:
+        tandem("undeploy", "--dashboard-port", dashboard_port)
+
+
+def test_the_openai_client_gets_a_drafted_answer_through_the_proxy(cluster):
+    chunks = list(
+        cluster.endpoint.client().chat.completions.create(
+            model=TARGET,
+            messages=[{"role": "user", "content": "What is the capital of France?"}],
+            temperature=0,
+            max_tokens=20,
+            stream=True,
+        )
+    )
+    assert "Paris" in "".join(chunk.choices[0].delta.content or "" for chunk in chunks if chunk.choices)
+    status = cluster.endpoint.get("/status")
+    assert status["acceptance"]["draft_n_accepted"] > 0
+    assert [actor["role"] for actor in status["actors"]] == ["shard", "shard", "draft"]
+
+
+def test_the_key_is_required_and_rays_api_does_not_show_it(cluster):
+    assert Endpoint(cluster.endpoint.port).request("/v1/models")[0] == 401
+    shown = cluster.serve("config")
+    assert "api_key_file" in shown
+    assert cluster.endpoint.api_key not in shown
+
+
+def test_a_refused_plan_shows_in_serve_status(cluster):
+    done = cluster.deploy(device_memory="600MiB")
+    assert done.returncode == 1
+    assert "--device-memory" in done.stderr
+    assert "Traceback" not in done.stderr
+    application = yaml.safe_load(cluster.serve("status"))["applications"]["tandem"]
+    for _ in range(20):  # The command may have heard of the refusal before Serve's controller did.
+        if application["status"] != "DEPLOYING":
+            break
+        application = yaml.safe_load(cluster.serve("status"))["applications"]["tandem"]
+    assert application["status"] == "DEPLOY_FAILED"
+    assert "--device-memory" in application["deployments"]["Tandem"]["message"]
+
+
+def test_serve_joins_the_cluster_and_takes_only_its_own_away(cluster):
+    address = next(word for word in cluster.raylet.cmdline() if word.startswith("--gcs-address=")).partition("=")[2]
+    with Server("-m", tiny_model("llama").gguf, "--device", "cpu:0", "--address", address) as server:
+        reply = server.post("/v1/completions", {"prompt": [5, 6, 7], "max_tokens": 3, "ignore_eos": True})
+        assert reply["usage"]["completion_tokens"] == 3
+        shard = psutil.Process(server.get("/status")["actors"][0]["pid"])
+        assert shard.parent() == cluster.raylet
+        assert server.terminate() == 0
+    assert living([shard]) == []
+    assert list(yaml.safe_load(cluster.serve("status"))["applications"]) == ["tandem"]
+
+
+def test_undeploy_leaves_no_process(cluster):
+    keeper = cluster.raylet.parent()
+    processes = [keeper, *keeper.children(recursive=True)]
+    assert tandem("undeploy", "--dashboard-port", cluster.port).stdout == "Stopped.\n"
+    assert living(processes) == []
