@@ -25,6 +25,8 @@ SERVE_ENVIRONMENT = {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0", "RAY_SER
 
 _POLL_SECONDS = 0.1
 _STATUS_SECONDS = 5
+_CORES_TO_PRELOAD = 8
+_PRELOAD = "RAY_preload_python_modules"
 
 
 def serve(config: ServerConfig) -> None:
@@ -82,21 +84,16 @@ def _check_models(config: Config) -> None:
 
 @contextmanager
 def _embedded(config: ServerConfig) -> Iterator[Path]:
-    import ray
-
-    workers = 1 + (len(config.device) if config.device else 1) + bool(config.model_draft)  # the replica and the actors
-    with local_ray(num_cpus=workers + 1, environment=SERVE_ENVIRONMENT) as cluster:
-        # Ray gives its idle workers to new actors. These do their slow imports at once, not each after the last.
-        for _ in range(workers):
-            ray.remote(_import_actors).remote()
+    # Ray starts this many workers ahead of need: Serve's controller, the replica and the actors.
+    workers = 2 + (len(config.device) if config.device else 1) + bool(config.model_draft)
+    environment = dict(SERVE_ENVIRONMENT)
+    if (os.cpu_count() or 1) >= _CORES_TO_PRELOAD:  # They do their slow imports at once, not each after the last.
+        environment[_PRELOAD] = os.environ.get(_PRELOAD, "ray.serve,torch")
+    with local_ray(num_cpus=workers, environment=environment) as cluster:
         try:
             yield cluster.logs
         except StartFailed as failure:
             raise StartFailed(f"{failure}\nRay's logs are in {cluster.logs}") from None
-
-
-def _import_actors() -> None:
-    import tandem.cluster.supervisor  # noqa: F401
 
 
 @contextmanager
