@@ -40,8 +40,8 @@ public:
 
 private:
     static constexpr int64_t WORTH_SHARING = 10000;
-    // Long enough to bridge the Python between two kernels.
-    static constexpr std::chrono::microseconds PATIENCE{100};
+    // Long enough to bridge the Python between two kernels, which runs slowly once weights have flushed the caches.
+    static constexpr std::chrono::microseconds PATIENCE{250};
 
     struct {
         int64_t count;
