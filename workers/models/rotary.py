@@ -56,6 +56,9 @@ def _yarn_ramp(header: Header, turned: int, base: float) -> Tensor:
     def pair_with(turns: float) -> float:
         return turned / 2 * math.log(trained / (2 * math.pi * turns), base)
 
-    low = max(math.floor(pair_with(header.number("rope.scaling.yarn_beta_fast", 32))), 0)
-    high = min(math.ceil(pair_with(header.number("rope.scaling.yarn_beta_slow", 1))), turned - 1)
+    low = pair_with(header.number("rope.scaling.yarn_beta_fast", 32))
+    high = pair_with(header.number("rope.scaling.yarn_beta_slow", 1))
+    if header.setting("rope.scaling.yarn_truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, turned - 1)
     return ((torch.arange(turned // 2) - low) / max(high - low, 1e-3)).clamp(0, 1)

@@ -24,14 +24,17 @@ struct Attention {
   float sums[SIZE / 8][4], best[2], weight[2];
 
   DEVICE void fetch(int step, int stage) const {
-    const int first = step * KEYS;
-    const Half* keys = cache + (size_t(pages[first / PAGE_TOKENS]) * 2 * key_heads * PAGE_TOKENS + first % PAGE_TOKENS) * SIZE;
-    Half* staged = &at<Half>(shared_memory, stage * STAGE);
-    UNROLLED for (int turn = 0; turn < (KEYS * SIZE / 8 + THREADS - 1) / THREADS; ++turn) {
-      const int i = 8 * (turn * THREADS + threadIdx.x), key = i / SIZE;
-      if (KEYS * SIZE / 8 % THREADS && key >= KEYS) break;
-      copy_async(staged + key * LINE + i % SIZE, keys + i, first + key < length);
-      copy_async(staged + (KEYS + key) * LINE + i % SIZE, keys + key_heads * PAGE_TOKENS * SIZE + i, first + key < length);
+    constexpr u32 ACROSS = SIZE / 8, DOWN = THREADS / ACROSS;  // threads along a key, and keys a turn
+    const u32 first = step * KEYS, key = threadIdx.x / ACROSS, column = threadIdx.x % ACROSS * 8;
+    const size_t page = pages[first / PAGE_TOKENS];
+    const Half* keys = cache + (page * 2 * key_heads * PAGE_TOKENS + first % PAGE_TOKENS + key) * SIZE + column;
+    const Half* values = keys + key_heads * PAGE_TOKENS * SIZE;
+    Half* staged = &at<Half>(shared_memory, stage * STAGE + key * LINE + column);
+    const int left = length - first - key;
+    UNROLLED for (int i = 0; i < KEYS; i += DOWN) {
+      if ((THREADS % ACROSS || KEYS % DOWN) && (key >= DOWN || key + i >= KEYS)) break;
+      copy_async(staged + i * LINE, keys + i * SIZE, i < left);
+      copy_async(staged + (KEYS + i) * LINE, values + i * SIZE, i < left);
     }
     close_copy_group();
   }

@@ -13,7 +13,7 @@ constexpr Half2 TWO_1024 = 0x64006400, TWO_64 = 0x54005400;
 
 // Two bytes of a word as halves, less `zero`.
 DEVICE Half2 byte_pair(u32 word, int pair, int zero) {
-  return subtract(__byte_perm(word, 0x64, pair ? 0x4342 : 0x4140), TWO_1024 + zero * 0x10001);
+  return subtract(__byte_perm(TWO_1024, word, pair ? 0x1716 : 0x1514), TWO_1024 + zero * 0x10001);
 }
 
 // Four bits, and HIGH more in a plane of their own.

@@ -1,0 +1,111 @@
+"""The CUDA kernels: emulated on the CPU, and on the GPU where there is one."""
+
+import functools
+from concurrent.futures import ThreadPoolExecutor
+
+import gguf
+import pytest
+import torch
+
+from support.emulator import EmulatedKernels
+from support.tiny import random_blocks
+from tandem.kernels import check
+from tandem.kernels.blocks import Blocks
+from tandem.kernels.cuda.backend import CudaKernels
+from tandem.kernels.cuda.launch import Launcher, compile_for
+from tandem.kernels.formats import FORMATS
+
+
+@functools.cache
+def emulated():
+    return EmulatedKernels()
+
+
+@pytest.fixture(scope="module", params=["emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
+def kernels(request):
+    return emulated() if request.param == "emulated" else CudaKernels(Launcher(torch.device("cuda", 0)))
+
+
+def weights(name, rows, columns, seed=0):
+    """The blocks, and what the gguf package makes of them."""
+    data = random_blocks(name, rows, columns, seed, spread=columns**-0.5)
+    expected = gguf.dequantize(data, gguf.GGMLQuantizationType[name])
+    return Blocks(FORMATS[name], torch.from_numpy(data)), torch.from_numpy(expected)
+
+
+def error(ours, expected):
+    return float((ours.cpu().float() - expected).norm() / expected.norm())
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_each_type_expands_to_the_gguf_packages_values_and_takes_the_planned_bytes(kernels, name):
+    blocks, expected = weights(name, 21, 768 if FORMATS[name].block == 256 else 416)
+    matrix = kernels.matrix([blocks])
+    torch.testing.assert_close(matrix.expand().cpu().float(), expected, rtol=2e-3, atol=float(expected.std()) / 100)
+    _, multiple, bits = FORMATS[name].storage("cuda")
+    assert matrix.parts[0].data.numel() == 32 * -(-blocks.columns // multiple) * multiple * bits / 8
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_products_match_the_reference(kernels, name):
+    check.check_products(kernels, name)
+
+
+def test_a_stack_of_mixed_types_gives_each_token_the_same_bits_at_every_batch_size(kernels):
+    parts, expected = zip(weights("Q4_K", 40, 4608), weights("Q8_0", 8, 4608), weights("Q6_K", 19, 4608), strict=True)
+    matrix, x = kernels.matrix(parts), torch.randn(37, 4608, generator=torch.Generator().manual_seed(0)).half()
+    everything = kernels.linear(x.to(kernels.device), matrix, True)
+    assert error(everything, x.float() @ torch.cat(expected).T) < 2e-3
+    for count in (1, 8, 9, 20):
+        assert kernels.linear(x[-count:].to(kernels.device), matrix, True).equal(everything[-count:])
+
+
+@pytest.mark.parametrize("tokens", [3, 70])
+def test_gate_and_up_may_differ_in_type(kernels, tokens):
+    (gate, gate_values), (up, up_values) = weights("Q4_K", 24, 512), weights("Q6_K", 24, 512, seed=1)
+    x = torch.randn(tokens, 512, generator=torch.Generator().manual_seed(0)).half()
+    expected = torch.nn.functional.silu(x.float() @ gate_values.T) * (x.float() @ up_values.T)
+    assert error(kernels.gated_linear(x.to(kernels.device), kernels.gated_matrix(gate, up), False), expected) < 3e-3
+
+
+def test_a_weight_beyond_half_precision_is_refused(kernels):
+    with pytest.raises(ValueError, match="too large"):
+        kernels.matrix([Blocks(FORMATS["F32"], torch.full((8, 64), 1e6).view(torch.uint8))])
+
+
+@pytest.mark.parametrize(
+    ("size", "group", "start", "adjacent"),
+    [(128, 3, 2110, False), (64, 1, 60, True), (80, 7, 130, True), (256, 2, 90, False)],
+)
+def test_attention_matches_the_reference(kernels, size, group, start, adjacent):
+    torch.manual_seed(0)
+    check.check_attention(kernels, size, group, start, adjacent)
+
+
+@pytest.mark.parametrize("width", [96, 1120, 5120])
+def test_the_norm_matches_the_reference(kernels, width):
+    check.check_norm(kernels, width)
+
+
+def test_sampling_draws_the_references_tokens(kernels):
+    torch.manual_seed(0)
+    check.check_sampling(kernels, positions=8)
+
+
+def test_the_start_up_check_catches_a_wrong_kernel(monkeypatch):
+    kernels = emulated()
+    monkeypatch.setattr(kernels, "embed", lambda table, tokens, first: table.embed(tokens, first + 1))
+    with pytest.raises(check.KernelError, match="embedding differs"):
+        check.check_kernels(kernels)
+
+
+def test_the_kernels_compile_for_users_cards():
+    """The emulator has held each to 99 KB of shared memory. Each card gets a third of the variants of each kernel."""
+    check.check_kernels(emulated())
+    cards, turns, jobs = [(8, 6), (8, 9), (12, 0)], {}, []
+    for kernel, source in sorted(emulated().launcher.sources.items()):
+        turns.setdefault(kernel.function.split("<")[0], []).append(source)
+    for sources in turns.values():
+        jobs += [(sources[i % len(sources)], cards[i % 3]) for i in range(max(3, len(sources)))]
+    with ThreadPoolExecutor(2) as pool:
+        assert all(cubin.startswith(b"\x7fELF") for cubin in pool.map(compile_for, *zip(*jobs, strict=True)))

@@ -1,0 +1,86 @@
+import json
+import shutil
+
+import gguf
+import pytest
+import torch
+import transformers
+
+from support.engine import complete, request, start_engine
+from support.tiny import quantised, tiny_model
+from tandem.workers.checkpoint.base import CheckpointError, TensorInfo
+from tandem.workers.checkpoint.opening import open_checkpoint
+from tandem.workers.models.header import Header
+from tandem.workers.models.registry import describe
+from tandem.workers.models.rotary import read_rotary
+
+
+@pytest.mark.parametrize(
+    ("metadata", "tensors", "cause"),
+    [
+        ({"general.architecture": "mamba"}, {}, "'mamba' is not supported; these are: llama"),
+        ({"qwen3.block_count": 99}, {}, "blk.4.attn_norm.weight is missing"),
+        ({"qwen3.block_count": "four"}, {}, "block_count must be a positive whole number"),
+        ({"qwen3.attention.head_count_kv": 5}, {}, "cannot share 5 KV heads"),
+        ({"qwen3.feed_forward_length": 512}, {}, r"ffn_gate.weight has shape \[1280, 256\].*\[512, 256\]"),
+        ({"qwen3.rope.scaling.type": "longrope"}, {}, "'longrope' is not supported"),
+        ({}, {"blk.0.attn_sinks.weight": TensorInfo((12,), "F32")}, "attn_sinks.weight belongs to a variant"),
+        ({}, {"blk.1.ffn_up.weight": TensorInfo((1280, 256), "TQ1_0")}, "ffn_up.weight has type TQ1_0"),
+    ],
+)
+def test_a_file_we_would_misread_is_refused_by_name(metadata, tensors, cause):
+    checkpoint = open_checkpoint(tiny_model("qwen3").gguf)
+    checkpoint.metadata, checkpoint.tensors = {**checkpoint.metadata, **metadata}, {**checkpoint.tensors, **tensors}
+    with pytest.raises(CheckpointError, match=f"model.gguf: .*{cause}"):
+        describe(checkpoint)
+
+
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        dict(rope_type="linear", factor=2.0),
+        dict(rope_type="yarn", factor=4.0, original_max_position_embeddings=10240),
+        dict(rope_type="yarn", factor=4.0, original_max_position_embeddings=10240, truncate=False, beta_fast=16.0),
+        dict(rope_type="yarn", factor=4.0, original_max_position_embeddings=10240, attention_factor=1.5),
+    ],
+    ids=str,
+)
+def test_rotary_scaling_equals_transformers(scaling, tmp_path):
+    folder = shutil.copytree(tiny_model("qwen3").hf, tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    config["rope_parameters"] |= scaling
+    (folder / "config.json").write_text(json.dumps(config))
+    expected = transformers.AutoModel.from_pretrained(folder).rotary_emb
+    ours = read_rotary(Header(open_checkpoint(folder)), adjacent_pairs=False)
+    torch.testing.assert_close(ours.frequencies, expected.inv_freq, rtol=1e-5, atol=0)
+    assert ours.magnitude == pytest.approx(expected.attention_scaling)
+
+
+@pytest.mark.parametrize(
+    ("kind", "layout"),
+    [
+        ("cpu", dict(devices=3)),
+        pytest.param("cuda", dict(devices=1), marks=pytest.mark.gpu),
+        pytest.param("cuda", dict(devices=4, split_mode="auto", tensor_parallel_size=2), marks=pytest.mark.gpu),
+    ],
+    ids=str,
+)
+def test_a_mix_of_every_type_agrees_with_transformers_on_the_dequantised_weights(kind, layout):
+    """Its heads come in groups of 192 columns, so a tensor split cuts through blocks of 256."""
+    model = tiny_model("qwen3")
+    path = quantised(model, ["Q4_K", "Q4_0", "Q5_1", "Q6_K", "Q8_0", "Q5_K", "BF16", "Q4_1", "Q5_0", "F16"])
+    reference = transformers.AutoModelForCausalLM.from_pretrained(model.hf)
+    stored = {each.name: gguf.dequantize(each.data, each.tensor_type) for each in gguf.GGUFReader(path).tensors}
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, reference.config.num_hidden_layers)
+    reference.load_state_dict(
+        {key: torch.tensor(stored[names.get_name(key, [".weight"])]) for key in reference.state_dict()}
+    )
+    with start_engine(path, kind=kind, **layout) as engine:
+        completions = complete(engine, [request(case.prompt, 8, logprobs=5) for case in model.cases])
+    errors = []
+    for case, completion in zip(model.cases, completions, strict=True):
+        with torch.no_grad():
+            expected = reference(torch.tensor([case.prompt + completion.tokens[:-1]])).logits[0, -8:].log_softmax(1)
+        for row, ours in zip(expected, completion.logprobs, strict=True):
+            errors += (row[ours.top_tokens] - torch.tensor(ours.top_logprobs)).abs().tolist()
+    assert max(errors) < (0.3 if kind == "cpu" else 0.03)  # The CPU rounds activations to 8 bits.

@@ -1,0 +1,146 @@
+"""The scheduler against a toy device, whose next token is a hash of everything in the sequence's pages."""
+
+from collections import deque
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tandem.kernels.interface import PAGE_TOKENS
+from tandem.placement.plan import Limits
+from tandem.workers.engine.acceptance import by_chance
+from tandem.workers.engine.scheduler import Scheduler
+from tandem.workers.engine.step import LATEST, most_decode_rows
+from tandem.workers.messages import Generate
+
+
+def next_token(tokens):
+    return hash(tuple(tokens)) % 97
+
+
+def plain(request):
+    tokens = list(request.prompt)
+    while len(tokens) < len(request.prompt) + request.max_tokens:
+        tokens.append(next_token(tokens))
+        if tokens[-1] in request.stop_tokens:
+            break
+    return tokens[len(request.prompt) :]
+
+
+class ToyDevice:
+    def __init__(self):
+        self.table, self.cache, self.latest = {}, {}, {}
+
+    def run(self, step):
+        for grant in step.grants:
+            self.table |= {(grant.slot, grant.first + i): page for i, page in enumerate(grant.pages)}
+        sampled = []
+        for run in step.runs:
+            end = run.start + len(run.tokens)
+            cells = [(self.table[run.slot, i // PAGE_TOKENS], i % PAGE_TOKENS) for i in range(end)]
+            for cell, token in zip(cells[run.start :], run.tokens, strict=True):
+                self.cache[cell] = self.latest[run.slot] if token == LATEST else token
+            held = [self.cache[cell] for cell in cells]
+            sampled += [next_token(held[:n]) for n in range(end if step.prefill else run.start + 1, end + 1)]
+            self.latest[run.slot] = sampled[-1]
+        return sampled
+
+
+class ScriptedDrafter:
+    """Right for exactly so many tokens."""
+
+    def __init__(self, right):
+        self.right, self.tokens = right, {}
+
+    def begin(self, arrival):
+        assert arrival.slot not in self.tokens
+        self.tokens[arrival.slot] = []
+
+    def observe(self, slot, tokens):
+        self.tokens[slot] += tokens
+
+    def propose(self, counts):
+        drafts = {slot: [] for slot in counts}
+        for slot, count in counts.items():
+            for i in range(count):
+                drafts[slot].append(next_token(self.tokens[slot] + drafts[slot]) + (i == self.right))
+        return drafts
+
+    def end(self, slot):
+        del self.tokens[slot]
+
+
+def serve(requests, limits, cache_tokens, drafter=None, depth=1, cancels=None):
+    """Each request's outputs, and every step."""
+    scheduler, device, in_flight = Scheduler(limits, cache_tokens, drafter), ToyDevice(), deque()
+    outputs, steps = {request.id: [] for request in requests}, []
+    for request in requests:
+        scheduler.add(request)
+    for turn in range(5000):
+        if scheduler.idle and not in_flight:
+            assert scheduler.report([]).cache_tokens_used == 0
+            return outputs, steps
+        if cancels and turn in cancels:
+            scheduler.cancel(cancels[turn])
+        if scheduled := scheduler.schedule():
+            rows = sum(len(run.tokens) for run in scheduled.step.runs)
+            assert rows <= (limits.prefill_chunk if scheduled.step.prefill else most_decode_rows(limits))
+            steps.append(scheduled.step)
+            in_flight.append((scheduled, device.run(scheduled.step)))
+        if in_flight and (not scheduled or len(in_flight) == depth):
+            for output in scheduler.digest(*in_flight.popleft()):
+                outputs[output.id].append(output)
+    raise AssertionError("the scheduler is stuck")
+
+
+@settings(derandomize=True, max_examples=150, deadline=None)
+@given(
+    sizes=st.lists(st.tuples(st.integers(1, 90), st.integers(1, 100), st.booleans()), min_size=1, max_size=6),
+    parallel=st.integers(1, 4),
+    chunk=st.integers(5, 100),
+    pages=st.integers(3, 6),
+    mode=st.sampled_from(["plain", "run ahead", 0, 1, 2, 3]),
+    cancels=st.dictionaries(st.integers(0, 60), st.integers(0, 5), max_size=2),
+)
+def test_output_is_plain_decodings_under_any_pressure(sizes, parallel, chunk, pages, mode, cancels):
+    requests = [
+        Generate(id=i, prompt=[i] * length, max_tokens=most, stop_tokens=frozenset([3] if stops else []))
+        for i, (length, most, stops) in enumerate(sizes)
+    ]
+    drafter = ScriptedDrafter(mode) if isinstance(mode, int) else None
+    limits = Limits(parallel=parallel, prefill_chunk=chunk, draft_max=3 if drafter else 0)
+    outputs, _ = serve(requests, limits, pages * PAGE_TOKENS, drafter, 1 + (mode == "run ahead"), cancels)
+    for request in requests:
+        expected, tokens = plain(request), [token for output in outputs[request.id] for token in output.tokens]
+        assert tokens == expected[: len(tokens)]
+        if request.id not in cancels.values():
+            assert tokens == expected
+            finish = "stop" if expected[-1] in request.stop_tokens else "length"
+            assert [output.finish for output in outputs[request.id] if output.finish] == [finish]
+    assert not drafter or not drafter.tokens
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_full_cache_preempts_the_youngest_and_recomputes_it(depth):
+    requests = [Generate(id=i, prompt=[i] * 10, max_tokens=150) for i in range(2)]
+    outputs, steps = serve(requests, Limits(parallel=2, prefill_chunk=200), 3 * PAGE_TOKENS, depth=depth)
+    assert [run.tokens[0] for step in steps if step.prefill for run in step.runs] == [0, 1, 1]
+    assert [[output.tokens[0] for output in outputs[i]] for i in range(2)] == [plain(each) for each in requests]
+
+
+@pytest.mark.parametrize("right", range(4))
+def test_a_step_yields_the_right_part_of_the_draft_and_one_more(right):
+    limits = Limits(parallel=1, prefill_chunk=64, draft_max=3)
+    outputs, _ = serve([Generate(id=0, prompt=[1], max_tokens=40)], limits, 64, ScriptedDrafter(right))
+    assert {(each.drafted, each.accepted, len(each.tokens)) for each in outputs[0][1:-3]} == {(3, right, right + 1)}
+
+
+def test_a_long_prompt_does_not_stall_a_stream():
+    requests = [Generate(id=0, prompt=[0], max_tokens=30), Generate(id=1, prompt=[1] * 100, max_tokens=1)]
+    _, steps = serve(requests, Limits(parallel=2, prefill_chunk=20), 256)
+    assert [step.prefill for step in steps[:10]] == [True, False] * 5
+
+
+def test_forced_acceptance_gives_the_mean_length_asked_for():
+    accept = by_chance(4.5, 7)
+    assert sum(1 + accept([0] * 7, []) for _ in range(20000)) / 20000 == pytest.approx(4.5, abs=0.05)
