@@ -1,6 +1,7 @@
 """Compares a device's kernels with the reference, on small random inputs of awkward sizes."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -21,10 +22,10 @@ class KernelError(RuntimeError):
     """A kernel gave a wrong result."""
 
 
-def check_kernels(kernels: Kernels[Any]) -> None:
+def check_kernels(kernels: Kernels[Any], types: Iterable[str] = FORMATS) -> None:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        for name in FORMATS:
+        for name in types:
             check_products(kernels, name)
         check_norm(kernels)
         check_attention(kernels)

@@ -4,6 +4,7 @@ import logging
 import os
 import resource
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 from tandem.kernels.interface import Kernels
 from tandem.kernels.reference import ReferenceKernels
 from tandem.placement.plan import Device
+from tandem.workers.checkpoint.opening import open_checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -30,11 +32,12 @@ def bind(device: Device, threads: int) -> torch.device:
     return bound
 
 
-def kernels_for(device: torch.device, threads: int) -> Kernels[Any]:
+def kernels_for(device: torch.device, threads: int, models: Iterable[str]) -> Kernels[Any]:
     if device.type == "cuda":
         from tandem.kernels.cuda.startup import checked_kernels
 
-        return checked_kernels(device)
+        tensors = [each for path in models for each in open_checkpoint(path).tensors.values()]
+        return checked_kernels(device, {each.type for each in tensors if len(each.shape) > 1})
     from tandem.kernels.cpu.backend import CpuKernels, NoCompiler
 
     try:
