@@ -29,7 +29,6 @@ _SETTINGS = {
     "RAY_AUTH_MODE": "token",  # a Serve replica opens a gRPC port on every interface
     "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",  # actors see every card and bind theirs by UUID
     "RAY_worker_niceness": "0",
-    "RAY_enable_pipe_based_agent_to_parent_health_check": "1",  # so its agents end at once after a SIGKILL
 }
 _FREE_PORTS = {"AUTOSCALER_METRIC_PORT": "0", "DASHBOARD_METRIC_PORT": "0"}
 _EXIT_SECONDS = 20
