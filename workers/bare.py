@@ -38,7 +38,8 @@ def _obey(pipe: Connection, kind: type, arguments: tuple) -> None:
     while True:
         method, arguments = pipe.recv()
         if method == "run":
-            pipe.send(Thread(target=worker.run, daemon=True).start())
+            Thread(target=worker.run, daemon=True).start()
+            pipe.send(None)
         else:
             pipe.send(getattr(worker, method)(*arguments))
 
@@ -97,8 +98,6 @@ class BareEngine:
         for pipe in loading:
             pipe.send(("load", (self.rendezvous,)))
         while loading:  # In the order they finish, so that one's failure is not hidden behind the others' waiting.
-            for pipe in wait(loading):
-                loading.remove(pipe)
-                pipe.recv()  # type: ignore[union-attr]
+            loading.pop(loading.index(wait(loading)[0])).recv()
         for shard in self.shards:
             shard.call("run")
