@@ -56,7 +56,7 @@ class Launcher:
 
     @functools.cached_property
     def capability(self) -> tuple[int, int]:
-        return torch.cuda.get_device_capability(self.device)
+        return torch.cuda.get_device_capability(self.device) if self.device.type == "cuda" else OLDEST_CAPABILITY
 
     @functools.cached_property
     def processors(self) -> int:
@@ -69,7 +69,7 @@ class Launcher:
         for key, value in (
             (attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel.shared_bytes),
             # Kernels share a multiprocessor only if they divide its memory alike.
-            (attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, CARVEOUT),
+            (attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100),
         ):
             _checked(driver.cuFuncSetAttribute(function, key, value))
         config = driver.CUlaunchConfig()
@@ -86,12 +86,11 @@ class Launcher:
             config.gridDimX, config.gridDimY, config.gridDimZ = grid
             config.hStream = torch._C._cuda_getCurrentRawStream(index)
             parameters[0] = arguments
-            _checked(driver.cuLaunchKernelEx(config, function, ctypes.addressof(parameters), 0))
+            (status,) = driver.cuLaunchKernelEx(config, function, ctypes.addressof(parameters), 0)
+            if status:
+                raise RuntimeError(f"launching {kernel.function} on a grid of {grid} failed with {status.name}")
 
         return launch
-
-
-CARVEOUT = 100
 
 
 @functools.cache

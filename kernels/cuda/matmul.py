@@ -15,7 +15,7 @@ from tandem.kernels.cuda.packing import Packed, pack
 FUSED_PREFILL_TOKENS = 64
 GATE_RUN = 8
 
-_SHARED_BYTES = 99 << 10  # what every supported card gives a block
+_SHARED_BYTES = 98 << 10  # what every supported card gives a block, less room for barriers
 
 
 class Tiling(NamedTuple):
@@ -85,14 +85,22 @@ class Matrix:
         self._launch(kernel, (len(tokens), 1, 1), part.data, tokens, out, first, self.rows, self.columns)
         return out
 
+    @property
+    def _ring(self) -> str:
+        return "BulkRing" if self._launch.capability == (9, 0) else "LaneRing"
+
     def _tiling(self, octets: int) -> Tiling:
-        """The warp count must not depend on the token count."""
-        return Tiling(8, 1 if octets == 1 else 2, octets, 2 if octets == 1 else 1)
+        """From timings on an H100. The warp count must not depend on the token count."""
+        tall = self.rows >= 16 * 8 * self._launch.processors
+        warps, tiles = 4 if tall else 8, 1 if octets == 1 else 2
+        long_rows = not tall and self.parts[0].data.shape[1] > 3 * warps
+        fits = warps * tiles * 2 * self._piece_bytes < _SHARED_BYTES
+        return Tiling(warps, tiles, octets, 2 if fits and (long_rows or octets > 1) else 1)
 
     def _kernel(self, tiling: Tiling) -> tuple[Kernel, int]:
         warp_bytes = tiling.tiles * max(tiling.stages * self._piece_bytes, 512 * tiling.octets)
         ragged = self.columns % 256 != 0
         shape = ", ".join(str(each).lower() for each in (*tiling, warp_bytes, self.interleaved, ragged))
-        function = f"matmul<Matmul<{shape}>, {', '.join(part.layout for part in self.parts)}>"
+        function = f"matmul<Matmul<{self._ring}, {shape}>, {', '.join(part.layout for part in self.parts)}>"
         blocks = sum(-(-len(part.data) // tiling.tiles) for part in self.parts)
-        return Kernel("matmul.cu", function, tiling.warps, tiling.warps * warp_bytes), blocks
+        return Kernel("matmul.cu", function, tiling.warps, tiling.warps * (warp_bytes + 8 * tiling.stages)), blocks

@@ -24,7 +24,7 @@ def checked_kernels(device: torch.device, types: Collection[str]) -> CudaKernels
     kernels = CudaKernels(launch)
 
     def check() -> bytes:
-        log.warning("First start with these weight types on %s: compiling the kernels and checking them against the reference.", card)
+        log.warning("First start on %s: compiling the kernels and checking them against the reference.", card)
         check_kernels(kernels, sorted(types))
         return b"passed"
 

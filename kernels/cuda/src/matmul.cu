@@ -4,10 +4,12 @@
 // through a ring of STAGES steps in shared memory, which it fills before the kernels ahead of it have finished.
 // Only WARPS decides the order of a sum, so a token's result is the same at every batch size.
 #include <formats.cuh>
+#include <ring.cuh>
 
 // GATED: a tile is 8 gate rows and their 8 up rows, and the output is half precision.
 // RAGGED: the last piece is padded with zeros.
-template <int WARPS, int TILES, int OCTETS, int STAGES, int WARP_BYTES, bool GATED, bool RAGGED>
+template <template <int, int, int> class Ring, int WARPS, int TILES, int OCTETS, int STAGES, int WARP_BYTES, bool GATED,
+          bool RAGGED>
 struct Matmul {
   const Half* x;
   void* out;
@@ -28,17 +30,11 @@ struct Matmul {
   DEVICE void accumulate(float (&sums)[TILES][OCTETS][4], const char* weights, int first_tile, int tiles) const {
     static_assert(STAGES * TILES * Format::BYTES <= WARP_BYTES);
     const int lane = lane_index(), pieces = pieces_in<Format>(columns);
-    char* const ring = shared_memory + warp_index() * WARP_BYTES;
+    char* const staged = shared_memory + warp_index() * WARP_BYTES;
+    Ring<STAGES, TILES, Format::BYTES> ring(staged, shared_memory + WARPS * WARP_BYTES + warp_index() * 8 * STAGES);
     const char* starts[TILES];
-    UNROLLED for (int r = 0; r < TILES; ++r)
-      starts[r] = weights + size_t(min(first_tile + r, tiles - 1)) * pieces * Format::BYTES + 16 * lane;
-    const auto fetch = [&](int piece, int stage) {
-      if (piece < pieces)
-        UNROLLED for (int r = 0; r < TILES; ++r) UNROLLED for (int i = 0; i < Format::BYTES; i += 512)
-          if (i + 512 <= Format::BYTES || i + 16 * lane < Format::BYTES)
-            copy_async(ring + (stage * TILES + r) * Format::BYTES + 16 * lane + i, starts[r] + piece * Format::BYTES + i);
-      close_copy_group();
-    };
+    UNROLLED for (int r = 0; r < TILES; ++r) starts[r] = weights + size_t(min(first_tile + r, tiles - 1)) * pieces * Format::BYTES;
+    const auto fetch = [&](int piece, int stage) { ring.fill(stage, starts, piece * Format::BYTES, piece < pieces); };
     UNROLLED for (int stage = 0; stage < STAGES; ++stage) fetch(warp_index() + stage * WARPS, stage);
 
     // Past the last token or column, any finite input will do: the result is dropped, or the weight is zero.
@@ -51,21 +47,27 @@ struct Matmul {
     await_earlier_kernels();
 
     for (int piece = warp_index(), stage = 0; piece < pieces; piece += WARPS, stage = stage + 1 == STAGES ? 0 : stage + 1) {
-      await_copy_groups<STAGES - 1>();
-      __syncwarp();
-      Format held[TILES];
-      UNROLLED for (int r = 0; r < TILES; ++r) held[r].open(ring + (stage * TILES + r) * Format::BYTES);
-      UNROLLED for (int chunk = 0; chunk < Format::CHUNKS; ++chunk) {
-        uint4 b[2][OCTETS];
+      // Inputs mostly come from L2. Where registers allow, ask for a piece's all at once, and before waiting.
+      constexpr bool EARLY = OCTETS <= 2;
+      uint4 b[Format::CHUNKS][2][OCTETS];
+      const auto read_inputs = [&](int chunk) {
         UNROLLED for (int group = 0; group < 2; ++group) UNROLLED for (int o = 0; o < OCTETS; ++o)
-          b[group][o] = input(o, (piece * Format::CHUNKS + chunk) * 64 + group * 32);
+          b[chunk][group][o] = input(o, (piece * Format::CHUNKS + chunk) * 64 + group * 32);
+      };
+      if (EARLY) UNROLLED for (int chunk = 0; chunk < Format::CHUNKS; ++chunk) read_inputs(chunk);
+      ring.await(stage);
+      Format held[TILES];
+      UNROLLED for (int r = 0; r < TILES; ++r) held[r].open(staged + (stage * TILES + r) * Format::BYTES);
+      UNROLLED for (int chunk = 0; chunk < Format::CHUNKS; ++chunk) {
+        if (!EARLY) read_inputs(chunk);
         UNROLLED for (int r = 0; r < TILES; ++r) {
           Fragment a;
           held[r].read(chunk, a);
           UNROLLED for (int group = 0; group < 2; ++group) UNROLLED for (int o = 0; o < OCTETS; ++o) {
             const auto& [top, bottom] = a[group];
-            mma(sums[r][o], top[0], bottom[0], top[1], bottom[1], b[group][o].x, b[group][o].y);
-            mma(sums[r][o], top[2], bottom[2], top[3], bottom[3], b[group][o].z, b[group][o].w);
+            const uint4& v = b[chunk][group][o];
+            mma(sums[r][o], top[0], bottom[0], top[1], bottom[1], v.x, v.y);
+            mma(sums[r][o], top[2], bottom[2], top[3], bottom[3], v.z, v.w);
           }
         }
       }
