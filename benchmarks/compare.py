@@ -87,10 +87,8 @@ def commands(args: argparse.Namespace) -> dict[str, list[str]]:
     if args.device == "cpu":
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         shared += ["-t", str(args.threads or cores)]
-    tandem = shutil.which("tandem", path=os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()]))
-    if tandem is None:
-        raise bench.BenchError("the `tandem` command is neither beside this Python nor on the PATH")
-    found = {TANDEM: [tandem, "serve", *shared, *(["--device", "cpu:0"] if args.device == "cpu" else [])]}
+    tandem = [sys.executable, "-P", "-m", "tandem.cluster.cli"]
+    found = {TANDEM: [*tandem, "serve", *shared, *(["--device", "cpu:0"] if args.device == "cpu" else [])]}
     found[TANDEM] += args.tandem_args
     if args.llama_server:
         device = _LLAMA_ON_GPU if args.device == "cuda" else ["-ngl", "0", "--device", "none"]

@@ -4,6 +4,7 @@ import logging
 import math
 import os
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -57,10 +58,12 @@ class _Actor:
 
     def __init__(self) -> None:
         self._desk = _Newsdesk()
+        # Ray calls on any of its threads, but cuBLAS's handle and workspace belong to the one that warmed them up.
+        self._compute = ThreadPoolExecutor(1, "compute").submit
         logging.getLogger("tandem").addHandler(self._desk)
 
     def run(self) -> None:
-        self._worker.run()
+        self._compute(self._worker.run).result()
 
     def news(self) -> News:
         return self._desk.wait()
@@ -80,7 +83,7 @@ class ShardActor(_Actor):
         return self._worker.listen("127.0.0.1" if on_loopback else ray.util.get_node_ip_address())
 
     def load(self, rendezvous: Rendezvous, peer_access: bool) -> None:
-        self._worker.load(rendezvous, peer_access, self._desk.progress)
+        self._compute(self._worker.load, rendezvous, peer_access, self._desk.progress).result()
 
 
 class DraftActor(_Actor):
@@ -93,7 +96,7 @@ class DraftActor(_Actor):
         self._worker = DraftWorker(plan, cores if plan.devices[0].kind == "cpu" else min(cores, _MOST_GPU_THREADS))
 
     def load(self) -> None:
-        self._worker.load(self._desk.progress)
+        self._compute(self._worker.load, self._desk.progress).result()
 
     def connect(self, rendezvous: Rendezvous) -> None:
         self._worker.connect(rendezvous)

@@ -2,6 +2,8 @@
 
 import itertools
 import multiprocessing
+import os
+import traceback
 from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection, wait
 from threading import Thread
@@ -38,10 +40,21 @@ def _obey(pipe: Connection, kind: type, arguments: tuple) -> None:
     while True:
         method, arguments = pipe.recv()
         if method == "run":
-            Thread(target=worker.run, daemon=True).start()
+            Thread(target=_run_until_failure, args=(worker,), daemon=True).start()
             pipe.send(None)
         else:
             pipe.send(getattr(worker, method)(*arguments))
+
+
+def _run_until_failure(worker: Shard | DraftWorker) -> None:
+    """Then end the process, whose links would otherwise stay open and silent."""
+    try:
+        worker.run()
+    except (EOFError, ConnectionError):
+        pass  # Another process ended first.
+    except Exception:
+        traceback.print_exc()
+    os._exit(1)
 
 
 class BareEngine:

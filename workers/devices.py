@@ -47,25 +47,34 @@ def kernels_for(device: torch.device, threads: int, models: Iterable[str]) -> Ke
         return ReferenceKernels()
 
 
-def take_memory(device: torch.device, total_bytes: int) -> None:
-    """Grow torch's pool to this size in one piece. Later tensors are cut from it, with no rounding between them,
-    and another program cannot take what a long prompt will need."""
+def take_memory(device: torch.device, count: int) -> None:
+    """Add one piece to torch's pool. Later tensors are cut from it, with no rounding between them."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
-        torch.empty(max(0, total_bytes - torch.cuda.memory_reserved(device)), dtype=torch.uint8, device=device)
+        torch.empty(count, dtype=torch.uint8, device=device)
+
+
+def fill_pool(device: torch.device, total_bytes: int) -> None:
+    """Grow torch's pool to this size, so that another program cannot take what a long prompt will need."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        held = []  # A piece may come from a gap in the pool, and must not be found there again.
+        while (missing := total_bytes - torch.cuda.memory_reserved(device)) > 0:
+            held.append(torch.empty(missing, dtype=torch.uint8, device=device))
 
 
 def memory_in_use(device: torch.device | None) -> dict[str, int]:
+    """Empty where it is not known."""
     if device is None:
-        return {"used_bytes": 0, "peak_bytes": 0}
+        return {}
     if device.type == "cpu":
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         pages = Path("/proc/self/statm")
         used = int(pages.read_text().split()[1]) * resource.getpagesize() if pages.exists() else peak
         return {"used_bytes": used, "peak_bytes": max(used, peak)}
-    pooled = torch.cuda.memory_reserved(device)
-    used = _driver_count(device) or pooled
-    return {"used_bytes": used, "peak_bytes": used + torch.cuda.max_memory_reserved(device) - pooled}
+    given_back = torch.cuda.max_memory_reserved(device) - torch.cuda.memory_reserved(device)
+    used = _driver_count(device)
+    return {"used_bytes": used, "peak_bytes": used + given_back} if used else {}
 
 
 def _uuid(ordinal: int) -> str:

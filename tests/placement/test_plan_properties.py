@@ -114,7 +114,7 @@ def runtime_of(plan, process):
         return runtime.CPU_PROCESS_BYTES
     if is_drafter or len(plan.shards) == 1:
         return runtime.CUDA_PROCESS_BYTES
-    communicators = 2 if 1 < len(plan.tiers) < len(plan.shards) else 1
+    communicators = {1: 0, 2: 1}.get(len(plan.tiers), 2) + (len(plan.tiers) < len(plan.shards))
     return runtime.CUDA_PROCESS_BYTES + communicators * runtime.NCCL_COMMUNICATOR_BYTES
 
 

@@ -6,11 +6,13 @@ from typing import Any
 from tandem.kernels.interface import Kernels
 from tandem.placement.plan import Plan, Process
 from tandem.workers.collectives import Collectives
-from tandem.workers.devices import take_memory
+from tandem.workers.devices import fill_pool, take_memory
 from tandem.workers.engine.runner import Runner
 from tandem.workers.models.architecture import Architecture
 from tandem.workers.models.loader import Loader
 from tandem.workers.models.model import Model
+
+_ALIGNMENT_BYTES = 16 << 20  # out of the scratch: room for the last tensor, whatever lies between the others
 
 
 def start_runner(
@@ -23,13 +25,13 @@ def start_runner(
     bytes_taken: int = 0,
 ) -> Runner:
     """`bytes_taken` is what the plan gives to another runner of this process."""
-    resident = bytes_taken + process.weight_bytes + process.cache_bytes
-    take_memory(kernels.device, resident)
+    resident = process.weight_bytes + process.cache_bytes
+    take_memory(kernels.device, resident + _ALIGNMENT_BYTES)
     loader = Loader(architecture.checkpoint, process.slices, kernels, plan.ctx_size, plan.limits.cache_type, progress)
     model = Model(architecture, range(*process.layers), loader, collectives)
     runner = Runner(model, collectives, plan.limits, plan.max_model_len)
     collectives.meet("loaded")
     runner.capture_graphs()
-    take_memory(kernels.device, resident + process.scratch_bytes)
+    fill_pool(kernels.device, bytes_taken + resident + process.scratch_bytes)
     runner.warm_up()
     return runner
