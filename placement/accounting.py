@@ -16,17 +16,18 @@ def slice_of(weight: Weight, run: Run | None = None) -> Slice:
     if cut is None or run is None:
         return Slice(rows, columns)
     start, stop = groups_of(cut.axis, run) if cut.by_group else run
-    extent = weight.rows if cut.along == "rows" else weight.columns
-    part = min(start * cut.size, extent), min(stop * cut.size, extent)
-    return Slice(part, columns) if cut.along == "rows" else Slice(rows, part)
+    section = (weight.rows if cut.along == "rows" else weight.columns) // cut.sections
+    low, high = part = min(start * cut.size, section), min(stop * cut.size, section)
+    if part == (0, section):
+        return Slice(rows, columns)
+    more = tuple((low + i * section, high + i * section) for i in range(1, cut.sections) if low < high)
+    return Slice(part, columns, more_rows=more) if cut.along == "rows" else Slice(rows, part, more_columns=more)
 
 
 def slice_bytes(weight: Weight, part: Slice) -> int:
-    (top, bottom), (left, right) = part.rows, part.columns
-    if top == bottom or left == right:
-        return 0
-    widened = round_up(right, weight.block) - left // weight.block * weight.block
-    padded = round_up(bottom - top, weight.row_multiple) * round_up(widened, weight.column_multiple)
+    rows, block = sum(bottom - top for top, bottom in part.row_runs), weight.block
+    widened = sum(round_up(right, block) - left // block * block for left, right in part.column_runs if left < right)
+    padded = round_up(rows, weight.row_multiple) * round_up(widened, weight.column_multiple)
     return math.ceil(padded * weight.bits / 8)
 
 
@@ -39,40 +40,50 @@ class Bill:
     """What one process takes, for any size of cache."""
 
     weight_bytes: int
+    state_bytes: int
     cache_bytes_per_token: int
     fixed_scratch_bytes: int
     scratch_bytes_per_position: int
     max_positions: int
     runtime_bytes: int
 
+    def cache_bytes(self, ctx_size: int) -> int:
+        return self.state_bytes + self.cache_bytes_per_token * ctx_size
+
     def scratch_bytes(self, ctx_size: int) -> int:
         return self.fixed_scratch_bytes + self.scratch_bytes_per_position * min(ctx_size, self.max_positions)
 
     def total_bytes(self, ctx_size: int) -> int:
-        cache_bytes = self.cache_bytes_per_token * ctx_size
-        return self.weight_bytes + cache_bytes + self.scratch_bytes(ctx_size) + self.runtime_bytes
+        return self.weight_bytes + self.cache_bytes(ctx_size) + self.scratch_bytes(ctx_size) + self.runtime_bytes
 
 
 class Tariff:
     """What a run of one axis takes. Layers of one shape share a tariff, so each run is worked out once."""
 
-    def __init__(self, axis: Axis, weights: Sequence[Weight], bytes_per_token: int) -> None:
+    def __init__(self, axis: Axis, weights: Sequence[Weight], bytes_per_token: int, state_bytes: int) -> None:
         self.axis = axis
         self._weights = weights
         self._bytes_per_token = bytes_per_token
+        self._state_bytes = state_bytes
         self._known: dict[Run, tuple[int, int]] = {}
 
     def cost(self, run: Run) -> tuple[int, int]:
-        """Bytes of weights, and of cache for each token."""
+        """Bytes of weights and recurrent state, and of cache for each token."""
         if run not in self._known:
             first, last = groups_of(self.axis, run)
             weight_bytes = sum(slice_bytes(weight, slice_of(weight, run)) for weight in self._weights)
-            self._known[run] = weight_bytes, (last - first) * self._bytes_per_token
+            self._known[run] = weight_bytes + self.state_bytes(run), (last - first) * self._bytes_per_token
         return self._known[run]
 
+    def state_bytes(self, run: Run) -> int:
+        if not self._state_bytes:
+            return 0
+        first, last = groups_of(self.axis, run)
+        return (last - first) * self._state_bytes
+
     def bytes_at(self, run: Run, ctx_size: int) -> int:
-        weight_bytes, bytes_per_token = self.cost(run)
-        return weight_bytes + bytes_per_token * ctx_size
+        fixed_bytes, bytes_per_token = self.cost(run)
+        return fixed_bytes + bytes_per_token * ctx_size
 
 
 @dataclass(frozen=True)
@@ -112,9 +123,11 @@ class Ledger:
     def bill(self, load: Load, runs: Sequence[Run], last_tier: bool, runtime_bytes: int) -> Bill:
         """For a rank that takes these runs of the load's axes, in their order."""
         costs = [tariff.cost(run) for tariff, run in zip(load.axes.values(), runs, strict=True)]
+        state_bytes = sum(map(Tariff.state_bytes, load.axes.values(), runs))
         footprint = self.footprint
         return Bill(
-            weight_bytes=load.whole_bytes + sum(weight_bytes for weight_bytes, _ in costs),
+            weight_bytes=load.whole_bytes + sum(fixed_bytes for fixed_bytes, _ in costs) - state_bytes,
+            state_bytes=state_bytes,
             cache_bytes_per_token=sum(per_token for _, per_token in costs),
             fixed_scratch_bytes=load.scratch_bytes + footprint.fixed_bytes + last_tier * footprint.head_fixed_bytes,
             scratch_bytes_per_position=footprint.bytes_per_position,
@@ -142,6 +155,7 @@ class Ledger:
         whole_bytes = 0
         shapes: dict[Axis, list[Weight]] = defaultdict(list)
         bytes_per_token: dict[Axis, int] = defaultdict(int)
+        state_bytes: dict[Axis, int] = defaultdict(int)
         for weight in {weight.name: weight for stage in stages for weight in stage.weights}.values():
             if weight.cut is None:
                 whole_bytes += slice_bytes(weight, slice_of(weight))
@@ -150,8 +164,9 @@ class Ledger:
                 shapes[weight.cut.axis].append(replace(weight, name="", cut=cut))
         for cache in (cache for stage in stages for cache in stage.caches):
             bytes_per_token[cache.axis] += cache.bytes_per_token
+            state_bytes[cache.axis] += cache.state_bytes
         axes = {}
         for axis in dict.fromkeys([*shapes, *bytes_per_token]):
-            shape = replace(axis, name=""), tuple(shapes[axis]), bytes_per_token[axis]
+            shape = replace(axis, name=""), tuple(shapes[axis]), bytes_per_token[axis], state_bytes[axis]
             axes[axis] = self._tariffs.setdefault(shape, Tariff(*shape))
         return Load(whole_bytes, axes, max((stage.scratch_bytes for stage in stages), default=0))

@@ -19,19 +19,24 @@ class Axis:
 
 @dataclass(frozen=True)
 class Cut:
-    """Each unit of `axis` (each group, if `by_group`) owns `size` adjacent rows or columns; the last may own fewer."""
+    """Each unit of `axis` (each group, if `by_group`) owns `size` adjacent rows or columns; the last may own fewer.
+
+    A weight may be several equal `sections` end to end, such as queries, keys and values. Each is cut alike.
+    """
 
     axis: Axis
     along: Literal["rows", "columns"]
     size: int
     by_group: bool = False
+    sections: int = 1
 
 
 @dataclass(frozen=True)
 class Weight:
     """A matrix; a vector is one row. Without a cut, every rank of the tier holds it whole.
 
-    A slice is widened to whole blocks of columns, padded to the two multiples, and then takes `bits` a weight.
+    Each run of a slice's columns is widened to whole blocks. The runs are joined, padded to the two multiples,
+    and then take `bits` a weight.
     """
 
     name: str
@@ -46,10 +51,11 @@ class Weight:
 
 @dataclass(frozen=True)
 class Cache:
-    """Paged state: a rank keeps `bytes_per_token` for each group of `axis` that it has a part of."""
+    """What a rank keeps for each group of `axis` that it has a part of."""
 
     axis: Axis
-    bytes_per_token: int
+    bytes_per_token: int  # in pages
+    state_bytes: int = 0  # whatever the context: the recurrent state of all slots
 
 
 @dataclass(frozen=True)

@@ -19,10 +19,23 @@ class Limits(Struct, frozen=True, kw_only=True):
 
 
 class Slice(Struct, frozen=True, array_like=True):
-    """The half-open ranges of a weight that one process computes with."""
+    """The half-open ranges of a weight that one process computes with.
+
+    Where it has several runs of rows or of columns, these are the first, and the others follow in order.
+    """
 
     rows: tuple[int, int]
     columns: tuple[int, int]
+    more_rows: tuple[tuple[int, int], ...] = ()
+    more_columns: tuple[tuple[int, int], ...] = ()
+
+    @property
+    def row_runs(self) -> tuple[tuple[int, int], ...]:
+        return self.rows, *self.more_rows
+
+    @property
+    def column_runs(self) -> tuple[tuple[int, int], ...]:
+        return self.columns, *self.more_columns
 
 
 class Process(Struct, frozen=True, kw_only=True):
@@ -32,7 +45,7 @@ class Process(Struct, frozen=True, kw_only=True):
     layers: tuple[int, int]  # half-open
     slices: dict[str, Slice]  # every weight of its stages, empty slices too
     weight_bytes: int
-    cache_bytes: int
+    cache_bytes: int  # pages and recurrent state
     scratch_bytes: int
     runtime_bytes: int  # what the driver and libraries take: CUDA's context, cuBLAS, NCCL
     total_bytes: int

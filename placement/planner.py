@@ -34,7 +34,7 @@ def _write_plan(outcome: Outcome, wishes: Wishes) -> Plan:
             layers=layers,
             slices=slices,
             weight_bytes=bill.weight_bytes,
-            cache_bytes=bill.cache_bytes_per_token * ctx_size,
+            cache_bytes=bill.cache_bytes(ctx_size),
             scratch_bytes=bill.scratch_bytes(ctx_size),
             runtime_bytes=bill.runtime_bytes,
             total_bytes=bill.total_bytes(ctx_size),

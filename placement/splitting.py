@@ -28,7 +28,7 @@ Split = list[Holding]  # by rank
 
 @dataclass(frozen=True)
 class _Estimate:
-    """Bytes of weights, and of cache a token: over a whole tier, and on a rank that takes the least it may."""
+    """Bytes of weights and state, and of cache a token: over a whole tier, and on a rank that takes the least."""
 
     weights: int
     per_token: int
