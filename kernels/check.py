@@ -9,13 +9,13 @@ from torch import Tensor
 
 from tandem.kernels.blocks import FLOATS, Blocks
 from tandem.kernels.formats import FORMATS
-from tandem.kernels.interface import PAGE_TOKENS, Batch, Heads, Kernels, SamplerState
+from tandem.kernels.interface import PAGE_TOKENS, Batch, DeltaHeads, DeltaState, Heads, Kernels, SamplerState
 from tandem.kernels.reference import ReferenceKernels
 
 _TOLERANCE = 3e-3  # relative; half-precision operands give a fifth of this
 _REFERENCE = ReferenceKernels()
 
-T = TypeVar("T", Batch, Heads, SamplerState)
+T = TypeVar("T", Batch, DeltaHeads, Heads, SamplerState)
 
 
 class KernelError(RuntimeError):
@@ -30,6 +30,8 @@ def check_kernels(kernels: Kernels[Any], types: Iterable[str] = FORMATS) -> None
         check_norm(kernels)
         check_attention(kernels)
         check_sampling(kernels)
+        check_gate(kernels)
+        check_delta_rule(kernels)
 
 
 def check_products(kernels: Kernels[Any], name: str) -> None:
@@ -85,6 +87,51 @@ def check_attention(
         _same("attention", ours(qkv[row : row + 1], _batch([(1, start + row, 1)], page_table, True))[0], attended[row])
 
 
+def check_gate(kernels: Kernels[Any]) -> None:
+    x, gates = torch.randn(3, 336).to(kernels.activation_dtype), 4 * torch.randn(3, 336)
+    gates[0, :2] = torch.tensor([-200, 200])
+    _close("the gate", kernels.gate(x.to(kernels.device), gates.to(kernels.device)), _REFERENCE.gate(x.float(), gates))
+
+
+def check_delta_rule(
+    kernels: Kernels[Any], size: int = 128, keys: int = 2, values: int = 4, longest: int = 4, prompt: int = 34
+) -> None:
+    """Two slots through prefill, drafts of which some, all or none are accepted, and a new sequence."""
+    channels = (2 * keys + values) * size
+    rates, biases = -torch.empty(values).uniform_(-3, 1).exp(), torch.randn(values)
+    heads = DeltaHeads(keys, values, size, torch.randn(4, channels) / 2, rates, biases, torch.randn(size))
+    our_heads, no_pages = _moved(heads, kernels.device), torch.zeros(2, 0, dtype=torch.int32)
+    state, our_state, plain_state = (DeltaState.zeros(each, 2, longest) for each in (heads, our_heads, our_heads))
+
+    def ours(projected: Tensor, batch: Batch, state: DeltaState) -> Tensor:
+        return kernels.delta_rule(projected.to(kernels.device), our_heads, state, _moved(batch, kernels.device))
+
+    some = (longest + 1) // 2
+    steps = [
+        (False, [(1, 0, prompt), (0, 0, 1)]),
+        (False, [(0, 1, 1), (1, prompt, 2)]),
+        (True, [(1, prompt + 2, longest), (0, 2, longest)]),
+        (True, [(0, 2 + some, some), (1, prompt + 2 + longest, longest)]),
+        (False, [(0, 0, 2), (1, prompt + 2 + longest + some, 1)]),
+        (True, [(0, 2, longest)]),
+        (True, [(0, 3, 1)]),
+    ]
+    for invariant, runs in steps:
+        batch = _batch(runs, no_pages, invariant)
+        projected = torch.randn(len(batch.slots), heads.width)
+        if invariant:  # Row by row, from the same state.
+            for copy, original in zip(vars(plain_state).values(), vars(our_state).values(), strict=True):
+                copy.copy_(original)
+            slot, start, count = runs[0]
+            for row in range(count):
+                alone = ours(projected[[row, row]], _batch([(slot, start + row, 1)], no_pages, True), plain_state)
+        out = ours(projected, batch, our_state)
+        _close("the delta rule", out[:-1], _REFERENCE.delta_rule(projected, heads, state, batch)[:-1])
+        _close("the recurrent state", our_state.matrices, state.matrices)
+        if invariant:
+            _same("the delta rule", alone[0], out[count - 1])
+
+
 def check_sampling(kernels: Kernels[Any], vocabulary: int = 3001, positions: int = 2) -> None:
     rules = [  # temperature, top-p, min-p, presence, frequency, repetition, top-k
         (0, 1, 0, 0, 0, 1, 0),
@@ -133,7 +180,8 @@ def _batch(runs: list[tuple[int, int, int]], page_table: Tensor, invariant: bool
 
 
 def _moved(value: T, device: torch.device) -> T:
-    return dataclasses.replace(value, **{k: v.to(device) for k, v in vars(value).items() if isinstance(v, Tensor)})
+    tensors: dict[str, Any] = {k: v.to(device) for k, v in vars(value).items() if isinstance(v, Tensor)}
+    return dataclasses.replace(value, **tensors)
 
 
 def _close(what: str, ours: Tensor, expected: Tensor) -> None:

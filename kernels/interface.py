@@ -45,6 +45,70 @@ class Heads:
 
 
 @dataclass(frozen=True)
+class DeltaHeads:
+    """One rank's Gated DeltaNet heads. Tensors are float32. A channel is one value of a query, key or value head."""
+
+    keys: int
+    values: int  # a multiple of `keys`: value head h goes with query and key head h % keys
+    size: int  # a multiple of 32
+    convolution: Tensor  # [taps, channels], the oldest position's tap first
+    rates: Tensor  # [values], negative: a row's decay is exp(rate * softplus(alpha + bias))
+    biases: Tensor  # [values]
+    norm: Tensor  # [size]
+    epsilon: float = 1e-6
+
+    @property
+    def channels(self) -> int:
+        return (2 * self.keys + self.values) * self.size
+
+    @property
+    def width(self) -> int:
+        """Of a projected row: queries, keys, values, the values' gates, then each value head's beta, then alpha."""
+        return self.channels + self.values * (self.size + 2)
+
+
+@dataclass(frozen=True)
+class DeltaState:
+    """What each slot remembers of its sequence. All but `settled` are float32.
+
+    A matrix cannot be wound back, so it takes only rows that are certain: a prefill's, and a decode run's first.
+    The run's other rows are drafts, and leave a record. The slot's next run shows by its start how many of them were
+    accepted, and begins by applying those records. Position p is at index p % length of a ring.
+    """
+
+    matrices: Tensor  # [slots, values, size (value), size (key)]
+    settled: Tensor  # int32 [slots, keys]: the matrices hold the positions before this one
+    inputs: Tensor  # [slots, ring, channels]: before the convolution
+    # The records, [slots, ring, ...]: matrix = decay * matrix + outer(update, key)
+    keys: Tensor
+    updates: Tensor
+    decays: Tensor
+
+    @staticmethod
+    def shapes(slots: int, longest: int, keys: int, values: int, size: int, taps: int) -> list[tuple[int, ...]]:
+        """Of the fields, for decode runs of up to `longest` rows."""
+        records = 2 * longest - 1  # One run's are still being read while the next one's are written.
+        return [
+            (slots, values, size, size),
+            (slots, keys),
+            (slots, longest + taps - 2, (2 * keys + values) * size),
+            (slots, records, keys, size),
+            (slots, records, values, size),
+            (slots, records, values),
+        ]
+
+    @classmethod
+    def zeros(cls, heads: DeltaHeads, slots: int, longest: int) -> "DeltaState":
+        shapes = cls.shapes(slots, longest, heads.keys, heads.values, heads.size, len(heads.convolution))
+        matrices, settled, *rings = map(heads.norm.new_zeros, shapes)
+        return cls(matrices, settled.view(torch.int32), *rings)
+
+    @property
+    def longest(self) -> int:
+        return (self.keys.shape[1] + 1) // 2
+
+
+@dataclass(frozen=True)
 class SamplerState:
     """How each slot samples. Penalties come first, then temperature, top-k, top-p and min-p."""
 
@@ -96,6 +160,18 @@ class Kernels(ABC, Generic[Matrix]):
     @abstractmethod
     def attend(self, queries: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
         """Causal attention of each row over its sequence's cache, its own entry included."""
+
+    @abstractmethod
+    def gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        """x * sigmoid(gates), in the activation type as x is. The gates are float32."""
+
+    @abstractmethod
+    def delta_rule(self, projected: Tensor, heads: DeltaHeads, state: DeltaState, batch: Batch) -> Tensor:
+        """Gated DeltaNet between its projections: float32 [rows, heads.width] to [rows, values * size] activations.
+
+        A run starts at position 0, which clears its slot, or after a row of the slot's last run: after the last row,
+        if that was a prefill.
+        """
 
     @abstractmethod
     def sample(self, logits: Tensor, slots: Tensor, positions: Tensor, state: SamplerState) -> Tensor:

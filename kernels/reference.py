@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tandem.kernels import sampling
+from tandem.kernels import delta_rule, sampling
 from tandem.kernels.blocks import Blocks
-from tandem.kernels.interface import PAGE_TOKENS, Batch, Heads, Kernels, SamplerState
+from tandem.kernels.interface import PAGE_TOKENS, Batch, DeltaHeads, DeltaState, Heads, Kernels, SamplerState
 
 Parts = tuple[Blocks, ...]
 
@@ -64,6 +64,12 @@ class ReferenceKernels(Kernels[Parts]):
                 pages = batch.page_table[int(batch.slots[row])]
                 out[rows] = _attend(queries[rows], cache, pages, batch.positions[rows], scale)
         return out
+
+    def gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        return x * torch.stack([row.sigmoid() for row in gates])
+
+    def delta_rule(self, projected: Tensor, heads: DeltaHeads, state: DeltaState, batch: Batch) -> Tensor:
+        return delta_rule.delta_rule(projected, heads, state, batch)
 
     def sample(self, logits: Tensor, slots: Tensor, positions: Tensor, state: SamplerState) -> Tensor:
         return sampling.sample(logits, slots, positions, state)

@@ -1,6 +1,6 @@
 """The kernel interface over the compiled CPU library.
 
-Every operation gives a row the same bits in any batch and on any number of threads, so `invariant` changes nothing.
+Every operation gives a row the same bits in any batch and on any number of threads, so `invariant` changes no sum.
 """
 
 import ctypes
@@ -15,7 +15,7 @@ from torch import Tensor, float32, int32
 from tandem.kernels.blocks import Blocks
 from tandem.kernels.cpu import library
 from tandem.kernels.cpu.build import THIS_CPU, NoCompiler
-from tandem.kernels.interface import PAGE_TOKENS, Batch, Heads, Kernels, SamplerState
+from tandem.kernels.interface import PAGE_TOKENS, Batch, DeltaHeads, DeltaState, Heads, Kernels, SamplerState
 
 __all__ = ["CpuKernels", "CpuMatrix", "NoCompiler"]
 
@@ -137,6 +137,36 @@ class CpuKernels(Kernels[CpuMatrix]):
             self._pool, inputs, heads, byref(pages), byref(_batch(batch, rows)), scale, out.data_ptr()
         ):
             raise IndexError("A span is outside the batch or the cache, or is not one sequence in order.")
+        return out
+
+    def gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        out = torch.empty_like(x)
+        inputs = (_address(each, float32, *x.shape) for each in (x, gates))
+        self._library.gate(self._pool, *inputs, x.numel(), out.data_ptr())
+        return out
+
+    def delta_rule(self, projected: Tensor, heads: DeltaHeads, state: DeltaState, batch: Batch) -> Tensor:
+        rows, slots, taps = projected.shape[0], state.matrices.shape[0], heads.convolution.shape[0]
+        if heads.size % 32 or heads.values % heads.keys:
+            raise ValueError(f"No delta rule for {heads.keys} key and {heads.values} value heads of {heads.size}.")
+        sizes = heads.keys, heads.values, heads.size, taps
+        described = library.DeltaHeads(
+            _address(heads.convolution, float32, taps, heads.channels),
+            _address(heads.rates, float32, heads.values),
+            _address(heads.biases, float32, heads.values),
+            _address(heads.norm, float32, heads.size),
+            *sizes,
+            heads.epsilon,
+        )
+        fields = zip(vars(state).values(), DeltaState.shapes(slots, state.longest, *sizes), strict=True)
+        addresses = [_address(each, int32 if each is state.settled else float32, *shape) for each, shape in fields]
+        held = library.DeltaState(*addresses, slots, state.longest, state.inputs.shape[1], state.keys.shape[1])
+        out = torch.zeros(rows, heads.values * heads.size, dtype=float32)
+        inputs, runs = _address(projected, float32, rows, heads.width), _batch(batch, rows)
+        if not self._library.delta_rule(
+            self._pool, inputs, byref(described), byref(held), byref(runs), batch.invariant, out.data_ptr()
+        ):
+            raise IndexError("A span is outside the batch or the state, or does not follow its slot's last run.")
         return out
 
     def sample(self, logits: Tensor, slots: Tensor, positions: Tensor, state: SamplerState) -> Tensor:

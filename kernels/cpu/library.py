@@ -35,6 +35,21 @@ class Heads(ctypes.Structure):
     )
 
 
+class DeltaHeads(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_void_p, "convolution rates biases norm"),
+        *_fields(c_int64, "keys values size taps"),
+        ("epsilon", c_double),
+    )
+
+
+class DeltaState(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_void_p, "matrices settled inputs keys updates decays"),
+        *_fields(c_int64, "slots longest input_ring record_ring"),
+    )
+
+
 # Arguments > result, a letter each.
 _TYPES = {"p": c_void_p, "i": c_int64, "f": c_float, "s": c_char_p, "b": c_bool, "": None}
 _SIGNATURES = {
@@ -48,6 +63,8 @@ _SIGNATURES = {
     "add_norm": "ppppiifp>",
     "rotate_and_store": "pppppp>b",
     "attend": "ppippfp>b",
+    "gate": "pppip>",
+    "delta_rule": "pppppbp>b",
     "sample": "ppiipppppiip>b",
 }
 

@@ -7,12 +7,14 @@ from torch import Tensor
 
 from tandem.kernels.blocks import Blocks
 from tandem.kernels.cuda.attention import attend
+from tandem.kernels.cuda.delta_rule import delta_rule
 from tandem.kernels.cuda.launch import Kernel, Launcher
 from tandem.kernels.cuda.matmul import FUSED_PREFILL_TOKENS, GATE_RUN, Matrix
-from tandem.kernels.interface import Batch, Heads, Kernels, SamplerState
+from tandem.kernels.interface import Batch, DeltaHeads, DeltaState, Heads, Kernels, SamplerState
 
 _SAMPLE = Kernel("sample.cu", "sample", warps=32, shared_bytes=17 << 10)
 _ACTIVATE = Kernel("rowwise.cu", "activate<128>", warps=4)
+_GATE = Kernel("gate.cu", "gate<128>", warps=4)
 
 
 class CudaKernels(Kernels[Matrix]):
@@ -70,6 +72,14 @@ class CudaKernels(Kernels[Matrix]):
 
     def attend(self, queries: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
         return attend(self._launch, queries, cache, batch, scale)
+
+    def gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        out = torch.empty_like(x)
+        self._launch(_GATE, (-(-x.numel() // (4 * 128)), 1, 1), x, gates, out, x.numel())
+        return out
+
+    def delta_rule(self, projected: Tensor, heads: DeltaHeads, state: DeltaState, batch: Batch) -> Tensor:
+        return delta_rule(self._launch, projected, heads, state, batch)
 
     def sample(self, logits: Tensor, slots: Tensor, positions: Tensor, state: SamplerState) -> Tensor:
         out = torch.empty_like(slots)

@@ -1,0 +1,14 @@
+// A sigmoid gate on each value.
+#pragma once
+
+#include "pool.h"
+#include "simd.h"
+
+INLINE Floats times_sigmoid(Floats x, Floats gates) { return x / (1 + exponential(-gates)); }
+
+EXPORT void gate(Pool* pool, const float* x, const float* gates, int64_t count, float* out) {
+    pool->run(divide_up(count, LANES), 10, [=](int64_t first, int64_t last) {
+        for (int64_t i = first * LANES; i < last * LANES; i += LANES)
+            store(out + i, times_sigmoid(load<Floats>(x + i, count - i), load<Floats>(gates + i, count - i)), count - i);
+    });
+}
