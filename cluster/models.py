@@ -15,6 +15,7 @@ from tandem.placement.request import HEADROOM_BYTES, Request, local_offers
 from tandem.placement.survey import Card
 from tandem.workers.checkpoint.locate import locate
 from tandem.workers.checkpoint.opening import open_checkpoint
+from tandem.workers.drafters.model import check_can_draft
 from tandem.workers.engine.footprint import footprint
 from tandem.workers.models.architecture import Architecture
 from tandem.workers.models.registry import describe
@@ -36,6 +37,8 @@ class Models:
         self._config = config
         self.target = _open(config.model)
         self.draft = _open(config.model_draft) if config.model_draft else None
+        if self.draft:
+            check_can_draft(self.draft)
 
     def load_text(self) -> Text:
         """Takes a second or two, and refuses a drafter whose vocabulary differs."""

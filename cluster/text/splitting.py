@@ -28,6 +28,10 @@ def _words_and(number: str) -> str:
 
 _LLAMA3 = Splitting((_words_and(r"\p{N}{1,3}"),), whole_words=True, adds_bos=True)
 _QWEN2 = Splitting((_words_and(r"\p{N}"),))
+# Combining marks count as letters.
+_QWEN35 = "|".join(
+    [f"(?i:{_CONTRACTION})", _LEAD + r"[\p{L}\p{M}]+", r"\p{N}", r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*", _SPACES]
+)
 
 SPLITTINGS = {
     "llama-bpe": _LLAMA3,
@@ -36,6 +40,7 @@ SPLITTINGS = {
     "smaug-bpe": Splitting(_LLAMA3.patterns),
     "qwen2": _QWEN2,
     "deepseek-r1-qwen": _QWEN2,
+    "qwen35": Splitting((_QWEN35,)),
     "smollm": Splitting((r"\p{N}", _GPT2)),
     "refact": Splitting((r"\p{N}", _GPT2)),
     "gpt-2": Splitting((_GPT2,)),

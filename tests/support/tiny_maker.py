@@ -5,6 +5,7 @@ Imports take longer than a model does, so one process takes order after order, a
 A new family is a function in FAMILIES.
 """
 
+import contextlib
 import json
 import math
 import random
@@ -15,6 +16,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers as hf
@@ -40,7 +42,7 @@ class Shape:
     heads: int
     kv_heads: int
     theta: float
-    odd: bool  # three layers, not four; a tied head; for llama, Llama 3's rotary scaling
+    odd: bool  # three layers, not four; a tied head; Llama 3's rotary scaling; qwen35's unmerged tensors
 
 
 def shape_of(variant: int) -> Shape:
@@ -89,11 +91,28 @@ def qwen3(shape: Shape) -> hf.PreTrainedConfig:
     return hf.Qwen3Config(**dense(shape))
 
 
+def qwen35(shape: Shape) -> hf.PreTrainedConfig:
+    options = dense(shape)
+    sections = [(shape.head // 8 + i) // 3 for i in (2, 1, 0)]
+    options["rope_parameters"].update(partial_rotary_factor=0.25, mrope_interleaved=True, mrope_section=sections)
+    if shape.odd:
+        options["layer_types"] = ["linear_attention", "full_attention", "linear_attention"]
+    keys, values, size = (4, 12, 64) if shape.odd else (8, 16, 32)
+    return hf.Qwen3_5TextConfig(
+        **options,
+        linear_num_key_heads=keys,
+        linear_num_value_heads=values,
+        linear_key_head_dim=size,
+        linear_value_head_dim=size,
+    )
+
+
 # The converter knows a pre-tokenizer by a hash of real token ids, so a made-up vocabulary has to name its own.
 FAMILIES: dict[str, tuple[Callable[[Shape], hf.PreTrainedConfig], str]] = {
     "llama": (llama, "llama-bpe"),
     "qwen2": (qwen2, "qwen2"),
     "qwen3": (qwen3, "qwen2"),
+    "qwen35": (qwen35, "qwen35"),
 }
 
 
@@ -116,17 +135,20 @@ def syllable_tokenizer() -> hf.PreTrainedTokenizerFast:
 
 
 def randomise(model: hf.PreTrainedModel, printable: list[int]) -> None:
+    added = float(isinstance(model.config, hf.Qwen3_5TextConfig))  # by the model, to most of its norms' weights
     for name, weight in model.state_dict().items():
         if name.endswith(("embed_tokens.weight", "lm_head.weight")):  # Greedy text stays printable and never ends.
             weight.normal_(std=0.3 * weight.shape[1] ** -0.5)[printable] *= 10
         elif weight.ndim > 1:
-            weight.normal_(std=weight.shape[-1] ** -0.5 * (0.5 if re.search(r"(o|down)_proj", name) else 1.2))
+            weight.normal_(std=weight.shape[-1] ** -0.5 * (0.5 if re.search(r"(o|out|down)_proj", name) else 1.2))
         elif "norm" in name:
-            weight.uniform_(0.6, 1.4)
+            weight.uniform_(0.6, 1.4).sub_(0 if "linear_attn" in name else added)
+        elif name.endswith(("A_log", "dt_bias")):  # Some heads forget at once, some after hundreds of tokens.
+            weight.uniform_(-3, 1)
         else:
             weight.normal_(std=0.3)
     if model.config.tie_word_embeddings:  # Without mixed signs a tied head only repeats its input.
-        model.model.norm.weight.mul_(torch.randn_like(model.model.norm.weight).sign())
+        model.model.norm.weight.add_(added).mul_(torch.randn_like(model.model.norm.weight).sign()).sub_(added)
 
 
 def greedy_case(model: hf.PreTrainedModel, printable: list[int], length: int) -> dict[str, Any]:
@@ -155,12 +177,17 @@ def greedy_case(model: hf.PreTrainedModel, printable: list[int], length: int) ->
     sys.exit(f"no {length}-token prompt has a varied continuation free of near ties: try another seed")
 
 
-def convert(family: str, folder: Path, llama_cpp: Path) -> None:
+def convert(family: str, shape: Shape, folder: Path, llama_cpp: Path) -> None:
     converter = runpy.run_path(str(llama_cpp / "convert_hf_to_gguf.py"))
     sys.modules["conversion.base"].TextModel.get_vocab_base_pre = lambda *_: FAMILIES[family][1]
     sys.argv[1:] = [str(folder / "hf"), "--outtype", "f32", "--outfile", str(folder / "model.gguf")]
     sys.argv += ["--model-name", f"tiny-{family}"]
-    converter["main"]()
+    with contextlib.ExitStack() as patches:
+        if family == "qwen35":
+            sys.argv.append("--no-mtp")
+            if shape.odd:  # What the converter does for a quantised source, and did for all before.
+                patches.enter_context(mock.patch("conversion.qwen.Qwen3_5TextModel._SHARED_INPUT_MERGES", ()))
+        converter["main"]()
 
 
 @torch.no_grad()
@@ -179,7 +206,7 @@ def make(family: str, variant: int, seed: int, folder: Path, llama_cpp: Path) ->
     (folder / "cases.json").write_text(json.dumps(cases))
     model.save_pretrained(folder / "hf")
     tokenizer.save_pretrained(folder / "hf")
-    convert(family, folder, llama_cpp)
+    convert(family, shape_of(variant), folder, llama_cpp)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from typing import Any
 
 from tandem.kernels.interface import Kernels
 from tandem.placement.plan import Plan
+from tandem.workers.checkpoint.base import CheckpointError
 from tandem.workers.checkpoint.opening import open_checkpoint
 from tandem.workers.collectives import Collectives
 from tandem.workers.engine.acceptance import matching_prefix
@@ -13,10 +14,20 @@ from tandem.workers.engine.pages import PagePool
 from tandem.workers.engine.startup import start_runner
 from tandem.workers.engine.step import LATEST, Arrival, Run, Step
 from tandem.workers.engine.transfers import Download
+from tandem.workers.models.architecture import Architecture
 from tandem.workers.models.registry import describe
 
 # A fully accepted draft leaves its last token and the target's own to be run.
 _USUAL_BACKLOG = 2
+
+
+def check_can_draft(architecture: Architecture) -> None:
+    if architecture.recurrent:
+        path, family = architecture.checkpoint.path, architecture.checkpoint.architecture
+        raise CheckpointError(
+            f"{path}: a {family} model cannot be a draft-simple drafter, because its recurrent state cannot be "
+            "rolled back over several steps. Use --spec-type ngram, or a drafter without recurrent layers."
+        )
 
 
 @dataclass
@@ -34,6 +45,7 @@ class ModelDrafter:
     ) -> None:
         assert plan.draft
         architecture = describe(open_checkpoint(plan.draft.model))
+        check_can_draft(architecture)
         self._runner = start_runner(
             plan, plan.draft.process, architecture, kernels, Collectives(), progress, bytes_taken
         )

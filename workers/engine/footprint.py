@@ -10,7 +10,7 @@ from tandem.placement.plan import Limits
 from tandem.workers.engine.step import most_decode_rows
 from tandem.workers.models.architecture import Architecture, Branch
 from tandem.workers.models.header import Parameter
-from tandem.workers.models.loader import CACHE_TYPES
+from tandem.workers.models.rank_loader import Table
 
 # cuBLAS's workspace, and the pieces of a weight that is being repacked.
 _KERNEL_BYTES = 128 << 20
@@ -24,10 +24,9 @@ def footprint(architecture: Architecture, kind: DeviceKind, limits: Limits) -> F
     logit_bytes = 4 * decode.rows * architecture.vocabulary_size
 
     def layer(branches: tuple[Branch, ...]) -> Stage:
-        value_bytes = CACHE_TYPES[limits.cache_type].itemsize
         return Stage(
             weights=_weights((each for branch in branches for each in branch.parameters), kind),
-            caches=tuple(cache for branch in branches for cache in branch.caches(value_bytes)),
+            caches=tuple(cache for branch in branches for cache in branch.caches(limits)),
             scratch_bytes=max(branch.scratch_bytes(prefill) for branch in branches),
         )
 
@@ -52,6 +51,8 @@ def _weight(parameter: Parameter, kind: DeviceKind) -> Weight:
     if len(parameter.shape) == 1:
         return Weight(parameter.name, 1, parameter.shape[0], bits=32, cut=parameter.cut)
     rows, columns = parameter.shape
+    if isinstance(parameter, Table):
+        return Weight(parameter.name, rows, columns, bits=32, cut=parameter.cut)
     storage = parameter.format.storage(kind)
     return Weight(
         parameter.name,

@@ -9,9 +9,10 @@ from torch import Tensor
 from tandem.kernels.interface import Batch
 from tandem.kernels.scratch import Scratch
 from tandem.placement.footprint import Axis, Cache, Cut
+from tandem.placement.plan import Limits
 from tandem.workers.checkpoint.base import Checkpoint
 from tandem.workers.models.header import Header, Parameter
-from tandem.workers.models.loader import Loader
+from tandem.workers.models.rank_loader import RankLoader
 
 _VOCABULARY_UNIT = 64
 
@@ -31,9 +32,11 @@ class Branch(Protocol):
     def scratch_bytes(self, scratch: Scratch) -> int:
         """At most, and if it were not split."""
 
-    def caches(self, bytes_per_value: int) -> tuple[Cache, ...]: ...
+    def caches(self, limits: Limits) -> tuple[Cache, ...]:
+        """What it remembers of sequences, in pages or by slot. A batch's slots and positions are all it is told:
+        a run from position 0 begins a sequence, and one from an earlier position than the last drops rejected rows."""
 
-    def load(self, loader: Loader) -> Forward | None:
+    def load(self, loader: RankLoader) -> Forward | None:
         """None where this rank's share is empty."""
 
 
@@ -55,8 +58,14 @@ class Architecture:
     def width(self) -> int:
         return self.embedding.shape[1]
 
+    @property
+    def recurrent(self) -> bool:
+        """Whether it keeps state by slot, which rolls back within a slot's last step but no further."""
+        limits = Limits(parallel=1, prefill_chunk=1)
+        return any(cache.state_bytes for layer in self.layers for branch in layer for cache in branch.caches(limits))
 
-def decoder(header: Header, layer: Callable[[int], tuple[Branch, ...]]) -> Architecture:
+
+def decoder(header: Header, layer: Callable[[int], tuple[Branch, ...]], layers: int | None = None) -> Architecture:
     """An embedding, pre-norm layers and a head. The two ends are split by vocabulary."""
     width, vocabulary = header.count("embedding_length"), header.shape("token_embd.weight")[0]
     cut = Cut(Axis("vocabulary", -(-vocabulary // _VOCABULARY_UNIT)), "rows", _VOCABULARY_UNIT)
@@ -64,7 +73,7 @@ def decoder(header: Header, layer: Callable[[int], tuple[Branch, ...]]) -> Archi
     return Architecture(
         checkpoint=header.checkpoint,
         embedding=embedding,
-        layers=tuple(layer(index) for index in range(header.count("block_count"))),
+        layers=tuple(layer(index) for index in range(layers or header.count("block_count"))),
         final_norm=header.parameter("output_norm.weight", width),
         head=header.optional("output.weight", vocabulary, width, cut=cut) or embedding,
         epsilon=header.number("attention.layer_norm_rms_epsilon"),

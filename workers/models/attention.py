@@ -8,9 +8,11 @@ from torch import Tensor
 from tandem.kernels.interface import Batch, Heads
 from tandem.kernels.scratch import Scratch
 from tandem.placement.footprint import Axis, Cache, Cut
+from tandem.placement.plan import Limits
 from tandem.workers.models.architecture import Forward
 from tandem.workers.models.header import Header, Parameter
-from tandem.workers.models.loader import Loader
+from tandem.workers.models.loader import CACHE_TYPES
+from tandem.workers.models.rank_loader import RankLoader
 from tandem.workers.models.rotary import Rotary, head_size
 
 
@@ -25,10 +27,18 @@ class Attention:
     size: int
     rotary: Rotary
     epsilon: float
+    gated: bool  # each head's query rows are followed by as many rows of a gate on its output
 
     @classmethod
     def read(
-        cls, header: Header, layer: int, rotary: Rotary, *, biased: bool = False, head_norms: bool = False
+        cls,
+        header: Header,
+        layer: int,
+        rotary: Rotary,
+        *,
+        biased: bool = False,
+        head_norms: bool = False,
+        gated: bool = False,
     ) -> "Attention":
         at, width, size = f"blk.{layer}.attn_", header.count("embedding_length"), head_size(header)
         queries = header.count("attention.head_count", layer=layer)
@@ -36,16 +46,16 @@ class Attention:
         if queries % keys:
             header.refuse(f"{queries} query heads cannot share {keys} KV heads")
         axis = Axis(f"blk.{layer}.heads", queries, queries // keys)
-        parts = (("q", queries * size, False), ("k", keys * size, True), ("v", keys * size, True))
+        parts = (("q", queries, size * (1 + gated), False), ("k", keys, size, True), ("v", keys, size, True))
         return cls(
             norm=header.parameter(f"{at}norm.weight", width),
             projections=tuple(
-                header.parameter(f"{at}{name}.weight", rows, width, cut=Cut(axis, "rows", size, by_group))
-                for name, rows, by_group in parts
+                header.parameter(f"{at}{name}.weight", heads * rows, width, cut=Cut(axis, "rows", rows, by_group))
+                for name, heads, rows, by_group in parts
             ),
             biases=tuple(
-                header.parameter(f"{at}{name}.bias", rows, cut=Cut(axis, "columns", size, by_group))
-                for name, rows, by_group in parts
+                header.parameter(f"{at}{name}.bias", heads * rows, cut=Cut(axis, "columns", rows, by_group))
+                for name, heads, rows, by_group in parts
                 if biased
             ),
             head_norms=tuple(header.parameter(f"{at}{name}_norm.weight", size) for name in "qk" if head_norms),
@@ -54,6 +64,7 @@ class Attention:
             size=size,
             rotary=rotary,
             epsilon=header.number("attention.layer_norm_rms_epsilon"),
+            gated=gated,
         )
 
     @property
@@ -64,11 +75,14 @@ class Attention:
         projected = sum(each.shape[0] for each in self.projections)
         return scratch.product(projected, self.norm.shape[0]) + scratch.attention(self.axis.units, self.size)
 
-    def caches(self, bytes_per_value: int) -> tuple[Cache, ...]:
-        return (Cache(self.axis, 2 * self.size * bytes_per_value),)
+    def caches(self, limits: Limits) -> tuple[Cache, ...]:
+        return (Cache(self.axis, 2 * self.size * CACHE_TYPES[limits.cache_type].itemsize),)
 
-    def load(self, loader: Loader) -> Forward | None:
-        queries, keys, _ = (len(loader.rows(each)) // self.size for each in self.projections)
+    def load(self, loader: RankLoader) -> Forward | None:
+        queries, keys = (
+            len(loader.columns(self.output)) // self.size,
+            len(loader.rows(self.projections[1])) // self.size,
+        )
         if not queries:
             return None
         kernels, scale = loader.kernels, self.size**-0.5
@@ -85,11 +99,17 @@ class Attention:
             key_norm=key_norm,
             epsilon=self.epsilon,
         )
-        qkv, project = loader.matrix(*self.projections), loader.projection(self.output)
-        cache = loader.paged_cache(keys, self.size)
+        if self.gated:
+            qkv, gates = loader.unzipped_matrices(self.projections[0], self.size, *self.projections[1:])
+        else:
+            qkv, gates = loader.matrix(*self.projections), None
+        project, cache = loader.projection(self.output), loader.paged_cache(keys, self.size)
 
         def forward(x: Tensor, batch: Batch) -> Tensor:
             turned = kernels.rotate_and_store(kernels.linear(x, qkv, batch.invariant), heads, cache, batch)
-            return project(kernels.attend(turned, cache, batch, scale), batch.invariant)
+            attended = kernels.attend(turned, cache, batch, scale)
+            if gates is not None:
+                attended = kernels.gate(attended, kernels.linear(x, gates, batch.invariant))
+            return project(attended, batch.invariant)
 
         return forward

@@ -7,6 +7,7 @@ from torch import Tensor
 from tandem.kernels.interface import Batch
 from tandem.kernels.scratch import Scratch
 from tandem.placement.footprint import Axis, Cache, Cut
+from tandem.placement.plan import Limits
 from tandem.workers.models.architecture import Forward
 from tandem.workers.models.header import Header, Parameter
 from tandem.workers.models.loader import Loader
@@ -22,13 +23,13 @@ class FeedForward:
     down: Parameter
 
     @classmethod
-    def read(cls, header: Header, layer: int) -> "FeedForward":
+    def read(cls, header: Header, layer: int, norm: str = "ffn_norm") -> "FeedForward":
         at, width = f"blk.{layer}.ffn_", header.count("embedding_length")
         inner = header.count("feed_forward_length", layer=layer)
         unit = max(header.format(f"{at}down.weight").block, _SMALLEST_UNIT)
         axis = Axis(f"blk.{layer}.inner", -(-inner // unit))
         return cls(
-            norm=header.parameter(f"{at}norm.weight", width),
+            norm=header.parameter(f"blk.{layer}.{norm}.weight", width),
             gate=header.parameter(f"{at}gate.weight", inner, width, cut=Cut(axis, "rows", unit)),
             up=header.parameter(f"{at}up.weight", inner, width, cut=Cut(axis, "rows", unit)),
             down=header.parameter(f"{at}down.weight", width, inner, cut=Cut(axis, "columns", unit)),
@@ -41,7 +42,7 @@ class FeedForward:
     def scratch_bytes(self, scratch: Scratch) -> int:
         return scratch.product(2 * self.gate.shape[0], self.gate.shape[1])
 
-    def caches(self, bytes_per_value: int) -> tuple[Cache, ...]:
+    def caches(self, limits: Limits) -> tuple[Cache, ...]:
         return ()
 
     def load(self, loader: Loader) -> Forward | None:

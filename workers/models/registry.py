@@ -5,12 +5,15 @@ from tandem.workers.models.architecture import Architecture
 from tandem.workers.models.header import Header
 from tandem.workers.models.llama import llama
 from tandem.workers.models.qwen import qwen2, qwen3
+from tandem.workers.models.qwen35 import qwen35
 
-FAMILIES = {"llama": llama, "qwen2": qwen2, "qwen3": qwen3}
+FAMILIES = {"llama": llama, "qwen2": qwen2, "qwen3": qwen3, "qwen35": qwen35}
 
 
 def describe(checkpoint: Checkpoint) -> Architecture:
     header = Header(checkpoint)
+    if checkpoint.architecture == "clip":
+        header.refuse("this is a vision projector (mmproj), and only text is served; name the language model's file")
     if checkpoint.architecture not in FAMILIES:
         header.refuse(f"the family {checkpoint.architecture!r} is not supported; these are: {', '.join(FAMILIES)}")
     architecture = FAMILIES[checkpoint.architecture](header)

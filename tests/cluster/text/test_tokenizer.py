@@ -20,7 +20,7 @@ from tandem.cluster.text.tokenizer import check_same_vocabulary, load_tokenizer
 from tandem.workers.checkpoint.base import CheckpointError
 from tandem.workers.checkpoint.opening import open_checkpoint
 
-NAMES = ("llama-bpe", "llama-spm", "qwen2")
+NAMES = ("llama-bpe", "llama-spm", "qwen2", "qwen35")
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=150)
 
 
