@@ -9,8 +9,8 @@ from tandem.workers.collectives import Collectives
 from tandem.workers.devices import fill_pool, take_memory
 from tandem.workers.engine.runner import Runner
 from tandem.workers.models.architecture import Architecture
-from tandem.workers.models.loader import Loader
 from tandem.workers.models.model import Model
+from tandem.workers.models.rank_loader import RankLoader
 
 _ALIGNMENT_BYTES = 16 << 20  # out of the scratch: room for the last tensor, whatever lies between the others
 
@@ -27,7 +27,7 @@ def start_runner(
     """`bytes_taken` is what the plan gives to another runner of this process."""
     resident = process.weight_bytes + process.cache_bytes
     take_memory(kernels.device, resident + _ALIGNMENT_BYTES)
-    loader = Loader(architecture.checkpoint, process.slices, kernels, plan.ctx_size, plan.limits.cache_type, progress)
+    loader = RankLoader(architecture.checkpoint, process.slices, kernels, plan.ctx_size, plan.limits, progress)
     model = Model(architecture, range(*process.layers), loader, collectives)
     runner = Runner(model, collectives, plan.limits, plan.max_model_len)
     collectives.meet("loaded")
