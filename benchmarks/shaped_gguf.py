@@ -37,9 +37,10 @@ MODELS = {
 }
 
 # The type of most matrices, and of those that llama.cpp's quantiser gives more bits.
-QUANTS = {"q4_k_m": (Type.Q4_K, Type.Q6_K), "q8_0": (Type.Q8_0, Type.Q8_0)}
+QUANTS = {"q4_k_m": (Type.Q4_K, Type.Q6_K), "q8_0": (Type.Q8_0, Type.Q8_0), "nvfp4": (Type.NVFP4, Type.NVFP4)}
 
 _SCALE_AT = {Type.Q4_K: 0, Type.Q6_K: 208, Type.Q8_0: 0}  # byte offset of a block's half-precision scale
+_NVFP4_SPREAD = 3.5  # of our random blocks, before their matrix's scale
 _CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -49,7 +50,9 @@ _CHATML = (
 class _Tensor(NamedTuple):
     name: str
     shape: tuple[int, ...]
-    type: Type = Type.F32  # only norms
+    type: Type = Type.F32
+    value: float = 1.0  # fills an F32 tensor
+    role: str = "weight"
 
 
 def write(
@@ -57,14 +60,16 @@ def write(
 ) -> int:
     """Returns the bytes of weights. The same arguments give the same file, which appears whole or not at all."""
     shape = replace(MODELS[model], layers=layers or MODELS[model].layers)
-    tensors, partial = list(_tensors(shape, *QUANTS[quant])), Path(f"{path}.{os.getpid()}.partial")
+    tensors, partial = list(_with_scales(_tensors(shape, *QUANTS[quant]))), Path(f"{path}.{os.getpid()}.partial")
     writer = gguf.GGUFWriter(partial, "qwen3")
     _add_keys(writer, shape)
     _add_vocabulary(writer, shape.vocabulary)
     size = 0
     for tensor in tensors:
         stored = gguf.quant_shape_to_byte_shape(tensor.shape, tensor.type)
-        writer.add_tensor_info(f"{tensor.name}.weight", stored, np.dtype(np.uint8), math.prod(stored), tensor.type)
+        writer.add_tensor_info(
+            f"{tensor.name}.{tensor.role}", stored, np.dtype(np.uint8), math.prod(stored), tensor.type
+        )
         size += writer.ggml_pad(math.prod(stored), writer.data_alignment)
     try:
         writer.write_header_to_file()
@@ -73,8 +78,10 @@ def write(
         if not header_only:
             rng = np.random.default_rng(0)
             for tensor in tensors:
-                is_norm = tensor.type == Type.F32
-                writer.write_tensor_data(np.ones(tensor.shape, np.float32) if is_norm else _random_blocks(tensor, rng))
+                if tensor.type == Type.F32:
+                    writer.write_tensor_data(np.full(tensor.shape, tensor.value, np.float32))
+                else:
+                    writer.write_tensor_data(_random_blocks(tensor, rng))
         writer.close()
         if header_only:
             os.truncate(partial, writer.ggml_pad(partial.stat().st_size, writer.data_alignment) + size)
@@ -104,6 +111,18 @@ def _tensors(model: Qwen3, usual: Type, wide: Type) -> Iterator[_Tensor]:
         yield _Tensor(at + "ffn_gate", (model.inner, hidden), usual)
         yield _Tensor(at + "ffn_up", (model.inner, hidden), usual)
         yield _Tensor(at + "ffn_down", (hidden, model.inner), sensitive)
+
+
+def _with_scales(tensors: Iterator[_Tensor]) -> Iterator[_Tensor]:
+    for tensor in tensors:
+        if tensor.type != Type.NVFP4:
+            yield tensor
+        elif tensor.name == "token_embd":  # llama.cpp takes no scale for it.
+            yield tensor._replace(type=Type.Q8_0)
+        else:
+            yield tensor
+            yield _Tensor(tensor.name, (1,), value=tensor.shape[-1] ** -0.5 / _NVFP4_SPREAD, role="scale")
+            yield _Tensor(tensor.name, (1,), value=0.01, role="input_scale")
 
 
 def _add_keys(writer: gguf.GGUFWriter, model: Qwen3) -> None:
@@ -143,6 +162,9 @@ def _random_blocks(tensor: _Tensor, rng: np.random.Generator) -> np.ndarray:
     block, size = gguf.GGML_QUANT_SIZES[tensor.type]
     count = math.prod(tensor.shape) // block
     data = rng.bit_generator.random_raw(-(-count * size // 8)).view(np.uint8)[: count * size].reshape(count, size)
+    if tensor.type == Type.NVFP4:  # Its groups' scales run from 0.5 to 1.875.
+        data[:, :4] = data[:, :4] & 0x0F | 0x30
+        return data
     if tensor.type == Type.Q4_K:  # Each group's minimum equals its scale, which centres it.
         data[:, 8:12] = data[:, 4:8]
         data[:, 12:16] = (data[:, 12:16] & 0x0F) * 17

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tandem.kernels.cache import cache_folder, cached
+from tandem.kernels.codebooks import tables_header
 from tandem.kernels.interface import PAGE_TOKENS
 
 SOURCES = Path(__file__).parent
@@ -59,13 +60,14 @@ def _fingerprint(command: list[str]) -> str:
     # The predefined macros name the compiler's version and every CPU feature that it would use.
     macros = sorted(_run([*command, "-dM", "-E", "-x", "c++", os.devnull]).splitlines())
     sources = [path.read_text("utf-8") for path in sorted([*SOURCES.glob("*.h"), *SOURCES.glob("*.cpp")])]
-    return repr((command, macros, platform.libc_ver(), sources))
+    return repr((command, macros, platform.libc_ver(), sources, tables_header()))
 
 
 def _compile(command: list[str]) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, "library.so")
-        _run([*command, "-shared", str(SOURCES / "library.cpp"), "-o", str(library)])
+        Path(folder, "tables.h").write_text(tables_header())
+        _run([*command, "-I", folder, "-shared", str(SOURCES / "library.cpp"), "-o", str(library)])
         return library.read_bytes()
 
 

@@ -16,8 +16,10 @@ struct Format {
 
 #define FORMAT(Type) {#Type, Type::SIZE != 1, interleave<Type>, multiply_tile<Type>, dequantise_row<Type>}
 const Format FORMATS[] = {
-    FORMAT(F32),  FORMAT(F16),  FORMAT(BF16), FORMAT(Q4_0), FORMAT(Q4_1), FORMAT(Q5_0),
-    FORMAT(Q5_1), FORMAT(Q8_0), FORMAT(Q4_K), FORMAT(Q5_K), FORMAT(Q6_K),
+    FORMAT(F32),     FORMAT(F16),    FORMAT(BF16),   FORMAT(F8_E4M3), FORMAT(Q4_0),  FORMAT(Q4_1),
+    FORMAT(Q5_0),    FORMAT(Q5_1),   FORMAT(Q8_0),   FORMAT(Q2_K),    FORMAT(Q3_K),  FORMAT(Q4_K),
+    FORMAT(Q5_K),    FORMAT(Q6_K),   FORMAT(IQ4_NL), FORMAT(IQ4_XS),  FORMAT(MXFP4), FORMAT(NVFP4),
+    FORMAT(IQ2_XXS), FORMAT(IQ2_XS), FORMAT(IQ2_S),  FORMAT(IQ3_XXS), FORMAT(IQ3_S),
 };
 
 // Rows of one type: whole tiles, then the remaining rows as the file has them, since padding would take memory.
@@ -25,6 +27,7 @@ struct Part {
     const Format* format;
     uint8_t* data;
     int64_t rows, columns, row_bytes;
+    float scale;
 
     int64_t tiles() const { return divide_up(rows, LANES); }
 
@@ -36,6 +39,16 @@ struct Part {
         last.resize(LANES * row_bytes);
         format->interleave_tile(start, rows % LANES, row_bytes, last.data());
         return last.data();
+    }
+
+    void multiply(int64_t index, Inputs x, int64_t count, Floats* out) const {
+        format->multiply(tile(index), x, count, out);
+        for (int64_t r = 0; r < count; r++) out[r] *= scale;
+    }
+
+    void read_row(int64_t row, float* out) const {
+        format->dequantise(tile(row / LANES), row % LANES, columns, out);
+        for (int64_t i = 0; i < columns; i++) out[i] *= scale;
     }
 };
 
@@ -82,7 +95,7 @@ EXPORT void embed(const Part* table, const int32_t* tokens, int64_t count, int64
     for (int64_t i = 0; i < count; i++, out += table->columns) {
         int64_t row = tokens[i] - first;
         if (row < 0 || row >= table->rows) std::fill_n(out, table->columns, 0.0f);
-        else table->format->dequantise(table->tile(row / LANES), row % LANES, table->columns, out);
+        else table->read_row(row, out);
     }
 }
 
@@ -97,7 +110,7 @@ EXPORT void linear(Pool* pool, const Part* parts, int64_t part_count, const floa
                 int64_t tile = index;
                 float* to = out + row * width;
                 for (; tile >= part->tiles(); part++) tile -= part->tiles(), to += part->rows;
-                part->format->multiply(part->tile(tile), inputs, count, sums);
+                part->multiply(tile, inputs, count, sums);
                 for (int64_t r = 0; r < count; r++)
                     store(to + r * width + tile * LANES, sums[r], part->rows - tile * LANES);
             }
@@ -111,8 +124,8 @@ EXPORT void gated_linear(Pool* pool, const Part* parts, const float* x, int64_t 
         pool->run(gate.tiles(), 2 * count * inputs.columns, [&](int64_t first, int64_t last) {
             Floats gates[LONGEST_BATCH], ups[LONGEST_BATCH];
             for (int64_t tile = first; tile < last; tile++) {
-                gate.format->multiply(gate.tile(tile), inputs, count, gates);
-                up.format->multiply(up.tile(tile), inputs, count, ups);
+                gate.multiply(tile, inputs, count, gates);
+                up.multiply(tile, inputs, count, ups);
                 for (int64_t r = 0; r < count; r++) {
                     Floats gated = gates[r] / (1.0f + exponential(-gates[r])) * ups[r];
                     store(out + (row + r) * gate.rows + tile * LANES, gated, gate.rows - tile * LANES);

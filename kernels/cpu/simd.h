@@ -40,6 +40,7 @@ typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
 typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
 typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
+typedef uint8_t Bytes __attribute__((vector_size(LANES)));
 
 template <class T>
 INLINE T load(const void* from) {
@@ -95,6 +96,46 @@ INLINE Words widen(Halves values) {
     return (Words)_mm256_cvtepu16_epi32((__m128i)values);
 #else
     return __builtin_convertvector(values, Words);
+#endif
+}
+
+INLINE Words widen(Bytes values) {
+#if defined(USE_AVX512)
+    return (Words)_mm512_cvtepu8_epi32((__m128i)values);
+#elif defined(USE_AVX2)
+    return (Words)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128((int64_t)values));
+#else
+    return __builtin_convertvector(values, Words);
+#endif
+}
+
+// For each byte of `indices`, which is below 16, that byte of the table.
+#if defined(X86) || defined(USE_NEON)
+INLINE Words look_up(const uint32_t (&table)[4], Words indices) {
+    Words repeated;
+    UNROLL for (int i = 0; i < LANES; i++) repeated[i] = table[i % 4];
+#if defined(X86)
+    return (Words)X86(shuffle_epi8)((Register)repeated, (Register)indices);
+#else
+    return (Words)vqtbl1q_u8((uint8x16_t)repeated, (uint8x16_t)indices);
+#endif
+}
+#else
+__attribute__((noinline, pure)) inline Words look_up(const uint32_t (&table)[4], Words indices) {
+    uint8_t bytes[sizeof indices];
+    memcpy(bytes, &indices, sizeof bytes);
+    for (uint8_t& byte : bytes) byte = reinterpret_cast<const uint8_t*>(table)[byte];
+    return load<Words>(bytes);
+}
+#endif
+
+INLINE Words gather(const uint32_t* table, Words indices) {
+#if defined(USE_AVX512)
+    return (Words)_mm512_i32gather_epi32((Register)indices, table, 4);
+#elif defined(USE_AVX2)
+    return (Words)_mm256_i32gather_epi32((const int*)table, (Register)indices, 4);
+#else
+    return Words{table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]};
 #endif
 }
 

@@ -80,7 +80,7 @@ INLINE void multiply_quantised(const uint8_t* tile, Inputs x, Floats* out) {
                 sums[r] += multiply_add(to_floats(dots[r]), scale * input.scale, shift);
             }
         };
-        if constexpr (ROWS == 1) {  // Unpacking dominates, and is cheaper with constant shifts.
+        if constexpr (ROWS == 1 && !Type::GATHERS) {  // Unpacking dominates, and is cheaper with constant shifts.
             UNROLL for (int g = 0; g < GROUPS; g++) add_group(g);
         } else {
             _Pragma("GCC unroll 1") for (int g = 0; g < GROUPS; g++) add_group(g);
@@ -130,8 +130,10 @@ void dequantise_row(const uint8_t* tile, int lane, int64_t columns, float* out) 
         } else {
             int g = column % Type::SIZE / Type::GROUP;
             auto [scale, offset] = Type::scaling(block, g);
-            for (int i = 0; i < Type::GROUP; i++)
-                out[column + i] = int8_t(Type::codes(block, g, i & ~3)[lane] >> i % 4 * 8) * scale[lane] + offset[lane];
+            _Pragma("GCC unroll 1") for (int i = 0; i < Type::GROUP; i += 4) {
+                uint32_t codes = Type::codes(block, g, i)[lane];
+                for (int j = 0; j < 4; j++) out[column + i + j] = int8_t(codes >> 8 * j) * scale[lane] + offset[lane];
+            }
         }
     }
 }
@@ -146,7 +148,7 @@ void interleave(const uint8_t* from, int64_t rows, int64_t row_bytes, uint8_t* t
                 for (int at = first; at < last; at += size)
                     memcpy(tile + (block + at) * LANES + lane * size, source + at, size);
             };
-            copy(0, Type::WORDS_FROM, 2);
+            copy(0, Type::WORDS_FROM, 2 - Type::BYTES % 2);
             copy(Type::WORDS_FROM, Type::WORDS_TO, 4);
             copy(Type::WORDS_TO, Type::BYTES, 2);
         }

@@ -26,3 +26,11 @@ def test_the_target_has_the_published_size_and_the_drafter_its_vocabulary(tmp_pa
         kind = gguf.GGMLQuantizationType[draft.tensors[name].type]
         values = gguf.dequantize(draft.read(name, (0, 1024), (0, 1024)), kind)
         assert (values.mean(), values.std()) == pytest.approx((0, 1024**-0.5), abs=0.003)
+
+
+def test_nvfp4_matrices_have_scales_that_keep_a_unit_input_at_unit_size(tmp_path):
+    write("qwen3-0.6b", tmp_path / "model.gguf", "nvfp4", layers=1)
+    model = open_checkpoint(tmp_path / "model.gguf")
+    down = describe(model).layers[0][1].down
+    values = gguf.dequantize(model.read(down.name, (0, 1024), (0, 3072)), gguf.GGMLQuantizationType.NVFP4)
+    assert values.std() * model.read(down.scale, (0, 1), (0, 1)).view("<f4").item() == pytest.approx(3072**-0.5, 0.05)

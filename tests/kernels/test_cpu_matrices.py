@@ -1,10 +1,9 @@
-import gguf
 import numpy as np
 import pytest
 import torch
 
 from support.cpu_kernels import each_target
-from support.tiny import random_blocks
+from support.tiny import dequantised, random_blocks
 from tandem.kernels.blocks import Blocks
 from tandem.kernels.cpu.backend import CpuKernels
 from tandem.kernels.formats import FORMATS
@@ -15,12 +14,12 @@ each_type = pytest.mark.parametrize("name", FORMATS)
 def weights(name, rows, columns, seed=0):
     """Random blocks, and the gguf package's reading of them."""
     data = random_blocks(name, rows, columns, seed, spread=columns**-0.5)
-    dense = gguf.dequantize(data, gguf.GGMLQuantizationType[name])
+    dense = dequantised(name, data)
     return Blocks(FORMATS[name], torch.from_numpy(data)), torch.from_numpy(dense.astype(np.float64))
 
 
 def odd_width(name):
-    return {1: 203, 32: 224, 256: 768}[FORMATS[name].block]
+    return {1: 203, 32: 224, 64: 192, 256: 768}[FORMATS[name].block]
 
 
 def normal(*shape):

@@ -3,17 +3,20 @@
 import functools
 from concurrent.futures import ThreadPoolExecutor
 
-import gguf
 import pytest
 import torch
 
 from support.emulator import EmulatedKernels
-from support.tiny import random_blocks
+from support.tiny import dequantised, random_blocks
 from tandem.kernels import check
 from tandem.kernels.blocks import Blocks
 from tandem.kernels.cuda.backend import CudaKernels
 from tandem.kernels.cuda.launch import Launcher, compile_for
 from tandem.kernels.formats import FORMATS
+
+# Each variant of a kernel costs a run of the compiler, so the emulator gives the whole start-up check to only some
+# types. The others differ only in how a piece is read, which the tests of expansion and of stacks show.
+CHECKED_WHEN_EMULATED = ("F32", "F16", "BF16", "Q4_0", "Q5_1", "Q8_0", "Q4_K", "Q6_K", "IQ3_XXS", "NVFP4")
 
 
 @functools.cache
@@ -29,7 +32,7 @@ def kernels(request):
 def weights(name, rows, columns, seed=0):
     """The blocks, and what the gguf package makes of them."""
     data = random_blocks(name, rows, columns, seed, spread=columns**-0.5)
-    expected = gguf.dequantize(data, gguf.GGMLQuantizationType[name])
+    expected = dequantised(name, data)
     return Blocks(FORMATS[name], torch.from_numpy(data)), torch.from_numpy(expected)
 
 
@@ -39,7 +42,7 @@ def error(ours, expected):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_each_type_expands_to_the_gguf_packages_values_and_takes_the_planned_bytes(kernels, name):
-    blocks, expected = weights(name, 21, 768 if FORMATS[name].block == 256 else 416)
+    blocks, expected = weights(name, 21, 768 if FORMATS[name].block == 256 else 448)
     matrix = kernels.matrix([blocks])
     torch.testing.assert_close(matrix.expand().cpu().float(), expected, rtol=2e-3, atol=float(expected.std()) / 100)
     _, multiple, bits = FORMATS[name].storage("cuda")
@@ -48,7 +51,21 @@ def test_each_type_expands_to_the_gguf_packages_values_and_takes_the_planned_byt
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_products_match_the_reference(kernels, name):
+    if isinstance(kernels, EmulatedKernels) and name not in CHECKED_WHEN_EMULATED:
+        pytest.skip("only on a GPU")
     check.check_products(kernels, name)
+
+
+def stack_of_the_other_types(kernels):
+    names = [name for name in FORMATS if name not in CHECKED_WHEN_EMULATED]
+    parts, dense = zip(*(weights(name, 19, 2304) for name in names), strict=True)
+    x = torch.randn(7, 2304, generator=torch.Generator().manual_seed(0)).half()
+    ours = kernels.linear(x.to(kernels.device), kernels.matrix(parts), True).split(19, 1)
+    return {name: error(part, x.float() @ each.T) for name, part, each in zip(names, ours, dense, strict=True)}
+
+
+def test_the_other_types_multiply_in_one_stack(kernels):
+    assert {name: each for name, each in stack_of_the_other_types(kernels).items() if not each < 2e-3} == {}
 
 
 def test_a_stack_of_mixed_types_gives_each_token_the_same_bits_at_every_batch_size(kernels):
@@ -101,7 +118,8 @@ def test_the_start_up_check_catches_a_wrong_kernel(monkeypatch):
 
 def test_the_kernels_compile_for_users_cards():
     """The emulator has held each to 99 KB of shared memory. Each card gets a third of the variants of each kernel."""
-    check.check_kernels(emulated())
+    check.check_kernels(emulated(), CHECKED_WHEN_EMULATED)
+    stack_of_the_other_types(emulated())
     cards, turns, jobs = [(8, 6), (8, 9), (12, 0)], {}, []
     for kernel, source in sorted(emulated().launcher.sources.items()):
         turns.setdefault(kernel.function.split("<")[0], []).append(source)

@@ -7,6 +7,15 @@ from typing import Any
 import gguf
 import numpy as np
 
+FP8 = "F8_E4M3"  # type 43, which is newer than the gguf package
+
+
+def add_blocks(writer: gguf.GGUFWriter, name: str, kind: str, data: np.ndarray) -> None:
+    if kind == FP8:  # The writer looks up the block size of unsigned bytes only.
+        writer.add_tensor(name, data.view(np.int8), raw_dtype=43)
+    else:
+        writer.add_tensor(name, data, raw_dtype=gguf.GGMLQuantizationType[kind])
+
 
 def write_gguf(
     path: Path,
@@ -24,7 +33,7 @@ def write_gguf(
         else:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for name, (kind, data) in (tensors or {}).items():
-        writer.add_tensor(name, data, raw_dtype=gguf.GGMLQuantizationType[kind])
+        add_blocks(writer, name, kind, data)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

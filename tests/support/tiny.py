@@ -8,7 +8,7 @@ import json
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -19,6 +19,7 @@ from gguf import GGMLQuantizationType
 
 from support import llama_cpp
 from support.cache import cached
+from support.gguf_files import FP8, add_blocks
 
 FAMILIES = ("llama", "qwen2", "qwen3")
 
@@ -31,9 +32,12 @@ _HALVES_AT = {
     "Q5_0": (0,),
     "Q5_1": (0, 2),
     "Q8_0": (0,),
+    "Q2_K": (80, 82),
+    "Q3_K": (108,),
     "Q4_K": (0, 2),
     "Q5_K": (0, 2),
     "Q6_K": (208,),
+    **dict.fromkeys(["IQ4_NL", "IQ4_XS", "IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS"], (0,)),
 }
 
 
@@ -70,11 +74,11 @@ def quantised(model: TinyModel, types: Sequence[str]) -> Path:
     """A copy whose matrices take these types in turn, passing over those that a row's length does not fit.
 
     The gguf package cannot make K-quants, so such a matrix holds random blocks of the original's spread:
-    take expected values from the copy's own dequantised weights.
+    take expected values from `weights_of` the copy. NVFP4 and FP8 matrices each get a small scale of their own.
     """
 
     def make(folder: Path) -> None:
-        reader, turns = gguf.GGUFReader(model.gguf), itertools.cycle(types)
+        reader, turns, weights = gguf.GGUFReader(model.gguf), itertools.cycle(types), {}
         writer = gguf.GGUFWriter(folder / "model.gguf", reader.fields["general.architecture"].contents())
         for key, field in reader.fields.items():
             if not key.startswith("GGUF.") and key != "general.architecture":
@@ -82,45 +86,82 @@ def quantised(model: TinyModel, types: Sequence[str]) -> Path:
         for seed, tensor in enumerate(reader.tensors):
             if tensor.data.ndim == 1:
                 writer.add_tensor(tensor.name, tensor.data)
+                weights[tensor.name] = tensor.data
                 continue
-            candidates = (GGMLQuantizationType[name] for name in itertools.islice(turns, len(types)))
-            kind = next((each for each in candidates if tensor.data.shape[1] % _block(each) == 0), None)
+            candidates = itertools.islice(turns, len(types))
+            kind = next((each for each in candidates if tensor.data.shape[1] % _sizes(each)[0] == 0), None)
             if kind is None:
                 raise ValueError(f"none of {types} fits the {tensor.data.shape[1]} columns of {tensor.name}")
-            try:
-                data = gguf.quantize(tensor.data, kind)
-            except NotImplementedError:
-                data = random_blocks(kind.name, *tensor.data.shape, seed, spread=float(tensor.data.std()))
-            writer.add_tensor(tensor.name, data, raw_dtype=kind)
+            spread, scale = float(tensor.data.std()), np.float32(1)
+            if kind in ("NVFP4", FP8):
+                stored_spread = (300 if kind == "NVFP4" else 50) / (1 + seed % 3)
+                data = random_blocks(kind, *tensor.data.shape, seed, spread=stored_spread)
+                scale = np.float32(spread / stored_spread)
+                writer.add_tensor(tensor.name.replace(".weight", ".scale"), np.array([scale]))
+                writer.add_tensor(tensor.name.replace(".weight", ".input_scale"), np.float32([0.03]))
+            else:
+                try:
+                    data = gguf.quantize(tensor.data, GGMLQuantizationType[kind])
+                except NotImplementedError:
+                    data = random_blocks(kind, *tensor.data.shape, seed, spread=spread)
+            add_blocks(writer, tensor.name, kind, data)
+            weights[tensor.name] = dequantised(kind, data) * scale
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
         writer.close()
+        np.savez(folder / "weights.npz", **weights)
 
     name = "-".join([model.gguf.parent.name, *types])
     return cached(f"quantised-{_digest(_MAKER, Path(__file__))}/{name}", make) / "model.gguf"
 
 
+def weights_of(copy: Path) -> Mapping[str, np.ndarray]:
+    """The float32 values that a file from `quantised` stands for, by tensor name."""
+    return dict(np.load(copy.with_name("weights.npz")))
+
+
+def dequantised(type_name: str, data: np.ndarray) -> np.ndarray:
+    """By the gguf package, or for FP8 by the format's definition."""
+    if type_name != FP8:
+        return gguf.dequantize(data, GGMLQuantizationType[type_name])
+    exponent, mantissa = (data >> 3 & 15).astype(int), (data & 7) / 8
+    size = np.where(exponent, (1 + mantissa) * 2.0 ** (exponent - 7), mantissa * 2**-6)
+    return np.where(data & 127 == 127, np.nan, np.where(data & 128, -size, size)).astype(np.float32)
+
+
 def random_blocks(type_name: str, rows: int, columns: int, seed: int = 0, *, spread: float = 1.0) -> np.ndarray:
     """uint8 [rows, bytes a row]. Codes and sub-scales take all values; scales and offsets vary in size and sign."""
-    kind, rng = GGMLQuantizationType[type_name], np.random.default_rng(seed)
-    block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    (block, block_bytes), rng = _sizes(type_name), np.random.default_rng(seed)
     if columns % block:
         raise ValueError(f"{columns} columns are not whole {type_name} blocks")
     if block == 1:
         values = rng.normal(0, spread, (rows, columns)).astype(np.float32)
-        return gguf.quantize(values, kind).view(np.uint8)
+        if type_name == FP8:
+            return _e4m3(values)
+        return gguf.quantize(values, GGMLQuantizationType[type_name]).view(np.uint8)
 
     def draw(count: int, sizes: Sequence[float]) -> np.ndarray:
         blocks = rng.integers(0, 256, (count, block_bytes), np.uint8)
-        for at, size in zip(_HALVES_AT[type_name], sizes, strict=True):
-            blocks.view(np.float16)[:, at // 2] = size * rng.uniform(0.5, 1.5, count) * rng.choice([-1, 1], count)
+        if type_name == "MXFP4":
+            blocks[:, 0] = 127 + np.round(np.log2(sizes[0]) + rng.uniform(-2, 2, count))
+        elif type_name == "NVFP4":
+            blocks[:, :4] = _e4m3(sizes[0] * rng.uniform(0.1, 1.9, (count, 4)))
+        else:
+            for at, size in zip(_HALVES_AT[type_name], sizes, strict=True):
+                blocks.view(np.float16)[:, at // 2] = size * rng.uniform(0.5, 1.5, count) * rng.choice([-1, 1], count)
         return blocks
 
     # Each factor's effect is measured alone, so that all weigh the same in the values.
-    alone = np.eye(len(_HALVES_AT[type_name]))
-    sizes = [spread / len(alone) ** 0.5 / gguf.dequantize(draw(256, unit), kind).std() for unit in alone]
+    alone = np.eye(len(_HALVES_AT[type_name]) if type_name in _HALVES_AT else 1)
+    sizes = [spread / len(alone) ** 0.5 / dequantised(type_name, draw(256, unit)).std() for unit in alone]
     return draw(rows * columns // block, sizes).reshape(rows, columns // block * block_bytes)
+
+
+def _e4m3(values: np.ndarray) -> np.ndarray:
+    """Rounds away from zero, as far as the format reaches."""
+    sizes = dequantised(FP8, np.arange(126, dtype=np.uint8))
+    return (np.searchsorted(sizes, abs(values)) + 128 * (values < 0)).astype(np.uint8)
 
 
 def _order(*order: object) -> None:
@@ -150,8 +191,9 @@ def _stop(maker: subprocess.Popen) -> None:
     maker.wait()
 
 
-def _block(kind: GGMLQuantizationType) -> int:
-    return gguf.GGML_QUANT_SIZES[kind][0]
+def _sizes(type_name: str) -> tuple[int, int]:
+    """A block's weights and bytes."""
+    return (1, 1) if type_name == FP8 else gguf.GGML_QUANT_SIZES[GGMLQuantizationType[type_name]]
 
 
 def _digest(*sources: Path) -> str:

@@ -1,13 +1,13 @@
 import json
 import shutil
 
-import gguf
 import pytest
 import torch
 import transformers
 
-from support.engine import complete, request, start_engine
-from support.tiny import quantised, tiny_model
+from support.dequantised import largest_logprob_error
+from support.tiny import quantised, tiny_model, weights_of
+from tandem.kernels.formats import FORMATS
 from tandem.workers.checkpoint.base import CheckpointError, TensorInfo
 from tandem.workers.checkpoint.opening import open_checkpoint
 from tandem.workers.models.header import Header
@@ -68,19 +68,7 @@ def test_rotary_scaling_equals_transformers(scaling, tmp_path):
 def test_a_mix_of_every_type_agrees_with_transformers_on_the_dequantised_weights(kind, layout):
     """Its heads come in groups of 192 columns, so a tensor split cuts through blocks of 256."""
     model = tiny_model("qwen3")
-    path = quantised(model, ["Q4_K", "Q4_0", "Q5_1", "Q6_K", "Q8_0", "Q5_K", "BF16", "Q4_1", "Q5_0", "F16"])
-    reference = transformers.AutoModelForCausalLM.from_pretrained(model.hf)
-    stored = {each.name: gguf.dequantize(each.data, each.tensor_type) for each in gguf.GGUFReader(path).tensors}
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, reference.config.num_hidden_layers)
-    reference.load_state_dict(
-        {key: torch.tensor(stored[names.get_name(key, [".weight"])]) for key in reference.state_dict()}
-    )
-    with start_engine(path, kind=kind, **layout) as engine:
-        completions = complete(engine, [request(case.prompt, 8, logprobs=5) for case in model.cases])
-    errors = []
-    for case, completion in zip(model.cases, completions, strict=True):
-        with torch.no_grad():
-            expected = reference(torch.tensor([case.prompt + completion.tokens[:-1]])).logits[0, -8:].log_softmax(1)
-        for row, ours in zip(expected, completion.logprobs, strict=True):
-            errors += (row[ours.top_tokens] - torch.tensor(ours.top_logprobs)).abs().tolist()
-    assert max(errors) < (0.3 if kind == "cpu" else 0.03)  # The CPU rounds activations to 8 bits.
+    path = quantised(model, list(FORMATS))
+    assert {info.type for info in open_checkpoint(path).tensors.values()} == set(FORMATS)
+    error = largest_logprob_error(model, path, weights_of(path), kind=kind, **layout)
+    assert error < (0.3 if kind == "cpu" else 0.03)  # The CPU rounds activations to 8 bits.

@@ -15,6 +15,7 @@ class Parameter:
     shape: tuple[int, ...]  # a vector is widened to float32 at load; a matrix keeps its format
     format: Format
     cut: Cut | None = None
+    scale: str | None = None  # the tensor whose one number multiplies this one
 
 
 class Header:
@@ -66,10 +67,25 @@ class Header:
         if self.shape(name) != shape:
             self.refuse(f"{name} has shape {list(self.shape(name))}, but the model's settings call for {list(shape)}")
         self._unclaimed.discard(name)
-        return Parameter(name, shape, self.format(name), cut)
+        return Parameter(name, shape, self.format(name), cut, self._scale(name))
 
     def optional(self, name: str, *shape: int, cut: Cut | None = None) -> Parameter | None:
         return self.parameter(name, *shape, cut=cut) if self.has(name) else None
+
+    def _scale(self, name: str) -> str | None:
+        stem, form = name.removesuffix(".weight"), self.format(name)
+        # This one is for engines that round activations to the weight's type.
+        self._unclaimed.discard(f"{stem}.input_scale")
+        scale = f"{stem}.scale"
+        if not self.has(scale):
+            return None
+        if not form.scaled:
+            scaled = " and ".join(each.name for each in FORMATS.values() if each.scaled)
+            self.refuse(f"{scale} cannot be applied to {form.name} weights, only to {scaled}")
+        if self.shape(scale) != (1,) or self.format(scale).name != "F32":
+            self.refuse(f"{scale} must be one F32 number, not {self.format(scale).name} {list(self.shape(scale))}")
+        self._unclaimed.discard(scale)
+        return scale
 
     def refuse_unclaimed(self) -> None:
         """A tensor that nothing reads means a variant whose output would be silently wrong."""

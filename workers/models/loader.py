@@ -1,5 +1,6 @@
 """Brings one process's slices of the parameters onto its device."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from tandem.kernels.blocks import Blocks
 from tandem.kernels.interface import PAGE_TOKENS, Kernels
 from tandem.placement.plan import Slice
-from tandem.workers.checkpoint.base import Checkpoint
+from tandem.workers.checkpoint.base import Checkpoint, CheckpointError
 from tandem.workers.models.header import Parameter
 
 CACHE_TYPES = {"f16": torch.float16, "f32": torch.float32}
@@ -78,4 +79,12 @@ class Loader:
         self._weights_read += len(rows) * len(columns)
         if self._progress:
             self._progress(min(1.0, self._weights_read / self._weights))
-        return Blocks(parameter.format, torch.from_numpy(data))
+        return Blocks(parameter.format, torch.from_numpy(data), self._scale(parameter))
+
+    def _scale(self, parameter: Parameter) -> float:
+        if parameter.scale is None:
+            return 1.0
+        scale: float = self._checkpoint.read(parameter.scale, (0, 1), (0, 1)).view("<f4").item()
+        if not math.isfinite(scale):
+            raise CheckpointError(f"{self._checkpoint.path} is damaged: {parameter.scale} is {scale}")
+        return scale

@@ -43,6 +43,11 @@ DEVICE u32 mask_or(u32 v, u32 mask, u32 bits) {
   asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(v) : "r"(mask), "r"(bits));
   return v;
 }
+// __byte_perm without its masking of `picks`: a pick's fourth bit fills the byte with its sign.
+DEVICE u32 pick_bytes(u32 low, u32 high, u32 picks) {
+  asm("prmt.b32 %0, %1, %2, %0;" : "+r"(picks) : "r"(low), "r"(high));
+  return picks;
+}
 DEVICE float power_of_two(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

@@ -9,7 +9,7 @@ import torch
 
 from support.cache import cached
 from tandem.kernels.cuda.backend import CudaKernels
-from tandem.kernels.cuda.launch import SOURCES, Launcher, source_files
+from tandem.kernels.cuda.launch import Launcher, source_files
 
 _HEADER = Path(__file__).with_name("device.cuh")
 _FLAGS = ["-std=c++17", "-O1", "-fPIC", "-fno-strict-aliasing", "-fno-gnu-unique", "-ffp-contract=off", "-w"]
@@ -38,6 +38,14 @@ def _precompiled_header():
     return cached(f"emulator/header-{_digest(_HEADER.read_text(), _FLAGS)}", make)
 
 
+def _sources():
+    def make(folder):
+        for name, text in source_files().items():
+            (folder / name).write_text(text)
+
+    return cached(f"emulator/sources-{_digest(source_files())}", make)
+
+
 class EmulatedLauncher(Launcher):
     processors = 4
 
@@ -46,14 +54,14 @@ class EmulatedLauncher(Launcher):
         self.sources = {}
 
     def _load(self, kernel, signature):
-        source, headers = kernel.source(signature), _precompiled_header()
+        source, headers, files = kernel.source(signature), _precompiled_header(), _sources()
         self.sources[kernel] = source
 
         def make(folder):
-            command = ["g++", *_FLAGS, "-shared", f"-I{headers}", f"-I{SOURCES}", "-xc++", "-", "-o", folder / "run.so"]
+            command = ["g++", *_FLAGS, "-shared", f"-I{headers}", f"-I{files}", "-xc++", "-", "-o", folder / "run.so"]
             subprocess.run(command, input=f"#include <device.cuh>\n{source}{_RUN}", text=True, check=True)
 
-        run = ctypes.CDLL(cached(f"emulator/{_digest(source, source_files(), headers, _RUN)}", make) / "run.so").run
+        run = ctypes.CDLL(cached(f"emulator/{_digest(source, files, headers, _RUN)}", make) / "run.so").run
         run.restype = ctypes.c_bool
 
         def launch(grid, arguments):

@@ -16,6 +16,7 @@
 
 #define DEVICE inline
 #define __global__
+#define __device__
 #define __launch_bounds__(...)
 
 using std::max, std::min;
@@ -141,11 +142,15 @@ inline float __fdividef(float a, float b) { return a / b; }
 inline void sincospif(float x, float* sine, float* cosine) { *sine = sin(x * M_PI), *cosine = cos(x * M_PI); }
 inline float power_of_two(float x) { return exp2f(x); }
 inline u32 mask_or(u32 v, u32 mask, u32 bits) { return (v & mask) | bits; }
-inline u32 __byte_perm(u32 low, u32 high, u32 picks) {
+inline u32 pick_bytes(u32 low, u32 high, u32 picks) {
   u32 out = 0;
-  for (int i = 0; i < 4; ++i) out |= (((unsigned long long)high << 32 | low) >> (picks >> 4 * i & 7) * 8 & 255) << 8 * i;
+  for (int i = 0; i < 4; ++i, picks >>= 4) {
+    const u32 byte = ((unsigned long long)high << 32 | low) >> (picks & 7) * 8 & 255;
+    out |= (picks & 8 ? byte / 128 * 255 : byte) << 8 * i;
+  }
   return out;
 }
+inline u32 __byte_perm(u32 low, u32 high, u32 picks) { return pick_bytes(low, high, picks & 0x7777); }
 
 inline float widen(Half2 v, int which) { return __builtin_bit_cast(_Float16, u16(v >> 16 * which)); }
 inline Half2 round_pair(double low, double high) {

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from support import llama_cpp
-from support.gguf_files import write_gguf
+from support.gguf_files import FP8, write_gguf
 from support.tiny import quantised, random_blocks, tiny_model
 from tandem.kernels.formats import FORMATS
 from tandem.workers.checkpoint import storage
@@ -35,10 +35,11 @@ def parts(tmp_path):
 
 
 def test_a_converted_model_reads_as_in_the_gguf_package():
-    path = quantised(tiny_model("llama", 1), list(FORMATS))
+    types = [name for name in FORMATS if name != FP8]
+    path = quantised(tiny_model("llama", 1), types)
     ours, theirs = open_checkpoint(path), gguf.GGUFReader(path)
     assert ours.metadata == {key: each.contents() for key, each in theirs.fields.items() if key[:5] != "GGUF."}
-    assert {info.type for info in ours.tensors.values()} == set(FORMATS)
+    assert {info.type for info in ours.tensors.values()} == set(types)
     assert len(ours.tensors) == len(theirs.tensors)
     for tensor in theirs.tensors:
         shape = tuple(tensor.shape[::-1])
@@ -78,8 +79,8 @@ def test_a_slice_outside_the_tensor_or_inside_a_block_is_an_error(small, rows, c
 
 
 def test_a_type_without_kernels_keeps_its_name(tmp_path):
-    path = write_gguf(tmp_path / "m.gguf", tensors={"w": ("IQ2_XXS", np.zeros((2, 66), np.uint8))})
-    assert open_checkpoint(path).tensors == {"w": TensorInfo((2, 256), "IQ2_XXS")}
+    path = write_gguf(tmp_path / "m.gguf", tensors={"w": ("TQ2_0", np.zeros((2, 66), np.uint8))})
+    assert open_checkpoint(path).tensors == {"w": TensorInfo((2, 256), "TQ2_0")}
 
 
 def test_any_part_the_folder_or_a_link_opens_all_parts(parts, tmp_path):

@@ -1,0 +1,144 @@
+// A chunk's codes as half-precision numbers, before scaling. `formats.cuh` describes chunks.
+#pragma once
+#include <common.cuh>
+
+#define TABLE static __device__ const
+#include <tables.cuh>  // Written by codebooks.py.
+
+using Fragment = Half2[2][2][4];  // group, row g or g + 8, pair of columns
+
+// An integer written into the mantissa of 1024.0 reads as 1024 plus itself; four bits up, 64.0 does the same.
+constexpr Half2 TWO_1024 = 0x64006400, TWO_64 = 0x54005400;
+
+// Two bytes of a word as halves, less `zero`.
+DEVICE Half2 byte_pair(u32 word, int pair, int zero) {
+  return subtract(__byte_perm(TWO_1024, word, pair ? 0x1716 : 0x1514), TWO_1024 + zero * 0x10001);
+}
+
+// Moves bit `from` of a word to `to`.
+DEVICE u32 moved(u32 word, int from, int to) { return from < to ? word << (to - from) : word >> (from - to); }
+
+// Blocks have one dimension, so this adds zero. Without it, the compiler copies the constant afresh for every use.
+DEVICE u32 in_register(u32 constant) { return constant + threadIdx.y; }
+
+// Two bytes of a word as the high bytes of halves.
+DEVICE Half2 high_bytes(u32 word, int pair) { return __byte_perm(word, 0, pair ? 0x3424 : 0x1404); }
+
+// Four bits, and HIGH more in a plane of their own.
+template <int HIGH>
+struct Nibbles {
+  static constexpr int CHUNK_BYTES = 512 + 128 * HIGH;
+
+  static DEVICE void read(const char* chunk, int zero, Fragment& out) {
+    const uint4 low = at<uint4>(chunk, lane_index());
+    uint2 high = {};
+    if (HIGH == 1) high.x = at<u32>(chunk + 512, lane_index());
+    if (HIGH == 2) high = at<uint2>(chunk + 512, lane_index());
+    const u32 words[4] = {low.x, low.y, low.z, low.w};
+    UNROLLED for (int i = 0; i < 4; ++i) UNROLLED for (int p = 0; p < 4; ++p) {
+      const int group = i / 2, row = i % 2, up = p % 2 * 4;
+      const Half2 base = up ? TWO_64 : TWO_1024;
+      Half2 code = mask_or(words[i] >> p / 2 * 8, 0x000f000f << up, base);
+      if (HIGH) {
+        const int from = HIGH == 1 ? 8 * group + 2 * row + p / 2 : 8 * row + p / 2 * 2;
+        const u32 plane = HIGH == 2 && group ? high.y : high.x;
+        code = mask_or(moved(plane, from, 4), ((1 << HIGH) - 1) * 0x00100010 << up, code);
+      }
+      out[group][row][p] = subtract(code, base + (zero * 0x10001 << up));
+    }
+  }
+};
+
+struct Bytes {
+  static constexpr int CHUNK_BYTES = 1024;
+
+  static DEVICE void read(const char* chunk, int zero, Fragment& out) {
+    UNROLLED for (int group = 0; group < 2; ++group) {
+      const uint4 v = at<uint4>(chunk, 32 * group + lane_index());
+      const u32 words[4] = {v.x, v.y, v.z, v.w};
+      UNROLLED for (int i = 0; i < 8; ++i) out[group][i / 4][i % 4] = byte_pair(words[i / 2], i % 2, zero);
+    }
+  }
+};
+
+// Two bits, and HIGH more in a plane of their own.
+template <int HIGH>
+struct Crumbs {
+  static constexpr int CHUNK_BYTES = 256 + 128 * HIGH;
+
+  static DEVICE void read(const char* chunk, int zero, Fragment& out) {
+    const uint2 low = at<uint2>(chunk, lane_index());
+    const u32 high = HIGH ? at<u32>(chunk + 256, lane_index()) : 0;
+    UNROLLED for (int i = 0; i < 4; ++i) UNROLLED for (int p = 0; p < 4; ++p) {
+      const int group = i / 2, row = i % 2, up = 2 * p;
+      const Half2 base = TWO_1024 - up * 0x04000400;
+      Half2 code = mask_or((group ? low.y : low.x) >> 8 * row, 0x00030003 << up, base);
+      if (HIGH) code = mask_or(moved(high, 8 * row + group, 2), 0x00040004 << up, code);
+      out[group][row][p] = subtract(code, base + (zero * 0x10001 << up));
+    }
+  }
+};
+
+// Four bits that choose one of IQ4_LEVELS: eight negative, then eight positive. Each eight are a table of magnitudes
+// below 128, from which a pick with its fourth bit set draws zero.
+struct Levels {
+  static constexpr int CHUNK_BYTES = 512;
+
+  static DEVICE void read(const char* chunk, int, Fragment& out) {
+    constexpr u32 A = ~IQ4_LEVELS[0] + 0x01010101, B = ~IQ4_LEVELS[1] + 0x01010101;
+    constexpr u32 C = IQ4_LEVELS[2], D = IQ4_LEVELS[3];
+    const uint4 v = at<uint4>(chunk, lane_index());
+    const u32 words[4] = {v.x, v.y, v.z, v.w};
+    UNROLLED for (int i = 0; i < 4; ++i) UNROLLED for (int four = 0; four < 2; ++four) {
+      const u32 below = pick_bytes(in_register(A), B, words[i] >> 16 * four);
+      const u32 above = pick_bytes(in_register(C), D, (words[i] ^ 0x88888888) >> 16 * four);
+      const u32 levels = 0x80808080 + above - below;
+      UNROLLED for (int p = 0; p < 2; ++p) out[i / 2][i % 2][2 * four + p] = byte_pair(levels, p, 128);
+    }
+  }
+};
+
+// E2M1 floats, divided by 2^DOWN. A half's high byte holds any of them. Nibble j has the magnitude of column j,
+// and the nibbles of byte j have the signs of columns j and j + 4.
+template <int DOWN>
+struct TinyFloats {
+  static constexpr int CHUNK_BYTES = 512;
+
+  static DEVICE void read(const char* chunk, int, Fragment& out) {
+    constexpr u32 BELOW_TWO = 0x3e3c3800 - DOWN * 0x04040400, FROM_TWO = 0x46444240 - DOWN * 0x04040404;
+    const uint4 v = at<uint4>(chunk, lane_index());
+    const u32 words[4] = {v.x, v.y, v.z, v.w};
+    UNROLLED for (int i = 0; i < 4; ++i) UNROLLED for (int four = 0; four < 2; ++four) {
+      const u32 magnitudes = pick_bytes(in_register(BELOW_TWO), FROM_TWO, (words[i] & 0x77777777) >> 16 * four);
+      const u32 bytes = mask_or(moved(words[i], 3 + 4 * four, 7), 0x80808080, magnitudes);
+      UNROLLED for (int p = 0; p < 2; ++p) out[i / 2][i % 2][2 * four + p] = high_bytes(bytes, p);
+    }
+  }
+};
+
+// E4M3 floats. In a half's sign, exponent and mantissa, their bits mean 256 times less.
+struct ByteFloats {
+  static constexpr int CHUNK_BYTES = 1024;
+
+  static DEVICE void read(const char* chunk, int, Fragment& out) {
+    UNROLLED for (int group = 0; group < 2; ++group) {
+      const uint4 v = at<uint4>(chunk, 32 * group + lane_index());
+      const u32 words[4] = {v.x, v.y, v.z, v.w};
+      UNROLLED for (int i = 0; i < 8; ++i) {
+        const int first = i % 2 * 8;  // A pair is every other byte.
+        const Half2 signs = moved(words[i / 2], first + 7, 15) & 0x80008000;
+        out[group][i / 4][i % 4] = mask_or(moved(words[i / 2], first, 7), 0x3f803f80, signs);
+      }
+    }
+  }
+};
+
+// Four numbers of 28 bits for each of HOLDERS, in planes of 8, 4 and 2 bytes. The last fills the others' top nibbles,
+// which are left as they are.
+template <int HOLDERS>
+DEVICE void read_28_bit_words(const char* planes, int holder, u32 (&words)[4]) {
+  const uint2 first = at<uint2>(planes, holder);
+  words[0] = first.x, words[1] = first.y, words[2] = at<u32>(planes + 8 * HOLDERS, holder);
+  words[3] = at<u16>(planes + 12 * HOLDERS, holder);
+  UNROLLED for (int i = 0; i < 3; ++i) words[3] = words[3] << 4 | words[i] >> 28;
+}

@@ -1,0 +1,70 @@
+// Codes that point into a grid of magnitudes, with the signs apart.
+//
+// In a chunk, a lane has four runs of eight weights: run 2 * group + row. Its word of signs has a bit for each run
+// in each nibble, and the nibbles of byte j belong to columns j and j + 4.
+#pragma once
+#include <codes.cuh>
+
+// An entry has eight weights. With its sign, each nibble picks a level.
+template <const u32* GRID>
+struct GridOfEight {
+  static constexpr int ENTRIES = 1;
+
+  static DEVICE void read(const u32* indices, u32 signs, int run, Half2 (&out)[4]) {
+    constexpr u32 POSITIVE = 0x80808080 + IQ2_LEVELS[0], NEGATIVE = 0x80808080 - IQ2_LEVELS[0];
+    const u32 picks = mask_or(moved(signs, run, 2), 0x44444444, GRID[indices[0]]);
+    UNROLLED for (int p = 0; p < 4; ++p) {
+      const u32 levels = pick_bytes(in_register(POSITIVE), NEGATIVE, picks >> p % 2 * 16);
+      out[p] = subtract(__byte_perm(TWO_1024, levels, p / 2 ? 0x1715 : 0x1614), TWO_1024 + 128 * 0x10001);
+    }
+  }
+};
+
+// An entry has four magnitudes. Under their signs they are subnormal halves, and come out 512 times too small.
+template <const u32* GRID>
+struct GridOfFour {
+  static constexpr int ENTRIES = 2;
+
+  static DEVICE void read(const u32* indices, u32 signs, int run, Half2 (&out)[4]) {
+    constexpr Half2 TWO_32768 = 0x78007800;
+    UNROLLED for (int four = 0; four < 2; ++four) {
+      const u32 magnitudes = GRID[indices[four]], tops = moved(signs, run + 4 * four, 7) & 0x80808080;
+      UNROLLED for (int p = 0; p < 2; ++p)
+        out[2 * four + p] = multiply(__byte_perm(magnitudes, tops, p ? 0x7362 : 0x5140), TWO_32768);
+    }
+  }
+};
+
+// A whole piece's codes, as planes: the indices' low bytes, their HIGH further bits, and SIGNS bits for each run.
+// With seven, a run has an even count of signs. Nibble j then has the parity of signs 0 to j; the last is zero.
+template <class Grid, int HIGH, int SIGNS>
+struct Lookups {
+  static constexpr int LOW_BYTES = 512 * Grid::ENTRIES, HIGH_BYTES = 64 * Grid::ENTRIES * HIGH;
+  static constexpr int BYTES = LOW_BYTES + HIGH_BYTES + 64 * SIGNS;
+  u32 low[Grid::ENTRIES][4], high, signs[4];
+
+  DEVICE void open(const char* piece) {
+    const auto read_words = [](const char* plane, u32 (&words)[4]) {
+      const uint4 v = at<uint4>(plane, lane_index());
+      words[0] = v.x, words[1] = v.y, words[2] = v.z, words[3] = v.w;
+    };
+    UNROLLED for (int e = 0; e < Grid::ENTRIES; ++e) read_words(piece + 512 * e, low[e]);
+    // A byte for each run. Where a nibble is enough, they come in the order 0, 2, 1, 3.
+    high = HIGH_BYTES == 128 ? at<u32>(piece + LOW_BYTES, lane_index()) : 0;
+    if (HIGH_BYTES == 64) high = at<u16>(piece + LOW_BYTES, lane_index()), high |= high << 12;
+    if (SIGNS == 8) read_words(piece + LOW_BYTES + HIGH_BYTES, signs);
+    else read_28_bit_words<32>(piece + LOW_BYTES + HIGH_BYTES, lane_index(), signs);
+  }
+  DEVICE void read(int chunk, Fragment& out) const {
+    const u32 all_signs = SIGNS == 8 ? signs[chunk] : (signs[chunk] & 0x0fffffff) ^ signs[chunk] << 4;
+    UNROLLED for (int run = 0; run < 4; ++run) {
+      u32 indices[Grid::ENTRIES];
+      UNROLLED for (int e = 0; e < Grid::ENTRIES; ++e) {
+        const u32 tops = high >> (chunk * Grid::ENTRIES + e) * HIGH & ((1 << HIGH) - 1) * 0x01010101;
+        // The upper two picks repeat the sign of a byte of `tops`, which is zero.
+        indices[e] = pick_bytes(low[e][chunk], tops, 0xcc40 + 0x11 * run);
+      }
+      Grid::read(indices, all_signs, run, out[run / 2][run % 2]);
+    }
+  }
+};
