@@ -35,7 +35,7 @@ def check_kernels(kernels: Kernels[Any], types: Iterable[str] = FORMATS) -> None
 
 
 def check_products(kernels: Kernels[Any], name: str) -> None:
-    columns = 2304 if FORMATS[name].block == 256 else 1120
+    columns = 2304 if FORMATS[name].block == 256 else 1088
     gate, up = _random_blocks(name, 24, columns), _random_blocks(name, 24, columns)
     x = (torch.randn(65, columns) / gate.dequantise().norm(dim=1).mean()).to(kernels.activation_dtype)
     on_device, weight, both = x.to(kernels.device), kernels.matrix([gate]), kernels.gated_matrix(gate, up)
@@ -158,13 +158,14 @@ def check_sampling(kernels: Kernels[Any], vocabulary: int = 3001, positions: int
 
 def _random_blocks(name: str, rows: int, columns: int) -> Blocks:
     form = FORMATS[name]
+    scale = float(torch.rand(())) + 0.1 if form.scaled else 1.0
     if name in FLOATS:
-        return Blocks(form, torch.randn(rows, columns).to(FLOATS[name]).view(torch.uint8))
+        return Blocks(form, torch.randn(rows, columns).to(FLOATS[name]).view(torch.uint8), scale)
     # Keep the blocks whose scales happen to be moderate, rather than know where each type has them.
     draws = Blocks(form, torch.randint(256, (4096, form.block_bytes), dtype=torch.uint8))
     peaks = draws.dequantise().abs().amax(1)
     moderate = draws.data[(peaks > 0.5) & (peaks < 8)]
-    return Blocks(form, moderate[torch.randint(len(moderate), (rows * columns // form.block,))].view(rows, -1))
+    return Blocks(form, moderate[torch.randint(len(moderate), (rows * columns // form.block,))].view(rows, -1), scale)
 
 
 def _batch(runs: list[tuple[int, int, int]], page_table: Tensor, invariant: bool) -> Batch:

@@ -26,7 +26,7 @@ class ReferenceKernels(Kernels[Parts]):
         (part,) = table
         rows = tokens.long() - first
         held = (rows >= 0) & (rows < part.rows)
-        return Blocks(part.format, part.data[rows * held]).dequantise() * held[:, None]
+        return Blocks(part.format, part.data[rows * held], part.scale).dequantise() * held[:, None]
 
     def linear(self, x: Tensor, weight: Parts, invariant: bool) -> Tensor:
         dense = torch.cat([part.dequantise() for part in weight])

@@ -56,7 +56,7 @@ class CpuKernels(Kernels[CpuMatrix]):
         if kind is None:
             raise ValueError(f"The CPU kernels have no type {part.format.name}.")
         row_bytes = part.format.row_bytes(part.columns)
-        packed = library.Part(kind, into.data_ptr(), part.rows, part.columns, row_bytes)
+        packed = library.Part(kind, into.data_ptr(), part.rows, part.columns, row_bytes, part.scale)
         self._library.pack(self._pool, byref(packed), _address(part.data, torch.uint8, part.rows, row_bytes))
         return packed
 

@@ -13,7 +13,7 @@ def _fields(kind: type, names: str) -> Sequence[tuple[str, type]]:
 
 
 class Part(ctypes.Structure):
-    _fields_ = (*_fields(c_void_p, "format data"), *_fields(c_int64, "rows columns row_bytes"))
+    _fields_ = (*_fields(c_void_p, "format data"), *_fields(c_int64, "rows columns row_bytes"), ("scale", c_float))
 
 
 class Batch(ctypes.Structure):

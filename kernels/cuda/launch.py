@@ -12,6 +12,7 @@ from cuda.bindings import driver, nvrtc
 from torch import Tensor
 
 from tandem.kernels.cache import cached
+from tandem.kernels.codebooks import tables_header
 
 SOURCES = Path(__file__).with_name("src")
 OLDEST_CAPABILITY = (8, 0)
@@ -95,7 +96,7 @@ class Launcher:
 
 @functools.cache
 def source_files() -> dict[str, str]:
-    return {path.name: path.read_text() for path in sorted(SOURCES.glob("*.cu*"))}
+    return {path.name: path.read_text() for path in sorted(SOURCES.glob("*.cu*"))} | {"tables.cuh": tables_header()}
 
 
 def compile_for(source: str, capability: tuple[int, int]) -> bytes:

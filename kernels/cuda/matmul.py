@@ -1,6 +1,5 @@
 """Products with quantised matrices: fused for few tokens, through cuBLAS for many."""
 
-import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from tandem.kernels.blocks import Blocks
 from tandem.kernels.cuda.launch import Kernel, Launcher
-from tandem.kernels.cuda.packing import Packed, pack
+from tandem.kernels.cuda.packing import Packed, pack_interleaved, pack_stacked
 
 # Above this many tokens of a prompt, writing the weights out in half precision costs less than it saves.
 FUSED_PREFILL_TOKENS = 64
@@ -42,11 +41,7 @@ class Matrix:
 
     @classmethod
     def stacked(cls, launch: Launcher, parts: Sequence[Blocks]) -> "Matrix":
-        packed = []
-        for form, run in itertools.groupby(parts, lambda part: part.format):
-            data = [part.data for part in run]
-            packed.append(pack(Blocks(form, torch.cat(data) if len(data) > 1 else data[0]), launch.device))
-        return cls(launch, packed)
+        return cls(launch, pack_stacked(parts, launch.device))
 
     @classmethod
     def gated(cls, launch: Launcher, gate: Blocks, up: Blocks) -> "Matrix":
@@ -54,8 +49,7 @@ class Matrix:
             raise ValueError(f"the GPU kernels need matrix widths that are multiples of 8, not {gate.rows}")
         if gate.format != up.format:
             return cls.stacked(launch, [gate, up])
-        runs = torch.stack([part.data.view(gate.rows // GATE_RUN, -1) for part in (gate, up)], 1)
-        return cls(launch, [pack(Blocks(gate.format, runs.view(2 * gate.rows, -1)), launch.device)], interleaved=True)
+        return cls(launch, [pack_interleaved(gate, up, GATE_RUN, launch.device)], interleaved=True)
 
     def fused_product(self, x: Tensor) -> Tensor:
         """In float32; or, if interleaved, the gated activation in half precision."""
