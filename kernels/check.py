@@ -1,8 +1,8 @@
 """Compares a device's kernels with the reference, on small random inputs of awkward sizes."""
 
 import dataclasses
-from collections.abc import Iterable
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -22,16 +22,16 @@ class KernelError(RuntimeError):
     """A kernel gave a wrong result."""
 
 
-def check_kernels(kernels: Kernels[Any], types: Iterable[str] = FORMATS) -> None:
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        for name in types:
-            check_products(kernels, name)
-        check_norm(kernels)
-        check_attention(kernels)
-        check_sampling(kernels)
-        check_gate(kernels)
-        check_delta_rule(kernels)
+class Check(NamedTuple):
+    """One of the functions below, and the sizes that a model calls for."""
+
+    function: Callable[..., None]
+    arguments: tuple = ()
+
+    def run(self, kernels: Kernels[Any]) -> None:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            self.function(kernels, *self.arguments)
 
 
 def check_products(kernels: Kernels[Any], name: str) -> None:
@@ -61,7 +61,7 @@ def check_norm(kernels: Kernels[Any], width: int = 1120) -> None:
 
 
 def check_attention(
-    kernels: Kernels[Any], size: int = 128, group: int = 3, start: int = 2110, adjacent_pairs: bool = False
+    kernels: Kernels[Any], size: int = 128, adjacent_pairs: bool = False, group: int = 3, start: int = 2110
 ) -> None:
     """Two sequences, one of them new, through prefill and then through verification with padding."""
     keys, pages = 2, start // PAGE_TOKENS + 2

@@ -11,10 +11,10 @@ from typing import Any
 import pynvml
 import torch
 
+from tandem.kernels.check import Check
 from tandem.kernels.interface import Kernels
 from tandem.kernels.reference import ReferenceKernels
 from tandem.placement.plan import Device
-from tandem.workers.checkpoint.opening import open_checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -32,12 +32,11 @@ def bind(device: Device, threads: int) -> torch.device:
     return bound
 
 
-def kernels_for(device: torch.device, threads: int, models: Iterable[str]) -> Kernels[Any]:
+def kernels_for(device: torch.device, threads: int) -> Kernels[Any]:
     if device.type == "cuda":
-        from tandem.kernels.cuda.startup import checked_kernels
+        from tandem.kernels.cuda.startup import open_kernels
 
-        tensors = [each for path in models for each in open_checkpoint(path).tensors.values()]
-        return checked_kernels(device, {each.type for each in tensors if len(each.shape) > 1})
+        return open_kernels(device)
     from tandem.kernels.cpu.backend import CpuKernels, NoCompiler
 
     try:
@@ -45,6 +44,13 @@ def kernels_for(device: torch.device, threads: int, models: Iterable[str]) -> Ke
     except NoCompiler as error:
         log.warning("Falling back on very slow CPU kernels. %s", error)
         return ReferenceKernels()
+
+
+def check_kernels(kernels: Kernels[Any], checks: Iterable[Check]) -> None:
+    if kernels.device.type == "cuda":
+        from tandem.kernels.cuda.startup import check_once
+
+        check_once(kernels, checks)
 
 
 def take_memory(device: torch.device, count: int) -> None:
@@ -73,8 +79,8 @@ def memory_in_use(device: torch.device | None) -> dict[str, int]:
         used = int(pages.read_text().split()[1]) * resource.getpagesize() if pages.exists() else peak
         return {"used_bytes": used, "peak_bytes": max(used, peak)}
     given_back = torch.cuda.max_memory_reserved(device) - torch.cuda.memory_reserved(device)
-    used = _driver_count(device)
-    return {"used_bytes": used, "peak_bytes": used + given_back} if used else {}
+    counted = _driver_count(device)
+    return {"used_bytes": counted, "peak_bytes": counted + given_back} if counted else {}
 
 
 def _uuid(ordinal: int) -> str:

@@ -15,13 +15,13 @@ from tandem.workers.link import Link, Rendezvous
 class DraftWorker:
     def __init__(self, plan: Plan, threads: int) -> None:
         assert plan.draft
-        self._plan, self._model, self._threads = plan, plan.draft.model, threads
+        self._plan, self._threads = plan, threads
         self._planned = plan.devices[plan.draft.process.device]
         self._device: torch.device | None = None
 
     def load(self, progress: Callable[[float], None] | None = None) -> None:
         self._device = bind(self._planned, self._threads)
-        self._drafter = ModelDrafter(self._plan, kernels_for(self._device, self._threads, [self._model]), progress)
+        self._drafter = ModelDrafter(self._plan, kernels_for(self._device, self._threads), progress)
 
     def connect(self, rendezvous: Rendezvous) -> None:
         self._link = Link.connect(rendezvous, "draft")

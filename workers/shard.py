@@ -47,8 +47,7 @@ class Shard:
             self._link = Link.connect(rendezvous, "shard")
         collectives = Collectives()
         collectives.join(plan, self._rank, rendezvous, self._device, peer_access)
-        inline = [plan.draft.model] if plan.draft and plan.draft.inline else []
-        kernels = kernels_for(self._device, self._threads, [plan.model, *inline])
+        kernels = kernels_for(self._device, self._threads)
         architecture = describe(open_checkpoint(plan.model))
         self._runner = start_runner(plan, self._process, architecture, kernels, collectives, progress)
         if self._rank == plan.leader:

@@ -7,12 +7,15 @@ import pytest
 import torch
 
 from support.emulator import EmulatedKernels
-from support.tiny import dequantised, random_blocks
+from support.tiny import dequantised, random_blocks, tiny_model
 from tandem.kernels import check
 from tandem.kernels.blocks import Blocks
+from tandem.kernels.check import Check
 from tandem.kernels.cuda.backend import CudaKernels
 from tandem.kernels.cuda.launch import Launcher, compile_for
 from tandem.kernels.formats import FORMATS
+from tandem.workers.checkpoint.opening import open_checkpoint
+from tandem.workers.models.registry import describe
 
 # Each variant of a kernel costs a run of the compiler, so the emulator gives the whole start-up check to only some
 # types. The others differ only in how a piece is read, which the tests of expansion and of stacks show.
@@ -96,7 +99,7 @@ def test_a_weight_beyond_half_precision_is_refused(kernels):
 )
 def test_attention_matches_the_reference(kernels, size, group, start, adjacent):
     torch.manual_seed(0)
-    check.check_attention(kernels, size, group, start, adjacent)
+    check.check_attention(kernels, size, adjacent, group, start)
 
 
 @pytest.mark.parametrize("width", [96, 1120, 5120])
@@ -113,12 +116,15 @@ def test_the_start_up_check_catches_a_wrong_kernel(monkeypatch):
     kernels = emulated()
     monkeypatch.setattr(kernels, "embed", lambda table, tokens, first: table.embed(tokens, first + 1))
     with pytest.raises(check.KernelError, match="embedding differs"):
-        check.check_kernels(kernels)
+        for each in describe(open_checkpoint(tiny_model("llama").gguf)).checks:
+            each.run(kernels)
 
 
 def test_the_kernels_compile_for_users_cards():
     """The emulator has held each to 99 KB of shared memory. Each card gets a third of the variants of each kernel."""
-    check.check_kernels(emulated(), CHECKED_WHEN_EMULATED)
+    others = check.check_norm, check.check_attention, check.check_sampling, check.check_gate, check.check_delta_rule
+    for each in [*(Check(check.check_products, (name,)) for name in CHECKED_WHEN_EMULATED), *map(Check, others)]:
+        each.run(emulated())
     stack_of_the_other_types(emulated())
     cards, turns, jobs = [(8, 6), (8, 9), (12, 0)], {}, []
     for kernel, source in sorted(emulated().launcher.sources.items()):

@@ -72,3 +72,10 @@ def test_a_mix_of_every_type_agrees_with_transformers_on_the_dequantised_weights
     assert {info.type for info in open_checkpoint(path).tensors.values()} == set(FORMATS)
     error = largest_logprob_error(model, path, weights_of(path), kind=kind, **layout)
     assert error < (0.3 if kind == "cpu" else 0.03)  # The CPU rounds activations to 8 bits.
+
+
+def test_the_start_up_check_covers_the_models_own_types_and_head_size():
+    checks = describe(open_checkpoint(quantised(tiny_model("llama"), ["Q8_0", "F16"]))).checks
+    named = {(each.function.__name__, *each.arguments) for each in checks}
+    assert {each[1] for each in named if each[0] == "check_products"} == {"Q8_0", "F16"}
+    assert {("check_attention", 64, True), ("check_sampling",)} < named

@@ -17,8 +17,8 @@ from tandem.workers.collectives import Collectives
 from tandem.workers.devices import kernels_for
 from tandem.workers.engine.scheduler import Scheduler
 from tandem.workers.engine.startup import start_runner
+from tandem.workers.models.loader import Loader
 from tandem.workers.models.model import Model
-from tandem.workers.models.rank_loader import RankLoader
 from tandem.workers.models.registry import describe
 
 MERGED, SEPARATE = 0, 1  # the variants, by their tensors' layout
@@ -112,7 +112,7 @@ def test_with_a_drafter_that_is_right_for_exactly_a_tokens_all_state_is_plain_de
     model, mixed, kind, monkeypatch
 ):
     plan, prompts, count = plan_for(mixed, kind=kind, ngram=True), [case.prompt for case in model.cases[:3]], 14
-    kernels, caches, states = kernels_for(torch.device("cuda:0" if kind == "cuda" else kind), 1, [mixed]), {}, {}
+    kernels, caches, states = kernels_for(torch.device("cuda:0" if kind == "cuda" else kind), 1), {}, {}
     for name, seen, place in (("attend", caches, 1), ("delta_rule", states, 2)):
 
         def watched(*arguments, operation=getattr(kernels, name), seen=seen, place=place):  # noqa: B008
@@ -159,7 +159,7 @@ def test_the_ranks_runs_of_columns_add_up_to_the_gguf_packages_product(mixed):
     for shard in plan.shards:
         runs = shard.slices[output.name].column_runs
         assert len(runs) == 2 and any(edge % 256 for edge in runs[0])
-        loader = RankLoader(architecture.checkpoint, shard.slices, ReferenceKernels(), 0, plan.limits)
+        loader = Loader(architecture.checkpoint, shard.slices, ReferenceKernels(), 0, plan.limits)
         total += loader.projection(output)(torch.cat([x[:, slice(*run)] for run in runs], 1), False)
     torch.testing.assert_close(total, x @ torch.tensor(gguf.dequantize(stored.data, stored.tensor_type)).T)
 
@@ -183,7 +183,7 @@ def tensors_in(value, seen):
 def test_the_plan_counts_what_a_gpu_rank_loads(mixed):
     plan, architecture = plan_for(mixed, devices=3, kind="cuda", ngram=True), describe(open_checkpoint(mixed))
     for shard in plan.shards:
-        loader = RankLoader(architecture.checkpoint, shard.slices, EmulatedKernels(), plan.ctx_size, plan.limits)
+        loader = Loader(architecture.checkpoint, shard.slices, EmulatedKernels(), plan.ctx_size, plan.limits)
         model = Model(architecture, range(*shard.layers), loader, Collectives())
         held = tensors_in(model, {id(architecture.layers[3][0].rotary.frequencies)})
         # Frequencies and lists of columns are small enough to come out of scratch.

@@ -1,6 +1,7 @@
 """A drafter in another process: the leader's proxy for it, and the loop at its end of the link."""
 
 import logging
+import time
 
 import msgspec
 from msgspec import Struct
@@ -12,6 +13,7 @@ from tandem.workers.link import Link
 log = logging.getLogger(__name__)
 
 DEADLINE_SECONDS = 1.0
+_LONGEST_REST_SECONDS = 60.0
 
 
 class Question(Struct, array_like=True):
@@ -30,13 +32,17 @@ class Answer(Struct, array_like=True):
 
 
 class RemoteDrafter:
-    """Whatever the far end does, the cost is drafts. A late one is not asked again until it has answered."""
+    """Whatever the far end does, the cost is drafts. A late one is not asked again until it has answered.
+
+    Once is usual, after a long prompt. One that keeps being late is rested for longer each time.
+    """
 
     def __init__(self, vocabulary_size: int, deadline: float = DEADLINE_SECONDS) -> None:
         self._vocabulary_size, self._deadline = vocabulary_size, deadline
         self._link: Link | None = None
         self._step = 0
         self._unanswered = False
+        self._rest_seconds, self._rests_until = 0.0, 0.0
         self._sequences: dict[int, tuple[Arrival, list[int]]] = {}
         self._told: dict[int, int] = {}  # how many of each slot's tokens the far end has
         self._ended: list[int] = []
@@ -69,7 +75,7 @@ class RemoteDrafter:
 
     def _ask(self, link: Link, counts: dict[int, int]) -> dict[int, list[int]]:
         if self._unanswered:
-            if not link.ready():
+            if time.monotonic() < self._rests_until or not link.ready():
                 return {}
             link.receive(Answer)
         self._step += 1
@@ -80,7 +86,10 @@ class RemoteDrafter:
         link.send(Question(self._step, ended, arrivals, observed, counts))
         self._unanswered = not link.ready(self._deadline)
         if self._unanswered:
+            self._rests_until = time.monotonic() + self._rest_seconds
+            self._rest_seconds = min(max(4 * self._deadline, 2 * self._rest_seconds), _LONGEST_REST_SECONDS)
             return {}
+        self._rest_seconds = 0.0
         answer: Answer = link.receive(Answer)
         if answer.step != self._step:
             raise ValueError(f"it answered step {answer.step} in step {self._step}")

@@ -9,8 +9,7 @@ from tandem.placement.footprint import Footprint, Stage, Weight
 from tandem.placement.plan import Limits
 from tandem.workers.engine.step import most_decode_rows
 from tandem.workers.models.architecture import Architecture, Branch
-from tandem.workers.models.header import Parameter
-from tandem.workers.models.rank_loader import Table
+from tandem.workers.models.header import Parameter, Table
 
 # cuBLAS's workspace, and the pieces of a weight that is being repacked.
 _KERNEL_BYTES = 128 << 20

@@ -6,13 +6,14 @@ from typing import Protocol
 
 from torch import Tensor
 
+from tandem.kernels.check import Check, check_norm, check_products, check_sampling
 from tandem.kernels.interface import Batch
 from tandem.kernels.scratch import Scratch
 from tandem.placement.footprint import Axis, Cache, Cut
 from tandem.placement.plan import Limits
 from tandem.workers.checkpoint.base import Checkpoint
-from tandem.workers.models.header import Header, Parameter
-from tandem.workers.models.rank_loader import RankLoader
+from tandem.workers.models.header import Header, Parameter, Table
+from tandem.workers.models.loader import Loader
 
 _VOCABULARY_UNIT = 64
 
@@ -29,6 +30,10 @@ class Branch(Protocol):
     def parameters(self) -> tuple[Parameter, ...]:
         """All of them, with their split rules."""
 
+    @property
+    def checks(self) -> tuple[Check, ...]:
+        """Of the kernels that it uses beside products."""
+
     def scratch_bytes(self, scratch: Scratch) -> int:
         """At most, and if it were not split."""
 
@@ -36,7 +41,7 @@ class Branch(Protocol):
         """What it remembers of sequences, in pages or by slot. A batch's slots and positions are all it is told:
         a run from position 0 begins a sequence, and one from an earlier position than the last drops rejected rows."""
 
-    def load(self, loader: RankLoader) -> Forward | None:
+    def load(self, loader: Loader) -> Forward | None:
         """None where this rank's share is empty."""
 
 
@@ -57,6 +62,16 @@ class Architecture:
     @property
     def width(self) -> int:
         return self.embedding.shape[1]
+
+    @property
+    def checks(self) -> list[Check]:
+        """Of every kernel and weight type that it uses."""
+        branches = [branch for layer in self.layers for branch in layer]
+        parameters = [self.embedding, self.head, *(each for branch in branches for each in branch.parameters)]
+        matrices = (each for each in parameters if len(each.shape) == 2 and not isinstance(each, Table))
+        checks = [Check(check_products, (each.format.name,)) for each in matrices]
+        checks += [each for branch in branches for each in branch.checks]
+        return list(dict.fromkeys([*checks, Check(check_norm, (self.width,)), Check(check_sampling)]))
 
     @property
     def recurrent(self) -> bool:

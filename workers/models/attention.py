@@ -5,14 +5,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from tandem.kernels.check import Check, check_attention, check_gate
 from tandem.kernels.interface import Batch, Heads
 from tandem.kernels.scratch import Scratch
 from tandem.placement.footprint import Axis, Cache, Cut
 from tandem.placement.plan import Limits
 from tandem.workers.models.architecture import Forward
 from tandem.workers.models.header import Header, Parameter
-from tandem.workers.models.loader import CACHE_TYPES
-from tandem.workers.models.rank_loader import RankLoader
+from tandem.workers.models.loader import CACHE_TYPES, Loader
 from tandem.workers.models.rotary import Rotary, head_size
 
 
@@ -71,6 +71,11 @@ class Attention:
     def parameters(self) -> tuple[Parameter, ...]:
         return self.norm, *self.projections, *self.biases, *self.head_norms, self.output
 
+    @property
+    def checks(self) -> tuple[Check, ...]:
+        attention = Check(check_attention, (self.size, self.rotary.adjacent_pairs))
+        return (attention, Check(check_gate)) if self.gated else (attention,)
+
     def scratch_bytes(self, scratch: Scratch) -> int:
         projected = sum(each.shape[0] for each in self.projections)
         return scratch.product(projected, self.norm.shape[0]) + scratch.attention(self.axis.units, self.size)
@@ -78,7 +83,7 @@ class Attention:
     def caches(self, limits: Limits) -> tuple[Cache, ...]:
         return (Cache(self.axis, 2 * self.size * CACHE_TYPES[limits.cache_type].itemsize),)
 
-    def load(self, loader: RankLoader) -> Forward | None:
+    def load(self, loader: Loader) -> Forward | None:
         queries, keys = (
             len(loader.columns(self.output)) // self.size,
             len(loader.rows(self.projections[1])) // self.size,

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from tandem.kernels.check import Check, check_delta_rule
 from tandem.kernels.interface import Batch, DeltaHeads, DeltaState
 from tandem.kernels.scratch import Scratch
 from tandem.placement.footprint import Axis, Cache, Cut
 from tandem.placement.plan import Limits
 from tandem.workers.models.architecture import Forward
-from tandem.workers.models.header import Header, Parameter
-from tandem.workers.models.rank_loader import RankLoader, Table
+from tandem.workers.models.header import Header, Parameter, Table
+from tandem.workers.models.loader import Loader
 
 _FEWEST_UNITS = 8  # so that every rank of the widest tier has a share
 
@@ -73,6 +74,10 @@ class DeltaNet:
     def parameters(self) -> tuple[Parameter, ...]:
         return self.norm, *self.projections, self.convolution, self.rates, self.biases, self.head_norm, self.output
 
+    @property
+    def checks(self) -> tuple[Check, ...]:
+        return (Check(check_delta_rule, (self.size,)),)
+
     def scratch_bytes(self, scratch: Scratch) -> int:
         projected = sum(each.shape[0] for each in self.projections)
         return scratch.product(projected, self.norm.shape[0]) + scratch.delta_rule(self.keys, self.values, self.size)
@@ -81,7 +86,7 @@ class DeltaNet:
         shapes = DeltaState.shapes(*_slots(limits), self.keys, self.values, self.size, self.convolution.shape[1])
         return (Cache(self.axis, 0, state_bytes=4 * sum(map(math.prod, shapes)) // self.axis.units),)
 
-    def load(self, loader: RankLoader) -> Forward | None:
+    def load(self, loader: Loader) -> Forward | None:
         if not loader.columns(self.rates):
             return None
         kernels, rates = loader.kernels, loader.vector(self.rates)

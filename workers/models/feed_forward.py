@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from tandem.kernels.check import Check
 from tandem.kernels.interface import Batch
 from tandem.kernels.scratch import Scratch
 from tandem.placement.footprint import Axis, Cache, Cut
@@ -38,6 +39,10 @@ class FeedForward:
     @property
     def parameters(self) -> tuple[Parameter, ...]:
         return self.norm, self.gate, self.up, self.down
+
+    @property
+    def checks(self) -> tuple[Check, ...]:
+        return ()
 
     def scratch_bytes(self, scratch: Scratch) -> int:
         return scratch.product(2 * self.gate.shape[0], self.gate.shape[1])

@@ -18,6 +18,10 @@ class Parameter:
     scale: str | None = None  # the tensor whose one number multiplies this one
 
 
+class Table(Parameter):
+    """A matrix that no product reads. Like a vector, it is widened to float32 at load."""
+
+
 class Header:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint

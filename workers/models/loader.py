@@ -1,5 +1,6 @@
-"""Brings one process's slices of the parameters onto its device."""
+"""Brings one process's slices of the parameters onto its device. A slice's runs are joined in their order."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,9 +10,9 @@ from torch import Tensor
 
 from tandem.kernels.blocks import Blocks
 from tandem.kernels.interface import PAGE_TOKENS, Kernels
-from tandem.placement.plan import Slice
+from tandem.placement.plan import Limits, Slice
 from tandem.workers.checkpoint.base import Checkpoint, CheckpointError
-from tandem.workers.models.header import Parameter
+from tandem.workers.models.header import Parameter, Table
 
 CACHE_TYPES = {"f16": torch.float16, "f32": torch.float32}
 
@@ -23,29 +24,31 @@ class Loader:
         slices: Mapping[str, Slice],
         kernels: Kernels[Any],
         cache_tokens: int,
-        cache_type: str,
+        limits: Limits,
         progress: Callable[[float], None] | None = None,
     ) -> None:
-        self.kernels = kernels
+        self.kernels, self.limits = kernels, limits
         self._checkpoint = checkpoint
         self._slices = slices
         self._pages = cache_tokens // PAGE_TOKENS
-        self._cache_dtype = CACHE_TYPES[cache_type]
         self._progress = progress
         self._matrices: dict[tuple[Parameter, ...], Any] = {}
         self._weights_read = 0
-        self._weights = sum(len(range(*each.rows)) * len(range(*each.columns)) for each in slices.values())
+        self._weights = sum(map(_size, slices.values()))
 
     def rows(self, parameter: Parameter) -> range:
+        """Of the first run."""
         return range(*self._slices[parameter.name].rows)
 
     def columns(self, parameter: Parameter) -> range:
+        """Of the first run."""
         return range(*self._slices[parameter.name].columns)
 
     def vector(self, parameter: Parameter) -> Tensor:
-        before, _ = self._widening(parameter)
-        values = self._blocks(parameter).dequantise()[0, before : before + len(self.columns(parameter))]
-        return values.to(self.kernels.device, copy=True)
+        return self._blocks(parameter).dequantise()[0, self._own_columns(parameter)].to(self.kernels.device)
+
+    def table(self, parameter: Table) -> Tensor:
+        return self._blocks(parameter).dequantise().to(self.kernels.device)
 
     def matrix(self, *parts: Parameter) -> Any:
         """Asked for twice, as a tied embedding and head are, it is loaded once."""
@@ -56,30 +59,43 @@ class Loader:
     def gated_matrix(self, gate: Parameter, up: Parameter) -> Any:
         return self.kernels.gated_matrix(self._blocks(gate), self._blocks(up))
 
+    def unzipped_matrices(self, zipped: Parameter, run: int, *others: Parameter) -> tuple[Any, Any]:
+        """`zipped` alternates runs of rows of two matrices. The others are stacked under the first."""
+        blocks = self._blocks(zipped)
+        pairs = blocks.data.unflatten(0, (-1, 2, run))
+        first, second = (dataclasses.replace(blocks, data=each.flatten(0, 1).contiguous()) for each in pairs.unbind(1))
+        return self.kernels.matrix([first, *map(self._blocks, others)]), self.kernels.matrix([second])
+
     def projection(self, parameter: Parameter) -> Callable[[Tensor, bool], Tensor]:
         """A product with a slice of columns. Where that cuts a block, the whole block meets zeros in the input."""
-        weight, widening, linear = self.matrix(parameter), self._widening(parameter), self.kernels.linear
-        if not any(widening):
+        weight, own, linear = self.matrix(parameter), self._own_columns(parameter), self.kernels.linear
+        if own.all():
             return lambda x, invariant: linear(x, weight, invariant)
-        return lambda x, invariant: linear(torch.nn.functional.pad(x, widening), weight, invariant)
+        width, places = len(own), own.nonzero()[:, 0].to(self.kernels.device)
+        return lambda x, invariant: linear(x.new_zeros(len(x), width).index_copy_(1, places, x), weight, invariant)
 
     def paged_cache(self, heads: int, size: int) -> Tensor:
         shape = (self._pages, 2, heads, PAGE_TOKENS, size)
-        return torch.zeros(shape, dtype=self._cache_dtype, device=self.kernels.device)
+        return torch.zeros(shape, dtype=CACHE_TYPES[self.limits.cache_type], device=self.kernels.device)
 
-    def _widening(self, parameter: Parameter) -> tuple[int, int]:
-        columns, block = self.columns(parameter), parameter.format.block
-        return columns.start % block, -columns.stop % block
+    def _own_columns(self, parameter: Parameter) -> Tensor:
+        """For each column that is read, whether it is in the slice rather than only in one of its blocks."""
+        runs = self._slices[parameter.name].column_runs
+        read = [(torch.arange(*_widened(run, parameter)), run) for run in runs]
+        return torch.cat([(columns >= start) & (columns < stop) for columns, (start, stop) in read])
 
     def _blocks(self, parameter: Parameter) -> Blocks:
-        rows, columns = self.rows(parameter), self.columns(parameter)
-        before, after = self._widening(parameter)
-        widened = (columns.start - before, columns.stop + after)
-        data = self._checkpoint.read(parameter.name, (rows.start, rows.stop), widened)
-        self._weights_read += len(rows) * len(columns)
+        held = self._slices[parameter.name]
+        runs = [
+            torch.from_numpy(self._checkpoint.read(parameter.name, rows, _widened(columns, parameter)))
+            for rows in held.row_runs
+            for columns in held.column_runs
+        ]
+        self._weights_read += _size(held)
         if self._progress:
             self._progress(min(1.0, self._weights_read / self._weights))
-        return Blocks(parameter.format, torch.from_numpy(data), self._scale(parameter))
+        data = runs[0] if len(runs) == 1 else torch.cat(runs, 0 if held.more_rows else 1)
+        return Blocks(parameter.format, data, self._scale(parameter))
 
     def _scale(self, parameter: Parameter) -> float:
         if parameter.scale is None:
@@ -88,3 +104,12 @@ class Loader:
         if not math.isfinite(scale):
             raise CheckpointError(f"{self._checkpoint.path} is damaged: {parameter.scale} is {scale}")
         return scale
+
+
+def _widened(columns: tuple[int, int], parameter: Parameter) -> tuple[int, int]:
+    (start, stop), block = columns, parameter.format.block
+    return start - start % block, stop + -stop % block
+
+
+def _size(held: Slice) -> int:
+    return math.prod(sum(stop - start for start, stop in runs) for runs in (held.row_runs, held.column_runs))

@@ -6,11 +6,11 @@ from torch import Tensor
 from tandem.kernels.interface import Batch
 from tandem.workers.collectives import Collectives
 from tandem.workers.models.architecture import Architecture
-from tandem.workers.models.rank_loader import RankLoader
+from tandem.workers.models.loader import Loader
 
 
 class Model:
-    def __init__(self, architecture: Architecture, layers: range, loader: RankLoader, collectives: Collectives) -> None:
+    def __init__(self, architecture: Architecture, layers: range, loader: Loader, collectives: Collectives) -> None:
         self.kernels = loader.kernels
         self.width = architecture.width
         self.embeds = layers.start == 0
