@@ -78,11 +78,12 @@ SpecType = Annotated[
 ]
 SplitMode = Annotated[Literal["auto", "none", "tensor", "layer"], _choice("auto", "none", "tensor", "layer")]
 CacheType = Annotated[
-    Literal["f16", "f32"],
+    Literal["f16", "f32", "q8_0", "q4_0"],
     _choice(
         "f16",
         "f32",
-        planned=("q8_0", "q4_0"),
+        "q8_0",
+        "q4_0",
         synonyms={"auto": "f16", "fp16": "f16", "float16": "f16", "fp32": "f32", "float32": "f32"},
     ),
 ]
@@ -145,7 +146,7 @@ class Config(BaseModel):
         None, description="prompt tokens a step (default: 2048 on GPUs, 256 on CPU)"
     )
     cache_type_k: Annotated[CacheType | None, Aliases("-ctk", "--kv-cache-dtype")] = Field(
-        None, description="f16 (default), or f32 on CPU; keys and values have one type"
+        None, description="f16 (default), q8_0, q4_0, or f32 on CPU; keys and values have one type"
     )
     cache_type_v: Annotated[CacheType | None, Aliases("-ctv")] = Field(None, description="as --cache-type-k")
     threads: Annotated[Count | None, Aliases("-t")] = Field(
@@ -186,7 +187,7 @@ class Config(BaseModel):
         return max(_DEFAULT_DRAFT_LENGTHS[self.drafter], self.spec_draft_n_min)
 
     @property
-    def cache_type(self) -> Literal["f16", "f32"]:
+    def cache_type(self) -> Literal["f16", "f32", "q8_0", "q4_0"]:
         return self.cache_type_k or self.cache_type_v or "f16"
 
     def read_api_key(self) -> str | None:

@@ -83,8 +83,8 @@ def _open(name: str) -> Architecture:
 
 
 def _limits(config: Config, kind: DeviceKind, offers: Sequence[Offer]) -> Limits:
-    if kind == "cuda" and config.cache_type != "f16":
-        raise ConfigError(f"the {config.cache_type} cache is for CPU workers only; GPUs use f16")
+    if kind == "cuda" and config.cache_type == "f32":
+        raise ConfigError(f"the {config.cache_type} cache is for CPU workers only; GPUs take f16, q8_0 or q4_0")
     smallest = min([*(offer.usable_bytes for offer in offers if not offer.draft_only), *(config.device_memory or ())])
     return Limits(
         parallel=config.parallel or (32 if kind == "cuda" and smallest >= _LARGE_CARD_BYTES else 4),

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from tandem.kernels import paged_cache
 from tandem.kernels.blocks import FLOATS, Blocks
 from tandem.kernels.formats import FORMATS
 from tandem.kernels.interface import PAGE_TOKENS, Batch, DeltaHeads, DeltaState, Heads, Kernels, SamplerState
@@ -35,7 +36,7 @@ class Check(NamedTuple):
 
 
 def check_products(kernels: Kernels[Any], name: str) -> None:
-    columns = 2304 if FORMATS[name].block == 256 else 1088
+    columns = {256: 2304, 64: 1088}.get(FORMATS[name].block, 1120)
     gate, up = _random_blocks(name, 24, columns), _random_blocks(name, 24, columns)
     x = (torch.randn(65, columns) / gate.dequantise().norm(dim=1).mean()).to(kernels.activation_dtype)
     on_device, weight, both = x.to(kernels.device), kernels.matrix([gate]), kernels.gated_matrix(gate, up)
@@ -61,14 +62,21 @@ def check_norm(kernels: Kernels[Any], width: int = 1120) -> None:
 
 
 def check_attention(
-    kernels: Kernels[Any], size: int = 128, adjacent_pairs: bool = False, group: int = 3, start: int = 2110
+    kernels: Kernels[Any],
+    size: int = 128,
+    adjacent_pairs: bool = False,
+    cache_type: str = "f16",
+    group: int = 3,
+    start: int = 2110,
 ) -> None:
     """Two sequences, one of them new, through prefill and then through verification with padding."""
     keys, pages = 2, start // PAGE_TOKENS + 2
     bias, norms = torch.randn((group + 2) * keys * size), torch.randn(2, size)
     heads = Heads(group * keys, keys, size, 0.7 ** torch.arange(size * 3 // 8), adjacent_pairs, 1.1, bias, *norms)
     page_table = torch.randperm(2 * pages, dtype=torch.int32).view(2, pages)
-    cache = torch.randn(2 * pages, 2, keys, PAGE_TOKENS, size).half()
+    cache = paged_cache.CACHE_TYPES[cache_type].zeros(2 * pages, keys, size, _REFERENCE.device)
+    places = torch.arange(2 * pages * PAGE_TOKENS)
+    paged_cache.write(cache, places // PAGE_TOKENS, places % PAGE_TOKENS, torch.randn(len(places), 2, keys, size))
     our_cache, our_heads = cache.to(kernels.device, copy=True), _moved(heads, kernels.device)
 
     def ours(qkv: Tensor, batch: Batch) -> Tensor:
@@ -81,10 +89,11 @@ def check_attention(
         qkv, real = torch.randn(len(batch.slots), len(bias)), slice(sum(counts))
         queries = _REFERENCE.rotate_and_store(qkv, heads, cache, batch)
         attended = ours(qkv, batch)
+        _close("the cache", paged_cache.read(our_cache.cpu()), paged_cache.read(cache))
+        cache.copy_(our_cache)  # A value on the edge between two codes may have gone either way.
         _close("attention", attended[real], _REFERENCE.attend(queries, cache, batch, size**-0.5)[real])
-        _close("the cache", our_cache, cache)
     for row in (1, 6):
-        _same("attention", ours(qkv[row : row + 1], _batch([(1, start + row, 1)], page_table, True))[0], attended[row])
+        _same("attention", ours(qkv[[row, row]], _batch([(1, start + row, 1)], page_table, True))[0], attended[row])
 
 
 def check_gate(kernels: Kernels[Any]) -> None:

@@ -154,7 +154,7 @@ class Kernels(ABC, Generic[Matrix]):
     def rotate_and_store(self, qkv: Tensor, heads: Heads, cache: Tensor, batch: Batch) -> Tensor:
         """Finish float32 queries, keys and values; cache the last two; return the first in the activation type.
 
-        `cache` is [pages, 2 (keys, values), KV heads, PAGE_TOKENS, head size].
+        `paged_cache.py` describes `cache`.
         """
 
     @abstractmethod

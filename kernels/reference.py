@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tandem.kernels import delta_rule, sampling
+from tandem.kernels import delta_rule, paged_cache, sampling
 from tandem.kernels.blocks import Blocks
 from tandem.kernels.interface import PAGE_TOKENS, Batch, DeltaHeads, DeltaState, Heads, Kernels, SamplerState
 
@@ -52,7 +52,7 @@ class ReferenceKernels(Kernels[Parts]):
         real = batch.positions >= 0
         positions = batch.positions[real].long()
         pages = batch.page_table[batch.slots[real].long(), positions // PAGE_TOKENS].long()
-        cache[pages, :, :, positions % PAGE_TOKENS] = torch.stack([keys, values], 1)[real].to(cache.dtype)
+        paged_cache.write(cache, pages, positions % PAGE_TOKENS, torch.stack([keys, values], 1)[real])
         return queries.flatten(1)
 
     def attend(self, queries: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
@@ -95,9 +95,9 @@ def _turn(x: Tensor, norm: Tensor | None, heads: Heads, positions: Tensor) -> Te
 
 def _attend(queries: Tensor, cache: Tensor, pages: Tensor, positions: Tensor, scale: float) -> Tensor:
     length = int(positions[-1]) + 1
-    held = cache[pages[: -(-length // PAGE_TOKENS)].long()]
-    keys, values = held.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :length].float().contiguous()
-    grouped = queries.clone().view(len(queries), len(keys), -1, cache.shape[-1])
+    held = paged_cache.read(cache[pages[: -(-length // PAGE_TOKENS)].long()])
+    keys, values = held.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :length].contiguous()
+    grouped = queries.clone().view(len(queries), len(keys), -1, held.shape[-1])
     scores = torch.einsum("rkgd,knd->kgrn", grouped, keys) * scale
     scores.masked_fill_(torch.arange(length) > positions[:, None], -torch.inf)
     return torch.einsum("kgrn,knd->rkgd", scores.softmax(-1), values).flatten(1)

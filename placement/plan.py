@@ -14,7 +14,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     prefill_chunk: int  # prompt tokens a step
     draft_max: int = 0  # tokens drafted for a sequence in a step
     draft_min: int = 0  # a shorter proposal is dropped
-    cache_type: Literal["f16", "f32"] = "f16"
+    cache_type: Literal["f16", "f32", "q8_0", "q4_0"] = "f16"
     synthetic_length: float | None = None  # benchmarks only: accept drafts by chance, to this mean length
 
 

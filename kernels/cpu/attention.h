@@ -7,6 +7,7 @@
 
 #include "paging.h"
 #include "pool.h"
+#include "quantised_cache.h"
 #include "simd.h"
 
 constexpr int PAGE_VECTORS = PAGE_TOKENS / LANES;
@@ -122,9 +123,17 @@ inline void attend_together(Query* queries, int64_t count, const Cache& cache, c
     std::fill_n(sums, count * vectors, Floats{});
     for (int64_t q = 0; q < count; q++) queries[q].sums = sums + q * vectors;
     for (int64_t start = 0, finished = 0; start < length; start += PAGE_TOKENS, pages++) {
-        const uint8_t *keys = cache.at(*pages, Cache::KEYS, head), *values = cache.at(*pages, Cache::VALUES, head);
+        uint8_t *keys = cache.at(*pages, Cache::KEYS, head), *values = cache.at(*pages, Cache::VALUES, head);
         int64_t tokens = std::min<int64_t>(PAGE_TOKENS, length - start);
-        if (cache.item_bytes == 2) page.unpack<Halves>(keys, values, tokens);
+        if (cache.bits < 16) {
+            thread_local std::vector<float> plain;
+            plain.resize(2 * PAGE_TOKENS * cache.size);
+            float *plain_keys = plain.data(), *plain_values = plain_keys + PAGE_TOKENS * cache.size;
+            QuantisedSide{keys, cache.size, cache.bits}.read(tokens, plain_keys);
+            QuantisedSide{values, cache.size, cache.bits}.read(tokens, plain_values);
+            keys = (uint8_t*)plain_keys, values = (uint8_t*)plain_values;
+        }
+        if (cache.bits == 16) page.unpack<Halves>(keys, values, tokens);
         else page.unpack<Floats>(keys, values, tokens);
         while (queries[finished].length <= start) finished++;
         attend_page(queries + finished, count - finished, page, start, scale);

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, float32, int32
 
+from tandem.kernels import paged_cache
 from tandem.kernels.blocks import Blocks
 from tandem.kernels.cpu import library
 from tandem.kernels.cpu.build import THIS_CPU, NoCompiler
@@ -129,7 +130,7 @@ class CpuKernels(Kernels[CpuMatrix]):
 
     def attend(self, queries: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
         rows, width = queries.shape
-        _, _, keys, _, size = cache.shape
+        keys, size = cache.shape[2], paged_cache.head_size(cache)
         heads = width // size // keys * keys if keys else 0
         out = torch.empty_like(queries)
         inputs, pages = _address(queries, float32, rows, heads * size), _cache(cache, keys, size)
@@ -204,8 +205,10 @@ def _address(tensor: Tensor | None, dtype: torch.dtype, *shape: int) -> int | No
 
 
 def _cache(cache: Tensor, keys: int, size: int) -> library.Cache:
-    pages, dtype = cache.shape[0], float32 if cache.dtype is float32 else torch.float16
-    return library.Cache(_address(cache, dtype, pages, 2, keys, PAGE_TOKENS, size), pages, keys, size, dtype.itemsize)
+    pages, kind = cache.shape[0], paged_cache.type_of(cache)
+    entry_bytes = kind.entry_bytes(size)
+    address = _address(cache, kind.dtype, pages, 2, keys, PAGE_TOKENS, entry_bytes // kind.dtype.itemsize)
+    return library.Cache(address, pages, keys, size, kind.bits, entry_bytes)
 
 
 def _batch(batch: Batch, rows: int) -> library.Batch:

@@ -24,7 +24,7 @@ class Batch(ctypes.Structure):
 
 
 class Cache(ctypes.Structure):
-    _fields_ = (("data", c_void_p), *_fields(c_int64, "pages heads size item_bytes"))
+    _fields_ = (("data", c_void_p), *_fields(c_int64, "pages heads size bits entry_bytes"))
 
 
 class Heads(ctypes.Structure):

@@ -10,15 +10,15 @@ struct Batch {
     const int32_t* pages(int64_t row) const { return page_table + slots[row] * pages_a_slot; }
 };
 
-// [pages, 2 (keys, values), heads, PAGE_TOKENS, size] of float16 or float32.
+// See paged_cache.py.
 struct Cache {
     uint8_t* data;
-    int64_t pages, heads, size, item_bytes;
+    int64_t pages, heads, size, bits, entry_bytes;
 
     enum Side { KEYS, VALUES };
 
-    uint8_t* at(int64_t page, Side side, int64_t head, int64_t token = 0) const {
-        return data + (((page * 2 + side) * heads + head) * PAGE_TOKENS + token) * size * item_bytes;
+    uint8_t* at(int64_t page, Side side, int64_t head) const {
+        return data + ((page * 2 + side) * heads + head) * PAGE_TOKENS * entry_bytes;
     }
 };
 

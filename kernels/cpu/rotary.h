@@ -6,6 +6,7 @@
 
 #include "norm.h"
 #include "paging.h"
+#include "quantised_cache.h"
 
 struct Heads {
     const float *frequencies, *bias, *query_norm, *key_norm;
@@ -22,8 +23,10 @@ INLINE void turn(float* __restrict a, float* __restrict b, const float* cosines,
     }
 }
 
-inline void write_entry(const float* entry, const Cache& cache, uint8_t* to) {
-    if (cache.item_bytes == 4) memcpy(to, entry, cache.size * 4);
+inline void write_entry(const float* entry, const Cache& cache, uint8_t* side, int64_t token) {
+    uint8_t* to = side + token * cache.entry_bytes;
+    if (cache.bits < 16) QuantisedSide{side, cache.size, cache.bits}.write(token, entry);
+    else if (cache.bits == 32) memcpy(to, entry, cache.size * 4);
     else
         for (int64_t i = 0; i < cache.size; i += LANES)
             store(to + 2 * i, to_halves(load<Floats>(entry + i, cache.size - i)), cache.size - i);
@@ -60,8 +63,8 @@ EXPORT bool rotate_and_store(Pool* pool, const float* qkv, const Heads* heads, c
             if (position < 0) continue;
             int64_t page = batch->pages(row)[position / PAGE_TOKENS], token = position % PAGE_TOKENS;
             for (int64_t h = 0; h < cache->heads; h++) {
-                write_entry(x + query_width + h * size, *cache, cache->at(page, Cache::KEYS, h, token));
-                write_entry(x + (turned + h) * size, *cache, cache->at(page, Cache::VALUES, h, token));
+                write_entry(x + query_width + h * size, *cache, cache->at(page, Cache::KEYS, h), token);
+                write_entry(x + (turned + h) * size, *cache, cache->at(page, Cache::VALUES, h), token);
             }
         }
     });

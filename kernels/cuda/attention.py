@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from tandem.kernels import paged_cache
 from tandem.kernels.cuda.launch import Kernel, Launcher
 from tandem.kernels.interface import Batch
 from tandem.kernels.scratch import ATTENTION_SPLITS
@@ -12,7 +13,7 @@ _BLOCKS_A_PROCESSOR = 6
 
 
 def attend(launch: Launcher, queries: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
-    key_heads, size = cache.shape[2], cache.shape[4]
+    key_heads, size, kind = cache.shape[2], paged_cache.head_size(cache), paged_cache.type_of(cache)
     rows, heads, sequences = len(queries), queries.shape[1] // size, len(batch.spans)
     group, keys = heads // key_heads, 64 if size <= 128 else 32
     query_warps, key_warps, splits = (1, keys // 16, ATTENTION_SPLITS) if batch.invariant else (_PREFILL_WARPS, 1, 1)
@@ -21,9 +22,11 @@ def attend(launch: Launcher, queries: Tensor, cache: Tensor, batch: Batch, scale
 
     out = torch.empty_like(queries)
     parts = torch.empty(rows, heads, splits, size + 4, device=out.device) if batch.invariant else out
-    function = f"attend<{size}, {keys}, {query_warps}, {key_warps}, {splits}>"
+    stage = 2 * keys * (size + 8) * 2
+    shared_bytes = stage + (2 * 2 * keys * kind.entry_bytes(size) if kind.quantised else stage)
+    function = f"attend<{size}, {kind.bits}, {keys}, {query_warps}, {key_warps}, {splits}>"
     launch(
-        Kernel("attention.cu", function, query_warps * key_warps, 2 * 2 * keys * (size + 8) * 2),
+        Kernel("attention.cu", function, query_warps * key_warps, shared_bytes),
         (tiles * strands, key_heads, sequences),
         *(queries, cache, parts, batch.positions, batch.slots, batch.spans, batch.page_table),
         *(batch.page_table.shape[1], group, strands, float(scale)),

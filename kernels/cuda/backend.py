@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from tandem.kernels import paged_cache
 from tandem.kernels.blocks import Blocks
 from tandem.kernels.cuda.attention import attend
 from tandem.kernels.cuda.delta_rule import delta_rule
@@ -59,9 +60,10 @@ class CudaKernels(Kernels[Matrix]):
         return out
 
     def rotate_and_store(self, qkv: Tensor, heads: Heads, cache: Tensor, batch: Batch) -> Tensor:
-        queries = cache.new_empty(len(qkv), heads.queries * heads.size)
+        queries = qkv.new_empty(len(qkv), heads.queries * heads.size, dtype=torch.float16)
+        shape = f"{heads.size}, {paged_cache.type_of(cache).bits}, {int(heads.adjacent_pairs)}"
         self._launch(
-            Kernel("rowwise.cu", f"rotate_and_store<{heads.size}, {int(heads.adjacent_pairs)}, 4>", 4),
+            Kernel("rowwise.cu", f"rotate_and_store<{shape}, 4>", 4, 4 * 4 * heads.size),
             (len(qkv), -(-(heads.queries + 2 * heads.keys) // 4), 1),
             *(qkv, queries, cache, batch.positions, batch.slots, batch.page_table),
             *(heads.frequencies, heads.bias, heads.query_norm, heads.key_norm),

@@ -61,7 +61,7 @@ def test_defaults_follow_the_devices(plan, flags, parallel, chunk):
         ("--gpus 2x16", "--gpus: '16' needs a unit"),
         ("--gpus 16g --device cuda:3", "no cuda:3"),
         ("--gpus 16g -ctk f32", "for CPU workers only"),
-        ("-ctk q8_0", "--cache-type-k: 'q8_0' is not supported yet"),
+        ("--spec-type draft-mtp", "--spec-type: 'draft-mtp' is not supported yet"),
         ("-md /nowhere/draft.gguf", "/nowhere/draft.gguf"),
         ("another.gguf", "two models"),
     ],

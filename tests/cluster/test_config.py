@@ -31,6 +31,7 @@ def parse(**settings):
         ("tensor_split", "3/1.5", (3, 1.5)),
         ("split_mode", "Tensor", "tensor"),
         ("cache_type_k", "FP16", "f16"),
+        ("cache_type_k", "Q4_0", "q4_0"),
         ("alias", 7, "7"),
     ],
 )
@@ -75,7 +76,7 @@ def test_drafting_defaults(settings, drafter, length):
     [
         ({"spec_type": "draft-eagle3"}, "'draft-eagle3' is not supported yet"),
         ({"spec_type": "guess"}, "'guess' is unknown"),
-        ({"cache_type_v": "q8_0"}, "'q8_0' is not supported yet"),
+        ({"cache_type_v": "q5_1"}, "q5_1"),
         ({"shared_head": "mirror"}, "shared_head: 'mirror' is not supported yet"),
         ({"split_mode_draft": "layer"}, "split_mode_draft: 'layer' is not supported yet"),
         ({"cache_type_k": "f16", "cache_type_v": "f32"}, "must be the same"),

@@ -14,6 +14,7 @@ from tandem.kernels.check import Check
 from tandem.kernels.cuda.backend import CudaKernels
 from tandem.kernels.cuda.launch import Launcher, compile_for
 from tandem.kernels.formats import FORMATS
+from tandem.placement.plan import Limits
 from tandem.workers.checkpoint.opening import open_checkpoint
 from tandem.workers.models.registry import describe
 
@@ -99,7 +100,7 @@ def test_a_weight_beyond_half_precision_is_refused(kernels):
 )
 def test_attention_matches_the_reference(kernels, size, group, start, adjacent):
     torch.manual_seed(0)
-    check.check_attention(kernels, size, adjacent, group, start)
+    check.check_attention(kernels, size, adjacent, "f16", group, start)
 
 
 @pytest.mark.parametrize("width", [96, 1120, 5120])
@@ -116,7 +117,7 @@ def test_the_start_up_check_catches_a_wrong_kernel(monkeypatch):
     kernels = emulated()
     monkeypatch.setattr(kernels, "embed", lambda table, tokens, first: table.embed(tokens, first + 1))
     with pytest.raises(check.KernelError, match="embedding differs"):
-        for each in describe(open_checkpoint(tiny_model("llama").gguf)).checks:
+        for each in describe(open_checkpoint(tiny_model("llama").gguf)).checks(Limits(parallel=1, prefill_chunk=1)):
             each.run(kernels)
 
 

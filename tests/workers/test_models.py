@@ -6,8 +6,11 @@ import torch
 import transformers
 
 from support.dequantised import largest_logprob_error
+from support.engine import complete, plan_for, request
 from support.tiny import quantised, tiny_model, weights_of
 from tandem.kernels.formats import FORMATS
+from tandem.placement.plan import Limits
+from tandem.workers.bare import BareEngine
 from tandem.workers.checkpoint.base import CheckpointError, TensorInfo
 from tandem.workers.checkpoint.opening import open_checkpoint
 from tandem.workers.models.header import Header
@@ -75,7 +78,20 @@ def test_a_mix_of_every_type_agrees_with_transformers_on_the_dequantised_weights
 
 
 def test_the_start_up_check_covers_the_models_own_types_and_head_size():
-    checks = describe(open_checkpoint(quantised(tiny_model("llama"), ["Q8_0", "F16"]))).checks
+    architecture = describe(open_checkpoint(quantised(tiny_model("llama"), ["Q8_0", "F16"])))
+    checks = architecture.checks(Limits(parallel=1, prefill_chunk=1, cache_type="q4_0"))
     named = {(each.function.__name__, *each.arguments) for each in checks}
     assert {each[1] for each in named if each[0] == "check_products"} == {"Q8_0", "F16"}
-    assert {("check_attention", 64, True), ("check_sampling",)} < named
+    assert {("check_attention", 64, True, "q4_0"), ("check_sampling",)} < named
+
+
+@pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_q8_0_cache_stays_close_to_transformers_in_half_the_bytes(kind):
+    model = tiny_model("qwen3")
+    half, small = (plan_for(model.gguf, kind=kind, limits=dict(cache_type=name)) for name in ("f16", "q8_0"))
+    assert small.shards[0].cache_bytes == half.shards[0].cache_bytes * 34 // 64
+    with BareEngine(small) as engine:
+        completions = complete(engine, [request(case.prompt, logprobs=0) for case in model.cases])
+    for case, completion in zip(model.cases, completions, strict=True):
+        assert completion.tokens == case.tokens
+        assert [each.chosen for each in completion.logprobs] == pytest.approx(case.logprobs, abs=0.1)

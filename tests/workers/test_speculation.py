@@ -38,7 +38,7 @@ def one_at_a_time(engine, requests):
 @pytest.mark.parametrize("devices", [1, 3])
 def test_quantised_output_is_the_same_to_the_bit_with_every_drafter(target, drafter, devices, kind):
     model, requests = quantised(target, ["Q8_0", "Q5_1", "F16", "Q4_1"]), mixed_requests(target)
-    options = dict(devices=devices, kind=kind, limits=dict(cache_type="f16"))
+    options = dict(devices=devices, kind=kind, limits=dict(cache_type="f16" if devices == 1 else "q4_0"))
     with start_engine(model, **options) as engine:
         plain, slices = one_at_a_time(engine, requests), [shard.slices for shard in engine.plan.shards]
     for drafting in (dict(draft=drafter), dict(draft=drafter, draft_inline=True), dict(ngram=True))[: 4 - devices]:

@@ -25,7 +25,7 @@ def start_runner(
     bytes_taken: int = 0,
 ) -> Runner:
     """`bytes_taken` is what the plan gives to another runner of this process."""
-    check_kernels(kernels, architecture.checks)
+    check_kernels(kernels, architecture.checks(plan.limits))
     resident = process.weight_bytes + process.cache_bytes
     take_memory(kernels.device, resident + _ALIGNMENT_BYTES)
     loader = Loader(architecture.checkpoint, process.slices, kernels, plan.ctx_size, plan.limits, progress)

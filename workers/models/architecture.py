@@ -30,8 +30,7 @@ class Branch(Protocol):
     def parameters(self) -> tuple[Parameter, ...]:
         """All of them, with their split rules."""
 
-    @property
-    def checks(self) -> tuple[Check, ...]:
+    def checks(self, limits: Limits) -> tuple[Check, ...]:
         """Of the kernels that it uses beside products."""
 
     def scratch_bytes(self, scratch: Scratch) -> int:
@@ -63,14 +62,13 @@ class Architecture:
     def width(self) -> int:
         return self.embedding.shape[1]
 
-    @property
-    def checks(self) -> list[Check]:
+    def checks(self, limits: Limits) -> list[Check]:
         """Of every kernel and weight type that it uses."""
         branches = [branch for layer in self.layers for branch in layer]
         parameters = [self.embedding, self.head, *(each for branch in branches for each in branch.parameters)]
         matrices = (each for each in parameters if len(each.shape) == 2 and not isinstance(each, Table))
         checks = [Check(check_products, (each.format.name,)) for each in matrices]
-        checks += [each for branch in branches for each in branch.checks]
+        checks += [each for branch in branches for each in branch.checks(limits)]
         return list(dict.fromkeys([*checks, Check(check_norm, (self.width,)), Check(check_sampling)]))
 
     @property

@@ -7,12 +7,14 @@ from torch import Tensor
 
 from tandem.kernels.check import Check, check_attention, check_gate
 from tandem.kernels.interface import Batch, Heads
+from tandem.kernels.paged_cache import CACHE_TYPES, GROUP
 from tandem.kernels.scratch import Scratch
 from tandem.placement.footprint import Axis, Cache, Cut
 from tandem.placement.plan import Limits
+from tandem.workers.checkpoint.base import CheckpointError
 from tandem.workers.models.architecture import Forward
 from tandem.workers.models.header import Header, Parameter
-from tandem.workers.models.loader import CACHE_TYPES, Loader
+from tandem.workers.models.loader import Loader
 from tandem.workers.models.rotary import Rotary, head_size
 
 
@@ -71,9 +73,8 @@ class Attention:
     def parameters(self) -> tuple[Parameter, ...]:
         return self.norm, *self.projections, *self.biases, *self.head_norms, self.output
 
-    @property
-    def checks(self) -> tuple[Check, ...]:
-        attention = Check(check_attention, (self.size, self.rotary.adjacent_pairs))
+    def checks(self, limits: Limits) -> tuple[Check, ...]:
+        attention = Check(check_attention, (self.size, self.rotary.adjacent_pairs, limits.cache_type))
         return (attention, Check(check_gate)) if self.gated else (attention,)
 
     def scratch_bytes(self, scratch: Scratch) -> int:
@@ -81,7 +82,13 @@ class Attention:
         return scratch.product(projected, self.norm.shape[0]) + scratch.attention(self.axis.units, self.size)
 
     def caches(self, limits: Limits) -> tuple[Cache, ...]:
-        return (Cache(self.axis, 2 * self.size * CACHE_TYPES[limits.cache_type].itemsize),)
+        kind = CACHE_TYPES[limits.cache_type]
+        if kind.quantised and self.size % GROUP:
+            raise CheckpointError(
+                f"the {limits.cache_type} cache needs a head size that is a multiple of {GROUP}, "
+                f"and this model's is {self.size}. Use -ctk f16."
+            )
+        return (Cache(self.axis, 2 * kind.entry_bytes(self.size)),)
 
     def load(self, loader: Loader) -> Forward | None:
         queries, keys = (

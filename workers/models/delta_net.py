@@ -74,8 +74,7 @@ class DeltaNet:
     def parameters(self) -> tuple[Parameter, ...]:
         return self.norm, *self.projections, self.convolution, self.rates, self.biases, self.head_norm, self.output
 
-    @property
-    def checks(self) -> tuple[Check, ...]:
+    def checks(self, limits: Limits) -> tuple[Check, ...]:
         return (Check(check_delta_rule, (self.size,)),)
 
     def scratch_bytes(self, scratch: Scratch) -> int:

@@ -40,8 +40,7 @@ class FeedForward:
     def parameters(self) -> tuple[Parameter, ...]:
         return self.norm, self.gate, self.up, self.down
 
-    @property
-    def checks(self) -> tuple[Check, ...]:
+    def checks(self, limits: Limits) -> tuple[Check, ...]:
         return ()
 
     def scratch_bytes(self, scratch: Scratch) -> int:

@@ -10,11 +10,10 @@ from torch import Tensor
 
 from tandem.kernels.blocks import Blocks
 from tandem.kernels.interface import PAGE_TOKENS, Kernels
+from tandem.kernels.paged_cache import CACHE_TYPES
 from tandem.placement.plan import Limits, Slice
 from tandem.workers.checkpoint.base import Checkpoint, CheckpointError
 from tandem.workers.models.header import Parameter, Table
-
-CACHE_TYPES = {"f16": torch.float16, "f32": torch.float32}
 
 
 class Loader:
@@ -75,8 +74,7 @@ class Loader:
         return lambda x, invariant: linear(x.new_zeros(len(x), width).index_copy_(1, places, x), weight, invariant)
 
     def paged_cache(self, heads: int, size: int) -> Tensor:
-        shape = (self._pages, 2, heads, PAGE_TOKENS, size)
-        return torch.zeros(shape, dtype=CACHE_TYPES[self.limits.cache_type], device=self.kernels.device)
+        return CACHE_TYPES[self.limits.cache_type].zeros(self._pages, heads, size, self.kernels.device)
 
     def _own_columns(self, parameter: Parameter) -> Tensor:
         """For each column that is read, whether it is in the slice rather than only in one of its blocks."""

@@ -4,17 +4,21 @@
 // so the cache is read once for all of them. In prefill (SPLITS = 1) the warps divide the query rows. In decode
 // they divide each step's keys, and step i belongs to split i % SPLITS whatever the batch or the length:
 // so a token's sums always have the same order.
-#include <common.cuh>
+#include <cache.cuh>
 
 constexpr float NO_SCORE_YET = -1e30f;
 
-template <int SIZE, int KEYS, int QUERY_WARPS, int KEY_WARPS, int SPLITS>
+template <int SIZE, int CACHE_BITS, int KEYS, int QUERY_WARPS, int KEY_WARPS, int SPLITS>
 struct Attention {
   static constexpr int THREADS = 32 * QUERY_WARPS * KEY_WARPS, ROWS = 16 * QUERY_WARPS, OWN_KEYS = KEYS / KEY_WARPS;
   static constexpr int LINE = SIZE + 8;  // Padding spreads a matrix's rows over the banks.
   static constexpr int STAGE = 2 * KEYS * LINE;
+  // A quantised cache is fetched into two stages of its own, which lie after the one that it is expanded into.
+  using Side = CacheSide<SIZE, CACHE_BITS>;
+  static constexpr bool QUANTISED = CACHE_BITS < 16;
+  static constexpr int STEP_CODES = KEYS * Side::CODE_BYTES, STEP_BYTES = STEP_CODES + KEYS * Side::SCALE_BYTES;
 
-  const Half* cache;  // at this block's KV head
+  const char* cache;  // at this block's KV head
   const int* pages;
   int key_heads, length;
   float scale;  // to base 2
@@ -24,10 +28,38 @@ struct Attention {
   float sums[SIZE / 8][4], best[2], weight[2];
 
   DEVICE void fetch(int step, int stage) const {
+    const u32 first = step * KEYS;
+    const char* side = cache + size_t(pages[first / PAGE_TOKENS]) * 2 * key_heads * Side::BYTES;
+    if constexpr (QUANTISED) fetch_codes(side, first % PAGE_TOKENS, stage);
+    else fetch_halves(side, first, stage);
+    close_copy_group();
+  }
+
+  DEVICE char* codes_in(int stage, int side) const { return shared_memory + STAGE * sizeof(Half) + (2 * stage + side) * STEP_BYTES; }
+
+  DEVICE void fetch_codes(const char* keys, int token, int stage) const {
+    UNROLLED for (int turn = 0; turn < STEP_BYTES; turn += 16 * THREADS) {
+      const int i = turn + 16 * threadIdx.x;
+      const int from = i + (i < STEP_CODES ? token * Side::CODE_BYTES : Side::SCALES_AT + token * Side::SCALE_BYTES - STEP_CODES);
+      if (i < STEP_BYTES)
+        UNROLLED for (int side = 0; side < 2; ++side) copy_async(codes_in(stage, side) + i, keys + side * key_heads * Side::BYTES + from);
+    }
+  }
+
+  DEVICE void expand_codes(int stage, int held) const {
+    static_assert(KEYS * SIZE / 8 % THREADS == 0);
+    UNROLLED for (int side = 0; side < 2; ++side) UNROLLED for (u32 turn = 0; turn < KEYS * SIZE / 8; turn += THREADS) {
+      const u32 i = turn + threadIdx.x, key = i / (SIZE / 8);
+      const uint4 values = Side::read(codes_in(stage, side), codes_in(stage, side) + STEP_CODES, i);
+      at<uint4>(&at<Half>(shared_memory, (side * KEYS + key) * LINE), i % (SIZE / 8)) = int(key) < held ? values : uint4{};
+    }
+    __syncthreads();
+  }
+
+  DEVICE void fetch_halves(const char* side, u32 first, int stage) const {
     constexpr u32 ACROSS = SIZE / 8, DOWN = THREADS / ACROSS;  // threads along a key, and keys a turn
-    const u32 first = step * KEYS, key = threadIdx.x / ACROSS, column = threadIdx.x % ACROSS * 8;
-    const size_t page = pages[first / PAGE_TOKENS];
-    const Half* keys = cache + (page * 2 * key_heads * PAGE_TOKENS + first % PAGE_TOKENS + key) * SIZE + column;
+    const u32 key = threadIdx.x / ACROSS, column = threadIdx.x % ACROSS * 8;
+    const Half* keys = reinterpret_cast<const Half*>(side) + (first % PAGE_TOKENS + key) * SIZE + column;
     const Half* values = keys + key_heads * PAGE_TOKENS * SIZE;
     Half* staged = &at<Half>(shared_memory, stage * STAGE + key * LINE + column);
     const int left = length - first - key;
@@ -36,7 +68,6 @@ struct Attention {
       copy_async(staged + i * LINE, keys + i * SIZE, i < left);
       copy_async(staged + (KEYS + i) * LINE, values + i * SIZE, i < left);
     }
-    close_copy_group();
   }
 
   // The split's first step must have been fetched into stage 0.
@@ -47,8 +78,9 @@ struct Attention {
       await_copy_groups<0>();
       __syncthreads();
       if ((step + SPLITS) * KEYS < length) fetch(step + SPLITS, stage ^ 1);
+      if constexpr (QUANTISED) expand_codes(stage, length - step * KEYS);
       const int own = warp_index() % KEY_WARPS * OWN_KEYS;
-      absorb(&at<Half>(shared_memory, stage * STAGE + own * LINE), step * KEYS + own);
+      absorb(&at<Half>(shared_memory, (QUANTISED ? 0 : stage * STAGE) + own * LINE), step * KEYS + own);
     }
     UNROLLED for (int row = 0; row < 2; ++row) weight[row] = warp_reduce<4>(weight[row], Sum());
   }
@@ -94,7 +126,7 @@ struct Attention {
   template <class Take>
   DEVICE void join_warps(int rows, Take take) const {
     constexpr int WIDE = SIZE + 8;  // sums, best score, weight, padding
-    static_assert(KEY_WARPS * 16 * WIDE * sizeof(float) <= 2 * STAGE * sizeof(Half));
+    static_assert(KEY_WARPS * 16 * WIDE * sizeof(float) <= STAGE * sizeof(Half));
     float* lines = &at<float>(shared_memory);
     __syncthreads();
     UNROLLED for (int half = 0; half < 2; ++half) {
@@ -124,10 +156,10 @@ struct Attention {
 
 // Grid: (query tiles x `strands`, KV heads, sequences). A strand takes every `strands`th split.
 // With splits, `out` is float [rows, heads, SPLITS, SIZE + 4]: sums, best score, weight.
-template <int SIZE, int KEYS, int QUERY_WARPS, int KEY_WARPS, int SPLITS>
-DEVICE void attend(const Half* queries, const Half* cache, void* out, const int* positions, const int* slots, const int* spans,
+template <int SIZE, int CACHE_BITS, int KEYS, int QUERY_WARPS, int KEY_WARPS, int SPLITS>
+DEVICE void attend(const Half* queries, const char* cache, void* out, const int* positions, const int* slots, const int* spans,
                    const int* page_table, int table_width, int group, int strands, float scale) {
-  using State = Attention<SIZE, KEYS, QUERY_WARPS, KEY_WARPS, SPLITS>;
+  using State = Attention<SIZE, CACHE_BITS, KEYS, QUERY_WARPS, KEY_WARPS, SPLITS>;
   let_next_kernel_start();
   const int key_heads = gridDim.y, first_row = spans[2 * blockIdx.z], span_rows = spans[2 * blockIdx.z + 1] * group;
   const int tile = (gridDim.x - 1 - blockIdx.x) / strands, strand = blockIdx.x % strands;  // the longest work first
@@ -139,7 +171,7 @@ DEVICE void attend(const Half* queries, const Half* cache, void* out, const int*
   };
 
   State state;
-  state.cache = cache + blockIdx.y * PAGE_TOKENS * SIZE;
+  state.cache = cache + blockIdx.y * State::Side::BYTES;
   state.pages = page_table + size_t(slots[first_row]) * table_width;
   state.key_heads = key_heads;
   state.length = start + (first + rows - 1) / group + 1;

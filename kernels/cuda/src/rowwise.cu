@@ -1,5 +1,5 @@
 // The small steps between products.
-#include <common.cuh>
+#include <cache.cuh>
 
 // A block for each row.
 template <int WIDTH, int WARPS>
@@ -45,8 +45,8 @@ DEVICE void activate(const Half* both, Half* out, int width, int run) {
 }
 
 // Bias, norm and rotary for queries and keys; keys and values go into the cache. A warp for each row and head.
-template <int SIZE, bool ADJACENT, int WARPS>
-DEVICE void rotate_and_store(const float* qkv, Half* queries, Half* cache, const int* positions, const int* slots,
+template <int SIZE, int CACHE_BITS, bool ADJACENT, int WARPS>
+DEVICE void rotate_and_store(const float* qkv, Half* queries, char* cache, const int* positions, const int* slots,
                              const int* page_table, const float* frequencies, const float* bias, const float* query_norm,
                              const float* key_norm, int table_width, int query_heads, int key_heads, int turned_pairs,
                              float magnitude, float epsilon) {
@@ -58,8 +58,11 @@ DEVICE void rotate_and_store(const float* qkv, Half* queries, Half* cache, const
   const bool is_query = head < query_heads, is_value = head >= query_heads + key_heads;
   const float* norm = is_value ? nullptr : is_query ? query_norm : key_norm;
   const size_t page = page_table[size_t(slots[row]) * table_width + position / PAGE_TOKENS];
-  Half* out = is_query ? queries + (size_t(row) * query_heads + head) * SIZE
-                       : cache + ((page * 2 * key_heads + head - query_heads) * PAGE_TOKENS + position % PAGE_TOKENS) * SIZE;
+  using Side = CacheSide<SIZE, CACHE_BITS>;
+  char* side = cache + (page * 2 * key_heads + head - query_heads) * Side::BYTES;
+  Half* out = is_query ? queries + (size_t(row) * query_heads + head) * SIZE : &at<Half>(side, position % PAGE_TOKENS * SIZE);
+  const bool quantise = CACHE_BITS < 16 && !is_query;
+  float* entry = &at<float>(shared_memory, warp_index() * SIZE);
 
   int index[TURNS][2];
   float values[TURNS][2] = {}, weights[TURNS][2], cosine[TURNS], sine[TURNS];
@@ -92,7 +95,14 @@ DEVICE void rotate_and_store(const float* qkv, Half* queries, Half* cache, const
   const float scale = norm ? rsqrtf(warp_reduce(squares, Sum()) / SIZE + epsilon) : 1;
   each_pair([&](int turn, int) {
     const float a = values[turn][0] * scale * weights[turn][0], b = values[turn][1] * scale * weights[turn][1];
-    const Half2 turned = narrow(a * cosine[turn] - b * sine[turn], b * cosine[turn] + a * sine[turn]);
-    out[index[turn][0]] = Half(turned), out[index[turn][1]] = Half(turned >> 16);
+    const float turned[2] = {a * cosine[turn] - b * sine[turn], b * cosine[turn] + a * sine[turn]};
+    UNROLLED for (int j = 0; j < 2; ++j) {
+      if (quantise) entry[index[turn][j]] = turned[j];
+      else out[index[turn][j]] = Half(narrow(turned[j], 0));
+    }
   });
+  if (quantise) {
+    __syncwarp();
+    Side::write(side, position % PAGE_TOKENS, entry);
+  }
 }
