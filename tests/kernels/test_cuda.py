@@ -42,7 +42,7 @@ def error(ours, expected):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_each_type_expands_to_the_gguf_packages_values_and_takes_the_planned_bytes(kernels, name):
-    blocks, expected = weights(name, 21, 768 if FORMATS[name].block == 256 else 448)
+    blocks, expected = weights(name, 21, {256: 768, 64: 448}.get(FORMATS[name].block, 416))
     matrix = kernels.matrix([blocks])
     torch.testing.assert_close(matrix.expand().cpu().float(), expected, rtol=2e-3, atol=float(expected.std()) / 100)
     _, multiple, bits = FORMATS[name].storage("cuda")
