@@ -149,6 +149,9 @@ class Config(BaseModel):
         None, description="f16 (default), q8_0, q4_0, or f32 on CPU; keys and values have one type"
     )
     cache_type_v: Annotated[CacheType | None, Aliases("-ctv")] = Field(None, description="as --cache-type-k")
+    no_cache_prompt: Annotated[bool, Aliases("--no-enable-prefix-caching")] = Field(
+        False, description="compute every prompt whole, rather than reuse a prefix that an earlier request left"
+    )
     threads: Annotated[Count | None, Aliases("-t")] = Field(
         None, description="CPU threads, divided among the shards (default: one a core)"
     )

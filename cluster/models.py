@@ -49,7 +49,7 @@ class Models:
 
     def plan(self, offers: Sequence[Offer]) -> Plan:
         config, kind = self._config, offers[0].kind
-        limits = _limits(config, kind, offers)
+        limits = _limits(config, kind, offers, self.target)
         wishes = Wishes(
             limits=limits,
             spec_type=config.drafter,
@@ -82,7 +82,7 @@ def _open(name: str) -> Architecture:
     return describe(open_checkpoint(locate(name)))
 
 
-def _limits(config: Config, kind: DeviceKind, offers: Sequence[Offer]) -> Limits:
+def _limits(config: Config, kind: DeviceKind, offers: Sequence[Offer], target: Architecture) -> Limits:
     if kind == "cuda" and config.cache_type == "f32":
         raise ConfigError(f"the {config.cache_type} cache is for CPU workers only; GPUs take f16, q8_0 or q4_0")
     smallest = min([*(offer.usable_bytes for offer in offers if not offer.draft_only), *(config.device_memory or ())])
@@ -92,5 +92,6 @@ def _limits(config: Config, kind: DeviceKind, offers: Sequence[Offer]) -> Limits
         draft_max=config.draft_length,
         draft_min=config.spec_draft_n_min,
         cache_type=config.cache_type,
+        reuse_prefixes=not (config.no_cache_prompt or target.recurrent),
         synthetic_length=config.spec_synth_len,
     )

@@ -15,6 +15,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     draft_max: int = 0  # tokens drafted for a sequence in a step
     draft_min: int = 0  # a shorter proposal is dropped
     cache_type: Literal["f16", "f32", "q8_0", "q4_0"] = "f16"
+    reuse_prefixes: bool = False  # keep full pages for later requests; not for a model with recurrent state
     synthetic_length: float | None = None  # benchmarks only: accept drafts by chance, to this mean length
 
 

@@ -46,6 +46,7 @@ class Output(Struct, frozen=True, omit_defaults=True):
 
     id: int
     tokens: list[int]
+    cached: int = 0  # prompt tokens that were not computed again; comes with the first token
     drafted: int = 0  # in this step
     accepted: int = 0
     logprobs: list[Logprobs] | None = None

@@ -16,6 +16,7 @@ from tandem.workers.messages import Generate, Output
 class _Running:
     choice: Choice
     prompt_tokens: int
+    first_choice: bool
     tokens: int = 0
     first_at: float = 0.0
     last_at: float = 0.0
@@ -30,13 +31,14 @@ class Generation:
         self._metrics = service.metrics
         self._loop = asyncio.get_running_loop()
         self._all = [
-            _Running(Choice(index, job, service.tokenizer), len(sequence.prompt))
+            _Running(Choice(index, job, service.tokenizer), len(sequence.prompt), sequence.first_choice)
             for index, sequence in enumerate(job.sequences)
         ]
         self._unfinished: dict[int, _Running] = {}
         self._arrived: dict[int, list[Output]] = {}
         self._waiter: asyncio.Future[None] | None = None
         self._began = 0.0
+        self._cached = 0
         self._drafted = 0
         self._accepted = 0
 
@@ -82,7 +84,8 @@ class Generation:
 
     def usage(self) -> dict[str, Any]:
         prompt, completion = self._job.prompt_tokens, sum(running.tokens for running in self._all)
-        return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+        counts = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+        return {**counts, "prompt_tokens_details": {"cached_tokens": self._cached}}
 
     def timings(self) -> dict[str, Any]:
         """llama.cpp's object. As there, a first token comes from the prefill and is left out of the decode rate."""
@@ -90,10 +93,11 @@ class Generation:
         prompt_ms = (first - self._began) * 1e3
         predicted_ms = (max(running.last_at for running in self._all) - first) * 1e3
         predicted = sum(running.tokens for running in self._all)
+        computed = self._job.prompt_tokens - self._cached
         return {
-            "cache_n": 0,
-            "prompt_n": self._job.prompt_tokens,
-            **_rates("prompt", self._job.prompt_tokens, prompt_ms),
+            "cache_n": self._cached,
+            "prompt_n": computed,
+            **_rates("prompt", computed, prompt_ms),
             "predicted_n": predicted,
             **_rates("predicted", predicted - len(self._all), predicted_ms),
             "draft_n": self._drafted,
@@ -105,6 +109,7 @@ class Generation:
         running.last_at = now
         if not running.first_at and output.tokens:
             running.first_at = now
+            self._cached += output.cached if running.first_choice else 0
             self._metrics.prompt_tokens += running.prompt_tokens
             self._metrics.first_token_seconds.observe(now - self._began)
         if output.drafted:

@@ -22,6 +22,7 @@ class Sequence(Struct, frozen=True, kw_only=True):
     prompt: list[int]
     max_tokens: int
     sampling: Sampling
+    first_choice: bool = True  # of its prompt
 
 
 class Job(Struct, frozen=True, kw_only=True):
@@ -69,6 +70,7 @@ def make_job(
                 prompt=prompt,
                 max_tokens=room if wanted == -1 else min(wanted, room),
                 sampling=fields.sampling(seed + choice * _SEED_STRIDE),
+                first_choice=choice == 0,
             )
             for choice in range(fields.n)
         ]

@@ -94,3 +94,10 @@ def test_deploy_refuses_a_bad_config_before_it_starts_ray(tmp_path, capsys, text
     printed = capsys.readouterr()
     assert message in printed.err
     assert printed.out == ""
+
+
+def test_the_prefix_cache_is_on_unless_turned_off_or_the_model_is_recurrent(plan, capsys):
+    assert plan()["limits"]["reuse_prefixes"]
+    assert not plan("--no-cache-prompt")["limits"]["reuse_prefixes"]
+    assert main(["plan", "-m", str(tiny_model("qwen35").gguf), "--json"]) == 0
+    assert not json.loads(capsys.readouterr().out)["limits"]["reuse_prefixes"]

@@ -43,6 +43,7 @@ def request(prompt, max_tokens=16, *, logprobs=None, stop_tokens=(), **sampling)
 class Completion:
     tokens: list = field(default_factory=list)
     logprobs: list = field(default_factory=list)
+    cached: int = 0
     drafted: int = 0
     accepted: int = 0
     finish: str | None = None
@@ -51,6 +52,7 @@ class Completion:
     def add(self, output):
         self.tokens += output.tokens
         self.logprobs += output.logprobs or []
+        self.cached += output.cached
         self.drafted += output.drafted
         self.accepted += output.accepted
         self.finish, self.error = output.finish, output.error

@@ -100,15 +100,16 @@ def serve(requests, limits, cache_tokens, drafter=None, depth=1, cancels=None):
     chunk=st.integers(5, 100),
     pages=st.integers(3, 6),
     mode=st.sampled_from(["plain", "run ahead", 0, 1, 2, 3]),
+    reuse=st.booleans(),
     cancels=st.dictionaries(st.integers(0, 60), st.integers(0, 5), max_size=2),
 )
-def test_output_is_plain_decodings_under_any_pressure(sizes, parallel, chunk, pages, mode, cancels):
+def test_output_is_plain_decodings_under_any_pressure(sizes, parallel, chunk, pages, mode, reuse, cancels):
     requests = [
-        Generate(id=i, prompt=[i] * length, max_tokens=most, stop_tokens=frozenset([3] if stops else []))
+        Generate(id=i, prompt=[i % 2] * length, max_tokens=most, stop_tokens=frozenset([3] if stops else []))
         for i, (length, most, stops) in enumerate(sizes)
     ]
     drafter = ScriptedDrafter(mode) if isinstance(mode, int) else None
-    limits = Limits(parallel=parallel, prefill_chunk=chunk, draft_max=3 if drafter else 0)
+    limits = Limits(parallel=parallel, prefill_chunk=chunk, draft_max=3 if drafter else 0, reuse_prefixes=reuse)
     outputs, _ = serve(requests, limits, pages * PAGE_TOKENS, drafter, 1 + (mode == "run ahead"), cancels)
     for request in requests:
         expected, tokens = plain(request), [token for output in outputs[request.id] for token in output.tokens]

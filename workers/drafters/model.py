@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from msgspec.structs import replace
+
 from tandem.kernels.interface import Kernels
 from tandem.placement.plan import Plan
 from tandem.workers.checkpoint.base import CheckpointError
@@ -32,6 +34,7 @@ def check_can_draft(architecture: Architecture) -> None:
 
 @dataclass
 class _Context:
+    arrival: Arrival
     tokens: list[int] = field(default_factory=list)
     computed: int = 0  # of `tokens`, those in the cache
     speculated: list[int] = field(default_factory=list)  # in the cache after them
@@ -50,16 +53,14 @@ class ModelDrafter:
             plan, plan.draft.process, architecture, kernels, Collectives(), progress, bytes_taken
         )
         self._chunk = plan.limits.prefill_chunk
-        # The target reserves a draft's pages before it asks, so a pool of the same size cannot run out.
-        self._pages = PagePool(plan.ctx_size)
+        self._pages = PagePool(plan.ctx_size, plan.limits.reuse_prefixes)
         # The two vocabularies may be padded to different sizes.
         self._target_vocabulary = describe(open_checkpoint(plan.model)).vocabulary_size
         self._contexts: dict[int, _Context] = {}
         self._arrivals: list[Arrival] = []
 
     def begin(self, arrival: Arrival) -> None:
-        self._contexts[arrival.slot] = _Context()
-        self._arrivals.append(arrival)
+        self._contexts[arrival.slot] = _Context(arrival)
 
     def observe(self, slot: int, tokens: list[int]) -> None:
         context = self._contexts[slot]
@@ -68,8 +69,9 @@ class ModelDrafter:
         context.speculated = []
 
     def propose(self, counts: dict[int, int]) -> dict[int, list[int]]:
-        for slot, count in counts.items():
-            self._catch_up(slot, count)
+        counts = {slot: count for slot, count in counts.items() if self._catch_up(slot, count)}
+        if not counts:
+            return {}
         contexts = {slot: self._contexts[slot] for slot in counts}
         rounds = [[Run(slot, each.computed, each.tokens[each.computed :]) for slot, each in contexts.items()]]
         for made in range(1, max(counts.values())):
@@ -86,20 +88,34 @@ class ModelDrafter:
                 drafts[run.slot].append(sampled[rows - 1])
         for slot, context in contexts.items():
             context.computed, context.speculated = len(context.tokens), drafts[slot][:-1]
+            self._pages.publish(slot, context.tokens, context.computed)
         return {slot: self._known_to_target(draft) for slot, draft in drafts.items()}
 
     def end(self, slot: int) -> None:
         del self._contexts[slot]
         self._pages.release(slot)
 
-    def _catch_up(self, slot: int, count: int) -> None:
+    def _catch_up(self, slot: int, count: int) -> bool:
+        """False without room for the draft, which happens only where the target shares more pages than this does."""
         context = self._contexts[slot]
-        self._pages.reserve(slot, len(context.tokens) + count - 1)
+        length = len(context.tokens) + count - 1
+        if not context.computed:
+            known = context.tokens[: self._pages.adopt(slot, context.tokens)]
+            if self._pages.room(slot) < length:
+                self._pages.release(slot)
+                return False
+            context.computed = len(known)
+            self._arrivals.append(replace(context.arrival, known=known))
+        if self._pages.room(slot) < length:
+            return False
+        self._pages.reserve(slot, length)
         context.computed = min(context.computed, len(context.tokens) - 1)
         while len(context.tokens) - context.computed > _USUAL_BACKLOG:
             end = min(context.computed + self._chunk, len(context.tokens) - 1)
             self._launch([Run(slot, context.computed, context.tokens[context.computed : end])], prefill=True)
             context.computed = end
+            self._pages.publish(slot, context.tokens, end)
+        return True
 
     def _launch(self, runs: list[Run], prefill: bool) -> Download:
         arrivals, self._arrivals = self._arrivals, []

@@ -1,6 +1,8 @@
-"""Who holds which pages of the cache."""
+"""Who holds which pages of the cache, and which prefixes they are known to hold."""
 
-from collections import defaultdict
+import hashlib
+from array import array
+from collections import OrderedDict, defaultdict
 
 from tandem.kernels.interface import PAGE_TOKENS
 from tandem.workers.engine.step import Grant
@@ -11,11 +13,18 @@ def pages_for(tokens: int) -> int:
 
 
 class PagePool:
-    def __init__(self, tokens: int) -> None:
-        self._total = tokens // PAGE_TOKENS
-        self._free = list(reversed(range(self._total)))
+    """With `reuse`, a full page is named by a hash of every token up to its end, and outlives its sequence until
+    the room is needed. Sequences share only full pages before their last token, so none writes to a shared page."""
+
+    def __init__(self, tokens: int, reuse: bool = False) -> None:
+        self._reuse = reuse
+        self._holders = [0] * (tokens // PAGE_TOKENS)
+        self._free = OrderedDict.fromkeys(range(len(self._holders)))  # the first is taken first
         self._held: defaultdict[int, list[int]] = defaultdict(list)
         self._grants: list[Grant] = []
+        self._page_named: dict[bytes, int] = {}
+        self._name_of: dict[int, bytes] = {}
+        self._names: defaultdict[int, list[bytes]] = defaultdict(list)  # of each slot's full pages
 
     @property
     def free_pages(self) -> int:
@@ -23,23 +32,59 @@ class PagePool:
 
     @property
     def tokens_used(self) -> int:
-        return (self._total - len(self._free)) * PAGE_TOKENS
+        return (len(self._holders) - len(self._free)) * PAGE_TOKENS
 
     def room(self, slot: int) -> int:
         """The longest that a slot's sequence could be now."""
         return (len(self._held[slot]) + len(self._free)) * PAGE_TOKENS
 
+    def adopt(self, slot: int, tokens: list[int]) -> int:
+        """Give an empty slot the longest known prefix of its tokens, and return that prefix's length."""
+        names = self._names[slot]
+        while (len(names) + 1) * PAGE_TOKENS < len(tokens) and (name := _next_name(names, tokens)) in self._page_named:
+            names.append(name)
+        self._grant(slot, [self._page_named[name] for name in names])
+        return len(names) * PAGE_TOKENS
+
+    def publish(self, slot: int, tokens: list[int], computed: int) -> None:
+        """So many of the slot's tokens are final, and will be in its pages before any later step runs."""
+        names = self._names[slot]
+        while self._reuse and (len(names) + 1) * PAGE_TOKENS <= computed:
+            page, name = self._held[slot][len(names)], _next_name(names, tokens)
+            names.append(name)
+            if self._page_named.setdefault(name, page) == page:
+                self._name_of[page] = name
+
     def reserve(self, slot: int, tokens: int) -> None:
-        held = self._held[slot]
-        new = [self._free.pop() for _ in range(pages_for(tokens) - len(held))]
-        if new:
-            self._grants.append(Grant(slot, len(held), new))
-            held += new
+        pages = [self._free.popitem(last=False)[0] for _ in range(pages_for(tokens) - len(self._held[slot]))]
+        for page in pages:
+            if page in self._name_of:
+                del self._page_named[self._name_of.pop(page)]
+        self._grant(slot, pages)
 
     def release(self, slot: int) -> None:
-        self._free += reversed(self._held.pop(slot, []))
+        self._names.pop(slot, None)
+        for page in reversed(self._held.pop(slot, [])):  # A prefix is given up from its end.
+            self._holders[page] -= 1
+            if not self._holders[page]:
+                self._free[page] = None
+                self._free.move_to_end(page, last=page in self._name_of)
 
     def take_grants(self) -> list[Grant]:
         """What the devices' page tables have yet to learn, oldest first."""
         grants, self._grants = self._grants, []
         return grants
+
+    def _grant(self, slot: int, pages: list[int]) -> None:
+        if pages:
+            self._grants.append(Grant(slot, len(self._held[slot]), pages))
+            self._held[slot] += pages
+        for page in pages:
+            self._free.pop(page, None)
+            self._holders[page] += 1
+
+
+def _next_name(names: list[bytes], tokens: list[int]) -> bytes:
+    """Cryptographic, since a collision would show one client another's context."""
+    own = array("i", tokens[len(names) * PAGE_TOKENS : (len(names) + 1) * PAGE_TOKENS])
+    return hashlib.sha256(b"".join(names[-1:]) + own.tobytes()).digest()

@@ -101,6 +101,8 @@ class Runner:
         integers = np.array([s.top_k, arrival.prompt_length, s.seed & 0xFFFFFFFF, s.seed >> 32], np.uint32)
         upload(reals, self._sampler.reals[arrival.slot])
         upload(integers.view(np.int32), self._sampler.integers[arrival.slot])
+        if arrival.known:
+            upload(arrival.known, self._sampler.history[arrival.slot, : len(arrival.known)])
 
     def _forward(self, inputs: Inputs) -> _Pass:
         model, batch = self._model, inputs.batch

@@ -3,6 +3,8 @@
 from collections import deque
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from tandem.placement.plan import Limits
 from tandem.workers.drafters.base import Drafter
 from tandem.workers.engine.acceptance import by_chance, matching_prefix
@@ -17,6 +19,7 @@ class _Sequence:
     tokens: list[int]  # the prompt and what has been sent
     slot: int = -1
     computed: int = 0  # positions whose cache entries are written or queued
+    cached: int = 0  # of those, how many it found in the cache
     unread: int = 0  # tokens that queued steps will sample
     decoding: bool = False
     over: bool = False
@@ -45,7 +48,7 @@ class Scheduler:
 
     def __init__(self, limits: Limits, cache_tokens: int, drafter: Drafter | None = None) -> None:
         self._limits, self._drafter = limits, drafter
-        self._pages = PagePool(cache_tokens)
+        self._pages = PagePool(cache_tokens, limits.reuse_prefixes)
         self._free_slots = list(reversed(range(limits.parallel)))
         self._waiting: deque[_Sequence] = deque()
         self._running: list[_Sequence] = []  # oldest first
@@ -101,7 +104,9 @@ class Scheduler:
         stop = next((i for i, token in enumerate(tokens) if token in request.stop_tokens), None)
         if stop is not None:
             tokens = tokens[: stop + 1]
+        first = len(sequence.tokens) == len(request.prompt)
         sequence.tokens += tokens
+        self._pages.publish(sequence.slot, sequence.tokens, len(sequence.tokens) - 1)
         sequence.unread -= 1
         sequence.computed += accepted
         full = len(sequence.tokens) == len(request.prompt) + request.max_tokens
@@ -114,6 +119,7 @@ class Scheduler:
         return Output(
             request.id,
             tokens,
+            cached=sequence.cached if first else 0,
             drafted=len(draft),
             accepted=min(accepted, len(tokens)),
             logprobs=None if top is None else [Logprobs(p, ids[:top], ps[:top]) for p, ids, ps in rows][: len(tokens)],
@@ -128,9 +134,10 @@ class Scheduler:
                 return
             self._running.append(self._waiting.popleft())
             sequence.slot = self._free_slots.pop()
+            sequence.cached = sequence.computed = self._pages.adopt(sequence.slot, sequence.tokens)
             self._pages.reserve(sequence.slot, sequence.length)
             arrival = Arrival(sequence.slot, len(sequence.request.prompt), sequence.request.sampling)
-            self._arrivals.append(arrival)
+            self._arrivals.append(replace(arrival, known=sequence.tokens[: sequence.cached]))
             if self._drafter:
                 self._drafter.begin(arrival)
                 self._drafter.observe(sequence.slot, sequence.tokens)
@@ -143,6 +150,7 @@ class Scheduler:
                 run = Run(sequence.slot, sequence.computed, sequence.tokens[sequence.computed :][:room])
                 room -= len(run.tokens)
                 sequence.computed += len(run.tokens)
+                self._pages.publish(sequence.slot, sequence.tokens, sequence.computed)
                 sequence.decoding = sequence.computed == len(sequence.tokens)
                 sequence.unread += sequence.decoding
                 work.append((run, sequence if sequence.decoding else None))
@@ -169,7 +177,7 @@ class Scheduler:
             if youngest is sequence or youngest.unread:
                 return False
             self._unseat(youngest)
-            youngest.computed, youngest.decoding = 0, False
+            youngest.decoding = False
             self._waiting.appendleft(youngest)
         self._pages.reserve(sequence.slot, sequence.computed + 1)
         return True

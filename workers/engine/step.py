@@ -25,6 +25,7 @@ class Arrival(Struct, frozen=True, array_like=True):
     slot: int
     prompt_length: int
     sampling: Sampling
+    known: list[int] = []  # its first tokens, where they are in the cache already and so in no run
 
 
 class Grant(Struct, frozen=True, array_like=True):
