@@ -42,6 +42,14 @@ def test_the_openai_client_gets_a_drafted_answer(server):
     assert [model.id for model in server.client().models.list()] == [TARGET]
 
 
+def test_a_prompt_sent_again_comes_from_the_prefix_cache(server):
+    fields = dict(model=TARGET, prompt=list(range(1000, 1070)), temperature=0, max_tokens=3)
+    cold, warm = (server.client().completions.create(n=n, **fields) for n in (1, 2))
+    assert [(each.timings["cache_n"], each.timings["prompt_n"]) for each in (cold, warm)] == [(0, 70), (64, 6)]
+    assert (warm.usage.prompt_tokens, warm.usage.prompt_tokens_details.cached_tokens) == (70, 64)
+    assert warm.choices[1].text == cold.choices[0].text
+
+
 def test_status_lists_two_shards_and_a_drafter(server):
     actors = server.get("/status")["actors"]
     assert [(actor["role"], actor["state"]) for actor in actors] == [("shard", "running")] * 2 + [("draft", "running")]
