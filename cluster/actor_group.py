@@ -10,7 +10,7 @@ import ray
 from ray.exceptions import RayActorError, RayError, RayTaskError
 
 from tandem.cluster.journal import Journal
-from tandem.placement.plan import Plan, Process
+from tandem.placement.plan import Plan
 from tandem.workers.actors import CONCURRENT_CALLS, DraftActor, News, ShardActor
 from tandem.workers.collectives import CollectiveError
 from tandem.workers.link import Rendezvous
@@ -37,7 +37,7 @@ class Member:
     """One actor, and what we know of it."""
 
     def __init__(
-        self, role: Literal["shard", "draft"], name: str, device: str, process: Process, handle: Any, journal: Journal
+        self, role: Literal["shard", "draft"], name: str, device: str, planned_bytes: int, handle: Any, journal: Journal
     ) -> None:
         self.name = name
         self.state = "loading"
@@ -46,7 +46,7 @@ class Member:
             "name": name,
             "device": device,
             "pid": None,
-            "planned_bytes": process.total_bytes,
+            "planned_bytes": planned_bytes,
         }
         self._handle = handle
         self._listening = asyncio.create_task(self._pass_on_news(journal))
@@ -115,7 +115,11 @@ class ActorGroup:
 
     async def load(self, peer_access: bool) -> None:
         """Raises the first failure at once: the other ranks would wait for the failed one for ever."""
-        await asyncio.gather(self._load_shards(peer_access), *([self.draft.call("load")] if self.draft else []))
+        if self._plan.lender is None:
+            await asyncio.gather(self._load_shards(peer_access), self._load_draft())
+        else:
+            await self._load_shards(peer_access)
+            await self._load_draft()
         if self.draft:
             await self.draft.call("connect", self.rendezvous)
 
@@ -125,11 +129,16 @@ class ActorGroup:
 
     async def replace_draft(self) -> None:
         self.draft = self._start(None)
-        await self.draft.call("load")
+        await self._load_draft()
         await self.draft.call("connect", self.rendezvous)
 
     async def kill(self) -> None:
         await asyncio.gather(*(member.kill() for member in self.members))
+
+    async def _load_draft(self) -> None:
+        if self.draft:
+            lender = self._plan.lender
+            await self.draft.call("load", {} if lender is None else await self.shards[lender].call("lend"))
 
     async def _load_shards(self, peer_access: bool) -> None:
         here = ray.get_runtime_context().get_node_id()
@@ -144,11 +153,11 @@ class ActorGroup:
         actor: type
         if rank is None:
             assert plan.draft
-            role, label, process, actor, arguments = "draft", "draft", plan.draft.process, DraftActor, [self._threads]
+            role, label, parts, actor, arguments = "draft", "draft", plan.draft.parts, DraftActor, [self._threads]
         else:
-            role, label, process, actor = "shard", f"shard {rank}", plan.shards[rank], ShardActor
+            role, label, parts, actor = "shard", f"shard {rank}", (plan.shards[rank],), ShardActor
             arguments = [rank, self._threads]
-        device = plan.devices[process.device].name
+        device = ",".join(plan.devices[part.device].name for part in parts)
         name = f"{label} on {device}"
         options = self._place(rank) | {
             "name": name,
@@ -156,4 +165,4 @@ class ActorGroup:
             "max_concurrency": CONCURRENT_CALLS,
         }
         handle = ray.remote(actor).options(**options).remote(plan, *arguments)
-        return Member(role, name, device, process, handle, self._journal)
+        return Member(role, name, device, sum(part.total_bytes for part in parts), handle, self._journal)

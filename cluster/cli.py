@@ -113,7 +113,7 @@ def _plan(args: argparse.Namespace) -> None:
     from tandem.cluster.plan_table import render
 
     models = Models(config)
-    if models.draft:
+    if config.model_draft:
         models.load_text()
     plan = models.plan(offers_without_ray(config, sizes))
     print(msgspec.json.encode(plan).decode() if args.json else render(plan))

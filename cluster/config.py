@@ -14,8 +14,8 @@ from tandem.cluster.errors import ConfigError
 from tandem.cluster.local_ray import user_home
 from tandem.cluster.sizes import parse_byte_list, parse_count, split_list
 
-_DEFAULT_DRAFT_LENGTHS = {"none": 0, "ngram": 7, "draft-simple": 4}
-_PLANNED_SPEC_TYPES = ("draft-mtp", "draft-eagle3", "draft-dflash", "draft-dflash2", "draft-dspark")
+_FILELESS_DRAFTERS = ("none", "ngram", "draft-mtp")
+_DRAFTERS = (*_FILELESS_DRAFTERS, "draft-simple", "draft-eagle3", "draft-dflash", "draft-dflash2", "draft-dspark")
 
 
 @dataclass(frozen=True, init=False)
@@ -28,15 +28,12 @@ class Aliases:
         object.__setattr__(self, "flags", flags)
 
 
-def _choice(
-    *supported: str, planned: tuple[str, ...] = (), synonyms: Mapping[str, str] | None = None
-) -> BeforeValidator:
+def _choice(*supported: str, synonyms: Mapping[str, str] | None = None) -> BeforeValidator:
     def check(value: object) -> str:
         name = str(value).strip().lower().replace("draft_", "draft-")
         name = (synonyms or {}).get(name, name)
         if name not in supported:
-            problem = "is not supported yet" if name in planned else "is unknown"
-            raise ValueError(f"{value!r} {problem}; choose from {', '.join(supported)}")
+            raise ValueError(f"{value!r} is unknown; choose from {', '.join(supported)}")
         return name
 
     return BeforeValidator(check)
@@ -73,8 +70,8 @@ Count = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(parse_count)]
 Share = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 DraftLength = Annotated[int, Field(ge=0, le=63)]
 SpecType = Annotated[
-    Literal["none", "ngram", "draft-simple"],
-    _choice("none", "ngram", "draft-simple", planned=_PLANNED_SPEC_TYPES, synonyms={"ngram-simple": "ngram"}),
+    str,
+    _choice(*_DRAFTERS, synonyms={"ngram-simple": "ngram"} | {name.removeprefix("draft-"): name for name in _DRAFTERS}),
 ]
 SplitMode = Annotated[Literal["auto", "none", "tensor", "layer"], _choice("auto", "none", "tensor", "layer")]
 CacheType = Annotated[
@@ -98,16 +95,20 @@ class Config(BaseModel):
         description="a GGUF file, a safetensors folder, or a Hugging Face repo[:quant]"
     )
     model_draft: Annotated[PathText | None, Aliases("-md", "-hfd", "--speculative-model")] = Field(
-        None, description="a small model with the same vocabulary, to draft tokens"
+        None, description="a DFlash, DFlash2, DSpark or EAGLE-3 drafter, or a small model with the same vocabulary"
     )
     spec_type: SpecType | None = Field(
-        None, description="none, ngram or draft-simple (default: draft-simple with a draft model, else none)"
+        None, description=f"{', '.join(_DRAFTERS)} (default: what the draft file is, else none)"
     )
     spec_draft_n_max: Annotated[DraftLength | None, Aliases("--draft-max", "--num-speculative-tokens")] = Field(
-        None, description="most tokens drafted a step (default: 4 for a draft model, 7 for ngram)"
+        None, description="most tokens drafted a step (default: 3 to 7, by the kind of drafter)"
     )
     spec_draft_n_min: Annotated[DraftLength, Aliases("--draft-min")] = Field(
         0, description="a shorter draft is dropped (default: 0)"
+    )
+    spec_draft_window: Annotated[int, Field(ge=0, lt=2**30), BeforeValidator(parse_count)] | None = Field(
+        None,
+        description="the most context that a drafter attends to; 0 is all (default: 2048 for EAGLE-3, else as trained)",
     )
     spec_synth_len: Annotated[float, Field(ge=1)] | None = Field(
         None, description="benchmarks only: accept drafts by chance, for this mean length; the output is wrong"
@@ -126,12 +127,12 @@ class Config(BaseModel):
     device_draft: Annotated[Annotated[str, BeforeValidator(_device)] | None, Aliases("-devd")] = Field(
         None, description="the drafter's device (default: the one with the most memory free)"
     )
-    split_mode_draft: Annotated[Literal["none"], _choice("none", planned=("layer",))] = Field(
-        "none", description="none: the drafter stays whole"
+    split_mode_draft: Annotated[Literal["auto", "none", "layer"], _choice("auto", "none", "layer")] = Field(
+        "auto", description="none keeps the drafter whole; layer spreads it; auto does so if no one device has room"
     )
     draft_inline: bool = Field(False, description="run the drafter inside the leading shard, not in its own process")
-    shared_head: Annotated[Literal["auto"], _choice("auto", planned=("mirror", "copy"))] = Field(
-        "auto", description="auto: a draft model has its own embedding and head"
+    shared_head: Annotated[Literal["auto", "mirror", "copy"], _choice("auto", "mirror", "copy")] = Field(
+        "auto", description="how a drafter gets the target's embedding and head: mirror, copy, or auto for the roomier"
     )
     ctx_size: Annotated[Annotated[int, Field(ge=0), BeforeValidator(parse_count)] | None, Aliases("-c")] = Field(
         None, description="cache tokens, shared by all sequences (default or 0: the most that fits; modest on CPU)"
@@ -151,6 +152,9 @@ class Config(BaseModel):
     cache_type_v: Annotated[CacheType | None, Aliases("-ctv")] = Field(None, description="as --cache-type-k")
     no_cache_prompt: Annotated[bool, Aliases("--no-enable-prefix-caching")] = Field(
         False, description="compute every prompt whole, rather than reuse a prefix that an earlier request left"
+    )
+    ctx_checkpoints: Annotated[int, Field(ge=0, le=1024)] | None = Field(
+        None, description="recurrent or windowed states that the prefix cache keeps, in host memory (default: 8)"
     )
     threads: Annotated[Count | None, Aliases("-t")] = Field(
         None, description="CPU threads, divided among the shards (default: one a core)"
@@ -178,16 +182,6 @@ class Config(BaseModel):
         """The alias, a repository's name as typed, or a path's last part."""
         is_path = self.model.startswith(("/", ".")) or os.path.exists(self.model)
         return self.alias or (os.path.basename(os.path.abspath(self.model)) if is_path else self.model)
-
-    @property
-    def drafter(self) -> str:
-        return self.spec_type or ("draft-simple" if self.model_draft else "none")
-
-    @property
-    def draft_length(self) -> int:
-        if self.spec_draft_n_max is not None:
-            return self.spec_draft_n_max
-        return max(_DEFAULT_DRAFT_LENGTHS[self.drafter], self.spec_draft_n_min)
 
     @property
     def cache_type(self) -> Literal["f16", "f32", "q8_0", "q4_0"]:
@@ -221,21 +215,19 @@ class Config(BaseModel):
 
     @model_validator(mode="after")
     def _check_drafter(self) -> Self:
-        if self.drafter == "draft-simple" and not self.model_draft:
-            raise ValueError("--spec-type draft-simple needs --model-draft")
-        if self.drafter != "draft-simple" and self.model_draft:
-            raise ValueError(f"--spec-type {self.drafter} does not use --model-draft; drop one of them")
+        if self.spec_type not in (None, *_FILELESS_DRAFTERS) and not self.model_draft:
+            raise ValueError(f"--spec-type {self.spec_type} needs --model-draft")
+        if self.spec_type in _FILELESS_DRAFTERS and self.model_draft:
+            raise ValueError(f"--spec-type {self.spec_type} does not use --model-draft; drop one of them")
         if not self.model_draft and (self.device_draft or self.draft_inline):
             raise ValueError("--device-draft and --draft-inline need --model-draft")
-        if self.drafter == "none":
+        if not self.model_draft and self.spec_type in (None, "none"):
             if self.spec_draft_n_max or self.spec_draft_n_min or self.spec_synth_len:
                 raise ValueError("a draft length needs a drafter: add --model-draft or --spec-type ngram")
-        elif self.draft_length == 0:
+        elif self.spec_draft_n_max == 0:
             raise ValueError("--spec-draft-n-max must be at least 1; to draft nothing, leave the drafter out")
-        if self.spec_draft_n_min > self.draft_length:
-            raise ValueError(f"--spec-draft-n-min is above --spec-draft-n-max ({self.draft_length})")
-        if self.spec_synth_len and self.spec_synth_len > self.draft_length + 1:
-            raise ValueError(f"--spec-synth-len is at most {self.draft_length + 1}: the drafted tokens and one more")
+        if self.spec_draft_n_max and self.spec_draft_n_min > self.spec_draft_n_max:
+            raise ValueError(f"--spec-draft-n-min is above --spec-draft-n-max ({self.spec_draft_n_max})")
         return self
 
     @model_validator(mode="after")

@@ -15,13 +15,13 @@ from tandem.placement.request import HEADROOM_BYTES, Request, local_offers
 from tandem.placement.survey import Card
 from tandem.workers.checkpoint.locate import locate
 from tandem.workers.checkpoint.opening import open_checkpoint
-from tandem.workers.drafters.model import check_can_draft
-from tandem.workers.engine.footprint import footprint
-from tandem.workers.models.architecture import Architecture
+from tandem.workers.drafters.catalogue import describe_drafter, footprints
 from tandem.workers.models.registry import describe
 
 _LARGE_CARD_BYTES = 30 * GIB  # what an idle 32 GiB card has free, with a margin
 _PREFILL_CHUNKS = {"cuda": 2048, "cpu": 256}
+_NGRAM_LENGTH = 7
+_CHECKPOINTS = 8
 
 
 @dataclass(frozen=True)
@@ -35,24 +35,30 @@ class Models:
 
     def __init__(self, config: Config) -> None:
         self._config = config
-        self.target = _open(config.model)
-        self.draft = _open(config.model_draft) if config.model_draft else None
-        if self.draft:
-            check_can_draft(self.draft)
+        self.target = describe(open_checkpoint(locate(config.model)))
+        path = locate(config.model_draft) if config.model_draft else None
+        self.draft = describe_drafter(self.target, path, config.spec_type, config.spec_draft_window)
+        self.spec_type = self.draft.spec_type if self.draft else config.spec_type or "none"
+        self._draft_length = self._check_draft_length()
+        if config.spec_draft_window and not (self.draft and self.draft.taps):
+            raise ConfigError(f"--spec-draft-window is for DFlash, DSpark and EAGLE-3 drafters, not {self.spec_type}")
 
     def load_text(self) -> Text:
         """Takes a second or two, and refuses a drafter whose vocabulary differs."""
         tokenizer = load_tokenizer(self.target.checkpoint)
-        if self.draft:
-            check_same_vocabulary(tokenizer, load_tokenizer(self.draft.checkpoint))
+        if self.draft and self._config.model_draft:
+            checkpoint = self.draft.architecture.checkpoint
+            # A drafter that reads features is published without a tokenizer, and gains the target's in a GGUF.
+            if not self.draft.taps or "tokenizer.ggml.tokens" in checkpoint.metadata:
+                check_same_vocabulary(tokenizer, load_tokenizer(checkpoint))
         return Text(tokenizer, load_template(self.target.checkpoint, tokenizer))
 
     def plan(self, offers: Sequence[Offer]) -> Plan:
         config, kind = self._config, offers[0].kind
-        limits = _limits(config, kind, offers, self.target)
+        limits = self._limits(kind, offers)
         wishes = Wishes(
             limits=limits,
-            spec_type=config.drafter,
+            spec_type=self.spec_type,
             split_mode=config.split_mode,
             tensor_parallel_size=config.tensor_parallel_size,
             tensor_split=config.tensor_split,
@@ -61,9 +67,43 @@ class Models:
             device_memory=caps[0] if (caps := config.device_memory) and len(caps) == 1 else caps,
             device_draft=config.device_draft,
             draft_inline=config.draft_inline,
+            split_mode_draft=config.split_mode_draft,
+            shared_head=config.shared_head,
         )
-        draft = footprint(self.draft, kind, limits) if self.draft else None
-        return make_plan(footprint(self.target, kind, limits), draft, offers, wishes)
+        return make_plan(*footprints(self.target, self.draft, kind, limits), offers, wishes)
+
+    def _check_draft_length(self) -> int:
+        """As in llama.cpp, a length beyond the drafter's block is cut down to it."""
+        config, draft = self._config, self.draft
+        usual = draft.usual_length if draft else _NGRAM_LENGTH * (self.spec_type == "ngram")
+        length = config.spec_draft_n_max or max(usual, config.spec_draft_n_min)
+        length = min(length, draft.longest) if draft and draft.longest else length
+        if config.spec_synth_len and config.spec_synth_len > length + 1:
+            raise ConfigError(f"--spec-synth-len is at most {length + 1}: the drafted tokens and one more")
+        return length
+
+    def _limits(self, kind: DeviceKind, offers: Sequence[Offer]) -> Limits:
+        config, draft = self._config, self.draft
+        if kind == "cuda" and config.cache_type == "f32":
+            raise ConfigError(f"the {config.cache_type} cache is for CPU workers only; GPUs take f16, q8_0 or q4_0")
+        smallest = min(
+            [*(offer.usable_bytes for offer in offers if not offer.draft_only), *(config.device_memory or ())]
+        )
+        keeps_state = self.target.keeps_state or bool(draft and draft.keeps_state)
+        checkpoints = _CHECKPOINTS if config.ctx_checkpoints is None else config.ctx_checkpoints
+        reuse_prefixes = not config.no_cache_prompt and (checkpoints > 0 or not keeps_state)
+        return Limits(
+            parallel=config.parallel or (32 if kind == "cuda" and smallest >= _LARGE_CARD_BYTES else 4),
+            prefill_chunk=config.ubatch_size or _PREFILL_CHUNKS[kind],
+            draft_max=self._draft_length,
+            draft_min=min(config.spec_draft_n_min, self._draft_length),
+            draft_window=config.spec_draft_window,
+            taps=draft.taps if draft else (),
+            cache_type=config.cache_type,
+            reuse_prefixes=reuse_prefixes,
+            checkpoints=checkpoints if reuse_prefixes and keeps_state else 0,
+            synthetic_length=config.spec_synth_len,
+        )
 
 
 def offers_without_ray(config: Config, card_sizes: Sequence[int] | None) -> list[Offer]:
@@ -76,22 +116,3 @@ def offers_without_ray(config: Config, card_sizes: Sequence[int] | None) -> list
     idle = described_offers(card_sizes)
     cards = [Card(ordinal, "", offer.usable_bytes + HEADROOM_BYTES) for ordinal, offer in enumerate(idle)]
     return [replace(offer, uuid=None) for offer in request.on_cards(cards)]
-
-
-def _open(name: str) -> Architecture:
-    return describe(open_checkpoint(locate(name)))
-
-
-def _limits(config: Config, kind: DeviceKind, offers: Sequence[Offer], target: Architecture) -> Limits:
-    if kind == "cuda" and config.cache_type == "f32":
-        raise ConfigError(f"the {config.cache_type} cache is for CPU workers only; GPUs take f16, q8_0 or q4_0")
-    smallest = min([*(offer.usable_bytes for offer in offers if not offer.draft_only), *(config.device_memory or ())])
-    return Limits(
-        parallel=config.parallel or (32 if kind == "cuda" and smallest >= _LARGE_CARD_BYTES else 4),
-        prefill_chunk=config.ubatch_size or _PREFILL_CHUNKS[kind],
-        draft_max=config.draft_length,
-        draft_min=config.spec_draft_n_min,
-        cache_type=config.cache_type,
-        reuse_prefixes=not (config.no_cache_prompt or target.recurrent),
-        synthetic_length=config.spec_synth_len,
-    )

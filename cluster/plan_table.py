@@ -7,12 +7,18 @@ from tandem.placement.plan import Plan, Process
 
 HEADINGS = ("device", "holds", "layers", "weights", "cache", "scratch", "runtime", "total", "free")
 TEXT_COLUMNS = 3
+_SHARED_HEADS = {
+    "mirror": "reads the target's embedding and head, which the last tier keeps whole",
+    "copy": "has a copy of the target's embedding and head",
+}
 
 
 def render(plan: Plan) -> str:
     lines = [f"Model    {plan.model}"]
     if plan.spec_type != "none":
         lines.append(f"Drafter  {plan.draft.model} ({plan.spec_type})" if plan.draft else f"Drafter  {plan.spec_type}")
+    if plan.draft and plan.draft.shared_head:
+        lines.append(f"         {_SHARED_HEADS[plan.draft.shared_head]} (--shared-head {plan.draft.shared_head})")
     lines += [f"Layout   {_layout(plan)}", "", *_aligned([HEADINGS, *_rows(plan)]), ""]
     lines.append(
         f"Context  {plan.ctx_size:,} tokens, shared by {_counted(plan.limits.parallel, 'sequence')} "
@@ -33,13 +39,14 @@ def _rows(plan: Plan) -> list[Sequence[str]]:
     """A row for each process; the last on a device says what the device has left."""
     processes = [(f"shard {rank}", shard) for rank, shard in enumerate(plan.shards)]
     if plan.draft:
-        processes.append(("drafter (inline)" if plan.draft.inline else "drafter", plan.draft.process))
+        processes += [("drafter (inline)" if plan.draft.inline else "drafter", part) for part in plan.draft.parts]
     rows: list[Sequence[str]] = []
     for index, device in enumerate(plan.devices):
         here = [(role, process) for role, process in processes if process.device == index]
         for position, (role, process) in enumerate(here, 1):
             free = format_bytes(device.usable_bytes - device.total_bytes) if position == len(here) else ""
-            rows.append((device.name, role, f"{process.layers[0]}-{process.layers[1] - 1}", *_sizes(process), free))
+            first, stop = process.layers
+            rows.append((device.name, role, f"{first}-{stop - 1}" if stop > first else "", *_sizes(process), free))
     return rows
 
 

@@ -1,8 +1,7 @@
 """Compares a device's kernels with the reference, on small random inputs of awkward sizes."""
 
-import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,13 +9,22 @@ from torch import Tensor
 from tandem.kernels import paged_cache
 from tandem.kernels.blocks import FLOATS, Blocks
 from tandem.kernels.formats import FORMATS
-from tandem.kernels.interface import PAGE_TOKENS, Batch, DeltaHeads, DeltaState, Heads, Kernels, SamplerState
+from tandem.kernels.interface import (
+    PAGE_TOKENS,
+    WHOLE_PAST,
+    Batch,
+    DeltaHeads,
+    DeltaState,
+    Heads,
+    Kernels,
+    Reach,
+    SamplerState,
+    moved,
+)
 from tandem.kernels.reference import ReferenceKernels
 
 _TOLERANCE = 3e-3  # relative; half-precision operands give a fifth of this
 _REFERENCE = ReferenceKernels()
-
-T = TypeVar("T", Batch, DeltaHeads, Heads, SamplerState)
 
 
 class KernelError(RuntimeError):
@@ -66,6 +74,7 @@ def check_attention(
     size: int = 128,
     adjacent_pairs: bool = False,
     cache_type: str = "f16",
+    reach: Reach = WHOLE_PAST,
     group: int = 3,
     start: int = 2110,
 ) -> None:
@@ -77,22 +86,22 @@ def check_attention(
     cache = paged_cache.CACHE_TYPES[cache_type].zeros(2 * pages, keys, size, _REFERENCE.device)
     places = torch.arange(2 * pages * PAGE_TOKENS)
     paged_cache.write(cache, places // PAGE_TOKENS, places % PAGE_TOKENS, torch.randn(len(places), 2, keys, size))
-    our_cache, our_heads = cache.to(kernels.device, copy=True), _moved(heads, kernels.device)
+    our_cache, our_heads = cache.to(kernels.device, copy=True), moved(heads, kernels.device)
 
     def ours(qkv: Tensor, batch: Batch) -> Tensor:
-        batch = _moved(batch, kernels.device)
+        batch = moved(batch, kernels.device)
         queries = kernels.rotate_and_store(qkv.to(kernels.device), our_heads, our_cache, batch)
-        return kernels.attend(queries, our_cache, batch, size**-0.5)
+        return kernels.attend(queries, our_cache, batch, size**-0.5, reach)
 
     for invariant, counts in ((False, (3, 30)), (True, (7, 2))):
-        batch = _batch([(1, start, counts[0]), (0, 0, counts[1])], page_table, invariant)
+        batch = _batch([(1, start, counts[0]), (0, reach.first, counts[1])], page_table, invariant)
         qkv, real = torch.randn(len(batch.slots), len(bias)), slice(sum(counts))
         queries = _REFERENCE.rotate_and_store(qkv, heads, cache, batch)
         attended = ours(qkv, batch)
         _close("the cache", paged_cache.read(our_cache.cpu()), paged_cache.read(cache))
         cache.copy_(our_cache)  # A value on the edge between two codes may have gone either way.
-        _close("attention", attended[real], _REFERENCE.attend(queries, cache, batch, size**-0.5)[real])
-    for row in (1, 6):
+        _close("attention", attended[real], _REFERENCE.attend(queries, cache, batch, size**-0.5, reach)[real])
+    for row in (1, 6) if reach.causal else ():
         _same("attention", ours(qkv[[row, row]], _batch([(1, start + row, 1)], page_table, True))[0], attended[row])
 
 
@@ -109,11 +118,11 @@ def check_delta_rule(
     channels = (2 * keys + values) * size
     rates, biases = -torch.empty(values).uniform_(-3, 1).exp(), torch.randn(values)
     heads = DeltaHeads(keys, values, size, torch.randn(4, channels) / 2, rates, biases, torch.randn(size))
-    our_heads, no_pages = _moved(heads, kernels.device), torch.zeros(2, 0, dtype=torch.int32)
+    our_heads, no_pages = moved(heads, kernels.device), torch.zeros(2, 0, dtype=torch.int32)
     state, our_state, plain_state = (DeltaState.zeros(each, 2, longest) for each in (heads, our_heads, our_heads))
 
     def ours(projected: Tensor, batch: Batch, state: DeltaState) -> Tensor:
-        return kernels.delta_rule(projected.to(kernels.device), our_heads, state, _moved(batch, kernels.device))
+        return kernels.delta_rule(projected.to(kernels.device), our_heads, state, moved(batch, kernels.device))
 
     some = (longest + 1) // 2
     steps = [
@@ -160,7 +169,7 @@ def check_sampling(kernels: Kernels[Any], vocabulary: int = 3001, positions: int
     logits = 2 * torch.randn(len(rows), vocabulary)
     logits[:, :8] += 7
     inputs = [each.to(kernels.device) for each in (logits, slots, places)]
-    tokens = kernels.sample(inputs[0], inputs[1], inputs[2], _moved(state, kernels.device))
+    tokens = kernels.sample(inputs[0], inputs[1], inputs[2], moved(state, kernels.device))
     if not tokens.cpu().equal(_REFERENCE.sample(logits, slots, places, state)):
         raise KernelError("sampling draws other tokens than the reference")
 
@@ -187,11 +196,6 @@ def _batch(runs: list[tuple[int, int, int]], page_table: Tensor, invariant: bool
         slots += [slot] * count
     tensors = [torch.tensor(each, dtype=torch.int32) for each in ([*positions, -1], [*slots, 0], [*spans, (0, 0)])]
     return Batch(tensors[0], tensors[1], tensors[2], page_table, max(count for _, count in spans), invariant)
-
-
-def _moved(value: T, device: torch.device) -> T:
-    tensors: dict[str, Any] = {k: v.to(device) for k, v in vars(value).items() if isinstance(v, Tensor)}
-    return dataclasses.replace(value, **tensors)
 
 
 def _close(what: str, ours: Tensor, expected: Tensor) -> None:

@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from tandem.kernels.blocks import Blocks
 PAGE_TOKENS = 64
 
 Matrix = TypeVar("Matrix")
+Record = TypeVar("Record", "Batch", "DeltaHeads", "Heads", "SamplerState")
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,17 @@ class Batch:
     longest: int  # no span has more rows
     # Decode and verify: a row's result must be bit-identical whatever else is in the batch.
     invariant: bool
+
+
+class Reach(NamedTuple):
+    """Which positions of its sequence a row attends to."""
+
+    window: int = 0  # only those nearer than this before it; 0 for no limit
+    causal: bool = True  # none after it; otherwise, all to the end of its span
+    first: int = 0  # none before this one, where no attending row may lie
+
+
+WHOLE_PAST = Reach()
 
 
 @dataclass(frozen=True)
@@ -120,6 +132,11 @@ class SamplerState:
     history: Tensor
 
 
+def moved(record: Record, device: torch.device) -> Record:
+    tensors: dict[str, Any] = {k: v.to(device) for k, v in vars(record).items() if isinstance(v, Tensor)}
+    return replace(record, **tensors)
+
+
 class Kernels(ABC, Generic[Matrix]):
     """`Matrix` is the device's own form of a weight. Activations are contiguous [rows, width]."""
 
@@ -133,6 +150,14 @@ class Kernels(ABC, Generic[Matrix]):
     @abstractmethod
     def gated_matrix(self, gate: Blocks, up: Blocks) -> Matrix:
         """The weight of `gated_linear`."""
+
+    @abstractmethod
+    def packed(self, matrix: Matrix) -> Tensor:
+        """The bytes of a one-part matrix, on the device."""
+
+    @abstractmethod
+    def matrix_over(self, packed: Tensor, like: Blocks) -> Matrix:
+        """Undo `packed`, without a copy. Only the type, shape and scale of `like` are read."""
 
     @abstractmethod
     def embed(self, table: Matrix, tokens: Tensor, first: int) -> Tensor:
@@ -158,8 +183,8 @@ class Kernels(ABC, Generic[Matrix]):
         """
 
     @abstractmethod
-    def attend(self, queries: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
-        """Causal attention of each row over its sequence's cache, its own entry included."""
+    def attend(self, queries: Tensor, cache: Tensor, batch: Batch, scale: float, reach: Reach = WHOLE_PAST) -> Tensor:
+        """Attention of each row over its sequence's cache, its own entry included. No page out of reach is read."""
 
     @abstractmethod
     def gate(self, x: Tensor, gates: Tensor) -> Tensor:

@@ -7,7 +7,17 @@ from torch import Tensor
 
 from tandem.kernels import delta_rule, paged_cache, sampling
 from tandem.kernels.blocks import Blocks
-from tandem.kernels.interface import PAGE_TOKENS, Batch, DeltaHeads, DeltaState, Heads, Kernels, SamplerState
+from tandem.kernels.interface import (
+    PAGE_TOKENS,
+    WHOLE_PAST,
+    Batch,
+    DeltaHeads,
+    DeltaState,
+    Heads,
+    Kernels,
+    Reach,
+    SamplerState,
+)
 
 Parts = tuple[Blocks, ...]
 
@@ -21,6 +31,13 @@ class ReferenceKernels(Kernels[Parts]):
 
     def gated_matrix(self, gate: Blocks, up: Blocks) -> Parts:
         return gate, up
+
+    def packed(self, matrix: Parts) -> Tensor:
+        (part,) = matrix
+        return part.data
+
+    def matrix_over(self, packed: Tensor, like: Blocks) -> Parts:
+        return (Blocks(like.format, packed, like.scale),)
 
     def embed(self, table: Parts, tokens: Tensor, first: int) -> Tensor:
         (part,) = table
@@ -55,14 +72,16 @@ class ReferenceKernels(Kernels[Parts]):
         paged_cache.write(cache, pages, positions % PAGE_TOKENS, torch.stack([keys, values], 1)[real])
         return queries.flatten(1)
 
-    def attend(self, queries: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
+    def attend(self, queries: Tensor, cache: Tensor, batch: Batch, scale: float, reach: Reach = WHOLE_PAST) -> Tensor:
         out = torch.zeros_like(queries)
         for first, count in batch.spans.tolist():
             together = 1 if batch.invariant else max(count, 1)
             for row in range(first, first + count, together):
                 rows = slice(row, row + together)
-                pages = batch.page_table[int(batch.slots[row])]
-                out[rows] = _attend(queries[rows], cache, pages, batch.positions[rows], scale)
+                pages, own = batch.page_table[int(batch.slots[row])], batch.positions[rows]
+                lowest = ((own + 1 - reach.window) * bool(reach.window)).clamp(min=reach.first)
+                highest = own if reach.causal else batch.positions[first + count - 1].expand_as(own)
+                out[rows] = _attend(queries[rows], cache, pages, lowest, highest, scale)
         return out
 
     def gate(self, x: Tensor, gates: Tensor) -> Tensor:
@@ -93,11 +112,12 @@ def _turn(x: Tensor, norm: Tensor | None, heads: Heads, positions: Tensor) -> Te
     return x
 
 
-def _attend(queries: Tensor, cache: Tensor, pages: Tensor, positions: Tensor, scale: float) -> Tensor:
-    length = int(positions[-1]) + 1
+def _attend(queries: Tensor, cache: Tensor, pages: Tensor, lowest: Tensor, highest: Tensor, scale: float) -> Tensor:
+    length = int(highest[-1]) + 1
     held = paged_cache.read(cache[pages[: -(-length // PAGE_TOKENS)].long()])
     keys, values = held.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :length].contiguous()
     grouped = queries.clone().view(len(queries), len(keys), -1, held.shape[-1])
     scores = torch.einsum("rkgd,knd->kgrn", grouped, keys) * scale
-    scores.masked_fill_(torch.arange(length) > positions[:, None], -torch.inf)
+    positions = torch.arange(length)
+    scores.masked_fill_((positions < lowest[:, None]) | (positions > highest[:, None]), -torch.inf)
     return torch.einsum("kgrn,knd->rkgd", scores.softmax(-1), values).flatten(1)

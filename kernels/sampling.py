@@ -28,8 +28,8 @@ def _draw(logits: Tensor, slot: int, position: int, state: SamplerState) -> int:
     kept = (scores >= _lowest_kept(scores, top_k, top_p, min_p)).nonzero()[:, 0]
     if not len(kept):  # Only logits that are not numbers leave nothing.
         return 0
-    stream = _mix(_mix(_mix(torch.tensor(seed_low & _WORD)) ^ seed_high & _WORD) ^ position)
-    return int(kept[(scores[kept] + _gumbel(int(stream), kept)).argmax()])
+    seed = seed_low & _WORD | (seed_high & _WORD) << 32
+    return int(kept[(scores[kept] + noise(seed, torch.tensor(position), kept)).argmax()])
 
 
 def _penalise(
@@ -59,7 +59,9 @@ def _mix(word: Tensor) -> Tensor:
     return word ^ word >> 16
 
 
-def _gumbel(stream: int, tokens: Tensor) -> Tensor:
+def noise(seed: int, positions: Tensor, tokens: Tensor) -> Tensor:
+    """The Gumbel noise that a draw after each position adds to each token's score. Both are int64, and broadcast."""
+    stream = _mix(_mix(_mix(torch.tensor(seed & _WORD)) ^ seed >> 32) ^ positions)
     bits = _mix(_mix(tokens + 0x9E3779B9 & _WORD) ^ stream)
     # Small values win, and floats are dense near zero: so unlikely tokens get their true, tiny chance.
     uniform = ((bits.float() + 0.5) * 2.0**-32).clamp(max=1 - 2.0**-24)

@@ -113,8 +113,9 @@ class Ledger:
         """What a tier holds besides its layers."""
         return self._ends[first, last]
 
-    def load(self, layers: Run) -> Load:
-        parts = [*self.layers[slice(*layers)], self.ends(layers[0] == 0, layers[1] == len(self.layers))]
+    def load(self, layers: Run, ends: bool | None = None) -> Load:
+        """With both ends or neither; by default, with those that the layers touch."""
+        parts = [*self.layers[slice(*layers)], self.ends(*self._ends_with(layers, ends))]
         axes: dict[Axis, Tariff] = {}
         for part in parts:
             axes |= part.axes
@@ -135,21 +136,23 @@ class Ledger:
             runtime_bytes=runtime_bytes,
         )
 
-    def unsplit_bill(self, runtime_bytes: int) -> Bill:
-        load = self.load((0, len(self.layers)))
-        return self.bill(load, [(0, axis.units) for axis in load.axes], True, runtime_bytes)
+    def unsplit_bill(self, layers: Run, ends: bool, runtime_bytes: int) -> Bill:
+        load = self.load(layers, ends)
+        return self.bill(load, [(0, axis.units) for axis in load.axes], ends, runtime_bytes)
 
-    def slices(self, layers: Run, runs: Sequence[Run] | None = None) -> dict[str, Slice]:
+    def slices(self, layers: Run, runs: Sequence[Run] | None = None, ends: bool | None = None) -> dict[str, Slice]:
         """Of every weight of a tier, for a rank that takes these runs of its axes; without runs, whole."""
-        footprint = self.footprint
-        stages = [footprint.embedding] * (layers[0] == 0) + list(footprint.layers[slice(*layers)])
-        stages += [footprint.head] * (layers[1] == len(self.layers))
+        footprint, (first, last) = self.footprint, self._ends_with(layers, ends)
+        stages = [footprint.embedding] * first + list(footprint.layers[slice(*layers)]) + [footprint.head] * last
         taken = {} if runs is None else dict(zip(self.load(layers).axes, runs, strict=True))
         return {
             weight.name: slice_of(weight, taken.get(weight.cut.axis) if weight.cut else None)
             for stage in stages
             for weight in stage.weights
         }
+
+    def _ends_with(self, layers: Run, ends: bool | None) -> tuple[bool, bool]:
+        return (layers[0] == 0, layers[1] == len(self.layers)) if ends is None else (ends, ends)
 
     def _digest(self, stages: Sequence[Stage]) -> Load:
         whole_bytes = 0

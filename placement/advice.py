@@ -72,6 +72,10 @@ def _single_changes(problem: Problem, outcome: Outcome) -> Iterator[Change]:
             yield "drop --device-draft", _wishing(replace(problem, offers=offers), device_draft=None)
         else:
             yield "--draft-inline", _wishing(problem, draft_inline=True)
+        if wishes.shared_head != "auto" and problem.draft.borrowed:
+            yield "drop --shared-head", _wishing(problem, shared_head="auto")
+        if wishes.split_mode_draft != "auto":
+            yield "drop --split-mode-draft", _wishing(problem, split_mode_draft="auto")
         yield "drop -md", replace(problem, draft=None)
 
 

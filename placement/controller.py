@@ -43,7 +43,7 @@ class Placement:
     def draft_options(self) -> dict[str, Any]:
         if self.plan.draft is None or self.plan.draft.inline:
             raise ValueError("the plan has no draft actor")
-        return self._options(self.plan.draft.process, earlier=self.plan.shards)
+        return self._options(self.plan.draft.parts[0], earlier=self.plan.shards)
 
     def release(self) -> None:
         """Gives the GPUs back, which ends any actor still on them. CPU workers hold nothing, so are left running."""

@@ -1,22 +1,16 @@
 """Fitting the target and its drafter into one layout."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-from tandem.placement.accounting import Bill, Ledger
+from tandem.placement.accounting import Ledger
 from tandem.placement.context import Context
 from tandem.placement.devices import Offer
+from tandem.placement.drafting import Drafter, Part
 from tandem.placement.layouts import Layout
 from tandem.placement.splitting import Split, Splitter
 
 ALIKE = 1.05  # ranks whose memory is within this ratio split evenly if they can: the slowest sets the speed
 WORTH_MOVING = 1.01  # the drafter leaves a larger device only for this much more context, not for rounding's sake
-
-
-@dataclass(frozen=True)
-class Drafter:
-    bill: Bill
-    hosts: list[int]  # the offers that it may go to
 
 
 class Fitting:
@@ -43,23 +37,30 @@ class Fitting:
         if shares is None and sum(map(len, layout)) > 1:
             self._splits.append(self._roomiest(host=None))
             self._splits += self._shifted()
+        self._spreads = {id(split): self._spread(split) for split in self._splits if drafter and drafter.spread}
         self.largest_ctx_size = max(map(self._largest, self._splits))
 
     def split_for(self, ctx_size: int) -> Split:
         """The first that fits; failing that, the one whose worst device lacks least."""
         return min(self._splits, key=lambda split: max(self.missing(split, ctx_size).values(), default=0))
 
-    def draft_host(self, split: Split, ctx_size: int) -> int:
-        """The device with the most memory free once the target is placed."""
-        assert self.drafter is not None
-        return max(self.drafter.hosts, key=self._free(split, ctx_size).__getitem__)
+    def draft_parts(self, split: Split, ctx_size: int) -> list[Part]:
+        return self._spreads.get(id(split)) or self._place(split, ctx_size)
 
-    def missing(self, split: Split, ctx_size: int) -> dict[int, int]:
+    def missing(self, split: Split, ctx_size: int, parts: Sequence[Part] = ()) -> dict[int, int]:
         """The bytes that each overfull device lacks."""
         free = self._free(split, ctx_size)
-        if self.drafter:
-            free[self.draft_host(split, ctx_size)] -= self.drafter.bill.total_bytes(ctx_size)
+        for part in parts or self.draft_parts(split, ctx_size):
+            free[part.device] -= part.bill.total_bytes(ctx_size)
         return {device: -spare for device, spare in enumerate(free) if spare < 0}
+
+    def _place(self, split: Split, ctx_size: int) -> list[Part]:
+        return self.drafter.place(self._free(split, ctx_size), ctx_size) if self.drafter else []
+
+    def _spread(self, split: Split) -> list[Part]:
+        """The drafter's layers are dealt once, for the largest context, so that they suit every smaller one."""
+        largest = self._context.largest(lambda size: not self.missing(split, size, self._place(split, size)))
+        return self._place(split, largest or self._context.least)
 
     def _free(self, split: Split, ctx_size: int) -> list[int]:
         free = list(self._usable)
@@ -80,7 +81,7 @@ class Fitting:
 
     def _shifted(self) -> list[Split]:
         """The best split that leaves room for the drafter on one of the target's devices, if it may go to one."""
-        if self.drafter is None:
+        if self.drafter is None or self.drafter.spread:
             return []
         # Devices of one size in one tier are interchangeable.
         hosts = {
@@ -102,7 +103,7 @@ class Fitting:
         def room(ctx_size: int) -> list[int]:
             usable = list(self._usable)
             if self.drafter and host is not None:
-                usable[host] -= self.drafter.bill.total_bytes(ctx_size)
+                usable[host] -= self.drafter.whole.total_bytes(ctx_size)
             return usable
 
         def balanced_at(ctx_size: int) -> Split:

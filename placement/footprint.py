@@ -1,6 +1,7 @@
 """What a model needs of its devices, and how it may be divided: all that the planner knows of it."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Literal
 
 
@@ -70,7 +71,7 @@ class Stage:
 @dataclass(frozen=True)
 class Footprint:
     """The embedding goes with the first tier and the head with the last. A weight named in both is held once
-    where they are one tier, and is cut alike in both."""
+    where they are one tier, and is then cut as the head says."""
 
     path: str
     embedding: Stage
@@ -81,3 +82,5 @@ class Footprint:
     fixed_bytes: int  # further scratch on every rank
     head_fixed_bytes: int  # and on every rank of the last tier
     bytes_per_position: int  # scratch on every rank for each position of the longest sequence allowed
+    # A drafter's weights that are the target's own, each with its name there.
+    borrowed: Mapping[str, str] = field(default_factory=dict)

@@ -15,7 +15,10 @@ class Limits(Struct, frozen=True, kw_only=True):
     draft_max: int = 0  # tokens drafted for a sequence in a step
     draft_min: int = 0  # a shorter proposal is dropped
     cache_type: Literal["f16", "f32", "q8_0", "q4_0"] = "f16"
-    reuse_prefixes: bool = False  # keep full pages for later requests; not for a model with recurrent state
+    draft_window: int | None = None  # the most context that a drafter attends to; 0 for all, None for its usual
+    taps: tuple[int, ...] = ()  # the layers whose inputs a drafter reads
+    reuse_prefixes: bool = False  # keep full pages for later requests
+    checkpoints: int = 0  # copies of a slot's state. If any, a prefix is reused only up to one of them
     synthetic_length: float | None = None  # benchmarks only: accept drafts by chance, to this mean length
 
 
@@ -40,7 +43,7 @@ class Slice(Struct, frozen=True, array_like=True):
 
 
 class Process(Struct, frozen=True, kw_only=True):
-    """One actor."""
+    """One actor, or what the drafter has on one of its devices."""
 
     device: int  # index into `Plan.devices`
     layers: tuple[int, int]  # half-open
@@ -81,9 +84,10 @@ class Tier(Struct, frozen=True, kw_only=True):
 class Draft(Struct, frozen=True, kw_only=True):
     model: str
     devices: tuple[str, ...]
-    shared_head: Literal["mirror", "copy"] | None = None
+    shared_head: Literal["mirror", "copy"] | None = None  # None where it borrows nothing
+    lent: tuple[str, ...] = ()  # with `mirror`: the target's weights that it reads from the shard on its device
     inline: bool = False  # runs inside the leader, on its device, so takes no runtime of its own
-    process: Process
+    parts: tuple[Process, ...]  # one, unless it is split by layers; the first holds all that is not a layer
 
 
 class Plan(Struct, frozen=True, kw_only=True):
@@ -97,9 +101,16 @@ class Plan(Struct, frozen=True, kw_only=True):
     tiers: tuple[Tier, ...]
     devices: tuple[Device, ...]
     shards: tuple[Process, ...]  # by rank
-    draft: Draft | None = None  # None too for a drafter without weights
+    draft: Draft | None = None  # None too for a drafter without a file of its own
 
     @property
     def leader(self) -> int:
         """The rank that schedules and samples."""
         return self.tiers[-1].ranks[0]
+
+    @property
+    def lender(self) -> int | None:
+        """The rank whose embedding or head the drafter reads."""
+        if not self.draft or not self.draft.lent:
+            return None
+        return [shard.device for shard in self.shards].index(self.draft.parts[0].device)

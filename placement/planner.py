@@ -25,8 +25,8 @@ def make_plan(target: Footprint, draft: Footprint | None, offers: Sequence[Offer
 def _write_plan(outcome: Outcome, wishes: Wishes) -> Plan:
     fitting, offers, ctx_size = outcome.fitting, outcome.offers, outcome.ctx_size
     split = fitting.split_for(ctx_size)
-    draft_hosts = [fitting.draft_host(split, ctx_size)] if fitting.drafter else []
-    used = sorted({*(holding.device for holding in split), *draft_hosts})
+    parts, (shared_head, target, drafter, lent) = fitting.draft_parts(split, ctx_size), outcome.sharing
+    used = sorted({holding.device for holding in split} | {part.device for part in parts})
 
     def process(device: int, layers: Run, slices: dict[str, Slice], bill: Bill) -> Process:
         return Process(
@@ -40,19 +40,21 @@ def _write_plan(outcome: Outcome, wishes: Wishes) -> Plan:
             total_bytes=bill.total_bytes(ctx_size),
         )
 
-    shards = [
-        process(each.device, each.layers, outcome.target.slices(each.layers, each.runs), each.bill) for each in split
-    ]
+    shards = [process(each.device, each.layers, target.slices(each.layers, each.runs), each.bill) for each in split]
     draft = None
-    if outcome.draft and fitting.drafter:
-        layers = (0, len(outcome.draft.layers))
+    if drafter:
         draft = Draft(
-            model=outcome.draft.footprint.path,
-            devices=tuple(offers[host].name for host in draft_hosts),
+            model=drafter.footprint.path,
+            devices=tuple(offers[part.device].name for part in parts),
+            shared_head=shared_head,
+            lent=lent,
             inline=wishes.draft_inline,
-            process=process(draft_hosts[0], layers, outcome.draft.slices(layers), fitting.drafter.bill),
+            parts=tuple(
+                process(device, layers, drafter.slices(layers, ends=not i), bill)
+                for i, (device, layers, bill) in enumerate(parts)
+            ),
         )
-    processes = [*shards, draft.process] if draft else shards
+    processes = [*shards, *draft.parts] if draft else shards
 
     tiers = []
     for tier in fitting.layout:
@@ -61,7 +63,7 @@ def _write_plan(outcome: Outcome, wishes: Wishes) -> Plan:
             Tier(devices=tuple(offers[each].name for each in tier), layers=split[ranks[0]].layers, ranks=ranks)
         )
     return Plan(
-        model=outcome.target.footprint.path,
+        model=target.footprint.path,
         spec_type=wishes.spec_type,
         ctx_size=ctx_size,
         max_model_len=min(ctx_size, outcome.context.max_positions),

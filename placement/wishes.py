@@ -31,3 +31,5 @@ class Wishes:
     device_memory: int | Sequence[int] | None = None  # one cap for all devices, or one for each
     device_draft: str | None = None
     draft_inline: bool = False
+    split_mode_draft: Literal["auto", "none", "layer"] = "auto"
+    shared_head: Literal["auto", "mirror", "copy"] = "auto"

@@ -14,6 +14,7 @@ import ray
 
 from tandem.placement.plan import Plan
 from tandem.workers.draft_worker import DraftWorker
+from tandem.workers.lending import Loans
 from tandem.workers.link import Rendezvous
 from tandem.workers.shard import Shard
 
@@ -85,6 +86,9 @@ class ShardActor(_Actor):
     def load(self, rendezvous: Rendezvous, peer_access: bool) -> None:
         self._compute(self._worker.load, rendezvous, peer_access, self._desk.progress).result()
 
+    def lend(self) -> Loans:
+        return self._worker.lend()
+
 
 class DraftActor(_Actor):
     _worker: DraftWorker
@@ -95,8 +99,8 @@ class DraftActor(_Actor):
         cores = threads or usable_cores()
         self._worker = DraftWorker(plan, cores if plan.devices[0].kind == "cpu" else min(cores, _MOST_GPU_THREADS))
 
-    def load(self) -> None:
-        self._compute(self._worker.load, self._desk.progress).result()
+    def load(self, loans: Loans) -> None:
+        self._compute(self._worker.load, loans, self._desk.progress).result()
 
     def connect(self, rendezvous: Rendezvous) -> None:
         self._worker.connect(rendezvous)

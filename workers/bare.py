@@ -87,7 +87,7 @@ class BareEngine:
 
     def start_drafter(self) -> None:
         self.draft = _Worker(DraftWorker, self.plan, self._threads)
-        self.draft.call("load")
+        self.draft.call("load", {} if self.plan.lender is None else self.shards[self.plan.lender].call("lend"))
         self.draft.call("connect", self.rendezvous)
         self.draft.call("run")
 

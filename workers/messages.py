@@ -47,11 +47,15 @@ class Output(Struct, frozen=True, omit_defaults=True):
     id: int
     tokens: list[int]
     cached: int = 0  # prompt tokens that were not computed again; comes with the first token
-    drafted: int = 0  # in this step
+    draft: list[int] = []  # what was proposed in this step
     accepted: int = 0
     logprobs: list[Logprobs] | None = None
     finish: Literal["stop", "length", "error"] | None = None
     error: str | None = None
+
+    @property
+    def drafted(self) -> int:
+        return len(self.draft)
 
 
 class Report(Struct, frozen=True):

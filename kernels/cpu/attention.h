@@ -1,4 +1,4 @@
-// Paged causal attention. Queries that read the same KV head share the work of unpacking each page, but a query's
+// Paged attention. Queries that read the same KV head share the work of unpacking each page, but a query's
 // sums have one order, page by page, whichever others it is with.
 #pragma once
 
@@ -17,7 +17,7 @@ constexpr int MOST_QUERIES = 96;  // that share a page
 struct Query {
     const float* values;
     float* out;
-    int64_t length;
+    int64_t first, length;  // it sees the positions between these
     Floats* sums;  // of values, weighted relative to `highest`
     float highest, weight;
 };
@@ -73,9 +73,10 @@ void accumulate(Floats* const* sums, const float* const* factors, const Floats* 
         if (width % VECTORS) accumulate<QUERIES, 1>(sums, factors, rows, width, first, last, v);
 }
 
-// Turns a page's scores into weights, of which the first `seen` count, and rescales the query's sums to match.
-INLINE void weigh(Query& query, Floats* scores, int64_t seen, float scale, int64_t vectors) {
+// Turns a page's scores into weights, of which those from `past` to `seen` count, and rescales the query's sums.
+INLINE void weigh(Query& query, Floats* scores, int64_t past, int64_t seen, float scale, int64_t vectors) {
     UNROLL for (int v = 0; v < PAGE_VECTORS; v++) scores[v] *= scale;
+    for (int64_t token = 0; token < past; token++) scores[token / LANES][token % LANES] = -INFINITY;
     for (int64_t token = seen; token < PAGE_TOKENS; token++) scores[token / LANES][token % LANES] = -INFINITY;
     Floats tops = splat(query.highest), weights{};
     UNROLL for (int v = 0; v < PAGE_VECTORS; v++) tops = larger(scores[v], tops);
@@ -87,7 +88,7 @@ INLINE void weigh(Query& query, Floats* scores, int64_t seen, float scale, int64
     query.highest = highest;
 }
 
-// The page starts at position `start`, which every query reaches.
+// The page starts at position `start`, and every query sees some of it.
 template <int QUERIES = 4>
 void attend_page(Query* queries, int64_t count, const Page& page, int64_t start, float scale) {
     for (; count >= QUERIES; count -= QUERIES, queries += QUERIES) {
@@ -98,7 +99,7 @@ void attend_page(Query* queries, int64_t count, const Page& page, int64_t start,
         int64_t seen[QUERIES];
         for (int q = 0; q < QUERIES; q++) {
             seen[q] = std::min<int64_t>(PAGE_TOKENS, queries[q].length - start);
-            weigh(queries[q], scores[q], seen[q], scale, page.vectors);
+            weigh(queries[q], scores[q], queries[q].first - start, seen[q], scale, page.vectors);
             sums[q] = queries[q].sums, factors[q] = (const float*)scores[q];
         }
         // A weight of zero would not hide a later value that is infinite.
@@ -122,7 +123,9 @@ inline void attend_together(Query* queries, int64_t count, const Cache& cache, c
     Floats* sums = page.values + PAGE_TOKENS * vectors;
     std::fill_n(sums, count * vectors, Floats{});
     for (int64_t q = 0; q < count; q++) queries[q].sums = sums + q * vectors;
-    for (int64_t start = 0, finished = 0; start < length; start += PAGE_TOKENS, pages++) {
+    pages += queries->first / PAGE_TOKENS;
+    int64_t begun = 0, finished = 0;
+    for (int64_t start = queries->first / PAGE_TOKENS * PAGE_TOKENS; start < length; start += PAGE_TOKENS, pages++) {
         uint8_t *keys = cache.at(*pages, Cache::KEYS, head), *values = cache.at(*pages, Cache::VALUES, head);
         int64_t tokens = std::min<int64_t>(PAGE_TOKENS, length - start);
         if (cache.bits < 16) {
@@ -136,7 +139,8 @@ inline void attend_together(Query* queries, int64_t count, const Cache& cache, c
         if (cache.bits == 16) page.unpack<Halves>(keys, values, tokens);
         else page.unpack<Floats>(keys, values, tokens);
         while (queries[finished].length <= start) finished++;
-        attend_page(queries + finished, count - finished, page, start, scale);
+        while (begun < count && queries[begun].first < start + PAGE_TOKENS) begun++;
+        attend_page(queries + finished, begun - finished, page, start, scale);
     }
     for (Query* query = queries; query < queries + count; query++)
         for (int64_t v = 0; v < vectors; v++)
@@ -145,10 +149,10 @@ inline void attend_together(Query* queries, int64_t count, const Cache& cache, c
 
 // Returns false, and does nothing, if a span lies outside the batch or the cache, or is out of order.
 EXPORT bool attend(Pool* pool, const float* queries, int64_t heads, const Cache* cache, const Batch* batch,
-                       float scale, float* out) {
+                   float scale, int64_t window, bool causal, int64_t earliest, float* out) {
     // A KV head's queries are numbered row by row, `group` to a row.
     struct Task {
-        int64_t head, first, last;
+        int64_t head, first, last, span_end;
     };
     std::vector<Task> tasks;
     int64_t group = cache->heads ? heads / cache->heads : 0, size = cache->size, longest = 0;
@@ -159,13 +163,13 @@ EXPORT bool attend(Pool* pool, const float* queries, int64_t heads, const Cache*
         while (last > first && batch->positions[last - 1] < 0) last--;
         if (last <= first) continue;
         const int32_t* positions = batch->positions;
-        if (positions[first] < 0 || !std::is_sorted(positions + first, positions + last)) return false;
+        if (positions[first] < earliest || !std::is_sorted(positions + first, positions + last)) return false;
         if (!in_cache(*batch, *cache, last - 1, 0)) return false;
         if (std::count(batch->slots + first, batch->slots + last, batch->slots[first]) != last - first) return false;
         longest = std::max<int64_t>(longest, positions[last - 1] + 1);
         for (int64_t head = 0; head < cache->heads; head++)
             for (int64_t q = first * group; q < last * group; q += share)
-                tasks.push_back({head, q, std::min(q + share, last * group)});
+                tasks.push_back({head, q, std::min(q + share, last * group), positions[last - 1] + 1});
     }
     std::fill_n(out, batch->rows * heads * size, 0.0f);
     pool->run(tasks.size(), longest * size, [&](int64_t first, int64_t last) {
@@ -173,7 +177,8 @@ EXPORT bool attend(Pool* pool, const float* queries, int64_t heads, const Cache*
             Query together[MOST_QUERIES];
             for (int64_t q = task->first; q < task->last; q++) {
                 int64_t row = q / group, at = (row * heads + task->head * group + q % group) * size;
-                together[q - task->first] = {queries + at, out + at, batch->positions[row] + 1, nullptr, -INFINITY, 0};
+                int64_t next = batch->positions[row] + 1, from = std::max(earliest, window ? next - window : 0);
+                together[q - task->first] = {queries + at, out + at, from, causal ? next : task->span_end, nullptr, -INFINITY, 0};
             }
             const int32_t* pages = batch->pages(task->first / group);
             attend_together(together, task->last - task->first, *cache, pages, task->head, scale);

@@ -16,7 +16,17 @@ from tandem.kernels import paged_cache
 from tandem.kernels.blocks import Blocks
 from tandem.kernels.cpu import library
 from tandem.kernels.cpu.build import THIS_CPU, NoCompiler
-from tandem.kernels.interface import PAGE_TOKENS, Batch, DeltaHeads, DeltaState, Heads, Kernels, SamplerState
+from tandem.kernels.interface import (
+    PAGE_TOKENS,
+    WHOLE_PAST,
+    Batch,
+    DeltaHeads,
+    DeltaState,
+    Heads,
+    Kernels,
+    Reach,
+    SamplerState,
+)
 
 __all__ = ["CpuKernels", "CpuMatrix", "NoCompiler"]
 
@@ -52,14 +62,25 @@ class CpuKernels(Kernels[CpuMatrix]):
         packed = (library.Part * len(parts))(*map(self._pack, parts, data))
         return CpuMatrix(packed, data, sum(part.rows for part in parts), widths.pop())
 
+    def packed(self, matrix: CpuMatrix) -> Tensor:
+        (data,) = matrix.data
+        return data
+
+    def matrix_over(self, packed: Tensor, like: Blocks) -> CpuMatrix:
+        return CpuMatrix((library.Part * 1)(self._describe(like, packed)), (packed,), like.rows, like.columns)
+
     def _pack(self, part: Blocks, into: Tensor) -> library.Part:
+        packed = self._describe(part, into)
+        self._library.pack(self._pool, byref(packed), _address(part.data, torch.uint8, *into.shape))
+        return packed
+
+    def _describe(self, part: Blocks, packed: Tensor) -> library.Part:
         kind = self._library.find_format(part.format.name.encode())
         if kind is None:
             raise ValueError(f"The CPU kernels have no type {part.format.name}.")
         row_bytes = part.format.row_bytes(part.columns)
-        packed = library.Part(kind, into.data_ptr(), part.rows, part.columns, row_bytes, part.scale)
-        self._library.pack(self._pool, byref(packed), _address(part.data, torch.uint8, part.rows, row_bytes))
-        return packed
+        address = _address(packed, torch.uint8, part.rows, row_bytes)
+        return library.Part(kind, address, part.rows, part.columns, row_bytes, part.scale)
 
     def gated_matrix(self, gate: Blocks, up: Blocks) -> CpuMatrix:
         return self.matrix([gate, up])
@@ -128,14 +149,14 @@ class CpuKernels(Kernels[CpuMatrix]):
             raise IndexError("A row's slot, position or page is outside the cache.")
         return out
 
-    def attend(self, queries: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
+    def attend(self, queries: Tensor, cache: Tensor, batch: Batch, scale: float, reach: Reach = WHOLE_PAST) -> Tensor:
         rows, width = queries.shape
         keys, size = cache.shape[2], paged_cache.head_size(cache)
         heads = width // size // keys * keys if keys else 0
         out = torch.empty_like(queries)
         inputs, pages = _address(queries, float32, rows, heads * size), _cache(cache, keys, size)
         if not self._library.attend(
-            self._pool, inputs, heads, byref(pages), byref(_batch(batch, rows)), scale, out.data_ptr()
+            self._pool, inputs, heads, byref(pages), byref(_batch(batch, rows)), scale, *reach, out.data_ptr()
         ):
             raise IndexError("A span is outside the batch or the cache, or is not one sequence in order.")
         return out

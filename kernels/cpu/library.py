@@ -62,7 +62,7 @@ _SIGNATURES = {
     "gated_linear": "pppip>",
     "add_norm": "ppppiifp>",
     "rotate_and_store": "pppppp>b",
-    "attend": "ppippfp>b",
+    "attend": "ppippfibip>b",
     "gate": "pppip>",
     "delta_rule": "pppppbp>b",
     "sample": "ppiipppppiip>b",

@@ -5,14 +5,15 @@ from torch import Tensor
 
 from tandem.kernels import paged_cache
 from tandem.kernels.cuda.launch import Kernel, Launcher
-from tandem.kernels.interface import Batch
+from tandem.kernels.interface import Batch, Reach
 from tandem.kernels.scratch import ATTENTION_SPLITS
 
 _PREFILL_WARPS = 4
 _BLOCKS_A_PROCESSOR = 6
+_NO_WINDOW = 1 << 30
 
 
-def attend(launch: Launcher, queries: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
+def attend(launch: Launcher, queries: Tensor, cache: Tensor, batch: Batch, scale: float, reach: Reach) -> Tensor:
     key_heads, size, kind = cache.shape[2], paged_cache.head_size(cache), paged_cache.type_of(cache)
     rows, heads, sequences = len(queries), queries.shape[1] // size, len(batch.spans)
     group, keys = heads // key_heads, 64 if size <= 128 else 32
@@ -24,14 +25,23 @@ def attend(launch: Launcher, queries: Tensor, cache: Tensor, batch: Batch, scale
     parts = torch.empty(rows, heads, splits, size + 4, device=out.device) if batch.invariant else out
     stage = 2 * keys * (size + 8) * 2
     shared_bytes = stage + (2 * 2 * keys * kind.entry_bytes(size) if kind.quantised else stage)
-    function = f"attend<{size}, {kind.bits}, {keys}, {query_warps}, {key_warps}, {splits}>"
+    limited = bool(reach.window or reach.first)
+    function = f"attend<{size}, {kind.bits}, {keys}, {query_warps}, {key_warps}, {splits}, {int(limited)}>"
     launch(
         Kernel("attention.cu", function, query_warps * key_warps, shared_bytes),
         (tiles * strands, key_heads, sequences),
         *(queries, cache, parts, batch.positions, batch.slots, batch.spans, batch.page_table),
-        *(batch.page_table.shape[1], group, strands, float(scale)),
+        *(
+            batch.page_table.shape[1],
+            group,
+            strands,
+            float(scale),
+            reach.window or _NO_WINDOW,
+            int(reach.causal),
+            reach.first,
+        ),
     )
     if batch.invariant:
         join = Kernel("attention.cu", f"join_splits<{size}, {keys}, {splits}, 4>", 4)
-        launch(join, (rows, -(-heads // 4), 1), parts, out, batch.positions, heads)
+        launch(join, (rows, -(-heads // 4), 1), parts, out, batch.positions, heads, int(reach.causal))
     return out

@@ -11,7 +11,8 @@ from tandem.kernels.cuda.attention import attend
 from tandem.kernels.cuda.delta_rule import delta_rule
 from tandem.kernels.cuda.launch import Kernel, Launcher
 from tandem.kernels.cuda.matmul import FUSED_PREFILL_TOKENS, GATE_RUN, Matrix
-from tandem.kernels.interface import Batch, DeltaHeads, DeltaState, Heads, Kernels, SamplerState
+from tandem.kernels.cuda.packing import Packed, layout_of
+from tandem.kernels.interface import WHOLE_PAST, Batch, DeltaHeads, DeltaState, Heads, Kernels, Reach, SamplerState
 
 _SAMPLE = Kernel("sample.cu", "sample", warps=32, shared_bytes=17 << 10)
 _ACTIVATE = Kernel("rowwise.cu", "activate<128>", warps=4)
@@ -29,6 +30,13 @@ class CudaKernels(Kernels[Matrix]):
 
     def gated_matrix(self, gate: Blocks, up: Blocks) -> Matrix:
         return Matrix.gated(self._launch, gate, up)
+
+    def packed(self, matrix: Matrix) -> Tensor:
+        (part,) = matrix.parts
+        return part.data
+
+    def matrix_over(self, packed: Tensor, like: Blocks) -> Matrix:
+        return Matrix(self._launch, [Packed(layout_of(like.format), packed, like.rows, like.columns)])
 
     def embed(self, table: Matrix, tokens: Tensor, first: int) -> Tensor:
         return table.embed(tokens, first)
@@ -72,8 +80,8 @@ class CudaKernels(Kernels[Matrix]):
         )
         return queries
 
-    def attend(self, queries: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
-        return attend(self._launch, queries, cache, batch, scale)
+    def attend(self, queries: Tensor, cache: Tensor, batch: Batch, scale: float, reach: Reach = WHOLE_PAST) -> Tensor:
+        return attend(self._launch, queries, cache, batch, scale, reach)
 
     def gate(self, x: Tensor, gates: Tensor) -> Tensor:
         out = torch.empty_like(x)

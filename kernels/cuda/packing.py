@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tandem.kernels.blocks import Blocks
 from tandem.kernels.cuda.layouts import LAYOUTS, Tiles
-from tandem.kernels.formats import CUDA_TILE_ROWS
+from tandem.kernels.formats import CUDA_TILE_ROWS, Format
 
 _WEIGHTS_AT_A_TIME = 1 << 23
 
@@ -20,6 +20,10 @@ class Packed:
     data: Tensor  # uint8 [tiles, pieces, bytes a piece]
     rows: int
     columns: int
+
+
+def layout_of(form: Format) -> str:
+    return form.name if form.name in LAYOUTS else "F16"
 
 
 def pack(blocks: Blocks, device: torch.device) -> Packed:
@@ -53,7 +57,7 @@ def _row_scales(blocks: Blocks) -> Tensor:
 def _pack(blocks: Blocks, row_scales: Tensor, device: torch.device) -> Packed:
     form = blocks.format
     _, piece_columns, bits = form.storage("cuda")
-    layout = form.name if form.name in LAYOUTS else "F16"
+    layout = layout_of(form)
     tiles, pieces = -(-blocks.rows // CUDA_TILE_ROWS), -(-blocks.columns // piece_columns)
     data = torch.empty(tiles, pieces, int(CUDA_TILE_ROWS * piece_columns * bits / 8), dtype=torch.uint8, device=device)
     step = max(1, _WEIGHTS_AT_A_TIME // (CUDA_TILE_ROWS * pieces * piece_columns))

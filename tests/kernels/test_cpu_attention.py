@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from support.cpu_kernels import each_target
+from support.cpu_kernels import REACHES, each_target
+from tandem.kernels.check import check_attention
 from tandem.kernels.cpu.backend import CpuKernels
 from tandem.kernels.interface import PAGE_TOKENS, Batch, Heads
 from tandem.kernels.reference import ReferenceKernels
@@ -118,3 +119,8 @@ def test_rows_outside_the_cache_are_refused(run):
         kernels.rotate_and_store(torch.ones(1, 24), heads_of(1, 1, 8, True), cache, batch_of(run))
     with pytest.raises(IndexError, match="outside"):
         kernels.attend(torch.ones(1, 8), cache, batch_of(run), 1.0)
+
+
+@pytest.mark.parametrize("reach", REACHES, ids=str)
+def test_attention_keeps_within_its_reach(reach):
+    check_attention(CpuKernels(2), 64, False, "f16", reach, start=2109)

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from support.cpu_kernels import REACHES
 from support.emulator import EmulatedKernels
 from support.tiny import dequantised, random_blocks, tiny_model
 from tandem.kernels import check
@@ -100,7 +101,13 @@ def test_a_weight_beyond_half_precision_is_refused(kernels):
 )
 def test_attention_matches_the_reference(kernels, size, group, start, adjacent):
     torch.manual_seed(0)
-    check.check_attention(kernels, size, adjacent, "f16", group, start)
+    check.check_attention(kernels, size, adjacent, "f16", group=group, start=start)
+
+
+@pytest.mark.parametrize("reach", REACHES, ids=str)
+def test_attention_keeps_within_its_reach(kernels, reach):
+    torch.manual_seed(0)
+    check.check_attention(kernels, 128, False, "f16", reach, start=2109)
 
 
 @pytest.mark.parametrize("width", [96, 1120, 5120])

@@ -1,10 +1,13 @@
-"""The builds of the CPU kernels that this machine can run."""
+"""The builds of the CPU kernels that this machine can run, and cases that all kernels are tested on."""
 
 from pathlib import Path
 
 import pytest
 
 from tandem.kernels.cpu.build import THIS_CPU
+from tandem.kernels.interface import Reach
+
+REACHES = [Reach(window=5), Reach(window=2048, first=1), Reach(causal=False), Reach(window=130, causal=False)]
 
 _INFO = Path("/proc/cpuinfo")
 _FEATURES = set(_INFO.read_text().split()) if _INFO.exists() else set()

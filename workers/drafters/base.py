@@ -1,18 +1,33 @@
 """The interface that every drafter sits behind, in a shard or in an actor of its own."""
 
-from typing import Protocol
+from torch import Tensor
 
-from tandem.workers.engine.step import Arrival
+from tandem.workers.engine.step import Arrival, Ask, Step
 
 
-class Drafter(Protocol):
+class Drafter:
+    """One that works from tokens listens to `begin`, `observe` and `end`; one that reads the target, to `follow`."""
+
+    sharded = False  # every rank of the last tier holds a part of it, and must be told all that the leader's is
+
+    def capture_graphs(self) -> None:
+        pass
+
+    def warm_up(self) -> None:
+        pass
+
     def begin(self, arrival: Arrival) -> None:
         """A slot has a new sequence, so far without tokens."""
 
     def observe(self, slot: int, tokens: list[int]) -> None:
         """These were committed. Whatever was proposed beyond them is to be rolled back."""
 
-    def propose(self, counts: dict[int, int]) -> dict[int, list[int]]:
-        """Up to so many tokens to follow each slot's. A slot may be left out."""
+    def end(self, slot: int) -> None:
+        pass
 
-    def end(self, slot: int) -> None: ...
+    def follow(self, step: Step, features: Tensor) -> None:
+        """The target has queued this step. `features` has a row for each of its tokens, and holds until the next."""
+
+    def propose(self, ask: Ask) -> dict[int, list[int]]:
+        """By slot; any may be left out."""
+        raise NotImplementedError

@@ -1,35 +1,39 @@
 """Drafts with a small model of the target's vocabulary."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 from msgspec.structs import replace
 
-from tandem.kernels.interface import Kernels
 from tandem.placement.plan import Plan
-from tandem.workers.checkpoint.base import CheckpointError
-from tandem.workers.checkpoint.opening import open_checkpoint
-from tandem.workers.collectives import Collectives
+from tandem.workers.checkpoint.base import Checkpoint, CheckpointError
+from tandem.workers.drafters.base import Drafter
+from tandem.workers.drafters.blueprint import Blueprint
 from tandem.workers.engine.acceptance import matching_prefix
 from tandem.workers.engine.pages import PagePool
-from tandem.workers.engine.startup import start_runner
-from tandem.workers.engine.step import LATEST, Arrival, Run, Step
+from tandem.workers.engine.runner import Runner
+from tandem.workers.engine.step import LATEST, Arrival, Ask, Run, Step
 from tandem.workers.engine.transfers import Download
 from tandem.workers.models.architecture import Architecture
+from tandem.workers.models.model import Model
 from tandem.workers.models.registry import describe
 
 # A fully accepted draft leaves its last token and the target's own to be run.
 _USUAL_BACKLOG = 2
 
 
-def check_can_draft(architecture: Architecture) -> None:
-    if architecture.recurrent:
-        path, family = architecture.checkpoint.path, architecture.checkpoint.architecture
+def simple(checkpoint: Checkpoint, target: Architecture) -> Blueprint:
+    architecture = describe(checkpoint)
+    if architecture.keeps_state:
         raise CheckpointError(
-            f"{path}: a {family} model cannot be a draft-simple drafter, because its recurrent state cannot be "
-            "rolled back over several steps. Use --spec-type ngram, or a drafter without recurrent layers."
+            f"{checkpoint.path}: a {checkpoint.architecture} model cannot be a draft-simple drafter, because its "
+            "state cannot be rolled back over several steps. Use --spec-type draft-mtp or ngram, or another drafter."
         )
+    return Blueprint(
+        spec_type="draft-simple",
+        architecture=architecture,
+        build=lambda model, loader, plan: ModelDrafter(model, plan, target.vocabulary_size),
+        usual_length=4,
+    )
 
 
 @dataclass
@@ -40,24 +44,22 @@ class _Context:
     speculated: list[int] = field(default_factory=list)  # in the cache after them
 
 
-class ModelDrafter:
+class ModelDrafter(Drafter):
     """It samples as the request does, seed included, and so under the same noise as the target."""
 
-    def __init__(
-        self, plan: Plan, kernels: Kernels[Any], progress: Callable[[float], None] | None = None, bytes_taken: int = 0
-    ) -> None:
-        assert plan.draft
-        architecture = describe(open_checkpoint(plan.draft.model))
-        check_can_draft(architecture)
-        self._runner = start_runner(
-            plan, plan.draft.process, architecture, kernels, Collectives(), progress, bytes_taken
-        )
+    def __init__(self, model: Model, plan: Plan, target_vocabulary: int) -> None:
+        self._runner = Runner(model, plan.limits, plan.max_model_len)
         self._chunk = plan.limits.prefill_chunk
         self._pages = PagePool(plan.ctx_size, plan.limits.reuse_prefixes)
-        # The two vocabularies may be padded to different sizes.
-        self._target_vocabulary = describe(open_checkpoint(plan.model)).vocabulary_size
+        self._target_vocabulary = target_vocabulary  # The two may be padded to different sizes.
         self._contexts: dict[int, _Context] = {}
         self._arrivals: list[Arrival] = []
+
+    def capture_graphs(self) -> None:
+        self._runner.capture_graphs()
+
+    def warm_up(self) -> None:
+        self._runner.warm_up()
 
     def begin(self, arrival: Arrival) -> None:
         self._contexts[arrival.slot] = _Context(arrival)
@@ -68,8 +70,8 @@ class ModelDrafter:
         context.computed += matching_prefix(context.speculated, tokens[:-1])
         context.speculated = []
 
-    def propose(self, counts: dict[int, int]) -> dict[int, list[int]]:
-        counts = {slot: count for slot, count in counts.items() if self._catch_up(slot, count)}
+    def propose(self, ask: Ask) -> dict[int, list[int]]:
+        counts = {slot: count for slot, count in ask.counts.items() if self._catch_up(slot, count)}
         if not counts:
             return {}
         contexts = {slot: self._contexts[slot] for slot in counts}
@@ -100,7 +102,7 @@ class ModelDrafter:
         context = self._contexts[slot]
         length = len(context.tokens) + count - 1
         if not context.computed:
-            known = context.tokens[: self._pages.adopt(slot, context.tokens)]
+            known = context.tokens[: self._pages.adopt(slot, self._pages.known_prefix(context.tokens))]
             if self._pages.room(slot) < length:
                 self._pages.release(slot)
                 return False

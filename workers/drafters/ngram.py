@@ -2,13 +2,14 @@
 
 from array import array
 
-from tandem.workers.engine.step import Arrival
+from tandem.workers.drafters.base import Drafter
+from tandem.workers.engine.step import Arrival, Ask
 
 _MATCH_LENGTHS = (8, 4, 3, 2)
 _TOKEN_BYTES = array("i").itemsize
 
 
-class NgramDrafter:
+class NgramDrafter(Drafter):
     def __init__(self) -> None:
         # As bytes, a sequence is searched in C and needs no index.
         self._texts: dict[int, bytearray] = {}
@@ -19,8 +20,8 @@ class NgramDrafter:
     def observe(self, slot: int, tokens: list[int]) -> None:
         self._texts[slot] += array("i", tokens).tobytes()
 
-    def propose(self, counts: dict[int, int]) -> dict[int, list[int]]:
-        return {slot: _continuation(self._texts[slot], count) for slot, count in counts.items()}
+    def propose(self, ask: Ask) -> dict[int, list[int]]:
+        return {slot: _continuation(self._texts[slot], count) for slot, count in ask.counts.items()}
 
     def end(self, slot: int) -> None:
         del self._texts[slot]

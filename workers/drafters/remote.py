@@ -5,9 +5,11 @@ import time
 
 import msgspec
 from msgspec import Struct
+from torch import Tensor
 
 from tandem.workers.drafters.base import Drafter
-from tandem.workers.engine.step import Arrival
+from tandem.workers.drafters.feed import Feed, Outlet, Parcel
+from tandem.workers.engine.step import Arrival, Ask, Step
 from tandem.workers.link import Link
 
 log = logging.getLogger(__name__)
@@ -23,25 +25,27 @@ class Question(Struct, array_like=True):
     ended: list[int]
     arrivals: list[Arrival]
     observed: dict[int, list[int]]
-    counts: dict[int, int]
+    parcel: Parcel | None
+    ask: Ask | None
 
 
 class Answer(Struct, array_like=True):
     step: int
     drafts: dict[int, list[int]]
+    shares_memory: bool = False
 
 
-class RemoteDrafter:
+class RemoteDrafter(Drafter):
     """Whatever the far end does, the cost is drafts. A late one is not asked again until it has answered.
 
     Once is usual, after a long prompt. One that keeps being late is rested for longer each time.
     """
 
-    def __init__(self, vocabulary_size: int, deadline: float = DEADLINE_SECONDS) -> None:
-        self._vocabulary_size, self._deadline = vocabulary_size, deadline
+    def __init__(self, vocabulary_size: int, feed: Feed | None = None, deadline: float = DEADLINE_SECONDS) -> None:
+        self._vocabulary_size, self._feed, self._deadline = vocabulary_size, feed, deadline
         self._link: Link | None = None
         self._step = 0
-        self._unanswered = False
+        self._unanswered = self._shares_memory = False
         self._rest_seconds, self._rests_until = 0.0, 0.0
         self._sequences: dict[int, tuple[Arrival, list[int]]] = {}
         self._told: dict[int, int] = {}  # how many of each slot's tokens the far end has
@@ -63,27 +67,42 @@ class RemoteDrafter:
         if self._told.pop(slot, None) is not None:
             self._ended.append(slot)
 
-    def propose(self, counts: dict[int, int]) -> dict[int, list[int]]:
+    def follow(self, step: Step, features: Tensor) -> None:
+        """A step's features go with the next question. Where none comes before the next step, they go by themselves."""
+        if self._feed is None:
+            return
+        if self._feed.full or self._unanswered:
+            self._exchange(None)
+        if self._link and not self._unanswered:
+            self._feed.put(step, features)
+        else:
+            self._feed.drop(step)
+
+    def propose(self, ask: Ask) -> dict[int, list[int]]:
+        return self._exchange(ask)
+
+    def _exchange(self, ask: Ask | None) -> dict[int, list[int]]:
         if self._link is None:
             return {}
         try:
-            return self._ask(self._link, counts)
+            return self._ask(self._link, ask)
         except (EOFError, OSError, ValueError, msgspec.DecodeError) as error:
             log.warning("Going on without the drafter: %s", str(error) or "its link closed")
             self._detach()
             return {}
 
-    def _ask(self, link: Link, counts: dict[int, int]) -> dict[int, list[int]]:
-        if self._unanswered:
-            if time.monotonic() < self._rests_until or not link.ready():
-                return {}
-            link.receive(Answer)
+    def _ask(self, link: Link, ask: Ask | None) -> dict[int, list[int]]:
+        if not self._caught_up(link):
+            return {}
         self._step += 1
+        counts = ask.counts if ask else {}
         ended, self._ended = self._ended, []
-        arrivals = [self._sequences[slot][0] for slot in counts if slot not in self._told]
-        observed = {slot: self._sequences[slot][1][self._told.get(slot, 0) :] for slot in counts}
-        self._told |= {slot: len(self._sequences[slot][1]) for slot in counts}
-        link.send(Question(self._step, ended, arrivals, observed, counts))
+        told = () if self._feed else counts  # One that follows the steps has their tokens.
+        arrivals = [self._sequences[slot][0] for slot in told if slot not in self._told]
+        observed = {slot: self._sequences[slot][1][self._told.get(slot, 0) :] for slot in told}
+        self._told |= {slot: len(self._sequences[slot][1]) for slot in told}
+        parcel = self._feed.take(self._shares_memory) if self._feed else None
+        link.send(Question(self._step, ended, arrivals, observed, parcel, ask))
         self._unanswered = not link.ready(self._deadline)
         if self._unanswered:
             self._rests_until = time.monotonic() + self._rest_seconds
@@ -96,15 +115,24 @@ class RemoteDrafter:
         for slot, draft in answer.drafts.items():
             if len(draft) > counts.get(slot, -1) or not all(0 <= token < self._vocabulary_size for token in draft):
                 raise ValueError("it proposed tokens that were not asked for, or that the target does not have")
+        self._shares_memory = answer.shares_memory
         return answer.drafts
+
+    def _caught_up(self, link: Link) -> bool:
+        if self._unanswered and time.monotonic() >= self._rests_until and link.ready():
+            link.receive(Answer)
+            self._unanswered = False
+        return not self._unanswered
 
     def _detach(self) -> None:
         if self._link:
             self._link.close()
-        self._link, self._unanswered, self._told, self._ended = None, False, {}, []
+        if self._feed:
+            self._feed.start_again()
+        self._link, self._unanswered, self._shares_memory, self._told, self._ended = None, False, False, {}, []
 
 
-def answer_questions(drafter: Drafter, link: Link) -> None:
+def answer_questions(drafter: Drafter, link: Link, outlet: Outlet) -> None:
     """Returns only by raising, as when the leader closes the link."""
     while True:
         question: Question = link.receive(Question)
@@ -114,4 +142,10 @@ def answer_questions(drafter: Drafter, link: Link) -> None:
             drafter.begin(arrival)
         for slot, tokens in question.observed.items():
             drafter.observe(slot, tokens)
-        link.send(Answer(question.step, drafter.propose(question.counts)))
+        if question.parcel:
+            features = outlet.open(question.parcel)
+            for step in question.parcel.steps:
+                drafter.follow(step, features)
+        drafts = drafter.propose(question.ask) if question.ask else {}
+        outlet.finish()
+        link.send(Answer(question.step, drafts, outlet.shared))

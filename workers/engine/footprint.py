@@ -1,11 +1,12 @@
 """The memory that an engine takes for a model, in the planner's terms."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from tandem.kernels.formats import DeviceKind
 from tandem.kernels.interface import PAGE_TOKENS
 from tandem.kernels.scratch import Scratch
-from tandem.placement.footprint import Footprint, Stage, Weight
+from tandem.placement.footprint import Cache, Footprint, Stage, Weight
 from tandem.placement.plan import Limits
 from tandem.workers.engine.step import most_decode_rows
 from tandem.workers.models.architecture import Architecture, Branch
@@ -15,17 +16,24 @@ from tandem.workers.models.header import Parameter, Table
 _KERNEL_BYTES = 128 << 20
 
 
-def footprint(architecture: Architecture, kind: DeviceKind, limits: Limits) -> Footprint:
-    prefill, decode = Scratch(kind, limits.prefill_chunk, False), Scratch(kind, most_decode_rows(limits), True)
+def footprint(architecture: Architecture, kind: DeviceKind, limits: Limits, decode_rows: int = 0) -> Footprint:
+    """`decode_rows` is for a drafter whose passes may have more rows than the target's steps."""
+    prefill = Scratch(kind, limits.prefill_chunk, False)
+    decode = Scratch(kind, max(decode_rows, most_decode_rows(limits)), True)
     # Graphs keep their memory to themselves, so decode's scratch comes on top of prefill's.
     decode_bytes = max(branch.scratch_bytes(decode) for branches in architecture.layers for branch in branches)
     stream_bytes = 4 * 4 * (prefill.rows + decode.rows) * architecture.width  # the residual, its norm, two deltas
     logit_bytes = 4 * decode.rows * architecture.vocabulary_size
 
+    def with_checkpoints(cache: Cache) -> Cache:
+        """They are in host memory, which is a CPU worker's own."""
+        copies = limits.checkpoints * (kind == "cpu")
+        return replace(cache, state_bytes=cache.state_bytes + cache.state_bytes * copies // limits.parallel)
+
     def layer(branches: tuple[Branch, ...]) -> Stage:
         return Stage(
             weights=_weights((each for branch in branches for each in branch.parameters), kind),
-            caches=tuple(cache for branch in branches for cache in branch.caches(limits)),
+            caches=tuple(with_checkpoints(cache) for branch in branches for cache in branch.caches(limits)),
             scratch_bytes=max(branch.scratch_bytes(prefill) for branch in branches),
         )
 
@@ -33,7 +41,10 @@ def footprint(architecture: Architecture, kind: DeviceKind, limits: Limits) -> F
         path=str(architecture.checkpoint.path),
         embedding=Stage(_weights([architecture.embedding], kind)),
         layers=tuple(layer(branches) for branches in architecture.layers),
-        head=Stage(_weights([architecture.final_norm, architecture.head], kind), scratch_bytes=3 * logit_bytes),
+        head=Stage(
+            _weights([architecture.final_norm, architecture.head, *architecture.extras], kind),
+            scratch_bytes=3 * logit_bytes,
+        ),
         max_positions=architecture.max_positions,
         page_tokens=PAGE_TOKENS,
         fixed_bytes=_KERNEL_BYTES + stream_bytes + decode_bytes,

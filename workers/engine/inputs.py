@@ -22,7 +22,8 @@ class Inputs:
         self.tokens, positions, slots, self.closing_slots = self._packed[: 4 * rows].view(4, rows)
         self.batch = Batch(positions, slots, self._packed[4 * rows :].view(-1, 2), page_table, longest, invariant)
 
-    def fill(self, runs: list[Run]) -> None:
+    def fill(self, runs: list[Run], stride: int = 0) -> None:
+        """With a stride, each run is padded to that many rows."""
         packed = np.zeros(len(self._packed), np.int32)
         tokens, positions, slots, closing_slots = packed[: 4 * self.rows].reshape(4, self.rows)
         spans = packed[4 * self.rows :].reshape(-1, 2)
@@ -36,5 +37,5 @@ class Inputs:
             positions[rows] = np.arange(run.start, run.start + count)
             slots[rows] = closing_slots[first + count - 1] = run.slot
             spans[index] = first, count
-            first += count
+            first += stride or count
         upload(packed, self._packed)

@@ -8,6 +8,7 @@ from multiprocessing.connection import wait
 
 from tandem.placement.plan import Plan
 from tandem.workers.drafters.base import Drafter
+from tandem.workers.drafters.chorus import Chorus
 from tandem.workers.drafters.remote import RemoteDrafter
 from tandem.workers.engine.runner import Runner
 from tandem.workers.engine.scheduler import Scheduled, Scheduler
@@ -37,8 +38,10 @@ class Leader:
         self, plan: Plan, vocabulary_size: int, runner: Runner, drafter: Drafter | None, callers: Callers
     ) -> None:
         self._plan, self._vocabulary_size = plan, vocabulary_size
-        self._runner, self._drafter, self._callers = runner, drafter, callers
         self._followers = [callers.followers.get() for _ in plan.shards[1:]]
+        if drafter and drafter.sharded:
+            drafter = Chorus(drafter, self._followers)
+        self._runner, self._drafter, self._callers = runner, drafter, callers
         self._scheduler = Scheduler(plan.limits, plan.ctx_size, drafter)
         self._front: Link | None = None
         self._in_flight: deque[tuple[Scheduled, Download]] = deque()
@@ -54,6 +57,8 @@ class Leader:
                     follower.send(scheduled.step)
                 download = self._runner.launch(scheduled.step)
                 assert download
+                if self._drafter:
+                    self._drafter.follow(scheduled.step, self._runner.features)
                 self._in_flight.append((scheduled, download))
             must_wait = not scheduled or len(self._in_flight) == self._depth
             while self._in_flight and (must_wait or self._in_flight[0][1].done()):

@@ -21,7 +21,7 @@ class PagePool:
         self._holders = [0] * (tokens // PAGE_TOKENS)
         self._free = OrderedDict.fromkeys(range(len(self._holders)))  # the first is taken first
         self._held: defaultdict[int, list[int]] = defaultdict(list)
-        self._grants: list[Grant] = []
+        self.grants: list[Grant] = []  # what the devices' page tables have yet to learn, oldest first
         self._page_named: dict[bytes, int] = {}
         self._name_of: dict[int, bytes] = {}
         self._names: defaultdict[int, list[bytes]] = defaultdict(list)  # of each slot's full pages
@@ -38,11 +38,20 @@ class PagePool:
         """The longest that a slot's sequence could be now."""
         return (len(self._held[slot]) + len(self._free)) * PAGE_TOKENS
 
-    def adopt(self, slot: int, tokens: list[int]) -> int:
-        """Give an empty slot the longest known prefix of its tokens, and return that prefix's length."""
-        names = self._names[slot]
+    def known_prefix(self, tokens: list[int]) -> list[bytes]:
+        """The names of the pages that hold the longest known prefix."""
+        names: list[bytes] = []
         while (len(names) + 1) * PAGE_TOKENS < len(tokens) and (name := _next_name(names, tokens)) in self._page_named:
             names.append(name)
+        return names
+
+    def name_at(self, slot: int, position: int) -> bytes:
+        """Of the published page that ends there."""
+        return self._names[slot][position // PAGE_TOKENS - 1]
+
+    def adopt(self, slot: int, names: list[bytes]) -> int:
+        """Give an empty slot a known prefix, or the beginning of one, and return its length."""
+        self._names[slot] = list(names)
         self._grant(slot, [self._page_named[name] for name in names])
         return len(names) * PAGE_TOKENS
 
@@ -71,13 +80,12 @@ class PagePool:
                 self._free.move_to_end(page, last=page in self._name_of)
 
     def take_grants(self) -> list[Grant]:
-        """What the devices' page tables have yet to learn, oldest first."""
-        grants, self._grants = self._grants, []
+        grants, self.grants = self.grants, []
         return grants
 
     def _grant(self, slot: int, pages: list[int]) -> None:
         if pages:
-            self._grants.append(Grant(slot, len(self._held[slot]), pages))
+            self.grants.append(Grant(slot, len(self._held[slot]), pages))
             self._held[slot] += pages
         for page in pages:
             self._free.pop(page, None)

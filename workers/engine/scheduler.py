@@ -8,8 +8,9 @@ from msgspec.structs import replace
 from tandem.placement.plan import Limits
 from tandem.workers.drafters.base import Drafter
 from tandem.workers.engine.acceptance import by_chance, matching_prefix
+from tandem.workers.engine.checkpoints import Checkpoints
 from tandem.workers.engine.pages import PagePool, pages_for
-from tandem.workers.engine.step import LATEST, Arrival, Run, Step, most_decode_rows
+from tandem.workers.engine.step import LATEST, Arrival, Ask, Run, Step, most_decode_rows
 from tandem.workers.messages import Generate, Logprobs, Output, Report
 
 
@@ -49,6 +50,7 @@ class Scheduler:
     def __init__(self, limits: Limits, cache_tokens: int, drafter: Drafter | None = None) -> None:
         self._limits, self._drafter = limits, drafter
         self._pages = PagePool(cache_tokens, limits.reuse_prefixes)
+        self._checkpoints = Checkpoints(limits.checkpoints, self._pages)
         self._free_slots = list(reversed(range(limits.parallel)))
         self._waiting: deque[_Sequence] = deque()
         self._running: list[_Sequence] = []  # oldest first
@@ -84,7 +86,8 @@ class Scheduler:
                 wanted = [r.request.logprobs for r in readers if r and r.request.logprobs is not None]
                 arrivals, self._arrivals = self._arrivals, []
                 runs, grants = [run for run, _ in work], self._pages.take_grants()
-                return Scheduled(Step(self._prefilled_last, runs, arrivals, grants, max(wanted, default=None)), readers)
+                logprobs, copies = max(wanted, default=None), self._checkpoints.take_copies()
+                return Scheduled(Step(self._prefilled_last, runs, arrivals, grants, logprobs, copies), readers)
         return None
 
     def digest(self, scheduled: Scheduled, sampled: list[int], *logprobs: list) -> list[Output]:
@@ -120,7 +123,7 @@ class Scheduler:
             request.id,
             tokens,
             cached=sequence.cached if first else 0,
-            drafted=len(draft),
+            draft=draft,
             accepted=min(accepted, len(tokens)),
             logprobs=None if top is None else [Logprobs(p, ids[:top], ps[:top]) for p, ids, ps in rows][: len(tokens)],
             finish="stop" if stop is not None else "length" if full else None,
@@ -134,7 +137,7 @@ class Scheduler:
                 return
             self._running.append(self._waiting.popleft())
             sequence.slot = self._free_slots.pop()
-            sequence.cached = sequence.computed = self._pages.adopt(sequence.slot, sequence.tokens)
+            sequence.cached = sequence.computed = self._checkpoints.resume(sequence.slot, sequence.tokens)
             self._pages.reserve(sequence.slot, sequence.length)
             arrival = Arrival(sequence.slot, len(sequence.request.prompt), sequence.request.sampling)
             self._arrivals.append(replace(arrival, known=sequence.tokens[: sequence.cached]))
@@ -147,7 +150,9 @@ class Scheduler:
         room = self._limits.prefill_chunk
         for sequence in self._running:
             if room and not sequence.decoding:
-                run = Run(sequence.slot, sequence.computed, sequence.tokens[sequence.computed :][:room])
+                self._checkpoints.prefilled(sequence.slot, sequence.computed)
+                end = self._checkpoints.pause(sequence.slot, sequence.computed + room)
+                run = Run(sequence.slot, sequence.computed, sequence.tokens[sequence.computed : end])
                 room -= len(run.tokens)
                 sequence.computed += len(run.tokens)
                 self._pages.publish(sequence.slot, sequence.tokens, sequence.computed)
@@ -164,6 +169,8 @@ class Scheduler:
         drafts = self._drafts(ready)
         work: list[tuple[Run, _Sequence | None]] = []
         for sequence in ready:
+            self._pages.publish(sequence.slot, sequence.tokens, sequence.computed)
+            self._checkpoints.decoded(sequence.slot, sequence.computed)
             anchor = LATEST if sequence.unread else sequence.tokens[-1]
             work.append((Run(sequence.slot, sequence.computed, [anchor, *drafts.get(sequence.slot, ())]), sequence))
             sequence.computed += 1
@@ -187,13 +194,14 @@ class Scheduler:
             return {}
         longest = min(self._limits.draft_max, most_decode_rows(self._limits) // len(ready) - 1)
         shortest = max(1, min(self._limits.draft_min, longest))
-        counts = {}
+        counts, anchors = {}, []
         for sequence in ready:
             count = min(longest, sequence.tokens_left - 1, self._pages.room(sequence.slot) - sequence.length)
             if count >= shortest:
                 self._pages.reserve(sequence.slot, sequence.length + count)
                 counts[sequence.slot] = count
-        proposals = self._drafter.propose(counts) if counts else {}
+                anchors.append(Run(sequence.slot, sequence.computed, sequence.tokens[-1:]))
+        proposals = self._drafter.propose(Ask(anchors, counts, self._pages.grants)) if counts else {}
         return {slot: draft for slot, draft in proposals.items() if len(draft) >= shortest}
 
     def _end(self, sequence: _Sequence) -> None:

@@ -1,38 +1,52 @@
-"""From a plan to a runner that is ready for its first step."""
+"""From a plan to a process that is ready for its first step."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Protocol
+
+import torch
 
 from tandem.kernels.interface import Kernels
-from tandem.placement.plan import Plan, Process
-from tandem.workers.collectives import Collectives
+from tandem.placement.plan import Plan, Process, Slice
 from tandem.workers.devices import check_kernels, fill_pool, take_memory
-from tandem.workers.engine.runner import Runner
 from tandem.workers.models.architecture import Architecture
 from tandem.workers.models.loader import Loader
-from tandem.workers.models.model import Model
 
 _ALIGNMENT_BYTES = 16 << 20  # out of the scratch: room for the last tensor, whatever lies between the others
 
+Progress = Callable[[float], None]
 
-def start_runner(
+
+class Startable(Protocol):
+    def capture_graphs(self) -> None: ...
+
+    def warm_up(self) -> None: ...
+
+
+def open_loader(
     plan: Plan,
     process: Process,
-    architecture: Architecture,
+    architectures: Sequence[Architecture],
     kernels: Kernels[Any],
-    collectives: Collectives,
-    progress: Callable[[float], None] | None = None,
-    bytes_taken: int = 0,
-) -> Runner:
-    """`bytes_taken` is what the plan gives to another runner of this process."""
-    check_kernels(kernels, architecture.checks(plan.limits))
-    resident = process.weight_bytes + process.cache_bytes
-    take_memory(kernels.device, resident + _ALIGNMENT_BYTES)
-    loader = Loader(architecture.checkpoint, process.slices, kernels, plan.ctx_size, plan.limits, progress)
-    model = Model(architecture, range(*process.layers), loader, collectives)
-    runner = Runner(model, collectives, plan.limits, plan.max_model_len)
-    collectives.meet("loaded")
-    runner.capture_graphs()
-    fill_pool(kernels.device, bytes_taken + resident + process.scratch_bytes)
-    runner.warm_up()
-    return runner
+    progress: Progress | None = None,
+    slices: Mapping[str, Slice] | None = None,
+) -> Loader:
+    """Check the kernels, and take the memory for weights and cache. The architectures have one checkpoint."""
+    check_kernels(kernels, [check for each in architectures for check in each.checks(plan.limits)])
+    take_memory(kernels.device, process.weight_bytes + process.cache_bytes + _ALIGNMENT_BYTES)
+    return Loader(architectures[0].checkpoint, slices or process.slices, kernels, plan.ctx_size, plan.limits, progress)
+
+
+def make_ready(loaded: Sequence[Startable], processes: Iterable[tuple[torch.device, Process]]) -> None:
+    """`processes` are all that the plan gives to this one. A graph cannot span cards."""
+    pools: dict[torch.device, int] = {}
+    for device, process in processes:
+        pools[device] = pools.get(device, 0) + process.total_bytes - process.runtime_bytes
+    cards = [device for device in pools if device.type == "cuda"]
+    for each in loaded if len(cards) == 1 else ():
+        each.capture_graphs()
+    for device, total_bytes in pools.items():
+        fill_pool(device, total_bytes)
+    for each in loaded:
+        each.warm_up()
+    for card in cards:
+        torch.cuda.synchronize(card)

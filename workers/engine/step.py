@@ -36,16 +36,37 @@ class Grant(Struct, frozen=True, array_like=True):
     pages: list[int]
 
 
-class Step(Struct, frozen=True, array_like=True):
-    """A prefill step samples after each run; a decode step samples after each token."""
+class Copy(Struct, frozen=True, array_like=True):
+    """What a slot keeps outside the pages is saved as a checkpoint, or restored from one."""
+
+    slot: int
+    checkpoint: int
+    restore: bool
+
+
+class Step(Struct, frozen=True, array_like=True, tag=True):
+    """A prefill step samples after each run; a decode step samples after each token. Copies come first, in order."""
 
     prefill: bool
     runs: list[Run]
     arrivals: list[Arrival] = []
     grants: list[Grant] = []
     logprobs: int | None = None
+    copies: list[Copy] = []
+
+
+class Ask(Struct, frozen=True, array_like=True, tag=True):
+    """Drafts that are wanted for the next step."""
+
+    anchors: list[Run]  # each sequence's newest token, which no step has run yet
+    counts: dict[int, int]  # by slot, the most tokens to follow it
+    grants: list[Grant] = []  # that step's, so far: they cover the drafts' positions
 
 
 def most_decode_rows(limits: Limits) -> int:
     """Drafts are shortened to keep a step within this."""
     return min(limits.parallel * (1 + limits.draft_max), max(_MOST_VERIFIED_ROWS, 2 * limits.parallel))
+
+
+def most_rows(limits: Limits) -> int:
+    return max(limits.prefill_chunk, most_decode_rows(limits))

@@ -23,7 +23,10 @@ class Download:
     def done(self) -> bool:
         return self._arrived is None or self._arrived.query()
 
-    def wait(self) -> list[list]:
+    def tensors(self) -> list[Tensor]:
         if self._arrived is not None:
             self._arrived.synchronize()
-        return [tensor.tolist() for tensor in self._tensors]
+        return self._tensors
+
+    def wait(self) -> list[list]:
+        return [tensor.tolist() for tensor in self.tensors()]

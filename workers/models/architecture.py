@@ -53,6 +53,8 @@ class Architecture:
     head: Parameter  # the embedding again, where they are tied
     epsilon: float
     max_positions: int
+    extras: tuple[Parameter, ...] = ()  # a drafter's other weights, which are held with the head
+    read_block: Callable[[int], tuple[Branch, ...]] | None = None  # where the family's files may have an MTP block
 
     @property
     def vocabulary_size(self) -> int:
@@ -65,15 +67,20 @@ class Architecture:
     def checks(self, limits: Limits) -> list[Check]:
         """Of every kernel and weight type that it uses."""
         branches = [branch for layer in self.layers for branch in layer]
-        parameters = [self.embedding, self.head, *(each for branch in branches for each in branch.parameters)]
+        parameters = [
+            self.embedding,
+            self.head,
+            *self.extras,
+            *(each for branch in branches for each in branch.parameters),
+        ]
         matrices = (each for each in parameters if len(each.shape) == 2 and not isinstance(each, Table))
         checks = [Check(check_products, (each.format.name,)) for each in matrices]
         checks += [each for branch in branches for each in branch.checks(limits)]
         return list(dict.fromkeys([*checks, Check(check_norm, (self.width,)), Check(check_sampling)]))
 
     @property
-    def recurrent(self) -> bool:
-        """Whether it keeps state by slot, which rolls back within a slot's last step but no further."""
+    def keeps_state(self) -> bool:
+        """Whether it keeps anything by slot rather than in pages. That cannot be rolled far back, or shared."""
         limits = Limits(parallel=1, prefill_chunk=1)
         return any(cache.state_bytes for layer in self.layers for branch in layer for cache in branch.caches(limits))
 

@@ -1,12 +1,13 @@
 """Grouped-query attention over the paged cache, split by heads."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from tandem.kernels.check import Check, check_attention, check_gate
-from tandem.kernels.interface import Batch, Heads
+from tandem.kernels.interface import PAGE_TOKENS, WHOLE_PAST, Batch, Heads, Reach
 from tandem.kernels.paged_cache import CACHE_TYPES, GROUP
 from tandem.kernels.scratch import Scratch
 from tandem.placement.footprint import Axis, Cache, Cut
@@ -16,6 +17,17 @@ from tandem.workers.models.architecture import Forward
 from tandem.workers.models.header import Header, Parameter
 from tandem.workers.models.loader import Loader
 from tandem.workers.models.rotary import Rotary, head_size
+
+
+@dataclass(frozen=True)
+class Storing:
+    """A loaded branch whose cache can also be written alone, as a drafter's is from the target's features."""
+
+    forward: Forward
+    store: Callable[[Tensor, Batch], object]
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        return self.forward(x, batch)
 
 
 @dataclass(frozen=True)
@@ -30,6 +42,10 @@ class Attention:
     rotary: Rotary
     epsilon: float
     gated: bool  # each head's query rows are followed by as many rows of a gate on its output
+    reach: Reach = WHOLE_PAST  # with a window, each slot keeps only a ring of pages
+    stores_prompts: bool = (
+        False  # rather than attend over them, so its ring needs no room for a chunk beside the window
+    )
 
     @classmethod
     def read(
@@ -41,6 +57,7 @@ class Attention:
         biased: bool = False,
         head_norms: bool = False,
         gated: bool = False,
+        inputs: int | None = None,
     ) -> "Attention":
         at, width, size = f"blk.{layer}.attn_", header.count("embedding_length"), head_size(header)
         queries = header.count("attention.head_count", layer=layer)
@@ -52,7 +69,9 @@ class Attention:
         return cls(
             norm=header.parameter(f"{at}norm.weight", width),
             projections=tuple(
-                header.parameter(f"{at}{name}.weight", heads * rows, width, cut=Cut(axis, "rows", rows, by_group))
+                header.parameter(
+                    f"{at}{name}.weight", heads * rows, inputs or width, cut=Cut(axis, "rows", rows, by_group)
+                )
                 for name, heads, rows, by_group in parts
             ),
             biases=tuple(
@@ -74,12 +93,12 @@ class Attention:
         return self.norm, *self.projections, *self.biases, *self.head_norms, self.output
 
     def checks(self, limits: Limits) -> tuple[Check, ...]:
-        attention = Check(check_attention, (self.size, self.rotary.adjacent_pairs, limits.cache_type))
+        attention = Check(check_attention, (self.size, self.rotary.adjacent_pairs, limits.cache_type, self.reach))
         return (attention, Check(check_gate)) if self.gated else (attention,)
 
     def scratch_bytes(self, scratch: Scratch) -> int:
         projected = sum(each.shape[0] for each in self.projections)
-        return scratch.product(projected, self.norm.shape[0]) + scratch.attention(self.axis.units, self.size)
+        return scratch.product(projected, self.projections[0].shape[1]) + scratch.attention(self.axis.units, self.size)
 
     def caches(self, limits: Limits) -> tuple[Cache, ...]:
         kind = CACHE_TYPES[limits.cache_type]
@@ -88,7 +107,8 @@ class Attention:
                 f"the {limits.cache_type} cache needs a head size that is a multiple of {GROUP}, "
                 f"and this model's is {self.size}. Use -ctk f16."
             )
-        return (Cache(self.axis, 2 * kind.entry_bytes(self.size)),)
+        token_bytes, ring_tokens = 2 * kind.entry_bytes(self.size), self._ring_pages(limits) * PAGE_TOKENS
+        return (Cache(self.axis, 0 if ring_tokens else token_bytes, limits.parallel * ring_tokens * token_bytes),)
 
     def load(self, loader: Loader) -> Forward | None:
         queries, keys = (
@@ -115,13 +135,27 @@ class Attention:
             qkv, gates = loader.unzipped_matrices(self.projections[0], self.size, *self.projections[1:])
         else:
             qkv, gates = loader.matrix(*self.projections), None
-        project, cache = loader.projection(self.output), loader.paged_cache(keys, self.size)
+        project, reach, ring = loader.projection(self.output), self.reach, self._ring_pages(loader.limits)
+        cache, table = loader.ring_cache(keys, self.size, ring) if ring else (loader.paged_cache(keys, self.size), None)
+
+        def paged(batch: Batch) -> Batch:
+            return batch if table is None else replace(batch, page_table=table)
+
+        def store(x: Tensor, batch: Batch) -> Tensor:
+            return kernels.rotate_and_store(kernels.linear(x, qkv, batch.invariant), heads, cache, paged(batch))
 
         def forward(x: Tensor, batch: Batch) -> Tensor:
-            turned = kernels.rotate_and_store(kernels.linear(x, qkv, batch.invariant), heads, cache, batch)
-            attended = kernels.attend(turned, cache, batch, scale)
+            attended = kernels.attend(store(x, batch), cache, paged(batch), scale, reach)
             if gates is not None:
                 attended = kernels.gate(attended, kernels.linear(x, gates, batch.invariant))
             return project(attended, batch.invariant)
 
-        return forward
+        return Storing(forward, store)
+
+    def _ring_pages(self, limits: Limits) -> int:
+        if not self.reach.window:
+            return 0
+        # A checkpoint may be two drafts behind the furthest position written.
+        window, drafted, chunk = self.reach.window, 2 * (1 + limits.draft_max), limits.prefill_chunk
+        tokens = max(window + drafted, chunk) if self.stores_prompts else window + max(drafted, chunk)
+        return -(-tokens // PAGE_TOKENS) + 1

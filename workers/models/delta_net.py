@@ -101,6 +101,7 @@ class DeltaNet:
         )
         inputs, project = loader.matrix(*self.projections), loader.projection(self.output)
         state = DeltaState.zeros(heads, *_slots(loader.limits))
+        loader.slot_states += vars(state).values()
 
         def forward(x: Tensor, batch: Batch) -> Tensor:
             projected = kernels.linear(x, inputs, batch.invariant)

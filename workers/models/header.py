@@ -76,6 +76,10 @@ class Header:
     def optional(self, name: str, *shape: int, cut: Cut | None = None) -> Parameter | None:
         return self.parameter(name, *shape, cut=cut) if self.has(name) else None
 
+    def set_aside(self, *prefixes: str) -> None:
+        """The tensors whose names begin so are accounted for, though they are no parameters."""
+        self._unclaimed -= {name for name in self._unclaimed if name.startswith(prefixes)}
+
     def _scale(self, name: str) -> str | None:
         stem, form = name.removesuffix(".weight"), self.format(name)
         # This one is for engines that round activations to the weight's type.

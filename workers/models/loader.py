@@ -31,6 +31,8 @@ class Loader:
         self._slices = slices
         self._pages = cache_tokens // PAGE_TOKENS
         self._progress = progress
+        self.slot_states: list[Tensor] = []  # [slots, ...]: all that a checkpoint copies of the branches loaded so far
+        self._ring_tables: dict[int, Tensor] = {}
         self._matrices: dict[tuple[Parameter, ...], Any] = {}
         self._weights_read = 0
         self._weights = sum(map(_size, slices.values()))
@@ -55,6 +57,14 @@ class Loader:
             self._matrices[parts] = self.kernels.matrix([self._blocks(part) for part in parts])
         return self._matrices[parts]
 
+    def borrow(self, parameter: Parameter, packed: Tensor) -> None:
+        """From now on, `matrix` gives the whole matrix over these bytes, which `Kernels.packed` gave."""
+        rows, columns = parameter.shape
+        unread = torch.empty(rows, parameter.format.row_bytes(columns), dtype=torch.uint8, device="meta")
+        like = Blocks(parameter.format, unread, self._scale(parameter))
+        self._matrices[parameter,] = self.kernels.matrix_over(packed, like)
+        self._slices = {**self._slices, parameter.name: Slice((0, rows), (0, columns))}
+
     def gated_matrix(self, gate: Parameter, up: Parameter) -> Any:
         return self.kernels.gated_matrix(self._blocks(gate), self._blocks(up))
 
@@ -75,6 +85,16 @@ class Loader:
 
     def paged_cache(self, heads: int, size: int) -> Tensor:
         return CACHE_TYPES[self.limits.cache_type].zeros(self._pages, heads, size, self.kernels.device)
+
+    def ring_cache(self, heads: int, size: int, pages: int) -> tuple[Tensor, Tensor]:
+        """A cache in which each slot goes round and round so many pages of its own, and the page table for it."""
+        slots, device = self.limits.parallel, self.kernels.device
+        cache = CACHE_TYPES[self.limits.cache_type].zeros(slots * pages, heads, size, device)
+        self.slot_states.append(cache.unflatten(0, (slots, pages)))
+        if pages not in self._ring_tables:
+            table = (torch.arange(slots + 1) % slots * pages)[:, None] + torch.arange(self._pages) % pages
+            self._ring_tables[pages] = table.to(device, torch.int32)
+        return cache, self._ring_tables[pages]
 
     def _own_columns(self, parameter: Parameter) -> Tensor:
         """For each column that is read, whether it is in the slice rather than only in one of its blocks."""

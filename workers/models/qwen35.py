@@ -1,5 +1,7 @@
 """Dense Qwen3.5 to 3.8: Gated DeltaNet, with gated attention in some layers."""
 
+from dataclasses import replace
+
 from tandem.workers.models.architecture import Architecture, Branch, decoder
 from tandem.workers.models.attention import Attention
 from tandem.workers.models.delta_net import DeltaNet
@@ -15,23 +17,23 @@ def qwen35(header: Header) -> Architecture:
 
     def layer(i: int) -> tuple[Branch, ...]:
         mixer = (
-            DeltaNet.read(header, i) if recurrent[i] else Attention.read(header, i, rotary, head_norms=True, gated=True)
+            DeltaNet.read(header, i)
+            if i < layers and recurrent[i]
+            else Attention.read(header, i, rotary, head_norms=True, gated=True)
         )
         return mixer, FeedForward.read(header, i, norm="post_attention_norm")
 
-    return decoder(header, layer, layers)
+    return replace(decoder(header, layer, layers), read_block=layer)
 
 
 def _own_layers(header: Header) -> int:
-    """The blocks after them are a drafter (MTP), which has no part in the model's output and is left unloaded."""
+    """The blocks after them are a drafter (MTP), which has no part in the model's output."""
     blocks = header.count("block_count")
     drafting = header.count("nextn_predict_layers") if header.setting("nextn_predict_layers", 0) else 0
     if drafting >= blocks:
         header.refuse(f"nextn_predict_layers is {drafting}, which leaves none of the {blocks} blocks to the model")
     for block in range(blocks - drafting, blocks):
-        for name in header.checkpoint.tensors:
-            if name.startswith(f"blk.{block}."):
-                header.parameter(name, *header.shape(name))
+        header.set_aside(f"blk.{block}.")
     return blocks - drafting
 
 

@@ -1,14 +1,14 @@
-// Causal attention over the paged cache, with an online softmax.
+// Attention over the paged cache, with an online softmax.
 //
 // A block takes one KV head of one sequence. Its query rows are tokens times the heads that share that KV head,
 // so the cache is read once for all of them. In prefill (SPLITS = 1) the warps divide the query rows. In decode
 // they divide each step's keys, and step i belongs to split i % SPLITS whatever the batch or the length:
-// so a token's sums always have the same order.
+// so a token's sums always have the same order. Only a LIMITED kernel leaves out early positions.
 #include <cache.cuh>
 
 constexpr float NO_SCORE_YET = -1e30f;
 
-template <int SIZE, int CACHE_BITS, int KEYS, int QUERY_WARPS, int KEY_WARPS, int SPLITS>
+template <int SIZE, int CACHE_BITS, int KEYS, int QUERY_WARPS, int KEY_WARPS, int SPLITS, bool LIMITED>
 struct Attention {
   static constexpr int THREADS = 32 * QUERY_WARPS * KEY_WARPS, ROWS = 16 * QUERY_WARPS, OWN_KEYS = KEYS / KEY_WARPS;
   static constexpr int LINE = SIZE + 8;  // Padding spreads a matrix's rows over the banks.
@@ -20,14 +20,17 @@ struct Attention {
 
   const char* cache;  // at this block's KV head
   const int* pages;
-  int key_heads, length;
+  int key_heads, length, first_step;
   float scale;  // to base 2
 
   Half2 queries[SIZE / 16][4];
-  int positions[2];  // of rows g and g + 8
+  int positions[2], earliest[2];  // the last and first that rows g and g + 8 see
   float sums[SIZE / 8][4], best[2], weight[2];
 
+  DEVICE int opening_step(int split) const { return LIMITED ? first_step + u32(split - first_step) % SPLITS : split; }
+
   DEVICE void fetch(int step, int stage) const {
+    if (step * KEYS >= length) return;
     const u32 first = step * KEYS;
     const char* side = cache + size_t(pages[first / PAGE_TOKENS]) * 2 * key_heads * Side::BYTES;
     if constexpr (QUANTISED) fetch_codes(side, first % PAGE_TOKENS, stage);
@@ -74,10 +77,10 @@ struct Attention {
   DEVICE void run_split(int split) {
     UNROLLED for (int i = 0; i < SIZE / 2; ++i) sums[i / 4][i % 4] = 0;
     best[0] = best[1] = NO_SCORE_YET, weight[0] = weight[1] = 0;
-    for (int step = split, stage = 0; step * KEYS < length; step += SPLITS, stage ^= 1) {
+    for (int step = opening_step(split), stage = 0; step * KEYS < length; step += SPLITS, stage ^= 1) {
       await_copy_groups<0>();
       __syncthreads();
-      if ((step + SPLITS) * KEYS < length) fetch(step + SPLITS, stage ^ 1);
+      fetch(step + SPLITS, stage ^ 1);
       if constexpr (QUANTISED) expand_codes(stage, length - step * KEYS);
       const int own = warp_index() % KEY_WARPS * OWN_KEYS;
       absorb(&at<Half>(shared_memory, (QUANTISED ? 0 : stage * STAGE) + own * LINE), step * KEYS + own);
@@ -97,6 +100,9 @@ struct Attention {
     if (first_key + OWN_KEYS - 1 > min(positions[0], positions[1]))
       UNROLLED for (int k = 0; k < OWN_KEYS / 8; ++k) UNROLLED for (int c = 0; c < 4; ++c)
         if (first_key + 8 * k + lane % 4 * 2 + c % 2 > positions[c / 2]) scores[k][c] = minus_infinity();
+    if (LIMITED && first_key < max(earliest[0], earliest[1]))
+      UNROLLED for (int k = 0; k < OWN_KEYS / 8; ++k) UNROLLED for (int c = 0; c < 4; ++c)
+        if (first_key + 8 * k + lane % 4 * 2 + c % 2 < earliest[c / 2]) scores[k][c] = minus_infinity();
 
     Half2 chances[OWN_KEYS / 8][2];
     UNROLLED for (int row = 0; row < 2; ++row) {
@@ -156,10 +162,10 @@ struct Attention {
 
 // Grid: (query tiles x `strands`, KV heads, sequences). A strand takes every `strands`th split.
 // With splits, `out` is float [rows, heads, SPLITS, SIZE + 4]: sums, best score, weight.
-template <int SIZE, int CACHE_BITS, int KEYS, int QUERY_WARPS, int KEY_WARPS, int SPLITS>
+template <int SIZE, int CACHE_BITS, int KEYS, int QUERY_WARPS, int KEY_WARPS, int SPLITS, bool LIMITED>
 DEVICE void attend(const Half* queries, const char* cache, void* out, const int* positions, const int* slots, const int* spans,
-                   const int* page_table, int table_width, int group, int strands, float scale) {
-  using State = Attention<SIZE, CACHE_BITS, KEYS, QUERY_WARPS, KEY_WARPS, SPLITS>;
+                   const int* page_table, int table_width, int group, int strands, float scale, int window, int causal, int earliest) {
+  using State = Attention<SIZE, CACHE_BITS, KEYS, QUERY_WARPS, KEY_WARPS, SPLITS, LIMITED>;
   let_next_kernel_start();
   const int key_heads = gridDim.y, first_row = spans[2 * blockIdx.z], span_rows = spans[2 * blockIdx.z + 1] * group;
   const int tile = (gridDim.x - 1 - blockIdx.x) / strands, strand = blockIdx.x % strands;  // the longest work first
@@ -174,18 +180,23 @@ DEVICE void attend(const Half* queries, const char* cache, void* out, const int*
   state.cache = cache + blockIdx.y * State::Side::BYTES;
   state.pages = page_table + size_t(slots[first_row]) * table_width;
   state.key_heads = key_heads;
-  state.length = start + (first + rows - 1) / group + 1;
+  state.length = start + ((causal ? first + rows : span_rows) - 1) / group + 1;
+  state.first_step = max(earliest, start + first / group + 1 - window) / KEYS;
   state.scale = scale * 1.44269504f;
-  if (strand * KEYS >= state.length) return;
-  const bool cached_before = (strand + 1) * KEYS <= start;
-  if (cached_before) state.fetch(strand, 0);
+  const int splits = causal ? min(SPLITS, (state.length - 1) / KEYS + 1) : SPLITS;  // that `join_splits` may read
+  if (strand >= splits) return;
+  const int opening = state.opening_step(strand);
+  const bool cached_before = (opening + 1) * KEYS <= start;
+  if (cached_before) state.fetch(opening, 0);
   await_earlier_kernels();
-  if (!cached_before) state.fetch(strand, 0);
+  if (!cached_before) state.fetch(opening, 0);
 
   const int own_row = warp_index() / KEY_WARPS * 16 + lane_index() / 4;
   UNROLLED for (int half = 0; half < 2; ++half) {
     const int row = min(own_row + 8 * half, rows - 1);
-    state.positions[half] = start + (first + row) / group;
+    const int position = start + (first + row) / group;
+    state.positions[half] = causal ? position : state.length - 1;
+    state.earliest[half] = max(earliest, position + 1 - window);
     UNROLLED for (int i = 0; i < SIZE / 8; ++i)
       state.queries[i / 2][i % 2 * 2 + half] = at<Half2>(queries + head_of(row) * SIZE, 4 * i + lane_index() % 4);
   }
@@ -200,8 +211,8 @@ DEVICE void attend(const Half* queries, const char* cache, void* out, const int*
         at<Half2>(line, 4 * d + lane_index() % 4) = narrow(state.sums[d][2 * half] * norm, state.sums[d][2 * half + 1] * norm);
     }
   } else {
-    for (int split = strand; split < SPLITS && split * KEYS < state.length; split += strands) {
-      if (split != strand) state.fetch(split, 0);
+    for (int split = strand; split < splits; split += strands) {
+      if (split != strand) state.fetch(state.opening_step(split), 0);
       state.run_split(split);
       state.join_warps(rows, [&](int row, int column, float4 sums, float best, float weight) {
         float* line = static_cast<float*>(out) + (head_of(row) * SPLITS + split) * (SIZE + 4);
@@ -214,13 +225,13 @@ DEVICE void attend(const Half* queries, const char* cache, void* out, const int*
 
 // A warp for each row and head.
 template <int SIZE, int KEYS, int SPLITS, int WARPS>
-DEVICE void join_splits(const float* parts, Half* out, const int* positions, int heads) {
+DEVICE void join_splits(const float* parts, Half* out, const int* positions, int heads, int causal) {
   static_assert(SPLITS <= 32);
   constexpr int TOGETHER = 8;
   let_next_kernel_start();
   const int lane = lane_index(), head = blockIdx.y * WARPS + warp_index(), position = positions[blockIdx.x];
   if (head >= heads || position < 0) return;
-  const int splits = min(SPLITS, position / KEYS + 1);
+  const int splits = causal ? min(SPLITS, position / KEYS + 1) : SPLITS;
   parts += (size_t(blockIdx.x) * heads + head) * SPLITS * (SIZE + 4);
   await_earlier_kernels();
   const float2 own = lane < splits ? at<float2>(parts + lane * (SIZE + 4) + SIZE) : float2{NO_SCORE_YET, 0};

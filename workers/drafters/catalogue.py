@@ -1,0 +1,81 @@
+"""The drafters that have weights: which one a file is, and the memory that it and its target take."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from tandem.kernels.formats import DeviceKind
+from tandem.kernels.scratch import Scratch
+from tandem.placement.footprint import Footprint, Stage
+from tandem.placement.plan import Limits, Plan
+from tandem.workers.checkpoint.opening import open_checkpoint
+from tandem.workers.drafters.blueprint import Blueprint
+from tandem.workers.drafters.dflash import dflash
+from tandem.workers.drafters.eagle3 import eagle3
+from tandem.workers.drafters.model import simple
+from tandem.workers.drafters.mtp import mtp
+from tandem.workers.engine.footprint import footprint
+from tandem.workers.engine.step import most_rows
+from tandem.workers.models.architecture import Architecture
+from tandem.workers.models.header import Header
+
+_READERS = {"dflash": dflash, "eagle3": eagle3}
+
+
+def describe_drafter(
+    target: Architecture, path: str | Path | None, spec_type: str | None, window: int | None = None
+) -> Blueprint | None:
+    """None for one without weights. A file says for itself what it is; one that does not fit its target is refused."""
+    if path is None:
+        return mtp(target) if spec_type == "draft-mtp" else None
+    header = Header(open_checkpoint(path))
+    if reader := _READERS.get(header.checkpoint.architecture):
+        blueprint = reader(header, target, window)
+        header.refuse_unclaimed()
+    else:
+        blueprint = simple(header.checkpoint, target)
+    # llama.cpp's users name DFlash2 files either way.
+    if spec_type not in (None, blueprint.spec_type, blueprint.spec_type.removesuffix("2")):
+        header.refuse(f"this is a {blueprint.spec_type} drafter, but --spec-type is {spec_type}")
+    return blueprint
+
+
+def planned_drafter(plan: Plan, target: Architecture) -> Blueprint | None:
+    return describe_drafter(target, plan.draft and plan.draft.model, plan.spec_type, plan.limits.draft_window)
+
+
+def footprints(
+    target: Architecture, drafter: Blueprint | None, kind: DeviceKind, limits: Limits
+) -> tuple[Footprint, Footprint | None]:
+    """The target's and the drafter's. One from the target's own file is a part of the target's last tier."""
+    own = footprint(target, kind, limits)
+    if drafter is None:
+        return own, None
+    if drafter.encoder is None:
+        return own, footprint(drafter.architecture, kind, limits)
+    rows, drafted_rows = most_rows(limits), limits.parallel * (1 + limits.draft_max)
+    draft = footprint(drafter.architecture, kind, limits, drafted_rows)
+    outputs, inputs = drafter.encoder.shape
+    # The features as they come, and twice more on their way through a norm; and each slot's latest states.
+    feature_bytes = rows * inputs * (2 if kind == "cuda" else 4)
+    kept_bytes = feature_bytes + 4 * 4 * drafted_rows * outputs
+    encoding_bytes = Scratch(kind, rows, False).product(outputs, inputs) + 3 * feature_bytes
+    if drafter.architecture.checkpoint is not target.checkpoint:
+        head = replace(draft.head, scratch_bytes=max(draft.head.scratch_bytes, encoding_bytes))
+        draft = replace(
+            draft, head=head, head_fixed_bytes=draft.head_fixed_bytes + kept_bytes, borrowed=drafter.borrowed
+        )
+        return replace(own, fixed_bytes=own.fixed_bytes + feature_bytes), draft
+    stages = own.head, draft.embedding, *draft.layers, draft.head
+    head = Stage(
+        weights=tuple(weight for stage in stages for weight in stage.weights),
+        caches=tuple(cache for stage in stages for cache in stage.caches),
+        scratch_bytes=max(encoding_bytes, *(stage.scratch_bytes for stage in stages)),
+    )
+    # Its graphs have one row a sequence.
+    graph_bytes = draft.head_fixed_bytes // (1 + limits.draft_max)
+    return replace(
+        own,
+        head=head,
+        head_fixed_bytes=own.head_fixed_bytes + kept_bytes + graph_bytes,
+        bytes_per_position=2 * own.bytes_per_position,
+    ), None

@@ -1,0 +1,91 @@
+"""EAGLE-3: one Llama layer over three of the target's layers."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from tandem.kernels.interface import Reach
+from tandem.workers.drafters.blueprint import Blueprint, Ends, read_taps
+from tandem.workers.drafters.chain import ChainDrafter
+from tandem.workers.models.architecture import Architecture
+from tandem.workers.models.attention import Attention
+from tandem.workers.models.feed_forward import FeedForward
+from tandem.workers.models.header import Header, Parameter
+from tandem.workers.models.loader import Loader
+from tandem.workers.models.model import TAP_SCALE
+from tandem.workers.models.rotary import read_rotary
+
+# Most are trained on 2,048 to 4,096 tokens, whatever context their files state, and fail at longer distances.
+_USUAL_WINDOW = 2048
+
+
+def eagle3(header: Header, target: Architecture, window: int | None) -> Blueprint:
+    if (layers := header.count("block_count")) != 1:
+        header.refuse(f"EAGLE-3 drafters of one layer are supported, and this has {layers}")
+    (taps, encoder), width = read_taps(header, target), header.count("embedding_length")
+    ends = Ends.read(header, target)
+    if window is None:
+        window = min(_USUAL_WINDOW, header.count("context_length"))
+    rotary = read_rotary(header, adjacent_pairs=header.checkpoint.container == "gguf")
+    # No features come before the first token, so its position stays out of sight.
+    attention = replace(
+        Attention.read(header, 0, rotary, inputs=2 * width), reach=Reach(window, first=1), stores_prompts=True
+    )
+    norms_features = header.setting("norm_before_fc", False)
+    parts = _Parts(
+        encoder=encoder,
+        feature_norm=header.parameter("enc.output_norm.weight", encoder.shape[1]) if norms_features else None,
+        token_norm=attention.norm,
+        state_norm=header.parameter("blk.0.attn_norm_2.weight", width),
+        norms_residual=bool(header.setting("norm_before_residual", False)),
+    )
+    extras = [encoder, parts.state_norm, *filter(None, [parts.feature_norm])]
+    return Blueprint(
+        spec_type="draft-eagle3",
+        architecture=ends.around([(attention, FeedForward.read(header, 0))], extras, header, target),
+        build=lambda model, loader, plan: ChainDrafter(
+            model, plan, _Wiring(loader, parts, model.epsilon), ends.token_ids
+        ),
+        usual_length=3,
+        taps=taps,
+        encoder=encoder,
+        borrowed=ends.borrowed,
+        chained=True,
+    )
+
+
+@dataclass(frozen=True)
+class _Parts:
+    encoder: Parameter
+    feature_norm: Parameter | None
+    token_norm: Parameter
+    state_norm: Parameter
+    norms_residual: bool
+
+
+class _Wiring:
+    def __init__(self, loader: Loader, parts: _Parts, epsilon: float) -> None:
+        self.feature_width = parts.encoder.shape[1]
+        self._kernels, self._encoder, self._epsilon = loader.kernels, loader.matrix(parts.encoder), epsilon
+        self._feature_norm = loader.vector(parts.feature_norm) if parts.feature_norm else None
+        self._token_norm, self._state_norm = loader.vector(parts.token_norm), loader.vector(parts.state_norm)
+        self._norms_residual = parts.norms_residual
+
+    def encode(self, features: Tensor, invariant: bool) -> Tensor:
+        if self._feature_norm is None:
+            return self._kernels.linear(features, self._encoder, invariant).div_(TAP_SCALE)
+        return self._kernels.linear(
+            self._norm(features.float() / TAP_SCALE, self._feature_norm), self._encoder, invariant
+        )
+
+    def join(self, embedded: Tensor, before: Tensor, invariant: bool) -> tuple[Tensor, Tensor]:
+        normed = self._norm(before, self._state_norm)
+        x = torch.cat([self._norm(embedded, self._token_norm), normed], 1)
+        return normed.float() if self._norms_residual else before, x
+
+    def carry(self, residual: Tensor, hidden: Tensor) -> Tensor:
+        return residual
+
+    def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
+        return self._kernels.add_norm(x, None, weight, self._epsilon)

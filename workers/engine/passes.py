@@ -1,0 +1,69 @@
+"""Runs a function over a step's rows: on a GPU, for decode, by replaying a CUDA graph of it."""
+
+import functools
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from typing import Generic, TypeVar
+
+import torch
+
+from tandem.workers.engine.inputs import Inputs
+from tandem.workers.engine.seats import Seats
+from tandem.workers.engine.step import Run, Step, most_decode_rows
+
+Result = TypeVar("Result")
+
+
+class Passes(Generic[Result]):
+    """With a `stride`, every run is padded to that many rows. A graph's result holds only until the next pass."""
+
+    def __init__(self, forward: Callable[[Inputs], Result], seats: Seats, stride: int = 0) -> None:
+        self._forward, self._seats, self._stride = forward, seats, stride
+        self._sizes: list[int] = []
+        self._graphs: dict[int, tuple[Inputs, Callable[[], Result]]] = {}
+
+    def capture_graphs(self) -> None:
+        """One for each of a few row counts."""
+        limits, unit = self._seats.limits, self._stride or 1
+        most = limits.parallel if self._stride else most_decode_rows(limits)
+        counts = {most, *(n for n in (1, 2, 4, 8, 16, 24, *range(32, most, 16)) if n < most)}
+        self._sizes = sorted(count * unit for count in counts)
+        pool = torch.cuda.graph_pool_handle()
+        for rows in reversed(self._sizes):  # Smaller graphs fit in the memory of the first.
+            longest = self._stride or min(rows, 1 + limits.draft_max)
+            inputs = self._inputs(rows, min(rows // unit, limits.parallel), longest, True)
+            inputs.fill([])
+            self._forward(inputs)  # Compiling and loading kernels cannot be recorded.
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
+                result = self._forward(inputs)
+            self._graphs[rows] = inputs, functools.partial(_replay, graph, result)
+
+    def prepare(self, runs: list[Run], prefill: bool = False) -> tuple[int, Callable[[], Result]]:
+        """Upload the runs. Returns the pass's row count, padding included, and what queues it."""
+        lengths = [self._stride or len(run.tokens) for run in runs]
+        if self._graphs and not prefill:
+            inputs, queue = self._graphs[self._sizes[bisect_left(self._sizes, sum(lengths))]]
+        else:
+            inputs = self._inputs(sum(lengths), len(lengths), max(lengths), not prefill)
+            queue = functools.partial(self._forward, inputs)
+        inputs.fill(runs, self._stride)
+        return inputs.rows, queue
+
+    def run(self, runs: list[Run], prefill: bool = False) -> Result:
+        return self.prepare(runs, prefill)[1]()
+
+    def _inputs(self, rows: int, sequences: int, longest: int, invariant: bool) -> Inputs:
+        return Inputs(rows, sequences, longest, invariant, self._seats.page_table, self._seats.limits.parallel)
+
+
+def warm_up_steps(seats: Seats) -> Iterator[Step]:
+    """Short and long prefills, so that no request waits for a compiler. Every page must still be unowned."""
+    longest = min(seats.limits.prefill_chunk, seats.max_length) if seats.device.type == "cuda" else 1
+    for length in sorted({longest, *(n for n in (1, 9, 17, 33, 200) if n < longest)}):
+        yield Step(prefill=True, runs=[Run(0, 0, [0] * length)], logprobs=1)
+
+
+def _replay(graph: torch.cuda.CUDAGraph, result: Result) -> Result:
+    graph.replay()
+    return result

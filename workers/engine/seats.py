@@ -1,0 +1,77 @@
+"""What a device knows of each slot: its pages, its tokens, how it samples, and checkpoints of its state."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tandem.kernels.interface import SamplerState
+from tandem.placement.plan import Limits
+from tandem.workers.engine.inputs import Inputs
+from tandem.workers.engine.pages import pages_for
+from tandem.workers.engine.step import LATEST, Arrival, Grant, Step
+from tandem.workers.engine.transfers import upload
+from tandem.workers.host_memory import pin
+from tandem.workers.messages import Sampling
+from tandem.workers.models.model import Model
+
+
+class Seats:
+    """There is one slot more than `limits.parallel`, for padding."""
+
+    def __init__(self, model: Model, limits: Limits, max_length: int, more_state: Sequence[Tensor] = ()) -> None:
+        self.limits, self.max_length, self._model = limits, max_length, model
+        self.device = device = model.kernels.device
+        slots = limits.parallel + 1
+        self.page_table = torch.zeros(slots, pages_for(max_length), dtype=torch.int32, device=device)
+        self.sampling: dict[int, Sampling] = {}
+        self.latest = torch.zeros(slots, dtype=torch.int32, device=device)
+        self._sampler = SamplerState(
+            reals=torch.tensor([0.0, 1, 0, 0, 0, 1], device=device).repeat(slots, 1),
+            integers=torch.zeros(slots, 4, dtype=torch.int32, device=device),
+            history=torch.zeros(slots, max_length, dtype=torch.int32, device=device),
+        )
+        self._states = [*model.slot_states, *more_state]
+        sizes = [state[0].nbytes for state in self._states]
+        saved = pin(torch.zeros(limits.checkpoints, sum(sizes), dtype=torch.uint8), device)
+        self._saved = saved.split(sizes, 1) if sizes else ()
+
+    def prepare(self, step: Step) -> None:
+        for copy in step.copies:
+            for state, saved in zip(self._states, self._saved, strict=True):
+                own, kept = state[copy.slot].view(-1).view(torch.uint8), saved[copy.checkpoint]
+                own.copy_(kept, non_blocking=True) if copy.restore else kept.copy_(own, non_blocking=True)
+        for arrival in step.arrivals:
+            self._seat(arrival)
+        self.grant(step.grants)
+
+    def grant(self, grants: list[Grant]) -> None:
+        for grant in grants:
+            upload(grant.pages, self.page_table[grant.slot, grant.first : grant.first + len(grant.pages)])
+
+    def record(self, inputs: Inputs) -> Tensor:
+        """The rows' tokens, which go into the history."""
+        slots = inputs.batch.slots
+        tokens = torch.where(inputs.tokens == LATEST, self.latest.index_select(0, slots), inputs.tokens)
+        self._sampler.history[slots, inputs.batch.positions] = tokens
+        return tokens
+
+    def sample(self, logits: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
+        """The tier's first rank draws for all, so that they cannot disagree."""
+        model = self._model
+        if model.collectives.leads:
+            sampled = model.kernels.sample(logits, slots, positions, self._sampler)
+        else:
+            sampled = torch.empty_like(slots)
+        model.collectives.spread(sampled)
+        return sampled
+
+    def _seat(self, arrival: Arrival) -> None:
+        s = self.sampling[arrival.slot] = arrival.sampling
+        reals = [s.temperature, s.top_p, s.min_p, s.presence_penalty, s.frequency_penalty, s.repetition_penalty]
+        integers = np.array([s.top_k, arrival.prompt_length, s.seed & 0xFFFFFFFF, s.seed >> 32], np.uint32)
+        upload(reals, self._sampler.reals[arrival.slot])
+        upload(integers.view(np.int32), self._sampler.integers[arrival.slot])
+        if arrival.known:
+            upload(arrival.known, self._sampler.history[arrival.slot, : len(arrival.known)])

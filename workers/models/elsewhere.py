@@ -1,0 +1,46 @@
+"""A branch that lives on another device of the same process, as the layers of a split drafter do."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tandem.kernels.interface import Batch, moved
+from tandem.workers.models.architecture import Branch, Forward
+from tandem.workers.models.attention import Storing
+from tandem.workers.models.loader import Loader
+
+
+class Elsewhere:
+    """The residual and the norms stay at home. Only the branch's input and its term travel."""
+
+    def __init__(self, branch: Branch, loader: Loader) -> None:
+        self._branch, self._loader = branch, loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._branch, name)
+
+    def load(self, loader: Loader) -> Forward | None:
+        home, there, earlier_states = loader.kernels.device, self._loader.kernels.device, len(self._loader.slot_states)
+        with current(there):
+            loaded = self._branch.load(self._loader)
+        assert loaded, "a drafter's branch is whole"
+        loader.slot_states += self._loader.slot_states[earlier_states:]
+
+        def travel(function: Callable[[Tensor, Batch], Any], x: Tensor, batch: Batch) -> Any:
+            with current(there):
+                return function(x.to(there), moved(batch, there))
+
+        def forward(x: Tensor, batch: Batch) -> Tensor:
+            return travel(loaded, x, batch).to(home)
+
+        if isinstance(loaded, Storing):
+            return Storing(forward, lambda x, batch: travel(loaded.store, x, batch))
+        return forward
+
+
+def current(device: torch.device) -> AbstractContextManager:
+    """Kernels are loaded and launched on the current card."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()

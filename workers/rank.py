@@ -1,0 +1,55 @@
+"""Loads all that the plan gives to one rank: its part of the target, and whatever it has of the drafter."""
+
+from typing import Any
+
+from tandem.kernels.interface import Kernels
+from tandem.placement.plan import Plan
+from tandem.workers.checkpoint.opening import open_checkpoint
+from tandem.workers.collectives import Collectives
+from tandem.workers.drafters.base import Drafter
+from tandem.workers.drafters.catalogue import planned_drafter
+from tandem.workers.drafters.feed import Feed
+from tandem.workers.drafters.loading import load_drafter
+from tandem.workers.drafters.ngram import NgramDrafter
+from tandem.workers.drafters.remote import RemoteDrafter
+from tandem.workers.engine.runner import Runner
+from tandem.workers.engine.startup import Progress, make_ready, open_loader
+from tandem.workers.engine.step import most_rows
+from tandem.workers.lending import Lender
+from tandem.workers.models.model import Model
+from tandem.workers.models.registry import describe
+
+
+class Rank:
+    """Every rank must be in the constructor at the same time."""
+
+    def __init__(
+        self, plan: Plan, rank: int, kernels: Kernels[Any], collectives: Collectives, progress: Progress | None = None
+    ) -> None:
+        process, target, draft = plan.shards[rank], describe(open_checkpoint(plan.model)), plan.draft
+        # A drafter without a file of its own lies in the target's, and in every rank of the last tier.
+        sharded = planned_drafter(plan, target) if not draft and rank in plan.tiers[-1].ranks else None
+        loader = open_loader(plan, process, [target, *([sharded.architecture] if sharded else [])], kernels, progress)
+        lent = draft.lent if draft and rank == plan.lender else ()
+        ends = [each for each in {target.embedding, target.head} if each.name in lent]
+        self.lender = Lender(loader, ends, across_processes=not (draft and draft.inline))
+        model = Model(target, range(*process.layers), loader, collectives)
+        self.vocabulary_size = target.vocabulary_size
+        self.runner = Runner(model, plan.limits, plan.max_model_len, plan.limits.taps)
+
+        self.drafter: Drafter | None = None
+        processes = [process]
+        if sharded:
+            self.drafter = sharded.build(Model(sharded.architecture, range(1), loader, collectives), loader, plan)
+        elif rank == plan.leader and draft and draft.inline:
+            blueprint = planned_drafter(plan, target)
+            assert blueprint
+            self.drafter = load_drafter(plan, blueprint, [kernels], self.lender.packed)
+            processes += draft.parts
+        elif rank == plan.leader and draft:
+            feed = Feed(self.runner.features, most_rows(plan.limits)) if plan.limits.taps else None
+            self.drafter = RemoteDrafter(target.vocabulary_size, feed)
+        elif rank == plan.leader and plan.spec_type == "ngram":
+            self.drafter = NgramDrafter()
+        collectives.meet("loaded")
+        make_ready([self.runner, *filter(None, [self.drafter])], [(kernels.device, each) for each in processes])
