@@ -10,6 +10,7 @@ import numpy as np
 
 from tandem.workers.checkpoint.base import CheckpointError
 from tandem.workers.checkpoint.documents import read_json
+from tandem.workers.checkpoint.drafter_config import DrafterConfig, UnsupportedDrafter, read_drafter_config
 
 _ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
 
@@ -66,12 +67,23 @@ class Translation:
     metadata: dict[str, Any]
     tied: bool
     rope_freqs: np.ndarray | None  # GGUF holds Llama 3's scaling as a tensor: a divisor for each frequency
+    drafter: DrafterConfig | None
 
 
 def translate_config(path: Path) -> Translation:
     raw = read_json(path)
+    try:
+        return _translate(path, raw, read_drafter_config(raw))
+    except msgspec.ValidationError as error:
+        raise CheckpointError(f"{path}: {error}") from error
+    except UnsupportedDrafter as error:
+        raise CheckpointError(f"{path}: {error} is not supported") from error
+
+
+def _translate(path: Path, raw: dict[str, Any], drafter: DrafterConfig | None) -> Translation:
+    raw = drafter.sizes if drafter else raw
     family = raw.get("model_type")
-    if not isinstance(family, str) or family not in _ARCHITECTURES:
+    if not drafter and str(family) not in _ARCHITECTURES:
         raise CheckpointError(f"{path}: model_type {family!r} is not supported; {', '.join(_ARCHITECTURES)} are")
     if quantisation := raw.get("quantization_config"):
         method = quantisation.get("quant_method", quantisation) if isinstance(quantisation, dict) else quantisation
@@ -79,15 +91,13 @@ def translate_config(path: Path) -> Translation:
             f"{path} has a quantization_config ({method}), which is not supported. "
             "Use a GGUF of this model, or its unquantised weights"
         )
-    try:
-        config = msgspec.convert(_DEFAULTS.get(family, {}) | raw, _Config, strict=False)
-        rope = _rope(config)
-    except msgspec.ValidationError as error:
-        raise CheckpointError(f"{path}: {error}") from error
-    if feature := _unsupported(config, rope):
+    config = msgspec.convert(_DEFAULTS.get(str(family), {}) | raw, _Config, strict=False)
+    rope = _rope(config)
+    if feature := _unsupported(config, rope, partial_rotation=drafter is not None):
         raise CheckpointError(f"{path}: {feature} is not supported")
 
     head_size = config.head_dim or config.hidden_size // config.num_attention_heads
+    rotated = int(head_size * rope.partial_rotary_factor)
     keys = {
         "vocab_size": config.vocab_size,
         "block_count": config.num_hidden_layers,
@@ -99,14 +109,17 @@ def translate_config(path: Path) -> Translation:
         "attention.key_length": head_size,
         "attention.value_length": head_size,
         "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
-        "rope.dimension_count": head_size,
+        "rope.dimension_count": rotated,
         "rope.freq_base": rope.rope_theta,
-    } | {f"rope.scaling.{key}": value for key, value in _scaling_keys(rope).items() if value is not None}
-    architecture = _ARCHITECTURES[family]
+    } | {f"rope.scaling.{key}": value for key, value in _scaling_keys(rope).items()}
+    architecture = drafter.architecture if drafter else _ARCHITECTURES[str(family)]
+    metadata = {f"{architecture}.{key}": value for key, value in (keys | (drafter.keys if drafter else {})).items()}
+    metadata |= {"general.architecture": architecture, "tokenizer.ggml.mask_token_id": drafter and drafter.mask_token}
     return Translation(
-        {"general.architecture": architecture} | {f"{architecture}.{key}": value for key, value in keys.items()},
+        {key: value for key, value in metadata.items() if value is not None},
         config.tie_word_embeddings,
-        _llama3_divisors(rope, head_size) if rope.rope_type == "llama3" else None,
+        _llama3_divisors(rope, rotated) if rope.rope_type == "llama3" else None,
+        drafter,
     )
 
 
@@ -121,7 +134,7 @@ def _rope(config: _Config) -> _Rope:
     return msgspec.convert(merged, _Rope, strict=False)
 
 
-def _unsupported(config: _Config, rope: _Rope) -> str | None:
+def _unsupported(config: _Config, rope: _Rope, *, partial_rotation: bool) -> str | None:
     window = config.sliding_window if config.use_sliding_window else None
     sliding = config.max_window_layers < config.num_hidden_layers
     if config.layer_types:
@@ -130,7 +143,7 @@ def _unsupported(config: _Config, rope: _Rope) -> str | None:
         return f"sliding-window attention (sliding_window is {window})"
     if config.hidden_act not in ("silu", "swish"):
         return f"hidden_act {config.hidden_act!r}"
-    if rope.partial_rotary_factor != 1:
+    if rope.partial_rotary_factor > 1 or (rope.partial_rotary_factor < 1 and not partial_rotation):
         return f"partial_rotary_factor {rope.partial_rotary_factor}"
     if rope.rope_type not in ("default", "linear", "yarn", "llama3"):
         return f"rope_type {rope.rope_type!r}"

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,25 +18,11 @@ from tandem.workers.checkpoint.storage import (
     check_downloaded,
     unreadable,
 )
+from tandem.workers.checkpoint.tensor_names import gguf_name
 
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-_LAYER = re.compile(r"layers\.(\d+)\.(.*)")
-_MODULES = {"embed_tokens": "token_embd", "norm": "output_norm", "lm_head": "output"}
-_LAYER_MODULES = {
-    "input_layernorm": "attn_norm",
-    "self_attn.q_proj": "attn_q",
-    "self_attn.k_proj": "attn_k",
-    "self_attn.v_proj": "attn_v",
-    "self_attn.o_proj": "attn_output",
-    "self_attn.q_norm": "attn_q_norm",
-    "self_attn.k_norm": "attn_k_norm",
-    "post_attention_layernorm": "ffn_norm",
-    "mlp.gate_proj": "ffn_gate",
-    "mlp.up_proj": "ffn_up",
-    "mlp.down_proj": "ffn_down",
-}
 
 _Size = Annotated[int, msgspec.Meta(ge=0)]
 
@@ -49,19 +36,33 @@ class _Entry(msgspec.Struct):
 def open_safetensors(folder: Path) -> Checkpoint:
     config = translate_config(folder / "config.json")
     stored = {
-        _gguf_name(name): tensor
+        gguf_name(name): tensor
         for path in _weight_files(folder)
         for name, tensor in _read_header(path).items()
         if not name.endswith("rotary_emb.inv_freq")  # Old exports saved what config.json already implies.
     }
-    if config.tied and "output.weight" in stored:
+    if config.drafter:
+        check_no_mask_embedding(folder, os.listdir(folder))
+        for name in ("t2d", *config.drafter.unused):  # t2d is the inverse of d2t, for training.
+            stored.pop(name, None)
+        if "markov_w1.weight" in stored:
+            config.metadata["dflash.has_confidence_head"] = "conf_proj.weight" in stored
+    elif config.tied and "output.weight" in stored:
         stored.setdefault("token_embd.weight", stored.pop("output.weight"))
-    if not config.tied and "output.weight" not in stored:
+    elif not config.tied and "output.weight" not in stored:
         raise CheckpointError(f"{folder} has no lm_head.weight, and its config.json does not set tie_word_embeddings")
     if config.rope_freqs is not None:
         info = TensorInfo(config.rope_freqs.shape, "F32")
         stored["rope_freqs.weight"] = StoredTensor(info, 1, 4, config.rope_freqs.tobytes())
     return StoredCheckpoint(folder, "safetensors", config.metadata, stored)
+
+
+def check_no_mask_embedding(place: object, names: Collection[str]) -> None:
+    if "mask_embedding.pt" in names:
+        raise CheckpointError(
+            f"{place} keeps a weight in mask_embedding.pt, a pickle, which can run code and is never loaded. "
+            "Use a GGUF of this drafter"
+        )
 
 
 def indexed_names(index: Path) -> list[str]:
@@ -84,14 +85,6 @@ def _weight_files(folder: Path) -> list[Path]:
     if missing := [name for name in names if not (folder / name).exists()]:
         raise CheckpointError(f"{folder} is missing {', '.join(missing)}, which {INDEX_FILE} lists")
     return [folder / name for name in names]
-
-
-def _gguf_name(name: str) -> str:
-    """A name with no counterpart stays, so that the model can refuse it in the user's own words."""
-    module, _, kind = name.removeprefix("model.").rpartition(".")
-    if (layer := _LAYER.fullmatch(module)) and layer[2] in _LAYER_MODULES:
-        return f"blk.{layer[1]}.{_LAYER_MODULES[layer[2]]}.{kind}"
-    return f"{_MODULES[module]}.{kind}" if module in _MODULES else name
 
 
 def _read_header(path: Path) -> dict[str, StoredTensor]:
