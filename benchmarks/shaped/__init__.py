@@ -1,0 +1,1 @@
+"""The parts of `shaped_gguf.py`."""

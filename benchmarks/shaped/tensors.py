@@ -1,0 +1,80 @@
+"""Tensors in the types that llama.cpp's quantiser would choose, and random blocks to fill them."""
+
+import functools
+from typing import NamedTuple
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+
+_SCALE_AT = {Type.Q4_K: 0, Type.Q6_K: 208, Type.Q8_0: 0}  # byte offset of a block's half-precision scale
+_NVFP4_SPREAD = 3.5  # of our random blocks, before their matrix's scale
+
+
+class Quant(NamedTuple):
+    usual: Type
+    wide: Type  # for the matrices that get more bits
+
+
+QUANTS = {
+    "q4_k_m": Quant(Type.Q4_K, Type.Q6_K),
+    "q8_0": Quant(Type.Q8_0, Type.Q8_0),
+    "nvfp4": Quant(Type.NVFP4, Type.NVFP4),
+}
+
+
+class Tensor(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    type: Type = Type.F32
+    value: float = 1.0  # fills an F32 tensor
+
+
+def norms(at: str, width: int, *names: str) -> list[Tensor]:
+    return [Tensor(f"{at}{name}.weight", (width,)) for name in names]
+
+
+def matrix(name: str, rows: int, columns: int, kind: Type) -> list[Tensor]:
+    """With its side tensors."""
+    if kind != Type.NVFP4:
+        return [Tensor(f"{name}.weight", (rows, columns), kind)]
+    return [
+        Tensor(f"{name}.weight", (rows, columns), kind),
+        Tensor(f"{name}.scale", (1,), value=columns**-0.5 / _NVFP4_SPREAD),
+        Tensor(f"{name}.input_scale", (1,), value=0.01),
+    ]
+
+
+def table(name: str, rows: int, columns: int, kind: Type) -> list[Tensor]:
+    """A matrix whose rows are looked up. llama.cpp takes no scale for an embedding."""
+    return matrix(name, rows, columns, Type.Q8_0 if kind == Type.NVFP4 else kind)
+
+
+def random_rows(tensor: Tensor, rows: int, rng: np.random.Generator) -> np.ndarray:
+    """A matrix's values have mean 0 and keep a unit input at about unit size."""
+    columns = tensor.shape[-1]
+    if tensor.type == Type.F32:
+        return np.full((rows, columns), tensor.value, np.float32)
+    scale = 1.0 if tensor.type == Type.NVFP4 else columns**-0.5 / _spread(tensor.type)
+    return _random_blocks(tensor.type, rows * columns // gguf.GGML_QUANT_SIZES[tensor.type][0], scale, rng)
+
+
+@functools.cache
+def _spread(kind: Type) -> float:
+    return float(gguf.dequantize(_random_blocks(kind, 1024, 1.0, np.random.default_rng(0)), kind).std())
+
+
+def _random_blocks(kind: Type, count: int, scale: float, rng: np.random.Generator) -> np.ndarray:
+    size = gguf.GGML_QUANT_SIZES[kind][1]
+    data = rng.bit_generator.random_raw(-(-count * size // 8)).view(np.uint8)[: count * size].reshape(count, size)
+    if kind == Type.NVFP4:  # Its groups' scales run from 0.5 to 1.875.
+        words = data.view(np.uint32)
+        words[:, 0] = words[:, 0] & 0x0F0F0F0F | 0x30303030
+        return data
+    halves, at = data.view(np.float16), _SCALE_AT[kind] // 2
+    halves[::2, at], halves[1::2, at] = scale, -scale
+    if kind == Type.Q4_K:  # Each group's minimum equals its scale, which centres it.
+        words, offset = data.view(np.uint32), 7.5 * float(np.float16(scale))
+        words[:, 2], words[:, 3] = words[:, 1], (words[:, 3] & 0x0F0F0F0F) * 17
+        halves[::2, 1], halves[1::2, 1] = offset, -offset
+    return data
