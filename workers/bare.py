@@ -26,7 +26,7 @@ class _Worker:
 
     def __init__(self, kind: type, *arguments: Any) -> None:
         self.pipe, far_end = _CONTEXT.Pipe()
-        self.process = _CONTEXT.Process(target=_obey, args=(far_end, kind, arguments), daemon=True)
+        self.process = _CONTEXT.Process(target=_obey, args=(far_end, dict(os.environ), kind, arguments), daemon=True)
         self.process.start()
         far_end.close()
 
@@ -35,7 +35,9 @@ class _Worker:
         return self.pipe.recv()
 
 
-def _obey(pipe: Connection, kind: type, arguments: tuple) -> None:
+def _obey(pipe: Connection, environment: dict[str, str], kind: type, arguments: tuple) -> None:
+    os.environ.clear()  # It is the fork server's, from whenever that started.
+    os.environ.update(environment)
     worker = kind(*arguments)
     while True:
         method, arguments = pipe.recv()

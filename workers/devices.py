@@ -37,6 +37,8 @@ def kernels_for(device: torch.device, threads: int) -> Kernels[Any]:
         from tandem.kernels.cuda.startup import open_kernels
 
         return open_kernels(device)
+    if os.environ.get("TANDEM_KERNELS") == "reference":
+        return ReferenceKernels()
     from tandem.kernels.cpu.backend import CpuKernels, NoCompiler
 
     try:

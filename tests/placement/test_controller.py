@@ -97,7 +97,7 @@ def test_every_process_lands_on_its_card_and_the_drafter_on_the_freest_when_gran
     assert [plan.devices[shard.device].uuid for shard in plan.shards] == ["GPU-0", "GPU-1", "GPU-2", "GPU-3"]
     assert [shard["gpus"] for shard in shards] == [[each] for each in RAY_IDS]
     assert plan.draft.devices == ("cuda:2",)
-    assert plan.devices[plan.draft.process.device].uuid == "GPU-2"
+    assert plan.devices[plan.draft.parts[0].device].uuid == "GPU-2"
     assert (drafter["group"], drafter["gpus"]) == (shards[2]["group"], [])
     assert len({shard["group"] for shard in shards}) == 4
     assert {(each["visible"], each["cpus"]) for each in (*shards, drafter)} == {(",".join(RAY_IDS), 0)}

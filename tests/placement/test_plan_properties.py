@@ -42,7 +42,7 @@ def random_case(seed):
 
     count, kind = seed % 8 + 1, rng.choice(["cuda"] * 4 + ["cpu"])
     target = random_model(rng, rng.randint(count, 12))
-    draft = sometimes(random_model(rng, rng.randint(1, 2)), 0.6)
+    draft = sometimes(random_model(rng, rng.randint(1, 4)), 0.6)
     offers = [Offer(f"{kind}:{index}", int(2 ** rng.uniform(30.5, 34)), f"id-{index}") for index in range(count)]
     mode = rng.choice(["auto", "none", "tensor", "layer"])
     shares = [rng.choice([0, 1, 1, 2.5, 7]) for _ in offers]
@@ -58,6 +58,7 @@ def random_case(seed):
         device_memory=sometimes(rng.choice([3000 * MIB, [rng.randint(2000, 9000) * MIB for _ in offers]])),
         device_draft=sometimes(rng.choice(offers).name) if draft and not inline else None,
         draft_inline=inline,
+        split_mode_draft=rng.choice(["auto", "auto", "none", "none" if inline else "layer"]),
     )
     return target, draft, offers, wishes
 
@@ -79,20 +80,25 @@ def plans():
     return outcomes()[0]
 
 
-def stages_of(model, layers):
-    first, last = layers
-    return (
-        [model.embedding] * (first == 0) + list(model.layers[first:last]) + [model.head] * (last == len(model.layers))
-    )
+def stages_of(model, layers, home=None):
+    """A drafter's two ends are at its home."""
+    embeds, predicts = (layers[0] == 0, layers[1] == len(model.layers)) if home is None else (home, home)
+    return [model.embedding] * embeds + list(model.layers[slice(*layers)]) + [model.head] * predicts
 
 
-def weights_of(model, layers):
-    return {weight.name: weight for stage in stages_of(model, layers) for weight in stage.weights}
+def weights_of(model, layers, home=None):
+    return {weight.name: weight for stage in stages_of(model, layers, home) for weight in stage.weights}
+
+
+def parts_of(plan):
+    return plan.draft.parts if plan.draft else ()
 
 
 def recount(model, process, plan):
     weight_bytes = cache_bytes = 0
-    for name, weight in weights_of(model, process.layers).items():
+    home = process is plan.draft.parts[0] if any(process is part for part in parts_of(plan)) else None
+    stages = stages_of(model, process.layers, home)
+    for name, weight in weights_of(model, process.layers, home).items():
         rows, columns = range(*process.slices[name].rows), range(*process.slices[name].columns)
         if rows and columns:
             blocks = columns[-1] // weight.block - columns[0] // weight.block + 1
@@ -101,13 +107,13 @@ def recount(model, process, plan):
             weight_bytes += math.ceil(height * width * weight.bits / 8)
             if name.endswith((".k", ".v")):
                 cache_bytes += 2 * len(rows) * plan.ctx_size
-    scratch_bytes = max(stage.scratch_bytes for stage in stages_of(model, process.layers)) + model.fixed_bytes
-    scratch_bytes += model.head_fixed_bytes * (process.layers[1] == len(model.layers))
+    scratch_bytes = max(stage.scratch_bytes for stage in stages) + model.fixed_bytes
+    scratch_bytes += model.head_fixed_bytes * (stages[-1] is model.head)
     return weight_bytes, cache_bytes, scratch_bytes + model.bytes_per_position * plan.max_model_len
 
 
 def runtime_of(plan, process):
-    is_drafter = plan.draft and process is plan.draft.process
+    is_drafter = any(process is part for part in parts_of(plan))
     if is_drafter and plan.draft.inline:
         return 0
     if plan.devices[0].kind == "cpu":
@@ -139,7 +145,7 @@ def test_tiers_hold_every_layer_once_and_every_device_has_a_process(plans):
             assert tuple(plan.devices[plan.shards[rank].device].name for rank in tier.ranks) == tier.devices
         hosts = [shard.device for shard in plan.shards]
         assert len(set(hosts)) == len(hosts)
-        assert {*hosts, *([plan.draft.process.device] if plan.draft else [])} == set(range(len(plan.devices)))
+        assert {*hosts, *(part.device for part in parts_of(plan))} == set(range(len(plan.devices)))
 
 
 def test_every_weight_is_covered_exactly(plans):
@@ -175,7 +181,7 @@ def test_a_rank_has_the_kv_heads_of_its_queries_and_they_are_replicated_only_if_
 
 def test_no_device_is_over_its_memory(plans):
     for (target, draft, offers, wishes), plan in plans:
-        processes = [(target, shard) for shard in plan.shards] + ([(draft, plan.draft.process)] if draft else [])
+        processes = [(target, shard) for shard in plan.shards] + [(draft, part) for part in parts_of(plan)]
         totals = [0] * len(plan.devices)
         for model, process in processes:
             counted = (*recount(model, process, plan), runtime_of(plan, process))
@@ -186,28 +192,38 @@ def test_no_device_is_over_its_memory(plans):
             assert device.total_bytes == total <= memory_of(offers, wishes)[device.name]
 
 
-def test_the_drafter_is_whole_and_on_the_freest_device(plans):
-    away_from_first = 0
-    for (_, draft, offers, wishes), plan in plans:
+def test_the_drafter_is_on_the_freest_device_and_split_only_if_asked_or_too_large(plans):
+    away_from_first, split = 0, set()
+    for (target, draft, offers, wishes), plan in plans:
         if draft is None:
             assert plan.draft is None
             continue
-        weights = weights_of(draft, (0, len(draft.layers)))
-        whole = {name: ((0, each.rows), (0, each.columns)) for name, each in weights.items()}
-        assert {name: (each.rows, each.columns) for name, each in plan.draft.process.slices.items()} == whole
-        (host,) = plan.draft.devices
-        assert host == plan.devices[plan.draft.process.device].name
+        weights, parts = weights_of(draft, (0, len(draft.layers))), plan.draft.parts
+        whole = [(name, (0, each.rows), (0, each.columns)) for name, each in weights.items()]
+        assert sorted(
+            (name, each.rows, each.columns) for part in parts for name, each in part.slices.items()
+        ) == sorted(whole)
+        assert_tiles([part.layers for part in parts], len(draft.layers))
+        host, *others = plan.draft.devices
+        assert [host, *others] == [plan.devices[part.device].name for part in parts] and host not in others
+        if others:
+            split.add(wishes.split_mode_draft)
+        if others and wishes.split_mode_draft == "auto":
+            mode = "tensor" if len(plan.tiers) == 1 else "layer"
+            layout = replace(wishes, split_mode=mode) if wishes.split_mode == "auto" else wishes
+            with pytest.raises(PlanRefused, match="is short by"):
+                make_plan(target, draft, offers, replace(layout, split_mode_draft="none", ctx_size=plan.ctx_size))
         free = memory_of(offers, wishes)
         for shard in plan.shards:
             free[plan.devices[shard.device].name] -= shard.total_bytes
         if wishes.draft_inline:
-            assert plan.draft.process.device == plan.shards[plan.leader].device
+            assert parts[0].device == plan.shards[plan.leader].device
         elif wishes.device_draft:
             assert host == wishes.device_draft
-        else:
+        elif not others and wishes.split_mode_draft != "layer":
             assert free[host] == max(free.values())
             away_from_first += host != offers[0].name
-    assert away_from_first > 20
+    assert away_from_first > 20 and split == {"auto", "layer"}
 
 
 def test_the_flags_are_obeyed(plans):
@@ -232,6 +248,8 @@ def test_the_largest_context_fits_and_a_page_more_does_not(plans):
     for (*models_and_offers, wishes), plan in plans[::3]:
         mode = "tensor" if len(plan.tiers) == 1 else "layer"
         same_layout = replace(wishes, split_mode=mode) if wishes.split_mode == "auto" else wishes
+        if plan.draft and wishes.split_mode_draft == "auto":
+            same_layout = replace(same_layout, split_mode_draft="layer" if plan.draft.parts[1:] else "none")
         largest = make_plan(*models_and_offers, replace(same_layout, ctx_size=plan.largest_ctx_size))
         assert largest.ctx_size == plan.largest_ctx_size
         assert all(device.total_bytes <= device.usable_bytes for device in largest.devices)

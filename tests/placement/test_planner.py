@@ -72,7 +72,7 @@ def test_the_drafter_takes_a_card_that_the_target_leaves():
 def test_the_split_shifts_only_where_the_drafter_needs_it():
     assert weight_shares(plan_for([6, 6], draft=small_drafter(), ctx_size=2048)) == [0.5, 0.5]
     shifted = plan_for([6, 6], draft=small_drafter(), ctx_size=8192)
-    assert weight_shares(shifted)[shifted.draft.process.device] < 0.4
+    assert weight_shares(shifted)[shifted.draft.parts[0].device] < 0.4
     with pytest.raises(PlanRefused, match="drop -ts"):
         plan_for([6, 6], draft=small_drafter(), ctx_size=8192, tensor_split=[1, 1])
 

@@ -7,20 +7,25 @@ from tandem.placement.plan import Limits
 from tandem.placement.planner import Wishes, make_plan
 from tandem.workers.bare import BareEngine
 from tandem.workers.checkpoint.opening import open_checkpoint
-from tandem.workers.engine.footprint import footprint
+from tandem.workers.drafters.catalogue import describe_drafter, footprints
 from tandem.workers.messages import Generate, Sampling
 from tandem.workers.models.registry import describe
 
 
-def plan_for(model, draft=None, *, devices=1, kind="cpu", ngram=False, limits=None, **wishes):
+def plan_for(model, draft=None, *, devices=1, kind="cpu", ngram=False, mtp=False, limits=None, **wishes):
     """On `cuda`, every rank shares the first card."""
-    spec_type = "draft-simple" if draft else "ngram" if ngram else "none"
-    usual = dict(parallel=4, prefill_chunk=128, draft_max=0 if spec_type == "none" else 4)
+    target, window = describe(open_checkpoint(model)), (limits or {}).get("draft_window")
+    drafter = describe_drafter(target, draft, "draft-mtp" if mtp else None, window)
+    spec_type = drafter.spec_type if drafter else "ngram" if ngram else "none"
+    usual = dict(
+        parallel=4, prefill_chunk=128, draft_max=4 * (spec_type != "none"), taps=drafter.taps if drafter else ()
+    )
     limits = Limits(**usual | dict(cache_type="f32" if kind == "cpu" else "f16") | (limits or {}))
-    target, drafter = (path and footprint(describe(open_checkpoint(path)), kind, limits) for path in (model, draft))
     offers = [Offer(f"cpu:{i}" if kind == "cpu" else "cuda:0", 8 << 30) for i in range(devices)]
     wishes = dict(ctx_size=1024, split_mode="tensor" if devices > 1 else "none") | wishes
-    return make_plan(target, drafter, offers, Wishes(limits=limits, spec_type=spec_type, **wishes))
+    return make_plan(
+        *footprints(target, drafter, kind, limits), offers, Wishes(limits=limits, spec_type=spec_type, **wishes)
+    )
 
 
 def start_engine(model, draft=None, **options):

@@ -71,9 +71,9 @@ def tiny_model(family: str, variant: int = 0, seed: int = 0) -> TinyModel:
 
 
 def quantised(model: TinyModel, types: Sequence[str]) -> Path:
-    """A copy whose matrices take these types in turn, passing over those that a row's length does not fit.
+    """A copy whose matrices take these types in turn, passing over those that a row's length does not fit; else F32.
 
-    The gguf package cannot make K-quants, so such a matrix holds random blocks of the original's spread:
+    The gguf package cannot make K-quants, so beyond Q4_K such a matrix holds random blocks of the original's spread:
     take expected values from `weights_of` the copy. NVFP4 and FP8 matrices each get a small scale of their own.
     """
 
@@ -84,14 +84,12 @@ def quantised(model: TinyModel, types: Sequence[str]) -> Path:
             if not key.startswith("GGUF.") and key != "general.architecture":
                 writer.add_key_value(key, field.contents(), *field.types)
         for seed, tensor in enumerate(reader.tensors):
-            if tensor.data.ndim == 1:
+            if tensor.data.ndim == 1 or "conv_base" in tensor.name:
                 writer.add_tensor(tensor.name, tensor.data)
                 weights[tensor.name] = tensor.data
                 continue
             candidates = itertools.islice(turns, len(types))
-            kind = next((each for each in candidates if tensor.data.shape[1] % _sizes(each)[0] == 0), None)
-            if kind is None:
-                raise ValueError(f"none of {types} fits the {tensor.data.shape[1]} columns of {tensor.name}")
+            kind = next((each for each in candidates if tensor.data.shape[1] % _sizes(each)[0] == 0), "F32")
             spread, scale = float(tensor.data.std()), np.float32(1)
             if kind in ("NVFP4", FP8):
                 stored_spread = (300 if kind == "NVFP4" else 50) / (1 + seed % 3)
@@ -99,6 +97,8 @@ def quantised(model: TinyModel, types: Sequence[str]) -> Path:
                 scale = np.float32(spread / stored_spread)
                 writer.add_tensor(tensor.name.replace(".weight", ".scale"), np.array([scale]))
                 writer.add_tensor(tensor.name.replace(".weight", ".input_scale"), np.float32([0.03]))
+            elif kind == "Q4_K":
+                data = _q4_k(tensor.data)
             else:
                 try:
                     data = gguf.quantize(tensor.data, GGMLQuantizationType[kind])
@@ -156,6 +156,25 @@ def random_blocks(type_name: str, rows: int, columns: int, seed: int = 0, *, spr
     alone = np.eye(len(_HALVES_AT[type_name]) if type_name in _HALVES_AT else 1)
     sizes = [spread / len(alone) ** 0.5 / dequantised(type_name, draw(256, unit)).std() for unit in alone]
     return draw(rows * columns // block, sizes).reshape(rows, columns // block * block_bytes)
+
+
+def _q4_k(values: np.ndarray) -> np.ndarray:
+    """Each group's codes span its own range."""
+    groups = values.reshape(-1, 8, 32)
+    lows = np.minimum(groups.min(2), -1e-6)
+    wanted = np.stack([(groups.max(2) - lows) / 15, -lows], 1)
+    factors = (wanted.max(2) / 63).astype(np.float16)
+    small = np.clip(np.round(wanted / factors[..., None]), 1, 63).astype(np.uint8)
+    steps, offsets = (small * factors[..., None].astype(np.float32)).transpose(1, 0, 2)[..., None]
+    codes = np.clip(np.round((groups + offsets) / steps), 0, 15).astype(np.uint8)
+    early, late = small[..., :4], small[..., 4:]
+    parts = (
+        factors.view(np.uint8),
+        early | late >> 4 << 6,
+        late[:, 0] & 15 | late[:, 1] << 4,
+        codes[:, ::2] | codes[:, 1::2] << 4,
+    )
+    return np.concatenate([part.reshape(len(groups), -1) for part in parts], 1).reshape(len(values), -1)
 
 
 def _e4m3(values: np.ndarray) -> np.ndarray:

@@ -5,7 +5,7 @@ import pytest
 
 from tandem.workers.drafters.ngram import NgramDrafter
 from tandem.workers.drafters.remote import Answer, Question, RemoteDrafter
-from tandem.workers.engine.step import Arrival
+from tandem.workers.engine.step import Arrival, Ask
 from tandem.workers.link import Doorway, Link, Rendezvous
 from tandem.workers.messages import Sampling
 
@@ -27,7 +27,7 @@ def test_ngram_lookup(tokens, draft):
     drafter = NgramDrafter()
     drafter.begin(ARRIVAL)
     drafter.observe(0, tokens)
-    assert drafter.propose({0: 5}) == {0: draft}
+    assert drafter.propose(Ask([], {0: 5})) == {0: draft}
 
 
 @pytest.mark.parametrize(
@@ -53,4 +53,4 @@ def test_a_remote_drafters_answer_is_validated(answer, used):
     drafter.begin(ARRIVAL)
     drafter.observe(0, [1])
     threading.Thread(target=lambda: (far_end.receive(Question), far_end.send(answer))).start()
-    assert drafter.propose({0: 2}) == ({0: [5, 6]} if used else {})
+    assert drafter.propose(Ask([], {0: 2})) == ({0: [5, 6]} if used else {})

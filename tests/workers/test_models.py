@@ -82,7 +82,7 @@ def test_the_start_up_check_covers_the_models_own_types_and_head_size():
     checks = architecture.checks(Limits(parallel=1, prefill_chunk=1, cache_type="q4_0"))
     named = {(each.function.__name__, *each.arguments) for each in checks}
     assert {each[1] for each in named if each[0] == "check_products"} == {"Q8_0", "F16"}
-    assert {("check_attention", 64, True, "q4_0"), ("check_sampling",)} < named
+    assert {("check_attention", 64, True, "q4_0", (0, True, 0)), ("check_sampling",)} < named
 
 
 @pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

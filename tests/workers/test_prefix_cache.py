@@ -7,7 +7,7 @@ from tandem.workers.engine.pages import PagePool
 
 def remember(pool, tokens):
     """Run a sequence and end it. Returns how much of it was found."""
-    found = pool.adopt(0, tokens)
+    found = pool.adopt(0, pool.known_prefix(tokens))
     pool.reserve(0, len(tokens))
     pool.publish(0, tokens, len(tokens))
     pool.release(0)
@@ -30,7 +30,7 @@ def test_the_longest_unused_prefix_is_given_up_first_and_from_its_end():
     pool, old, new = PagePool(64 * 6, reuse=True), [1] * 129, [2] * 129
     for each in (old, new, [3] * 129):
         remember(pool, each)
-    assert (pool.adopt(1, old), pool.adopt(2, new)) == (64, 128)
+    assert [len(pool.known_prefix(each)) for each in (old, new)] == [1, 2]
 
 
 @pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -16,10 +16,10 @@ from tandem.workers.checkpoint.opening import open_checkpoint
 from tandem.workers.collectives import Collectives
 from tandem.workers.devices import kernels_for
 from tandem.workers.engine.scheduler import Scheduler
-from tandem.workers.engine.startup import start_runner
 from tandem.workers.models.loader import Loader
 from tandem.workers.models.model import Model
 from tandem.workers.models.registry import describe
+from tandem.workers.rank import Rank
 
 MERGED, SEPARATE = 0, 1  # the variants, by their tensors' layout
 KINDS = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -98,9 +98,9 @@ class ScriptedDrafter:
     def observe(self, slot, tokens):
         self.lengths[slot] += len(tokens)
 
-    def propose(self, counts):
+    def propose(self, ask):
         # The last token is never drafted, so that every sequence ends with a step of one row.
-        true = {slot: self.texts[slot][self.lengths[slot] : -2][:count] for slot, count in counts.items()}
+        true = {slot: self.texts[slot][self.lengths[slot] : -2][:count] for slot, count in ask.counts.items()}
         return {slot: [token ^ (i >= self.right) for i, token in enumerate(draft)] for slot, draft in true.items()}
 
     def end(self, slot):
@@ -120,7 +120,7 @@ def test_with_a_drafter_that_is_right_for_exactly_a_tokens_all_state_is_plain_de
             return operation(*arguments)
 
         monkeypatch.setattr(kernels, name, watched)
-    runner = start_runner(plan, plan.shards[0], describe(open_checkpoint(mixed)), kernels, Collectives())
+    runner = Rank(plan, 0, kernels, Collectives()).runner
 
     def run(drafter):
         scheduler, outputs, pages = Scheduler(plan.limits, plan.ctx_size, drafter), [], [[] for _ in prompts]

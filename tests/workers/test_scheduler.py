@@ -5,6 +5,7 @@ from collections import deque
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import astuple
 
 from tandem.kernels.interface import PAGE_TOKENS
 from tandem.placement.plan import Limits
@@ -28,10 +29,18 @@ def plain(request):
 
 
 class ToyDevice:
-    def __init__(self):
+    """If recurrent, it also keeps each slot's tokens as a state that rolls back within the last decode run only."""
+
+    def __init__(self, recurrent):
         self.table, self.cache, self.latest = {}, {}, {}
+        self.recurrent, self.states, self.checkpoints = recurrent, {}, {}
 
     def run(self, step):
+        for slot, checkpoint, restore in map(astuple, step.copies):
+            if restore:
+                self.states[slot] = self.checkpoints[checkpoint]
+            else:
+                self.checkpoints[checkpoint] = self.states[slot]
         for grant in step.grants:
             self.table |= {(grant.slot, grant.first + i): page for i, page in enumerate(grant.pages)}
         sampled = []
@@ -41,6 +50,10 @@ class ToyDevice:
             for cell, token in zip(cells[run.start :], run.tokens, strict=True):
                 self.cache[cell] = self.latest[run.slot] if token == LATEST else token
             held = [self.cache[cell] for cell in cells]
+            if self.recurrent and run.start:
+                settled, state = self.states[run.slot]
+                assert settled <= run.start and state[: run.start] == held[: run.start]
+            self.states[run.slot] = end if step.prefill else run.start + 1, held
             sampled += [next_token(held[:n]) for n in range(end if step.prefill else run.start + 1, end + 1)]
             self.latest[run.slot] = sampled[-1]
         return sampled
@@ -59,7 +72,11 @@ class ScriptedDrafter:
     def observe(self, slot, tokens):
         self.tokens[slot] += tokens
 
-    def propose(self, counts):
+    def propose(self, ask):
+        counts = ask.counts
+        assert [(run.start, run.tokens) for run in ask.anchors] == [
+            (len(self.tokens[slot]) - 1, self.tokens[slot][-1:]) for slot in counts
+        ]
         drafts = {slot: [] for slot in counts}
         for slot, count in counts.items():
             for i in range(count):
@@ -72,7 +89,7 @@ class ScriptedDrafter:
 
 def serve(requests, limits, cache_tokens, drafter=None, depth=1, cancels=None):
     """Each request's outputs, and every step."""
-    scheduler, device, in_flight = Scheduler(limits, cache_tokens, drafter), ToyDevice(), deque()
+    scheduler, device, in_flight = Scheduler(limits, cache_tokens, drafter), ToyDevice(limits.checkpoints), deque()
     outputs, steps = {request.id: [] for request in requests}, []
     for request in requests:
         scheduler.add(request)
@@ -119,6 +136,40 @@ def test_output_is_plain_decodings_under_any_pressure(sizes, parallel, chunk, pa
             finish = "stop" if expected[-1] in request.stop_tokens else "length"
             assert [output.finish for output in outputs[request.id] if output.finish] == [finish]
     assert not drafter or not drafter.tokens
+
+
+@settings(derandomize=True, max_examples=40, deadline=None)
+@given(
+    sizes=st.lists(st.tuples(st.integers(0, 650), st.integers(1, 30) | st.just(330)), min_size=2, max_size=5),
+    parallel=st.integers(1, 2),
+    chunk=st.integers(50, 400),
+    pages=st.integers(16, 24),
+    checkpoints=st.integers(1, 3),
+    mode=st.sampled_from(["run ahead", 2, 3]),
+)
+def test_a_sequence_resumes_only_from_the_state_of_its_own_prefix(sizes, parallel, chunk, pages, checkpoints, mode):
+    text = [5, *plain(Generate(id=0, prompt=[5], max_tokens=650))]  # so that prompts also run into earlier replies
+    requests = [Generate(id=i, prompt=text[: 1 + length], max_tokens=most) for i, (length, most) in enumerate(sizes)]
+    drafter = None if mode == "run ahead" else ScriptedDrafter(mode)
+    options = dict(draft_max=3 if drafter else 0, reuse_prefixes=True, checkpoints=checkpoints)
+    limits = Limits(parallel=parallel, prefill_chunk=chunk, **options)
+    outputs, _ = serve(requests, limits, pages * PAGE_TOKENS, drafter, 1 if drafter else 2)
+    assert [[token for each in outputs[r.id] for token in each.tokens] for r in requests] == [*map(plain, requests)]
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_checkpoints_lie_before_a_prompts_end_in_its_reply_and_where_prompts_part(depth):
+    system, first = [1] * 400, Generate(id=0, prompt=[1] * 400 + [2] * 370, max_tokens=330)
+    prompts = [
+        first.prompt[:-3] + [3] * 50,  # the reply without its reasoning, nor the tokens that opened that
+        first.prompt + plain(first) + [3],
+        system + [4] * 9,
+        system + [5] * 9,
+    ]
+    requests = [first, *(Generate(id=i, prompt=prompt, max_tokens=1) for i, prompt in enumerate(prompts, 1))]
+    limits = Limits(parallel=1, prefill_chunk=500, reuse_prefixes=True, checkpoints=4)
+    outputs, _ = serve(requests, limits, 4096, depth=depth)
+    assert [outputs[each.id][0].cached for each in requests] == [0, 704, 1088, 0, 384]
 
 
 @pytest.mark.parametrize("depth", [1, 2])

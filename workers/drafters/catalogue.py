@@ -40,7 +40,7 @@ def describe_drafter(
 
 
 def planned_drafter(plan: Plan, target: Architecture) -> Blueprint | None:
-    return describe_drafter(target, plan.draft and plan.draft.model, plan.spec_type, plan.limits.draft_window)
+    return describe_drafter(target, plan.draft.model if plan.draft else None, plan.spec_type, plan.limits.draft_window)
 
 
 def footprints(

@@ -17,7 +17,7 @@ _UNSURE_TOKENS = 8
 class _Schedule:
     pauses: list[int]  # in the prompt, in order
     next_in_reply: int
-    last_in_reply: bytes | None = None
+    last_in_reply: bytes = b""
 
 
 class Checkpoints:

@@ -1,0 +1,57 @@
+"""Memory that one process of a plan reads from another."""
+
+import pytest
+import torch
+
+from support.emulator import EmulatedKernels
+from support.tiny import dequantised, random_blocks
+from tandem.kernels.blocks import Blocks
+from tandem.kernels.cpu.backend import CpuKernels
+from tandem.kernels.formats import FORMATS
+from tandem.workers import host_memory
+from tandem.workers.drafters.feed import Feed, Outlet
+from tandem.workers.engine.step import Arrival, Grant, Run, Step
+from tandem.workers.messages import Sampling
+
+
+@pytest.mark.parametrize("make", [lambda: CpuKernels(1), EmulatedKernels], ids=["cpu", "cuda, emulated"])
+def test_a_matrix_over_anothers_bytes_keeps_its_scale(make):
+    kernels, data = make(), random_blocks("NVFP4", 24, 1088)
+    packed = kernels.packed(kernels.matrix([Blocks(FORMATS["NVFP4"], torch.from_numpy(data), 0.25)]))
+    borrowed = kernels.matrix_over(packed, Blocks(FORMATS["NVFP4"], torch.from_numpy(data).to("meta"), 0.25))
+    assert kernels.packed(borrowed).data_ptr() == packed.data_ptr()
+    rows = kernels.embed(borrowed, torch.arange(24, dtype=torch.int32), 0)
+    torch.testing.assert_close(rows, torch.from_numpy(dequantised("NVFP4", data)) / 4, rtol=2e-3, atol=1e-4)
+
+
+def test_shared_memory_is_attached_only_by_its_own_token():
+    shared, address = host_memory.share(100)
+    host_memory.attach(address)[7] = 3
+    assert shared[7] == 3
+    with pytest.raises(OSError, match="other memory"):
+        host_memory.attach(address._replace(token=bytes(16)))
+    with pytest.raises(OSError, match="not shared memory"):
+        host_memory.attach(address._replace(path="/proc/self/exe"))
+
+
+@pytest.mark.parametrize("reachable", [True, False])
+def test_features_reach_the_drafter_in_the_message_until_it_has_mapped_their_memory(reachable):
+    feed, outlet, in_message = Feed(torch.zeros(0, 6), 4), Outlet(torch.device("cpu"), torch.float32), []
+    for features in torch.arange(36.0).view(2, 3, 6):
+        feed.put(Step(True, [Run(0, 0, [1, 2, 3])]), features)
+        parcel = feed.take(outlet.shared)
+        if not reachable:
+            parcel.address = parcel.address._replace(token=bytes(16))
+        assert outlet.open(parcel).equal(features)
+        in_message.append(parcel.data is not None)
+    assert in_message == [True, not reachable]
+
+
+def test_a_drafter_that_missed_steps_is_told_each_slots_sampling_and_pages():
+    feed, old, new = Feed(torch.zeros(0, 6), 4), Arrival(0, 5, Sampling(seed=1)), Arrival(0, 9, Sampling(seed=2))
+    feed.put(Step(True, [Run(0, 0, [1])], [old], [Grant(0, 0, [4, 5, 6])]), torch.zeros(1, 6))
+    feed.drop(Step(True, [Run(0, 0, [1])], [new], [Grant(0, 0, [7]), Grant(0, 1, [8])]))
+    seen = Step(False, [Run(0, 1, [1])], [], [Grant(0, 2, [9])])
+    feed.put(seen, torch.zeros(1, 6))
+    assert feed.take(False).steps == [Step(True, [], [new], [Grant(0, 0, [7, 8])]), seen]
+    assert feed.take(False).steps == []
