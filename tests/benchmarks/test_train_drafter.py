@@ -1,0 +1,81 @@
+"""What the trainer computes must be what transformers and DFlash2's authors compute, or it would learn in vain."""
+
+import importlib
+import runpy
+from pathlib import Path
+
+import gguf
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from support.drafters import reference_proposals, tiny_drafter
+from support.tiny import tiny_model
+from tandem.cluster.text.tokenizer import check_same_vocabulary, load_tokenizer
+from tandem.workers.checkpoint.opening import open_checkpoint
+
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
+script, acceptance = (runpy.run_path(str(BENCHMARKS / f"{name}.py")) for name in ("train_drafter", "acceptance"))
+corpus, dflash2, prompts = (importlib.import_module(f"training.{name}") for name in ("corpus", "dflash2", "prompts"))
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """On a busy machine, threads that share such small operations only wait for each other."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
+@torch.no_grad()
+def test_answers_and_features_are_transformers():
+    model, taps = tiny_model("llama", 2), (0, 3)
+    target = AutoModelForCausalLM.from_pretrained(model.hf)
+    short, long = model.cases[:2]
+    made = corpus.Corpus.empty(2, 40, 2 * target.config.hidden_size, target.lm_head.weight)
+    corpus.generate(target, [short.prompt, long.prompt], taps, short.tokens[4], made)
+    run = target(made.tokens, output_hidden_states=True)
+    torch.testing.assert_close(made.features, torch.cat([run.hidden_states[i] for i in taps], -1), atol=1e-4, rtol=0)
+    assert made.tokens[0, :19].tolist() == short.prompt + short.tokens and made.tokens[1, :17].tolist() == long.prompt
+    assert made.greedy[0].nonzero().flatten().tolist() == list(range(3, 4 + short.tokens.index(short.tokens[4])))
+    assert (run.logits.argmax(-1)[:, :-1] == made.tokens[:, 1:])[made.greedy[:, 1:]].all()
+
+
+@torch.no_grad()
+def test_packed_blocks_draft_what_the_authors_code_does():
+    model = tiny_model("qwen35")
+    drafter, target = tiny_drafter("dflash2", model), AutoModelForCausalLM.from_pretrained(model.hf)
+    weights = {tensor.name: torch.tensor(tensor.data) for tensor in gguf.GGUFReader(drafter.gguf).tensors}
+    sizes = dflash2.Sizes(256, (1, 3), 80, 2, layers=2, heads=6, kv_heads=3, head=128, theta=700.0)
+    ours = dflash2.DFlash2(sizes, weights, target.model.embed_tokens.weight, target.lm_head.weight)
+    tokens, anchors = torch.tensor([model.cases[2].prompt]), [110, 5, 90, 91]
+    states = target(tokens, output_hidden_states=True).hidden_states
+    hidden = ours.hidden(tokens, torch.cat([states[tap] for tap in sizes.taps], -1), torch.tensor([anchors]))[0]
+    expected = [each.tokens for each in reference_proposals(drafter, model, tokens[0], [(n, 7) for n in anchors])]
+    previous = torch.cat([tokens[0, anchors, None], torch.tensor(expected)[:, :-1]], 1)
+    candidates, scores = ours.select(hidden, ours.logits(hidden), previous)
+    assert candidates.gather(-1, scores.argmax(-1, keepdim=True))[..., 0].tolist() == expected
+
+
+def test_the_file_has_the_converters_keys_and_the_targets_vocabulary(tmp_path):
+    model, path = tiny_model("llama", 2), tmp_path / "drafter.gguf"
+    options = "--device cpu --seconds 1 --sequences 4 --generate-batch 4 --batch 2 --anchors 2 --length 96"
+    script["train"](script["parse_arguments"]([str(path), "-m", str(model.hf), *options.split()]))
+    ours, converted = open_checkpoint(path), open_checkpoint(tiny_drafter("dflash2", tiny_model("qwen35")).gguf)
+    keys = [{key for key in each.metadata if key.startswith("dflash.")} for each in (ours, converted)]
+    assert keys[0] == keys[1] - {"dflash.rope.dimension_sections"}
+    assert {name for name in ours.tensors if not name.startswith("blk.2.")} == converted.tensors.keys()
+    check_same_vocabulary(load_tokenizer(open_checkpoint(model.gguf)), load_tokenizer(ours))
+
+
+@pytest.mark.parametrize("kind", prompts.KINDS)
+def test_unseen_prompts_are_plenty_and_never_trained_on(kind):
+    unseen = prompts.unseen_prompts(kind)
+    assert len(unseen) > 100
+    assert not set(unseen) & set(prompts.training_prompts(20000, ["black", "lighthouses", "wolves", "inflation"]))
+
+
+def test_a_loop_is_told_from_code_that_repeats_itself_a_little():
+    assert acceptance["loops"]("Bees are insects. " + "They live in a hive and they make honey. " * 3)
+    assert not acceptance["loops"]("for i in range(n):\n  for j in range(n):\n    c[i][j] = a[i][j] + b[i][j]")
