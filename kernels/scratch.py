@@ -4,7 +4,10 @@ from dataclasses import dataclass
 
 from tandem.kernels.formats import DeviceKind
 
-ATTENTION_SPLITS = 32
+
+def attention_splits(key_heads: int) -> int:
+    """The parts that a GPU cuts a long context into for decode: enough for one sequence to fill the card."""
+    return 128 if key_heads <= 2 else 64 if key_heads <= 4 else 32
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,8 @@ class Scratch:
         """The outputs before their norm; in prefill, also the convolved rows."""
         return 4 * self.rows * (values * size + (not self.invariant) * ((2 * keys + values) * size + 4 * values))
 
-    def attention(self, heads: int, size: int) -> int:
-        splits = ATTENTION_SPLITS if self.kind == "cuda" and self.invariant else 1
-        return 4 * self.rows * heads * splits * (size + 4)
+    def attention(self, heads: int, key_heads: int, size: int) -> int:
+        """For any share of the heads."""
+        split = self.kind == "cuda" and self.invariant
+        most = max(keys * (attention_splits(keys) if split else 1) for keys in range(1, key_heads + 1))
+        return 4 * self.rows * heads // key_heads * most * (size + 4)

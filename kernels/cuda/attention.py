@@ -6,7 +6,7 @@ from torch import Tensor
 from tandem.kernels import paged_cache
 from tandem.kernels.cuda.launch import Kernel, Launcher
 from tandem.kernels.interface import Batch, Reach
-from tandem.kernels.scratch import ATTENTION_SPLITS
+from tandem.kernels.scratch import attention_splits
 
 _PREFILL_WARPS = 4
 _BLOCKS_A_PROCESSOR = 6
@@ -17,7 +17,9 @@ def attend(launch: Launcher, queries: Tensor, cache: Tensor, batch: Batch, scale
     key_heads, size, kind = cache.shape[2], paged_cache.head_size(cache), paged_cache.type_of(cache)
     rows, heads, sequences = len(queries), queries.shape[1] // size, len(batch.spans)
     group, keys = heads // key_heads, 64 if size <= 128 else 32
-    query_warps, key_warps, splits = (1, keys // 16, ATTENTION_SPLITS) if batch.invariant else (_PREFILL_WARPS, 1, 1)
+    query_warps, key_warps, splits = (
+        (1, keys // 16, attention_splits(key_heads)) if batch.invariant else (_PREFILL_WARPS, 1, 1)
+    )
     tiles = -(-batch.longest * group // (16 * query_warps))
     strands = min(splits, -(-_BLOCKS_A_PROCESSOR * launch.processors // (tiles * key_heads * sequences)))
 
@@ -42,6 +44,6 @@ def attend(launch: Launcher, queries: Tensor, cache: Tensor, batch: Batch, scale
         ),
     )
     if batch.invariant:
-        join = Kernel("attention.cu", f"join_splits<{size}, {keys}, {splits}, 4>", 4)
-        launch(join, (rows, -(-heads // 4), 1), parts, out, batch.positions, heads, int(reach.causal))
+        join = Kernel("attention.cu", f"join_splits<{size}, {keys}, {splits}, 4>", 4, 4 * 512 * -(-size // 128))
+        launch(join, (rows, heads, 1), parts, out, batch.positions, int(reach.causal))
     return out

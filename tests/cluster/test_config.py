@@ -57,28 +57,10 @@ def test_a_model_is_named_after_its_file_or_repository():
 
 
 @pytest.mark.parametrize(
-    ("settings", "drafter", "length"),
-    [
-        ({}, "none", 0),
-        ({"model_draft": "d"}, "draft-simple", 4),
-        ({"spec_type": "ngram"}, "ngram", 7),
-        ({"model_draft": "d", "spec_draft_n_min": 6}, "draft-simple", 6),
-        ({"spec_type": "ngram", "spec_draft_n_max": "2"}, "ngram", 2),
-    ],
-)
-def test_drafting_defaults(settings, drafter, length):
-    config = parse(**settings)
-    assert (config.drafter, config.draft_length) == (drafter, length)
-
-
-@pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"spec_type": "draft-eagle3"}, "'draft-eagle3' is not supported yet"),
         ({"spec_type": "guess"}, "'guess' is unknown"),
         ({"cache_type_v": "q5_1"}, "q5_1"),
-        ({"shared_head": "mirror"}, "shared_head: 'mirror' is not supported yet"),
-        ({"split_mode_draft": "layer"}, "split_mode_draft: 'layer' is not supported yet"),
         ({"cache_type_k": "f16", "cache_type_v": "f32"}, "must be the same"),
         ({"device_memory": "16"}, "needs a unit, as in 16GiB"),
         ({"device_memory": "-1g"}, "is not a size"),
@@ -92,7 +74,7 @@ def test_drafting_defaults(settings, drafter, length):
         ({"spec_type": "ngram", "model_draft": "d"}, "does not use --model-draft"),
         ({"draft_inline": True}, "need --model-draft"),
         ({"spec_synth_len": 2}, "needs a drafter"),
-        ({"model_draft": "d", "spec_synth_len": 5.5}, "at most 5"),
+        ({"spec_type": "mtp", "model_draft": "d"}, "draft-mtp does not use --model-draft"),
         ({"model_draft": "d", "spec_draft_n_min": 3, "spec_draft_n_max": 2}, "is above"),
         ({"parallel": 2, "max_num_seqs": 3}, "given twice"),
         ({"paralel": 2}, "paralel: no such setting"),

@@ -83,7 +83,7 @@ def test_under_full_load_each_process_takes_what_the_plan_says(servers, layout):
     with ThreadPoolExecutor(PARALLEL) as pool:
         list(pool.map(lambda body: server.post("/v1/completions", body), bodies))
     plan, actors = server.get("/plan"), server.get("/status")["actors"]
-    planned = [*plan["shards"], *([plan["draft"]["process"]] if plan["draft"] else [])]
+    planned = [*plan["shards"], *(plan["draft"]["parts"] if plan["draft"] else [])]
     pairs = [(a["peak_bytes"] // MIB, p["total_bytes"] // MIB) for a, p in zip(actors, planned, strict=True)]
     print("peak and planned MiB:", pairs)
     assert all(abs(peak - total) <= 256 for peak, total in pairs)

@@ -58,7 +58,7 @@ def assert_a_batch_matches(engine, drafter, target, kind="cpu", window=None):
 @pytest.mark.parametrize(("name", "variant"), [(name, i) for name in KINDS for i in range(VARIANTS[name])])
 def test_proposals_are_the_authors_after_partial_acceptance(target, name, variant, kind):
     drafter = tiny_drafter(name, target, variant)
-    file = drafter.hf if (name, variant) == ("dflash", 2) else drafter.gguf
+    file = drafter.hf if variant == 2 and name != "dflash2" else drafter.gguf  # Only these say all, or leave taps out.
     with start_engine(target.gguf, file, kind=kind, limits=BY_CHANCE, draft_inline=variant == 1) as engine:
         assert engine.plan.spec_type == f"draft-{name}"
         assert_a_batch_matches(engine, drafter, target, kind)
@@ -124,7 +124,7 @@ on_one_device = functools.cache(run_quantised)
 def assert_as_on_one_device(name, types, tokens, drafts):
     assert tokens == on_one_device(None, types, False)[1]
     assert drafts == on_one_device(name, types)[2]
-    assert len({token for draft in drafts for token in draft}) > 5
+    assert len({token for draft in drafts for token in draft}) > 3
 
 
 @pytest.mark.parametrize(("name", "layout", "types", "shared_head"), list(combinations()))

@@ -84,9 +84,11 @@ class Ends(NamedTuple):
         )
 
 
-def read_taps(header: Header, target: Architecture) -> tuple[tuple[int, ...], Parameter]:
+def read_taps(
+    header: Header, target: Architecture, usual: list[int] | None = None
+) -> tuple[tuple[int, ...], Parameter]:
     """The tapped layers, and the matrix that brings their features to the drafter's width."""
-    taps, layers = header.setting("target_layers"), len(target.layers)
+    taps, layers = header.setting("target_layers", usual), len(target.layers)
     if not isinstance(taps, list) or not taps or not all(isinstance(tap, int) for tap in taps):
         header.refuse(f"target_layers must list layers of the target, not {taps!r:.40}")
     if (tapped_width := header.shape("fc.weight")[-1] / len(taps)) != target.width:

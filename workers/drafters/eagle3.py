@@ -23,7 +23,8 @@ _USUAL_WINDOW = 2048
 def eagle3(header: Header, target: Architecture, window: int | None) -> Blueprint:
     if (layers := header.count("block_count")) != 1:
         header.refuse(f"EAGLE-3 drafters of one layer are supported, and this has {layers}")
-    (taps, encoder), width = read_taps(header, target), header.count("embedding_length")
+    depth = len(target.layers)
+    (taps, encoder), width = read_taps(header, target, [2, depth // 2, depth - 3]), header.count("embedding_length")
     ends = Ends.read(header, target)
     if window is None:
         window = min(_USUAL_WINDOW, header.count("context_length"))

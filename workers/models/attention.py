@@ -98,7 +98,9 @@ class Attention:
 
     def scratch_bytes(self, scratch: Scratch) -> int:
         projected = sum(each.shape[0] for each in self.projections)
-        return scratch.product(projected, self.projections[0].shape[1]) + scratch.attention(self.axis.units, self.size)
+        return scratch.product(projected, self.projections[0].shape[1]) + scratch.attention(
+            self.axis.units, self.axis.units // self.axis.group, self.size
+        )
 
     def caches(self, limits: Limits) -> tuple[Cache, ...]:
         kind = CACHE_TYPES[limits.cache_type]

@@ -223,30 +223,50 @@ DEVICE void attend(const Half* queries, const char* cache, void* out, const int*
   }
 }
 
-// A warp for each row and head.
+// A block for each row and head. Its warps take the splits in turn, TOGETHER at a time.
 template <int SIZE, int KEYS, int SPLITS, int WARPS>
-DEVICE void join_splits(const float* parts, Half* out, const int* positions, int heads, int causal) {
-  static_assert(SPLITS <= 32);
-  constexpr int TOGETHER = 8;
+DEVICE void join_splits(const float* parts, Half* out, const int* positions, int causal) {
+  constexpr int TOGETHER = 8, TURNS = (SIZE + 127) / 128, LINE = SIZE + 4;
   let_next_kernel_start();
-  const int lane = lane_index(), head = blockIdx.y * WARPS + warp_index(), position = positions[blockIdx.x];
-  if (head >= heads || position < 0) return;
+  const int lane = lane_index(), position = positions[blockIdx.x];
+  if (position < 0) return;
   const int splits = causal ? min(SPLITS, position / KEYS + 1) : SPLITS;
-  parts += (size_t(blockIdx.x) * heads + head) * SPLITS * (SIZE + 4);
+  const size_t head = size_t(blockIdx.x) * gridDim.y + blockIdx.y;
+  parts += head * SPLITS * LINE;
   await_earlier_kernels();
-  const float2 own = lane < splits ? at<float2>(parts + lane * (SIZE + 4) + SIZE) : float2{NO_SCORE_YET, 0};
-  UNROLLED for (int first_column = 0; first_column < SIZE; first_column += 128) {
-    const int column = min(first_column + 4 * lane, SIZE - 4);
-    float4 sum = {};
-    for (int first = 0; first < splits; first += TOGETHER) {
-      float4 terms[TOGETHER];
-      UNROLLED for (int i = 0; i < TOGETHER; ++i) terms[i] = at<float4>(parts + min(first + i, splits - 1) * (SIZE + 4) + column);
-      const float fade = power_of_two(own.x - warp_reduce(own.x, Max())), share = fade / warp_reduce(fade * own.y, Sum());
-      UNROLLED for (int i = 0; i < TOGETHER; ++i) {
-        const float s = from_lane(share, first + i);
-        sum = {fmaf(s, terms[i].x, sum.x), fmaf(s, terms[i].y, sum.y), fmaf(s, terms[i].z, sum.z), fmaf(s, terms[i].w, sum.w)};
+  float2 own[SPLITS / 32];
+  float highest = NO_SCORE_YET, total = 0;
+  UNROLLED for (int i = 0; i < SPLITS / 32; ++i) {
+    own[i] = 32 * i + lane < splits ? at<float2>(parts + (32 * i + lane) * LINE + SIZE) : float2{NO_SCORE_YET, 0};
+    highest = fmaxf(highest, own[i].x);
+  }
+  float4 sums[TURNS] = {};
+  UNROLLED for (int i = 0; i < SPLITS / 32; ++i) {
+    static_assert(WARPS * TOGETHER == 32);
+    const int first = 32 * i + TOGETHER * warp_index();
+    float4 terms[TURNS][TOGETHER] = {};
+    UNROLLED for (int turn = 0; turn < TURNS; ++turn) UNROLLED for (int j = 0; j < TOGETHER; ++j)
+      if (first + j < splits) terms[turn][j] = at<float4>(parts + (first + j) * LINE + min(128 * turn + 4 * lane, SIZE - 4));
+    if (i == 0) highest = warp_reduce(highest, Max());  // while the terms are on their way
+    const float fade = power_of_two(own[i].x - highest);
+    total = fmaf(fade, own[i].y, total);
+    UNROLLED for (int j = 0; j < TOGETHER; ++j) {
+      const float share = from_lane(fade, (first + j) % 32);
+      UNROLLED for (int turn = 0; turn < TURNS; ++turn) {
+        const float4 term = terms[turn][j], sum = sums[turn];
+        sums[turn] = {fmaf(share, term.x, sum.x), fmaf(share, term.y, sum.y), fmaf(share, term.z, sum.z), fmaf(share, term.w, sum.w)};
       }
     }
-    at<uint2>(out + (size_t(blockIdx.x) * heads + head) * SIZE + column) = {narrow(sum.x, sum.y), narrow(sum.z, sum.w)};
+  }
+  const float norm = 1 / warp_reduce(total, Sum());
+  UNROLLED for (int turn = 0; turn < TURNS; ++turn) at<float4>(shared_memory, (warp_index() * TURNS + turn) * 32 + lane) = sums[turn];
+  __syncthreads();
+  for (int i = threadIdx.x; i < SIZE / 2; i += 32 * WARPS) {
+    float2 sum = {};
+    UNROLLED for (int warp = 0; warp < WARPS; ++warp) {
+      const float2 term = at<float2>(shared_memory, warp * TURNS * 64 + i);
+      sum = {sum.x + term.x, sum.y + term.y};
+    }
+    at<Half2>(out + head * SIZE, i) = narrow(sum.x * norm, sum.y * norm);
   }
 }
