@@ -104,7 +104,7 @@ class Config(BaseModel):
         None, description="most tokens drafted a step (default: 3 to 7, by the kind of drafter)"
     )
     spec_draft_n_min: Annotated[DraftLength, Aliases("--draft-min")] = Field(
-        0, description="a shorter draft is dropped (default: 0)"
+        0, description="fewest tokens drafted a step; equal to the most, it fixes the length (default: 0)"
     )
     spec_draft_window: Annotated[int, Field(ge=0, lt=2**30), BeforeValidator(parse_count)] | None = Field(
         None,

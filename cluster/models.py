@@ -97,6 +97,7 @@ class Models:
             prefill_chunk=config.ubatch_size or _PREFILL_CHUNKS[kind],
             draft_max=self._draft_length,
             draft_min=min(config.spec_draft_n_min, self._draft_length),
+            adaptive=config.spec_draft_n_min < self._draft_length,
             draft_window=config.spec_draft_window,
             taps=draft.taps if draft else (),
             cache_type=config.cache_type,

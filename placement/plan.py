@@ -15,6 +15,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     draft_max: int = 0  # tokens drafted for a sequence in a step
     draft_min: int = 0  # a shorter proposal is dropped
     cache_type: Literal["f16", "f32", "q8_0", "q4_0"] = "f16"
+    adaptive: bool = False  # choose each draft's length between those two, by what pays
     draft_window: int | None = None  # the most context that a drafter attends to; 0 for all, None for its usual
     taps: tuple[int, ...] = ()  # the layers whose inputs a drafter reads
     reuse_prefixes: bool = False  # keep full pages for later requests

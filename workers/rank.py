@@ -47,7 +47,7 @@ class Rank:
             self.drafter = load_drafter(plan, blueprint, [kernels], self.lender.packed)
             processes += draft.parts
         elif rank == plan.leader and draft:
-            feed = Feed(self.runner.features, most_rows(plan.limits)) if plan.limits.taps else None
+            feed = Feed(self.runner.seen.features, most_rows(plan.limits)) if plan.limits.taps else None
             self.drafter = RemoteDrafter(target.vocabulary_size, feed)
         elif rank == plan.leader and plan.spec_type == "ngram":
             self.drafter = NgramDrafter()

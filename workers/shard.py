@@ -57,7 +57,7 @@ class Shard:
             if isinstance(message, Step):
                 runner.launch(message)
                 if drafter:
-                    drafter.follow(message, runner.features)
+                    drafter.follow(message, runner.seen)
             elif drafter:
                 drafter.propose(message)
 

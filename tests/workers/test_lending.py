@@ -10,6 +10,7 @@ from tandem.kernels.cpu.backend import CpuKernels
 from tandem.kernels.formats import FORMATS
 from tandem.workers import host_memory
 from tandem.workers.drafters.feed import Feed, Outlet
+from tandem.workers.engine.runner import Seen
 from tandem.workers.engine.step import Arrival, Grant, Run, Step
 from tandem.workers.messages import Sampling
 
@@ -38,20 +39,22 @@ def test_shared_memory_is_attached_only_by_its_own_token():
 def test_features_reach_the_drafter_in_the_message_until_it_has_mapped_their_memory(reachable):
     feed, outlet, in_message = Feed(torch.zeros(0, 6), 4), Outlet(torch.device("cpu"), torch.float32), []
     for features in torch.arange(36.0).view(2, 3, 6):
-        feed.put(Step(True, [Run(0, 0, [1, 2, 3])]), features)
+        feed.put(Step(True, [Run(0, 0, [1, 2, 3])]), Seen(torch.tensor([1, 2, 3]), features))
         parcel = feed.take(outlet.shared)
         if not reachable:
             parcel.address = parcel.address._replace(token=bytes(16))
-        assert outlet.open(parcel).equal(features)
+        ((_, seen),) = outlet.open(parcel)
+        assert seen.features.equal(features)
         in_message.append(parcel.data is not None)
     assert in_message == [True, not reachable]
 
 
 def test_a_drafter_that_missed_steps_is_told_each_slots_sampling_and_pages():
     feed, old, new = Feed(torch.zeros(0, 6), 4), Arrival(0, 5, Sampling(seed=1)), Arrival(0, 9, Sampling(seed=2))
-    feed.put(Step(True, [Run(0, 0, [1])], [old], [Grant(0, 0, [4, 5, 6])]), torch.zeros(1, 6))
+    row = Seen(torch.ones(1), torch.zeros(1, 6))
+    feed.put(Step(True, [Run(0, 0, [1])], [old], [Grant(0, 0, [4, 5, 6])]), row)
     feed.drop(Step(True, [Run(0, 0, [1])], [new], [Grant(0, 0, [7]), Grant(0, 1, [8])]))
     seen = Step(False, [Run(0, 1, [1])], [], [Grant(0, 2, [9])])
-    feed.put(seen, torch.zeros(1, 6))
+    feed.put(seen, row)
     assert feed.take(False).steps == [Step(True, [], [new], [Grant(0, 0, [7, 8])]), seen]
     assert feed.take(False).steps == []

@@ -1,7 +1,6 @@
 """The interface that every drafter sits behind, in a shard or in an actor of its own."""
 
-from torch import Tensor
-
+from tandem.workers.engine.runner import Seen
 from tandem.workers.engine.step import Arrival, Ask, Step
 
 
@@ -25,8 +24,8 @@ class Drafter:
     def end(self, slot: int) -> None:
         pass
 
-    def follow(self, step: Step, features: Tensor) -> None:
-        """The target has queued this step. `features` has a row for each of its tokens, and holds until the next."""
+    def follow(self, step: Step, seen: Seen) -> None:
+        """The target has queued this step."""
 
     def propose(self, ask: Ask) -> dict[int, list[int]]:
         """By slot; any may be left out."""

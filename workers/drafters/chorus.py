@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
-from torch import Tensor
-
 from tandem.workers.drafters.base import Drafter
+from tandem.workers.engine.runner import Seen
 from tandem.workers.engine.step import Ask, Step
 from tandem.workers.link import Link
 
@@ -15,8 +14,8 @@ class Chorus(Drafter):
     def __init__(self, own: Drafter, followers: Sequence[Link]) -> None:
         self._own, self._followers = own, followers
 
-    def follow(self, step: Step, features: Tensor) -> None:
-        self._own.follow(step, features)
+    def follow(self, step: Step, seen: Seen) -> None:
+        self._own.follow(step, seen)
 
     def propose(self, ask: Ask) -> dict[int, list[int]]:
         for follower in self._followers:

@@ -6,6 +6,8 @@ needs no communicator, which would take its card's memory and could hang the lea
 
 import contextlib
 from collections import defaultdict
+from collections.abc import Iterator
+from itertools import accumulate
 
 import torch
 from msgspec import Struct
@@ -13,18 +15,20 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from tandem.workers import host_memory
-from tandem.workers.engine.step import Arrival, Grant, Step
+from tandem.workers.engine.runner import Seen
+from tandem.workers.engine.step import Arrival, Grant, Run, Step
 
 
 class Parcel(Struct, array_like=True):
-    steps: list[Step]  # all but the last have no runs
-    shape: tuple[int, int]
+    steps: list[Step]  # their rows lie one after another
+    tokens: list[int]  # of those rows; the steps' own may stand for tokens that were still on the device
+    width: int
     address: host_memory.Address | None
     data: bytes | None  # None where the far end has said that it can read the address
 
 
 class Feed:
-    """The leader's end. It holds one step's features, which must have been read before the next step's are put."""
+    """The leader's end. What has been taken must have been read before more is put."""
 
     def __init__(self, like: Tensor, most_rows: int) -> None:
         size, self._address = most_rows * like.shape[1] * like.itemsize, None
@@ -32,53 +36,52 @@ class Feed:
             memory, self._address = host_memory.share(size)
         except (AttributeError, OSError):  # not Linux
             memory = torch.empty(size, dtype=torch.uint8)
-        self._buffer = host_memory.pin(memory, like.device).view(like.dtype).view(most_rows, -1)
-        self._step: Step | None = None
-        self._held = self._buffer[:0]
+        features = host_memory.pin(memory, like.device).view(like.dtype).view(most_rows, -1)
+        self._held = Seen(torch.empty(most_rows, dtype=torch.int32, pin_memory=like.is_cuda), features)
+        self._steps: list[Step] = []
+        self._rows = 0
         self._copied = torch.cuda.Event() if like.is_cuda else None
         # What a drafter that has missed steps must be told, to go on. Its cache keeps gaps, which cost only drafts.
         self._arrivals: dict[int, Arrival] = {}
         self._pages: defaultdict[int, list[int]] = defaultdict(list)
         self._missed = False
 
-    @property
-    def full(self) -> bool:
-        return self._step is not None
+    def has_room(self, seen: Seen) -> bool:
+        return self._rows + len(seen.tokens) <= len(self._held.tokens)
 
-    def put(self, step: Step, features: Tensor) -> None:
-        self.drop()
-        self._step, self._held = step, self._buffer[: len(features)].copy_(features, non_blocking=True)
+    def put(self, step: Step, seen: Seen) -> None:
+        for into, rows in zip(self._held, seen, strict=True):
+            into[self._rows : self._rows + len(rows)].copy_(rows, non_blocking=True)
+        self._steps.append(step)
+        self._rows += len(seen.tokens)
         if self._copied:
             self._copied.record()
 
-    def drop(self, unsent: Step | None = None) -> None:
-        """The far end will not see the step that is held, nor this one."""
-        for step in filter(None, (self._step, unsent)):
-            self._note(step)
-            self._missed = True
-        self._step = None
-
-    def start_again(self) -> None:
+    def drop(self, *unsent: Step) -> None:
+        """The far end will see neither the steps that are held nor these."""
+        self._steps += unsent
+        self._clear()
         self._missed = True
 
     def take(self, shared: bool) -> Parcel:
-        steps = []
+        steps = self._steps
         if self._missed:
             grants = [Grant(slot, 0, list(pages)) for slot, pages in self._pages.items()]
-            steps.append(Step(True, [], list(self._arrivals.values()), grants))
-        held = self._held if self._step else self._buffer[:0]
-        if self._step:
-            self._note(self._step)
-            steps.append(self._step)
-            if self._copied:
-                self._copied.synchronize()
-        self._step, self._missed = None, False
-        return Parcel(steps, (len(held), held.shape[1]), self._address, None if shared else held.numpy().tobytes())
+            steps = [Step(True, [], list(self._arrivals.values()), grants), *steps]
+        if self._copied:
+            self._copied.synchronize()
+        tokens, features = (each[: self._rows] for each in self._held)
+        self._clear()
+        self._missed = False
+        data = None if shared else features.numpy().tobytes()
+        return Parcel(steps, tokens.tolist(), features.shape[1], self._address, data)
 
-    def _note(self, step: Step) -> None:
-        self._arrivals |= {arrival.slot: replace(arrival, known=[]) for arrival in step.arrivals}
-        for grant in step.grants:
-            self._pages[grant.slot][grant.first :] = grant.pages
+    def _clear(self) -> None:
+        for step in self._steps:
+            self._arrivals |= {arrival.slot: replace(arrival, known=[]) for arrival in step.arrivals}
+            for grant in step.grants:
+                self._pages[grant.slot][grant.first :] = grant.pages
+        self._steps, self._rows = [], 0
 
 
 class Outlet:
@@ -93,19 +96,50 @@ class Outlet:
     def shared(self) -> bool:
         return self._memory is not None
 
-    def open(self, parcel: Parcel) -> Tensor:
+    def open(self, parcel: Parcel) -> Iterator[tuple[Step, Seen]]:
         if parcel.address and not self._tried:
             self._tried = True
             with contextlib.suppress(OSError):
                 self._memory = host_memory.pin(host_memory.attach(parcel.address), self._device)
-        rows, width = parcel.shape
-        if not rows:
-            return torch.empty(0, width, dtype=self._dtype)
-        memory = self._memory if parcel.data is None else torch.frombuffer(bytearray(parcel.data), dtype=torch.uint8)
-        assert memory is not None
-        return memory.view(self._dtype)[: rows * width].view(rows, width)
+        memory = torch.frombuffer(bytearray(parcel.data), dtype=torch.uint8) if parcel.data else self._memory
+        flat = torch.empty(0, dtype=self._dtype) if memory is None else memory.view(self._dtype)
+        features, tokens = flat.view(-1, parcel.width), torch.tensor(parcel.tokens, dtype=torch.int32)
+        for step, rows in _joined(parcel.steps):
+            yield step, Seen(tokens[rows], features[rows])
 
     def finish(self) -> None:
         """Wait until the features have been read."""
         if self._device.type == "cuda":
             torch.cuda.current_stream().synchronize()
+
+
+def _joined(steps: list[Step]) -> Iterator[tuple[Step, slice | list[int]]]:
+    """Each step and its rows. Those of one token a sequence, which pile up while the drafter rests, become one."""
+    groups: list[list[tuple[Step, int]]] = []
+    for step, first in zip(steps, accumulate((_rows(step) for step in steps), initial=0), strict=False):
+        if groups and _is_plain(groups[-1][-1][0]) and _is_plain(step) and not (step.arrivals or step.copies):
+            groups[-1].append((step, first))
+        else:
+            groups.append([(step, first)])
+    for group in groups:
+        opening, first = group[0]
+        if len(group) == 1:
+            yield opening, slice(first, first + _rows(opening))
+            continue
+        starts: dict[int, int] = {}
+        rows: defaultdict[int, list[int]] = defaultdict(list)
+        for step, first in group:
+            for row, run in enumerate(step.runs, first):
+                starts.setdefault(run.slot, run.start)
+                rows[run.slot].append(row)
+        runs = [Run(slot, start, [0] * len(rows[slot])) for slot, start in starts.items()]
+        grants = [grant for step, _ in group for grant in step.grants]
+        yield replace(opening, prefill=True, runs=runs, grants=grants), [row for slot in starts for row in rows[slot]]
+
+
+def _rows(step: Step) -> int:
+    return sum(len(run.tokens) for run in step.runs)
+
+
+def _is_plain(step: Step) -> bool:
+    return not step.prefill and _rows(step) == len(step.runs)

@@ -9,6 +9,7 @@ from tandem.placement.plan import Plan
 from tandem.workers.drafters.base import Drafter
 from tandem.workers.engine.inputs import Inputs
 from tandem.workers.engine.passes import Passes, warm_up_steps
+from tandem.workers.engine.runner import Seen
 from tandem.workers.engine.seats import Seats
 from tandem.workers.engine.step import Arrival, Ask, Run, Step, most_rows
 from tandem.workers.messages import Sampling
@@ -42,16 +43,18 @@ class Follower(Drafter):
 
     def warm_up(self) -> None:
         for step in warm_up_steps(self._seats):
-            self.follow(step, self._features[:0])
+            self.follow(step, Seen(self._seats.latest[:0], self._features[:0]))
         if self._seats.max_length > 2:
             self._seats.prepare(Step(True, [], [Arrival(0, 1, Sampling())]))
             self.propose(Ask([Run(0, 1, [0])], {0: 1}))
 
-    def follow(self, step: Step, features: Tensor) -> None:
+    def follow(self, step: Step, seen: Seen) -> None:
         self._seats.prepare(step)
         if step.runs:
-            self._features[: len(features)].copy_(features, non_blocking=True)
-            self._storing.run(step.runs, step.prefill)
+            inputs, queue = self._storing.prepare(step.runs, step.prefill)
+            for into, rows in zip((inputs.tokens, self._features), seen, strict=True):
+                into[: len(rows)].copy_(rows, non_blocking=True)
+            queue()
 
     def _store(self, inputs: Inputs, features: Tensor) -> None:
         raise NotImplementedError

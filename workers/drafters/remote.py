@@ -5,10 +5,10 @@ import time
 
 import msgspec
 from msgspec import Struct
-from torch import Tensor
 
 from tandem.workers.drafters.base import Drafter
 from tandem.workers.drafters.feed import Feed, Outlet, Parcel
+from tandem.workers.engine.runner import Seen
 from tandem.workers.engine.step import Arrival, Ask, Step
 from tandem.workers.link import Link
 
@@ -67,14 +67,14 @@ class RemoteDrafter(Drafter):
         if self._told.pop(slot, None) is not None:
             self._ended.append(slot)
 
-    def follow(self, step: Step, features: Tensor) -> None:
-        """A step's features go with the next question. Where none comes before the next step, they go by themselves."""
+    def follow(self, step: Step, seen: Seen) -> None:
+        """Steps go with the next question, or by themselves once the feed has no more room."""
         if self._feed is None:
             return
-        if self._feed.full or self._unanswered:
+        if not self._feed.has_room(seen) or self._unanswered:
             self._exchange(None)
         if self._link and not self._unanswered:
-            self._feed.put(step, features)
+            self._feed.put(step, seen)
         else:
             self._feed.drop(step)
 
@@ -128,7 +128,7 @@ class RemoteDrafter(Drafter):
         if self._link:
             self._link.close()
         if self._feed:
-            self._feed.start_again()
+            self._feed.drop()
         self._link, self._unanswered, self._shares_memory, self._told, self._ended = None, False, False, {}, []
 
 
@@ -143,9 +143,8 @@ def answer_questions(drafter: Drafter, link: Link, outlet: Outlet) -> None:
         for slot, tokens in question.observed.items():
             drafter.observe(slot, tokens)
         if question.parcel:
-            features = outlet.open(question.parcel)
-            for step in question.parcel.steps:
-                drafter.follow(step, features)
+            for step, seen in outlet.open(question.parcel):
+                drafter.follow(step, seen)
         drafts = drafter.propose(question.ask) if question.ask else {}
         outlet.finish()
         link.send(Answer(question.step, drafts, outlet.shared))

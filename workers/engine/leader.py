@@ -46,8 +46,8 @@ class Leader:
         self._front: Link | None = None
         self._in_flight: deque[tuple[Scheduled, Download]] = deque()
         # A second step keeps the GPU busy while the host reads the first. It takes its tokens from the device,
-        # so it cannot be launched where a drafter or an earlier tier has to be told them.
-        self._depth = 2 if drafter is None and len(plan.tiers) == 1 else 1
+        # so it cannot be launched where an earlier tier has to be told them.
+        self._depth = 2 if len(plan.tiers) == 1 else 1
 
     def run(self) -> None:
         while True:
@@ -58,7 +58,7 @@ class Leader:
                 download = self._runner.launch(scheduled.step)
                 assert download
                 if self._drafter:
-                    self._drafter.follow(scheduled.step, self._runner.features)
+                    self._drafter.follow(scheduled.step, self._runner.seen)
                 self._in_flight.append((scheduled, download))
             must_wait = not scheduled or len(self._in_flight) == self._depth
             while self._in_flight and (must_wait or self._in_flight[0][1].done()):

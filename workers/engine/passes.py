@@ -39,8 +39,8 @@ class Passes(Generic[Result]):
                 result = self._forward(inputs)
             self._graphs[rows] = inputs, functools.partial(_replay, graph, result)
 
-    def prepare(self, runs: list[Run], prefill: bool = False) -> tuple[int, Callable[[], Result]]:
-        """Upload the runs. Returns the pass's row count, padding included, and what queues it."""
+    def prepare(self, runs: list[Run], prefill: bool = False) -> tuple[Inputs, Callable[[], Result]]:
+        """Upload the runs. Returns where to, and what queues the pass."""
         lengths = [self._stride or len(run.tokens) for run in runs]
         if self._graphs and not prefill:
             inputs, queue = self._graphs[self._sizes[bisect_left(self._sizes, sum(lengths))]]
@@ -48,7 +48,7 @@ class Passes(Generic[Result]):
             inputs = self._inputs(sum(lengths), len(lengths), max(lengths), not prefill)
             queue = functools.partial(self._forward, inputs)
         inputs.fill(runs, self._stride)
-        return inputs.rows, queue
+        return inputs, queue
 
     def run(self, runs: list[Run], prefill: bool = False) -> Result:
         return self.prepare(runs, prefill)[1]()

@@ -15,7 +15,15 @@ from tandem.workers.engine.transfers import Download
 from tandem.workers.models.model import Model
 
 
+class Seen(NamedTuple):
+    """Of each row of a step, for a drafter. They hold until the next step."""
+
+    tokens: Tensor
+    features: Tensor  # the taps side by side; without any, what the head reads
+
+
 class _Pass(NamedTuple):
+    tokens: Tensor
     hidden: Tensor  # of every row
     sampled_after: Tensor | None  # of those, the rows that the last tier samples after
     sampled: Tensor | None
@@ -33,8 +41,7 @@ class Runner:
         self._tapped = self._incoming.new_zeros(
             rows, len(self._taps), model.width, dtype=model.kernels.activation_dtype
         )
-        # Of each row of the last step, for a drafter: the taps side by side; without any, what the head reads.
-        self.features = self._tapped[:0].flatten(1)
+        self.seen = Seen(self._seats.latest[:0], self._tapped[:0].flatten(1))
 
     def capture_graphs(self) -> None:
         """Record a whole decode step, from token ids to sampled ids."""
@@ -48,16 +55,18 @@ class Runner:
         """Queue a step. The leader gets the sampled tokens and, if asked for, their log-probabilities, and
         the likeliest tokens' ids and log-probabilities."""
         self._seats.prepare(step)
-        rows, queue = self._passes.prepare(step.runs, step.prefill)
+        inputs, queue = self._passes.prepare(step.runs, step.prefill)
+        rows = inputs.rows
         tapped = [self._tapped[:rows]] if self._taps else []
         for each in (self._incoming[:rows], *tapped):
             self._collectives.take_from_tier_before(each)
-        hidden, sampled_after, sampled = queue()
+        tokens, hidden, sampled_after, sampled = queue()
         if sampled_after is None or sampled is None:
             for each in (hidden, *tapped):
                 self._collectives.pass_to_next_tier(each)
             return None
-        self.features = (tapped[0].flatten(1) if tapped else hidden)[: sum(len(run.tokens) for run in step.runs)]
+        real = sum(len(run.tokens) for run in step.runs)
+        self.seen = Seen(tokens[:real], (tapped[0].flatten(1) if tapped else hidden)[:real])
         # Computed again, so that graphs need not keep logits that few requests want.
         logits = None if step.logprobs is None else self._model.logits(sampled_after)
         if not self._collectives.leads:
@@ -76,11 +85,11 @@ class Runner:
         residual = model.embed(tokens) if model.embeds else self._incoming[: inputs.rows]
         hidden = sampled_after = model.run_layers(residual, batch, taps)
         if not model.predicts:
-            return _Pass(hidden, None, None)
+            return _Pass(tokens, hidden, None, None)
         if not batch.invariant:
             last_rows = batch.spans.sum(1) - 1
             sampled_after, slots, positions = hidden[last_rows], slots[last_rows], positions[last_rows]
             closing_slots = slots
         sampled = self._seats.sample(model.logits(sampled_after), slots, positions)
         self._seats.latest[closing_slots] = sampled
-        return _Pass(hidden, sampled_after, sampled)
+        return _Pass(tokens, hidden, sampled_after, sampled)

@@ -9,6 +9,7 @@ from tandem.placement.plan import Limits
 from tandem.workers.drafters.base import Drafter
 from tandem.workers.engine.acceptance import by_chance, matching_prefix
 from tandem.workers.engine.checkpoints import Checkpoints
+from tandem.workers.engine.pacing import AdaptivePacer, Pacer
 from tandem.workers.engine.pages import PagePool, pages_for
 from tandem.workers.engine.step import LATEST, Arrival, Ask, Run, Step, most_decode_rows
 from tandem.workers.messages import Generate, Logprobs, Output, Report
@@ -39,16 +40,23 @@ class Scheduled:
     step: Step
     # For each run, whose next token it samples: nobody's, in the middle of a prompt.
     readers: list[_Sequence | None] = field(repr=False)
+    asked: int = 0  # the longest draft
+    draft_seconds: float = 0.0
 
 
 class Scheduler:
     """Prefill and decode take turns, and never share a step: a decoded token's arithmetic is always the same.
 
-    Without a drafter, a step may be scheduled before the one before it is digested.
+    While nothing is drafted, a step may be scheduled before the one before it is digested.
     """
 
-    def __init__(self, limits: Limits, cache_tokens: int, drafter: Drafter | None = None) -> None:
+    def __init__(
+        self, limits: Limits, cache_tokens: int, drafter: Drafter | None = None, pacer: Pacer | None = None
+    ) -> None:
         self._limits, self._drafter = limits, drafter
+        self._pacer = pacer or (AdaptivePacer(limits) if limits.adaptive else Pacer())
+        self._undigested = 0
+        self._drafting = 0, 0.0  # for the step being scheduled: `asked` and `draft_seconds`
         self._pages = PagePool(cache_tokens, limits.reuse_prefixes)
         self._checkpoints = Checkpoints(limits.checkpoints, self._pages)
         self._free_slots = list(reversed(range(limits.parallel)))
@@ -77,7 +85,10 @@ class Scheduler:
 
     def schedule(self) -> Scheduled | None:
         """None when nothing can run until a request comes or a step is digested."""
+        if self._drafter and self._undigested and not self._pacer.resting:
+            return None
         self._admit()
+        self._drafting = 0, 0.0
         turns = (self._decode, self._prefill) if self._prefilled_last else (self._prefill, self._decode)
         for turn in turns:
             if work := turn():
@@ -87,11 +98,17 @@ class Scheduler:
                 arrivals, self._arrivals = self._arrivals, []
                 runs, grants = [run for run, _ in work], self._pages.take_grants()
                 logprobs, copies = max(wanted, default=None), self._checkpoints.take_copies()
-                return Scheduled(Step(self._prefilled_last, runs, arrivals, grants, logprobs, copies), readers)
+                self._undigested += 1
+                return Scheduled(
+                    Step(self._prefilled_last, runs, arrivals, grants, logprobs, copies), readers, *self._drafting
+                )
         return None
 
     def digest(self, scheduled: Scheduled, sampled: list[int], *logprobs: list) -> list[Output]:
         """Takes what `Runner.launch` gave for the step."""
+        self._undigested -= 1
+        lengths = [] if scheduled.step.prefill else [len(run.tokens) - 1 for run in scheduled.step.runs]
+        self._pacer.digested(lengths, scheduled.asked, scheduled.draft_seconds)
         outputs, row = [], 0
         for run, sequence in zip(scheduled.step.runs, scheduled.readers, strict=True):
             draft = [] if scheduled.step.prefill else run.tokens[1:]
@@ -103,6 +120,8 @@ class Scheduler:
     def _commit(self, sequence: _Sequence, draft: list[int], sampled: list[int], logprobs: list[list]) -> Output:
         request = sequence.request
         accepted = self._accepted(draft, sampled) if draft else 0
+        if draft:
+            self._pacer.verified(sequence.slot, len(draft), accepted)
         tokens = [*draft[:accepted], sampled[accepted]]
         stop = next((i for i, token in enumerate(tokens) if token in request.stop_tokens), None)
         if stop is not None:
@@ -142,6 +161,7 @@ class Scheduler:
             arrival = Arrival(sequence.slot, len(sequence.request.prompt), sequence.request.sampling)
             self._arrivals.append(replace(arrival, known=sequence.tokens[: sequence.cached]))
             if self._drafter:
+                self._pacer.begin(sequence.slot)
                 self._drafter.begin(arrival)
                 self._drafter.observe(sequence.slot, sequence.tokens)
 
@@ -195,13 +215,18 @@ class Scheduler:
         longest = min(self._limits.draft_max, most_decode_rows(self._limits) // len(ready) - 1)
         shortest = max(1, min(self._limits.draft_min, longest))
         counts, anchors = {}, []
-        for sequence in ready:
-            count = min(longest, sequence.tokens_left - 1, self._pages.room(sequence.slot) - sequence.length)
-            if count >= shortest:
+        lengths = self._pacer.lengths([sequence.slot for sequence in ready], longest)
+        for sequence, length in zip(ready, lengths, strict=True):
+            count = min(length, sequence.tokens_left - 1, self._pages.room(sequence.slot) - sequence.length)
+            if count >= shortest and not self._undigested:
                 self._pages.reserve(sequence.slot, sequence.length + count)
                 counts[sequence.slot] = count
                 anchors.append(Run(sequence.slot, sequence.computed, sequence.tokens[-1:]))
-        proposals = self._drafter.propose(Ask(anchors, counts, self._pages.grants)) if counts else {}
+        if not counts:
+            return {}
+        start = self._pacer.clock()
+        proposals = self._drafter.propose(Ask(anchors, counts, self._pages.grants))
+        self._drafting = max(counts.values()), self._pacer.clock() - start
         return {slot: draft for slot, draft in proposals.items() if len(draft) >= shortest}
 
     def _end(self, sequence: _Sequence) -> None:
