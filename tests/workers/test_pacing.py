@@ -46,7 +46,7 @@ def fixed_rate(machine, chances, length):
 @pytest.mark.parametrize("streams", [1, 32])
 @pytest.mark.parametrize("chance", [0.15, 0.55, 0.9])
 def test_it_comes_near_the_best_fixed_length(machine, streams, chance):
-    rate, _ = run(machine, lambda step: [chance] * streams, 2000 if streams == 1 else 400)
+    rate, _ = run(machine, lambda step: [chance] * streams, 2000 if streams == 1 else 700)
     assert rate > 0.95 * max(fixed_rate(machine, [chance] * streams, length) for length in range(LONGEST + 1))
 
 

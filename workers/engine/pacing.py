@@ -159,11 +159,11 @@ class AdaptivePacer(Pacer):
         best, best_rate = np.full(count, fewest), 0.0
         for asked in range(fewest, longest + 1):
             optional = gains[:, fewest:asked].flatten()
-            order = np.argsort(-optional, kind="stable")[:most_rows]
+            order = np.argsort(-optional, kind="stable")
             tokens = count + gains[:, :fewest].sum() + np.concatenate([[0], optional[order].cumsum()])
             rates = tokens / (verify_seconds[count * fewest :][: len(tokens)] + draft_seconds[asked] * bool(asked))
             if rates.max() > best_rate:
-                kept = order[: rates.argmax()] // max(asked - fewest, 1)
+                kept = order[: min(rates.argmax(), most_rows)] // max(asked - fewest, 1)
                 best, best_rate = fewest + np.bincount(kept, minlength=count), rates.max()
         return best.tolist()
 
