@@ -1,5 +1,6 @@
 """The operations a model is written in. Each device kind implements them once."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +12,8 @@ from torch import Tensor
 from tandem.kernels.blocks import Blocks
 
 PAGE_TOKENS = 64
+MOST_EXPERTS = 1024
+EXPERT_WIDTH_MULTIPLE = 32
 
 Matrix = TypeVar("Matrix")
 Record = TypeVar("Record", "Batch", "DeltaHeads", "Heads", "SamplerState")
@@ -120,6 +123,42 @@ class DeltaState:
         return (self.keys.shape[1] + 1) // 2
 
 
+class Activation(NamedTuple):
+    """gate * sigmoid(slope * gate + cubic * gate^3) * up. First the gate is capped at `limit`, and up at both signs."""
+
+    slope: float
+    cubic: float
+    limit: float = math.inf
+
+
+SILU = Activation(1.0, 0.0)
+TANH_GELU = Activation(math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))
+
+
+class Routes(NamedTuple):
+    """Where each row goes, as [rows, chosen]."""
+
+    choices: Tensor  # int32: an expert of the whole layer, or -1 for none
+    weights: Tensor  # float32
+
+
+@dataclass(frozen=True)
+class Experts(Generic[Matrix]):
+    """One rank's experts. Each matrix has one part, with the rows of one expert after another.
+
+    An expert's inner and outer widths are multiples of EXPERT_WIDTH_MULTIPLE.
+    """
+
+    held: range  # never empty
+    gate: Matrix
+    up: Matrix
+    down: Matrix
+    activation: Activation = SILU
+    gate_scales: Tensor | None = None  # float32 [held]: multiplies that expert's weights
+    up_scales: Tensor | None = None
+    down_scales: Tensor | None = None
+
+
 @dataclass(frozen=True)
 class SamplerState:
     """How each slot samples. Penalties come first, then temperature, top-k, top-p and min-p."""
@@ -197,6 +236,24 @@ class Kernels(ABC, Generic[Matrix]):
         A run starts at position 0, which clears its slot, or after a row of the slot's last run: after the last row,
         if that was a prefill.
         """
+
+    @abstractmethod
+    def route(self, logits: Tensor, chosen: int, positions: Tensor) -> Routes:
+        """Each row's largest of up to MOST_EXPERTS logits, in order, and their softmax. A tie goes to the first.
+
+        Padding goes nowhere, so no weights are read for it.
+        """
+
+    @abstractmethod
+    def mix_experts(self, x: Tensor, routes: Routes, experts: Experts[Matrix], invariant: bool) -> Tensor:
+        """Each row's weighted sum of down(activation(gate(x), up(x))) over those of its choices that are held.
+
+        In float32; zeros where none is.
+        """
+
+    @abstractmethod
+    def add_gated(self, total: Tensor, term: Tensor, x: Tensor, gate: Tensor) -> None:
+        """total += term * sigmoid(x @ gate), with one factor a row. All but x are float32."""
 
     @abstractmethod
     def sample(self, logits: Tensor, slots: Tensor, positions: Tensor, state: SamplerState) -> Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tandem.kernels import delta_rule, paged_cache, sampling
+from tandem.kernels import delta_rule, mixture, paged_cache, sampling
 from tandem.kernels.blocks import Blocks
 from tandem.kernels.interface import (
     PAGE_TOKENS,
@@ -13,13 +13,14 @@ from tandem.kernels.interface import (
     Batch,
     DeltaHeads,
     DeltaState,
+    Experts,
     Heads,
     Kernels,
     Reach,
+    Routes,
     SamplerState,
 )
-
-Parts = tuple[Blocks, ...]
+from tandem.kernels.mixture import Parts
 
 
 class ReferenceKernels(Kernels[Parts]):
@@ -89,6 +90,15 @@ class ReferenceKernels(Kernels[Parts]):
 
     def delta_rule(self, projected: Tensor, heads: DeltaHeads, state: DeltaState, batch: Batch) -> Tensor:
         return delta_rule.delta_rule(projected, heads, state, batch)
+
+    def route(self, logits: Tensor, chosen: int, positions: Tensor) -> Routes:
+        return mixture.route(logits, chosen, positions)
+
+    def mix_experts(self, x: Tensor, routes: Routes, experts: Experts[Parts], invariant: bool) -> Tensor:
+        return mixture.mix_experts(x, routes, experts, lambda inputs, weight: self.linear(inputs, weight, invariant))
+
+    def add_gated(self, total: Tensor, term: Tensor, x: Tensor, gate: Tensor) -> None:
+        total += term * torch.stack([(row * gate).sum().sigmoid() for row in x])[:, None]
 
     def sample(self, logits: Tensor, slots: Tensor, positions: Tensor, state: SamplerState) -> Tensor:
         return sampling.sample(logits, slots, positions, state)

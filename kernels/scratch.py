@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from tandem.kernels.formats import DeviceKind
 
+EXPERT_JOB_TOKENS = 64
+
 
 def attention_splits(key_heads: int) -> int:
     """The parts that a GPU cuts a long context into for decode: enough for one sequence to fill the card."""
@@ -26,6 +28,14 @@ class Scratch:
     def delta_rule(self, keys: int, values: int, size: int) -> int:
         """The outputs before their norm; in prefill, also the convolved rows."""
         return 4 * self.rows * (values * size + (not self.invariant) * ((2 * keys + values) * size + 4 * values))
+
+    def experts(self, count: int, chosen: int, width: int, inner: int) -> int:
+        """Logits, routes and the result; on a GPU also the jobs, and each choice's activations and term."""
+        pairs = self.rows * chosen
+        routes = 4 * self.rows * (count + width) + 8 * pairs
+        if self.kind == "cpu":  # It takes 128 choices at a time.
+            return routes + 24 * pairs + 128 * 6 * (width + inner)
+        return routes + 5 * (pairs + count * EXPERT_JOB_TOKENS) + pairs * (2 * inner + 4 * width)
 
     def attention(self, heads: int, key_heads: int, size: int) -> int:
         """For any share of the heads."""

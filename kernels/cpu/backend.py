@@ -17,14 +17,17 @@ from tandem.kernels.blocks import Blocks
 from tandem.kernels.cpu import library
 from tandem.kernels.cpu.build import THIS_CPU, NoCompiler
 from tandem.kernels.interface import (
+    EXPERT_WIDTH_MULTIPLE,
     PAGE_TOKENS,
     WHOLE_PAST,
     Batch,
     DeltaHeads,
     DeltaState,
+    Experts,
     Heads,
     Kernels,
     Reach,
+    Routes,
     SamplerState,
 )
 
@@ -191,6 +194,35 @@ class CpuKernels(Kernels[CpuMatrix]):
             raise IndexError("A span is outside the batch or the state, or does not follow its slot's last run.")
         return out
 
+    def route(self, logits: Tensor, chosen: int, positions: Tensor) -> Routes:
+        rows, experts = logits.shape
+        if not 0 < chosen <= experts:
+            raise ValueError(f"A row cannot choose {chosen} of {experts} experts.")
+        routes = Routes(torch.empty(rows, chosen, dtype=int32), torch.empty(rows, chosen, dtype=float32))
+        inputs = _address(logits, float32, rows, experts), _address(positions, int32, rows)
+        self._library.route(self._pool, *inputs, rows, experts, chosen, *(each.data_ptr() for each in routes))
+        return routes
+
+    def mix_experts(self, x: Tensor, routes: Routes, experts: Experts[CpuMatrix], invariant: bool) -> Tensor:
+        (rows, chosen), width = routes.choices.shape, experts.gate.columns
+        out = torch.empty(rows, width, dtype=float32)
+        self._library.mix_experts(
+            self._pool,
+            byref(_experts(experts)),
+            _address(x, float32, rows, width),
+            _address(routes.choices, int32, rows, chosen),
+            _address(routes.weights, float32, rows, chosen),
+            rows,
+            chosen,
+            out.data_ptr(),
+        )
+        return out
+
+    def add_gated(self, total: Tensor, term: Tensor, x: Tensor, gate: Tensor) -> None:
+        rows, width = total.shape
+        inputs = (_address(each, float32, rows, width) for each in (total, term, x))
+        self._library.add_gated(self._pool, *inputs, _address(gate, float32, width), rows, width)
+
     def sample(self, logits: Tensor, slots: Tensor, positions: Tensor, state: SamplerState) -> Tensor:
         logits = logits.contiguous()
         (rows, size), (slot_count, history_length) = logits.shape, state.history.shape
@@ -230,6 +262,24 @@ def _cache(cache: Tensor, keys: int, size: int) -> library.Cache:
     entry_bytes = kind.entry_bytes(size)
     address = _address(cache, kind.dtype, pages, 2, keys, PAGE_TOKENS, entry_bytes // kind.dtype.itemsize)
     return library.Cache(address, pages, keys, size, kind.bits, entry_bytes)
+
+
+def _experts(experts: Experts[CpuMatrix]) -> library.Experts:
+    held, width, inner = len(experts.held), experts.gate.columns, experts.down.columns
+    fields: list[int | None] = []
+    for matrix, scales, rows, columns in (
+        (experts.gate, experts.gate_scales, inner, width),
+        (experts.up, experts.up_scales, inner, width),
+        (experts.down, experts.down_scales, width, inner),
+    ):
+        if (len(matrix.parts), matrix.rows, matrix.columns) != (
+            1,
+            held * rows,
+            columns,
+        ) or rows % EXPERT_WIDTH_MULTIPLE:
+            raise ValueError(f"A matrix of {matrix.rows} by {matrix.columns} is not {held} experts in whole tiles.")
+        fields += ctypes.addressof(matrix.parts), _address(scales, float32, held)
+    return library.Experts(*fields, experts.held.start, held, *experts.activation)
 
 
 def _batch(batch: Batch, rows: int) -> library.Batch:

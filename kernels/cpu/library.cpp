@@ -1,6 +1,7 @@
 // The CPU kernels, as one unit that build.py compiles and library.py calls.
 #include "attention.h"
 #include "delta_rule.h"
+#include "experts.h"
 #include "gate.h"
 #include "matrix.h"
 #include "norm.h"

@@ -50,6 +50,14 @@ class DeltaState(ctypes.Structure):
     )
 
 
+class Experts(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_void_p, "gate gate_scales up up_scales down down_scales"),
+        *_fields(c_int64, "first held"),
+        *_fields(c_float, "slope cubic limit"),
+    )
+
+
 # Arguments > result, a letter each.
 _TYPES = {"p": c_void_p, "i": c_int64, "f": c_float, "s": c_char_p, "b": c_bool, "": None}
 _SIGNATURES = {
@@ -65,6 +73,9 @@ _SIGNATURES = {
     "attend": "ppippfibip>b",
     "gate": "pppip>",
     "delta_rule": "pppppbp>b",
+    "route": "pppiiipp>",
+    "mix_experts": "pppppiip>",
+    "add_gated": "pppppii>",
     "sample": "ppiipppppiip>b",
 }
 

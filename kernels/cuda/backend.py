@@ -9,10 +9,22 @@ from tandem.kernels import paged_cache
 from tandem.kernels.blocks import Blocks
 from tandem.kernels.cuda.attention import attend
 from tandem.kernels.cuda.delta_rule import delta_rule
+from tandem.kernels.cuda.experts import add_gated, mix_experts, route
 from tandem.kernels.cuda.launch import Kernel, Launcher
 from tandem.kernels.cuda.matmul import FUSED_PREFILL_TOKENS, GATE_RUN, Matrix
 from tandem.kernels.cuda.packing import Packed, layout_of
-from tandem.kernels.interface import WHOLE_PAST, Batch, DeltaHeads, DeltaState, Heads, Kernels, Reach, SamplerState
+from tandem.kernels.interface import (
+    WHOLE_PAST,
+    Batch,
+    DeltaHeads,
+    DeltaState,
+    Experts,
+    Heads,
+    Kernels,
+    Reach,
+    Routes,
+    SamplerState,
+)
 
 _SAMPLE = Kernel("sample.cu", "sample", warps=32, shared_bytes=17 << 10)
 _ACTIVATE = Kernel("rowwise.cu", "activate<128>", warps=4)
@@ -90,6 +102,15 @@ class CudaKernels(Kernels[Matrix]):
 
     def delta_rule(self, projected: Tensor, heads: DeltaHeads, state: DeltaState, batch: Batch) -> Tensor:
         return delta_rule(self._launch, projected, heads, state, batch)
+
+    def route(self, logits: Tensor, chosen: int, positions: Tensor) -> Routes:
+        return route(self._launch, logits, chosen, positions)
+
+    def mix_experts(self, x: Tensor, routes: Routes, experts: Experts[Matrix], invariant: bool) -> Tensor:
+        return mix_experts(self._launch, x, routes, experts, invariant)
+
+    def add_gated(self, total: Tensor, term: Tensor, x: Tensor, gate: Tensor) -> None:
+        add_gated(self._launch, total, term, x, gate)
 
     def sample(self, logits: Tensor, slots: Tensor, positions: Tensor, state: SamplerState) -> Tensor:
         out = torch.empty_like(slots)

@@ -1,0 +1,44 @@
+"""The meaning of the operations of a mixture of experts, in plain float32 torch."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from tandem.kernels.blocks import Blocks
+from tandem.kernels.interface import Activation, Experts, Routes
+
+Parts = tuple[Blocks, ...]
+
+
+def route(logits: Tensor, chosen: int, positions: Tensor) -> Routes:
+    best, choices = (each[:, :chosen] for each in logits.sort(dim=1, descending=True, stable=True))
+    weights, padding = torch.stack([row.softmax(0) for row in best]), positions[:, None] < 0
+    return Routes(choices.int().masked_fill(padding, -1), weights.masked_fill(padding, 0))
+
+
+def mix_experts(
+    x: Tensor, routes: Routes, experts: Experts[Parts], linear: Callable[[Tensor, Parts], Tensor]
+) -> Tensor:
+    def product(inputs: Tensor, stack: Sequence[Blocks], scales: Tensor | None, index: int) -> Tensor:
+        (blocks,) = stack
+        own = replace(blocks, data=blocks.data.chunk(len(experts.held))[index])
+        return linear(inputs, (own,)) * (1 if scales is None else scales[index])
+
+    out = torch.zeros_like(x)
+    for index, expert in enumerate(experts.held):
+        rows, places = (routes.choices == expert).nonzero().unbind(1)
+        if len(rows):
+            gates = product(x[rows], experts.gate, experts.gate_scales, index)
+            ups = product(x[rows], experts.up, experts.up_scales, index)
+            hidden = torch.stack([activate(*row, experts.activation) for row in zip(gates, ups, strict=True)])
+            terms = product(hidden, experts.down, experts.down_scales, index)
+            out.index_add_(0, rows, routes.weights[rows, places, None] * terms)
+    return out
+
+
+def activate(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+    slope, cubic, limit = activation
+    gate = gate.clamp(max=limit)
+    return gate * (slope * gate + cubic * gate**3).sigmoid() * up.clamp(-limit, limit)
