@@ -70,11 +70,12 @@ def tiny_model(family: str, variant: int = 0, seed: int = 0) -> TinyModel:
     return TinyModel(folder / "model.gguf", folder / "hf", tuple(Case(**case) for case in cases))
 
 
-def quantised(model: TinyModel, types: Sequence[str]) -> Path:
+def quantised(model: TinyModel, types: Sequence[str], only: str = "") -> Path:
     """A copy whose matrices take these types in turn, passing over those that a row's length does not fit; else F32.
 
     The gguf package cannot make K-quants, so beyond Q4_K such a matrix holds random blocks of the original's spread:
-    take expected values from `weights_of` the copy. NVFP4 and FP8 matrices each get a small scale of their own.
+    take expected values from `weights_of` the copy. NVFP4 and FP8 matrices each get a small scale of their own,
+    and so does each expert in them. Routers stay as they are, as do tensors without `only` in their names.
     """
 
     def make(folder: Path) -> None:
@@ -84,35 +85,42 @@ def quantised(model: TinyModel, types: Sequence[str]) -> Path:
             if not key.startswith("GGUF.") and key != "general.architecture":
                 writer.add_key_value(key, field.contents(), *field.types)
         for seed, tensor in enumerate(reader.tensors):
-            if tensor.data.ndim == 1 or "conv_base" in tensor.name:
+            if (
+                tensor.data.ndim == 1
+                or "conv_base" in tensor.name
+                or "ffn_gate_inp" in tensor.name
+                or only not in tensor.name
+            ):
                 writer.add_tensor(tensor.name, tensor.data)
                 weights[tensor.name] = tensor.data
                 continue
-            candidates = itertools.islice(turns, len(types))
-            kind = next((each for each in candidates if tensor.data.shape[1] % _sizes(each)[0] == 0), "F32")
-            spread, scale = float(tensor.data.std()), np.float32(1)
+            *stack, _, columns = tensor.data.shape
+            rows, candidates = tensor.data.size // columns, itertools.islice(turns, len(types))
+            kind = next((each for each in candidates if columns % _sizes(each)[0] == 0), "F32")
+            spread, scale = float(tensor.data.std()), np.ones(stack or 1, np.float32)
             if kind in ("NVFP4", FP8):
                 stored_spread = (300 if kind == "NVFP4" else 50) / (1 + seed % 3)
-                data = random_blocks(kind, *tensor.data.shape, seed, spread=stored_spread)
-                scale = np.float32(spread / stored_spread)
-                writer.add_tensor(tensor.name.replace(".weight", ".scale"), np.array([scale]))
-                writer.add_tensor(tensor.name.replace(".weight", ".input_scale"), np.float32([0.03]))
+                data = random_blocks(kind, rows, columns, seed, spread=stored_spread)
+                scale *= spread / stored_spread * np.linspace(1, 0.5, len(scale))
+                writer.add_tensor(tensor.name.replace(".weight", ".scale"), scale)
+                writer.add_tensor(tensor.name.replace(".weight", ".input_scale"), np.full_like(scale, 0.03))
             elif kind == "Q4_K":
                 data = _q4_k(tensor.data)
             else:
                 try:
                     data = gguf.quantize(tensor.data, GGMLQuantizationType[kind])
                 except NotImplementedError:
-                    data = random_blocks(kind, *tensor.data.shape, seed, spread=spread)
+                    data = random_blocks(kind, rows, columns, seed, spread=spread)
+            data = data.reshape(*tensor.data.shape[:-1], -1)
             add_blocks(writer, tensor.name, kind, data)
-            weights[tensor.name] = dequantised(kind, data) * scale
+            weights[tensor.name] = dequantised(kind, data) * scale.reshape(*stack, 1, 1)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
         writer.close()
         np.savez(folder / "weights.npz", **weights)
 
-    name = "-".join([model.gguf.parent.name, *types])
+    name = "-".join([model.gguf.parent.name, *types]) + only
     return cached(f"quantised-{_digest(_MAKER, Path(__file__))}/{name}", make) / "model.gguf"
 
 

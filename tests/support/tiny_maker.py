@@ -91,14 +91,23 @@ def qwen3(shape: Shape) -> hf.PreTrainedConfig:
     return hf.Qwen3Config(**dense(shape))
 
 
-def qwen35(shape: Shape) -> hf.PreTrainedConfig:
+def experts(shape: Shape) -> dict[str, Any]:
+    count, chosen, inner = (5, 2, 256) if shape.odd else (7, 3, 192)
+    return dict(num_experts=count, num_experts_per_tok=chosen, moe_intermediate_size=inner)
+
+
+def qwen3moe(shape: Shape) -> hf.PreTrainedConfig:
+    return hf.Qwen3MoeConfig(**dense(shape), **experts(shape), norm_topk_prob=True)
+
+
+def recurrent(shape: Shape) -> dict[str, Any]:
     options = dense(shape)
     sections = [(shape.head // 8 + i) // 3 for i in (2, 1, 0)]
     options["rope_parameters"].update(partial_rotary_factor=0.25, mrope_interleaved=True, mrope_section=sections)
     if shape.odd:
         options["layer_types"] = ["linear_attention", "full_attention", "linear_attention"]
     keys, values, size = (4, 12, 64) if shape.odd else (8, 16, 32)
-    return hf.Qwen3_5TextConfig(
+    return dict(
         **options,
         linear_num_key_heads=keys,
         linear_num_value_heads=values,
@@ -107,12 +116,24 @@ def qwen35(shape: Shape) -> hf.PreTrainedConfig:
     )
 
 
+def qwen35(shape: Shape) -> hf.PreTrainedConfig:
+    return hf.Qwen3_5TextConfig(**recurrent(shape))
+
+
+def qwen35moe(shape: Shape) -> hf.PreTrainedConfig:
+    options = recurrent(shape) | experts(shape)
+    del options["intermediate_size"]
+    return hf.Qwen3_5MoeTextConfig(**options, shared_expert_intermediate_size=320)
+
+
 # The converter knows a pre-tokenizer by a hash of real token ids, so a made-up vocabulary has to name its own.
 FAMILIES: dict[str, tuple[Callable[[Shape], hf.PreTrainedConfig], str]] = {
     "llama": (llama, "llama-bpe"),
     "qwen2": (qwen2, "qwen2"),
     "qwen3": (qwen3, "qwen2"),
+    "qwen3moe": (qwen3moe, "qwen2"),
     "qwen35": (qwen35, "qwen35"),
+    "qwen35moe": (qwen35moe, "qwen35"),
 }
 
 
@@ -135,7 +156,7 @@ def syllable_tokenizer() -> hf.PreTrainedTokenizerFast:
 
 
 def randomise(model: hf.PreTrainedModel, printable: list[int]) -> None:
-    added = float(isinstance(model.config, hf.Qwen3_5TextConfig))  # by the model, to most of its norms' weights
+    added = float(model.config.model_type.startswith("qwen3_5"))  # by the model, to most of its norms' weights
     for name, weight in model.state_dict().items():
         if name.endswith(("embed_tokens.weight", "lm_head.weight")):  # Greedy text stays printable and never ends.
             weight.normal_(std=0.3 * weight.shape[1] ** -0.5)[printable] *= 10
@@ -182,8 +203,10 @@ def convert(family: str, shape: Shape, folder: Path, llama_cpp: Path) -> None:
     sys.modules["conversion.base"].TextModel.get_vocab_base_pre = lambda *_: FAMILIES[family][1]
     sys.argv[1:] = [str(folder / "hf"), "--outtype", "f32", "--outfile", str(folder / "model.gguf")]
     sys.argv += ["--model-name", f"tiny-{family}"]
+    if family == "qwen35moe" and not shape.odd:
+        sys.argv.append("--fuse-gate-up-exps")
     with contextlib.ExitStack() as patches:
-        if family == "qwen35":
+        if family.startswith("qwen35"):
             sys.argv.append("--no-mtp")
             if shape.odd:  # What the converter does for a quantised source, and did for all before.
                 patches.enter_context(mock.patch("conversion.qwen.Qwen3_5TextModel._SHARED_INPUT_MERGES", ()))

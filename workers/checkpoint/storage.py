@@ -22,7 +22,8 @@ class StoredTensor:
     info: TensorInfo
     block: int
     block_bytes: int
-    source: Path | bytes  # bytes for a tensor that is computed, not stored
+    # Bytes for a tensor that is computed, not stored; equal tensors for one that is their rows, one after another.
+    source: "Path | bytes | tuple[StoredTensor, ...]"
     offset: int = 0
 
     @property
@@ -63,24 +64,34 @@ class StoredCheckpoint(Checkpoint):
             raise ValueError(f"columns {columns} cut the {tensor.block}-weight blocks of {name}")
         left, right = (edge // tensor.block * tensor.block_bytes for edge in columns)
         out = np.empty((rows[1] - rows[0], right - left), np.uint8)
-        if not out.size:
-            return out
-        start = tensor.offset + rows[0] * tensor.row_bytes + left
-        if isinstance(tensor.source, bytes):
-            out[:] = np.ndarray(out.shape, np.uint8, tensor.source, start, (tensor.row_bytes, 1))
-            return out
-        try:
-            with open(tensor.source, "rb") as file:
-                if os.fstat(file.fileno()).st_size < tensor.end:
-                    raise CheckpointError(f"{tensor.source} was cut short after it was opened")
-                if out.shape[1] == tensor.row_bytes:
-                    file.seek(start)
-                    file.readinto(out.reshape(-1).data)
-                else:
-                    _gather(file, start, tensor.row_bytes, out)
-        except OSError as error:
-            raise unreadable(tensor.source, error) from error
+        if out.size:
+            _copy(tensor, rows[0], left, out)
         return out
+
+
+def _copy(tensor: StoredTensor, top: int, left: int, out: np.ndarray) -> None:
+    """Fills `out` from this row and this byte of a row on."""
+    if isinstance(tensor.source, tuple):
+        height = tensor.source[0].rows
+        for index in range(top // height, -(-(top + len(out)) // height)):
+            above = index * height - top
+            _copy(tensor.source[index], max(-above, 0), left, out[max(above, 0) : above + height])
+        return
+    start = tensor.offset + top * tensor.row_bytes + left
+    if isinstance(tensor.source, bytes):
+        out[:] = np.ndarray(out.shape, np.uint8, tensor.source, start, (tensor.row_bytes, 1))
+        return
+    try:
+        with open(tensor.source, "rb") as file:
+            if os.fstat(file.fileno()).st_size < tensor.end:
+                raise CheckpointError(f"{tensor.source} was cut short after it was opened")
+            if out.shape[1] == tensor.row_bytes:
+                file.seek(start)
+                file.readinto(out.reshape(-1).data)
+            else:
+                _gather(file, start, tensor.row_bytes, out)
+    except OSError as error:
+        raise unreadable(tensor.source, error) from error
 
 
 def _gather(file: BinaryIO, start: int, stride: int, out: np.ndarray) -> None:

@@ -24,16 +24,19 @@ class FeedForward:
     down: Parameter
 
     @classmethod
-    def read(cls, header: Header, layer: int, norm: str = "ffn_norm") -> "FeedForward":
+    def read(
+        cls, header: Header, layer: int, norm: str = "ffn_norm", suffix: str = "", key: str = "feed_forward_length"
+    ) -> "FeedForward":
+        """`suffix` ends the matrices' names, and `key` gives the inner width."""
         at, width = f"blk.{layer}.ffn_", header.count("embedding_length")
-        inner = header.count("feed_forward_length", layer=layer)
-        unit = max(header.format(f"{at}down.weight").block, _SMALLEST_UNIT)
+        inner = header.count(key, layer=layer)
+        unit = max(header.format(f"{at}down{suffix}.weight").block, _SMALLEST_UNIT)
         axis = Axis(f"blk.{layer}.inner", -(-inner // unit))
         return cls(
             norm=header.parameter(f"blk.{layer}.{norm}.weight", width),
-            gate=header.parameter(f"{at}gate.weight", inner, width, cut=Cut(axis, "rows", unit)),
-            up=header.parameter(f"{at}up.weight", inner, width, cut=Cut(axis, "rows", unit)),
-            down=header.parameter(f"{at}down.weight", width, inner, cut=Cut(axis, "columns", unit)),
+            gate=header.parameter(f"{at}gate{suffix}.weight", inner, width, cut=Cut(axis, "rows", unit)),
+            up=header.parameter(f"{at}up{suffix}.weight", inner, width, cut=Cut(axis, "rows", unit)),
+            down=header.parameter(f"{at}down{suffix}.weight", width, inner, cut=Cut(axis, "columns", unit)),
         )
 
     @property

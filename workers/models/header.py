@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from tandem.kernels.formats import FORMATS, Format
-from tandem.placement.footprint import Cut
+from tandem.placement.footprint import Axis, Cut
 from tandem.workers.checkpoint.base import Checkpoint, CheckpointError
 
 
@@ -68,17 +68,33 @@ class Header:
         return FORMATS[kind]
 
     def parameter(self, name: str, *shape: int, cut: Cut | None = None) -> Parameter:
-        if self.shape(name) != shape:
-            self.refuse(f"{name} has shape {list(self.shape(name))}, but the model's settings call for {list(shape)}")
-        self._unclaimed.discard(name)
+        self._claim(name, shape)
         return Parameter(name, shape, self.format(name), cut, self._scale(name))
 
     def optional(self, name: str, *shape: int, cut: Cut | None = None) -> Parameter | None:
         return self.parameter(name, *shape, cut=cut) if self.has(name) else None
 
+    def vector(self, name: str, length: int) -> Parameter:
+        """One that a file may also store as a matrix of one row."""
+        self._claim(name, (1, length) if len(self.shape(name)) == 2 else (length,))
+        return Parameter(name, (length,), self.format(name))
+
+    def stack(self, stem: str, axis: Axis, rows: int, columns: int) -> tuple[Parameter, Parameter | None]:
+        """A matrix for each unit of the axis, taken as one tall matrix; and each one's factor, if the file has them."""
+        name = f"{stem}.weight"
+        self._claim(name, (axis.units, rows, columns))
+        self._unclaimed.discard(f"{stem}.input_scale")
+        stack = Parameter(name, (axis.units * rows, columns), self.format(name), Cut(axis, "rows", rows))
+        return stack, self.optional(f"{stem}.scale", axis.units, cut=Cut(axis, "columns", 1))
+
     def set_aside(self, *prefixes: str) -> None:
         """The tensors whose names begin so are accounted for, though they are no parameters."""
         self._unclaimed -= {name for name in self._unclaimed if name.startswith(prefixes)}
+
+    def _claim(self, name: str, shape: tuple[int, ...]) -> None:
+        if self.shape(name) != shape:
+            self.refuse(f"{name} has shape {list(self.shape(name))}, but the model's settings call for {list(shape)}")
+        self._unclaimed.discard(name)
 
     def _scale(self, name: str) -> str | None:
         stem, form = name.removesuffix(".weight"), self.format(name)

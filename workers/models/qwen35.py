@@ -1,10 +1,11 @@
-"""Dense Qwen3.5 to 3.8: Gated DeltaNet, with gated attention in some layers."""
+"""Qwen3.5 to 3.8, dense or with experts: Gated DeltaNet, with gated attention in some layers."""
 
 from dataclasses import replace
 
 from tandem.workers.models.architecture import Architecture, Branch, decoder
 from tandem.workers.models.attention import Attention
 from tandem.workers.models.delta_net import DeltaNet
+from tandem.workers.models.experts import Mixture
 from tandem.workers.models.feed_forward import FeedForward
 from tandem.workers.models.header import Header
 from tandem.workers.models.rotary import read_rotary
@@ -21,6 +22,8 @@ def qwen35(header: Header) -> Architecture:
             if i < layers and recurrent[i]
             else Attention.read(header, i, rotary, head_norms=True, gated=True)
         )
+        if header.checkpoint.architecture == "qwen35moe":
+            return mixer, Mixture.read(header, i, norm="post_attention_norm", shared=True)
         return mixer, FeedForward.read(header, i, norm="post_attention_norm")
 
     return replace(decoder(header, layer, layers), read_block=layer)
