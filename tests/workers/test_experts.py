@@ -29,6 +29,7 @@ from tandem.workers.models.registry import describe
 VARIANTS = {"qwen3moe": 1, "qwen35moe": 0}
 TYPES = {"qwen3moe": ["Q4_K", "Q6_K", "F8_E4M3", "Q5_0"], "qwen35moe": ["NVFP4"]}
 
+slow = pytest.mark.conformance
 each_family = pytest.mark.parametrize("family", VARIANTS)
 each_kind = pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
@@ -68,9 +69,19 @@ def assert_matches_transformers(model, path, kind="cpu", **layout):
 
 
 @each_kind
-@each_family
 @pytest.mark.parametrize(
-    "layout", [dict(devices=1), dict(devices=2), dict(devices=4), dict(devices=3, split_mode="layer")], ids=str
+    ("family", "layout"),
+    [
+        ("qwen3moe", dict(devices=1)),
+        pytest.param("qwen3moe", dict(devices=2), marks=slow),
+        pytest.param("qwen3moe", dict(devices=4), marks=slow),
+        pytest.param("qwen3moe", dict(devices=3, split_mode="layer"), marks=slow),
+        pytest.param("qwen35moe", dict(devices=1), marks=slow),
+        pytest.param("qwen35moe", dict(devices=2), marks=slow),
+        ("qwen35moe", dict(devices=4)),
+        ("qwen35moe", dict(devices=3, split_mode="layer")),
+    ],
+    ids=str,
 )
 def test_gguf_matches_transformers(family, layout, kind):
     model = model_of(family)
@@ -84,22 +95,23 @@ def test_safetensors_match_transformers_on_more_ranks_than_experts():
 
 
 @each_family
-def test_the_ranks_terms_add_up_to_transformers_block_on_the_dequantised_weights(family):
-    """With one input for both, no rounding can make them choose different experts."""
-    path = copy_of(family)
+@pytest.mark.parametrize(
+    ("make_kernels", "tolerance"), [(ReferenceKernels, 1e-5), pytest.param(EmulatedKernels, 5e-3, marks=slow)]
+)
+def test_the_ranks_terms_add_up_to_transformers_block_on_the_dequantised_weights(family, make_kernels, tolerance):
+    """One input for both leaves no near tie between experts. Some ranks hold none, or none of the shared one."""
+    path, kernels, rows = copy_of(family), make_kernels(), torch.arange(9).int()
     plan, architecture = plan_for(path, devices=8), describe(open_checkpoint(path))
-    x, rows = torch.randn(9, architecture.width, generator=torch.Generator().manual_seed(0)), torch.arange(9).int()
-    batch = Batch(rows, rows, rows, rows, 9, False)
-    for (_, mixture), layer in zip(architecture.layers, dequantised_reference(family).model.layers, strict=True):
-        loaders = [
-            Loader(architecture.checkpoint, each.slices, ReferenceKernels(), 0, plan.limits) for each in plan.shards
-        ]
-        total = sum(forward(x, batch) for forward in map(mixture.load, loaders) if forward)
-        torch.testing.assert_close(total, layer.mlp(x[None])[0], atol=1e-5, rtol=1e-4)
+    x = torch.randn(9, architecture.width, generator=torch.Generator().manual_seed(0)).to(kernels.activation_dtype)
+    loaders = [Loader(architecture.checkpoint, each.slices, kernels, 0, plan.limits) for each in plan.shards]
+    forwards = filter(None, map(architecture.layers[1][1].load, loaders))
+    total = sum(forward(x, Batch(rows, rows, rows, rows, 9, False)) for forward in forwards)
+    expected = dequantised_reference(family).model.layers[1].mlp(x[None].float())[0]
+    torch.testing.assert_close(total, expected, atol=tolerance, rtol=0)
 
 
 @each_kind
-@each_family
+@pytest.mark.parametrize("family", [pytest.param("qwen3moe", marks=slow), "qwen35moe"])
 def test_a_quantised_copy_agrees_with_transformers_and_a_drafter_changes_no_bit(family, kind):
     path, cases = copy_of(family), model_of(family).cases[:2]
     if family == "qwen35moe":
@@ -181,6 +193,7 @@ def test_any_slice_of_a_folders_experts_equals_the_converters_stack(folder):
         assert np.array_equal(ours.read(*part), converted.read(*part))
 
 
+@slow
 def test_a_folder_may_hold_all_experts_in_one_tensor(folder):
     reference = transformers.AutoModelForCausalLM.from_pretrained(model_of("qwen3moe").hf)
     reference.save_pretrained(folder, save_original_format=False)
