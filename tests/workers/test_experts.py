@@ -133,6 +133,26 @@ def test_a_quantised_copy_agrees_with_transformers_and_a_drafter_changes_no_bit(
     assert np.quantile(errors, 0.9) < (0.3 if kind == "cpu" else 0.03)
 
 
+@slow
+def test_an_mtp_block_with_experts_drafts_without_changing_the_output(tmp_path):
+    """The block is the model's attention layer again."""
+    model = model_of("qwen35moe")
+    reader, writer = gguf.GGUFReader(model.gguf), gguf.GGUFWriter(tmp_path / "model.gguf", "qwen35moe")
+    writer.add_block_count(5), writer.add_nextn_predict_layers(1)
+    for key, field in reader.fields.items():
+        if key.startswith("qwen35moe.") and not key.endswith("block_count"):
+            writer.add_key_value(key, field.contents(), *field.types)
+    tensors = {each.name: each.data for each in reader.tensors}
+    tensors |= {name.replace("blk.3.", "blk.4."): data for name, data in tensors.items()}
+    tensors |= {f"blk.4.nextn.{name}.weight": np.ones(256, np.float32) for name in ("enorm", "hnorm")}
+    for name, data in (tensors | {"blk.4.nextn.eh_proj.weight": np.eye(256, 512, dtype=np.float32)}).items():
+        writer.add_tensor(name, data)
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
+    with start_engine(tmp_path / "model.gguf", devices=2, mtp=True) as engine:
+        (completion,) = complete(engine, [request(model.cases[1].prompt)])
+    assert completion.tokens == model.cases[1].tokens and completion.drafted
+
+
 @each_family
 def test_the_plan_counts_what_a_gpu_rank_loads(family):
     path = copy_of(family)
