@@ -207,6 +207,7 @@ def test_the_kernels_compile_for_users_cards():
     assert_compiles([(source, card) for i, card in enumerate(CARDS) for source in sources_for(card, TYPES)[i::4]])
 
 
+@pytest.mark.conformance
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_type_fits_in_shared_memory(name):
     assert sum("expert_product" in source for source in sources_for(CARDS[0], [name] * 3, 256)) == 6

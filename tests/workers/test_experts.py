@@ -89,6 +89,7 @@ def test_gguf_matches_transformers(family, layout, kind):
     assert_matches_transformers(model, model.gguf, kind, **layout)
 
 
+@slow
 def test_safetensors_match_transformers_on_more_ranks_than_experts():
     model = model_of("qwen3moe")
     assert_matches_transformers(model, model.hf, devices=6)
