@@ -7,6 +7,7 @@ import torch
 
 from support.emulator import EmulatedKernels
 from support.engine import complete, plan_for, request, start_engine
+from support.memory import tensors_in
 from support.tiny import quantised, tiny_model
 from tandem.cluster.config import Config
 from tandem.cluster.models import Models
@@ -164,22 +165,6 @@ def test_the_ranks_runs_of_columns_add_up_to_the_gguf_packages_product(mixed):
     torch.testing.assert_close(total, x @ torch.tensor(gguf.dequantize(stored.data, stored.tensor_type)).T)
 
 
-def tensors_in(value, seen):
-    """Whatever can be reached through containers, attributes and closures."""
-    if id(value) in seen or isinstance(value, type):
-        return []
-    seen.add(id(value))
-    if isinstance(value, torch.Tensor):
-        return [value]
-    if isinstance(value, list | tuple):
-        inner = value
-    elif closure := getattr(value, "__closure__", None):
-        inner = [cell.cell_contents for cell in closure]
-    else:
-        inner = getattr(value, "__dict__", {}).values()
-    return [tensor for each in inner for tensor in tensors_in(each, seen)]
-
-
 def test_the_plan_counts_what_a_gpu_rank_loads(mixed):
     plan, architecture = plan_for(mixed, devices=3, kind="cuda", ngram=True), describe(open_checkpoint(mixed))
     for shard in plan.shards:
@@ -213,7 +198,6 @@ def test_an_mtp_block_is_left_out_and_layers_may_be_given_by_interval(model):
     ("metadata", "tensors", "cause"),
     [
         ({"general.architecture": "clip"}, {}, "is a vision projector"),
-        ({"general.architecture": "qwen35moe"}, {}, "'qwen35moe' is not supported"),
         ({}, MTP, "blk.4.attn_norm.weight belongs to a variant"),
         ({"nextn_predict_layers": 4}, {}, "leaves none of the 4 blocks"),
         ({"attention.recurrent_layers": [True]}, {}, "must list all 4 layers"),

@@ -11,8 +11,9 @@ import numpy as np
 from tandem.workers.checkpoint.base import CheckpointError
 from tandem.workers.checkpoint.documents import read_json
 from tandem.workers.checkpoint.drafter_config import DrafterConfig, UnsupportedDrafter, read_drafter_config
+from tandem.workers.checkpoint.hf_experts import expert_keys
 
-_ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
+_ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3_moe": "qwen3moe"}
 
 # What transformers assumes where a family's config.json is silent, if that differs from the defaults below.
 _DEFAULTS: dict[str, dict[str, Any]] = {
@@ -99,6 +100,7 @@ def _translate(path: Path, raw: dict[str, Any], drafter: DrafterConfig | None) -
     head_size = config.head_dim or config.hidden_size // config.num_attention_heads
     rotated = int(head_size * rope.partial_rotary_factor)
     keys = {
+        **expert_keys(path, raw),
         "vocab_size": config.vocab_size,
         "block_count": config.num_hidden_layers,
         "context_length": config.max_position_embeddings,

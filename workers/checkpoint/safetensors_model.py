@@ -11,6 +11,7 @@ import msgspec
 from tandem.workers.checkpoint.base import Checkpoint, CheckpointError, TensorInfo
 from tandem.workers.checkpoint.documents import read_json
 from tandem.workers.checkpoint.hf_config import translate_config
+from tandem.workers.checkpoint.hf_experts import stack_experts
 from tandem.workers.checkpoint.storage import (
     StoredCheckpoint,
     StoredTensor,
@@ -54,7 +55,7 @@ def open_safetensors(folder: Path) -> Checkpoint:
     if config.rope_freqs is not None:
         info = TensorInfo(config.rope_freqs.shape, "F32")
         stored["rope_freqs.weight"] = StoredTensor(info, 1, 4, config.rope_freqs.tobytes())
-    return StoredCheckpoint(folder, "safetensors", config.metadata, stored)
+    return StoredCheckpoint(folder, "safetensors", config.metadata, stack_experts(folder, stored))
 
 
 def check_no_mask_embedding(place: object, names: Collection[str]) -> None:
