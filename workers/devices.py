@@ -55,6 +55,14 @@ def check_kernels(kernels: Kernels[Any], checks: Iterable[Check]) -> None:
         check_once(kernels, checks)
 
 
+def tune_kernels(kernels: Kernels[Any], prefill_tokens: int) -> None:
+    """For the matrices loaded since the last call, before any graph is captured with them."""
+    if kernels.device.type == "cuda":
+        from tandem.kernels.cuda.startup import tune_once
+
+        tune_once(kernels.device, prefill_tokens)
+
+
 def take_memory(device: torch.device, count: int) -> None:
     """Add one piece to torch's pool. Later tensors are cut from it, with no rounding between them."""
     if device.type == "cuda":

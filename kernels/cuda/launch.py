@@ -1,11 +1,12 @@
 """Compiles a kernel at its first use, through NVRTC, and launches it on torch's current stream."""
 
+import contextlib
 import ctypes
 import functools
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from cuda.bindings import driver, nvrtc
@@ -43,17 +44,58 @@ class Kernel(NamedTuple):
         )
 
 
+def signature_of(arguments: Sequence[Argument]) -> str:
+    return "".join({int: "i", float: "f"}.get(type(each), "P") for each in arguments)
+
+
 class Launcher:
+    """For one card, which need not be the thread's current one."""
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._loaded: dict[Kernel, tuple[struct.Struct, Launch]] = {}
+        self._modules: dict[Kernel, Any] = {}
 
     def __call__(self, kernel: Kernel, grid: Grid, *arguments: Argument) -> None:
         if kernel not in self._loaded:
-            signature = "".join({int: "i", float: "f"}.get(type(each), "P") for each in arguments)
-            self._loaded[kernel] = struct.Struct(signature + "0P"), self._load(kernel, signature)
+            self.load(kernel, signature_of(arguments))
         layout, launch = self._loaded[kernel]
         launch(grid, layout.pack(*[each.data_ptr() if isinstance(each, Tensor) else each or 0 for each in arguments]))
+
+    def compile(self, kernel: Kernel, signature: str) -> object:
+        """Into the cache. Any thread may call it."""
+        return compile_for(kernel.source(signature), self.capability)
+
+    def load(self, kernel: Kernel, signature: str) -> None:
+        if kernel not in self._loaded:
+            with self.current():
+                self._loaded[kernel] = struct.Struct(signature + "0P"), self._load(kernel, signature)
+
+    @contextlib.contextmanager
+    def for_a_while(self) -> Iterator[None]:
+        """Kernels first loaded in here give their memory back at the end. No graph that holds one may run again."""
+        before = set(self._modules)
+        yield
+        self.synchronize()
+        for kernel in self._modules.keys() - before:
+            self._loaded.pop(kernel, None)
+            driver.cuModuleUnload(self._modules.pop(kernel))
+
+    def current(self) -> contextlib.AbstractContextManager:
+        return torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext()
+
+    def synchronize(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+    @property
+    def rings(self) -> Sequence[Literal["LaneRing", "BulkRing"]]:
+        """Those of `src/ring.cuh` that the card has."""
+        return ("LaneRing", "BulkRing") if self.capability >= (9, 0) else ("LaneRing",)
+
+    @functools.cached_property
+    def l2_bytes(self) -> int:
+        return torch.cuda.get_device_properties(self.device).L2_cache_size
 
     @functools.cached_property
     def capability(self) -> tuple[int, int]:
@@ -64,15 +106,15 @@ class Launcher:
         return torch.cuda.get_device_properties(self.device).multi_processor_count
 
     def _load(self, kernel: Kernel, signature: str) -> Launch:
-        module = _checked(driver.cuModuleLoadData(compile_for(kernel.source(signature), self.capability)))
-        function = _checked(driver.cuModuleGetFunction(module, b"entry"))
+        module = self._modules[kernel] = checked(driver.cuModuleLoadData(self.compile(kernel, signature)))
+        function = checked(driver.cuModuleGetFunction(module, b"entry"))
         attribute = driver.CUfunction_attribute
         for key, value in (
             (attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel.shared_bytes),
             # Kernels share a multiprocessor only if they divide its memory alike.
             (attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100),
         ):
-            _checked(driver.cuFuncSetAttribute(function, key, value))
+            checked(driver.cuFuncSetAttribute(function, key, value))
         config = driver.CUlaunchConfig()
         config.blockDimX, config.blockDimY, config.blockDimZ = 32 * kernel.warps, 1, 1
         config.sharedMemBytes = kernel.shared_bytes
@@ -84,6 +126,9 @@ class Launcher:
         parameters, index = (ctypes.c_char_p * 1)(), self.device.index
 
         def launch(grid: Grid, arguments: bytes) -> None:
+            if index is not None and torch.cuda.current_device() != index:
+                with self.current():
+                    return launch(grid, arguments)
             config.gridDimX, config.gridDimY, config.gridDimZ = grid
             config.hStream = torch._C._cuda_getCurrentRawStream(index)
             parameters[0] = arguments
@@ -106,15 +151,15 @@ def compile_for(source: str, capability: tuple[int, int]) -> bytes:
 
     def make() -> bytes:
         names, texts = [name.encode() for name in files], [text.encode() for text in files.values()]
-        program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", len(files), texts, names))
+        program = checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", len(files), texts, names))
         try:
             (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
             if status:
-                log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
-                _checked(nvrtc.nvrtcGetProgramLog(program, log))
+                log = bytearray(checked(nvrtc.nvrtcGetProgramLogSize(program)))
+                checked(nvrtc.nvrtcGetProgramLog(program, log))
                 raise RuntimeError(f"a kernel did not compile ({status.name}):\n{log.decode().rstrip(chr(0))}")
-            cubin = bytearray(_checked(nvrtc.nvrtcGetCUBINSize(program)))
-            _checked(nvrtc.nvrtcGetCUBIN(program, cubin))
+            cubin = bytearray(checked(nvrtc.nvrtcGetCUBINSize(program)))
+            checked(nvrtc.nvrtcGetCUBIN(program, cubin))
             return bytes(cubin)
         finally:
             nvrtc.nvrtcDestroyProgram(program)
@@ -122,7 +167,7 @@ def compile_for(source: str, capability: tuple[int, int]) -> bytes:
     return cached("cubin", repr((source, options, files, nvrtc.nvrtcVersion())), make)
 
 
-def _checked(result: tuple) -> Any:
+def checked(result: tuple) -> Any:
     if result[0]:
         raise RuntimeError(f"CUDA failed with {result[0].name}")
     return result[-1]

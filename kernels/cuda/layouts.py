@@ -206,3 +206,16 @@ LAYOUTS: dict[str, Callable[[Tiles], list[Tensor]]] = {
     "F8_E4M3": _fp8,
     **dict.fromkeys(CODEBOOKS, _lookups),
 }
+
+# The layouts that `src/matmul_int8.cu` reads, and how many scales each has for 32 columns.
+INT8_SIDES = {"Q4_0": 1, "Q4_1": 1, "Q5_0": 1, "Q5_1": 1, "Q8_0": 1, "Q4_K": 1, "Q5_K": 1, "Q6_K": 2}
+
+# Those of `src/lean.cuh`: where the rows' factors lie among a piece's halves, and the most that multiplies one.
+LEAN_LAYOUTS = {"Q4_K": (slice(-128, None, 8), 63), "Q5_K": (slice(-128, None, 8), 63), "Q6_K": (slice(-16, None), 128)}
+
+
+def suits_lean(layout: str, data: Tensor) -> bool:
+    """No scale overflows there, and the weights are not so small that they would lose precision."""
+    factors, largest_step = LEAN_LAYOUTS[layout]
+    peak = torch.stack([run.view(torch.float16)[..., factors].abs().max() for run in data.split(1024)]).max()
+    return 2**-12 < largest_step * float(peak) < 0.249

@@ -29,22 +29,40 @@ template <int HIGH>
 struct Nibbles {
   static constexpr int CHUNK_BYTES = 512 + 128 * HIGH;
 
-  static DEVICE void read(const char* chunk, int zero, Fragment& out) {
-    const uint4 low = at<uint4>(chunk, lane_index());
-    uint2 high = {};
-    if (HIGH == 1) high.x = at<u32>(chunk + 512, lane_index());
-    if (HIGH == 2) high = at<uint2>(chunk + 512, lane_index());
+  struct Planes {
+    uint4 low;
+    uint2 high;
+  };
+
+  static DEVICE Planes planes(const char* chunk) {
+    Planes both{at<uint4>(chunk, lane_index())};
+    if (HIGH == 1) both.high.x = at<u32>(chunk + 512, lane_index());
+    if (HIGH == 2) both.high = at<uint2>(chunk + 512, lane_index());
+    return both;
+  }
+  // Where the high bits start that go with the low nibble of a word's first byte, or of its second.
+  static DEVICE int high_bit(int group, int row, int second) { return HIGH == 1 ? 8 * group + 2 * row + second : 8 * row + 2 * second; }
+
+  // Even pairs in the lowest bits of `base`, and odd pairs four bits up in `raised_base`.
+  static DEVICE void masked(const char* chunk, Half2 base, Half2 raised_base, Fragment& out) {
+    const auto [low, high] = planes(chunk);
     const u32 words[4] = {low.x, low.y, low.z, low.w};
     UNROLLED for (int i = 0; i < 4; ++i) UNROLLED for (int p = 0; p < 4; ++p) {
       const int group = i / 2, row = i % 2, up = p % 2 * 4;
-      const Half2 base = up ? TWO_64 : TWO_1024;
-      Half2 code = mask_or(words[i] >> p / 2 * 8, 0x000f000f << up, base);
+      Half2& code = out[group][row][p];
+      code = mask_or(words[i] >> p / 2 * 8, 0x000f000f << up, up ? raised_base : base);
       if (HIGH) {
-        const int from = HIGH == 1 ? 8 * group + 2 * row + p / 2 : 8 * row + p / 2 * 2;
         const u32 plane = HIGH == 2 && group ? high.y : high.x;
-        code = mask_or(moved(plane, from, 4), ((1 << HIGH) - 1) * 0x00100010 << up, code);
+        code = mask_or(moved(plane, high_bit(group, row, p / 2), 4), ((1 << HIGH) - 1) * 0x00100010 << up, code);
       }
-      out[group][row][p] = subtract(code, base + (zero * 0x10001 << up));
+    }
+  }
+
+  static DEVICE void read(const char* chunk, int zero, Fragment& out) {
+    masked(chunk, TWO_1024, TWO_64, out);
+    UNROLLED for (int i = 0; i < 4; ++i) UNROLLED for (int p = 0; p < 4; ++p) {
+      Half2& code = out[i / 2][i % 2][p];
+      code = subtract(code, p % 2 ? TWO_64 + (zero * 0x10001 << 4) : TWO_1024 + zero * 0x10001);
     }
   }
 };

@@ -5,6 +5,7 @@
 
 using u16 = unsigned short;
 using u32 = unsigned;
+using u64 = unsigned long long;
 using Half = u16;
 using Half2 = u32;
 
@@ -62,6 +63,21 @@ DEVICE void mma(float (&c)[4], Half2 a0, Half2 a1, Half2 a2, Half2 a3, Half2 b0,
       : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
 }
 
+// The first half of that: c[16, 8] += a[16, 8] * b[8, 8].
+DEVICE void mma(float (&c)[4], Half2 a0, Half2 a1, Half2 b) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a0), "r"(a1), "r"(b));
+}
+// The same two over signed bytes, so with four columns to a word: d = start + a * b.
+DEVICE void mma_bytes(u32 (&d)[4], u32 start, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%10,%10,%10,%10};"
+      : "=r"(d[0]), "=r"(d[1]), "=r"(d[2]), "=r"(d[3]) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1), "r"(start));
+}
+DEVICE void mma_bytes(u32 (&d)[4], u32 start, u32 a0, u32 a1, u32 b) {
+  asm("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%7,%7,%7,%7};"
+      : "=r"(d[0]), "=r"(d[1]), "=r"(d[2]), "=r"(d[3]) : "r"(a0), "r"(a1), "r"(b), "r"(start));
+}
+
 DEVICE u32 shared_address(const void* p) { return u32(__cvta_generic_to_shared(p)); }
 
 // Four 8 x 8 matrices of halves; each lane points at one row.
@@ -85,6 +101,60 @@ DEVICE void copy_async(void* to, const void* from, bool real = true) {
 DEVICE void close_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int STILL_OPEN>
 DEVICE void await_copy_groups() { asm volatile("cp.async.wait_group %0;" ::"n"(STILL_OPEN) : "memory"); }
+
+#if __CUDA_ARCH__ >= 900
+#define BULK_COPIES
+// The copy engine moves a run of bytes in one instruction, and counts them down on a barrier. Addresses in shared
+// memory are `shared_address`es. A barrier's lap ends when all the bytes that it expects have come.
+DEVICE void make_copy_barrier(u32 barrier) { asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(barrier) : "memory"); }
+DEVICE void publish_copy_barriers() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+template <int BYTES>
+DEVICE void expect_bytes(u32 barrier) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "n"(BYTES) : "memory");
+}
+DEVICE u64 evict_first_policy() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+#if __CUDA_ARCH__ == 900  // Hopper's compilers may predate the other form, which alone is one instruction on sm_120.
+#define BULK_TARGET "shared::cluster"
+#else
+#define BULK_TARGET "shared::cta"
+#endif
+template <int BYTES>
+DEVICE void copy_bulk(u32 to, const void* from, u32 barrier, u64 policy) {
+  asm volatile("cp.async.bulk." BULK_TARGET ".global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+               ::"r"(to), "l"(from), "n"(BYTES), "r"(barrier), "l"(policy) : "memory");
+}
+DEVICE void await_lap(u32 barrier, u32 parity) {
+  asm volatile("{.reg .pred full; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 full, [%0], %1; @!full bra AGAIN;}"
+               ::"r"(barrier), "r"(parity) : "memory");
+}
+#endif
+
+// For memory that another card or process uses at the same time. Each word moves whole, in no set order.
+DEVICE void post(u32* to, u32 v) { asm volatile("st.volatile.global.u32 [%0], %1;" ::"l"(to), "r"(v) : "memory"); }
+DEVICE void post(uint4* to, uint4 v) {
+  asm volatile("st.volatile.global.v4.u32 [%0], {%1,%2,%3,%4};" ::"l"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory");
+}
+DEVICE u32 peek(const u32* from) {
+  u32 v;
+  asm volatile("ld.volatile.global.u32 %0, [%1];" : "=r"(v) : "l"(from) : "memory");
+  return v;
+}
+DEVICE uint4 peek(const uint4* from) {
+  uint4 v;
+  asm volatile("ld.volatile.global.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from) : "memory");
+  return v;
+}
+DEVICE long long nanoseconds() {
+  long long now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}
+// Prints the reason. No later kernel of this process runs, and its next CUDA call fails.
+DEVICE void halt(const char* reason) { __assertfail(reason, "tandem", 0, "", 1); }
 
 // From sm_90 on, a kernel may start while those before it still run. Until `await_earlier_kernels` it writes
 // nothing, and reads only what no kernel of this step writes: weights, the batch's description, older cache entries.

@@ -3,31 +3,27 @@
 // A block takes TILES tiles of 16 rows and 8 * OCTETS tokens. Its warps take the pieces of a row in turn, each
 // through a ring of STAGES steps in shared memory, which it fills before the kernels ahead of it have finished.
 // Only WARPS decides the order of a sum, so a token's result is the same at every batch size.
-#include <formats.cuh>
+#include <lean.cuh>
+#include <product.cuh>
 #include <ring.cuh>
 
-// GATED: a tile is 8 gate rows and their 8 up rows, and the output is half precision.
 // RAGGED: the last piece is padded with zeros.
 template <template <int, int, int> class Ring, int WARPS, int TILES, int OCTETS, int STAGES, int WARP_BYTES, bool GATED,
           bool RAGGED>
 struct Matmul {
+  static constexpr int BLOCK_TILES = TILES;
   const Half* x;
-  void* out;
-  int tokens, columns, out_stride;
+  int columns;
 
-  // Matrices of different types are stacked: each is followed by its row count, and has blocks of its own.
-  template <class Format, class... Others, class... Rest>
-  DEVICE void stacked(int block, int first_output, const char* weights, int rows, Rest... rest) const {
-    const int blocks = (rows + 16 * TILES - 1) / (16 * TILES);
-    if constexpr (sizeof...(Others) > 0)
-      if (block >= blocks) return stacked<Others...>(block - blocks, first_output + rows, rest...);
+  template <class Format>
+  DEVICE void run(const char* weights, int first_tile, const Outputs& out) const {
     float sums[TILES][OCTETS][4] = {};
-    accumulate<Format>(sums, weights, block * TILES, (rows + 15) / 16);
-    finish(sums, block * TILES, rows, first_output);
+    accumulate<Format>(sums, weights, first_tile, out.tiles(), out.tokens);
+    finish<Format>(sums, first_tile, out);
   }
 
   template <class Format>
-  DEVICE void accumulate(float (&sums)[TILES][OCTETS][4], const char* weights, int first_tile, int tiles) const {
+  DEVICE void accumulate(float (&sums)[TILES][OCTETS][4], const char* weights, int first_tile, int tiles, int tokens) const {
     static_assert(STAGES * TILES * Format::BYTES <= WARP_BYTES);
     const int lane = lane_index(), pieces = pieces_in<Format>(columns);
     char* const staged = shared_memory + warp_index() * WARP_BYTES;
@@ -63,12 +59,8 @@ struct Matmul {
         UNROLLED for (int r = 0; r < TILES; ++r) {
           Fragment a;
           held[r].read(chunk, a);
-          UNROLLED for (int group = 0; group < 2; ++group) UNROLLED for (int o = 0; o < OCTETS; ++o) {
-            const auto& [top, bottom] = a[group];
-            const uint4& v = b[chunk][group][o];
-            mma(sums[r][o], top[0], bottom[0], top[1], bottom[1], v.x, v.y);
-            mma(sums[r][o], top[2], bottom[2], top[3], bottom[3], v.z, v.w);
-          }
+          UNROLLED for (int group = 0; group < 2; ++group) UNROLLED for (int o = 0; o < OCTETS; ++o)
+            multiply_group(sums[r][o], a[group], b[chunk][group][o]);
         }
       }
       __syncwarp();
@@ -76,7 +68,8 @@ struct Matmul {
     }
   }
 
-  DEVICE void finish(const float (&sums)[TILES][OCTETS][4], int first_tile, int rows, int first_output) const {
+  template <class Format>
+  DEVICE void finish(const float (&sums)[TILES][OCTETS][4], int first_tile, const Outputs& out) const {
     static_assert(TILES * OCTETS * 512 <= WARP_BYTES);
     const int lane = lane_index();
     UNROLLED for (int i = 0; i < TILES * OCTETS; ++i) {
@@ -90,27 +83,10 @@ struct Matmul {
         const float4 term = at<float4>(shared_memory + warp * WARP_BYTES, 32 * i + lane);
         c[0] += term.x, c[1] += term.y, c[2] += term.z, c[3] += term.w;
       }
-      const int tile = first_tile + i / OCTETS, row = 16 * tile + lane / 4;
-      UNROLLED for (int j = 0; j < 2; ++j) {
-        const int token = first_token() + i % OCTETS * 8 + lane % 4 * 2 + j;
-        if (token >= tokens || row >= rows) continue;
-        const size_t line = size_t(token) * out_stride + first_output;
-        if (GATED) {
-          static_cast<Half*>(out)[line + 8 * tile + lane / 4] = Half(narrow(gated(c[j], c[2 + j]), 0));
-        } else {
-          static_cast<float*>(out)[line + row] = c[j];
-          if (row + 8 < rows) static_cast<float*>(out)[line + row + 8] = c[2 + j];
-        }
-      }
+      out.store<GATED>(c, SHRUNK_BY<Format>, first_tile + i / OCTETS, first_token() + i % OCTETS * 8);
     }
   }
 
   // Neighbouring blocks share their weights, which they then find in L2.
   DEVICE int first_token() const { return blockIdx.x * 8 * OCTETS; }
 };
-
-template <class Shape, class... Formats, class... Stack>
-DEVICE void matmul(const Half* x, void* out, int tokens, int columns, int out_stride, Stack... stack) {
-  let_next_kernel_start();
-  Shape{x, out, tokens, columns, out_stride}.template stacked<Formats...>(blockIdx.y, 0, stack...);
-}

@@ -6,6 +6,7 @@
 // Each lane copies 16 bytes at a time.
 template <int STAGES, int COUNT, int BYTES>
 struct LaneRing {
+  static constexpr int COPY_GROUPS = 1;  // that a fill closes
   char* stages;
 
   DEVICE LaneRing(char* stages, char*) : stages(stages) {}
@@ -24,20 +25,19 @@ struct LaneRing {
   }
 };
 
-#if __CUDA_ARCH__ == 900
-// Hopper's copy engine takes a whole piece in one instruction, and counts its bytes down on a barrier.
+#ifdef BULK_COPIES
+// From sm_90 on, the copy engine takes a whole piece in one instruction.
 template <int STAGES, int COUNT, int BYTES>
 struct BulkRing {
+  static constexpr int COPY_GROUPS = 0;
   u32 stages, barriers, lap = 0;
-  unsigned long long read_once;  // Weights leave L2 first, so activations stay there.
+  u64 read_once = evict_first_policy();  // Weights leave L2 first, so activations stay there.
 
   DEVICE BulkRing(char* memory, char* barrier_memory)
       : stages(shared_address(memory)), barriers(shared_address(barrier_memory)) {
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(read_once));
     if (lane_index() == 0) {
-      UNROLLED for (int stage = 0; stage < STAGES; ++stage)
-        asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(barriers + 8 * stage) : "memory");
-      asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+      UNROLLED for (int stage = 0; stage < STAGES; ++stage) make_copy_barrier(barriers + 8 * stage);
+      publish_copy_barriers();
     }
     __syncwarp();
   }
@@ -45,15 +45,12 @@ struct BulkRing {
   DEVICE void fill(int stage, const char* const (&sources)[COUNT], int offset, bool wanted) const {
     if (!wanted || lane_index() != 0) return;
     const u32 barrier = barriers + 8 * stage;
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "n"(COUNT * BYTES) : "memory");
+    expect_bytes<COUNT * BYTES>(barrier);
     UNROLLED for (int r = 0; r < COUNT; ++r)
-      asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
-                   ::"r"(stages + (stage * COUNT + r) * BYTES), "l"(sources[r] + offset), "n"(BYTES), "r"(barrier), "l"(read_once)
-                   : "memory");
+      copy_bulk<BYTES>(stages + (stage * COUNT + r) * BYTES, sources[r] + offset, barrier, read_once);
   }
   DEVICE void await(int stage) {
-    asm volatile("{.reg .pred full; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 full, [%0], %1; @!full bra AGAIN;}"
-                 ::"r"(barriers + 8 * stage), "r"(lap) : "memory");
+    await_lap(barriers + 8 * stage, lap);
     lap ^= stage == STAGES - 1;
   }
 };

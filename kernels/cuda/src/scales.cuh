@@ -25,11 +25,12 @@ struct SixBitScales {
   uint4 h;
 
   DEVICE void read(const char* all, int row) { h = at<uint4>(all, row); }
+  // Four groups', two of which are the chunk's.
+  DEVICE u32 scale_bytes(int chunk) const { return chunk < 2 ? h.y & 0x3f3f3f3f : (h.w & 0x0f0f0f0f) | (h.y >> 2 & 0x30303030); }
+  DEVICE u32 minimum_bytes(int chunk) const { return chunk < 2 ? h.z & 0x3f3f3f3f : (h.w >> 4 & 0x0f0f0f0f) | (h.z >> 2 & 0x30303030); }
   DEVICE void of(int chunk, Half2& scale, Half2& offset) const {
-    const u32 scales = chunk < 2 ? h.y & 0x3f3f3f3f : (h.w & 0x0f0f0f0f) | (h.y >> 2 & 0x30303030);
-    const u32 minimums = chunk < 2 ? h.z & 0x3f3f3f3f : (h.w >> 4 & 0x0f0f0f0f) | (h.z >> 2 & 0x30303030);
-    scale = multiply(byte_pair(scales, chunk % 2, 0), splat(h.x, 0));
-    offset = multiply(byte_pair(minimums, chunk % 2, 0), splat(h.x ^ 0x80000000, 1));
+    scale = multiply(byte_pair(scale_bytes(chunk), chunk % 2, 0), splat(h.x, 0));
+    offset = multiply(byte_pair(minimum_bytes(chunk), chunk % 2, 0), splat(h.x ^ 0x80000000, 1));
   }
 };
 

@@ -47,13 +47,13 @@ def _sources():
 
 
 class EmulatedLauncher(Launcher):
-    processors = 4
+    processors, l2_bytes, rings = 4, 1 << 10, ("LaneRing", "BulkRing")
 
     def __init__(self):
         super().__init__(torch.device("cpu"))
         self.sources = {}
 
-    def _load(self, kernel, signature):
+    def compile(self, kernel, signature):
         source, headers, files = kernel.source(signature), _precompiled_header(), _sources()
         self.sources[kernel] = source
 
@@ -61,7 +61,10 @@ class EmulatedLauncher(Launcher):
             command = ["g++", *_FLAGS, "-shared", f"-I{headers}", f"-I{files}", "-xc++", "-", "-o", folder / "run.so"]
             subprocess.run(command, input=f"#include <device.cuh>\n{source}{_RUN}", text=True, check=True)
 
-        run = ctypes.CDLL(cached(f"emulator/{_digest(source, files, headers, _RUN)}", make) / "run.so").run
+        return cached(f"emulator/{_digest(source, files, headers, _RUN)}", make) / "run.so"
+
+    def _load(self, kernel, signature):
+        run = ctypes.CDLL(self.compile(kernel, signature)).run
         run.restype = ctypes.c_bool
 
         def launch(grid, arguments):

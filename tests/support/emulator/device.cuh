@@ -2,14 +2,18 @@
 // Blocks run one after another; a block's threads are coroutines that change over at barriers.
 // Instructions follow NVIDIA's PTX manual. This shows indexing and logic; it cannot show races between kernels.
 #pragma once
+#include <sched.h>
 #include <ucontext.h>
 
 #include <algorithm>
+#include <chrono>
 #include <cmath>
+#include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <deque>
 #include <functional>
+#include <map>
 #include <memory>
 #include <utility>
 #include <vector>
@@ -22,6 +26,7 @@
 using std::max, std::min;
 using u16 = unsigned short;
 using u32 = unsigned;
+using u64 = unsigned long long;
 using Half = u16;
 using Half2 = u32;
 struct alignas(8) uint2 { u32 x, y; };
@@ -49,6 +54,10 @@ struct Thread {
   char offered[2][32];
 };
 
+struct BulkCopy { u32 to; const void* from; int bytes; };
+struct CopyBarrier { int expected; u32 lap; std::vector<BulkCopy> copies; };
+
+static std::map<u32, CopyBarrier> copy_barriers;
 static std::vector<Thread> threads;
 static Barrier block_barrier, warp_barriers[32];
 static ucontext_t scheduler;
@@ -87,6 +96,7 @@ inline void thread_main() {
 // False on a deadlock. A warp runs as far as it can before the next one starts, which exposes missing barriers.
 inline bool run_block() {
   block_barrier = {int(threads.size())};
+  copy_barriers.clear();
   for (Barrier& barrier : warp_barriers) barrier = {32};
   for (Thread& thread : threads) {
     getcontext(&thread.context);
@@ -138,6 +148,8 @@ inline float __uint_as_float(u32 v) { return __builtin_bit_cast(float, v); }
 inline u32 __float_as_uint(float v) { return __builtin_bit_cast(u32, v); }
 inline float __fdividef(float a, float b) { return a / b; }
 #define __expf expf
+#define __logf logf
+#define __ffs __builtin_ffs
 #define rsqrtf(x) (1 / sqrtf(x))
 inline void sincospif(float x, float* sine, float* cosine) { *sine = sin(x * M_PI), *cosine = cos(x * M_PI); }
 inline float power_of_two(float x) { return exp2f(x); }
@@ -173,6 +185,21 @@ inline void mma(float (&c)[4], Half2 a0, Half2 a1, Half2 a2, Half2 a3, Half2 b0,
       c[i] += widen(of(4 * g + k % 8 / 2).a[k / 8 * 2 + i / 2], k % 2) * widen(of(4 * (2 * t + i % 2) + k % 8 / 2).b[k / 8], k % 2);
 }
 
+inline void mma(float (&c)[4], Half2 a0, Half2 a1, Half2 b) { mma(c, a0, a1, 0, 0, b, 0); }
+
+inline void mma_bytes(u32 (&d)[4], u32 start, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+  struct Operands { u32 a[4], b[2]; };
+  const auto of = emulator::exchange(Operands{{a0, a1, a2, a3}, {b0, b1}});
+  const auto byte = [](u32 word, int k) { return int(static_cast<signed char>(word >> k % 4 * 8)); };
+  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  for (int i = 0; i < 4; ++i) {
+    d[i] = start;
+    for (int k = 0; k < 32; ++k)
+      d[i] += byte(of(4 * g + k % 16 / 4).a[k / 16 * 2 + i / 2], k) * byte(of(4 * (2 * t + i % 2) + k % 16 / 4).b[k / 16], k);
+  }
+}
+inline void mma_bytes(u32 (&d)[4], u32 start, u32 a0, u32 a1, u32 b) { mma_bytes(d, start, a0, a1, 0, 0, b, 0); }
+
 template <bool TRANSPOSED>
 uint4 load_matrices(const void* row) {
   const auto row_of = emulator::exchange(static_cast<const Half*>(row));
@@ -197,6 +224,48 @@ void await_copy_groups() {
   for (auto& groups = emulator::self().copies; groups.size() > STILL_OPEN + 1; groups.pop_front())
     for (const auto& copy : groups.front()) copy.real ? std::memcpy(copy.to, copy.from, 16) : std::memset(copy.to, 0, 16);
 }
+
+#define BULK_COPIES
+inline u32 shared_address(const void* p) { return static_cast<const char*>(p) - shared_memory; }
+inline void make_copy_barrier(u32 barrier) {
+  if (barrier % 8) std::abort();
+  std::memset(shared_memory + barrier, 0, 8);
+  emulator::copy_barriers[barrier] = {};
+}
+inline void publish_copy_barriers() {}
+inline u64 evict_first_policy() { return 0; }
+template <int BYTES>
+void expect_bytes(u32 barrier) {
+  if (std::exchange(emulator::copy_barriers.at(barrier).expected, BYTES)) std::abort();
+}
+template <int BYTES>
+void copy_bulk(u32 to, const void* from, u32 barrier, u64) {
+  if ((to | size_t(from) | BYTES) % 16) std::abort();
+  std::memset(shared_memory + to, 0xff, BYTES);
+  emulator::copy_barriers.at(barrier).copies.push_back({to, from, BYTES});
+}
+// Aborts where a card would hang: on a lap whose bytes were never asked for, or a barrier that was overwritten.
+inline void await_lap(u32 address, u32 parity) {
+  __syncwarp();
+  auto& barrier = emulator::copy_barriers.at(address);
+  if (barrier.lap != parity) return;
+  if (barrier.copies.empty() || *reinterpret_cast<u64*>(shared_memory + address)) std::abort();
+  for (const auto& copy : std::exchange(barrier.copies, {}))
+    std::memcpy(shared_memory + copy.to, copy.from, copy.bytes), barrier.expected -= copy.bytes;
+  if (barrier.expected) std::abort();
+  barrier.lap ^= 1;
+}
+
+// A vector moves a word at a time, so another process can see part of one.
+inline void post(u32* to, u32 v) { __atomic_store_n(to, v, __ATOMIC_RELAXED); }
+inline void post(uint4* to, uint4 v) { post(&to->w, v.w), post(&to->x, v.x), post(&to->z, v.z), post(&to->y, v.y); }
+inline u32 peek(const u32* from) { return __atomic_load_n(from, __ATOMIC_RELAXED); }
+inline uint4 peek(const uint4* from) { return {peek(&from->x), peek(&from->y), peek(&from->z), peek(&from->w)}; }
+inline long long nanoseconds() {
+  sched_yield();  // Only a thread that waits for another process asks.
+  return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+inline void halt(const char* reason) { std::fprintf(stderr, "%s\n", reason), std::_Exit(1); }
 
 inline void let_next_kernel_start() {}
 inline void await_earlier_kernels() {}

@@ -1,0 +1,141 @@
+"""Which tilings to try for a matrix, and which to keep.
+
+A search is a generator: it yields a round of trials, is sent the times of those that passed, and returns its choice.
+Times are compared only within a round. A round's first trial is the one to beat.
+"""
+
+import sys
+from collections.abc import Generator, Iterable
+
+from tandem.kernels.cuda.launch import Launcher
+from tandem.kernels.cuda.layouts import INT8_SIDES
+from tandem.kernels.cuda.matmul import FUSED_PREFILL_TOKENS, Choices, Matrix
+from tandem.kernels.cuda.tilings import Tiling
+from tandem.kernels.cuda.trials import Bench, Group, Trial
+
+Times = dict[Trial, float]
+Search = Generator[list[Trial], Times, Choices]
+
+_MARGIN = 1.02  # A smaller gain may be noise.
+_MOST_SPLIT_BYTES = 24 << 20  # of the partial sums of an "apart" tiling
+_MOST_FUSED_PREFILL_TOKENS = 256
+
+# By token count: tiles, octets and stages of "split"; warps, tiles, octets and stages of "staged" and "apart".
+_SPLIT = {
+    2: [(1, 1, 1), (1, 1, 2), (1, 1, 3), (2, 1, 1), (2, 1, 2)],
+    8: [(1, 1, 2), (2, 1, 1), (2, 1, 2), (3, 1, 1), (4, 1, 1)],
+    16: [(2, 2, 1), (3, 2, 1), (4, 2, 1)],
+    32: [(3, 4, 1), (4, 4, 1)],
+    64: [],
+}
+_STAGED = {
+    2: [],
+    8: [(4, 1, 1, 3), (4, 2, 1, 2)],
+    16: [(4, 1, 2, 3), (3, 2, 2, 2), (4, 2, 2, 2), (6, 1, 2, 2)],
+    32: [(4, 1, 4, 2), (9, 1, 4, 2), (3, 2, 4, 2), (4, 2, 4, 2), (6, 2, 4, 2)],
+    64: [(4, 2, 4, 2), (4, 1, 8, 2), (6, 1, 8, 2), (3, 2, 8, 2)],
+}
+_INT8 = [(8, 1, 8, 2), (6, 2, 8, 2), (8, 2, 8, 1), (8, 2, 4, 2)]
+
+
+def run_searches(bench: Bench, searches: dict[Group, Search], deadline: float) -> dict[Group, Choices]:
+    """All take each round together, so that there is enough to compile in parallel."""
+    chosen: dict[Group, Choices] = {}
+    wanted = {group: next(search) for group, search in searches.items()}
+    while wanted:
+        results, wanted = bench.run(wanted, deadline), {}
+        for group, times in results.items():
+            try:
+                wanted[group] = searches[group].send(times)
+            except StopIteration as end:
+                chosen[group] = end.value
+    return chosen
+
+
+def decode_search(launch: Launcher, matrix: Matrix) -> Search:
+    """First the order of the sums, which then holds for every token count."""
+    usual = matrix.usual_tiling(1)
+    leans = {False, matrix.suits_lean}
+    ways = [usual._replace(ring=ring, lean=lean) for ring in launch.rings for lean in sorted(leans)]
+    best = _winner((yield _trials(matrix, [usual, *ways], 1)))
+    if best is None:
+        return []
+
+    splits = [
+        k for k in ((2, 4, 8) if matrix.is_tall else (4, 8, 12)) if k <= max(p.data.shape[1] for p in matrix.parts)
+    ]
+    orders = [best._replace(warps=k, splits=k) for k in splits]
+    tilings = [best, *(each for order in orders for each in candidates(matrix, order, 2))]
+    times = yield [*_trials(matrix, tilings, 1), *_trials(matrix, tilings, 8)]
+    costs: dict[Tiling, float] = {}  # Plain decode and verification count alike.
+    for order in dict.fromkeys(each.order for each, _ in times if each):
+        own = {trial: took for trial, took in times.items() if trial.tiling and trial.tiling.order == order}
+        one, eight = ({trial: took for trial, took in own.items() if trial.tokens == count} for count in (1, 8))
+        if (winner := _winner(one)) and eight:
+            costs[winner] = one[Trial(winner, 1)] + min(eight.values())
+    best = _winner({Trial(tiling, 1): cost for tiling, cost in costs.items()})
+    if best is None:
+        return []
+
+    chosen = {2: best}
+    for tokens in (8, 32, 16, 24, 64):
+        if tokens == 24:
+            others = [chosen[32]._replace(octets=3)]
+        else:
+            others = candidates(matrix, best, tokens) + ([best] if tokens == 8 else [])
+        plain = matrix.usual_tiling(tokens, best.splits)._replace(ring=best.ring, lean=best.lean)
+        times = yield _trials(matrix, [plain, *others], tokens)
+        if (winner := _winner(times)) is None:
+            return []
+        chosen[tokens] = winner
+    # Beyond that, the partial sums of "apart" would outgrow their memory.
+    beyond = _winner({trial: took for trial, took in times.items() if trial.tiling and trial.tiling.kind != "apart"})
+    return [*sorted(chosen.items()), (sys.maxsize, beyond)] if beyond else []
+
+
+def candidates(matrix: Matrix, like: Tiling, tokens: int) -> list[Tiling]:
+    """Tilings for so many tokens that give the bits of `like`."""
+    ring, splits, lean = like.ring, like.splits, like.lean
+    tilings = [Tiling("split", ring, splits, *sizes, splits, lean) for sizes in _SPLIT[tokens]]
+    if matrix.is_tall:
+        tilings += [Tiling("staged", ring, *sizes, splits, lean) for sizes in _STAGED[tokens]]
+    if not matrix.interleaved and 4 * splits * tokens * matrix.rows <= _MOST_SPLIT_BYTES:
+        tilings += [Tiling("apart", ring, *sizes, splits, lean) for sizes in _STAGED[tokens]]
+    return [each for each in tilings if matrix.product(each).fits]
+
+
+def prefill_search(matrix: Matrix, fused: Tiling, most_tokens: int) -> Search:
+    """Expansion costs the same for any count of tokens, so what beats it at one count beats it at fewer."""
+    counts = [
+        count
+        for count in sorted({128, 256, 512, min(most_tokens, 2048)})
+        if FUSED_PREFILL_TOKENS < count <= most_tokens
+    ]
+    int8 = int8_candidates(matrix, fused)
+    trials = [
+        trial
+        for count in counts
+        for trial in _trials(matrix, [None, *int8, *[fused] * (count <= _MOST_FUSED_PREFILL_TOKENS)], count)
+    ]
+    times = yield trials
+    return [
+        (sys.maxsize if count == 2048 else count, _winner({t: took for t, took in times.items() if t.tokens == count}))
+        for count in counts
+    ]
+
+
+def int8_candidates(matrix: Matrix, like: Tiling) -> list[Tiling]:
+    if any(part.layout not in INT8_SIDES for part in matrix.parts):
+        return []
+    return [each for sizes in _INT8 if matrix.product(each := Tiling("int8", like.ring, *sizes)).fits]
+
+
+def _trials(matrix: Matrix, tilings: Iterable[Tiling | None], tokens: int) -> list[Trial]:
+    return [Trial(each, tokens) for each in dict.fromkeys(tilings) if each is None or matrix.product(each).fits]
+
+
+def _winner(times: Times) -> Tiling | None:
+    if not times:
+        return None
+    first, fastest = next(iter(times)), min(times, key=times.__getitem__)
+    return (fastest if _MARGIN * times[fastest] < times[first] else first).tiling

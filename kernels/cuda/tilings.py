@@ -1,0 +1,110 @@
+"""The ways to run one product with a packed matrix, and their launches."""
+
+from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tandem.kernels.cuda.launch import Kernel
+from tandem.kernels.cuda.layouts import INT8_SIDES, LEAN_LAYOUTS
+from tandem.kernels.cuda.packing import Packed
+from tandem.kernels.formats import FORMATS
+
+SHARED_BYTES = 99 << 10  # what every supported card gives a block
+
+_RECORD_BYTES = 608  # of a `Record` in matmul_int8.cu
+_TOKEN_BLOCKS_TOGETHER = 8
+
+
+class Tiling(NamedTuple):
+    """`src/matmul.cu` explains the sizes. "split" is its kernel, "staged" and "apart" are `matmul_staged.cu`'s."""
+
+    kind: Literal["split", "staged", "apart", "int8"]
+    ring: Literal["LaneRing", "BulkRing"]
+    warps: int
+    tiles: int
+    octets: int
+    stages: int
+    splits: int = 1  # of a row's sum; in "split", also the warps
+    lean: bool = False  # see `src/lean.cuh`
+
+    @property
+    def order(self) -> tuple[int, bool]:
+        """Half-precision tilings that agree in this give the same bits."""
+        return self.splits, self.lean
+
+    def __str__(self) -> str:
+        sizes = f"w{self.warps} t{self.tiles} o{self.octets} s{self.stages} k{self.splits}"
+        return f"{self.kind} {self.ring[:4].lower()} {sizes}{' lean' * self.lean}"
+
+
+class Product:
+    """Of one tiling with one stack. If `gated`, its one part alternates runs of gate rows and up rows."""
+
+    def __init__(self, tiling: Tiling, parts: Sequence[Packed], gated: bool) -> None:
+        self._tiling, self._gated, self._columns = tiling, gated, parts[0].columns
+        self._width = sum(part.rows for part in parts) // (2 if gated else 1)
+        # The int8 kernel takes a part at a time, since types differ in how they want their inputs.
+        self._stacks = [[part] for part in parts] if tiling.kind == "int8" else [parts]
+        self._kernels = [self._kernel(stack) for stack in self._stacks]
+        block_tiles = tiling.tiles * (1 if tiling.kind == "split" else tiling.warps)
+        self._blocks = [sum(-(-len(part.data) // block_tiles) for part in stack) for stack in self._stacks]
+        self._weights = [each for part in parts for each in (part.data, part.rows)]
+
+    @property
+    def fits(self) -> bool:
+        return all(kernel.shared_bytes <= SHARED_BYTES for kernel in self._kernels)
+
+    def __call__(self, launch: Callable[..., None], x: Tensor) -> Tensor:
+        """In float32; or, if gated, the activation in half precision."""
+        tiling, tokens = self._tiling, len(x)
+        out = x.new_empty(tokens, self._width, dtype=torch.float16 if self._gated else torch.float32)
+        token_blocks, sizes = -(-tokens // (8 * tiling.octets)), (tokens, self._columns, self._width)
+        if tiling.kind == "int8":
+            together, first = min(token_blocks, _TOKEN_BLOCKS_TOGETHER), 0
+            for (part,), kernel, blocks in zip(self._stacks, self._kernels, self._blocks, strict=True):
+                grid = together, blocks, -(-token_blocks // together)
+                launch(kernel, grid, _quantised(launch, x, part), out, *sizes, first, part.data, part.rows)
+                first += part.rows
+        elif tiling.kind == "apart":
+            splits = out.new_empty(tiling.splits, out.numel())
+            launch(
+                self._kernels[0], (token_blocks, self._blocks[0], tiling.splits), x, splits, *sizes, 0, *self._weights
+            )
+            add = Kernel("matmul_staged.cu", f"add_splits<{tiling.splits}, 256>", 8)
+            launch(add, (-(-out.numel() // 256), 1, 1), splits, out, out.numel())
+        else:
+            launch(self._kernels[0], (token_blocks, self._blocks[0], 1), x, out, *sizes, 0, *self._weights)
+        return out
+
+    def _kernel(self, parts: Sequence[Packed]) -> Kernel:
+        tiling = self._tiling
+        warp_bytes = tiling.tiles * tiling.stages * max(part.data.shape[2] for part in parts)
+        chunks = tiling.octets * max(map(_piece_chunks, parts))
+        if tiling.kind == "split":
+            file, shape, slot_bytes = "matmul.cu", "Matmul", 0
+            warp_bytes = max(warp_bytes, 512 * tiling.tiles * tiling.octets)
+            rest: tuple[int, ...] = self._gated, self._columns % 256 != 0
+        elif tiling.kind == "int8":
+            file, shape, slot_bytes = "matmul_int8.cu", "Int8", _RECORD_BYTES * chunks
+            rest = slot_bytes, self._gated, INT8_SIDES[parts[0].layout]
+        else:
+            file, shape, slot_bytes = "matmul_staged.cu", "Staged", 1024 * chunks
+            rest = slot_bytes, self._gated, tiling.splits, tiling.kind == "apart"
+        sizes = tiling.warps, tiling.tiles, tiling.octets, tiling.stages, warp_bytes, *rest
+        layouts = [f"Lean<{p.layout}>" if tiling.lean and p.layout in LEAN_LAYOUTS else p.layout for p in parts]
+        function = f"matmul<{shape}<{tiling.ring}, {', '.join(map(str, sizes)).lower()}>, {', '.join(layouts)}>"
+        return Kernel(file, function, tiling.warps, 2 * slot_bytes + tiling.warps * (warp_bytes + 8 * tiling.stages))
+
+
+def _piece_chunks(part: Packed) -> int:
+    return FORMATS[part.layout].storage("cuda").column_multiple // 64
+
+
+def _quantised(launch: Callable[..., None], x: Tensor, part: Packed) -> Tensor:
+    octets, chunks = -(-len(x) // 8), part.data.shape[1] * _piece_chunks(part)
+    records = x.new_empty(octets, chunks, _RECORD_BYTES, dtype=torch.uint8)
+    kernel = Kernel("matmul_int8.cu", f"quantise<{INT8_SIDES[part.layout]}, 8>", 8)
+    launch(kernel, (octets, -(-chunks // 8), 1), x, records, len(x), part.columns, chunks)
+    return records

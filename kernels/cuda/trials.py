@@ -1,0 +1,179 @@
+"""Checks and times tilings on a model's own matrices."""
+
+import dataclasses
+import functools
+import math
+import os
+import time
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tandem.kernels.check import KernelError
+from tandem.kernels.cuda.launch import Argument, Grid, Kernel, Launcher, signature_of
+from tandem.kernels.cuda.matmul import FUSED_PREFILL_TOKENS, GATE_RUN, Matrix
+from tandem.kernels.cuda.packing import Packed
+from tandem.kernels.cuda.tilings import Tiling
+from tandem.kernels.cuda.timing import Stopwatch
+
+_TOLERANCE = 3e-3
+_DISTINCT_TOKENS = 11  # The inputs repeat, which keeps the reference small. No tile size shares a factor with this.
+_REFERENCE_WEIGHTS = 1 << 23  # expanded at a time
+_MOST_IN_A_GRAPH, _MOST_BYTES_IN_A_GRAPH = 12, 512 << 20
+
+
+class Trial(NamedTuple):
+    tiling: Tiling | None  # None expands the matrix and calls cuBLAS
+    tokens: int
+
+
+class Group:
+    """Matrices of one shape and layout."""
+
+    def __init__(self, launch: Launcher, matrices: Sequence[Matrix]) -> None:
+        self.first, self._launch = matrices[0], launch
+        self.timed = matrices[: max(1, min(_MOST_IN_A_GRAPH, _MOST_BYTES_IN_A_GRAPH // self.first.bytes))]
+        self._fingerprints: dict[tuple[int, bool], Tensor] = {}
+
+    def kernels(self, tiling: Tiling) -> dict[Kernel, str]:
+        """Those that a product launches, with their signatures."""
+        found = {}
+
+        def note(kernel: Kernel, _: Grid, *arguments: Argument) -> None:
+            found[kernel] = signature_of(arguments)
+
+        self.first.product(tiling)(note, self._distinct[:1])
+        return found
+
+    def inputs(self, tokens: int) -> Tensor:
+        return self._distinct.repeat(-(-tokens // _DISTINCT_TOKENS), 1)[:tokens]
+
+    def check(self, tiling: Tiling) -> None:
+        """Over more than a block of tokens: close to the reference, and the bits that its order has given so far."""
+        out = self.first.product(tiling)(self._launch, self.inputs(8 * tiling.octets + _DISTINCT_TOKENS))
+        error = float(((out[:_DISTINCT_TOKENS] - self._expected).norm(dim=1) / self._expected.norm(dim=1)).max())
+        if not error < _TOLERANCE:
+            raise KernelError(f"it differs from the reference by {error:.2g} of its size")
+        prints = out.add_(0.0).view(torch.int32).sum(1, dtype=torch.int32).cpu()  # Adding turns -0 into 0.
+        known = prints if tiling.kind == "int8" else self._fingerprints.get(tiling.order, prints)
+        if not prints.equal(known[torch.arange(len(prints)) % _DISTINCT_TOKENS]):
+            raise KernelError("its bits depend on the batch or on the tiling")
+        if tiling.kind != "int8":
+            self._fingerprints[tiling.order] = known
+
+    @functools.cached_property
+    def _distinct(self) -> Tensor:
+        """Each group of 32 is signed bytes times a scale, so the int8 kernel is held to the same tolerance."""
+        draws, groups = torch.Generator().manual_seed(0), (_DISTINCT_TOKENS, -(-self.first.columns // 32))
+        codes = torch.randint(-126, 127, (*groups, 32), generator=draws)
+        codes.scatter_(2, torch.randint(32, (*groups, 1), generator=draws), 127)
+        x = codes * 0.5 ** torch.randint(6, 9, (*groups, 1), generator=draws)
+        return x.flatten(1)[:, : self.first.columns].half().contiguous().to(self._launch.device)
+
+    @functools.cached_property
+    def _expected(self) -> Tensor:
+        """In float32, from weights expanded as the start-up check has verified."""
+        x, rows = self._distinct.float(), 16 * max(1, _REFERENCE_WEIGHTS // 16 // self.first.columns)
+        runs = [rows_of(part, start, rows) for part in self.first.parts for start in range(0, part.rows, rows)]
+        sums = torch.cat([x @ Matrix(self._launch, [run]).expand().float().T for run in runs], 1)
+        if not self.first.interleaved:
+            return sums
+        gate, up = sums.unflatten(1, (-1, 2, GATE_RUN)).unbind(2)
+        return (torch.nn.functional.silu(gate) * up).flatten(1)
+
+
+def rows_of(part: Packed, start: int, count: int) -> Packed:
+    """A view. Both numbers are multiples of 16."""
+    data = part.data[start // 16 : (start + count) // 16]
+    return dataclasses.replace(part, data=data, rows=min(count, part.rows - start))
+
+
+class Bench:
+    """`weights` are read between timings, to push the timed matrices out of L2 without taking any memory."""
+
+    def __init__(self, launch: Launcher, weights: Iterable[Matrix], stopwatch: Stopwatch) -> None:
+        self.failures: dict[tuple[Group, Tiling], str] = {}
+        self._launch, self._stopwatch = launch, stopwatch
+        self._passed: set[tuple[Group, Tiling]] = set()
+        self._broken: dict[Kernel, Exception] = {}
+        self._compiled: set[Kernel] = set()
+        self._flushed, missing = [], 2 * launch.l2_bytes
+        for data in sorted((part.data for matrix in weights for part in matrix.parts), key=Tensor.numel, reverse=True):
+            if missing > 0:
+                self._flushed.append(data.flatten()[-missing:].view(torch.int32))
+                missing -= data.numel()
+
+    def run(self, wanted: dict[Group, list[Trial]], deadline: float = math.inf) -> dict[Group, dict[Trial, float]]:
+        """Microseconds a product, of the trials that passed. Past the deadline, only each group's first is compiled."""
+        self._compile(wanted, deadline)
+        times: dict[Group, dict[Trial, float]] = {group: {} for group in wanted}
+        self._stopwatch.warm_up(self._flush)
+        for group, trials in wanted.items():
+            for i, trial in enumerate(trials):
+                if (i == 0 or self._is_compiled(group, trial.tiling)) and self.passes(group, trial.tiling):
+                    times[group][trial] = self._time(group, trial)
+        self._stopwatch.release()
+        return times
+
+    def _compile(self, wanted: dict[Group, list[Trial]], deadline: float) -> None:
+        jobs: dict[Kernel, tuple[str, float]] = {}
+        for group, trials in wanted.items():
+            for i, (tiling, _) in enumerate(trials):
+                for kernel, signature in group.kernels(tiling).items() if tiling else ():
+                    if kernel not in self._compiled and (i == 0 or kernel not in jobs):
+                        jobs[kernel] = signature, deadline if i else math.inf
+
+        def build(kernel: Kernel) -> None:
+            signature, due = jobs[kernel]
+            if time.monotonic() < due:
+                try:
+                    self._launch.compile(kernel, signature)
+                except Exception as error:
+                    self._broken[kernel] = error
+                self._compiled.add(kernel)
+
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            list(pool.map(build, jobs))
+
+    def _is_compiled(self, group: Group, tiling: Tiling | None) -> bool:
+        return tiling is None or self._compiled.issuperset(group.kernels(tiling))
+
+    def passes(self, group: Group, tiling: Tiling | None) -> bool:
+        if tiling is None or (group, tiling) in self._passed:
+            return True
+        if (group, tiling) in self.failures:
+            return False
+        try:
+            for kernel in group.kernels(tiling).keys() & self._broken:
+                raise self._broken[kernel]
+            group.check(tiling)
+        except Exception as error:
+            self._launch.synchronize()  # Raises if the kernel has faulted, after which nothing can run.
+            self.failures[group, tiling] = str(error)
+            return False
+        self._passed.add((group, tiling))
+        return True
+
+    def _time(self, group: Group, trial: Trial) -> float:
+        x = group.inputs(trial.tokens)
+        products = [matrix.product(trial.tiling) if trial.tiling else _dense(matrix) for matrix in group.timed]
+
+        def work() -> None:
+            for product in products:
+                product(self._launch, x)
+
+        in_a_graph = trial.tokens <= FUSED_PREFILL_TOKENS
+        return (self._stopwatch.graphed if in_a_graph else self._stopwatch.eager)(work, self._flush) / len(products)
+
+    def _flush(self) -> None:
+        for each in self._flushed:
+            each.max()
+
+
+def _dense(matrix: Matrix) -> Callable[[Launcher, Tensor], Tensor]:
+    if matrix.interleaved:
+        return lambda _, x: x @ matrix.expand().T
+    return lambda _, x: torch.mm(x, matrix.expand().T, out_dtype=torch.float32)

@@ -1,0 +1,152 @@
+"""Every way to run a product: emulated on the CPU, and on the GPU where there is one."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import gguf
+import pytest
+import torch
+
+from support.cuda_kernels import DEVICES, error, launcher, weights
+from tandem.kernels.cuda.launch import compile_for
+from tandem.kernels.cuda.matmul import Matrix
+from tandem.kernels.cuda.searches import candidates, int8_candidates
+from tandem.kernels.cuda.tilings import Tiling
+from tandem.kernels.cuda.trials import Group
+
+CARDS = [(8, 6), (8, 9), (9, 0), (12, 0)]
+
+
+@pytest.fixture(params=DEVICES)
+def launch(request):
+    return launcher(request.param)
+
+
+def inputs(tokens, columns):
+    return torch.randn(tokens, columns, generator=torch.Generator().manual_seed(0)).half()
+
+
+def stack(launch, columns, **rows):
+    parts, dense = zip(*(weights(name, count, columns) for name, count in rows.items()), strict=True)
+    return Matrix.stacked(launch, parts), torch.cat(dense)
+
+
+def product(matrix, tiling, x):
+    if tiling.ring not in matrix.launch.rings:
+        tiling = tiling._replace(ring="LaneRing")
+    return matrix.product(tiling)(matrix.launch, x.to(matrix.launch.device)).cpu()
+
+
+def as_llama_cpp_rounds(x):
+    """Its integer kernels take activations in blocks with Q8_0's codes and scales."""
+    kind = gguf.GGMLQuantizationType.Q8_0
+    return torch.from_numpy(gguf.dequantize(gguf.quantize(x.float().numpy(), kind), kind))
+
+
+def test_tilings_of_one_order_give_the_same_bits(launch):
+    matrix, dense = stack(launch, 2816, Q4_K=40, Q6_K=19)
+    x = inputs(11, 2816)
+    first = product(matrix, Tiling("split", "LaneRing", 4, 1, 1, 1, 4, lean=True), x)
+    assert error(first, x.float() @ dense.T) < 1e-3
+    for tiling in (
+        Tiling("split", "BulkRing", 4, 1, 1, 2, 4, lean=True),
+        Tiling("staged", "LaneRing", 3, 1, 1, 3, 4, lean=True),
+        Tiling("apart", "BulkRing", 2, 1, 1, 2, 4, lean=True),
+    ):
+        assert product(matrix, tiling, x).equal(first), tiling
+
+
+@pytest.mark.conformance
+@pytest.mark.parametrize("columns", [288, 1184])
+def test_a_staged_gated_product_keeps_the_bits_where_rows_end_inside_a_piece(launch, columns):
+    """The shorter rows have fewer pieces than the sum has splits."""
+    matrix = Matrix.gated(launch, weights("Q8_0", 24, columns)[0], weights("Q8_0", 24, columns, seed=1)[0])
+    x = inputs(11, columns)
+    usual = matrix.usual_tiling(11)
+    assert product(matrix, Tiling("staged", "BulkRing", 2, 1, 2, 2, usual.splits), x).equal(product(matrix, usual, x))
+
+
+@pytest.mark.parametrize("name", ["Q4_K", pytest.param("Q5_K", marks=pytest.mark.conformance), "Q6_K"])
+def test_lean_arithmetic_is_right_wherever_it_is_allowed(launch, name):
+    x, allowed = inputs(2, 256), []
+    for power in range(-16, 3):
+        blocks, dense = weights(name, 16, 256, spread=2.0**power)
+        matrix = Matrix.stacked(launch, [blocks])
+        allowed.append(matrix.suits_lean)
+        if matrix.suits_lean:
+            lean = product(matrix, Tiling("split", "LaneRing", 4, 1, 1, 1, 4, lean=True), x)
+            assert error(lean, x.float() @ dense.T) < (1e-3 if power >= -8 else 5e-3), power
+    assert not allowed[0] and all(allowed[9:13]) and not allowed[-1]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        dict(Q4_K=40, Q6_K=19),
+        pytest.param(dict(Q5_K=19, Q8_0=8), marks=pytest.mark.conformance),
+        pytest.param(dict(Q4_0=19, Q4_1=8, Q5_0=8, Q5_1=8), marks=pytest.mark.conformance),
+    ],
+    ids=lambda rows: "+".join(rows),
+)
+def test_the_int8_product_is_as_accurate_as_llama_cpps_rounding(launch, rows):
+    columns = 768 if any(name.endswith("K") for name in rows) else 608
+    matrix, dense = stack(launch, columns, **rows)
+    x = inputs(75, columns)
+    x[:, 5] *= 300  # An outlier must cost only its own group.
+    x[3, 64:96] = 0
+    ours = product(matrix, Tiling("int8", "LaneRing", 2, 1, 1, 2), x).split(list(rows.values()), 1)
+    for out, part in zip(ours, dense.split(list(rows.values())), strict=True):
+        exact, theirs = x.float() @ part.T, as_llama_cpp_rounds(x) @ part.T
+        assert error(out, exact) < 1.05 * error(theirs, exact)
+
+
+@pytest.mark.conformance
+def test_a_gated_int8_product_matches_the_gguf_packages_values(launch):
+    (gate, gate_values), (up, up_values) = weights("Q4_K", 40, 512), weights("Q4_K", 40, 512, seed=1)
+    x = inputs(27, 512)
+    rounded = as_llama_cpp_rounds(x)
+    expected = torch.nn.functional.silu(rounded @ gate_values.T) * (rounded @ up_values.T)
+    assert error(product(Matrix.gated(launch, gate, up), Tiling("int8", "BulkRing", 2, 2, 3, 1), x), expected) < 2e-3
+
+
+def offered(matrix, ring):
+    like = matrix.usual_tiling(1)._replace(ring=ring, lean=matrix.suits_lean)
+    decode = [each for tokens in (2, 8, 16, 32, 64) for each in candidates(matrix, like, tokens)]
+    return list(dict.fromkeys(decode + int8_candidates(matrix, like)))
+
+
+def compiles(jobs):
+    with ThreadPoolExecutor(2) as pool:
+        return all(cubin.startswith(b"\x7fELF") for cubin in pool.map(compile_for, *zip(*jobs, strict=True)))
+
+
+def sources(matrix, tiling):
+    return [kernel.source(signature) for kernel, signature in Group(matrix.launch, [matrix]).kernels(tiling).items()]
+
+
+def test_each_kind_compiles_for_users_cards():
+    matrix, _ = stack(launcher("emulated"), 256, Q4_K=16)
+    jobs = []
+    for kind, card in zip(("staged", "int8", "split", "apart"), CARDS, strict=True):
+        tiling = Tiling(kind, "BulkRing" if card >= (9, 0) else "LaneRing", 4, 1, 1, 2, 4, lean=kind != "int8")
+        jobs += [(source, card) for source in sources(matrix, tiling)]
+    assert compiles(jobs)
+
+
+@pytest.mark.conformance
+@pytest.mark.parametrize("card", CARDS, ids=str)
+def test_every_candidate_compiles_in_the_shared_memory_of_users_cards(card):
+    matrix, _ = stack(launcher("emulated"), 256, Q4_K=512, Q6_K=16)
+    tilings = offered(matrix, "BulkRing" if card >= (9, 0) else "LaneRing")
+    kernels = [kernel for tiling in tilings for kernel in Group(matrix.launch, [matrix]).kernels(tiling)]
+    assert max(kernel.shared_bytes for kernel in kernels) <= 99 << 10
+    assert compiles({(source, card) for tiling in tilings for source in sources(matrix, tiling)})
+
+
+@pytest.mark.conformance
+def test_every_candidate_passes_the_tuners_check(launch, monkeypatch):
+    monkeypatch.setattr(Matrix, "is_tall", True)
+    matrix, _ = stack(launch, 1536, Q4_K=40, Q6_K=19)
+    group, tilings = Group(launch, [matrix]), offered(matrix, "LaneRing")
+    assert {tiling.kind for tiling in tilings} == {"split", "staged", "apart", "int8"}
+    for i, tiling in enumerate(tilings):
+        group.check(tiling._replace(ring=launch.rings[i % len(launch.rings)]))
