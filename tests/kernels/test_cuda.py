@@ -1,20 +1,22 @@
 """The CUDA kernels: emulated on the CPU, and on the GPU where there is one."""
 
-import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 from support.cpu_kernels import REACHES
+from support.cuda_kernels import emulated, error, weights
 from support.emulator import EmulatedKernels
-from support.tiny import dequantised, random_blocks, tiny_model
+from support.tiny import tiny_model
 from tandem.kernels import check
 from tandem.kernels.blocks import Blocks
 from tandem.kernels.check import Check
 from tandem.kernels.cuda.backend import CudaKernels
 from tandem.kernels.cuda.launch import Launcher, compile_for
 from tandem.kernels.formats import FORMATS
+from tandem.kernels.interface import SamplerState
+from tandem.kernels.sampling import sample
 from tandem.placement.plan import Limits
 from tandem.workers.checkpoint.opening import open_checkpoint
 from tandem.workers.models.registry import describe
@@ -24,25 +26,9 @@ from tandem.workers.models.registry import describe
 CHECKED_WHEN_EMULATED = ("F32", "F16", "BF16", "Q4_0", "Q5_1", "Q8_0", "Q4_K", "Q6_K", "IQ3_XXS", "NVFP4")
 
 
-@functools.cache
-def emulated():
-    return EmulatedKernels()
-
-
 @pytest.fixture(scope="module", params=["emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
 def kernels(request):
     return emulated() if request.param == "emulated" else CudaKernels(Launcher(torch.device("cuda", 0)))
-
-
-def weights(name, rows, columns, seed=0):
-    """The blocks, and what the gguf package makes of them."""
-    data = random_blocks(name, rows, columns, seed, spread=columns**-0.5)
-    expected = dequantised(name, data)
-    return Blocks(FORMATS[name], torch.from_numpy(data)), torch.from_numpy(expected)
-
-
-def error(ours, expected):
-    return float((ours.cpu().float() - expected).norm() / expected.norm())
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -118,6 +104,26 @@ def test_the_norm_matches_the_reference(kernels, width):
 def test_sampling_draws_the_references_tokens(kernels):
     torch.manual_seed(0)
     check.check_sampling(kernels, positions=8)
+
+
+@pytest.mark.parametrize("size", [pytest.param(40_000, marks=pytest.mark.conformance), 270_000])
+def test_sampling_skips_nothing_that_matters_in_a_long_row(kernels, size):
+    """The likely tokens lie scattered, in one thread's bundle, or a lap of bundles apart; or the row is flat."""
+    draws = torch.Generator().manual_seed(0)
+    logits = torch.randn(4, size, generator=draws)
+    places = [torch.randperm(size, generator=draws)[:30], 5 + 1024 * torch.arange(16), torch.arange(16) * 2**17 % size]
+    for row, likely in zip(logits, places, strict=False):
+        row[likely] = 14 + torch.rand(len(likely), generator=draws)
+    rules = torch.tensor([(1, 0.95, 0, 20), (1, 0.6, 0, 0), (4, 1, 0, 1500), (1, 1, 0.4, 0), (1, 1, 0, 0)])
+    reals = torch.cat([rules[:, :3], torch.tensor([0.0, 0, 1]).expand(len(rules), 3)], 1)
+    integers = torch.randint(1000, (len(rules), 4), generator=draws, dtype=torch.int32)
+    integers[:, 0] = rules[:, 3]
+    rows = torch.arange(len(logits) * len(rules), dtype=torch.int32)
+    inputs = logits[rows % len(logits)], rows // len(logits), rows
+    state = reals, integers, torch.zeros(len(rules), len(rows), dtype=torch.int32)
+    on_device = [each.to(kernels.device) for each in (*inputs, *state)]
+    ours = kernels.sample(*on_device[:3], SamplerState(*on_device[3:]))
+    assert ours.tolist() == sample(*inputs, SamplerState(*state)).tolist()
 
 
 def test_the_start_up_check_catches_a_wrong_kernel(monkeypatch):

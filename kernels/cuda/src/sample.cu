@@ -2,45 +2,80 @@
 //
 // A token's depth is how far its score lies below the best, in fixed point. Top-k and top-p each become a
 // greatest depth, found by two rounds of histograms. Those count in integers, so a draw can be repeated exactly.
+//
+// Only the first pass need read the whole row. It leaves the peak of each of a thread's bundles of tokens in shared
+// memory. The peaks alone bound a depth, and later passes skip the bundles that lie wholly below it.
 #include <common.cuh>
 
 constexpr int WARPS = 32, THREADS = 32 * WARPS, BIN_BITS = 12, BINS = 1 << BIN_BITS;
+constexpr int TOGETHER = 16, BUNDLES = 16, SPAN = TOGETHER * THREADS;
 constexpr u32 DEEPEST = BINS * BINS - 1;  // a score of -32, or less
 constexpr float DEPTH_STEPS = BINS * BINS / 32, WHOLE_CHANCE = 1u << 31;
-
-using u64 = unsigned long long;
 
 struct Shared {
   u32 bins[BINS];
   u64 scratch[WARPS];
   u32 found, before;
+  float peaks[BUNDLES][THREADS];
 };
 
 struct Row {
   const float* logits;
   int size;
   Shared& shared;
-  float best = 0, temperature = 1;
+  float best = 0, coolness = 1;
+  u32 live = (1 << BUNDLES) - 1;  // this thread's bundles that still matter
 
-  template <class Visit>
-  DEVICE void each(Visit visit) const {
-    constexpr int TOGETHER = 16;
-    for (int first = threadIdx.x; first < size; first += TOGETHER * THREADS) {
-      float values[TOGETHER];
-      UNROLLED for (int i = 0; i < TOGETHER; ++i) values[i] = logits[min(first + i * THREADS, size - 1)];
-      UNROLLED for (int i = 0; i < TOGETHER; ++i)
-        if (first + i * THREADS < size) visit(first + i * THREADS, values[i]);
-    }
+  // In the order of the tokens. A very long row goes round the bundles again.
+  template <class Visit, class Close>
+  DEVICE void each(Visit visit, Close close_bundle) const {
+    for (int lap = threadIdx.x; lap < size; lap += BUNDLES * SPAN)
+      for (u32 left = live; left; left &= left - 1) {
+        const int bundle = __ffs(left) - 1, first = lap + bundle * SPAN;
+        if (first >= size) break;
+        float values[TOGETHER];
+        UNROLLED for (int i = 0; i < TOGETHER; ++i) values[i] = logits[min(first + i * THREADS, size - 1)];
+        UNROLLED for (int i = 0; i < TOGETHER; ++i)
+          if (first + i * THREADS < size) visit(first + i * THREADS, values[i]);
+        close_bundle(bundle);
+      }
   }
+
+  DEVICE float& peak(int bundle) const { return shared.peaks[bundle][threadIdx.x]; }
+  DEVICE float score_of(float logit) const { return logit == best ? 0 : (logit - best) * coolness; }
+  static DEVICE u32 depth_of(float score) { return u32(fminf(-score * DEPTH_STEPS, DEEPEST)); }
 
   template <class Visit>
   DEVICE void each_within(u32 greatest_depth, Visit visit) const {
-    const float coolness = 1 / temperature;
     each([&](int token, float logit) {
-      const float score = logit == best ? 0 : (logit - best) * coolness;
-      const u32 depth = u32(fminf(-score * DEPTH_STEPS, DEEPEST));
-      if (depth <= greatest_depth) visit(token, score, depth);
-    });
+      const float score = score_of(logit);
+      if (const u32 depth = depth_of(score); depth <= greatest_depth) visit(token, score, depth);
+    }, [](int) {});
+  }
+
+  template <class Visit>
+  DEVICE void each_peak(Visit visit) const {
+    for (u32 left = live; left; left &= left - 1) {
+      const int bundle = __ffs(left) - 1;
+      const float score = score_of(peak(bundle));
+      visit(bundle, score, depth_of(score));
+    }
+  }
+
+  DEVICE void drop_below(u32 greatest_depth) {
+    each_peak([&](int bundle, float, u32 depth) { live &= ~(u32(depth > greatest_depth) << bundle); });
+  }
+
+  // The first of the likeliest tokens. Notes the peaks on the way.
+  DEVICE int survey() const {
+    UNROLLED for (int bundle = 0; bundle < BUNDLES; ++bundle) peak(bundle) = minus_infinity();
+    float highest = minus_infinity(), top = highest;
+    int choice = 0;
+    each([&](int token, float logit) {
+      top = fmaxf(top, logit);
+      if (logit > highest) highest = logit, choice = token;
+    }, [&](int bundle) { peak(bundle) = fmaxf(peak(bundle), top), top = minus_infinity(); });
+    return winner(highest, choice);
   }
 
   template <class T, class Combine>
@@ -55,26 +90,36 @@ struct Row {
     return ~u32(reduce(u64(ordered) << 32 | u32(~token), Max()));
   }
 
-  // The least depth down to which the weights add up to `wanted`.
+  // The least depth down to which the weights add up to `wanted`. Drops the bundles below it.
   template <class Weigh>
-  DEVICE u32 depth_reaching(u32 wanted, u32 greatest_depth, Weigh weigh) const {
+  DEVICE u32 depth_reaching(u32 wanted, u32 greatest_depth, Weigh weigh) {
     u32 prefix = 0;
-    for (int shift = BIN_BITS; shift >= 0; shift -= BIN_BITS) {
-      __syncthreads();
-      at<uint4>(shared.bins, threadIdx.x) = {};
-      if (threadIdx.x == 0) shared.found = BINS;
-      __syncthreads();
-      each_within(min(greatest_depth, DEEPEST - 1), [&](int, float score, u32 depth) {
-        if (depth >> shift >> BIN_BITS == prefix)
-          if (const u32 weight = weigh(score)) atomicAdd(&shared.bins[depth >> shift & BINS - 1], weight);
-      });
-      __syncthreads();
-      find_bin(wanted);
-      if (shared.found == BINS) return greatest_depth;
+    int shift = BIN_BITS;
+    const auto count = [&](int, float score, u32 depth) {
+      if (depth <= min(greatest_depth, DEEPEST - 1) && depth >> shift >> BIN_BITS == prefix)
+        if (const u32 weight = weigh(score)) atomicAdd(&shared.bins[depth >> shift & BINS - 1], weight);
+    };
+    // The peaks are some of the tokens, so all the tokens get there no later.
+    if (histogram_reaches(wanted, [&] { each_peak(count); })) drop_below(shared.found << BIN_BITS | BINS - 1);
+    _Pragma("unroll 1") for (; shift >= 0; shift -= BIN_BITS) {
+      if (!histogram_reaches(wanted, [&] { each_within(DEEPEST, count); })) return greatest_depth;
       prefix = prefix << BIN_BITS | shared.found;
       wanted -= shared.before;
+      drop_below((prefix + 1 << shift) - 1);
     }
     return prefix;
+  }
+
+  template <class Fill>
+  DEVICE bool histogram_reaches(u32 wanted, Fill fill) const {
+    __syncthreads();
+    at<uint4>(shared.bins, threadIdx.x) = {};
+    if (threadIdx.x == 0) shared.found = BINS;
+    __syncthreads();
+    fill();
+    __syncthreads();
+    find_bin(wanted);
+    return shared.found != BINS;
   }
 
   DEVICE void find_bin(u32 wanted) const {
@@ -101,10 +146,12 @@ DEVICE u32 mix(u32 word) {
   return word ^ word >> 16;
 }
 
-DEVICE float gumbel(u32 stream, u32 token) {
-  const float uniform = fminf((float(mix(mix(token + 0x9E3779B9) ^ stream)) + 0.5f) * 0x1p-32f, 1 - 0x1p-24f);
-  return -logf(-log1pf(-uniform));
+DEVICE float uniform(u32 stream, u32 token) {
+  return fminf((float(mix(mix(token + 0x9E3779B9) ^ stream)) + 0.5f) * 0x1p-32f, 1 - 0x1p-24f);
 }
+DEVICE float gumbel(float uniform) { return -logf(-log1pf(-uniform)); }
+// A little more than `gumbel`, and far cheaper.
+DEVICE float above_gumbel(float uniform) { return 0.01f - __logf(uniform); }
 
 // `copy` first counts each token, then takes its penalised logit.
 DEVICE void penalise(Row& row, float* copy, const int* seen, int length, int prompt_length, const float* penalties) {
@@ -120,7 +167,7 @@ DEVICE void penalise(Row& row, float* copy, const int* seen, int length, int pro
     const u32 count = counts[token], generated = count & ~IN_PROMPT;
     if (count) logit = logit > 0 ? logit / repetition : logit * repetition;
     counts[token] = __float_as_uint(generated ? logit - frequency * generated - presence : logit);
-  });
+  }, [](int) {});
   __syncthreads();
   row.logits = copy;
 }
@@ -140,14 +187,9 @@ DEVICE void sample(const float* logits, float* copies, int* out, const int* slot
   if (reals[3] != 0 || reals[4] != 0 || reals[5] != 1)
     penalise(row, copies + size_t(blockIdx.x) * size, history + size_t(slot) * history_width, position + 1, integers[1], reals + 3);
 
-  float highest = minus_infinity();
-  int choice = 0;
-  row.each([&](int token, float logit) {
-    if (logit > highest) highest = logit, choice = token;
-  });
-  choice = row.winner(highest, choice);
+  int choice = row.survey();
   if (reals[0] == 0) return answer(choice);
-  row.best = row.logits[choice], row.temperature = reals[0];
+  row.best = row.logits[choice], row.coolness = 1 / reals[0];
 
   u32 depth = DEEPEST;
   if (0 < top_k && top_k < size) depth = row.depth_reaching(top_k, depth, [](float) { return 1u; });
@@ -158,10 +200,13 @@ DEVICE void sample(const float* logits, float* copies, int* out, const int* slot
     depth = row.depth_reaching(max(1u, u32(top_p * WHOLE_CHANCE)), depth, [&](float score) { return u32(__expf(score) * unit + 0.5f); });
   }
   const u32 stream = mix(mix(mix(integers[2]) ^ integers[3]) ^ position);
-  highest = minus_infinity();
+  const float to_beat = gumbel(uniform(stream, choice));  // The likeliest token is always in the draw.
+  float highest = minus_infinity();
+  row.drop_below(Row::depth_of(fminf(lowest, 0)));
   row.each_within(depth, [&](int token, float score, u32) {
-    if (score < lowest) return;
-    if (const float noisy = score + gumbel(stream, token); noisy > highest) highest = noisy, choice = token;
+    const float chance = uniform(stream, token);
+    if (score < lowest || score + above_gumbel(chance) < to_beat) return;
+    if (const float noisy = score + gumbel(chance); noisy > highest) highest = noisy, choice = token;
   });
   answer(row.winner(highest, choice));
 }
