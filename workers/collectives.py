@@ -8,13 +8,18 @@ import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
 from datetime import timedelta
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from tandem.kernels.cache import tuning_seconds
 from tandem.placement.plan import Plan
 from tandem.workers.link import Rendezvous
+
+if TYPE_CHECKING:
+    from tandem.workers.small_sums import SmallSums
 
 _CHECK_SECONDS = 60
 _SLOWEST_LOAD = timedelta(hours=6)
@@ -44,6 +49,7 @@ class Collectives:
         self._source: int | None = None
         self._targets: Sequence[int] = ()
         self._plan: Plan | None = None
+        self._small_sums: SmallSums | None = None
 
     def join(self, plan: Plan, rank: int, rendezvous: Rendezvous, device: torch.device, peer_access: bool) -> None:
         if len(plan.shards) == 1:
@@ -70,6 +76,9 @@ class Collectives:
                 if rank in tier.ranks:
                     self._group = group
         self._check_in_time(device)
+        nodes = {plan.devices[plan.shards[each].device].node for each in self._tier}
+        if device.type == "cuda" and len(self._tier) > 1 and len(nodes) == 1:
+            self._small_sums = self._choose_small_sums(device, peer_access)
 
     def meet(self, occasion: str) -> None:
         """Wait on the host for every rank, however long: a collective would time out behind a slow disk."""
@@ -85,6 +94,9 @@ class Collectives:
     def sum(self, term: Tensor, invariant: bool) -> Tensor:
         if len(self._tier) == 1:
             return term
+        # Only where the bits are the same either way, so that no timing can change the output.
+        if self._small_sums and self._small_sums.takes(term) and (invariant or len(self._tier) == 2):
+            return self._small_sums(term)
         if invariant and len(self._tier) > 2:  # A ring adds in an order that depends on a row's place in the batch.
             total, *rest = self._gather(term)
             for other in rest:
@@ -116,6 +128,20 @@ class Collectives:
         everyones = held.new_empty(len(self._tier) * len(held), held.shape[1])
         dist.all_gather_into_tensor(everyones, held, group=self._group)
         return everyones.chunk(len(self._tier))
+
+    def _choose_small_sums(self, device: torch.device, peer_access: bool) -> "SmallSums | None":
+        from tandem.kernels.cuda.launch import Launcher
+        from tandem.kernels.cuda.timing import Stopwatch
+        from tandem.workers.small_sums import Council, choose, transports
+
+        council = Council(self._store, self._tier, self._rank)
+        if not all(council.gather(tuning_seconds())):
+            return None
+        offered = transports(all(council.gather(peer_access and os.environ.get("NCCL_P2P_DISABLE", "0") == "0")))
+        try:
+            return choose(Launcher(device), council, offered, lambda term: self.sum(term, True), Stopwatch())
+        except RuntimeError as error:  # Broken peer access can fault the card, and then only a new start helps.
+            raise CollectiveError(f"rank {self._rank}: trying the low-latency all-reduce failed: {error}") from error
 
     def _check_in_time(self, device: torch.device) -> None:
         """Peer access that is advertised but broken hangs or corrupts; a hung call cannot be interrupted."""
