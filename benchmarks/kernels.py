@@ -1,0 +1,211 @@
+"""Checks and times the tuner's variants, and sampling, on the shapes of Qwen3.8-27B in Q4_K_M. Needs a GPU.
+
+Prints one table. A variant that faults or hangs ends only a child process, and the next one goes on without its kind.
+"""
+
+import argparse
+import dataclasses
+import functools
+import math
+import multiprocessing
+import sys
+import time
+from collections import defaultdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from tandem.kernels.blocks import Blocks
+from tandem.kernels.cuda.backend import CudaKernels
+from tandem.kernels.cuda.launch import Launcher
+from tandem.kernels.cuda.matmul import Matrix
+from tandem.kernels.cuda.packing import Packed, pack
+from tandem.kernels.cuda.searches import Times, decode_search, prefill_search, run_searches
+from tandem.kernels.cuda.tilings import Tiling
+from tandem.kernels.cuda.timing import Stopwatch
+from tandem.kernels.cuda.trials import Bench, Group, Trial
+from tandem.kernels.formats import FORMATS
+from tandem.kernels.interface import SamplerState
+from tandem.kernels.sampling import sample
+
+
+class Shape(NamedTuple):
+    rows: dict[str, int]  # of each type
+    columns: int
+    count: int  # in a step
+    gated: bool = False
+
+
+VOCABULARY = 248320
+SHAPES = {
+    "gate+up": Shape({"Q4_K": 34816}, 5120, 64, gated=True),
+    "down Q4": Shape({"Q4_K": 5120}, 17408, 32),
+    "down Q6": Shape({"Q6_K": 5120}, 17408, 32),
+    "delta Q4": Shape({"Q4_K": 16480}, 5120, 24),
+    "delta Q6": Shape({"Q6_K": 10240, "Q4_K": 6240}, 5120, 24),
+    "output": Shape({"Q4_K": 5120}, 6144, 64),
+    "qkv": Shape({"Q4_K": 8192}, 5120, 16),  # In the real file, half of them have their 1,024 value rows in Q6_K.
+    "gates": Shape({"Q4_K": 6144}, 5120, 16),
+    "head": Shape({"Q6_K": VOCABULARY}, 5120, 1),
+}
+DECODE_TOKENS, PREFILL_TOKENS = (1, 8, 16, 32, 64), (128, 2048)
+KINDS = "split", "staged", "apart", "int8"
+SAMPLING = {  # temperature, top-p, top-k
+    "greedy": (0, 1, 0),
+    "top-k 20, top-p 0.95": (1, 0.95, 20),
+    "top-p 0.95": (1, 0.95, 0),
+    "temperature 1": (1, 1, 0),
+}
+_FACTORS = {"Q4_K": {0: 1e-4, 1: 7.5e-4}, "Q6_K": {104: 1.5e-5}}  # by their place among a block's halves
+_QUIET_SECONDS = 30  # A child that has been on one variant for so long has hung.
+
+
+@functools.cache
+def some_tiles(name: str, columns: int, device: torch.device) -> Packed:
+    form = FORMATS[name]
+    data = torch.randint(256, (256 * columns // form.block, form.block_bytes), dtype=torch.uint8)
+    for place, size in _FACTORS[name].items():
+        data.view(torch.float16)[:, place] = size * (0.5 + torch.rand(len(data)))
+    return pack(Blocks(form, data.view(256, -1)), device)
+
+
+def random_matrix(launch: Launcher, shape: Shape) -> Matrix:
+    parts = []
+    for name, rows in shape.rows.items():
+        few = some_tiles(name, shape.columns, launch.device)
+        picks = torch.randint(len(few.data), (-(-rows // 16),), device=launch.device)
+        parts.append(dataclasses.replace(few, data=few.data[picks], rows=rows))
+    return Matrix(launch, parts, shape.gated)
+
+
+def family(tiling: Tiling) -> str:
+    return f"{tiling.kind} {tiling.ring}"
+
+
+class WatchedBench(Bench):
+    """Keeps every time, and tells the parent which variant is running."""
+
+    def __init__(self, launch: Launcher, weights: list[Matrix], running: Any, banned: list[str]) -> None:
+        super().__init__(launch, weights, Stopwatch())
+        self.times: dict[Group, Times] = defaultdict(dict)
+        self._running, self._banned = running, banned
+
+    def run(self, wanted: dict[Group, list[Trial]], deadline: float = math.inf) -> dict[Group, Times]:
+        results = super().run(wanted, deadline)
+        self._running.value = b""
+        for group, times in results.items():
+            self.times[group] |= times
+        return results
+
+    def passes(self, group: Group, tiling: Tiling | None) -> bool:
+        self._running.value = f"{family(tiling)}: {tiling}".encode() if tiling else b""
+        return not (tiling and family(tiling) in self._banned) and super().passes(group, tiling)
+
+
+def time_products(launch: Launcher, running: Any, banned: list[str], seconds: float, every_time: Path | None) -> None:
+    started, groups, weights = time.monotonic(), {}, []
+    for name, shape in SHAPES.items():
+        alike = [random_matrix(launch, shape) for _ in range(min(shape.count, 8))]
+        groups[name], weights = Group(launch, alike), weights + alike
+    bench = WatchedBench(launch, weights, running, banned)
+    searches = {group: decode_search(launch, group.first) for group in groups.values()}
+    for group, choices in run_searches(bench, searches, started + 0.8 * seconds).items():
+        group.first.decode_choices = choices
+    prefilled = [group for name, group in groups.items() if name != "head"]
+    searches = {group: prefill_search(group.first, group.first.decode_tiling(2048), 2048) for group in prefilled}
+    for group, choices in run_searches(bench, searches, started + seconds).items():
+        group.first.prefill_choices = choices
+
+    rows = [(name, tokens) for tokens in DECODE_TOKENS for name in groups]
+    rows += [(name, tokens) for tokens in PREFILL_TOKENS for name in groups if name != "head"]
+    pairs = {(name, tokens): default_and_chosen(groups[name].first, tokens) for name, tokens in rows}
+    for tokens in (*DECODE_TOKENS, *PREFILL_TOKENS):  # Side by side, and afresh: a winner's first time is flattering.
+        bench.run({groups[name]: pair for (name, count), pair in pairs.items() if count == tokens})
+
+    print(f"{'microseconds':<12} {'tokens':>6} {'default':>8}", *(f"{each:>7}" for each in (*KINDS, "chosen", "GB/s")))
+    totals: dict[int, list[float]] = defaultdict(lambda: [0.0, 0.0])
+    for (name, tokens), pair in pairs.items():
+        times = bench.times[groups[name]]
+        default, chosen = (times.get(trial, math.nan) for trial in pair)
+        totals[tokens][0] += SHAPES[name].count * default
+        totals[tokens][1] += SHAPES[name].count * chosen
+        own = [(trial.tiling.kind, took) for trial, took in times.items() if trial.tiling and trial.tokens == tokens]
+        best = [min((took for each, took in own if each == kind), default=None) for kind in KINDS]
+        cells = [f"{took:7.1f}" if took else f"{'':7}" for took in (*best, chosen)]
+        rate = groups[name].first.bytes / chosen / 1000
+        print(f"{name:<12} {tokens:6} {default:8.1f}", *cells, f"{rate:7.0f}", pair[1].tiling or "cuBLAS")
+    for tokens, (default, chosen) in totals.items():
+        ratio = f"{chosen / totals[1][1]:.2f} times one token"
+        print(f"{'all of them':<12} {tokens:6} {default:8.0f} {chosen:39.0f}   {ratio}")
+
+    names = {group: name for name, group in groups.items()}
+    passed = {(group, trial.tiling) for group, times in bench.times.items() for trial in times if trial.tiling}
+    print(f"{len(passed)} variants passed and {len(bench.failures)} failed, in {time.monotonic() - started:.0f} s")
+    for (group, tiling), reason in list(bench.failures.items())[:10]:
+        print(f"FAILED {names[group]}, {tiling}: {reason[:150]}")
+    if every_time:
+        lines = [
+            f"{names[group]},{trial.tokens},{trial.tiling or 'cuBLAS'},{took:.2f}\n"
+            for group, times in bench.times.items()
+            for trial, took in times.items()
+        ]
+        every_time.write_text("".join(["matrix,tokens,variant,microseconds\n", *lines]))
+
+
+def default_and_chosen(matrix: Matrix, tokens: int) -> list[Trial]:
+    if tokens in DECODE_TOKENS:
+        return [Trial(matrix.usual_tiling(tokens), tokens), Trial(matrix.decode_tiling(tokens), tokens)]
+    return [Trial(None, tokens), Trial(matrix.prefill_tiling(tokens), tokens)]
+
+
+def time_sampling(launch: Launcher) -> None:
+    """Over logits with a few likely tokens, as a trained model's have."""
+    logits, rows, stopwatch = 2 * torch.randn(8, VOCABULARY), torch.arange(8, dtype=torch.int32), Stopwatch()
+    logits.scatter_(1, torch.randint(VOCABULARY, (8, 30)), 18 + 2 * torch.randn(8, 30))
+    for name, (temperature, top_p, top_k) in SAMPLING.items():
+        state = torch.tensor([[temperature, top_p, 0.0, 0, 0, 1]]), torch.tensor([[top_k, 0, 1, 2]]).int(), rows[None]
+        inputs = [each.to(launch.device) for each in (logits, 0 * rows, rows, *state)]
+        draw = functools.partial(CudaKernels(launch).sample, *inputs[:3], SamplerState(*inputs[3:]))
+        right = draw().cpu().equal(sample(logits, 0 * rows, rows, SamplerState(*state)))
+        took = stopwatch.graphed(lambda: [draw() for _ in range(10)], draw) / 10  # noqa: B023
+        print(
+            f"{'sampling':<12} {8:6} {took:8.1f} {name}{'' if right else ': FAILED, other tokens than the reference'}"
+        )
+
+
+def child(running: Any, banned: list[str], seconds: float, every_time: Path | None) -> None:
+    torch.manual_seed(0)
+    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+    launch = Launcher(torch.device("cuda", 0))
+    print(torch.cuda.get_device_name(launch.device))
+    time_products(launch, running, banned, seconds, every_time)
+    sys.stdout.flush()
+    time_sampling(launch)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=20, help="compile no more candidates after so long")
+    parser.add_argument("--csv", type=Path, help="write every variant's time there")
+    arguments, context, banned = parser.parse_args(), multiprocessing.get_context("fork"), []
+    while True:
+        running = context.Array("c", 200, lock=False)
+        process = context.Process(target=child, args=(running, banned, arguments.seconds, arguments.csv))
+        process.start()
+        last, since = b"", time.monotonic()
+        while process.is_alive():
+            process.join(0.2)
+            if running.value != last:
+                last, since = running.value, time.monotonic()
+            elif last and time.monotonic() > since + _QUIET_SECONDS:
+                process.kill()
+        culprit = running.value.decode().split(":")[0]
+        if process.exitcode == 0 or not culprit or culprit in banned:
+            sys.exit(bool(process.exitcode or banned))
+        print(f"FAILED {running.value.decode()} faulted or hung", flush=True)
+        banned.append(culprit)
+
+
+if __name__ == "__main__":
+    main()
