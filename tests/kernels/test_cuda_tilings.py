@@ -65,7 +65,9 @@ def test_a_staged_gated_product_keeps_the_bits_where_rows_end_inside_a_piece(lau
     assert product(matrix, Tiling("staged", "BulkRing", 2, 1, 2, 2, usual.splits), x).equal(product(matrix, usual, x))
 
 
-@pytest.mark.parametrize("name", ["Q4_K", pytest.param("Q5_K", marks=pytest.mark.conformance), "Q6_K"])
+@pytest.mark.parametrize(
+    "name", ["Q4_K", *(pytest.param(each, marks=pytest.mark.conformance) for each in ("Q5_K", "Q6_K"))]
+)
 def test_lean_arithmetic_is_right_wherever_it_is_allowed(launch, name):
     x, allowed = inputs(2, 256), []
     for power in range(-16, 3):
