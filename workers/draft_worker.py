@@ -7,7 +7,7 @@ import torch
 
 from tandem.placement.plan import Plan
 from tandem.workers.checkpoint.opening import open_checkpoint
-from tandem.workers.devices import bind, kernels_for, memory_in_use
+from tandem.workers.devices import bind, kernels_for, memory_in_use, tune_kernels
 from tandem.workers.drafters.catalogue import planned_drafter
 from tandem.workers.drafters.feed import Outlet
 from tandem.workers.drafters.loading import load_drafter
@@ -31,6 +31,8 @@ class DraftWorker:
         by_device = {device: kernels_for(device, self._threads) for device in set(devices)}
         kernels = [by_device[device] for device in devices]
         self._drafter = load_drafter(plan, blueprint, kernels, take_up(loans), progress)
+        for each in by_device.values():
+            tune_kernels(each, plan.limits.prefill_chunk)
         make_ready([self._drafter], zip(devices, self._parts, strict=True))
         self._outlet, self._devices = Outlet(devices[0], kernels[0].activation_dtype), devices
 

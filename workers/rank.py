@@ -6,6 +6,7 @@ from tandem.kernels.interface import Kernels
 from tandem.placement.plan import Plan
 from tandem.workers.checkpoint.opening import open_checkpoint
 from tandem.workers.collectives import Collectives
+from tandem.workers.devices import tune_kernels
 from tandem.workers.drafters.base import Drafter
 from tandem.workers.drafters.catalogue import planned_drafter
 from tandem.workers.drafters.feed import Feed
@@ -52,4 +53,6 @@ class Rank:
         elif rank == plan.leader and plan.spec_type == "ngram":
             self.drafter = NgramDrafter()
         collectives.meet("loaded")
+        tune_kernels(kernels, plan.limits.prefill_chunk)
+        collectives.meet("tuned")
         make_ready([self.runner, *filter(None, [self.drafter])], [(kernels.device, each) for each in processes])

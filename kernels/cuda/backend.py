@@ -11,7 +11,7 @@ from tandem.kernels.cuda.attention import attend
 from tandem.kernels.cuda.delta_rule import delta_rule
 from tandem.kernels.cuda.experts import add_gated, mix_experts, route
 from tandem.kernels.cuda.launch import Kernel, Launcher
-from tandem.kernels.cuda.matmul import FUSED_PREFILL_TOKENS, GATE_RUN, Matrix
+from tandem.kernels.cuda.matmul import GATE_RUN, Matrix
 from tandem.kernels.cuda.packing import Packed, layout_of
 from tandem.kernels.interface import (
     WHOLE_PAST,
@@ -26,7 +26,7 @@ from tandem.kernels.interface import (
     SamplerState,
 )
 
-_SAMPLE = Kernel("sample.cu", "sample", warps=32, shared_bytes=17 << 10)
+_SAMPLE = Kernel("sample.cu", "sample", warps=32, shared_bytes=81 << 10)
 _ACTIVATE = Kernel("rowwise.cu", "activate<128>", warps=4)
 _GATE = Kernel("gate.cu", "gate<128>", warps=4)
 
@@ -54,13 +54,13 @@ class CudaKernels(Kernels[Matrix]):
         return table.embed(tokens, first)
 
     def linear(self, x: Tensor, weight: Matrix, invariant: bool) -> Tensor:
-        if invariant or len(x) <= FUSED_PREFILL_TOKENS:
-            return weight.fused_product(x)
+        if invariant or weight.fuses(len(x)):
+            return weight.fused_product(x, invariant)
         return self._dense_product(x, weight.expand())
 
     def gated_linear(self, x: Tensor, weight: Matrix, invariant: bool) -> Tensor:
-        if invariant or len(x) <= FUSED_PREFILL_TOKENS:
-            both = weight.fused_product(x)
+        if invariant or weight.fuses(len(x)):
+            both = weight.fused_product(x, invariant)
             if weight.interleaved:
                 return both
         else:
