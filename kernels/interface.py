@@ -244,6 +244,10 @@ class Kernels(ABC, Generic[Matrix]):
         Padding goes nowhere, so no weights are read for it.
         """
 
+    def reserve_for_experts(self, experts: Experts[Matrix]) -> Experts[Matrix]:
+        """Note that only `mix_experts` will read these matrices."""
+        return experts
+
     @abstractmethod
     def mix_experts(self, x: Tensor, routes: Routes, experts: Experts[Matrix], invariant: bool) -> Tensor:
         """Each row's weighted sum of down(activation(gate(x), up(x))) over those of its choices that are held.

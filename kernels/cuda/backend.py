@@ -106,6 +106,10 @@ class CudaKernels(Kernels[Matrix]):
     def route(self, logits: Tensor, chosen: int, positions: Tensor) -> Routes:
         return route(self._launch, logits, chosen, positions)
 
+    def reserve_for_experts(self, experts: Experts[Matrix]) -> Experts[Matrix]:
+        Matrix.untuned -= [experts.gate, experts.up, experts.down]
+        return experts
+
     def mix_experts(self, x: Tensor, routes: Routes, experts: Experts[Matrix], invariant: bool) -> Tensor:
         return mix_experts(self._launch, x, routes, experts, invariant)
 

@@ -69,7 +69,8 @@ class ExpertWeights:
             gate, up = map(loader.matrix, self.stacks[:2])
         scales = [_finite(each, loader.vector(each)) if each else None for each in self.scales]
         held, down = range(rows.start // self.width, rows.stop // self.width), loader.matrix(self.stacks[-1])
-        return Experts(held, gate, up, down, self.activation, scales[0], scales[-2], scales[-1])
+        experts = Experts(held, gate, up, down, self.activation, scales[0], scales[-2], scales[-1])
+        return loader.kernels.reserve_for_experts(experts)
 
 
 @dataclass(frozen=True)
