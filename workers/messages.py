@@ -25,6 +25,15 @@ class Generate(Struct, frozen=True, kw_only=True, tag=True):
     stop_tokens: frozenset[int] = frozenset()
     sampling: Sampling = Sampling()
     logprobs: int | None = None  # how many of the likeliest tokens to report beside the chosen one
+    grammar: str | None = None  # llguidance's, with `no_forcing`; the engine must have been sent a Lexicon
+    logit_bias: dict[int, float] = {}
+
+
+class Lexicon(Struct, frozen=True, tag=True):
+    """What grammars need to know of the tokens."""
+
+    pieces: list[bytes]  # the text of each; one with none is never allowed, unless it is an end
+    ends: list[int]
 
 
 class Cancel(Struct, frozen=True, tag=True):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tandem.cluster.api.errors import ApiError
+from tandem.cluster.api.errors import ApiError, route_path
 
 
 class RequireKey:
@@ -19,13 +19,13 @@ class RequireKey:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
-            path = scope["path"].removeprefix(scope.get("root_path", "").rstrip("/"))
+            path = route_path(scope)
             if path != "/health" and not any(hmac.compare_digest(_digest(key), self._digest) for key in _keys(scope)):
                 # A browser cannot send a bearer token, but it asks its user for a Basic password.
                 challenge = 'Basic realm="Tandem", charset="UTF-8"' if path == "/dashboard" else "Bearer"
                 message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
                 error = ApiError(401, message, code="invalid_api_key")
-                return await error.response({"WWW-Authenticate": challenge})(scope, receive, send)
+                return await error.response(scope, {"WWW-Authenticate": challenge})(scope, receive, send)
         await self._app(scope, receive, send)
 
 

@@ -2,107 +2,191 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import AliasChoices, Field
 
-from tandem.cluster.api.errors import ApiError, unsupported
-from tandem.cluster.api.fields import MAX_LOGPROBS, Fields, GenerationFields, expecting
+from tandem.cluster.api.choices_shape import ChoicesShape
+from tandem.cluster.api.conversing import (
+    MAX_TOOLS,
+    Content,
+    ConversationFields,
+    Mode,
+    ToolName,
+    conversation_job,
+    make_tool,
+    text_of,
+    tool_settings,
+)
+from tandem.cluster.api.errors import invalid, unsupported
+from tandem.cluster.api.fields import MAX_LOGPROBS, Fields, LimitedSchema, ResponseFormat, expecting
 from tandem.cluster.api.generation import Generation
-from tandem.cluster.api.job import Delta, make_job, off_loop_if_long
+from tandem.cluster.api.job import Delta
 from tandem.cluster.api.reply import Reply
 from tandem.cluster.api.service import Service
-from tandem.cluster.api.spelling import envelope, finite, token_name
-from tandem.cluster.text.template import TemplateError
+from tandem.cluster.api.spelling import finite, new_id, token_name
+from tandem.cluster.text import history
+from tandem.cluster.text.calls.values import arguments_object
+from tandem.cluster.text.dialect import Conversation, Effort
+from tandem.cluster.text.reply_parser import calls_in, joined
 
-_SERVERS_OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
-_MARKUP_LENGTH = 32  # about what a template adds to a message
+
+class Named(Fields):
+    name: str
 
 
-class Part(Fields):
-    type: str
-    text: str | None = None
+class CalledFunction(Named):
+    arguments: Annotated[str | dict[str, Any], expecting("JSON in a string")] = "{}"
+
+
+class ToolCall(Fields):
+    id: str = ""
+    function: CalledFunction
 
 
 class Message(Fields):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: Annotated[str | list[Part], expecting('a string, or parts like {"type": "text", "text": "..."}')] = ""
+    content: Content = ""
     name: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: list[Any] | None = None
+    reasoning_content: str | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
+    tool_calls: list[ToolCall] = Field(default_factory=list)
+    tool_call_id: str | None = None
     function_call: dict[str, Any] | None = None
 
 
-class ChatRequest(GenerationFields):
+class Function(Fields):
+    name: ToolName
+    description: str | None = None
+    parameters: LimitedSchema | None = None
+    strict: bool = False
+
+
+class ChatTool(Fields):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class NamedChoice(Fields):
+    function: Named
+
+
+class Allowance(Fields):
+    mode: Mode
+    tools: list[NamedChoice]
+
+
+class AllowedChoice(Fields):
+    allowed_tools: Allowance
+
+
+class ChatRequest(ConversationFields):
     messages: list[Message] = Field(min_length=1)
+    tools: list[ChatTool] = Field(default_factory=list, max_length=MAX_TOOLS)
+    tool_choice: Annotated[
+        Mode | NamedChoice | AllowedChoice,
+        expecting('"none", "auto", "required", a function by name, or `allowed_tools`'),
+    ] = "auto"
+    parallel_tool_calls: bool = True
+    response_format: ResponseFormat = ResponseFormat()
+    reasoning_effort: Effort | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
 
 
 async def chat(service: Service, request: ChatRequest) -> Reply:
     if request.top_logprobs and not request.logprobs:
-        raise ApiError(400, "`top_logprobs` needs `logprobs` to be true.", param="top_logprobs", code="invalid_value")
-    messages = [_for_template(message, f"messages[{index}]") for index, message in enumerate(request.messages)]
-    length = sum(len(text) + _MARKUP_LENGTH for message in messages for text in message.values())
-    length += len(str(request.chat_template_kwargs))
-    prompt = await off_loop_if_long(length, lambda: _prompt(service, messages, request.chat_template_kwargs))
+        raise invalid("top_logprobs", "`top_logprobs` needs `logprobs` to be true.")
     logprobs = request.top_logprobs if request.logprobs else None
-    job = make_job(service, request, [prompt], param="messages", logprobs=logprobs, continues=False)
-    return Reply(Generation(service, job), _ChatShape(service, request), request)
+    job = await conversation_job(
+        service, request, _conversation(request), param="messages", format_param="response_format", logprobs=logprobs
+    )
+    return Reply(Generation(service, job), _ChatShape(service, request), request.stream)
 
 
-def _for_template(message: Message, param: str) -> dict[str, str]:
-    if message.role in ("tool", "function") or message.tool_calls or message.function_call:
-        raise unsupported(param, "Tool use")
-    content = message.content
-    if not isinstance(content, str):
-        content = "\n".join(_text(part, f"{param}.content[{index}]") for index, part in enumerate(content))
-    role = "system" if message.role == "developer" else message.role
-    return {"role": role, "content": content} | message.model_dump(
-        include={"name", "reasoning_content"}, exclude_none=True
+def _conversation(request: ChatRequest) -> Conversation:
+    messages = [_for_template(message, f"messages[{index}]") for index, message in enumerate(request.messages)]
+    reply_start = ""
+    if request.continue_final_message:
+        if messages[-1]["role"] != "assistant" or "tool_calls" in messages[-1]:
+            raise invalid("continue_final_message", "Only an assistant's text can be continued.")
+        reply_start = messages.pop()["content"]
+    elif not request.add_generation_prompt:
+        raise unsupported("add_generation_prompt")
+    return Conversation(
+        messages=messages,
+        schema=request.response_format.answer_schema(),
+        effort=request.reasoning_effort,
+        reply_start=reply_start,
+        variables=request.chat_template_kwargs,
+        **_tool_settings(request),
     )
 
 
-def _text(part: Part, param: str) -> str:
-    if part.type != "text":
-        raise unsupported(param, f"Content of type `{part.type}`")
-    if part.text is None:
-        raise ApiError(400, f"`{param}` has no `text`.", param=param, code="invalid_value")
-    return part.text
+def _tool_settings(request: ChatRequest) -> dict[str, Any]:
+    functions = [tool.function for tool in request.tools]
+    tools = [make_tool(each.name, each.description, each.parameters, each.strict) for each in functions]
+    choice, parallel = request.tool_choice, request.parallel_tool_calls
+    if isinstance(choice, NamedChoice):
+        return tool_settings(tools, "required", [choice.function.name], parallel=False)
+    if isinstance(choice, AllowedChoice):
+        names = [each.function.name for each in choice.allowed_tools.tools]
+        return tool_settings(tools, choice.allowed_tools.mode, names, parallel)
+    return tool_settings(tools, choice, None, parallel)
 
 
-def _prompt(service: Service, messages: list[dict[str, str]], variables: dict[str, Any]) -> list[int]:
-    if service.template is None:
-        raise ApiError(400, "This model has no chat template. Use /v1/completions.", code="no_chat_template")
-    for name in _SERVERS_OWN_VARIABLES:
-        if name in variables:
-            raise unsupported(f"chat_template_kwargs.{name}")
-    try:
-        text = service.template.render(messages, **variables)
-    except TemplateError as error:
-        raise ApiError(400, str(error), param="messages", code="invalid_value") from None
-    return service.tokenizer.encode(text, add_special=False)
+def _for_template(message: Message, param: str) -> history.Message:
+    if message.role == "function" or message.function_call:
+        raise unsupported(param, "The deprecated form of function calls")
+    role = "system" if message.role == "developer" else message.role
+    entry: history.Message = {"role": role, "content": text_of(message.content, f"{param}.content")}
+    if message.tool_calls and role == "assistant":
+        entry["tool_calls"] = list(map(_past_call, message.tool_calls))
+    return entry | message.model_dump(include={"name", "reasoning_content", "tool_call_id"}, exclude_none=True)
 
 
-class _ChatShape:
+def _past_call(call: ToolCall) -> dict[str, Any]:
+    given = call.function.arguments
+    return history.call_entry(call.id, call.function.name, arguments_object(given) if isinstance(given, str) else given)
+
+
+class _ChatShape(ChoicesShape):
     def __init__(self, service: Service, request: ChatRequest) -> None:
         kind = "chat.completion.chunk" if request.stream else "chat.completion"
-        self.envelope = envelope("chatcmpl", kind, service.model_name)
+        super().__init__("chatcmpl-", kind, service.model_name, request)
         self._tokenizer = service.tokenizer
-        self._key = "delta" if request.stream else "message"
+        self._streams = request.stream
         self._with_logprobs = request.logprobs
         self._with_ids = request.return_token_ids
-        self._unopened = set(range(request.n))
+        self._calls_made: dict[int, int] = {}  # by each choice that has been opened
 
     def choice(self, delta: Delta) -> dict[str, Any]:
-        message = {"content": delta.text}
-        if delta.index in self._unopened:
-            self._unopened.remove(delta.index)
-            message = {"role": "assistant"} | message
         logprobs = self._logprobs(delta) if self._with_logprobs else None
-        choice = {"index": delta.index, self._key: message, "logprobs": logprobs, "finish_reason": delta.finish}
+        key = "delta" if self._streams else "message"
+        choice = {"index": delta.index, key: self._message(delta), "logprobs": logprobs, "finish_reason": delta.finish}
         if self._with_ids:
             choice["token_ids"] = delta.tokens
         return choice
+
+    def _message(self, delta: Delta) -> dict[str, Any]:
+        message: dict[str, Any] = {}
+        if delta.index not in self._calls_made:
+            self._calls_made[delta.index] = 0
+            message["role"] = "assistant"
+        message["content"] = delta.text
+        if reasoning := joined(delta.pieces, "reasoning"):
+            message["reasoning_content"] = reasoning
+        if calls := calls_in(delta.pieces):
+            message["tool_calls"] = [self._call(delta.index, name, arguments) for name, arguments in calls]
+        if calls or (reasoning and self._streams):
+            message["content"] = message["content"] or None
+        return message
+
+    def _call(self, choice: int, name: str | None, arguments: str) -> dict[str, Any]:
+        call: dict[str, Any] = {"function": {"arguments": arguments}}
+        if name is not None:
+            self._calls_made[choice] += 1
+            call = {"id": new_id("call_"), "type": "function", "function": {"name": name, "arguments": arguments}}
+        return {"index": self._calls_made[choice] - 1} | call if self._streams else call
 
     def _logprobs(self, delta: Delta) -> dict[str, Any]:
         content = [

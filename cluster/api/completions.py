@@ -1,16 +1,19 @@
 """POST /v1/completions."""
 
+import math
 from typing import Annotated, Any, cast
 
 from pydantic import Field, StrictInt
 
-from tandem.cluster.api.errors import ApiError, unsupported
-from tandem.cluster.api.fields import MAX_CHOICES, MAX_LOGPROBS, GenerationFields, expecting
+from tandem.cluster.api.choices_shape import ChoicesShape
+from tandem.cluster.api.errors import invalid, unsupported
+from tandem.cluster.api.fields import MAX_CHOICES, MAX_LOGPROBS, GenerationFields, ResponseFormat, expecting
 from tandem.cluster.api.generation import Generation
 from tandem.cluster.api.job import Delta, Job, make_job, off_loop_if_long
 from tandem.cluster.api.reply import Reply
 from tandem.cluster.api.service import Service
-from tandem.cluster.api.spelling import envelope, finite, token_name
+from tandem.cluster.api.spelling import finite, token_name
+from tandem.cluster.text.reply_form import ReplyForm
 
 Tokens = Annotated[list[StrictInt], Field(fail_fast=True)]
 _Prompt = str | list[int]
@@ -25,6 +28,8 @@ class CompletionRequest(GenerationFields):
     ]
     logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
     echo: bool = False
+    response_format: ResponseFormat = ResponseFormat()
+    tools: list[Any] = Field(default_factory=list, description="Refused: tools belong to chat.")
 
     def prompts(self) -> list[_Prompt]:
         single = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
@@ -34,13 +39,16 @@ class CompletionRequest(GenerationFields):
 async def complete(service: Service, request: CompletionRequest) -> Reply:
     if request.echo and request.logprobs is not None:
         raise unsupported("echo", "`echo` together with `logprobs`, which would score the prompt,")
+    if request.tools:
+        raise unsupported("tools", "Calling tools without a chat template")
     prompts = request.prompts()
     if len(prompts) * request.n > MAX_CHOICES:
         message = f"{len(prompts)} prompts with n={request.n} make more than {MAX_CHOICES} choices."
-        raise ApiError(400, message, param="prompt", code="invalid_value")
+        raise invalid("prompt", message)
     text_work = sum(len(prompt) for prompt in prompts if isinstance(prompt, str) or request.echo)
-    job, echoes = await off_loop_if_long(text_work, lambda: _prepare(service, request, prompts))
-    return Reply(Generation(service, job), _CompletionShape(service, request, echoes), request)
+    work = text_work if request.response_format.type == "text" else math.inf
+    job, echoes = await off_loop_if_long(work, lambda: _prepare(service, request, prompts))
+    return Reply(Generation(service, job), _CompletionShape(service, request, echoes), request.stream)
 
 
 def _prepare(service: Service, request: CompletionRequest, prompts: list[_Prompt]) -> tuple[Job, dict[int, str]]:
@@ -54,6 +62,8 @@ def _prepare(service: Service, request: CompletionRequest, prompts: list[_Prompt
         default_max_tokens=_DEFAULT_MAX_TOKENS,
         logprobs=request.logprobs,
         continues=True,
+        form=ReplyForm(schema=request.response_format.answer_schema()),
+        form_param="response_format",
     )
     if not request.echo:
         return job, {}
@@ -61,9 +71,9 @@ def _prepare(service: Service, request: CompletionRequest, prompts: list[_Prompt
     return job, {index: texts[index // request.n] for index in range(len(job.sequences))}
 
 
-class _CompletionShape:
+class _CompletionShape(ChoicesShape):
     def __init__(self, service: Service, request: CompletionRequest, echoes: dict[int, str]) -> None:
-        self.envelope = envelope("cmpl", "text_completion", service.model_name)
+        super().__init__("cmpl-", "text_completion", service.model_name, request)
         self._tokenizer = service.tokenizer
         self._echoes = echoes
         self._with_logprobs = request.logprobs is not None

@@ -15,9 +15,10 @@ from collections.abc import Callable
 import msgspec
 
 from tandem.workers.link import Link
-from tandem.workers.messages import Cancel, Generate, Output, Report
+from tandem.workers.messages import Cancel, Generate, Lexicon, Output, Report
 
 Listener = Callable[[Output, float], None]  # an output and when it arrived, by `time.perf_counter`
+_Message = Generate | Cancel | Lexicon
 
 _REPORTS_A_TURN = 256  # so that a flood of reports cannot starve the other tasks
 _SHORT_PROMPT = 1024  # tokens: a socket that says it is writable has room for these
@@ -39,9 +40,10 @@ class EngineClient:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._lock = threading.RLock()
         self._open = True
+        self._has_lexicon = False
         self._ids = itertools.count()
         self._listeners: dict[int, Listener] = {}
-        self._outbox: queue.Queue[Generate | Cancel | None] = queue.Queue()
+        self._outbox: queue.Queue[_Message | None] = queue.Queue()
         self._writable = select.poll()
         self._writable.register(link.fileno(), select.POLLOUT)
         threading.Thread(target=self._write, name="engine-writer", daemon=True).start()
@@ -55,6 +57,12 @@ class EngineClient:
 
     def new_id(self) -> int:
         return next(self._ids)
+
+    def teach(self, lexicon: Callable[[], Lexicon]) -> None:
+        """Before a request with a grammar. It is sent only once."""
+        if not self._has_lexicon:
+            self._has_lexicon = True
+            self._post(lexicon())
 
     def submit(self, request: Generate, listener: Listener) -> None:
         """Unless it is cancelled, the listener always hears an output with `finish` set, if only an error."""
@@ -100,10 +108,9 @@ class EngineClient:
                 if listener := listeners.pop(output.id, None) if output.finish else listeners.get(output.id):
                     listener(output, now)
 
-    def _post(self, message: Generate | Cancel) -> None:
+    def _post(self, message: _Message) -> None:
         """Beside a busy loop, the thread waits 5 ms for the interpreter at every message; so most go out from here."""
-        short = isinstance(message, Cancel) or len(message.prompt) <= _SHORT_PROMPT
-        if short and not self._outbox.unfinished_tasks and self._writable.poll(0):
+        if _is_short(message) and not self._outbox.unfinished_tasks and self._writable.poll(0):
             self._send(message)
         else:
             self._outbox.put(message)
@@ -114,7 +121,7 @@ class EngineClient:
             self._outbox.task_done()
         self._link.close()
 
-    def _send(self, message: Generate | Cancel) -> None:
+    def _send(self, message: _Message) -> None:
         try:
             self._link.send(message)
         except OSError:
@@ -133,6 +140,12 @@ class EngineClient:
         with contextlib.suppress(OSError), socket.socket(fileno=os.dup(self._link.fileno())) as connection:
             connection.shutdown(socket.SHUT_RDWR)
         self._outbox.put(None)
+
+
+def _is_short(message: _Message) -> bool:
+    if isinstance(message, Generate):
+        return len(message.prompt) <= _SHORT_PROMPT and not message.grammar and not message.logit_bias
+    return isinstance(message, Cancel)
 
 
 def _failure(request_id: int) -> Output:

@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""Errors in OpenAI's shape, or on Anthropic's routes in theirs."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,6 +7,9 @@ import msgspec
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.types import Scope
+
+_ANTHROPIC_TYPES = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large"}
 
 
 class ApiError(Exception):
@@ -14,12 +17,31 @@ class ApiError(Exception):
         self, status: int, message: str, *, param: str | None = None, code: str | None = None, **details: int
     ) -> None:
         super().__init__(message)
-        self.status = status
+        self.status, self.code, self._details = status, code, details
         kind = "server_error" if status >= 500 else "authentication_error" if status == 401 else "invalid_request_error"
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code, **details}}
 
-    def response(self, headers: Mapping[str, str] | None = None) -> Response:
-        return json_response(self.body, self.status, headers)
+    @property
+    def anthropic_body(self) -> dict[str, Any]:
+        kind = _ANTHROPIC_TYPES.get(self.status, "api_error" if self.status >= 500 else "invalid_request_error")
+        message = str(self)
+        if self.code == "context_length_exceeded":  # Claude Code compacts its history on these words.
+            message = "prompt is too long: {n_prompt_tokens} tokens > {} maximum".format(
+                self._details["n_ctx"] - 1, **self._details
+            )
+        return {"type": "error", "error": {"type": kind, "message": message, "code": self.code}}
+
+    def response(self, scope: Scope, headers: Mapping[str, str] | None = None) -> Response:
+        anthropic = route_path(scope).startswith("/v1/messages")
+        return json_response(self.anthropic_body if anthropic else self.body, self.status, headers)
+
+
+def route_path(scope: Scope) -> str:
+    return str(scope["path"].removeprefix(scope.get("root_path", "").rstrip("/")))
+
+
+def invalid(param: str, message: str) -> ApiError:
+    return ApiError(400, message, param=param, code="invalid_value")
 
 
 def unsupported(param: str, what: str | None = None) -> ApiError:
@@ -34,20 +56,20 @@ def json_response(content: Any, status: int = 200, headers: Mapping[str, str] | 
 def handle_errors(app: FastAPI) -> None:
     @app.exception_handler(ApiError)
     async def refused(request: Request, error: ApiError) -> Response:
-        return error.response()
+        return error.response(request.scope)
 
     @app.exception_handler(RequestValidationError)
-    async def invalid(request: Request, error: RequestValidationError) -> Response:
+    async def malformed(request: Request, error: RequestValidationError) -> Response:
         first = error.errors()[0]
         param = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in first["loc"][1:]).lstrip(".")
         message = f"Invalid `{param}`: {first['msg'].removeprefix('Value error, ')}."
-        return ApiError(400, message, param=param, code="invalid_value").response()
+        return invalid(param, message).response(request.scope)
 
     @app.exception_handler(HTTPException)
     async def misrouted(request: Request, error: HTTPException) -> Response:
         message = f"{error.detail}: {request.method} {request.url.path}"
-        return ApiError(error.status_code, message).response(error.headers)
+        return ApiError(error.status_code, message).response(request.scope, error.headers)
 
     @app.exception_handler(Exception)
     async def crashed(request: Request, error: Exception) -> Response:
-        return ApiError(500, "The server failed on this request. Its log has the cause.").response()
+        return ApiError(500, "The server failed on this request. Its log has the cause.").response(request.scope)

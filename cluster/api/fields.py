@@ -1,8 +1,9 @@
-"""The request fields that chat and completions share."""
+"""The request fields that the generating routes share."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import (
+    AfterValidator,
     AliasChoices,
     BaseModel,
     ConfigDict,
@@ -15,8 +16,10 @@ from pydantic import (
 )
 
 from tandem.cluster.api.errors import unsupported
+from tandem.cluster.text.schemas import Schema, within_limits
 from tandem.workers.messages import Sampling
 
+MAX_BIASES = 1024
 MAX_CHOICES = 256
 MAX_LOGPROBS = 20
 MAX_STOPS = 64
@@ -26,12 +29,8 @@ _COLDEST = 1e-5  # Dividing by less overflows on the device, and is greedy in ef
 
 # Fields that would change the answer, with the values at which they do not. Null and empty values never do.
 _NOT_IMPLEMENTED: dict[str, tuple[Any, ...]] = {
-    "tools": (),
     "functions": (),
-    "tool_choice": ("none", "auto"),
     "function_call": ("none", "auto"),
-    "response_format": ({"type": "text"},),
-    "logit_bias": (),
     "modalities": (["text"],),
     "audio": (),
     "web_search_options": (),
@@ -57,8 +56,10 @@ _NOT_IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "prompt_logprobs": (),
     "use_beam_search": (False,),
     "include_stop_str_in_output": (False,),
-    "continue_final_message": (False,),
-    "add_generation_prompt": (True,),
+    # The Responses API's, which need stored state
+    "previous_response_id": (),
+    "conversation": (),
+    "background": (False,),
 }
 
 
@@ -89,21 +90,46 @@ class StreamOptions(Fields):
     include_usage: bool = False
 
 
-_Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
+LimitedSchema = Annotated[Schema, AfterValidator(within_limits)]
+
+
+class _NamedSchema(Fields):
+    given: LimitedSchema | None = Field(default=None, alias="schema")
+
+
+class ResponseFormat(_NamedSchema):
+    """Chat has the schema inside `json_schema`. The other routes, and llama.cpp, have it beside `type`."""
+
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: _NamedSchema = _NamedSchema()
+
+    @model_validator(mode="after")
+    def _check_schema(self) -> "ResponseFormat":
+        if self.type == "json_schema" and self.given is None and self.json_schema.given is None:
+            raise ValueError("expected a `schema`")
+        return self
+
+    def answer_schema(self) -> Schema | None:
+        schemas = (self.json_schema.given, self.given, {"type": "object"})
+        return None if self.type == "text" else next(each for each in schemas if each is not None)
+
+
+_Bias = Annotated[float, Field(ge=-100, le=100)]
+Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 
 
 class GenerationFields(Fields):
     model: str = Field("", description="Ignored: the server has one model.")
     max_tokens: int | None = Field(
         None,
-        validation_alias=AliasChoices("max_completion_tokens", "max_tokens", "n_predict"),
+        validation_alias=AliasChoices("max_completion_tokens", "max_tokens", "max_output_tokens", "n_predict"),
         description="Also `max_tokens`. Clamped to the room left in the context; -1 asks for all of it.",
     )
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     stop: Annotated[
-        _Stop | Annotated[list[_Stop], Field(max_length=MAX_STOPS)],
+        Stop | Annotated[list[Stop], Field(max_length=MAX_STOPS)],
         expecting(f"a string or up to {MAX_STOPS} strings, of at most {MAX_STOP_LENGTH} characters"),
     ] = ""
     temperature: float = Field(1.0, ge=0, le=100)
@@ -116,6 +142,7 @@ class GenerationFields(Fields):
         1.0, ge=0.01, le=100, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
     )
     seed: int = Field(-1, description="-1 picks one at random.")
+    logit_bias: dict[int, _Bias] = Field(default_factory=dict, max_length=MAX_BIASES)
     ignore_eos: bool = False
     return_token_ids: bool = False
 
@@ -126,6 +153,14 @@ class GenerationFields(Fields):
             if name in data and data[name] not in (None, "", [], {}, *harmless):
                 raise unsupported(name)
         return data
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _take_pairs(cls, value: Any) -> Any:
+        """llama.cpp's spelling, where false bans a token."""
+        if isinstance(value, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in value):
+            return {str(token): -100 if bias is False else bias for token, bias in value}
+        return value
 
     @field_validator("max_tokens")
     @classmethod

@@ -28,10 +28,12 @@ class Generation:
     def __init__(self, service: Service, job: Job) -> None:
         self._job = job
         self._engine = service.live_engine()
+        if job.grammar:
+            self._engine.teach(service.lexicon)
         self._metrics = service.metrics
         self._loop = asyncio.get_running_loop()
         self._all = [
-            _Running(Choice(index, job, service.tokenizer), len(sequence.prompt), sequence.first_choice)
+            _Running(Choice(index, job, service), len(sequence.prompt), sequence.first_choice)
             for index, sequence in enumerate(job.sequences)
         ]
         self._unfinished: dict[int, _Running] = {}
@@ -53,6 +55,8 @@ class Generation:
                 stop_tokens=job.stop_tokens,
                 sampling=sequence.sampling,
                 logprobs=job.logprobs,
+                grammar=job.grammar,
+                logit_bias=job.logit_bias,
             )
             self._unfinished[request.id] = running
             self._engine.submit(request, self._hear)
@@ -85,7 +89,11 @@ class Generation:
     def usage(self) -> dict[str, Any]:
         prompt, completion = self._job.prompt_tokens, sum(running.tokens for running in self._all)
         counts = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
-        return {**counts, "prompt_tokens_details": {"cached_tokens": self._cached}}
+        reasoning = sum(running.choice.reasoning_tokens for running in self._all)
+        return counts | {
+            "prompt_tokens_details": {"cached_tokens": self._cached},
+            "completion_tokens_details": {"reasoning_tokens": reasoning},
+        }
 
     def timings(self) -> dict[str, Any]:
         """llama.cpp's object. As there, a first token comes from the prefill and is left out of the decode rate."""
@@ -130,7 +138,7 @@ class Generation:
         running.tokens += len(delta.tokens)
         self._metrics.generated_tokens += len(delta.tokens)
         if delta.finish:
-            self._end(request_id, delta.finish)
+            self._end(request_id, "length" if delta.finish == "length" else "stop")
         return delta
 
     def _end(self, request_id: int, cause: str) -> None:

@@ -7,9 +7,12 @@ from typing import Literal, TypeVar
 
 from msgspec import Struct
 
-from tandem.cluster.api.errors import ApiError
+from tandem.cluster.api.errors import ApiError, invalid, unsupported
 from tandem.cluster.api.fields import GenerationFields
 from tandem.cluster.api.service import Service
+from tandem.cluster.text.reply_form import ReplyForm, grammar_of
+from tandem.cluster.text.reply_parser import Piece, joined
+from tandem.cluster.text.schemas import SchemaError
 from tandem.workers.messages import Logprobs, Sampling
 
 _SHORT_INPUT = 2048  # characters or tokens: handled in about the time a thread would take to start
@@ -34,17 +37,25 @@ class Job(Struct, frozen=True, kw_only=True):
     stop_strings: tuple[str, ...]
     logprobs: int | None
     continues: bool  # the text follows on from the prompt, so it keeps a leading space
+    form: ReplyForm = ReplyForm()
+    grammar: str | None = None
+    logit_bias: dict[int, float] = {}
 
 
 class Delta(Struct):
-    """What a choice has gained. `text` may lag behind `tokens`: half a character or half a stop string is held."""
+    """What a choice has gained. `pieces` may lag behind `tokens`: half a character, marker or stop string is held."""
 
     index: int
-    text: str
+    pieces: list[Piece]
     tokens: list[int]
     logprobs: list[Logprobs]  # one a token, if the job asks for them
     offsets: list[int]  # likewise: where each token starts in the choice's text
-    finish: Literal["stop", "length"] | None = None
+    finish: Literal["stop", "length", "tool_calls"] | None = None
+    stop_string: str | None = None  # the one that ended it
+
+    @property
+    def text(self) -> str:
+        return joined(self.pieces, "content")
 
 
 def make_job(
@@ -56,8 +67,11 @@ def make_job(
     default_max_tokens: int = -1,
     logprobs: int | None,
     continues: bool,
+    form: ReplyForm,
+    form_param: str,
 ) -> Job:
-    """`param` names the prompt's field in errors."""
+    """`param` and `form_param` name the prompt's and the schema's fields in errors."""
+    check_tokens(service, list(fields.logit_bias), "logit_bias")
     context = service.plan.max_model_len
     wanted = fields.max_tokens or default_max_tokens
     sequences = []
@@ -81,6 +95,9 @@ def make_job(
         stop_strings=fields.stop_strings(),
         logprobs=logprobs,
         continues=continues,
+        form=form,
+        grammar=_grammar(service, fields, form, form_param) if form.constrained else None,
+        logit_bias=fields.logit_bias,
     )
 
 
@@ -89,17 +106,28 @@ def check_tokens(service: Service, tokens: list[int], param: str) -> None:
     for token in (min(tokens, default=0), max(tokens, default=0)):
         if not 0 <= token < limit:
             message = f"Token id {token} is not in this model's vocabulary, which runs from 0 to {limit - 1}."
-            raise ApiError(400, message, param=param, code="invalid_value")
+            raise invalid(param, message)
 
 
-async def off_loop_if_long(length: int, work: Callable[[], _Result]) -> _Result:
+async def off_loop_if_long(length: float, work: Callable[[], _Result]) -> _Result:
     """Long work on the event loop would stall every stream."""
     return work() if length <= _SHORT_INPUT else await asyncio.to_thread(work)
 
 
+def _grammar(service: Service, fields: GenerationFields, form: ReplyForm, param: str) -> str:
+    if fields.ignore_eos:
+        raise unsupported("ignore_eos", "`ignore_eos` together with a schema or a forced call")
+    if not service.tokenizer.stop_tokens:
+        raise unsupported(param, "Structured output from a model that has no stop token")
+    try:
+        return grammar_of(form)
+    except SchemaError as error:
+        raise ApiError(400, f"The schema cannot be enforced: {error}.", param=param, code="invalid_schema") from None
+
+
 def _check_prompt(service: Service, prompt: list[int], param: str) -> None:
     if not prompt:
-        raise ApiError(400, "The prompt is empty.", param=param, code="invalid_value")
+        raise invalid(param, "The prompt is empty.")
     context = service.plan.max_model_len
     if len(prompt) >= context:
         raise ApiError(

@@ -4,12 +4,10 @@ import asyncio
 from collections import defaultdict
 from typing import Any, Protocol
 
-import msgspec
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from tandem.cluster.api.errors import ApiError, json_response
-from tandem.cluster.api.fields import GenerationFields
 from tandem.cluster.api.generation import Generation
 from tandem.cluster.api.job import Delta
 
@@ -21,30 +19,36 @@ _STREAM_HEADERS = (
     (b"x-accel-buffering", b"no"),  # or nginx holds chunks back
 )
 
-_encode = msgspec.json.Encoder().encode
-
 
 class Shape(Protocol):
-    """How a route spells its answer."""
+    """How a route spells its answer. A stream is `opening`, `events` for each step, then `ending` or `failure`."""
 
-    envelope: dict[str, Any]  # id, object, created, model
+    def whole(self, choices: list[Delta], generation: Generation) -> dict[str, Any]: ...
 
-    def choice(self, delta: Delta) -> dict[str, Any]: ...
+    def opening(self, generation: Generation) -> bytes: ...
+
+    def events(self, deltas: list[Delta]) -> bytes: ...
+
+    def keep_alive(self) -> bytes: ...
+
+    def ending(self, deltas: list[Delta], generation: Generation) -> bytes: ...
+
+    def failure(self, error: ApiError) -> bytes: ...
 
 
 class Reply(Response):
-    def __init__(self, generation: Generation, shape: Shape, fields: GenerationFields) -> None:
+    def __init__(self, generation: Generation, shape: Shape, stream: bool) -> None:
         super().__init__()
         self._generation = generation
         self._shape = shape
-        self._fields = fields
-        self._left = False
+        self._streams = stream
+        self._left = self._keep_alive_due = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._generation:
             watcher = asyncio.create_task(self._notice_leaving(receive))
             try:
-                if self._fields.stream:
+                if self._streams:
                     await self._stream(send)
                 else:
                     await (await self._whole())(scope, receive, send)
@@ -65,9 +69,7 @@ class Reply(Response):
                 parts[delta.index].append(delta)
         if self._left:
             return Response(status_code=499)  # Only the access log sees it.
-        choices = [self._shape.choice(_join(parts[index])) for index in sorted(parts)]
-        totals = {"usage": generation.usage(), "timings": generation.timings()}
-        return json_response(self._shape.envelope | {"choices": choices} | totals)
+        return json_response(self._shape.whole([_join(parts[index]) for index in sorted(parts)], generation))
 
     async def _stream(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
@@ -75,42 +77,39 @@ class Reply(Response):
         try:
             ending = await self._send_chunks(send)
         except ApiError as error:
-            ending = b"data: %b\n\n" % _encode(error.body)
+            ending = self._shape.failure(error)
         finally:
             keep_alive.cancel()
         await send({"type": "http.response.body", "body": ending})
 
     async def _send_chunks(self, send: Send) -> bytes:
         """The path of every token. Returns the stream's ending, which goes out in one piece."""
-        generation, choice = self._generation, self._shape.choice
-        with_usage = self._fields.stream_options.include_usage
-        envelope = self._shape.envelope | ({"usage": None} if with_usage else {})
-        opening = b'data: %b,"choices":[' % _encode(envelope)[:-1]
+        generation, shape = self._generation, self._shape
+        body = shape.opening(generation)
         while True:
-            chunks = [b"%b%b]}\n\n" % (opening, _encode(choice(delta))) for delta in await generation.next()]
+            if body or self._keep_alive_due:
+                self._keep_alive_due = False
+                await send({"type": "http.response.body", "body": body or shape.keep_alive(), "more_body": True})
+            deltas = await generation.next()
             if generation.done:
-                break
-            await send({"type": "http.response.body", "body": b"".join(chunks) or b":\n\n", "more_body": True})
-        if self._left:
-            return b""
-        if with_usage:
-            chunks.append(b"data: %b\n\n" % _encode(envelope | {"choices": [], "usage": generation.usage()}))
-        chunks[-1] = b'%b,"timings":%b}\n\n' % (chunks[-1].removesuffix(b"}\n\n"), _encode(generation.timings()))
-        return b"".join(chunks) + b"data: [DONE]\n\n"
+                return b"" if self._left else shape.ending(deltas, generation)
+            body = shape.events(deltas)
 
     async def _wake_now_and_then(self) -> None:
-        """A stream that wakes with nothing to say sends a comment, so that a long queue or prefill is not timed out."""
+        """A stream with nothing to say still says something, so that a long queue or prefill is not timed out."""
         while True:
             await asyncio.sleep(KEEP_ALIVE_SECONDS)
+            self._keep_alive_due = True
             self._generation.wake()
 
 
 def _join(deltas: list[Delta]) -> Delta:
     return Delta(
         index=deltas[0].index,
-        text="".join(delta.text for delta in deltas),
+        pieces=[piece for delta in deltas for piece in delta.pieces],
         tokens=[token for delta in deltas for token in delta.tokens],
         logprobs=[entry for delta in deltas for entry in delta.logprobs],
         offsets=[offset for delta in deltas for offset in delta.offsets],
         finish=deltas[-1].finish,
+        stop_string=deltas[-1].stop_string,
     )

@@ -14,7 +14,9 @@ from tandem.cluster.api.dashboard import dashboard_page
 from tandem.cluster.api.errors import ApiError, handle_errors, json_response
 from tandem.cluster.api.fields import Fields
 from tandem.cluster.api.job import check_tokens, off_loop_if_long
+from tandem.cluster.api.messages import MessagesRequest, count_tokens, create_message
 from tandem.cluster.api.metrics import Scrape
+from tandem.cluster.api.responses import ResponsesRequest, respond
 from tandem.cluster.api.service import Service
 from tandem.cluster.api.status import current_load, current_status
 
@@ -52,6 +54,18 @@ def _add_model_routes(router: APIRouter, service: Service) -> None:
     @router.post("/v1/chat/completions", responses=_MAY_STREAM)
     async def chat_completions(request: ChatRequest) -> Response:
         return await chat(service, request)
+
+    @router.post("/v1/responses", responses=_MAY_STREAM)
+    async def responses(request: ResponsesRequest) -> Response:
+        return await respond(service, request)
+
+    @router.post("/v1/messages", responses=_MAY_STREAM)
+    async def messages(request: MessagesRequest) -> Response:
+        return await create_message(service, request)
+
+    @router.post("/v1/messages/count_tokens")
+    async def message_tokens(request: MessagesRequest) -> Response:
+        return json_response({"input_tokens": await count_tokens(service, request)})
 
     @router.get("/v1/models")
     async def models() -> Response:

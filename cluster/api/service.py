@@ -8,9 +8,11 @@ from typing import Any
 from tandem.cluster.api.engine_client import EngineClient
 from tandem.cluster.api.errors import ApiError
 from tandem.cluster.api.metrics import Metrics
+from tandem.cluster.text.dialect import dialect_of
 from tandem.cluster.text.template import ChatTemplate
 from tandem.cluster.text.tokenizer import Tokenizer
 from tandem.placement.plan import Plan
+from tandem.workers.messages import Lexicon
 
 
 @dataclass(kw_only=True)
@@ -32,6 +34,13 @@ class Service:
     def token_limit(self) -> int:
         """Token ids lie below this."""
         return self.vocabulary_size or self.tokenizer.size
+
+    @property
+    def marker_tokens(self) -> frozenset[int]:
+        return dialect_of(self.template).marker_tokens if self.template else frozenset()
+
+    def lexicon(self) -> Lexicon:
+        return Lexicon(self.tokenizer.visible_pieces(self.marker_tokens), sorted(self.tokenizer.stop_tokens))
 
     def live_engine(self) -> EngineClient:
         engine = self.engine

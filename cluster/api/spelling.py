@@ -1,14 +1,21 @@
-"""What the answers of chat and completions spell alike."""
+"""What the routes' answers spell alike."""
 
 import secrets
-import time
 from typing import Any
+
+import msgspec
 
 _UNLIKELIEST = -9999.0  # JSON has no infinity; this is OpenAI's stand-in.
 
+encode = msgspec.json.Encoder().encode
 
-def envelope(id_prefix: str, kind: str, model: str) -> dict[str, Any]:
-    return {"id": f"{id_prefix}-{secrets.token_hex(12)}", "object": kind, "created": int(time.time()), "model": model}
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
+
+
+def named_event(event: dict[str, Any]) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), encode(event))
 
 
 def token_name(piece: bytes) -> str:

@@ -5,7 +5,7 @@ class StopFilter:
     """Passes text on up to the first stop string to be completed, however the text is cut."""
 
     def __init__(self, stops: tuple[str, ...]) -> None:
-        self.stopped = False
+        self.stopped: str | None = None  # by this
         self._stops = stops
         self._initials = {stop[0] for stop in stops}
         self._held = ""
@@ -14,8 +14,9 @@ class StopFilter:
         text, self._held = self._held + piece, ""
         found = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
         if found:
-            self.stopped = True
-            return text[: min(found)[1]]
+            end, start = min(found)
+            self.stopped = text[start:end]
+            return text[:start]
         for start, character in enumerate(text):
             if character in self._initials:
                 tail = text[start:]
@@ -26,4 +27,5 @@ class StopFilter:
 
     def finish(self) -> str:
         """What was held back for a stop string that never came."""
-        return self._held
+        held, self._held = self._held, ""
+        return held

@@ -28,7 +28,7 @@ class TemplateError(ValueError):
 class ChatTemplate:
     def __init__(self, source: str, tokenizer: Tokenizer, tool_source: str | None = None) -> None:
         """Some models have a second template for requests with tools."""
-        self.source, self._tool_source, self._tokenizer = source, tool_source or source, tokenizer
+        self.source, self._tool_source, self.tokenizer = source, tool_source or source, tokenizer
 
     def render(self, messages: list[dict[str, Any]], /, **variables: Any) -> str:
         """The prompt for the assistant's next turn; encode it with `add_special=False`.
@@ -37,7 +37,7 @@ class ChatTemplate:
         """
         # Clients send null for fields they do not use, and templates test whether a field is there.
         present = [{key: value for key, value in message.items() if value is not None} for message in messages]
-        defaults = {"add_generation_prompt": True, "tools": None, "documents": None, **self._tokenizer.named_tokens}
+        defaults = {"add_generation_prompt": True, "tools": None, "documents": None, **self.tokenizer.named_tokens}
         try:
             template = _compile(self._tool_source if variables.get("tools") else self.source)
             return template.render(defaults | self._quoted(variables | {"messages": present}))
@@ -48,7 +48,7 @@ class ChatTemplate:
 
     def _quoted(self, value: Any) -> Any:
         if isinstance(value, str):
-            return self._tokenizer.quote(value)
+            return self.tokenizer.quote(value)
         if isinstance(value, Mapping):
             return {self._quoted(key): self._quoted(item) for key, item in value.items()}
         return [self._quoted(item) for item in value] if isinstance(value, list | tuple) else value
@@ -110,6 +110,6 @@ def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, 
 def _compile(source: str) -> jinja2.Template:
     extensions = [loopcontrols, _GenerationTag]
     environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
-    environment.filters["tojson"] = _to_json
+    environment.filters.update(tojson=_to_json, from_json=json.loads)
     environment.globals.update(raise_exception=_refuse, strftime_now=lambda layout: datetime.now().strftime(layout))
     return environment.from_string(source)

@@ -24,6 +24,9 @@ _END_MARKERS = {
     "<|fim_pad|>",
     "<|repo_name|>",
     "<|file_sep|>",
+    "<eos>",
+    "<turn|>",
+    "<|tool_response>",  # Gemma 4 waits for its tools' results within its turn.
     "<\uff5cend\u2581of\u2581sentence\uff5c>",
 }
 
@@ -47,7 +50,8 @@ class Tokenizer:
         markers = {index for index, token in added.items() if token.content in _END_MARKERS}
         self.stop_tokens = frozenset(index for index in vocabulary.ends | markers if 0 <= index < self.size)
 
-        self._visible = [b"" if index in control else piece for index, piece in enumerate(vocabulary.pieces)]
+        self._control = frozenset(control)
+        self._visible: dict[frozenset[int], list[bytes]] = {}
         self._control_starts = _first_characters(control.values())
         own = [self._encoder.normalizer] if self._encoder.normalizer is not None else []
         self._encoder.normalizer = normalizers.Sequence([normalizers.Replace(_BREAK, ""), *own])
@@ -71,9 +75,20 @@ class Tokenizer:
         """Empty for the padding rows that embeddings often have beyond the vocabulary."""
         return self._vocabulary.pieces[token] if 0 <= token < self.size else b""
 
-    def stream(self, *, keep_special: bool = False, continues: bool = False) -> "TextStream":
+    def visible_pieces(self, shown: frozenset[int] = frozenset()) -> list[bytes]:
+        """What each token adds to a text. Control tokens add nothing, but for those `shown`."""
+        if shown not in self._visible:
+            pieces = list(self._vocabulary.pieces)
+            for token in self._control - shown:
+                pieces[token] = b""
+            self._visible[shown] = pieces
+        return self._visible[shown]
+
+    def stream(
+        self, *, keep_special: bool = False, continues: bool = False, shown: frozenset[int] = frozenset()
+    ) -> "TextStream":
         """`continues` says that the text follows a prompt, so a leading space is its own."""
-        pieces = self._vocabulary.pieces if keep_special else self._visible
+        pieces = self._vocabulary.pieces if keep_special else self.visible_pieces(shown)
         return TextStream(pieces, strip_space=self._vocabulary.prefixes_space and not continues)
 
 

@@ -7,6 +7,7 @@ import threading
 import time
 from dataclasses import dataclass
 
+import anthropic
 import httpx
 import openai
 import uvicorn
@@ -18,7 +19,7 @@ from tandem.cluster.text.template import load_template
 from tandem.cluster.text.tokenizer import load_tokenizer
 from tandem.workers.checkpoint.opening import open_checkpoint
 from tandem.workers.link import Link
-from tandem.workers.messages import Cancel, Generate, Output, Report
+from tandem.workers.messages import Cancel, Generate, Lexicon, Output, Report
 
 ACTORS = [{"role": "shard", "device": "cpu:0", "pid": 7, "state": "running"}]
 
@@ -29,6 +30,10 @@ class Api:
     url: str
     client: openai.OpenAI
     http: httpx.Client
+
+    def anthropic(self, key="unused"):
+        transport = anthropic.DefaultHttpxClient(trust_env=False)
+        return anthropic.Anthropic(base_url=self.url, api_key=key, max_retries=0, http_client=transport)
 
 
 @contextlib.contextmanager
@@ -75,7 +80,8 @@ class Script:
 
     def hear(self):
         assert self.link.ready(30), "the front end sent nothing"
-        return self.link.receive(Generate | Cancel)
+        message = self.link.receive(Generate | Cancel | Lexicon)
+        return self.hear() if isinstance(message, Lexicon) else message
 
     def say(self, request, tokens, **fields):
         self.link.send(Report([Output(request.id, list(tokens), **fields)], 1, 0, 16))

@@ -51,7 +51,7 @@ def test_any_cut_gives_the_same_text_tokens_and_finish(api, oracle, text, stops,
         logprobs=0 if scored else None,
         continues=True,
     )
-    choice, backlog, deltas = Choice(0, job, api.service.tokenizer), data.draw(st.integers(1, 3)), []
+    choice, backlog, deltas = Choice(0, job, api.service), data.draw(st.integers(1, 3)), []
     for start in range(0, len(outputs), backlog):
         deltas.append(choice.advance(outputs[start : start + backlog]))
         if deltas[-1].finish:

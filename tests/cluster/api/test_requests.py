@@ -59,6 +59,7 @@ def test_messages_are_rendered_through_the_template(api, script, oracle):
     )
 
 
+F = {"type": "function", "function": {"name": "f"}}
 INVALID = [
     *(
         (path, {name: value}, name)
@@ -74,24 +75,32 @@ INVALID = [
             (CHAT, "stop", [5, [None], ["x"] * 65]),
             (CHAT, "top_logprobs", [21, 2]),
             (CHAT, "messages", [None, [], "hi"]),
+            (CHAT, "logit_bias", [{"512": 1}, {"-1": 1}, [[512, False]], dict.fromkeys(map(str, range(1025)), 1)]),
+            (CHAT, "tools", [[F, F], [F] * 513]),
+            (CHAT, "tool_choice", ["required", "always", F]),
+            (CHAT, "response_format", [{"type": "json_schema"}]),
+            (CHAT, "reasoning_effort", ["some"]),
+            (CHAT, "continue_final_message", [True]),
             (COMPLETIONS, "logprobs", [-1, 21]),
             (COMPLETIONS, "prompt", [None, "", [], [[]], [512], [-1], [2**70], [1.5], [True], [1, "a"], ["a"] * 257]),
         ]
         for value in values
     ),
     (CHAT, {"messages": [{"role": "robot", "content": ""}]}, "messages[0].role"),
+    (CHAT, {"logit_bias": {"5": 101}}, "logit_bias.5"),
+    (CHAT, {"tools": [{"function": {"name": 'f">'}}]}, "tools[0].function.name"),
     (CHAT, user_says(5), "messages[0].content"),
     (CHAT, user_says([{"type": "text"}]), "messages[0].content[0]"),
 ]
 
 UNSUPPORTED = [
-    (CHAT, {"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
-    (CHAT, {"tool_choice": "required"}, "tool_choice"),
-    (CHAT, {"response_format": {"type": "json_object"}}, "response_format"),
-    (CHAT, {"messages": [{"role": "tool", "content": "4"}]}, "messages[0]"),
+    (CHAT, {"functions": [{"name": "f"}]}, "functions"),
+    (CHAT, {"messages": [{"role": "function", "content": "4"}]}, "messages[0]"),
+    (CHAT, {"response_format": {"type": "json_object"}, "ignore_eos": True}, "ignore_eos"),
+    (CHAT, {"add_generation_prompt": False}, "add_generation_prompt"),
     (CHAT, user_says([{"type": "image_url", "image_url": {"url": "data:,"}}]), "messages[0].content[0]"),
     (CHAT, {"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs.messages"),
-    (COMPLETIONS, {"logit_bias": {"5": 1}}, "logit_bias"),
+    (COMPLETIONS, {"tools": [F]}, "tools"),
     (COMPLETIONS, {"echo": True, "logprobs": 0}, "echo"),
 ]
 

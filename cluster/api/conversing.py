@@ -1,0 +1,131 @@
+"""From a conversation to a job: the way that chat, responses and messages share."""
+
+import math
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from tandem.cluster.api.errors import ApiError, invalid, unsupported
+from tandem.cluster.api.fields import Fields, GenerationFields, expecting
+from tandem.cluster.api.job import Job, make_job, off_loop_if_long
+from tandem.cluster.api.service import Service
+from tandem.cluster.text.calls.base import Tool
+from tandem.cluster.text.dialect import Conversation, dialect_of
+from tandem.cluster.text.reply_form import ReplyForm
+from tandem.cluster.text.schemas import Schema
+from tandem.cluster.text.template import TemplateError
+
+MAX_TOOLS = 512
+
+_SERVERS_OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
+_MARKUP_LENGTH = 32  # about what a template adds to a message
+_TEXT_TYPES = ("text", "input_text", "output_text", "summary_text", "reasoning_text")
+
+
+ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
+Mode = Literal["none", "auto", "required"]
+
+
+class ConversationFields(GenerationFields):
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+
+
+class Part(Fields):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+
+
+Content = Annotated[str | list[Part], expecting('a string, or parts like {"type": "text", "text": "..."}')]
+
+
+def text_of(content: str | Sequence[Part], param: str) -> str:
+    if isinstance(content, str):
+        return content
+    return "\n".join(part_text(part, f"{param}[{index}]") for index, part in enumerate(content))
+
+
+def part_text(part: Part, param: str) -> str:
+    if part.type not in (*_TEXT_TYPES, "refusal"):
+        raise unsupported(param, f"Content of type `{part.type}`")
+    if (text := part.refusal if part.type == "refusal" else part.text) is None:
+        raise invalid(param, f"`{param}` has no `text`.")
+    return text
+
+
+def make_tool(name: str, description: str | None, parameters: Schema | None, strict: bool) -> Tool:
+    return Tool(name, description, parameters or Tool(name).parameters, strict)
+
+
+def tool_settings(tools: Sequence[Tool], mode: Mode, only: Sequence[str] | None, parallel: bool) -> dict[str, Any]:
+    """A Conversation's fields. `only` names the tools that may be called."""
+    by_name = {tool.name: tool for tool in tools}
+    if len(by_name) < len(tools):
+        raise invalid("tools", "Two tools have the same name.")
+    for name in only or ():
+        if name not in by_name:
+            raise invalid("tool_choice", f"`tool_choice` names `{name}`, which is not in `tools`.")
+    allowed = () if mode == "none" else tuple(tools if only is None else map(by_name.__getitem__, dict.fromkeys(only)))
+    if mode == "required" and not allowed:
+        raise invalid("tool_choice", "`tool_choice` asks for a call, but there are no `tools`.")
+    # Unless a grammar keeps the model from calling a tool, it must not see it.
+    shown = tuple(tools) if mode == "required" else allowed
+    return {"tools": shown, "callable": allowed, "must_call": mode == "required", "parallel": parallel}
+
+
+async def conversation_job(
+    service: Service,
+    fields: GenerationFields,
+    conversation: Conversation,
+    *,
+    param: str,
+    format_param: str,
+    logprobs: int | None = None,
+) -> Job:
+    """`param` and `format_param` name the messages' and the schema's fields in errors."""
+
+    def prepare() -> Job:
+        prompt, form = _prompt(service, conversation, param)
+        return make_job(
+            service,
+            fields,
+            [prompt],
+            param=param,
+            logprobs=logprobs,
+            continues=bool(conversation.reply_start),
+            form=form,
+            form_param=format_param if form.schema is not None and not form.must_call else "tools",
+        )
+
+    return await off_loop_if_long(_work(conversation), prepare)
+
+
+async def prompt_length(service: Service, conversation: Conversation, param: str) -> int:
+    return await off_loop_if_long(_work(conversation), lambda: len(_prompt(service, conversation, param)[0]))
+
+
+def _work(conversation: Conversation) -> float:
+    """Only plain text has a cost that its length tells."""
+    values = [conversation.reply_start, *(value for message in conversation.messages for value in message.values())]
+    plain = not conversation.tools and conversation.schema is None and all(isinstance(each, str) for each in values)
+    if not plain or not all(isinstance(each, bool) for each in conversation.variables.values()):
+        return math.inf
+    return sum(map(len, values)) + _MARKUP_LENGTH * len(conversation.messages)
+
+
+def _prompt(service: Service, conversation: Conversation, param: str) -> tuple[list[int], ReplyForm]:
+    if service.template is None:
+        raise ApiError(400, "This model has no chat template. Use /v1/completions.", code="no_chat_template")
+    if not conversation.messages:
+        raise invalid(param, f"`{param}` holds nothing to reply to.")
+    for name in _SERVERS_OWN_VARIABLES:
+        if name in conversation.variables:
+            raise unsupported(f"chat_template_kwargs.{name}")
+    try:
+        text, form = dialect_of(service.template).prompt(conversation)
+    except (TemplateError, RecursionError) as error:
+        raise invalid(param, str(error)) from None
+    if conversation.reply_start and form.constrained:
+        raise unsupported(param, "Continuing a reply under a schema or a forced call")
+    return service.tokenizer.encode(text, add_special=False), form

@@ -1,0 +1,178 @@
+"""POST /v1/responses. Nothing is stored, so each request carries the whole conversation."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, field_validator
+
+from tandem.cluster.api.conversing import (
+    MAX_TOOLS,
+    Content,
+    ConversationFields,
+    Mode,
+    ToolName,
+    conversation_job,
+    make_tool,
+    text_of,
+    tool_settings,
+)
+from tandem.cluster.api.errors import invalid, unsupported
+from tandem.cluster.api.fields import Fields, LimitedSchema, ResponseFormat, expecting
+from tandem.cluster.api.generation import Generation
+from tandem.cluster.api.reply import Reply
+from tandem.cluster.api.responses_shape import ResponseShape
+from tandem.cluster.api.service import Service
+from tandem.cluster.text import history
+from tandem.cluster.text.calls.values import arguments_object
+from tandem.cluster.text.dialect import Conversation, Effort
+
+# OpenAI's servers would run these. Agents list them unasked, so they are left out rather than refused.
+_HOSTED_TOOLS = ("web_search", "file_search", "code_interpreter", "image_generation")
+
+
+class Item(Fields):
+    type: str = "message"
+    role: Literal["system", "developer", "user", "assistant"] = "user"
+    content: Content = ""
+    summary: Content = ""
+    call_id: str = ""
+    namespace: str = ""
+    name: str = ""
+    arguments: str = "{}"
+    output: Content = ""
+
+
+class ResponsesTool(Fields):
+    type: str
+    name: ToolName | None = None
+    description: str | None = None
+    parameters: LimitedSchema | None = None
+    strict: bool = False
+    tools: list["ResponsesTool"] = Field(default_factory=list, max_length=MAX_TOOLS)  # of a namespace
+
+
+class NamedFunction(Fields):
+    type: Literal["function"]
+    name: str
+
+
+class AllowedFunctions(Fields):
+    type: Literal["allowed_tools"]
+    mode: Mode
+    tools: list[NamedFunction]
+
+
+class ReasoningOptions(Fields):
+    effort: Effort | None = None
+
+
+class TextOptions(Fields):
+    format: ResponseFormat = ResponseFormat()
+
+
+class ResponsesRequest(ConversationFields):
+    input: list[Item] = Field(min_length=1, description="A string is one message from the user.")
+    instructions: str | None = None
+    tools: list[ResponsesTool] = Field(default_factory=list, max_length=MAX_TOOLS)
+    tool_choice: Annotated[
+        Mode | NamedFunction | AllowedFunctions,
+        expecting('"none", "auto", "required", a function by name, or `allowed_tools`'),
+    ] = "auto"
+    parallel_tool_calls: bool = True
+    reasoning: ReasoningOptions = ReasoningOptions()
+    text: TextOptions = TextOptions()
+    metadata: dict[str, str] = Field(default_factory=dict)
+    prompt: Any = Field(None, description="Refused: prompts are not stored.")
+    top_logprobs: Literal[0] = 0
+    n: Literal[1] = 1
+
+    @field_validator("input", mode="before")
+    @classmethod
+    def _take_a_string(cls, value: Any) -> Any:
+        return [{"content": value}] if isinstance(value, str) else value
+
+
+async def respond(service: Service, request: ResponsesRequest) -> Reply:
+    if request.prompt:
+        raise unsupported("prompt", "A stored prompt")
+    functions = list(_functions(request.tools, "tools"))
+    if len(functions) > MAX_TOOLS:
+        raise invalid("tools", f"There are more than {MAX_TOOLS} tools.")
+    conversation = Conversation(
+        messages=_messages(request),
+        schema=request.text.format.answer_schema(),
+        effort=request.reasoning.effort,
+        variables=request.chat_template_kwargs,
+        **_tool_settings(request, functions),
+    )
+    job = await conversation_job(service, request, conversation, param="input", format_param="text.format")
+    echoed = {"instructions", "tool_choice", "parallel_tool_calls", "temperature", "top_p", "metadata", "reasoning"}
+    settings = request.model_dump(include=echoed) | {
+        "model": service.model_name,
+        "max_output_tokens": request.max_tokens,
+        "tools": [tool.model_dump(exclude_unset=True) for tool in request.tools],
+    }
+    names = {_full_name(space, str(each.name)): (space, str(each.name)) for space, each in functions}
+    return Reply(Generation(service, job), ResponseShape(settings, names), request.stream)
+
+
+def _functions(tools: list[ResponsesTool], param: str, namespace: str = "") -> Iterator[tuple[str, ResponsesTool]]:
+    for index, tool in enumerate(tools):
+        place = f"{param}[{index}]"
+        if tool.type.startswith(_HOSTED_TOOLS):
+            continue
+        if tool.type != "function" and (tool.type != "namespace" or namespace):
+            raise unsupported(place, f"A tool of type `{tool.type}`")
+        if tool.name is None:
+            raise invalid(f"{place}.name", f"`{place}` has no `name`.")
+        yield from (
+            [(namespace, tool)] if tool.type == "function" else _functions(tool.tools, f"{place}.tools", tool.name)
+        )
+
+
+def _full_name(namespace: str, name: str) -> str:
+    return f"{namespace}.{name}" if namespace else name
+
+
+def _tool_settings(request: ResponsesRequest, functions: list[tuple[str, ResponsesTool]]) -> dict[str, Any]:
+    tools = [
+        make_tool(_full_name(space, str(each.name)), each.description, each.parameters, each.strict)
+        for space, each in functions
+    ]
+    choice, parallel = request.tool_choice, request.parallel_tool_calls
+    if isinstance(choice, NamedFunction):
+        return tool_settings(tools, "required", [choice.name], parallel=False)
+    if isinstance(choice, AllowedFunctions):
+        return tool_settings(tools, choice.mode, [each.name for each in choice.tools], parallel)
+    return tool_settings(tools, choice, None, parallel)
+
+
+def _messages(request: ResponsesRequest) -> list[history.Message]:
+    """An assistant's reasoning, text and calls come as separate items, and go to the template as one message."""
+    messages: list[history.Message] = [{"role": "system", "content": text} for text in [request.instructions] if text]
+
+    def assistants(*unless_it_has: str) -> history.Message:
+        if not messages or messages[-1]["role"] != "assistant" or any(map(messages[-1].get, unless_it_has)):
+            messages.append({"role": "assistant", "content": ""})
+        return messages[-1]
+
+    for index, item in enumerate(request.input):
+        param = f"input[{index}]"
+        if item.type == "message" and item.role == "assistant":
+            turn, text = assistants(), text_of(item.content, f"{param}.content")
+            turn["content"] = "\n".join(filter(None, [turn["content"], text]))
+        elif item.type == "message":
+            role = "user" if item.role == "user" else "system"
+            messages.append({"role": role, "content": text_of(item.content, f"{param}.content")})
+        elif item.type == "reasoning":
+            if text := text_of(item.content or item.summary, f"{param}.content"):
+                assistants("reasoning_content", "content", "tool_calls")["reasoning_content"] = text
+        elif item.type == "function_call":
+            name, arguments = _full_name(item.namespace, item.name), arguments_object(item.arguments)
+            assistants().setdefault("tool_calls", []).append(history.call_entry(item.call_id, name, arguments))
+        elif item.type == "function_call_output":
+            output = text_of(item.output, f"{param}.output")
+            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": output})
+        else:
+            raise unsupported(param, f"An item of type `{item.type}`")
+    return messages

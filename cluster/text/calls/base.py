@@ -1,0 +1,50 @@
+"""What every syntax for tool calls provides, and is given."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from tandem.cluster.text.rules import Rules
+from tandem.cluster.text.scanner import Reading, Scanner
+from tandem.cluster.text.schemas import Schema
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str | None = None
+    parameters: Schema = field(default_factory=lambda: {"type": "object", "properties": {}})
+    strict: bool = False
+
+    def for_template(self) -> dict[str, Any]:
+        described = {} if self.description is None else {"description": self.description}
+        return {"type": "function", "function": {"name": self.name, **described, "parameters": self.parameters}}
+
+
+class Listener(Protocol):
+    """Hears of calls while they are read."""
+
+    tools: Mapping[str, Tool]
+    constrained: bool  # the text obeys the syntax's own grammar
+
+    def begin_call(self, name: str) -> None: ...
+
+    def add_arguments(self, json_text: str) -> None: ...
+
+    def end_call(self) -> None: ...
+
+
+class CallSyntax(ABC):
+    opener = ""  # Without one, calls can only begin the answer.
+    closer = ""
+    inner_markers: tuple[str, ...] = ()
+    interrupts_reasoning = False  # its models sometimes call without ending their reasoning
+
+    @abstractmethod
+    def read(self, scanner: Scanner, listener: Listener) -> Reading[None]:
+        """From after the opener to the end of the closer."""
+
+    @abstractmethod
+    def grammar(self, rules: Rules, tools: Sequence[Tool], parallel: bool) -> str:
+        """Of all that follows the first opener."""

@@ -1,0 +1,94 @@
+"""Calls that are JSON objects: Llama 3's bare ones, and the tagged ones of Qwen2.5, Qwen3 and Hermes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tandem.cluster.text.calls.base import CallSyntax, Listener, Tool
+from tandem.cluster.text.calls.values import ValueReader, quoted
+from tandem.cluster.text.rules import Rules, either, literal
+from tandem.cluster.text.scanner import SPACE, Malformed, Reading, Scanner, discard
+from tandem.cluster.text.schemas import Schema, plain_members, standing_alone
+
+_ARGUMENT_KEYS = ("arguments", "parameters")
+
+
+class TaggedJson(CallSyntax):
+    opener, closer = "<tool_call>", "</tool_call>"
+
+    def read(self, scanner: Scanner, listener: Listener) -> Reading[None]:
+        yield from _read_object(scanner, listener, bare=False)
+        yield from scanner.expect(self.closer)
+
+    def grammar(self, rules: Rules, tools: Sequence[Tool], parallel: bool) -> str:
+        def body(tool: Tool) -> str:
+            schema = standing_alone(_arguments_schema(tool), tool.parameters)
+            head = f'\n{{"name": {quoted(tool.name)}, "arguments": '
+            return f"{literal(head)} {rules.json(schema, exact=tool.strict, tight=True)}"
+
+        call = rules.add(either(map(body, tools)) + literal("}\n" + self.closer))
+        return f'{call} ("\\n" {literal(self.opener)} {call})*' if parallel else call
+
+    def write(self, name: str, arguments: str) -> str:
+        return f'{self.opener}\n{{"name": {quoted(name)}, "arguments": {arguments}}}\n{self.closer}'
+
+
+class BareJson(CallSyntax):
+    """Only a tool's name tells a call from an answer in JSON. These models are trained to make one call a turn."""
+
+    def read(self, scanner: Scanner, listener: Listener) -> Reading[None]:
+        while True:
+            yield from _read_object(scanner, listener, bare=True)
+            yield from scanner.skip(SPACE + ";,")
+            if not (yield from scanner.peek("{")):
+                return
+            scanner.mark()
+
+    def grammar(self, rules: Rules, tools: Sequence[Tool], parallel: bool) -> str:
+        def call(tool: Tool) -> str:
+            properties = {"name": {"const": tool.name}, "parameters": _arguments_schema(tool)}
+            schema = {"properties": properties, "required": [*properties], "additionalProperties": False}
+            return rules.json(standing_alone(schema | {"type": "object"}, tool.parameters), exact=tool.strict)
+
+        return either(map(call, tools))
+
+
+def _arguments_schema(tool: Tool) -> Schema:
+    """A model is not left to invent parameters, unless the schema invites it."""
+    listed = "properties" in tool.parameters and plain_members(tool.parameters, tool.parameters) is not None
+    closed: dict[str, Any] = {"additionalProperties": False} if listed else {}
+    return closed | tool.parameters | {"type": "object"}
+
+
+def _read_object(scanner: Scanner, listener: Listener, bare: bool) -> Reading[None]:
+    reader = ValueReader(scanner)
+    named = argued = False
+    early: list[str] = []  # arguments that come before the name
+    yield from scanner.expect("{")
+    while (yield from reader.has_more("}")):
+        if named and argued and (yield from scanner.peek("<")):  # The last brace is often forgotten.
+            break
+        key = yield from reader.key()
+        if key == "name" and not named:
+            name = yield from reader.text()
+            if bare and name not in listener.tools:
+                raise Malformed
+            listener.begin_call(name)
+            listener.add_arguments("".join(early))
+            named = True
+        elif key in _ARGUMENT_KEYS and not argued:
+            sink = listener.add_arguments if named else early.append
+            yield from scanner.skip()
+            if (yield from scanner.peek('"')):  # JSON in a string, as the API has it
+                sink((yield from reader.text()))
+            else:
+                yield from reader.value(sink)
+            argued = True
+        elif bare and not named and key != "type":
+            raise Malformed
+        else:
+            yield from reader.value(discard)
+    if not named:
+        raise Malformed
+    if not argued:
+        listener.add_arguments("{}")
+    listener.end_call()

@@ -1,0 +1,146 @@
+"""How a model converses. It is found by trying its template, so a fine-tune or a new release needs no entry here."""
+
+import functools
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args
+
+from tandem.cluster.text import history
+from tandem.cluster.text.calls.base import CallSyntax, Tool
+from tandem.cluster.text.calls.gemma_calls import GemmaCalls
+from tandem.cluster.text.calls.json_calls import BareJson, TaggedJson
+from tandem.cluster.text.calls.values import arguments_object
+from tandem.cluster.text.calls.xml_calls import DeepSeekXml, QwenXml
+from tandem.cluster.text.history import Message
+from tandem.cluster.text.reply_form import Reasoning, ReplyForm
+from tandem.cluster.text.reply_parser import ReplyParser, calls_in
+from tandem.cluster.text.schemas import Schema
+from tandem.cluster.text.template import ChatTemplate, TemplateError
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+_LEVELS: tuple[str, ...] = get_args(Effort)[1:]
+_STAND_IN = TaggedJson()
+_SYNTAXES = (_STAND_IN, QwenXml(), DeepSeekXml(), GemmaCalls(), BareJson())
+_REASONINGS = (Reasoning("<|channel>", "<channel|>", "thought"), Reasoning("<think>", "</think>"))
+
+_TOOL = Tool("probe", "A probe.", {"type": "object", "properties": {"key": {"type": "string", "description": "A."}}})
+_ARGUMENTS = {"key": "value"}
+_QUESTION = {"role": "user", "content": "QUESTION"}
+_CALL = history.call_entry("call00001", _TOOL.name, _ARGUMENTS)
+_RESULT = {"role": "tool", "tool_call_id": _CALL["id"], "content": "RESULT"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conversation:
+    """What every chat route translates its request to."""
+
+    messages: list[Message]
+    tools: tuple[Tool, ...] = ()  # shown to the model
+    callable: tuple[Tool, ...] = ()
+    must_call: bool = False
+    parallel: bool = True
+    schema: Schema | None = None
+    thinks: bool | None = None  # None leaves it to the template
+    effort: Effort | None = None
+    reply_start: str = ""  # the model goes on from here
+    variables: dict[str, Any] = field(default_factory=dict)
+
+
+class Dialect:
+    def __init__(self, template: ChatTemplate) -> None:
+        self._template = template
+        tokenizer = template.tokenizer
+        added = {token: tokenizer.token_bytes(token).decode(errors="replace") for token in tokenizer.added_tokens}
+        self.reasoning = next(
+            (each for each in _REASONINGS if each.closer in template.source or each.closer in added.values()), None
+        )
+        own = self._own_syntax()
+        self.syntax, self._knows_tools = own or _STAND_IN, own is not None
+
+        markers = [self.syntax.opener, self.syntax.closer, *self.syntax.inner_markers]
+        markers += [self.reasoning.opener, self.reasoning.closer] if self.reasoning else []
+        # The parser must see these, even where the vocabulary calls them control tokens.
+        self.marker_tokens = frozenset(token for token, text in added.items() if any(text in each for each in markers))
+
+        late = self._try([_QUESTION, _says("ANSWER"), {"role": "system", "content": "LATE"}, _QUESTION])
+        self._takes_late_system = "LATE" in late.partition("ANSWER")[2]
+        self._takes_parallel_calls = bool(self._try([_QUESTION, _says("", _CALL, _CALL), _RESULT, _RESULT]))
+        endings = {self._try([_QUESTION, _says(text, _CALL), _RESULT]).partition("RESULT")[2] for text in ("", "Hm.")}
+        self._takes_remarks = len(endings) == 1
+        self._levels = [each for each in _LEVELS if self._try([_QUESTION], enable_thinking=True, reasoning_effort=each)]
+
+    def prompt(self, conversation: Conversation) -> tuple[str, ReplyForm]:
+        """Raises TemplateError."""
+        text = self._template.render(self._adapted(conversation), **self._variables(conversation))
+        reasoning, ending = self.reasoning, text.rstrip()
+        opened = reasoning is not None and ending.endswith(reasoning.opener + reasoning.label)
+        if conversation.reply_start:
+            text += reasoning.closer if reasoning and opened else ""
+            text += self._template.tokenizer.quote(conversation.reply_start)
+        if conversation.reply_start or (reasoning and ending.endswith(reasoning.closer)):
+            reasoning, opened = None, False
+        return text, ReplyForm(
+            reasoning=reasoning,
+            begins_reasoning=opened,
+            syntax=self.syntax if conversation.callable else None,
+            tools=conversation.callable,
+            must_call=conversation.must_call,
+            parallel=conversation.parallel,
+            schema=conversation.schema,
+        )
+
+    def _adapted(self, conversation: Conversation) -> list[Message]:
+        messages = history.with_results_in_order(history.with_one_opening_system_message(conversation.messages))
+        if not self._takes_late_system:
+            messages = history.without_late_system_messages(messages)
+        if not self._knows_tools:
+            return history.with_tools_as_text(messages, conversation.tools, _STAND_IN)
+        if not self._takes_parallel_calls:
+            messages = history.with_one_call_a_turn(messages)
+        return messages if self._takes_remarks else history.with_remarks_as_reasoning(messages)
+
+    def _variables(self, conversation: Conversation) -> dict[str, Any]:
+        variables: dict[str, Any] = {}
+        if conversation.tools and self._knows_tools:
+            variables["tools"] = [tool.for_template() for tool in conversation.tools]
+        if conversation.schema is not None:
+            variables["response_format"] = conversation.schema
+        if conversation.effort:
+            variables["enable_thinking"] = conversation.effort != "none"
+        if conversation.effort in _LEVELS and self._levels:
+            wanted = _LEVELS.index(conversation.effort)
+            at_least = (level for level in self._levels if _LEVELS.index(level) >= wanted)
+            variables["reasoning_effort"] = next(at_least, self._levels[-1])
+        if conversation.reply_start or conversation.thinks is not None:
+            variables["enable_thinking"] = bool(conversation.thinks) and not conversation.reply_start
+        return variables | conversation.variables
+
+    def _own_syntax(self) -> CallSyntax | None:
+        """The one that reads back a call as the template writes it."""
+        text = self._try([_QUESTION, _says("", _CALL), _RESULT])
+        if str(_TOOL.description) not in text:
+            return None
+        turn = text.rpartition("QUESTION")[2].partition("RESULT")[0]
+        for syntax in _SYNTAXES:
+            call = turn if syntax.opener else "".join(turn.partition("\n\n{")[1:])
+            pieces = ReplyParser(ReplyForm(syntax=syntax, tools=(_TOOL,))).finish(call, cut_short=False)
+            if [(name, arguments_object(given)) for name, given in calls_in(pieces)] == [(_TOOL.name, _ARGUMENTS)]:
+                return syntax
+        return None
+
+    def _try(self, messages: list[Message], **variables: Any) -> str:
+        """Empty if the template refuses."""
+        tools = [_TOOL.for_template()] if _RESULT in messages else None
+        try:
+            return self._template.render(messages, tools=tools, **variables)
+        except TemplateError:
+            return ""
+
+
+@functools.lru_cache(maxsize=1)
+def dialect_of(template: ChatTemplate) -> Dialect:
+    return Dialect(template)
+
+
+def _says(content: str, *calls: dict[str, Any]) -> Message:
+    return {"role": "assistant", "content": content} | ({"tool_calls": list(calls)} if calls else {})

@@ -1,0 +1,159 @@
+"""What is read from a JSON schema here. Enforcing one is llguidance's job. A client's schema may hold anything."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+MAX_SCHEMA_BYTES = 128 * 2**10
+MAX_SCHEMA_DEPTH = 64
+
+Schema = dict[str, Any]
+
+_ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$schema", "$id", "$comment"}
+_DEFINITIONS = {"$defs", "definitions"}
+_TYPE_NAMES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+
+
+class SchemaError(ValueError):
+    """The schema cannot be enforced."""
+
+
+@dataclass(frozen=True)
+class Member:
+    key: str
+    schema: Any
+    required: bool
+
+
+@dataclass(frozen=True)
+class Strings:
+    """A schema that asks so little that markup without quotes can enforce it."""
+
+    choices: list[str] | None  # None is any text
+    nullable: bool
+
+
+def within_limits(schema: Schema) -> Schema:
+    level: list[Any] = [schema]
+    for _ in range(MAX_SCHEMA_DEPTH):
+        inside = (item for each in level for item in (each.values() if isinstance(each, dict) else each))
+        level = [item for item in inside if isinstance(item, dict | list)]
+    if level:
+        raise SchemaError(f"it nests more than {MAX_SCHEMA_DEPTH} objects and arrays")
+    if len(msgspec.json.encode(schema)) > MAX_SCHEMA_BYTES:
+        raise SchemaError(f"it is larger than {MAX_SCHEMA_BYTES >> 10} KiB")
+    return schema
+
+
+def alternatives(schema: Any, root: Schema) -> list[Schema]:
+    """With `$ref`, `anyOf` and lists of types opened up where they stand alone, and without annotations."""
+    found: list[Schema] = []
+    seen, pending = set(), [schema]
+    while pending:
+        each = pending.pop()
+        if id(each) in seen:
+            continue
+        seen.add(id(each))
+        given = each if isinstance(each, dict) else {"allOf": [each]}
+        own = {key: value for key, value in given.items() if key not in _ANNOTATIONS and key not in _DEFINITIONS}
+        if own.keys() == {"$ref"} and (target := _referent(own["$ref"], root)) is not None:
+            pending.append(target)
+        elif own.keys() == {"anyOf"} and isinstance(own["anyOf"], list):
+            pending += reversed(own["anyOf"])
+        elif isinstance(own.get("type"), list):
+            found += [own | {"type": name} for name in own["type"]]
+        else:
+            found.append(own)
+    return found
+
+
+def type_name(value: Any) -> str:
+    return _TYPE_NAMES.get(type(value), "null")
+
+
+def possible_types(schema: Any, root: Schema) -> set[str] | None:
+    """None if the schema does not plainly say."""
+    types = set()
+    for each in alternatives(schema, root):
+        if isinstance(each.get("type"), str):
+            types.add(each["type"])
+        elif (values := _listed(each)) is not None:
+            types.update(map(type_name, values))
+        else:
+            return None
+    return types
+
+
+def plain_strings(schema: Any, root: Schema, terminator: str) -> Strings | None:
+    choices: list[str] = []
+    free = nullable = False
+    for each in alternatives(schema, root):
+        if each == {"type": "null"}:
+            nullable = True
+        elif each == {"type": "string"}:
+            free = True
+        else:
+            values, others = _listed(each), each.keys() - {"type"}
+            if not values or len(others) != 1 or each.get("type", "string") != "string":
+                return None
+            if not all(isinstance(value, str) and terminator not in value for value in values):
+                return None
+            choices += values
+    return Strings(None if free else choices, nullable) if free or choices else None
+
+
+def plain_members(schema: Any, root: Schema) -> list[Member] | None:
+    """Of an object whose schema only lists its properties."""
+    options = alternatives(schema, root)
+    if len(options) != 1 or options[0].keys() - {"type", "properties", "required", "additionalProperties"}:
+        return None
+    (own,) = options
+    properties, required = own.get("properties"), own.get("required", [])
+    if own.get("type", "object") != "object" or not isinstance(properties, dict) or not isinstance(required, list):
+        return None
+    if not all(isinstance(key, str) and key in properties for key in required):
+        return None
+    if not properties and own.get("additionalProperties"):
+        return None
+    return [Member(key, value, key in required) for key, value in properties.items()]
+
+
+def property_schema(key: str, root: Schema) -> Any:
+    listed = (each.get("properties") for each in alternatives(root, root))
+    return next((each[key] for each in listed if isinstance(each, dict) and key in each), {})
+
+
+def standing_alone(schema: Schema, root: Schema) -> Schema:
+    """A schema made of parts of `root`, with what their references need."""
+    moved = _with_references_moved(schema)
+    if moved == schema:
+        return schema
+    return moved | {"$defs": {"root": _with_references_moved(root)}}
+
+
+def _with_references_moved(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_with_references_moved(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    moved = {key: _with_references_moved(item) for key, item in value.items()}
+    if isinstance(value.get("$id"), str):  # References inside would be relative to it.
+        del moved["$id"]
+    if isinstance(reference := value.get("$ref"), str) and (reference == "#" or reference.startswith("#/")):
+        moved["$ref"] = f"#/$defs/root{reference[1:]}"
+    return moved
+
+
+def _listed(schema: Schema) -> list[Any] | None:
+    values = [schema["const"]] if "const" in schema else schema.get("enum")
+    return values if isinstance(values, list) else None
+
+
+def _referent(reference: Any, root: Schema) -> Any:
+    if not isinstance(reference, str) or reference.split("/")[0] != "#":
+        return None
+    target: Any = root
+    for step in reference.split("/")[1:]:
+        target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
+    return target
