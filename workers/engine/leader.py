@@ -1,6 +1,7 @@
 """The leader's loop: take requests, launch a step on every rank, report what came of an earlier one."""
 
 import contextlib
+import functools
 import queue
 import socket
 from collections import deque
@@ -10,11 +11,12 @@ from tandem.placement.plan import Plan
 from tandem.workers.drafters.base import Drafter
 from tandem.workers.drafters.chorus import Chorus
 from tandem.workers.drafters.remote import RemoteDrafter
+from tandem.workers.engine.grammar import Grammars, steer
 from tandem.workers.engine.runner import Runner
 from tandem.workers.engine.scheduler import Scheduled, Scheduler
 from tandem.workers.engine.transfers import Download
 from tandem.workers.link import Link, Role
-from tandem.workers.messages import Cancel, Generate, Output
+from tandem.workers.messages import Cancel, Generate, Lexicon, Output
 
 
 class Callers:
@@ -43,6 +45,7 @@ class Leader:
             drafter = Chorus(drafter, self._followers)
         self._runner, self._drafter, self._callers = runner, drafter, callers
         self._scheduler = Scheduler(plan.limits, plan.ctx_size, drafter)
+        self._grammars = Grammars(vocabulary_size)
         self._front: Link | None = None
         self._in_flight: deque[tuple[Scheduled, Download]] = deque()
         # A second step keeps the GPU busy while the host reads the first. It takes its tokens from the device,
@@ -52,19 +55,22 @@ class Leader:
     def run(self) -> None:
         while True:
             self._listen(block=self._scheduler.idle and not self._in_flight)
-            if scheduled := self._scheduler.schedule():
+            scheduled = self._scheduler.schedule()
+            steered = bool(scheduled and scheduled.step.steered)  # If so, the next masks depend on its tokens.
+            if scheduled:
                 for follower in self._followers:
                     follower.send(scheduled.step)
-                download = self._runner.launch(scheduled.step)
+                steering = functools.partial(steer, scheduled.step, scheduled.guides) if steered else None
+                download = self._runner.launch(scheduled.step, steering)
                 assert download
                 if self._drafter:
                     self._drafter.follow(scheduled.step, self._runner.seen)
                 self._in_flight.append((scheduled, download))
-            must_wait = not scheduled or len(self._in_flight) == self._depth
+            must_wait = steered or not scheduled or len(self._in_flight) == self._depth
             while self._in_flight and (must_wait or self._in_flight[0][1].done()):
                 oldest, download = self._in_flight.popleft()
                 self._report(self._scheduler.digest(oldest, *download.wait()))
-                must_wait = False
+                must_wait = steered
 
     def _listen(self, block: bool) -> None:
         watched: list = [self._callers.bell, *self._followers, *([self._front] if self._front else [])]
@@ -90,13 +96,15 @@ class Leader:
         refused = []
         try:
             while self._front and self._front.ready():
-                message = self._front.receive(Generate | Cancel)
+                message = self._front.receive(Generate | Cancel | Lexicon)
                 if isinstance(message, Cancel):
                     self._scheduler.cancel(message.id)
-                elif fault := self._fault(message):
+                elif isinstance(message, Lexicon):
+                    self._grammars.learn(message)
+                elif fault := self._fault(message) or self._grammars.fault(message):
                     refused.append(Output(message.id, [], finish="error", error=fault))
                 else:
-                    self._scheduler.add(message)
+                    self._scheduler.add(message, self._grammars.guide(message))
         except (EOFError, OSError):
             self._drop_front()
         self._report(refused)

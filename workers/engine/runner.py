@@ -1,6 +1,6 @@
 """Carries out steps on one rank's device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -27,6 +27,7 @@ class _Pass(NamedTuple):
     hidden: Tensor  # of every row
     sampled_after: Tensor | None  # of those, the rows that the last tier samples after
     sampled: Tensor | None
+    places: tuple[Tensor, ...] = ()  # those rows' slots, positions and closing slots
 
 
 class Runner:
@@ -51,16 +52,16 @@ class Runner:
         for step in warm_up_steps(self._seats):
             self.launch(step)
 
-    def launch(self, step: Step) -> Download | None:
+    def launch(self, step: Step, steer: Callable[[Tensor], None] | None = None) -> Download | None:
         """Queue a step. The leader gets the sampled tokens and, if asked for, their log-probabilities, and
-        the likeliest tokens' ids and log-probabilities."""
+        the likeliest tokens' ids and log-probabilities. It brings `steer`, which edits a steered step's logits."""
         self._seats.prepare(step)
         inputs, queue = self._passes.prepare(step.runs, step.prefill)
         rows = inputs.rows
         tapped = [self._tapped[:rows]] if self._taps else []
         for each in (self._incoming[:rows], *tapped):
             self._collectives.take_from_tier_before(each)
-        tokens, hidden, sampled_after, sampled = queue()
+        tokens, hidden, sampled_after, sampled, places = queue()
         if sampled_after is None or sampled is None:
             for each in (hidden, *tapped):
                 self._collectives.pass_to_next_tier(each)
@@ -68,12 +69,19 @@ class Runner:
         real = sum(len(run.tokens) for run in step.runs)
         self.seen = Seen(tokens[:real], (tapped[0].flatten(1) if tapped else hidden)[:real])
         # Computed again, so that graphs need not keep logits that few requests want.
-        logits = None if step.logprobs is None else self._model.logits(sampled_after)
+        logprobs = None
+        if step.steered or step.logprobs is not None:
+            logits = self._model.logits(sampled_after)
+            if step.logprobs is not None and self._collectives.leads:
+                logprobs = logits.log_softmax(1)
+            if steer:
+                steer(logits)
+            if step.steered:
+                sampled = self._sample(logits, *places)
         if not self._collectives.leads:
             return None
-        if logits is None:
+        if logprobs is None:
             return Download(sampled)
-        logprobs = logits.log_softmax(1)
         best = logprobs.topk(min(step.logprobs or 0, logprobs.shape[1]))
         return Download(sampled, logprobs.gather(1, sampled[:, None].long())[:, 0], best.indices, best.values)
 
@@ -90,6 +98,10 @@ class Runner:
             last_rows = batch.spans.sum(1) - 1
             sampled_after, slots, positions = hidden[last_rows], slots[last_rows], positions[last_rows]
             closing_slots = slots
-        sampled = self._seats.sample(model.logits(sampled_after), slots, positions)
+        places = slots, positions, closing_slots
+        return _Pass(tokens, hidden, sampled_after, self._sample(model.logits(sampled_after), *places), places)
+
+    def _sample(self, logits: Tensor, slots: Tensor, positions: Tensor, closing_slots: Tensor) -> Tensor:
+        sampled = self._seats.sample(logits, slots, positions)
         self._seats.latest[closing_slots] = sampled
-        return _Pass(tokens, hidden, sampled_after, sampled)
+        return sampled

@@ -9,6 +9,7 @@ from tandem.placement.plan import Limits
 from tandem.workers.drafters.base import Drafter
 from tandem.workers.engine.acceptance import by_chance, matching_prefix
 from tandem.workers.engine.checkpoints import Checkpoints
+from tandem.workers.engine.grammar import Guide
 from tandem.workers.engine.pacing import AdaptivePacer, Pacer
 from tandem.workers.engine.pages import PagePool, pages_for
 from tandem.workers.engine.step import LATEST, Arrival, Ask, Run, Step, most_decode_rows
@@ -19,10 +20,12 @@ from tandem.workers.messages import Generate, Logprobs, Output, Report
 class _Sequence:
     request: Generate
     tokens: list[int]  # the prompt and what has been sent
+    guide: Guide | None = None
     slot: int = -1
     computed: int = 0  # positions whose cache entries are written or queued
     cached: int = 0  # of those, how many it found in the cache
     unread: int = 0  # tokens that queued steps will sample
+    refused: bool = False  # its grammar cut the latest draft, which is a miss for the pacer
     decoding: bool = False
     over: bool = False
 
@@ -43,11 +46,15 @@ class Scheduled:
     asked: int = 0  # the longest draft
     draft_seconds: float = 0.0
 
+    @property
+    def guides(self) -> list[Guide | None]:
+        return [reader.guide if reader else None for reader in self.readers]
+
 
 class Scheduler:
     """Prefill and decode take turns, and never share a step: a decoded token's arithmetic is always the same.
 
-    While nothing is drafted, a step may be scheduled before the one before it is digested.
+    While nothing is drafted or steered, a step may be scheduled before the one before it is digested.
     """
 
     def __init__(
@@ -71,8 +78,8 @@ class Scheduler:
     def idle(self) -> bool:
         return not self._running and not self._waiting
 
-    def add(self, request: Generate) -> None:
-        self._waiting.append(_Sequence(request, list(request.prompt)))
+    def add(self, request: Generate, guide: Guide | None = None) -> None:
+        self._waiting.append(_Sequence(request, list(request.prompt), guide))
 
     def cancel(self, request_id: int | None = None) -> None:
         """Without an id, every request."""
@@ -98,10 +105,10 @@ class Scheduler:
                 arrivals, self._arrivals = self._arrivals, []
                 runs, grants = [run for run, _ in work], self._pages.take_grants()
                 logprobs, copies = max(wanted, default=None), self._checkpoints.take_copies()
+                steered = any(reader and reader.guide for reader in readers)
+                step = Step(self._prefilled_last, runs, arrivals, grants, logprobs, copies, steered)
                 self._undigested += 1
-                return Scheduled(
-                    Step(self._prefilled_last, runs, arrivals, grants, logprobs, copies), readers, *self._drafting
-                )
+                return Scheduled(step, readers, *self._drafting)
         return None
 
     def digest(self, scheduled: Scheduled, sampled: list[int], *logprobs: list) -> list[Output]:
@@ -120,12 +127,15 @@ class Scheduler:
     def _commit(self, sequence: _Sequence, draft: list[int], sampled: list[int], logprobs: list[list]) -> Output:
         request = sequence.request
         accepted = self._accepted(draft, sampled) if draft else 0
-        if draft:
-            self._pacer.verified(sequence.slot, len(draft), accepted)
+        if draft or sequence.refused:
+            self._pacer.verified(sequence.slot, len(draft) + sequence.refused, accepted)
         tokens = [*draft[:accepted], sampled[accepted]]
         stop = next((i for i, token in enumerate(tokens) if token in request.stop_tokens), None)
         if stop is not None:
             tokens = tokens[: stop + 1]
+        if sequence.guide and (fault := sequence.guide.advance(tokens)):
+            self._end(sequence)
+            return Output(request.id, [], finish="error", error=fault)
         first = len(sequence.tokens) == len(request.prompt)
         sequence.tokens += tokens
         self._pages.publish(sequence.slot, sequence.tokens, len(sequence.tokens) - 1)
@@ -192,7 +202,10 @@ class Scheduler:
             self._pages.publish(sequence.slot, sequence.tokens, sequence.computed)
             self._checkpoints.decoded(sequence.slot, sequence.computed)
             anchor = LATEST if sequence.unread else sequence.tokens[-1]
-            work.append((Run(sequence.slot, sequence.computed, [anchor, *drafts.get(sequence.slot, ())]), sequence))
+            proposed = drafts.get(sequence.slot, [])
+            draft = sequence.guide.cut(proposed) if sequence.guide else proposed
+            sequence.refused = len(draft) < len(proposed)
+            work.append((Run(sequence.slot, sequence.computed, [anchor, *draft]), sequence))
             sequence.computed += 1
             sequence.unread += 1
         return work
@@ -204,7 +217,7 @@ class Scheduler:
             if youngest is sequence or youngest.unread:
                 return False
             self._unseat(youngest)
-            youngest.decoding = False
+            youngest.decoding = youngest.refused = False
             self._waiting.appendleft(youngest)
         self._pages.reserve(sequence.slot, sequence.computed + 1)
         return True

@@ -53,6 +53,7 @@ class Step(Struct, frozen=True, array_like=True, tag=True):
     grants: list[Grant] = []
     logprobs: int | None = None
     copies: list[Copy] = []
+    steered: bool = False  # a grammar or a bias changes some rows' logits
 
 
 class Ask(Struct, frozen=True, array_like=True, tag=True):
