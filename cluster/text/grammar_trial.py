@@ -52,6 +52,8 @@ def _plainly(error: str) -> str:
     """Without llguidance's excerpt of the grammar, which the client never saw."""
     if error.startswith("NoExtension"):
         return "nothing satisfies it"
+    if "coerce_one_of" in error:  # an option that a client cannot set
+        return "the branches of a `oneOf` may overlap; use `anyOf`"
     cause = re.split(r"\n *\d+ \|", error)[0]
     return " ".join(re.sub(r"^at \S+: (failed to compile JSON schema: )?", "", cause).split())[:_LONGEST_CAUSE]
 

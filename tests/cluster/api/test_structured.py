@@ -157,6 +157,7 @@ CHAIN = {"$ref": "#/$defs/0", "$defs": {str(i): {"allOf": [{"$ref": f"#/$defs/{i
 @pytest.mark.parametrize(
     ("schema", "cause"),
     [
+        ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "use `anyOf`"),
         ({"type": "colour"}, "colour"),
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
         ({"type": "string", "pattern": "("}, "unclosed group"),
