@@ -172,6 +172,8 @@ def check_sampling(kernels: Kernels[Any], vocabulary: int = 3001, positions: int
     tokens = kernels.sample(inputs[0], inputs[1], inputs[2], moved(state, kernels.device))
     if not tokens.cpu().equal(_REFERENCE.sample(logits, slots, places, state)):
         raise KernelError("sampling draws other tokens than the reference")
+    penalised = kernels.penalise(inputs[0][:, 3:].contiguous(), 3, inputs[1], inputs[2], moved(state, kernels.device))
+    _close("penalising", penalised[:, :8], _REFERENCE.penalise(logits, 0, slots, places, state)[:, 3:11])
 
 
 def _random_blocks(name: str, rows: int, columns: int) -> Blocks:

@@ -260,6 +260,10 @@ class Kernels(ABC, Generic[Matrix]):
         """total += term * sigmoid(x @ gate), with one factor a row. All but x are float32."""
 
     @abstractmethod
+    def penalise(self, logits: Tensor, first: int, slots: Tensor, positions: Tensor, state: SamplerState) -> Tensor:
+        """The logits of the tokens from `first` on, as `sample` would have them after its penalties."""
+
+    @abstractmethod
     def sample(self, logits: Tensor, slots: Tensor, positions: Tensor, state: SamplerState) -> Tensor:
         """The int32 token that follows each row, as if the history ended at that row. `logits` is left as it is.
 

@@ -100,6 +100,10 @@ class ReferenceKernels(Kernels[Parts]):
     def add_gated(self, total: Tensor, term: Tensor, x: Tensor, gate: Tensor) -> None:
         total += term * torch.stack([(row * gate).sum().sigmoid() for row in x])[:, None]
 
+    def penalise(self, logits: Tensor, first: int, slots: Tensor, positions: Tensor, state: SamplerState) -> Tensor:
+        rows = zip(logits, slots.tolist(), positions.tolist(), strict=True)
+        return torch.stack([sampling.penalise(row, first, slot, position, state) for row, slot, position in rows])
+
     def sample(self, logits: Tensor, slots: Tensor, positions: Tensor, state: SamplerState) -> Tensor:
         return sampling.sample(logits, slots, positions, state)
 

@@ -17,11 +17,9 @@ def sample(logits: Tensor, slots: Tensor, positions: Tensor, state: SamplerState
 
 
 def _draw(logits: Tensor, slot: int, position: int, state: SamplerState) -> int:
-    temperature, top_p, min_p, presence, frequency, repetition = state.reals[slot].tolist()
-    top_k, prompt_length, seed_low, seed_high = state.integers[slot].tolist()
-    if presence or frequency or repetition != 1:
-        seen = state.history[slot, : position + 1].long()
-        logits = _penalise(logits, seen, prompt_length, presence, frequency, repetition)
+    temperature, top_p, min_p = state.reals[slot, :3].tolist()
+    top_k, _, seed_low, seed_high = state.integers[slot].tolist()
+    logits = penalise(logits, 0, slot, position, state)
     if temperature == 0:
         return int(logits.argmax())
     scores = (logits - logits.max()) / temperature
@@ -32,12 +30,13 @@ def _draw(logits: Tensor, slot: int, position: int, state: SamplerState) -> int:
     return int(kept[(scores[kept] + noise(seed, torch.tensor(position), kept)).argmax()])
 
 
-def _penalise(
-    logits: Tensor, seen: Tensor, prompt_length: int, presence: float, frequency: float, repetition: float
-) -> Tensor:
-    size = len(logits)
-    anywhere = seen.bincount(minlength=size)[:size] > 0
-    generated = seen[prompt_length:].bincount(minlength=size)[:size]
+def penalise(logits: Tensor, first: int, slot: int, position: int, state: SamplerState) -> Tensor:
+    presence, frequency, repetition = state.reals[slot, 3:].tolist()
+    if not (presence or frequency or repetition != 1):
+        return logits
+    seen, stop = state.history[slot, : max(position + 1, 0)].long(), first + len(logits)
+    anywhere = seen.bincount(minlength=stop)[first:stop] > 0
+    generated = seen[int(state.integers[slot, 1]) :].bincount(minlength=stop)[first:stop]
     logits = torch.where(anywhere, torch.where(logits > 0, logits / repetition, logits * repetition), logits)
     return logits - frequency * generated - presence * (generated > 0)
 

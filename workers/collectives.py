@@ -105,7 +105,9 @@ class Collectives:
         dist.all_reduce(term, group=self._group)
         return term
 
-    def join_columns(self, held: Tensor, widths: Sequence[int]) -> Tensor:
+    def join_columns(self, held: Tensor, widths: Sequence[int] | None = None) -> Tensor:
+        """Without `widths`, every rank holds as many as this one."""
+        widths = widths or [held.shape[1]] * len(self._tier)
         if len(self._tier) == 1:
             return held
         parts = self._gather(torch.nn.functional.pad(held, (0, max(widths) - held.shape[1])))

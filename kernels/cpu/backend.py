@@ -223,26 +223,28 @@ class CpuKernels(Kernels[CpuMatrix]):
         inputs = (_address(each, float32, rows, width) for each in (total, term, x))
         self._library.add_gated(self._pool, *inputs, _address(gate, float32, width), rows, width)
 
+    def penalise(self, logits: Tensor, first: int, slots: Tensor, positions: Tensor, state: SamplerState) -> Tensor:
+        out = logits.clone(memory_format=torch.contiguous_format)
+        if not self._library.penalise_rows(*_sampled_rows(out, slots, positions, state), first):
+            raise IndexError("A row's slot is outside the sampler's state.")
+        return out
+
     def sample(self, logits: Tensor, slots: Tensor, positions: Tensor, state: SamplerState) -> Tensor:
-        logits = logits.contiguous()
-        (rows, size), (slot_count, history_length) = logits.shape, state.history.shape
-        out = torch.empty(rows, dtype=int32)
-        if not self._library.sample(
-            self._pool,
-            _address(logits, float32, rows, size),
-            rows,
-            size,
-            _address(slots, int32, rows),
-            _address(positions, int32, rows),
-            _address(state.reals, float32, slot_count, 6),
-            _address(state.integers, int32, slot_count, 4),
-            _address(state.history, int32, slot_count, history_length),
-            slot_count,
-            history_length,
-            out.data_ptr(),
-        ):
+        logits, out = logits.contiguous(), torch.empty(len(logits), dtype=int32)
+        if not self._library.sample(self._pool, *_sampled_rows(logits, slots, positions, state), out.data_ptr()):
             raise IndexError("A row has no logits, or its slot is outside the sampler's state.")
         return out
+
+
+def _sampled_rows(logits: Tensor, slots: Tensor, positions: Tensor, state: SamplerState) -> tuple[int | None, ...]:
+    (rows, size), (slot_count, history_length) = logits.shape, state.history.shape
+    return (
+        *(_address(logits, float32, rows, size), rows, size),
+        *(_address(each, int32, rows) for each in (slots, positions)),
+        _address(state.reals, float32, slot_count, 6),
+        _address(state.integers, int32, slot_count, 4),
+        *(_address(state.history, int32, slot_count, history_length), slot_count, history_length),
+    )
 
 
 def _address(tensor: Tensor | None, dtype: torch.dtype, *shape: int) -> int | None:

@@ -76,6 +76,7 @@ _SIGNATURES = {
     "route": "pppiiipp>",
     "mix_experts": "pppppiip>",
     "add_gated": "pppppii>",
+    "penalise_rows": "piipppppiii>b",
     "sample": "ppiipppppiip>b",
 }
 

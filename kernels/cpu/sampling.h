@@ -24,14 +24,14 @@ inline uint32_t mix(uint32_t word) {
 }
 
 inline void penalise(float* logits, int64_t size, const int32_t* seen, int64_t count, int64_t prompt_length,
-                     const Reals& how) {
+                     const Reals& how, int64_t first = 0) {
     std::vector<int32_t> generated(size);
     std::vector<bool> done(size);
     auto known = [=](int32_t token) { return token >= 0 && token < size; };
     for (int64_t i = std::max<int64_t>(prompt_length, 0); i < count; i++)
-        if (known(seen[i])) generated[seen[i]]++;
+        if (known(seen[i] - first)) generated[seen[i] - first]++;
     for (int64_t i = 0; i < count; i++) {
-        int32_t token = seen[i];
+        int32_t token = seen[i] - first;
         if (!known(token) || done[token]) continue;
         done[token] = true;
         float logit = logits[token] > 0 ? logits[token] / how.repetition : logits[token] * how.repetition;
@@ -112,14 +112,30 @@ inline int32_t draw(const float* logits, int64_t size, const Reals& how, const I
     return winner;
 }
 
-// Returns false, and does nothing, if a slot is outside the state.
+inline bool seated(int64_t rows, const int32_t* slots, const int32_t* positions, int64_t slot_count) {
+    for (int64_t row = 0; row < rows; row++)
+        if (positions[row] >= 0 && (slots[row] < 0 || slots[row] >= slot_count)) return false;
+    return true;
+}
+
+// Both return false, and do nothing, if a slot is outside the state.
+EXPORT bool penalise_rows(float* logits, int64_t rows, int64_t size, const int32_t* slots, const int32_t* positions,
+                          const Reals* reals, const Integers* integers, const int32_t* history, int64_t slot_count,
+                          int64_t history_length, int64_t first) {
+    if (!seated(rows, slots, positions, slot_count)) return false;
+    for (int64_t row = 0; row < rows; row++) {
+        int64_t slot = slots[row], seen = std::min<int64_t>(positions[row] + 1, history_length);
+        if (seen <= 0 || !(reals[slot].presence || reals[slot].frequency || reals[slot].repetition != 1)) continue;
+        penalise(logits + row * size, size, history + slot * history_length, seen, integers[slot].prompt_length,
+                 reals[slot], first);
+    }
+    return true;
+}
+
 EXPORT bool sample(Pool* pool, const float* logits, int64_t rows, int64_t size, const int32_t* slots,
                        const int32_t* positions, const Reals* reals, const Integers* integers, const int32_t* history,
                        int64_t slot_count, int64_t history_length, int32_t* out) {
-    for (int64_t row = 0; row < rows; row++) {
-        if (positions[row] < 0) continue;
-        if (!size || slots[row] < 0 || slots[row] >= slot_count) return false;
-    }
+    if (!size || !seated(rows, slots, positions, slot_count)) return false;
     pool->run(rows, size, [=](int64_t first, int64_t last) {
         for (int64_t row = first; row < last; row++) {
             int64_t slot = slots[row], position = positions[row];

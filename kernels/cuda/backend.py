@@ -27,6 +27,7 @@ from tandem.kernels.interface import (
 )
 
 _SAMPLE = Kernel("sample.cu", "sample", warps=32, shared_bytes=81 << 10)
+_PENALISE = Kernel("sample.cu", "penalise_rows", warps=32)
 _ACTIVATE = Kernel("rowwise.cu", "activate<128>", warps=4)
 _GATE = Kernel("gate.cu", "gate<128>", warps=4)
 
@@ -115,6 +116,16 @@ class CudaKernels(Kernels[Matrix]):
 
     def add_gated(self, total: Tensor, term: Tensor, x: Tensor, gate: Tensor) -> None:
         add_gated(self._launch, total, term, x, gate)
+
+    def penalise(self, logits: Tensor, first: int, slots: Tensor, positions: Tensor, state: SamplerState) -> Tensor:
+        out = logits.clone()
+        self._launch(
+            _PENALISE,
+            (len(logits), 1, 1),
+            *(logits, out, slots, positions, state.reals, state.integers, state.history),
+            *(logits.shape[1], state.history.shape[1], first),
+        )
+        return out
 
     def sample(self, logits: Tensor, slots: Tensor, positions: Tensor, state: SamplerState) -> Tensor:
         out = torch.empty_like(slots)

@@ -51,3 +51,13 @@ def test_a_tied_head_split_by_layers():
     model = tiny_model("llama", variant=1)
     with start_engine(model.gguf, devices=2, split_mode="layer") as engine:
         assert_matches_transformers(engine, model)
+
+
+def test_a_split_head_draws_one_devices_tokens_from_shortlists_or_from_every_logit():
+    model, penalties = tiny_model("qwen3"), dict(presence_penalty=30.0, repetition_penalty=1.2)
+    rules = [penalties, dict(temperature=4.0, top_k=100, top_p=0.98, **penalties), dict(temperature=50.0)]
+    results = []
+    for devices in (1, 2):
+        with start_engine(model.gguf, devices=devices) as engine:
+            results.append([complete(engine, [request(model.cases[1].prompt, 40, **rule)])[0].tokens for rule in rules])
+    assert results[0] == results[1]

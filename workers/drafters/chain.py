@@ -72,7 +72,7 @@ class ChainDrafter(Follower):
         )
         hidden = model.run_layers(residual, batch, x=x)
         self._states[batch.slots, batch.positions % self._ring] = self._wiring.carry(residual, hidden)
-        sampled = self._draw(model.logits(hidden), batch.slots, batch.positions)
+        sampled = self._draw(model.own_logits(hidden), batch.slots, batch.positions)
         self._seats.latest[batch.slots] = sampled
         return sampled
 

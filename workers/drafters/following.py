@@ -60,8 +60,8 @@ class Follower(Drafter):
         raise NotImplementedError
 
     def _draw(self, logits: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
-        """As the request does, and so under the target's noise, which goes by the target's token ids."""
+        """From this rank's logits, as the request does: so under the target's noise, which goes by token id."""
         if self._token_ids is not None:
             everything = logits.new_full((len(logits), self._model.vocabulary_size), -torch.inf)
             logits = everything.index_copy_(1, self._token_ids, logits)
-        return self._seats.sample(logits, slots, positions)
+        return self._seats.sample_from_shares(logits, slots, positions)

@@ -10,7 +10,7 @@ from tandem.placement.plan import Limits
 from tandem.workers.engine.inputs import Inputs
 from tandem.workers.engine.passes import Passes, warm_up_steps
 from tandem.workers.engine.seats import Seats
-from tandem.workers.engine.step import Step, most_rows
+from tandem.workers.engine.step import Step, most_decode_rows, most_rows
 from tandem.workers.engine.transfers import Download
 from tandem.workers.models.model import Model
 
@@ -42,6 +42,10 @@ class Runner:
         self._tapped = self._incoming.new_zeros(
             rows, len(self._taps), model.width, dtype=model.kernels.activation_dtype
         )
+        # Under a split head, this rank's latest logits: a step that needs everyone's gathers them outside its graph.
+        self._own_logits = self._incoming.new_zeros(
+            (most_decode_rows(limits), len(model.own_tokens)) if model.splits_head else 0
+        )
         self.seen = Seen(self._seats.latest[:0], self._tapped[:0].flatten(1))
 
     def capture_graphs(self) -> None:
@@ -68,16 +72,16 @@ class Runner:
             return None
         real = sum(len(run.tokens) for run in step.runs)
         self.seen = Seen(tokens[:real], (tapped[0].flatten(1) if tapped else hidden)[:real])
-        # Computed again, so that graphs need not keep logits that few requests want.
-        logprobs = None
-        if step.steered or step.logprobs is not None:
-            logits = self._model.logits(sampled_after)
+        logprobs, again = None, step.steered or any(self._seats.needs_every_logit(run.slot) for run in step.runs)
+        if again or step.logprobs is not None:
+            logits = self._every_logit(sampled_after)
             if step.logprobs is not None and self._collectives.leads:
                 logprobs = logits.log_softmax(1)
             if steer:
                 steer(logits)
-            if step.steered:
-                sampled = self._sample(logits, *places)
+            if again:
+                slots, positions, closing_slots = places
+                sampled = self._seats.latest[closing_slots] = self._seats.sample(logits, slots, positions)
         if not self._collectives.leads:
             return None
         if logprobs is None:
@@ -98,10 +102,13 @@ class Runner:
             last_rows = batch.spans.sum(1) - 1
             sampled_after, slots, positions = hidden[last_rows], slots[last_rows], positions[last_rows]
             closing_slots = slots
-        places = slots, positions, closing_slots
-        return _Pass(tokens, hidden, sampled_after, self._sample(model.logits(sampled_after), *places), places)
+        own = model.own_logits(sampled_after)
+        if model.splits_head:
+            self._own_logits[: len(own)] = own
+        sampled = self._seats.latest[closing_slots] = self._seats.sample_from_shares(own, slots, positions)
+        return _Pass(tokens, hidden, sampled_after, sampled, (slots, positions, closing_slots))
 
-    def _sample(self, logits: Tensor, slots: Tensor, positions: Tensor, closing_slots: Tensor) -> Tensor:
-        sampled = self._seats.sample(logits, slots, positions)
-        self._seats.latest[closing_slots] = sampled
-        return sampled
+    def _every_logit(self, hidden: Tensor) -> Tensor:
+        """A whole head's are computed again, so that graphs need not keep what few requests want."""
+        model = self._model
+        return model.join_logits(self._own_logits[: len(hidden)]) if model.splits_head else model.logits(hidden)

@@ -1,6 +1,7 @@
 """What a device knows of each slot: its pages, its tokens, how it samples, and checkpoints of its state."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -15,6 +16,9 @@ from tandem.workers.engine.transfers import upload
 from tandem.workers.host_memory import pin
 from tandem.workers.messages import Sampling
 from tandem.workers.models.model import Model
+
+# Each rank's best tokens. Beyond the top-k, this leaves room for ties at its edge, all of which the sampler keeps.
+_SHORTLIST, _MOST_TOP_K = 128, 100
 
 
 class Seats:
@@ -32,6 +36,7 @@ class Seats:
             integers=torch.zeros(slots, 4, dtype=torch.int32, device=device),
             history=torch.zeros(slots, max_length, dtype=torch.int32, device=device),
         )
+        self._unpenalised = self._sampler.reals[:1, 3:].repeat(slots, 1)
         self._states = [*model.slot_states, *more_state]
         sizes = [state[0].nbytes for state in self._states]
         saved = pin(torch.zeros(limits.checkpoints, sum(sizes), dtype=torch.uint8), device)
@@ -57,11 +62,35 @@ class Seats:
         self._sampler.history[slots, inputs.batch.positions] = tokens
         return tokens
 
-    def sample(self, logits: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
+    def needs_every_logit(self, slot: int) -> bool:
+        rule = self.sampling.get(slot, Sampling())
+        return self._model.splits_head and rule.temperature > 0 and not 0 < rule.top_k <= _MOST_TOP_K
+
+    def sample_from_shares(self, own: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
+        """From each rank's logits, of which only its best travel. It is what `sample` would draw from them all,
+        unless the slot `needs_every_logit`."""
+        model, state = self._model, self._sampler
+        if not model.splits_head:
+            return self.sample(own, slots, positions)
+        count, nowhere = min(_SHORTLIST, own.shape[1]), model.vocabulary_size
+        offered = own.new_full((len(own), 2, _SHORTLIST), nowhere)  # A token's id is exact in float32.
+        if count:
+            best = model.kernels.penalise(own, model.own_tokens.start, slots, positions, state).topk(
+                count, sorted=False
+            )
+            offered[:, 0, :count], offered[:, 1, :count] = best.values, best.indices + model.own_tokens.start
+        values, tokens = model.collectives.join_columns(offered.flatten(0, 1)).unflatten(0, (-1, 2)).unbind(1)
+        logits = own.new_full((len(own), nowhere + 1), -torch.inf).scatter_(1, tokens.long(), values)
+        logits[:, nowhere].fill_(-torch.inf)
+        return self.sample(
+            logits, slots, positions, replace(state, reals=torch.cat([state.reals[:, :3], self._unpenalised], 1))
+        )
+
+    def sample(self, logits: Tensor, slots: Tensor, positions: Tensor, state: SamplerState | None = None) -> Tensor:
         """The tier's first rank draws for all, so that they cannot disagree."""
         model = self._model
         if model.collectives.leads:
-            sampled = model.kernels.sample(logits, slots, positions, self._sampler)
+            sampled = model.kernels.sample(logits, slots, positions, state or self._sampler)
         else:
             sampled = torch.empty_like(slots)
         model.collectives.spread(sampled)

@@ -38,8 +38,10 @@ class Model:
         self._layer_count = len(architecture.layers)
         if self.predicts:
             self._final_norm = loader.vector(architecture.final_norm)
-            self._head = loader.matrix(architecture.head) if loader.rows(architecture.head) else None
+            self.own_tokens = loader.rows(architecture.head)
+            self._head = loader.matrix(architecture.head) if self.own_tokens else None
             self._head_widths = _shares(collectives, architecture.head)
+        self.splits_head = self.predicts and len(self._head_widths) > 1
 
     def embed(self, tokens: Tensor) -> Tensor:
         if self._embedding is None:
@@ -77,8 +79,14 @@ class Model:
                 forward.store(x, batch)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        held = self._zeros(len(hidden), 0) if self._head is None else self.kernels.linear(hidden, self._head, True)
-        return self.collectives.join_columns(held, self._head_widths) if len(self._head_widths) > 1 else held
+        return self.join_logits(self.own_logits(hidden))
+
+    def own_logits(self, hidden: Tensor) -> Tensor:
+        """Of `own_tokens`."""
+        return self._zeros(len(hidden), 0) if self._head is None else self.kernels.linear(hidden, self._head, True)
+
+    def join_logits(self, own: Tensor) -> Tensor:
+        return self.collectives.join_columns(own, self._head_widths) if self.splits_head else own
 
     def _zeros(self, rows: int, columns: int) -> Tensor:
         return torch.zeros(rows, columns, device=self.kernels.device)

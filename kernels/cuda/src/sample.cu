@@ -154,13 +154,13 @@ DEVICE float gumbel(float uniform) { return -logf(-log1pf(-uniform)); }
 DEVICE float above_gumbel(float uniform) { return 0.01f - __logf(uniform); }
 
 // `copy` first counts each token, then takes its penalised logit.
-DEVICE void penalise(Row& row, float* copy, const int* seen, int length, int prompt_length, const float* penalties) {
+DEVICE void penalise(Row& row, float* copy, const int* seen, int length, int prompt_length, const float* penalties, int first = 0) {
   constexpr u32 IN_PROMPT = 1u << 31;
   u32* counts = reinterpret_cast<u32*>(copy);
   for (int token = threadIdx.x; token < row.size; token += THREADS) counts[token] = 0;
   __syncthreads();
   for (int i = threadIdx.x; i < length; i += THREADS)
-    if (seen[i] < row.size) i < prompt_length ? atomicOr(counts + seen[i], IN_PROMPT) : atomicAdd(counts + seen[i], 1u);
+    if (const u32 token = seen[i] - first; token < row.size) i < prompt_length ? atomicOr(counts + token, IN_PROMPT) : atomicAdd(counts + token, 1u);
   __syncthreads();
   const float presence = penalties[0], frequency = penalties[1], repetition = penalties[2];
   row.each([&](int token, float logit) {
@@ -170,6 +170,18 @@ DEVICE void penalise(Row& row, float* copy, const int* seen, int length, int pro
   }, [](int) {});
   __syncthreads();
   row.logits = copy;
+}
+
+DEVICE bool has_penalties(const float* reals) { return reals[3] != 0 || reals[4] != 0 || reals[5] != 1; }
+
+// `copies` already holds the logits. It needs no shared memory.
+DEVICE void penalise_rows(const float* logits, float* copies, const int* slots, const int* positions, const float* reals,
+                          const int* integers, const int* history, int size, int history_width, int first) {
+  await_earlier_kernels();
+  const int slot = slots[blockIdx.x], position = positions[blockIdx.x];
+  if (position < 0 || !has_penalties(reals + 6 * slot)) return;
+  Row row{logits + size_t(blockIdx.x) * size, size, at<Shared>(shared_memory)};
+  penalise(row, copies + size_t(blockIdx.x) * size, history + size_t(slot) * history_width, position + 1, integers[4 * slot + 1], reals + 6 * slot + 3, first);
 }
 
 DEVICE void sample(const float* logits, float* copies, int* out, const int* slots, const int* positions, const float* reals,
@@ -184,7 +196,7 @@ DEVICE void sample(const float* logits, float* copies, int* out, const int* slot
   const float top_p = reals[1], lowest = logf(reals[2]);
   const int top_k = integers[0];
   Row row{logits + size_t(blockIdx.x) * size, size, at<Shared>(shared_memory)};
-  if (reals[3] != 0 || reals[4] != 0 || reals[5] != 1)
+  if (has_penalties(reals))
     penalise(row, copies + size_t(blockIdx.x) * size, history + size_t(slot) * history_width, position + 1, integers[1], reals + 3);
 
   int choice = row.survey();
