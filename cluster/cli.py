@@ -9,11 +9,18 @@ from typing import NoReturn
 
 from tandem.cluster.config import Config, ServerConfig
 from tandem.cluster.errors import ConfigError, StartFailed
+from tandem.cluster.flags.reading import flag_of, program_of, read, tidy
+from tandem.cluster.flags.rules import Line, UnknownFlag, holds
+from tandem.cluster.request_defaults import RequestDefaults
 from tandem.cluster.sizes import parse_byte_list
 from tandem.placement.wishes import PlanRefused
 from tandem.workers.checkpoint.base import CheckpointError
 
 KEY_VARIABLE = "TANDEM_API_KEY"
+
+_SECRET_FLAGS = ("--api-key", "-hft", "--hf-token")
+_HELP = holds("-h --help --usage", "help")
+_OWN_FLAGS = {"serve": [_HELP], "plan": [_HELP, holds("--gpus X", "gpus"), holds("--json", "json")]}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -22,13 +29,23 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    if argv is None:
-        argv = sys.argv[1:]
-        _take_key_off_command_line()
-    args = _parser(argv).parse_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    if program_of(words)[0]:
+        words.insert(0, "serve")
+    parser = _parser(words)
+    takes_settings = bool(words) and words[0] in _OWN_FLAGS
+    args = parser.parse_args(words[:1] if takes_settings else words)
     _show_warnings()
     try:
+        if takes_settings:
+            args.line = read(words[1:], _OWN_FLAGS[args.command])
+            if "help" in args.line.held:
+                parser.parse_args([args.command, "--help"])
+            if argv is None and args.command == "serve":
+                _take_secrets_off_command_line(args.line)
         return args.run(args) or 0
+    except UnknownFlag as error:
+        parser.exit(2, f"tandem {args.command}: {error} (see tandem {args.command} --help)\n")
     except (ConfigError, CheckpointError, PlanRefused, StartFailed) as refusal:
         print(f"tandem {args.command}: {refusal}", file=sys.stderr)
         return 1
@@ -60,6 +77,10 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
         benchmark.add_arguments(bench)
         bench.set_defaults(run=benchmark.run)
 
+    doctor = command("doctor", "check the driver, the GPUs and the links between them, and say what to mend")
+    doctor.add_argument("-dev", "--device", help="as for serve (default: every GPU, else two CPU workers)")
+    doctor.set_defaults(run=_doctor)
+
     deploy = command("deploy", "start a loopback Ray cluster that stays, and run `serve deploy` on it")
     deploy.add_argument("config", help="a Serve config, such as deploy/serve.yaml")
     deploy.set_defaults(run=_deploy)
@@ -71,39 +92,38 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
 
 
 def _add_settings(parser: argparse.ArgumentParser, kind: type[Config]) -> None:
-    parser.add_argument("model_argument", nargs="?", metavar="MODEL", help="the same as --model")
+    """For --help alone: `tandem.cluster.flags` reads them."""
+    parser.usage = "%(prog)s [llama-server | vllm serve | ds4-server] [MODEL] [flags]"
+    parser.epilog = "The flags of llama-server, vllm serve and ds4 work too; a note names those that have no effect."
+    defaults = parser.add_argument_group("defaults for what a request leaves out")
     for name, field in kind.model_fields.items():
-        flags = sorted([_flag(name), *kind.aliases(name)], key=lambda flag: flag.startswith("--"))
+        group = defaults if name in RequestDefaults.model_fields else parser
+        flags = sorted([flag_of(name), *kind.aliases(name)], key=lambda flag: flag.startswith("--"))
         if field.annotation is bool:
-            parser.add_argument(*flags, dest=name, action="store_true", help=field.description)
+            group.add_argument(*flags, action="store_true", help=field.description)
         else:
-            parser.add_argument(*flags, dest=name, metavar=name.rpartition("_")[2].upper(), help=field.description)
+            group.add_argument(*flags, metavar=name.rpartition("_")[2].upper(), help=field.description)
 
 
-def _flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
-
-
-def _settings(args: argparse.Namespace) -> ServerConfig:
-    settings = {name: value for name in ServerConfig.model_fields if (value := getattr(args, name)) is not None}
-    if args.model_argument and settings.setdefault("model", args.model_argument) != args.model_argument:
-        raise ConfigError(f"two models are named: {settings['model']} and {args.model_argument}")
+def _settings(line: Line) -> ServerConfig:
     key = os.environ.pop(KEY_VARIABLE, None)  # Ray's processes must not inherit it.
-    if key is not None:
-        settings.setdefault("api_key", key)
-    return ServerConfig.parse(settings, _flag)
+    config = ServerConfig.parse(({} if key is None else {"api_key": key}) | line.settings, flag_of)
+    os.environ.update(line.environment)
+    if line.note:
+        print(f"Note: {line.note}", file=sys.stderr, flush=True)
+    return config
 
 
 def _serve(args: argparse.Namespace) -> None:
     from tandem.cluster.server import serve
 
-    serve(_settings(args))
+    serve(_settings(args.line))
 
 
 def _plan(args: argparse.Namespace) -> None:
-    config = _settings(args)
+    config, held = _settings(args.line), args.line.held
     try:
-        sizes = None if args.gpus is None else parse_byte_list(args.gpus)
+        sizes = parse_byte_list(held["gpus"]) if "gpus" in held else None
     except ValueError as error:
         raise ConfigError(f"--gpus: {error}") from None
 
@@ -116,7 +136,19 @@ def _plan(args: argparse.Namespace) -> None:
     if config.model_draft:
         models.load_text()
     plan = models.plan(offers_without_ray(config, sizes))
-    print(msgspec.json.encode(plan).decode() if args.json else render(plan))
+    print(msgspec.json.encode(plan).decode() if "json" in held else render(plan))
+
+
+def _doctor(args: argparse.Namespace) -> int:
+    devices = Config.parse({"model": "none", "device": args.device}, flag_of).device
+
+    from tandem.cluster.doctor.report import examine
+
+    faults = 0
+    for finding in examine(devices):
+        print(finding, flush=True)
+        faults += finding.verdict == "fault"
+    return 1 if faults else 0
 
 
 def _deploy(args: argparse.Namespace) -> None:
@@ -131,20 +163,18 @@ def _undeploy(args: argparse.Namespace) -> None:
     undeploy(args.dashboard_port)
 
 
-def _take_key_off_command_line() -> None:
-    """Ray publishes its driver's command line, as `ps` does. So start again, with the key in the environment."""
-    if sys.argv[1:2] != ["serve"]:
-        return
-    kept, key = [], None
-    words = iter(sys.orig_argv[1:])
+def _take_secrets_off_command_line(line: Line) -> None:
+    """Ray publishes its driver's command line, as `ps` does. So start again, with them in the environment."""
+    kept, words = [], iter(sys.orig_argv[1:])
     for word in words:
-        flag, equals, value = word.partition("=")
-        if flag == "--api-key":
-            key = value if equals else next(words, "")
-        else:
+        flag, equals, _ = tidy(word).partition("=")
+        if flag not in _SECRET_FLAGS:
             kept.append(word)
-    if key is not None:
-        os.execve(sys.executable, [sys.executable, *kept], os.environ | {KEY_VARIABLE: key})
+        elif not equals:
+            next(words)
+    if kept != sys.orig_argv[1:]:
+        key = {KEY_VARIABLE: line.settings["api_key"]} if "api_key" in line.settings else {}
+        os.execve(sys.executable, [sys.executable, *kept], os.environ | line.environment | key)
 
 
 def _show_warnings() -> None:

@@ -17,6 +17,7 @@ from tandem.cluster.console import JournalView
 from tandem.cluster.errors import ConfigError, StartFailed
 from tandem.cluster.interrupts import Interrupts, until_interrupted
 from tandem.cluster.local_ray import confine, local_ray
+from tandem.workers.checkpoint.documents import read_text
 from tandem.workers.checkpoint.locate import locate
 from tandem.workers.checkpoint.opening import open_checkpoint
 
@@ -33,6 +34,8 @@ def serve(config: ServerConfig) -> None:
     """Returns on Ctrl-C or SIGTERM, leaving no process behind."""
     with until_interrupted() as interrupts, tempfile.TemporaryDirectory(prefix="tandem-") as private:
         listener.bind(config.host, config.port).close()
+        if config.dashboard_port:
+            listener.bind("127.0.0.1", config.dashboard_port).close()
         app_config = _for_replica(config, Path(private))
         journal = Path(private) / "journal"
         with closing(JournalView(journal)) as view, ThreadPoolExecutor(1) as pool:
@@ -44,7 +47,10 @@ def serve(config: ServerConfig) -> None:
                 checking.result()
                 with _deployed(app_config, journal, tidy=bool(config.address)) as name:
                     _wait_until_running(name, view, interrupts)
-                    view.say(f"\nServing {app_config.model_name} at {listener.url_of(config.host, config.port)}/v1")
+                    url = listener.url_of(config.host, config.port)
+                    view.say(f"\nServing {app_config.model_name} at {url}/v1, with a dashboard at {url}/dashboard")
+                    if config.dashboard_port:
+                        view.say(f"Ray's dashboard is at {listener.url_of('127.0.0.1', config.dashboard_port)}")
                     view.say(f"Ray's logs are in {logs}. Ctrl-C stops." if logs else "Ctrl-C stops.")
                     _follow(name, view, interrupts)
 
@@ -60,6 +66,9 @@ def _for_replica(config: ServerConfig, private: Path) -> AppConfig:
     elif config.api_key_file:
         settings["api_key_file"] = Path(config.api_key_file).absolute()
     AppConfig.parse(settings).read_api_key()
+    if config.chat_template_file:
+        settings["chat_template_file"] = Path(config.chat_template_file).absolute()
+        read_text(settings["chat_template_file"])
     for name in ("model", "model_draft"):
         if settings[name]:
             settings[name] = open_checkpoint(locate(settings[name])).path
@@ -89,7 +98,7 @@ def _embedded(config: ServerConfig) -> Iterator[Path]:
     environment = dict(SERVE_ENVIRONMENT)
     if (os.cpu_count() or 1) >= _CORES_TO_PRELOAD:  # They do their slow imports at once, not each after the last.
         environment[_PRELOAD] = os.environ.get(_PRELOAD, "ray.serve,torch")
-    with local_ray(num_cpus=workers, environment=environment) as cluster:
+    with local_ray(num_cpus=workers, dashboard_port=config.dashboard_port, environment=environment) as cluster:
         try:
             yield cluster.logs
         except StartFailed as failure:

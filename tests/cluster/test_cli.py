@@ -74,12 +74,6 @@ def test_a_refusal_is_one_message_on_standard_error(model, capsys, flags, messag
     assert message in printed.err
 
 
-def test_an_unknown_flag_is_named(model, capsys):
-    with pytest.raises(SystemExit, match="2"):
-        main(["serve", "-m", model, "-ngl", "99"])
-    assert "-ngl" in capsys.readouterr().err
-
-
 @pytest.mark.parametrize(
     ("text", "message"),
     [

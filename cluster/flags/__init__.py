@@ -1,0 +1,1 @@
+"""Command lines: Tandem's own, and those written for llama-server, vLLM or ds4."""

@@ -1,0 +1,175 @@
+"""The flags of llama.cpp's server, beyond those that are Tandem's own."""
+
+import os
+from collections.abc import Sequence
+
+from pydantic import TypeAdapter
+
+from tandem.cluster.config import DraftLength
+from tandem.cluster.flags.rules import Line, Rule, exports, holds, ignored, json_object, refused, sets
+
+
+def _reasoning(line: Line, flag: str, values: Sequence[str]) -> None:
+    if (choice := values[0].lower() if values else "on") != "auto":
+        line.template_variables(enable_thinking=choice == "on")
+
+
+def _reasoning_budget(line: Line, flag: str, values: Sequence[str]) -> None:
+    if values[0] == "0":
+        line.template_variables(enable_thinking=False)
+    else:
+        line.ignored.append(flag)
+
+
+def _reasoning_effort(line: Line, flag: str, values: Sequence[str]) -> None:
+    if values[0] != "default":
+        line.template_variables(reasoning_effort=values[0])
+
+
+def _template(line: Line, flag: str, values: Sequence[str]) -> None:
+    """vLLM's flag of this name takes a path."""
+    if not (os.path.isfile(values[0]) or values[0].endswith((".jinja", ".j2"))):
+        raise ValueError("there are no built-in templates; drop it to use the model's, or give --chat-template-file")
+    line.settings["chat_template_file"] = values[0]
+
+
+RULES = [
+    sets("-hfr X", "model"),
+    sets("--spec-draft-model --spec-draft-hf -hfrd --hf-repo-draft X", "model_draft"),
+    sets("--spec-draft-device X", "device_draft"),
+    sets("--draft --draft-n X", "spec_draft_n_max"),
+    sets("--draft-n-min X", "spec_draft_n_min"),
+    sets("--spec-default", "spec_type", "ngram"),
+    sets("--cache-prompt", "no_cache_prompt", False),
+    sets("--kv-unified-per-slot X", "max_model_len"),
+    sets("-ctxcp --swa-checkpoints X", "ctx_checkpoints"),
+    sets("--temperature X", "temp"),
+    sets("-s X", "seed"),
+    sets("-n --predict X", "n_predict"),
+    holds("-hff --hf-file X", "file"),
+    holds("-mg --main-gpu X", "main_gpu"),
+    holds("-ngl --gpu-layers --n-gpu-layers X", "gpu_layers"),
+    exports("-hft --hf-token X", "HF_TOKEN"),
+    exports("--offline", "HF_HUB_OFFLINE"),
+    Rule("-rea --reasoning [on|off|auto]", _reasoning),
+    Rule("--reasoning-budget X", _reasoning_budget),
+    Rule("--reasoning-effort X", _reasoning_effort),
+    Rule("--chat-template X", _template),
+    Rule("--chat-template-kwargs X", lambda line, _, values: line.template_variables(**json_object(values[0]))),
+    *ignored(  # how llama.cpp computes, and where it keeps things
+        """-fa --flash-attn [on|off|auto|0|1], -fit --fit [on|off], -fitt --fit-target -fitc --fit-ctx X,
+        -b --batch-size X, -tb --threads-batch --threads-http X, --prio --prio-batch --poll --poll-batch X,
+        -C -Cr -Cb -Crb --cpu-mask* --cpu-range* --cpu-strict* X, --numa X, -lm --load-mode -lzm --lazy-mode X,
+        --mlock --mmap --no-mmap -dio --direct-io -ndio --no-direct-io --repack -nr --no-repack --no-host,
+        -kvo --kv-offload -nkvo --no-kv-offload --op-offload --no-op-offload --check-tensors --warmup --no-warmup,
+        -ot --override-tensor -ncmoe --n-cpu-moe -ncffn --n-cpu-ffn --moe-cache-* X, -cmoe --cpu-moe,
+        -cb --cont-batching -nocb --no-cont-batching -bs --backend-sampling"""
+    ),
+    *ignored(  # its cache
+        """--swa-full -kvu --kv-unified -no-kvu --no-kv-unified --cache-idle-slots --no-cache-idle-slots,
+        --context-shift --no-context-shift, --keep -dt --defrag-thold -cram --cache-ram --cache-reuse X,
+        -cms --checkpoint-min-step -sps --slot-prompt-similarity --slot-save-path --sleep-idle-seconds X"""
+    ),
+    *ignored(  # the tuning of its drafters
+        """--spec-ngram-* -lcs -lcd --lookup-cache-* X, --spec-draft-p-* --draft-p-* --spec-draft-sampling X,
+        -ngld --spec-draft-ngl --gpu-layers-draft --n-gpu-layers-draft -cd --ctx-size-draft --spec-draft-n-ubatch X,
+        -ctkd -ctvd --spec-draft-type-* --cache-type-k-draft --cache-type-v-draft X,
+        -cmoed --cpu-moe-draft --spec-draft-cpu-moe --spec-draft-backend-sampling --no-spec-draft-backend-sampling,
+        -td -tbd --threads-draft --threads-batch-draft --spec-draft-threads* -Cd -Crd -Cbd --spec-draft-cpu-* X,
+        --prio-draft --prio-batch-draft --poll-draft --poll-batch-draft --spec-draft-prio* --spec-draft-poll* X,
+        -otd --override-tensor-draft --spec-draft-override-tensor X,
+        -ncmoed --n-cpu-moe-draft --spec-draft-n-cpu-moe --spec-draft-ncmoe X"""
+    ),
+    *ignored(  # samplers that Tandem lacks
+        """--samplers --sampler-seq --sampling-seq --top-nsigma --top-n-sigma --typical --typical-p --repeat-last-n X,
+        --xtc-* --dry-* --adaptive-* --dynatemp-* --mirostat* X"""
+    ),
+    *ignored(  # chat parsing, images, its web pages and its logs
+        """--jinja --no-jinja --skip-chat-parsing --no-skip-chat-parsing --prefill-assistant --no-prefill-assistant,
+        --reasoning-preserve --no-reasoning-preserve, --reasoning-format --reasoning-budget-message X,
+        -e --escape --no-escape -sp --special --spm-infill,
+        --mmproj-auto --mmproj-offload --no-mmproj*, -mm -mmu -mmdev --mmproj* --image-* --video-* --mtmd-* X,
+        --media-path X, --media-allow-private-urls,
+        --ui --webui --no-ui --no-webui --no-ui-mcp-proxy --no-webui-mcp-proxy -no-ag --no-agent,
+        --ui-config* --webui-config* --path --tags X, --metrics --props --slots --no-slots --reuse-port,
+        --cors-credentials --no-cors-credentials, --cors-* -to --timeout --sse-ping-interval X,
+        --perf --no-perf -v --verbose --log-verbose --log-disable --log-jsonl --log-prefix --log-timestamps --no-log-*,
+        --log-colors [on|off|auto], -lv --verbosity --log-verbosity --log-file --log-prompts-dir X"""
+    ),
+    *refused("adapters are not supported; merge them into the model", "--lora* --control-vector*"),
+    *refused("the model's file alone sets this", "--rope-* --yarn-* --override-kv"),
+    *refused("there is no TLS here; put a reverse proxy in front", "--ssl-*"),
+    *refused("use route_prefix in a Serve config", "--api-prefix"),
+    *refused("only text generation is served", "--embedding --embeddings --embd-* --rerank* --pooling --tts-*"),
+    *refused(
+        "this is for each request to ask",
+        "--grammar* -j -jf --json-schema* -l --logit-bias --ignore-eos -r --reverse-prompt",
+    ),
+    *refused("one model is served; name it with -m", "--models-* --no-models-* --fim-* --gpt-oss-* --vision-*"),
+    *refused("name a file, a folder or a Hugging Face repository with -m", "-mu --model-url -dr --docker-repo"),
+    *refused("a model's parts must lie in one folder", "--ple --shard"),
+    *refused("a model runs on one machine", "--rpc"),
+    *refused(
+        "the server runs no tools and opens no tunnels",
+        "--tools* --allow-unauthenticated-tools --mcp-* --ui-mcp-* --webui-mcp-* -ag --agent --connect*",
+    ),
+    *refused("use --spec-synth-len", "--spec-synth-rates"),
+    *refused("run `tandem doctor`", "--list-devices"),
+]
+
+_NEAREST_CACHE_TYPES = {"bf16": "f16", "bfloat16": "f16", "q4_1": "q4_0", "iq4_nl": "q4_0"}
+_NEAREST_CACHE_TYPES |= dict.fromkeys(("q5_0", "q5_1", "f8_e4m3", "fp8", "fp8_e4m3", "fp8_e5m2"), "q8_0")
+_LONGEST_DRAFT = TypeAdapter(DraftLength).json_schema()["maximum"]
+
+
+def finish(line: Line) -> None:
+    settings = line.settings
+    if "file" in line.held and "model" in settings:
+        settings["model"] = f"{settings['model'].partition(':')[0]}:{line.held['file']}"
+    for name in ("parallel", "threads"):
+        if settings.get(name) == "-1":  # llama.cpp's word for the default
+            del settings[name]
+    for name in ("cache_type_k", "cache_type_v"):
+        if nearest := _NEAREST_CACHE_TYPES.get(settings.get(name, "").lower()):
+            line.replaced.append(f"The cache is {nearest}, since there is no {settings[name]}.")
+            settings[name] = nearest
+    if line.program == "llama-server":
+        if "," in settings.get("api_key", ""):
+            raise ValueError("--api-key takes one key, not a list")
+        if "alias" in settings:
+            settings["alias"] = settings["alias"].partition(",")[0]
+    _place(line)
+    _choose_drafter(line)
+
+
+def _place(line: Line) -> None:
+    settings, held = line.settings, line.held
+    if settings.get("split_mode") == "row":
+        settings["split_mode"] = "tensor"
+    if settings.get("device") == "none" or (held.get("gpu_layers") == "0" and "device" not in settings):
+        settings["device"] = "cpu:0"
+    elif "gpu_layers" in held:
+        line.ignored.insert(0, "-ngl")
+    if "main_gpu" in held:
+        if settings.get("split_mode") != "none":
+            line.ignored.append("--main-gpu")
+            return
+        named, index = settings.get("device", "").split(","), held["main_gpu"]
+        if not index.isdecimal() or (named[0] and int(index) >= len(named)):
+            raise ValueError(f"--main-gpu: there is no device number {index}")
+        settings["device"] = named[int(index)] if named[0] else f"cuda:{index}"
+
+
+def _choose_drafter(line: Line) -> None:
+    """llama.cpp takes a list of drafters, and has several kinds of n-gram lookup."""
+    settings = line.settings
+    asked = [name.strip() for name in settings.get("spec_type", "").split(",")]
+    chosen = next((name for name in asked if not name.startswith("ngram-")), "ngram")
+    if asked == [chosen]:
+        return
+    settings["spec_type"] = chosen
+    line.replaced.append(f"The drafter is {chosen}, in place of {','.join(asked)}.")
+    length = str(settings.get("spec_draft_n_max", ""))
+    if length.isdecimal() and int(length) > _LONGEST_DRAFT:
+        settings["spec_draft_n_max"] = _LONGEST_DRAFT
+        line.replaced.append(f"Drafts are at most {_LONGEST_DRAFT} tokens.")

@@ -1,0 +1,126 @@
+"""From the words of a command line to settings.
+
+argparse cannot do this: it would read `-ctx` as `-c tx`, and has no patterns for whole families of flags.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+
+from tandem.cluster.config import ServerConfig
+from tandem.cluster.errors import ConfigError
+from tandem.cluster.flags import ds4, llama_cpp, vllm
+from tandem.cluster.flags.rules import Line, Rule, UnknownFlag, is_flag, sets, suggestion
+
+_PROGRAMS = {
+    "llama-server": r"llama-server|llama serve",
+    "vllm": r"vllm serve|python[\d.]* -m vllm\.entrypoints\.openai\.api_server",
+    "ds4": r"ds4(-server|-agent)?",
+}
+_LONG_DASHES = "\N{EN DASH}\N{EM DASH}"  # what word processors make of two hyphens
+_SHORT_DASHES = "\N{HYPHEN}\N{NON-BREAKING HYPHEN}\N{MINUS SIGN}"
+_LINE_ENDS = ("\\", "^", "`")  # of a continued line, when another shell reads it
+
+
+def flag_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def program_of(words: Sequence[str]) -> tuple[str | None, int]:
+    """The server whose command the words begin with, and how many of them name it."""
+    command = [re.split(r"[/\\]", word)[-1].removesuffix(".exe") for word in words[:1]] + list(words[1:3])
+    for program, pattern in _PROGRAMS.items():
+        for count in (1, 2, 3):
+            if re.fullmatch(pattern, " ".join(command[:count])):
+                return program, count
+    return None, 0
+
+
+def read(words: Sequence[str], extra: Sequence[Rule] = ()) -> Line:
+    """`extra` is a subcommand's own flags."""
+    words = [tidy(word) for word in words if word.strip() not in _LINE_ENDS]
+    program, count = program_of(words)
+    line = Line(program)
+    rules = [*extra, *llama_cpp.RULES, *vllm.RULES, *ds4.RULES, *_own_rules()]
+    from_file, typed = _with_config_file(words[count:])
+    _apply(line, rules, from_file)
+    filed_model = line.settings.pop("model", None)
+    _apply(line, rules, typed)
+    for word in line.held.get("words", []):
+        if re.fullmatch(r"[A-Z][A-Z_0-9]+=.*", word):
+            raise ConfigError(f"{word.partition('=')[0]} is an environment variable: set it before `tandem`")
+        if line.settings.setdefault("model", word) != word:
+            raise ConfigError(f"two models are named: {line.settings['model']} and {word}")
+    if filed_model:
+        line.settings.setdefault("model", filed_model)
+    try:
+        for dialect in (vllm, ds4, llama_cpp):
+            dialect.finish(line)
+    except ValueError as error:
+        raise ConfigError(str(error)) from None
+    return line
+
+
+def tidy(word: str) -> str:
+    """A flag as its author typed it, before a web page or a Windows file had it. Values are left alone."""
+    flag, equals, value = word.strip().lstrip("\N{ZERO WIDTH NO-BREAK SPACE}").partition("=")
+    flag = re.sub(f"[{_SHORT_DASHES}]", "-", re.sub(f"^[{_LONG_DASHES}]-?", "--", flag))
+    if not is_flag(flag) or " " in flag:
+        return word.removesuffix("\r")
+    return flag.replace("_", "-") + equals + value
+
+
+def _own_rules() -> Iterator[Rule]:
+    for name, field in ServerConfig.model_fields.items():
+        spellings = " ".join([flag_of(name), *ServerConfig.aliases(name)])
+        yield sets(spellings, name, True) if field.annotation is bool else sets(f"{spellings} X", name)
+
+
+def _with_config_file(words: list[str]) -> tuple[list[str], list[str]]:
+    """The flags in vLLM's `--config` file, and those that were typed, which override them."""
+    for at, word in enumerate(words):
+        flag, equals, path = word.partition("=")
+        if flag == "--config":
+            if not equals and not words[at + 1 :]:
+                raise UnknownFlag("--config needs a value")
+            try:
+                filed = vllm.words_of_file(path if equals else words[at + 1])
+            except ValueError as error:
+                raise ConfigError(f"--config: {error}") from None
+            return [tidy(each) for each in filed], words[:at] + words[at + (1 if equals else 2) :]
+    return [], words
+
+
+def _apply(line: Line, rules: Sequence[Rule], words: Sequence[str]) -> None:
+    at = 0
+    while at < len(words):
+        word, at = words[at], at + 1
+        if not is_flag(word):
+            line.held.setdefault("words", []).append(word)
+            continue
+        flag, equals, value = word.partition("=")
+        rule = rule_for(flag, rules)
+        values = rule.values_among([value] if equals else words[at:])
+        if equals and rule.needs_value:
+            values = [value]  # even one that looks like a flag
+        at += 0 if equals else len(values)
+        try:
+            if rule.needs_value and not values:
+                raise UnknownFlag(f"{flag} needs a value; one that begins with a dash goes after =")
+            rule.action(line, flag, values)
+        except UnknownFlag:
+            raise
+        except ValueError as error:
+            raise ConfigError(f"{flag}: {error}") from None
+        if equals and not values:
+            raise UnknownFlag(f"{flag} does not take that value")
+
+
+def rule_for(flag: str, rules: Sequence[Rule]) -> Rule:
+    """An exact spelling goes before any pattern."""
+    for matches in (str.__eq__, fnmatchcase):
+        for rule in rules:
+            if any(matches(flag, spelling) for spelling in rule.spellings):
+                return rule
+    known = [spelling for rule in rules for spelling in rule.spellings]
+    raise UnknownFlag(f"there is no flag {flag}{suggestion(flag, ['--config', *known])}")
