@@ -3,6 +3,7 @@
 import asyncio
 import os
 import time
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -11,10 +12,15 @@ from tandem.cluster.actor_group import ActorFailed, ActorGroup
 from tandem.cluster.api.engine_client import EngineClient
 from tandem.cluster.api.service import Service
 from tandem.cluster.config import Config
+from tandem.cluster.errors import ConfigError
 from tandem.cluster.journal import Journal
-from tandem.cluster.models import Models
+from tandem.cluster.models import Models, Text
 from tandem.cluster.plan_table import render
+from tandem.cluster.text.template import ChatTemplate, TemplateError
+from tandem.cluster.usage import Usage
 from tandem.placement.controller import Controller, Placement
+from tandem.workers.actors import usable_cores
+from tandem.workers.checkpoint.documents import read_text
 from tandem.workers.link import Link
 
 _MOST_FAILED_RESTARTS = 3  # in a row; then Serve replaces the replica, which surveys and plans afresh
@@ -47,6 +53,7 @@ class Supervisor:
         self._watching: asyncio.Task[None] | None = None
         self._peer_access = True
         self._restarts = {"shard": 0, "draft": 0}
+        self._usage = Usage(ray.get_runtime_context().get_node_id(), usable_cores())
 
     async def prepare(self) -> None:
         """Everything that can refuse a model, before any actor starts."""
@@ -65,11 +72,12 @@ class Supervisor:
         self.service = Service(
             model_name=config.model_name,
             tokenizer=text.tokenizer,
-            template=text.template,
+            template=_template(config.chat_template_file, text),
             plan=self._placement.plan,
             engine=None,
             status=self._status,
             api_key=api_key,
+            defaults=config.request_defaults,
             vocabulary_size=models.target.vocabulary_size,
         )
 
@@ -166,4 +174,17 @@ class Supervisor:
     async def _status(self) -> dict[str, Any]:
         members = self._group.members if self._group else []
         actors = await asyncio.gather(*(member.status() for member in members))
-        return {"actors": actors, "restarts": self._restarts, "peer_access": self._peer_access}
+        devices = await asyncio.to_thread(self._usage.read, self.service.plan, actors)
+        return {"actors": actors, "devices": devices, "restarts": self._restarts, "peer_access": self._peer_access}
+
+
+def _template(path: str | None, text: Text) -> ChatTemplate | None:
+    """The model's own, unless the user gives a file."""
+    if path is None:
+        return text.template
+    template = ChatTemplate(read_text(Path(path)), text.tokenizer)
+    try:
+        template.render([{"role": "user", "content": "Hello"}])
+    except TemplateError as error:
+        raise ConfigError(f"--chat-template-file: {path} fails on a single message: {error}") from None
+    return template

@@ -11,7 +11,7 @@ from tandem.placement.devices import Offer
 from tandem.placement.plan import Plan, Process
 from tandem.placement.request import Request, card_names
 from tandem.placement.reservation import TASK_SECONDS, Reservation, seeing_every_card
-from tandem.placement.survey import Card, survey_cards
+from tandem.placement.survey import Card, have_peer_access, survey_cards
 from tandem.placement.wishes import DevicesUnavailable
 
 DEADLINE_SECONDS = 60.0  # for GPUs that others hold to come free
@@ -31,10 +31,7 @@ class Placement:
     @property
     def peer_access(self) -> bool:
         """False if the shards are on several cards, of which none can address another's memory."""
-        if self._reservation is None:
-            return True
-        cards = {self._card(shard) for shard in self.plan.shards}
-        return len(cards) == 1 or any(other.ordinal in card.peers for card in cards for other in cards)
+        return self._reservation is None or have_peer_access({self._card(shard) for shard in self.plan.shards})
 
     def shard_options(self, rank: int) -> dict[str, Any]:
         """For `.options()`: num_cpus, num_gpus, scheduling_strategy and runtime_env."""

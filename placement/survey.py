@@ -5,6 +5,7 @@ CUDA numbers cards by CUDA_VISIBLE_DEVICES and CUDA_DEVICE_ORDER, and NVML ignor
 
 import ctypes
 import uuid
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import pynvml
@@ -21,6 +22,12 @@ class Card:
     uuid: str
     free_bytes: int
     peers: frozenset[int] = frozenset()  # ordinals of the cards whose memory it can address
+    total_bytes: int = 0
+
+
+def have_peer_access(cards: Collection[Card]) -> bool:
+    """False if there are several, of which none can address another's memory."""
+    return len(cards) == 1 or any(other.ordinal in card.peers for card in cards for other in cards)
 
 
 def survey_cards() -> list[Card]:
@@ -43,7 +50,10 @@ def survey_cards() -> list[Card]:
         )
         for device in devices
     ]
-    return [Card(ordinal, *facts) for ordinal, facts in enumerate(zip(uuids, _free_bytes(uuids), peers, strict=True))]
+    return [
+        Card(ordinal, uuids[ordinal], memory.free, peers[ordinal], memory.total)
+        for ordinal, memory in enumerate(_memory(uuids))
+    ]
 
 
 def _ask(driver: ctypes.CDLL, function: str, *arguments: int) -> int:
@@ -68,11 +78,11 @@ def _check(driver: ctypes.CDLL, function: str, status: int) -> None:
         )
 
 
-def _free_bytes(uuids: list[str]) -> list[int]:
+def _memory(uuids: list[str]) -> list[pynvml.c_nvmlMemory_t]:
     try:
         pynvml.nvmlInit()
         try:
-            return [pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByUUID(each)).free for each in uuids]
+            return [pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByUUID(each)) for each in uuids]
         finally:
             pynvml.nvmlShutdown()
     except pynvml.NVMLError as error:

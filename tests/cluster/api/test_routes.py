@@ -1,5 +1,7 @@
 """The routes that generate nothing, and the API key."""
 
+import re
+
 import msgspec
 import openai
 import pytest
@@ -32,12 +34,12 @@ def test_without_an_engine_the_server_is_unhealthy_but_explains_itself(api):
     assert msgspec.json.decode(api.http.get("/plan").content, type=Plan) == api.service.plan
 
 
-def test_the_dashboard_keeps_text_as_text(api, monkeypatch):
+def test_the_dashboard_holds_no_data_and_may_load_nothing(api, monkeypatch):
+    page = api.http.get("/dashboard")
     monkeypatch.setattr(api.service, "model_name", "<script>{{ 1 }}</script>")
-    page = api.http.get("/dashboard").text
-    assert "<h1>&lt;script&gt;{{ 1 }}&lt;/script&gt;</h1>" in page
-    assert "<script" not in page
-    assert "<td>shard<td>cpu:0<td>7<td>running" in page
+    assert api.http.get("/dashboard").text == page.text
+    assert "default-src 'none'" in page.headers["content-security-policy"]
+    assert not re.search(r"https?:|innerHTML|insertAdjacentHTML", page.text)
 
 
 def test_wrong_paths_and_methods_get_openai_errors(api):
