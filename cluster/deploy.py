@@ -20,7 +20,7 @@ from tandem.cluster.console import JournalView
 from tandem.cluster.errors import ConfigError, StartFailed
 from tandem.cluster.interrupts import until_interrupted
 from tandem.cluster.journal import JOURNAL_VARIABLE
-from tandem.cluster.local_ray import confine, local_ray, user_home
+from tandem.cluster.local_ray import cache_folder, confine, local_ray
 from tandem.cluster.server import SERVE_ENVIRONMENT
 
 _POLL_SECONDS = 0.5
@@ -104,8 +104,7 @@ def _dashboard(port: int) -> str:
 
 
 def _state(dashboard_port: int) -> Path:
-    root = Path(os.environ.get("TANDEM_CACHE") or user_home() / ".cache" / "tandem").expanduser()
-    return root.absolute() / "clusters" / str(dashboard_port)
+    return cache_folder() / "clusters" / str(dashboard_port)
 
 
 def _keeper_command(dashboard_port: int) -> list[str]:

@@ -57,6 +57,10 @@ def user_home() -> Path:
     return Path(os.environ.get(USER_HOME) or Path.home())
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("TANDEM_CACHE") or user_home() / ".cache" / "tandem").expanduser().absolute()
+
+
 def own_home(folder: Path) -> dict[str, str]:
     """The environment that makes `folder` Ray's HOME, while workers keep the user's caches and packages."""
     (folder / "ray_bootstrap_config.yaml").write_text("{}")  # without it, Ray asks which cloud it is in
