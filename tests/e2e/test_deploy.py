@@ -1,5 +1,7 @@
 """The shipped Serve config on a standing cluster. The tests run in order: the last stops it."""
 
+import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,10 +11,12 @@ import psutil
 import pytest
 import yaml
 
-from support.server import TARGET, Endpoint, Server, free_port, living, tandem
+from support import monitoring
+from support.server import TARGET, Endpoint, Server, eventually, free_port, living, tandem
 from support.tiny import tiny_model
 
 SHIPPED = Path(__file__).parents[2] / "deploy" / "serve.yaml"
+EVERY_TOKEN = {"ignore_eos": True, "return_token_ids": True}
 
 
 @pytest.fixture(scope="module")
@@ -65,6 +69,37 @@ def test_the_key_is_required_and_rays_api_does_not_show_it(cluster):
     assert cluster.endpoint.api_key not in shown
 
 
+def test_rays_dashboard_shows_the_application_and_each_actor_by_role_and_device(cluster):
+    dashboard = Endpoint(cluster.port, Path(os.environ["RAY_AUTH_TOKEN_PATH"]).read_text().strip())
+    assert dashboard.get("/api/serve/applications/")["applications"]["tandem"]["status"] == "RUNNING"
+    listed = dashboard.get("/api/v0/actors?detail=1")["data"]["result"]["result"]
+    alive = {actor["name"]: actor for actor in listed if actor["state"] == "ALIVE"}
+    draft_device = cluster.endpoint.get("/plan")["draft"]["devices"][0]
+    names = ["shard 0 on cpu:0", "shard 1 on cpu:1", f"draft on {draft_device}"]
+    pids = [actor["pid"] for actor in cluster.endpoint.get("/status")["actors"]]
+    assert [alive[name]["pid"] for name in names] == pids
+
+    shard = alive[names[0]]
+    assert "ShardActor" in dashboard.text(f"/api/v0/logs/file?actor_id={shard['actor_id']}&suffix=out&lines=100")
+    details = f"/logical/actors/{shard['actor_id']}"
+    assert eventually(lambda: dashboard.get(details)["data"]["detail"].get("processStats"))["memoryInfo"]["rss"] > 0
+
+
+def test_every_metric_and_label_that_grafana_queries_is_served(cluster):
+    served = monitoring.samples(cluster.endpoint.text("/metrics"))
+    labels = {name: {"instance", *dict(pairs)} for name, pairs in served}
+    for query, legend in monitoring.grafana_queries():
+        metrics, used = monitoring.names_in(query)
+        assert metrics and metrics <= labels.keys(), query
+        assert used | set(re.findall(r"{{(\w+)}}", legend)) <= set().union(*map(labels.get, metrics)), query
+    for device in ("cpu:0", "cpu:1"):
+        assert served["tandem_device_used_bytes", (("device", device),)] > 100 << 20
+        assert 0 <= served["tandem_device_utilisation_ratio", (("device", device),)] <= 1
+    manual = (SHIPPED.parents[1] / "docs" / "monitoring.md").read_text()
+    undocumented = {name for name in labels if re.sub("_(bucket|count|sum|created)$", "", name) not in manual}
+    assert undocumented == set()
+
+
 def test_a_refused_plan_shows_in_serve_status(cluster):
     done = cluster.deploy(device_memory="600MiB")
     assert done.returncode == 1
@@ -79,11 +114,17 @@ def test_a_refused_plan_shows_in_serve_status(cluster):
     assert "--device-memory" in application["deployments"]["Tandem"]["message"]
 
 
-def test_serve_joins_the_cluster_and_takes_only_its_own_away(cluster):
+def test_serve_joins_the_cluster_and_takes_only_its_own_away(cluster, tmp_path):
     address = next(word for word in cluster.raylet.cmdline() if word.startswith("--gcs-address=")).partition("=")[2]
-    with Server("-m", tiny_model("llama").gguf, "--device", "cpu:0", "--address", address) as server:
-        reply = server.post("/v1/completions", {"prompt": [5, 6, 7], "max_tokens": 3, "ignore_eos": True})
-        assert reply["usage"]["completion_tokens"] == 3
+    (tmp_path / "chat.jinja").write_text("{{ opening }}{{ messages[0].content }}")
+    pasted = ["./llama-server", "-m", tiny_model("llama").gguf, "-ngl", 0, "-fa", "on", "--jinja", "-n", 3, "--temp", 0]
+    pasted += ["--chat-template-file", "chat.jinja", "--chat-template-kwargs", '{"opening": "one two "}']
+    with Server(*pasted, "--address", address, cwd=tmp_path) as server:
+        assert server.output.count("Note: ") == 1
+        chat = server.post("/v1/chat/completions", {"messages": [{"role": "user", "content": "3"}], **EVERY_TOKEN})
+        plain = server.post("/v1/completions", {"prompt": "one two 3", "temperature": 0, **EVERY_TOKEN})
+        assert chat["usage"]["completion_tokens"] == 3
+        assert chat["choices"][0]["token_ids"] == plain["choices"][0]["token_ids"]
         shard = psutil.Process(server.get("/status")["actors"][0]["pid"])
         assert shard.parent() == cluster.raylet
         assert server.terminate() == 0

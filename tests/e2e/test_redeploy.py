@@ -1,0 +1,74 @@
+"""A changed config on a cluster whose GPUs are all in use.
+
+Ray, Serve, the reservation, the survey and the actors are real. The two cards are a stand-in: an actor that binds one
+makes the driver report it full for as long as its process lives, and computes on the CPU.
+"""
+
+import os
+
+import psutil
+import pytest
+import yaml
+
+from support import nvidia
+from support.monitoring import DEPLOY
+from support.server import Endpoint, free_port, living, tandem
+from support.tiny import tiny_model
+
+pytestmark = pytest.mark.conformance
+
+ON_STAND_IN_CARDS = """
+import fcntl, os, sys
+if any("default_worker" in word for word in sys.orig_argv):
+    import torch
+    from tandem.workers import devices
+
+    def bind(device, threads):
+        fcntl.flock(os.open(f"{os.environ['TAKEN']}/{device.uuid[4]}", os.O_CREAT), fcntl.LOCK_SH)
+        torch.set_grad_enabled(False)
+        return torch.device("cpu")
+
+    devices.bind = bind
+"""
+
+
+def test_a_changed_config_takes_over_the_cards_of_the_old_one(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(ON_STAND_IN_CARDS)
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | nvidia.environment(ORDER="37", TAKEN=tmp_path, PYTHONPATH=path)
+    environment.pop("CUDA_VISIBLE_DEVICES", None)
+    server, dashboard_port = Endpoint(free_port()), free_port()
+    config = yaml.safe_load((DEPLOY / "serve.yaml").read_text())
+    config["http_options"]["port"] = server.port
+    listen = f"127.0.0.1:{free_port()}"  # The new replica needs the old one's port too.
+
+    def deploy(**args):
+        model = str(tiny_model("llama").gguf)
+        config["applications"][0]["args"] = dict(model=model, ubatch_size=32, listen=listen, **args)
+        (tmp_path / "serve.yaml").write_text(yaml.safe_dump(config))
+        return tandem("deploy", tmp_path / "serve.yaml", "--dashboard-port", dashboard_port, env=environment)
+
+    def serve(**args):
+        done = deploy(**args)
+        assert done.returncode == 0, done.stdout + done.stderr
+        reply = server.post("/v1/completions", {"prompt": [5, 6, 7], "max_tokens": 3, "ignore_eos": True})
+        assert reply["usage"]["completion_tokens"] == 3
+        return server.get("/status")
+
+    try:
+        old = serve(split_mode="tensor", ctx_size=512)
+        assert [tier["devices"] for tier in old["tiers"]] == [["cuda:0", "cuda:1"]]
+        assert [(each["used_bytes"], each["utilisation"]) for each in old["devices"]] == [
+            (8 << 30, 0.3),
+            (8 << 30, 0.7),
+        ]
+        old_actors = [psutil.Process(actor["pid"]) for actor in old["actors"]]
+
+        new = serve(split_mode="layer", ctx_size=1024)
+        assert [tier["devices"] for tier in new["tiers"]] == [["cuda:0"], ["cuda:1"]]
+        assert living(old_actors) == []
+
+        assert "does not fit" in deploy(device_memory="64MiB").stderr
+        assert serve(split_mode="tensor", ctx_size=256)["load"]["cache_tokens"] == 256
+    finally:
+        tandem("undeploy", "--dashboard-port", dashboard_port)
