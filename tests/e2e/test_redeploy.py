@@ -15,7 +15,7 @@ from support.monitoring import DEPLOY
 from support.server import Endpoint, free_port, living, tandem
 from support.tiny import tiny_model
 
-pytestmark = pytest.mark.conformance
+pytestmark = [pytest.mark.conformance, pytest.mark.timeout(1800)]
 
 ON_STAND_IN_CARDS = """
 import fcntl, os, sys

@@ -62,7 +62,7 @@ function showRate(name, caption) {
   });
   tile(name, rates.length ? speed(rates.at(-1)) : "–", caption);
   const top = Math.max(1, ...rates);
-  const points = rates.map((rate, index) => `${SAMPLES - 1 - rates.length + index},${20 - (20 * rate) / top}`);
+  const points = rates.map((rate, index) => `${(100 * index) / Math.max(1, rates.length - 1)},${20 - (20 * rate) / top}`);
   byId(name).querySelector("polyline").setAttribute("points", points.join(" "));
 }
 
