@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, ValidationError, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, SecretStr, ValidationError, model_validator
 
 from tandem.cluster.errors import ConfigError
 from tandem.cluster.local_ray import user_home
+from tandem.cluster.request_defaults import RequestDefaults
 from tandem.cluster.sizes import parse_byte_list, parse_count, split_list
 
 _FILELESS_DRAFTERS = ("none", "ngram", "draft-mtp")
@@ -86,7 +87,7 @@ CacheType = Annotated[
 ]
 
 
-class Config(BaseModel):
+class Config(RequestDefaults):
     """What to serve, and on what."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True, coerce_numbers_to_str=True)
@@ -119,8 +120,14 @@ class Config(BaseModel):
     device_memory: Annotated[tuple[int, ...], BeforeValidator(parse_byte_list)] | None = Field(
         None, description="the most to use on each device, drafter included: 15.5GiB, or a list"
     )
+    gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] | None = Field(
+        None, description="the most to use on each GPU, as a fraction of its size; --device-memory overrides it"
+    )
     split_mode: Annotated[SplitMode, Aliases("-sm")] = Field("auto", description="auto, none, tensor or layer")
     tensor_parallel_size: Annotated[Count | None, Aliases("-tp")] = Field(None, description="devices in a tier")
+    pipeline_parallel_size: Annotated[Count | None, Aliases("-pp")] = Field(
+        None, description="tiers; the first -pp times -tp devices are used (default: as many as the devices make)"
+    )
     tensor_split: Annotated[Annotated[tuple[Share, ...], BeforeValidator(split_list)] | None, Aliases("-ts")] = Field(
         None, description="each device's proportion, as in 3,2 (default: by free memory)"
     )
@@ -156,12 +163,14 @@ class Config(BaseModel):
     ctx_checkpoints: Annotated[int, Field(ge=0, le=1024)] | None = Field(
         None, description="recurrent or windowed states that the prefix cache keeps, in host memory (default: 8)"
     )
+    enforce_eager: bool = Field(False, description="record no CUDA graphs: a quicker start, and slower decoding")
     threads: Annotated[Count | None, Aliases("-t")] = Field(
         None, description="CPU threads, divided among the shards (default: one a core)"
     )
     alias: Annotated[str | None, Aliases("-a", "--served-model-name")] = Field(
         None, min_length=1, description="the model's name in the API"
     )
+    chat_template_file: PathText | None = Field(None, description="a Jinja template to use in place of the model's")
     api_key_file: PathText | None = Field(None, description="a file holding the key that clients must send")
 
     @classmethod
@@ -182,6 +191,10 @@ class Config(BaseModel):
         """The alias, a repository's name as typed, or a path's last part."""
         is_path = self.model.startswith(("/", ".")) or os.path.exists(self.model)
         return self.alias or (os.path.basename(os.path.abspath(self.model)) if is_path else self.model)
+
+    @property
+    def tier_width(self) -> int | None:
+        return self.tensor_parallel_size or (1 if self.pipeline_parallel_size else None)
 
     @property
     def cache_type(self) -> Literal["f16", "f32", "q8_0", "q4_0"]:
@@ -266,6 +279,15 @@ class ServerConfig(Config):
     port: int = Field(8000, ge=1, le=65535, description="the port to listen on (default: 8000)")
     api_key: SecretStr | None = Field(None, description="the key that clients must send; also TANDEM_API_KEY")
     address: str | None = Field(None, description="join this Ray cluster (host:port, or auto) instead of starting one")
+    dashboard_port: int | None = Field(None, ge=1, le=65535, description="start Ray's dashboard on this loopback port")
+
+    @model_validator(mode="after")
+    def _check_dashboard(self) -> Self:
+        if self.dashboard_port and self.address:
+            raise ValueError("--dashboard-port is for a cluster that Tandem starts; the one at --address has its own")
+        if self.dashboard_port == self.port:
+            raise ValueError("--dashboard-port and --port must differ")
+        return self
 
     @model_validator(mode="after")
     def _check_key(self) -> Self:

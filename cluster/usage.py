@@ -25,10 +25,10 @@ class Usage:
     def read(self, plan: Plan, actors: Sequence[Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
         """`used_bytes` and `utilisation` by device name; either may be None."""
         local = {device.name for device in plan.devices if device.node == self._node}
-        self._sample([actor["pid"] for actor in actors if actor["pid"] and actor["device"] in local])
+        self._sample([actor["pid"] for actor in actors if actor["pid"] and _home(actor) in local])
         readings = {}
         for device in plan.devices:
-            residents = [actor for actor in actors if actor["device"] == device.name]
+            residents = [actor for actor in actors if _home(actor) == device.name]
             used = sum(actor.get("used_bytes", 0) for actor in residents) or None
             utilisation = None
             if device.name in local and device.uuid:
@@ -50,3 +50,8 @@ class Usage:
                 processes[pid] = self._processes.get(pid) or psutil.Process(pid)
                 shares[pid] = processes[pid].cpu_percent() / 100 / self._cores
         self._processes, self._shares = processes, shares
+
+
+def _home(actor: Mapping[str, Any]) -> str:
+    """A drafter that is split by layers is one process, counted on the first of its devices."""
+    return actor["device"].partition(",")[0]

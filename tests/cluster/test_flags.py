@@ -6,16 +6,20 @@ import re
 import shlex
 from fnmatch import fnmatchcase
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from support import llama_cpp
+from support.drafters import tiny_drafter
 from support.tiny import tiny_model
 from tandem.cluster.cli import main
 from tandem.cluster.config import ServerConfig
 from tandem.cluster.errors import ConfigError
 from tandem.cluster.flags.reading import read
 from tandem.cluster.flags.rules import UnknownFlag
+from tandem.placement.plan import Limits
+from tandem.workers.engine.passes import Passes
 
 GIB = 2**30
 
@@ -126,6 +130,32 @@ def test_a_pasted_line_gives_the_plan_that_its_user_meant(plan, line, gpus, mean
     made = plan(line, gpus)
     assert {name: made[name] for name in meant} == meant
     assert made["note"].count("\n") <= 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "line"),
+    [
+        ("eagle3", "llama-server -m MODEL -md FILE --spec-type draft-eagle3 --spec-draft-n-max 2"),
+        ("dflash2", "llama-server -m MODEL -md FILE --spec-type draft-dflash2 --spec-draft-n-max 2 -fa on --jinja"),
+        ("dflash2", """vllm serve MODEL -sc '{"method": "dflash", "model": "FILE", "num_speculative_tokens": 2}'"""),
+        (
+            "eagle3",
+            """vllm serve MODEL -tp 2 --speculative-config
+            '{"model": "FILE", "draft_tensor_parallel_size": 2, "num_speculative_tokens": 2, "method": "eagle3"}'""",
+        ),
+        ("dspark", "./ds4 -m MODEL --dspark --mtp-model FILE --mtp-draft 2"),
+    ],
+)
+def test_a_pasted_line_gives_its_drafter(plan, kind, line):
+    target = tiny_model("qwen3")
+    line = line.replace("MODEL", str(target.gguf)).replace("FILE", str(tiny_drafter(kind, target).gguf))
+    made = plan(line, "2x24g")
+    assert (made["spec_type"], made["draft_max"]) == (f"draft-{kind}", 2)
+
+
+def test_eager_limits_record_no_graph():
+    seats = SimpleNamespace(limits=Limits(parallel=1, prefill_chunk=1, eager=True))
+    Passes(lambda inputs: pytest.fail("a pass was recorded"), seats).capture_graphs()
 
 
 @pytest.mark.parametrize("flags", ["-ngl 0", "-dev none", "--cpu", "--backend cpu"])

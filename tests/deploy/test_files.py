@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import shlex
 import tomllib
 from pathlib import Path
@@ -14,6 +15,7 @@ from support.monitoring import DEPLOY, grafana_queries, names_in
 from tandem.cluster.app import build
 from tandem.cluster.config import AppConfig, ServerConfig
 from tandem.cluster.flags.reading import read
+from tandem.cluster.models import Models, offers_without_ray
 from tandem.cluster.server import SERVE_ENVIRONMENT
 
 ROOT = DEPLOY.parent
@@ -51,6 +53,17 @@ def test_a_serve_config_builds_and_stays_on_loopback(name):
     listen = checked(config).listen
     assert config["http_options"]["host"] == "127.0.0.1"
     assert listen is None or (listen[0] == "127.0.0.1" and listen[1] != config["http_options"]["port"])
+
+
+def test_the_27b_config_fits_two_16_gb_cards_with_files_of_the_real_shapes(tmp_path):
+    write = runpy.run_path(str(ROOT / "benchmarks/shaped_gguf.py"))["write"]
+    files = {"model": tmp_path / "target.gguf", "model_draft": tmp_path / "draft.gguf"}
+    write("qwen3.8-27b", files["model"], header_only=True)
+    write("qwen3.8-27b-dflash2", files["model_draft"], header_only=True)
+    config = AppConfig.parse(load("qwen3.8-27b-dflash2.yaml")["applications"][0]["args"] | files)
+    plan = Models(config).plan(offers_without_ray(config, [16 << 30] * 2))
+    assert (plan.spec_type, [tier.devices for tier in plan.tiers]) == ("draft-dflash2", [("cuda:0", "cuda:1")])
+    assert plan.max_model_len >= 32768
 
 
 def test_the_image_gets_all_that_the_wheel_needs_and_runs_our_command():
