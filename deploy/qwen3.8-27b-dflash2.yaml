@@ -14,7 +14,7 @@ applications:
     import_path: tandem.cluster.app:build
     args:
       model: /models/Qwen3.8-27B-Q4_K_M.gguf
-      model_draft: z-lab/Qwen3.8-27B-DFlash2 # its kind is read from the file
+      model_draft: /models/Qwen3.8-27B-DFlash2-Q4_K_M.gguf # its kind is read from the file
       alias: qwen3.8-27b
       device: cuda:0,cuda:1
       split_mode: tensor

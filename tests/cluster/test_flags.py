@@ -147,7 +147,7 @@ def test_a_pasted_line_gives_the_plan_that_its_user_meant(plan, line, gpus, mean
     ],
 )
 def test_a_pasted_line_gives_its_drafter(plan, kind, line):
-    target = tiny_model("qwen3")
+    target = tiny_model("qwen35")
     line = line.replace("MODEL", str(target.gguf)).replace("FILE", str(tiny_drafter(kind, target).gguf))
     made = plan(line, "2x24g")
     assert (made["spec_type"], made["draft_max"]) == (f"draft-{kind}", 2)

@@ -24,7 +24,7 @@ def scripted(model):
                 request = script.hear()
                 script.say(request, [5], cached=len(request.prompt) // 64 * 64)
                 for drafted, accepted in steps:
-                    script.say(request, [5] * (accepted + 1), drafted=drafted, accepted=accepted)
+                    script.say(request, [5] * (accepted + 1), draft=[5] * drafted, accepted=accepted)
                 script.say(request, [5], finish="length")
                 return request, answer.result().json()
 
