@@ -61,7 +61,7 @@ def test_defaults_follow_the_devices(plan, flags, parallel, chunk):
         ("--gpus 2x16", "--gpus: '16' needs a unit"),
         ("--gpus 16g --device cuda:3", "no cuda:3"),
         ("--gpus 16g -ctk f32", "for CPU workers only"),
-        ("--spec-type draft-mtp", "--spec-type: 'draft-mtp' is not supported yet"),
+        ("--spec-type draft-mtp", "MTP"),
         ("-md /nowhere/draft.gguf", "/nowhere/draft.gguf"),
         ("another.gguf", "two models"),
     ],
@@ -90,8 +90,8 @@ def test_deploy_refuses_a_bad_config_before_it_starts_ray(tmp_path, capsys, text
     assert printed.out == ""
 
 
-def test_the_prefix_cache_is_on_unless_turned_off_or_the_model_is_recurrent(plan, capsys):
+def test_the_prefix_cache_is_on_unless_turned_off_or_a_recurrent_model_has_no_checkpoints(plan, capsys):
     assert plan()["limits"]["reuse_prefixes"]
     assert not plan("--no-cache-prompt")["limits"]["reuse_prefixes"]
-    assert main(["plan", "-m", str(tiny_model("qwen35").gguf), "--json"]) == 0
+    assert main(["plan", "-m", str(tiny_model("qwen35").gguf), "--json", "-ctxcp", "0"]) == 0
     assert not json.loads(capsys.readouterr().out)["limits"]["reuse_prefixes"]
