@@ -42,6 +42,7 @@ def ray_port():
 @pytest.fixture(scope="module")
 def server(ray_port):
     flags = ["-m", TARGET, "-md", DRAFT, "--device", "cpu:0,cpu:1", "-sm", "tensor", "-c", "1k", "-ub", "64"]
+    flags += ["--draft-min", 4, "--draft-max", 4]  # so that every position is tried
     with Server(*flags, "--alias", MARKUP, "--temp", 0, "--dashboard-port", ray_port, api_key=KEY) as running:
         yield running
 

@@ -122,7 +122,8 @@ def test_serve_joins_the_cluster_and_takes_only_its_own_away(cluster, tmp_path):
     with Server(*pasted, "--address", address, cwd=tmp_path) as server:
         assert server.output.count("Note: ") == 1
         chat = server.post("/v1/chat/completions", {"messages": [{"role": "user", "content": "3"}], **EVERY_TOKEN})
-        plain = server.post("/v1/completions", {"prompt": "one two 3", "temperature": 0, **EVERY_TOKEN})
+        prompt = server.post("/tokenize", {"content": "one two 3"})["tokens"]
+        plain = server.post("/v1/completions", {"prompt": prompt, "temperature": 0, **EVERY_TOKEN})
         assert chat["usage"]["completion_tokens"] == 3
         assert chat["choices"][0]["token_ids"] == plain["choices"][0]["token_ids"]
         shard = psutil.Process(server.get("/status")["actors"][0]["pid"])
