@@ -4,6 +4,7 @@ Left alone, Ray finds its own address through a public one and asks cloud metada
 It reads its settings when it is imported, so call `confine` before anything imports it.
 """
 
+import functools
 import logging
 import os
 import secrets
@@ -105,7 +106,7 @@ def local_ray(
     started: set[psutil.Process] | None = None
     failed = False
     try:
-        with _environment({**_FREE_PORTS, **(environment or {}), **own_home(folder)}):
+        with _environment({**_FREE_PORTS, **(environment or {}), **own_home(folder)}), _agent_on_a_free_port():
             context = ray.init(
                 address="local",
                 num_cpus=num_cpus,
@@ -172,6 +173,19 @@ def _provide_token(path: Path) -> None:
         os.environ["RAY_AUTH_TOKEN_PATH"] = str(path.absolute())
     except OSError:  # a read-only home
         os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
+
+
+@contextmanager
+def _agent_on_a_free_port() -> Iterator[None]:
+    """`ray.init` has no setting for it. On Ray's fixed port, only a machine's first cluster could show its logs."""
+    from ray._private.parameter import RayParams
+
+    usual = RayParams.__init__
+    RayParams.__init__ = functools.partialmethod(usual, dashboard_agent_listen_port=0)  # type: ignore
+    try:
+        yield
+    finally:
+        RayParams.__init__ = usual  # type: ignore[method-assign]
 
 
 @contextmanager

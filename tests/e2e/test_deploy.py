@@ -80,6 +80,7 @@ def test_rays_dashboard_shows_the_application_and_each_actor_by_role_and_device(
     assert [alive[name]["pid"] for name in names] == pids
 
     shard = alive[names[0]]
+    assert "--listen-port=0" in " ".join(cluster.raylet.cmdline())  # or another cluster could keep its logs away
     assert "ShardActor" in dashboard.text(f"/api/v0/logs/file?actor_id={shard['actor_id']}&suffix=out&lines=100")
     details = f"/logical/actors/{shard['actor_id']}"
     assert eventually(lambda: dashboard.get(details)["data"]["detail"].get("processStats"))["memoryInfo"]["rss"] > 0
