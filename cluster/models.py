@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from tandem.cluster.allowance import allowed_offers, memory_caps
 from tandem.cluster.config import Config
 from tandem.cluster.errors import ConfigError
 from tandem.cluster.text.template import ChatTemplate, load_template
@@ -55,16 +56,17 @@ class Models:
 
     def plan(self, offers: Sequence[Offer]) -> Plan:
         config, kind = self._config, offers[0].kind
+        offers = allowed_offers(config, offers)
         limits = self._limits(kind, offers)
         wishes = Wishes(
             limits=limits,
             spec_type=self.spec_type,
             split_mode=config.split_mode,
-            tensor_parallel_size=config.tensor_parallel_size,
+            tensor_parallel_size=config.tier_width,
             tensor_split=config.tensor_split,
             ctx_size=config.ctx_size or None,
             max_model_len=config.max_model_len,
-            device_memory=caps[0] if (caps := config.device_memory) and len(caps) == 1 else caps,
+            device_memory=caps[0] if (caps := memory_caps(config, offers)) and len(caps) == 1 else caps,
             device_draft=config.device_draft,
             draft_inline=config.draft_inline,
             split_mode_draft=config.split_mode_draft,
@@ -103,6 +105,7 @@ class Models:
             cache_type=config.cache_type,
             reuse_prefixes=reuse_prefixes,
             checkpoints=checkpoints if reuse_prefixes and keeps_state else 0,
+            eager=config.enforce_eager,
             synthetic_length=config.spec_synth_len,
         )
 
@@ -115,5 +118,7 @@ def offers_without_ray(config: Config, card_sizes: Sequence[int] | None) -> list
     if request.names_cpu:
         raise ConfigError("--gpus describes GPUs, but --device names CPU workers")
     idle = described_offers(card_sizes)
-    cards = [Card(ordinal, "", offer.usable_bytes + HEADROOM_BYTES) for ordinal, offer in enumerate(idle)]
+    cards = [
+        Card(at, "", idle[at].usable_bytes + HEADROOM_BYTES, total_bytes=size) for at, size in enumerate(card_sizes)
+    ]
     return [replace(offer, uuid=None) for offer in request.on_cards(cards)]

@@ -19,6 +19,7 @@ class Offer:
     uuid: str | None = None
     node: str | None = None
     draft_only: bool = False  # named by --device-draft but not by --device
+    card_bytes: int = 0  # its share of a GPU's whole size
 
     @property
     def kind(self) -> Literal["cpu", "cuda"]:

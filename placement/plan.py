@@ -20,6 +20,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     taps: tuple[int, ...] = ()  # the layers whose inputs a drafter reads
     reuse_prefixes: bool = False  # keep full pages for later requests
     checkpoints: int = 0  # copies of a slot's state. If any, a prefix is reused only up to one of them
+    eager: bool = False  # record no CUDA graphs
     synthetic_length: float | None = None  # benchmarks only: accept drafts by chance, to this mean length
 
 

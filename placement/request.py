@@ -52,7 +52,8 @@ class Request:
         offers = []
         for name in names:
             card = by_ordinal[_ordinal(name)]
-            offers.append(Offer(name, max(card.free_bytes - HEADROOM_BYTES, 0) // names.count(name), card.uuid, node))
+            usable, ranks = max(card.free_bytes - HEADROOM_BYTES, 0), names.count(name)
+            offers.append(Offer(name, usable // ranks, card.uuid, node, card_bytes=card.total_bytes // ranks))
         return _marked(offers, len(devices))
 
     def _with_draft_device(self, devices: Sequence[str]) -> list[str]:

@@ -164,7 +164,7 @@ class _ChatShape(ChoicesShape):
         key = "delta" if self._streams else "message"
         choice = {"index": delta.index, key: self._message(delta), "logprobs": logprobs, "finish_reason": delta.finish}
         if self._with_ids:
-            choice["token_ids"] = delta.tokens
+            choice |= {"token_ids": delta.tokens, "drafted": delta.drafted}
         return choice
 
     def _message(self, delta: Delta) -> dict[str, Any]:

@@ -123,7 +123,7 @@ def _prompt(service: Service, conversation: Conversation, param: str) -> tuple[l
         if name in conversation.variables:
             raise unsupported(f"chat_template_kwargs.{name}")
     try:
-        text, form = dialect_of(service.template).prompt(conversation)
+        text, form = dialect_of(service.template).prompt(conversation, service.defaults.get("chat_template_kwargs", {}))
     except (TemplateError, RecursionError) as error:
         raise invalid(param, str(error)) from None
     if conversation.reply_start and form.constrained:

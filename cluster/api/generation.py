@@ -119,12 +119,12 @@ class Generation:
             running.first_at = now
             self._cached += output.cached if running.first_choice else 0
             self._metrics.prompt_tokens += running.prompt_tokens
+            self._metrics.cached_tokens += output.cached
             self._metrics.first_token_seconds.observe(now - self._began)
         if output.drafted:
             self._drafted += output.drafted
             self._accepted += output.accepted
-            self._metrics.drafted += output.drafted
-            self._metrics.accepted += output.accepted
+            self._metrics.acceptance.count(output.drafted, output.accepted, running.prompt_tokens + running.tokens)
         self._arrived.setdefault(output.id, []).append(output)
         self.wake()
 
@@ -135,6 +135,7 @@ class Generation:
             raise ApiError(status, outputs[-1].error or "The engine failed.", code="engine_error")
         running = self._unfinished[request_id]
         delta = running.choice.advance(outputs)
+        delta.drafted = [at < each.accepted for each in outputs for at in range(len(each.tokens))][: len(delta.tokens)]
         running.tokens += len(delta.tokens)
         self._metrics.generated_tokens += len(delta.tokens)
         if delta.finish:

@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Callable
 from typing import Literal, TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from tandem.cluster.api.errors import ApiError, invalid, unsupported
 from tandem.cluster.api.fields import GenerationFields
@@ -52,6 +52,7 @@ class Delta(Struct):
     offsets: list[int]  # likewise: where each token starts in the choice's text
     finish: Literal["stop", "length", "tool_calls"] | None = None
     stop_string: str | None = None  # the one that ended it
+    drafted: list[bool] = field(default_factory=list)  # one a token: whether it was an accepted draft
 
     @property
     def text(self) -> str:
@@ -72,6 +73,7 @@ def make_job(
 ) -> Job:
     """`param` and `form_param` name the prompt's and the schema's fields in errors."""
     check_tokens(service, list(fields.logit_bias), "logit_bias")
+    fields = fields.model_copy(update={k: v for k, v in service.defaults.items() if k not in fields.model_fields_set})
     context = service.plan.max_model_len
     wanted = fields.max_tokens or default_max_tokens
     sequences = []

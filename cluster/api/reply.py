@@ -111,5 +111,6 @@ def _join(deltas: list[Delta]) -> Delta:
         logprobs=[entry for delta in deltas for entry in delta.logprobs],
         offsets=[offset for delta in deltas for offset in delta.offsets],
         finish=deltas[-1].finish,
+        drafted=[flag for delta in deltas for flag in delta.drafted],
         stop_string=deltas[-1].stop_string,
     )

@@ -15,10 +15,9 @@ from tandem.cluster.api.errors import ApiError, handle_errors, json_response
 from tandem.cluster.api.fields import Fields
 from tandem.cluster.api.job import check_tokens, off_loop_if_long
 from tandem.cluster.api.messages import MessagesRequest, count_tokens, create_message
-from tandem.cluster.api.metrics import Scrape
 from tandem.cluster.api.responses import ResponsesRequest, respond
 from tandem.cluster.api.service import Service
-from tandem.cluster.api.status import current_load, current_status
+from tandem.cluster.api.status import current_metrics, current_status
 
 _ERRORS: dict[int | str, dict[str, Any]] = {"default": {"description": "`{error: {message, type, param, code}}`"}}
 _MAY_STREAM: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
@@ -112,11 +111,11 @@ def _add_operator_routes(router: APIRouter, service: Service) -> None:
 
     @router.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:
-        return Response(Scrape(service.metrics, current_load(service)).text(), media_type=CONTENT_TYPE_LATEST)
+        return Response(await current_metrics(service), media_type=CONTENT_TYPE_LATEST)
 
     @router.get("/dashboard", response_class=HTMLResponse)
     async def dashboard() -> Response:
-        return dashboard_page(service.plan, await current_status(service))
+        return dashboard_page()
 
 
 def _model_card(service: Service) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """How a model converses. It is found by trying its template, so a fine-tune or a new release needs no entry here."""
 
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
@@ -69,9 +70,9 @@ class Dialect:
         self._takes_remarks = len(endings) == 1
         self._levels = [each for each in _LEVELS if self._try([_QUESTION], enable_thinking=True, reasoning_effort=each)]
 
-    def prompt(self, conversation: Conversation) -> tuple[str, ReplyForm]:
+    def prompt(self, conversation: Conversation, defaults: Mapping[str, Any] = {}) -> tuple[str, ReplyForm]:
         """Raises TemplateError."""
-        text = self._template.render(self._adapted(conversation), **self._variables(conversation))
+        text = self._template.render(self._adapted(conversation), **{**defaults, **self._variables(conversation)})
         reasoning, ending = self.reasoning, text.rstrip()
         opened = reasoning is not None and ending.endswith(reasoning.opener + reasoning.label)
         if conversation.reply_start:

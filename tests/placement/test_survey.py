@@ -2,37 +2,18 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 
 import pytest
 
+from support import nvidia
 from tandem.placement.devices import GIB, MIB
 from tandem.placement.host import HOST_SHARE, available_host_bytes
 from tandem.placement.planner import PlanRefused
 from tandem.placement.request import Request, local_offers
 from tandem.placement.survey import Card, survey_cards
 
-# Card N has a UUID of bytes 0xNN and N GiB free. CUDA sees those in ORDER; cards 1 and 3 are peers.
-DRIVER = r"""
-#include <stdlib.h>
-#include <string.h>
-static int card(int ordinal) { return getenv("ORDER")[ordinal] - '0'; }
-int cuInit(unsigned flags) { return atoi(getenv("INIT_STATUS")); }
-int cuGetErrorName(int status, const char **name) { *name = "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH"; return 0; }
-int cuDeviceGetCount(int *count) { *count = strlen(getenv("ORDER")); return 0; }
-int cuDeviceGet(int *device, int ordinal) { *device = ordinal; return 0; }
-int cuDeviceGetUuid_v2(char *uuid, int device) { memset(uuid, 0x11 * card(device), 16); return 0; }
-int cuDeviceCanAccessPeer(int *can, int a, int b) { *can = card(a) * card(b) == 3; return 0; }
-int nvmlInitWithFlags(unsigned flags) { return 0; }
-int nvmlShutdown(void) { return 0; }
-int nvmlDeviceGetHandleByUUID(const char *uuid, long *handle) { *handle = uuid[4] - '0'; return *handle > 3 ? 6 : 0; }
-int nvmlDeviceGetMemoryInfo(long handle, unsigned long long *total_free_used) {
-    total_free_used[0] = 8ull << 30, total_free_used[1] = handle << 30, total_free_used[2] = (8 - handle) << 30;
-    return 0;
-}
-"""
 SURVEY = """
 import json
 from tandem.placement.survey import DevicesUnavailable, survey_cards
@@ -45,15 +26,10 @@ except DevicesUnavailable as error:
 
 @pytest.fixture(scope="module")
 def survey(tmp_path_factory):
-    if sys.platform != "linux" or not shutil.which("cc"):
-        pytest.skip("needs Linux and a C compiler")
-    folder = tmp_path_factory.mktemp("driver")
-    library = folder / "libcuda.so.1"
-    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", library], input=DRIVER, text=True, check=True)
-    shutil.copy(library, folder / "libnvidia-ml.so.1")
+    folder = tmp_path_factory.mktemp("survey")
 
     def run(order, status=0):
-        environment = os.environ | {"LD_LIBRARY_PATH": str(folder), "ORDER": order, "INIT_STATUS": str(status)}
+        environment = os.environ | nvidia.environment(ORDER=order, INIT_STATUS=status)
         return json.loads(subprocess.check_output([sys.executable, "-c", SURVEY], env=environment, cwd=folder))
 
     return run

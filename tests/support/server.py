@@ -55,7 +55,7 @@ class Endpoint:
         self.port, self.api_key = port, api_key
         self.url = f"http://127.0.0.1:{port}"
 
-    def request(self, path, body=None):
+    def request(self, path, body=None, read=json.load):
         """The status, 0 if nothing answers, and the JSON."""
         headers = {"Content-Type": "application/json"}
         if self.api_key:
@@ -63,7 +63,7 @@ class Endpoint:
         request = urllib.request.Request(self.url + path, None if body is None else json.dumps(body).encode(), headers)
         try:
             with _DIRECT.open(request, timeout=300) as response:
-                return response.status, json.load(response)
+                return response.status, read(response)
         except urllib.error.HTTPError as error:
             return error.code, error.read().decode()
         except OSError:
@@ -71,6 +71,11 @@ class Endpoint:
 
     def get(self, path):
         return self.post(path, None)
+
+    def text(self, path):
+        status, answer = self.request(path, read=lambda response: response.read().decode())
+        assert status == 200, (status, answer)
+        return answer
 
     def post(self, path, body):
         status, answer = self.request(path, body)

@@ -25,6 +25,8 @@ class Passes(Generic[Result]):
     def capture_graphs(self) -> None:
         """One for each of a few row counts."""
         limits, unit = self._seats.limits, self._stride or 1
+        if limits.eager:
+            return
         most = limits.parallel if self._stride else most_decode_rows(limits)
         counts = {most, *(n for n in (1, 2, 4, 8, 16, 24, *range(32, most, 16)) if n < most)}
         self._sizes = sorted(count * unit for count in counts)
