@@ -1,5 +1,6 @@
 """Host memory that another process can map, or that a GPU can copy to and from without holding the host up."""
 
+import logging
 import mmap
 import os
 import secrets
@@ -8,6 +9,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+log = logging.getLogger(__name__)
 
 _TOKEN_BYTES = 16
 
@@ -44,7 +47,9 @@ def pin(memory: Tensor, device: torch.device) -> Tensor:
 
         torch.cuda.synchronize(device)  # makes its context current
         (status,) = driver.cuMemHostRegister(memory.data_ptr(), memory.nbytes, driver.CU_MEMHOSTREGISTER_PORTABLE)
-        if not status:
+        if status:
+            log.warning("Host memory could not be pinned (%s), so copies to and from it wait.", status.name)
+        else:
             weakref.finalize(memory.untyped_storage(), driver.cuMemHostUnregister, memory.data_ptr()).atexit = False
     return memory
 

@@ -2,10 +2,13 @@ import queue
 import threading
 
 import pytest
+import torch
 
+from tandem.workers.drafters.feed import Feed
 from tandem.workers.drafters.ngram import NgramDrafter
 from tandem.workers.drafters.remote import Answer, Question, RemoteDrafter
-from tandem.workers.engine.step import Arrival, Ask
+from tandem.workers.engine.runner import Seen
+from tandem.workers.engine.step import Arrival, Ask, Run, Step
 from tandem.workers.link import Doorway, Link, Rendezvous
 from tandem.workers.messages import Sampling
 
@@ -54,3 +57,24 @@ def test_a_remote_drafters_answer_is_validated(answer, used):
     drafter.observe(0, [1])
     threading.Thread(target=lambda: (far_end.receive(Question), far_end.send(answer))).start()
     assert drafter.propose(Ask([], {0: 2})) == ({0: [5, 6]} if used else {})
+
+
+def test_a_drafter_maps_the_feed_before_any_features_travel():
+    """Inside a message, a prompt's chunk would hold the leader up, and make the drafter late."""
+    admitted, questions = queue.Queue(), []
+    doorway = Doorway("127.0.0.1", lambda role, link: admitted.put(link))
+    far_end = Link.connect(
+        Rendezvous(host="127.0.0.1", port=doorway.port, store_port=0, secret=doorway.secret), "draft"
+    )
+
+    def answer():
+        while not (questions and questions[-1].ask):
+            questions.append(far_end.receive(Question))
+            far_end.send(Answer(questions[-1].step, {}, shares_memory=True))
+
+    drafter = RemoteDrafter(100, Feed(torch.zeros(0, 6), 4), deadline=30)
+    drafter.attach(admitted.get())
+    threading.Thread(target=answer, daemon=True).start()
+    drafter.follow(Step(True, [Run(0, 0, [1])]), Seen(torch.ones(1), torch.ones(1, 6)))
+    drafter.propose(Ask([], {0: 2}))
+    assert questions[-1].parcel.tokens == [1] and not any(each.parcel.data for each in questions)

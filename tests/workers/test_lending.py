@@ -58,3 +58,11 @@ def test_a_drafter_that_missed_steps_is_told_each_slots_sampling_and_pages():
     feed.put(seen, row)
     assert feed.take(False).steps == [Step(True, [], [new], [Grant(0, 0, [7, 8])]), seen]
     assert feed.take(False).steps == []
+
+
+def test_steps_are_not_joined_across_a_page_that_changes_hands():
+    """In one pass, the ended sequence's row could be written after the new owner's."""
+    feed, rows = Feed(torch.zeros(0, 6), 4), Seen(torch.ones(2), torch.zeros(2, 6))
+    feed.put(Step(False, [Run(0, 63, [1]), Run(1, 0, [1])], [], [Grant(1, 0, [5])]), rows)
+    feed.put(Step(False, [Run(0, 64, [1])], [], [Grant(0, 1, [5])]), Seen(*(each[:1] for each in rows)))
+    assert len(list(Outlet(torch.device("cpu"), torch.float32).open(feed.take(False)))) == 2

@@ -4,7 +4,7 @@ They go through host memory: shared where both are on one machine, and otherwise
 needs no communicator, which would take its card's memory and could hang the leader's.
 """
 
-import contextlib
+import logging
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import accumulate
@@ -17,6 +17,8 @@ from torch import Tensor
 from tandem.workers import host_memory
 from tandem.workers.engine.runner import Seen
 from tandem.workers.engine.step import Arrival, Grant, Run, Step
+
+log = logging.getLogger(__name__)
 
 
 class Parcel(Struct, array_like=True):
@@ -99,8 +101,10 @@ class Outlet:
     def open(self, parcel: Parcel) -> Iterator[tuple[Step, Seen]]:
         if parcel.address and not self._tried:
             self._tried = True
-            with contextlib.suppress(OSError):
+            try:
                 self._memory = host_memory.pin(host_memory.attach(parcel.address), self._device)
+            except OSError as error:
+                log.warning("The target's features will travel in messages, which is slower: %s", error)
         memory = torch.frombuffer(bytearray(parcel.data), dtype=torch.uint8) if parcel.data else self._memory
         flat = torch.empty(0, dtype=self._dtype) if memory is None else memory.view(self._dtype)
         features, tokens = flat.view(-1, parcel.width), torch.tensor(parcel.tokens, dtype=torch.int32)
@@ -117,7 +121,7 @@ def _joined(steps: list[Step]) -> Iterator[tuple[Step, slice | list[int]]]:
     """Each step and its rows. Those of one token a sequence, which pile up while the drafter rests, become one."""
     groups: list[list[tuple[Step, int]]] = []
     for step, first in zip(steps, accumulate((_rows(step) for step in steps), initial=0), strict=False):
-        if groups and _is_plain(groups[-1][-1][0]) and _is_plain(step) and not (step.arrivals or step.copies):
+        if groups and _continues(groups[-1][-1][0], step):
             groups[-1].append((step, first))
         else:
             groups.append([(step, first)])
@@ -139,6 +143,12 @@ def _joined(steps: list[Step]) -> Iterator[tuple[Step, slice | list[int]]]:
 
 def _rows(step: Step) -> int:
     return sum(len(run.tokens) for run in step.runs)
+
+
+def _continues(before: Step, step: Step) -> bool:
+    """A sequence that has left may have given its page to another."""
+    same_slots = [run.slot for run in before.runs] == [run.slot for run in step.runs]
+    return same_slots and _is_plain(before) and _is_plain(step) and not (step.arrivals or step.copies)
 
 
 def _is_plain(step: Step) -> bool:

@@ -45,7 +45,7 @@ class RemoteDrafter(Drafter):
         self._vocabulary_size, self._feed, self._deadline = vocabulary_size, feed, deadline
         self._link: Link | None = None
         self._step = 0
-        self._unanswered = self._shares_memory = False
+        self._unanswered = self._shares_memory = self._introduced = False
         self._rest_seconds, self._rests_until = 0.0, 0.0
         self._sequences: dict[int, tuple[Arrival, list[int]]] = {}
         self._told: dict[int, int] = {}  # how many of each slot's tokens the far end has
@@ -54,7 +54,7 @@ class RemoteDrafter(Drafter):
     def attach(self, link: Link) -> None:
         self._detach()
         link.limit_waits(self._deadline)
-        self._link = link
+        self._link, self._introduced = link, False
 
     def begin(self, arrival: Arrival) -> None:
         self._sequences[arrival.slot] = arrival, []
@@ -68,10 +68,14 @@ class RemoteDrafter(Drafter):
             self._ended.append(slot)
 
     def follow(self, step: Step, seen: Seen) -> None:
-        """Steps go with the next question, or by themselves once the feed has no more room."""
+        """Steps go with the next question, or by themselves once the feed has no more room.
+
+        The first question has no rows, so that the far end has mapped the feed before any must travel.
+        """
         if self._feed is None:
             return
-        if not self._feed.has_room(seen) or self._unanswered:
+        if not self._feed.has_room(seen) or self._unanswered or not self._introduced:
+            self._introduced = True
             self._exchange(None)
         if self._link and not self._unanswered:
             self._feed.put(step, seen)
@@ -120,8 +124,7 @@ class RemoteDrafter(Drafter):
 
     def _caught_up(self, link: Link) -> bool:
         if self._unanswered and time.monotonic() >= self._rests_until and link.ready():
-            link.receive(Answer)
-            self._unanswered = False
+            self._shares_memory, self._unanswered = link.receive(Answer).shares_memory, False
         return not self._unanswered
 
     def _detach(self) -> None:

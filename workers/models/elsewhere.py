@@ -17,17 +17,19 @@ class Elsewhere:
     """The residual and the norms stay at home. Only the branch's input and its term travel."""
 
     def __init__(self, branch: Branch, loader: Loader) -> None:
-        self._branch, self._loader = branch, loader
+        """Loads it at once, into the memory that has just been taken on its device."""
+        self._branch, self._device, earlier_states = branch, loader.kernels.device, len(loader.slot_states)
+        with current(self._device):
+            self._loaded = branch.load(loader)
+        self._states = loader.slot_states[earlier_states:]
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._branch, name)
 
     def load(self, loader: Loader) -> Forward | None:
-        home, there, earlier_states = loader.kernels.device, self._loader.kernels.device, len(self._loader.slot_states)
-        with current(there):
-            loaded = self._branch.load(self._loader)
+        home, there, loaded = loader.kernels.device, self._device, self._loaded
         assert loaded, "a drafter's branch is whole"
-        loader.slot_states += self._loader.slot_states[earlier_states:]
+        loader.slot_states += self._states
 
         def travel(function: Callable[[Tensor, Batch], Any], x: Tensor, batch: Batch) -> Any:
             with current(there):
