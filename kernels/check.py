@@ -1,6 +1,7 @@
 """Compares a device's kernels with the reference, on small random inputs of awkward sizes."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ from tandem.kernels.interface import (
     Kernels,
     Reach,
     SamplerState,
+    Values,
     moved,
 )
 from tandem.kernels.reference import ReferenceKernels
@@ -75,6 +77,7 @@ def check_attention(
     adjacent_pairs: bool = False,
     cache_type: str = "f16",
     reach: Reach = WHOLE_PAST,
+    values: Values = "plain",
     group: int = 3,
     start: int = 2110,
 ) -> None:
@@ -82,6 +85,8 @@ def check_attention(
     keys, pages = 2, start // PAGE_TOKENS + 2
     bias, norms = torch.randn((group + 2) * keys * size), torch.randn(2, size)
     heads = Heads(group * keys, keys, size, 0.7 ** torch.arange(size * 3 // 8), adjacent_pairs, 1.1, bias, *norms)
+    heads = replace(heads, values=values)
+    heads = replace(heads, bias=bias[: heads.width])
     page_table = torch.randperm(2 * pages, dtype=torch.int32).view(2, pages)
     cache = paged_cache.CACHE_TYPES[cache_type].zeros(2 * pages, keys, size, _REFERENCE.device)
     places = torch.arange(2 * pages * PAGE_TOKENS)
@@ -95,7 +100,7 @@ def check_attention(
 
     for invariant, counts in ((False, (3, 30)), (True, (7, 2))):
         batch = _batch([(1, start, counts[0]), (0, reach.first, counts[1])], page_table, invariant)
-        qkv, real = torch.randn(len(batch.slots), len(bias)), slice(sum(counts))
+        qkv, real = torch.randn(len(batch.slots), heads.width), slice(sum(counts))
         queries = _REFERENCE.rotate_and_store(qkv, heads, cache, batch)
         attended = ours(qkv, batch)
         _close("the cache", paged_cache.read(our_cache.cpu()), paged_cache.read(cache))

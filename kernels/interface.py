@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,7 +16,10 @@ MOST_EXPERTS = 1024
 EXPERT_WIDTH_MULTIPLE = 32
 
 Matrix = TypeVar("Matrix")
-Record = TypeVar("Record", "Batch", "DeltaHeads", "Heads", "SamplerState")
+Record = TypeVar("Record", "Batch", "Closing", "DeltaHeads", "Heads", "SamplerState")
+# What is cached as a head's value: its projection; an RMS norm of that, without a weight; or, where no values are
+# projected, such a norm of the key's projection.
+Values = Literal["plain", "normed", "normed keys"]
 
 
 @dataclass(frozen=True)
@@ -53,10 +56,28 @@ class Heads:
     frequencies: Tensor  # [turned dimensions / 2], radians a position; later dimensions pass unchanged
     adjacent_pairs: bool  # turn (2i, 2i + 1) together, rather than (i, i + len(frequencies))
     magnitude: float = 1.0  # multiplies the turned dimensions
-    bias: Tensor | None = None  # [(queries + 2 * keys) * size], added first
+    bias: Tensor | None = None  # [width], added first
     query_norm: Tensor | None = None  # [size]: RMS norm of each head, before turning
     key_norm: Tensor | None = None
     epsilon: float = 1e-6
+    values: Values = "plain"
+
+    @property
+    def width(self) -> int:
+        """Of a projected row: queries, keys, then any values."""
+        return (self.queries + self.keys * (1 if self.values == "normed keys" else 2)) * self.size
+
+
+@dataclass(frozen=True)
+class Closing:
+    """How a branch's one or two terms join the residual: residual = scale * (residual + norm(their sum)).
+
+    Tensors are float32.
+    """
+
+    norm: Tensor  # [width]
+    term_norms: Tensor | None = None  # [2, width]: two terms are each normed before they are added
+    scale: Tensor | None = None  # [1]
 
 
 @dataclass(frozen=True)
@@ -187,8 +208,8 @@ class Kernels(ABC, Generic[Matrix]):
         """Stack the rows of `parts`, which are in host memory and may differ in type. Weights stay quantised."""
 
     @abstractmethod
-    def gated_matrix(self, gate: Blocks, up: Blocks) -> Matrix:
-        """The weight of `gated_linear`."""
+    def gated_matrix(self, gate: Blocks, up: Blocks, activation: Activation = SILU) -> Matrix:
+        """The weight of `gated_linear`. The activation is SILU or TANH_GELU."""
 
     @abstractmethod
     def packed(self, matrix: Matrix) -> Tensor:
@@ -208,11 +229,20 @@ class Kernels(ABC, Generic[Matrix]):
 
     @abstractmethod
     def gated_linear(self, x: Tensor, weight: Matrix, invariant: bool) -> Tensor:
-        """silu(x @ gate.T) * (x @ up.T) in the activation type."""
+        """activation(x @ gate.T, x @ up.T) in the activation type."""
 
     @abstractmethod
     def add_norm(self, residual: Tensor, delta: Tensor | None, weight: Tensor, epsilon: float) -> Tensor:
         """Add `delta` to `residual` in place, and return the sum's RMS norm in the activation type."""
+
+    @abstractmethod
+    def close_and_norm(
+        self, residual: Tensor, terms: Sequence[Tensor], closing: Closing, weights: Tensor, epsilon: float
+    ) -> Tensor:
+        """As `add_norm`, for terms that are normed on their way in, and for one norm or a stack of them.
+
+        `weights` is [width] or [norms, width], and the result [rows, width] or [norms, rows, width].
+        """
 
     @abstractmethod
     def rotate_and_store(self, qkv: Tensor, heads: Heads, cache: Tensor, batch: Batch) -> Tensor:

@@ -9,8 +9,11 @@ from tandem.kernels import delta_rule, mixture, paged_cache, sampling
 from tandem.kernels.blocks import Blocks
 from tandem.kernels.interface import (
     PAGE_TOKENS,
+    SILU,
     WHOLE_PAST,
+    Activation,
     Batch,
+    Closing,
     DeltaHeads,
     DeltaState,
     Experts,
@@ -23,6 +26,10 @@ from tandem.kernels.interface import (
 from tandem.kernels.mixture import Parts
 
 
+class _Gated(tuple[Blocks, ...]):
+    activation: Activation
+
+
 class ReferenceKernels(Kernels[Parts]):
     device = torch.device("cpu")
     activation_dtype = torch.float32
@@ -30,8 +37,10 @@ class ReferenceKernels(Kernels[Parts]):
     def matrix(self, parts: Sequence[Blocks]) -> Parts:
         return tuple(parts)
 
-    def gated_matrix(self, gate: Blocks, up: Blocks) -> Parts:
-        return gate, up
+    def gated_matrix(self, gate: Blocks, up: Blocks, activation: Activation = SILU) -> Parts:
+        both = _Gated((gate, up))
+        both.activation = activation
+        return both
 
     def packed(self, matrix: Parts) -> Tensor:
         (part,) = matrix
@@ -53,18 +62,35 @@ class ReferenceKernels(Kernels[Parts]):
         return x @ dense.T
 
     def gated_linear(self, x: Tensor, weight: Parts, invariant: bool) -> Tensor:
+        activation = weight.activation if isinstance(weight, _Gated) else SILU
         rows = (row.chunk(2) for row in self.linear(x, weight, invariant))
-        return torch.stack([torch.nn.functional.silu(gate) * up for gate, up in rows])
+        return torch.stack([mixture.activate(gate, up, activation) for gate, up in rows])
 
     def add_norm(self, residual: Tensor, delta: Tensor | None, weight: Tensor, epsilon: float) -> Tensor:
         if delta is not None:
             residual += delta
         return _rms_norm(residual, weight, epsilon)
 
+    def close_and_norm(
+        self, residual: Tensor, terms: Sequence[Tensor], closing: Closing, weights: Tensor, epsilon: float
+    ) -> Tensor:
+        if closing.term_norms is None:
+            (delta,) = terms
+        else:
+            delta = _rms_norm(torch.stack(list(terms)), closing.term_norms[:, None], epsilon).sum(0)
+        residual += _rms_norm(delta, closing.norm, epsilon)
+        if closing.scale is not None:
+            residual *= closing.scale
+        return _rms_norm(residual, weights[..., None, :], epsilon)
+
     def rotate_and_store(self, qkv: Tensor, heads: Heads, cache: Tensor, batch: Batch) -> Tensor:
         if heads.bias is not None:
             qkv = qkv + heads.bias
-        queries, keys, values = qkv.view(len(qkv), -1, heads.size).split([heads.queries, heads.keys, heads.keys], 1)
+        projected = qkv.view(len(qkv), heads.width // heads.size, heads.size)
+        queries, keys = projected[:, : heads.queries], projected[:, heads.queries : heads.queries + heads.keys]
+        values = projected[:, -heads.keys :]
+        if heads.values != "plain":
+            values = _rms_norm(values, torch.ones(heads.size), heads.epsilon)
         queries = _turn(queries, heads.query_norm, heads, batch.positions)
         keys = _turn(keys, heads.key_norm, heads, batch.positions)
         real = batch.positions >= 0

@@ -33,8 +33,8 @@ def gguf_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
 
 
 def _vocabulary(keys: dict[str, Any]) -> Vocabulary:
-    if keys["model"] not in ("gpt2", "llama"):
-        raise ValueError(f"{_PREFIX}model {keys['model']!r} is not supported; gpt2 and llama are")
+    if keys["model"] not in ("gpt2", "llama", "gemma4"):
+        raise ValueError(f"{_PREFIX}model {keys['model']!r} is not supported; gpt2, llama and gemma4 are")
     tokens: list[str] = keys["tokens"]
     types: list[int] = keys.get("token_type", [TokenType.NORMAL] * len(tokens))
     if len(types) != len(tokens):
@@ -43,6 +43,11 @@ def _vocabulary(keys: dict[str, Any]) -> Vocabulary:
         splitting = _splitting(keys.get("pre"))
         keys = {"add_bos_token": splitting.adds_bos} | keys | {"add_space_prefix": False}
         encoder, piece = _byte_level(tokens, keys["merges"], splitting), byte_level_piece
+    elif keys["model"] == "gemma4":
+        # Early files deny the BOS that the model needs, and call its end of text an ordinary token.
+        keys = keys | {"add_bos_token": True, "add_space_prefix": False}
+        types = [TokenType.CONTROL if token == "<eos>" else kind for token, kind in zip(tokens, types, strict=True)]
+        encoder, piece = _raw_text(tokens, keys["merges"]), sentence_piece
     else:
         keys = _SENTENCE_PIECE_DEFAULTS | keys
         encoder, piece = _sentence_piece(tokens, types, keys), sentence_piece
@@ -80,13 +85,25 @@ def _splitting(pre: str | None) -> Splitting:
 
 
 def _byte_level(tokens: list[str], merges: list[str], splitting: Splitting) -> tokenizers.Tokenizer:
-    pairs = [(merge[: (cut := merge.index(" ", 1))], merge[cut + 1 :]) for merge in merges]
     ids = {token: index for index, token in enumerate(tokens)}
-    encoder = tokenizers.Tokenizer(models.BPE(ids, pairs, ignore_merges=splitting.whole_words))
+    encoder = tokenizers.Tokenizer(models.BPE(ids, _pairs(merges), ignore_merges=splitting.whole_words))
     cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
     spelling = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     encoder.pre_tokenizer = pre_tokenizers.Sequence([*cuts, spelling])
     return encoder
+
+
+def _raw_text(tokens: list[str], merges: list[str]) -> tokenizers.Tokenizer:
+    """Merges of characters rather than bytes. No token joins a newline to anything else."""
+    ids = {token: index for index, token in enumerate(tokens)}
+    encoder = tokenizers.Tokenizer(models.BPE(ids, _pairs(merges), byte_fallback=True))
+    encoder.normalizer = normalizers.Replace(" ", SPACE_MARK)
+    encoder.pre_tokenizer = pre_tokenizers.Split(Regex("\n+"), "isolated")
+    return encoder
+
+
+def _pairs(merges: list[str]) -> list[tuple[str, str]]:
+    return [(merge[: (cut := merge.index(" ", 1))], merge[cut + 1 :]) for merge in merges]
 
 
 def _sentence_piece(tokens: list[str], types: list[int], keys: dict[str, Any]) -> tokenizers.Tokenizer:

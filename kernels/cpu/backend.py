@@ -7,7 +7,7 @@ import ctypes
 import weakref
 from collections.abc import Sequence
 from ctypes import byref
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, float32, int32
@@ -19,8 +19,11 @@ from tandem.kernels.cpu.build import THIS_CPU, NoCompiler
 from tandem.kernels.interface import (
     EXPERT_WIDTH_MULTIPLE,
     PAGE_TOKENS,
+    SILU,
     WHOLE_PAST,
+    Activation,
     Batch,
+    Closing,
     DeltaHeads,
     DeltaState,
     Experts,
@@ -42,6 +45,7 @@ class CpuMatrix:
     data: tuple[Tensor, ...]  # what `parts` point to
     rows: int
     columns: int
+    activation: Activation = SILU  # of a gated one
 
 
 class CpuKernels(Kernels[CpuMatrix]):
@@ -85,8 +89,8 @@ class CpuKernels(Kernels[CpuMatrix]):
         address = _address(packed, torch.uint8, part.rows, row_bytes)
         return library.Part(kind, address, part.rows, part.columns, row_bytes, part.scale)
 
-    def gated_matrix(self, gate: Blocks, up: Blocks) -> CpuMatrix:
-        return self.matrix([gate, up])
+    def gated_matrix(self, gate: Blocks, up: Blocks, activation: Activation = SILU) -> CpuMatrix:
+        return replace(self.matrix([gate, up]), activation=activation)
 
     def embed(self, table: CpuMatrix, tokens: Tensor, first: int) -> Tensor:
         (part,) = table.parts
@@ -110,7 +114,7 @@ class CpuKernels(Kernels[CpuMatrix]):
             raise ValueError(f"The gate has {width} rows, but up has {up.shape[0]}.")
         out = torch.empty(rows, width, dtype=float32)
         inputs = _address(x, float32, rows, weight.columns)
-        self._library.gated_linear(self._pool, weight.parts, inputs, rows, out.data_ptr())
+        self._library.gated_linear(self._pool, weight.parts, inputs, rows, *weight.activation, out.data_ptr())
         return out
 
     def add_norm(self, residual: Tensor, delta: Tensor | None, weight: Tensor, epsilon: float) -> Tensor:
@@ -128,9 +132,29 @@ class CpuKernels(Kernels[CpuMatrix]):
         )
         return out
 
+    def close_and_norm(
+        self, residual: Tensor, terms: Sequence[Tensor], closing: Closing, weights: Tensor, epsilon: float
+    ) -> Tensor:
+        (rows, width), stack = residual.shape, weights.shape[:-1]
+        if len(terms) != (1 if closing.term_norms is None else 2):
+            raise ValueError(f"Two terms go with their norms, and one without; these are {len(terms)}.")
+        described = library.Closing(
+            _address(closing.norm, float32, width),
+            _address(closing.term_norms, float32, 2, width),
+            _address(closing.scale, float32, 1),
+        )
+        out = torch.empty(*stack, rows, width, dtype=float32)
+        self._library.close_and_norm(
+            self._pool,
+            *(_address(each, float32, rows, width) for each in (residual, terms[0], terms[-1])),
+            byref(described),
+            _address(weights, float32, *stack, width),
+            *(stack.numel(), rows, width, epsilon, out.data_ptr()),
+        )
+        return out
+
     def rotate_and_store(self, qkv: Tensor, heads: Heads, cache: Tensor, batch: Batch) -> Tensor:
-        rows, size, pairs = qkv.shape[0], heads.size, heads.frequencies.shape[0]
-        width = (heads.queries + 2 * heads.keys) * size
+        rows, width, size, pairs = qkv.shape[0], heads.width, heads.size, heads.frequencies.shape[0]
         if 2 * pairs > size:
             raise ValueError(f"A head of {size} has no room for {pairs} turned pairs.")
         described = library.Heads(
@@ -141,6 +165,8 @@ class CpuKernels(Kernels[CpuMatrix]):
             heads.queries,
             pairs,
             heads.adjacent_pairs,
+            heads.values != "plain",
+            width,
             heads.magnitude,
             heads.epsilon,
         )

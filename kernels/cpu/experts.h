@@ -43,13 +43,7 @@ struct ExpertMatrix {
 struct Experts {
     ExpertMatrix gate, up, down;
     int64_t first, held;
-    float slope, cubic, limit;
-
-    Floats activate(Floats gates, Floats ups) const {
-        gates = gates > limit ? splat(limit) : gates;
-        ups = ups > limit ? splat(limit) : ups < -limit ? splat(-limit) : ups;
-        return times_sigmoid(gates, gates * (slope + cubic * gates * gates)) * ups;
-    }
+    Activation activate;
 };
 
 // Room for a batch of inputs, in both forms.

@@ -30,9 +30,13 @@ class Cache(ctypes.Structure):
 class Heads(ctypes.Structure):
     _fields_ = (
         *_fields(c_void_p, "frequencies bias query_norm key_norm"),
-        *_fields(c_int64, "queries pairs adjacent_pairs"),
+        *_fields(c_int64, "queries pairs adjacent_pairs norms_values width"),
         *_fields(c_double, "magnitude epsilon"),
     )
+
+
+class Closing(ctypes.Structure):
+    _fields_ = _fields(c_void_p, "norm term_norms scale")
 
 
 class DeltaHeads(ctypes.Structure):
@@ -67,8 +71,9 @@ _SIGNATURES = {
     "pack": "ppp>",
     "embed": "ppiip>",
     "linear": "ppipip>",
-    "gated_linear": "pppip>",
+    "gated_linear": "pppifffp>",
     "add_norm": "ppppiifp>",
+    "close_and_norm": "ppppppiiifp>",
     "rotate_and_store": "pppppp>b",
     "attend": "ppippfibip>b",
     "gate": "pppip>",

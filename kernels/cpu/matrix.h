@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "gate.h"
 #include "pool.h"
 #include "tile.h"
 
@@ -118,8 +119,10 @@ EXPORT void linear(Pool* pool, const Part* parts, int64_t part_count, const floa
     });
 }
 
-EXPORT void gated_linear(Pool* pool, const Part* parts, const float* x, int64_t rows, float* out) {
+EXPORT void gated_linear(Pool* pool, const Part* parts, const float* x, int64_t rows, float slope, float cubic,
+                         float limit, float* out) {
     const Part &gate = parts[0], &up = parts[1];
+    const Activation activate{slope, cubic, limit};
     each_batch(*pool, parts, 2, x, rows, [&](Inputs inputs, int64_t row, int64_t count) {
         pool->run(gate.tiles(), 2 * count * inputs.columns, [&](int64_t first, int64_t last) {
             Floats gates[LONGEST_BATCH], ups[LONGEST_BATCH];
@@ -127,7 +130,7 @@ EXPORT void gated_linear(Pool* pool, const Part* parts, const float* x, int64_t 
                 gate.multiply(tile, inputs, count, gates);
                 up.multiply(tile, inputs, count, ups);
                 for (int64_t r = 0; r < count; r++) {
-                    Floats gated = gates[r] / (1.0f + exponential(-gates[r])) * ups[r];
+                    Floats gated = activate(gates[r], ups[r]);
                     store(out + (row + r) * gate.rows + tile * LANES, gated, gate.rows - tile * LANES);
                 }
             }

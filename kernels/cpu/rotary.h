@@ -10,7 +10,7 @@
 
 struct Heads {
     const float *frequencies, *bias, *query_norm, *key_norm;
-    int64_t queries, pairs, adjacent_pairs;
+    int64_t queries, pairs, adjacent_pairs, norms_values, width;
     double magnitude, epsilon;
 };
 
@@ -44,9 +44,12 @@ EXPORT bool rotate_and_store(Pool* pool, const float* qkv, const Heads* heads, c
         float *x = scratch.data(), *cosines = x + width, *sines = cosines + pairs;
         for (int64_t row = first; row < last; row++) {
             int32_t position = batch->positions[row];
-            std::copy_n(qkv + row * width, width, x);
+            std::copy_n(qkv + row * heads->width, heads->width, x);
             if (heads->bias)
-                for (int64_t i = 0; i < width; i++) x[i] += heads->bias[i];
+                for (int64_t i = 0; i < heads->width; i++) x[i] += heads->bias[i];
+            const float* values = x + heads->width - cache->heads * size;  // the keys, where there are no others
+            for (int64_t h = 0; heads->norms_values && h < cache->heads; h++)
+                rms_norm(values + h * size, nullptr, size, heads->epsilon, x + (turned + h) * size);
             for (int64_t i = 0; i < pairs; i++) {
                 double angle = position * heads->frequencies[i];  // Rounded to float32 first, as models are trained.
                 cosines[i] = std::cos(angle) * heads->magnitude;

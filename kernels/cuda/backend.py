@@ -14,8 +14,12 @@ from tandem.kernels.cuda.launch import Kernel, Launcher
 from tandem.kernels.cuda.matmul import GATE_RUN, Matrix
 from tandem.kernels.cuda.packing import Packed, layout_of
 from tandem.kernels.interface import (
+    SILU,
+    TANH_GELU,
     WHOLE_PAST,
+    Activation,
     Batch,
+    Closing,
     DeltaHeads,
     DeltaState,
     Experts,
@@ -28,7 +32,7 @@ from tandem.kernels.interface import (
 
 _SAMPLE = Kernel("sample.cu", "sample", warps=32, shared_bytes=81 << 10)
 _PENALISE = Kernel("sample.cu", "penalise_rows", warps=32)
-_ACTIVATE = Kernel("rowwise.cu", "activate<128>", warps=4)
+_ACTIVATE = {gelu: Kernel("rowwise.cu", f"activate<128, {int(gelu)}>", warps=4) for gelu in (False, True)}
 _GATE = Kernel("gate.cu", "gate<128>", warps=4)
 
 
@@ -41,8 +45,10 @@ class CudaKernels(Kernels[Matrix]):
     def matrix(self, parts: Sequence[Blocks]) -> Matrix:
         return Matrix.stacked(self._launch, parts)
 
-    def gated_matrix(self, gate: Blocks, up: Blocks) -> Matrix:
-        return Matrix.gated(self._launch, gate, up)
+    def gated_matrix(self, gate: Blocks, up: Blocks, activation: Activation = SILU) -> Matrix:
+        if activation not in (SILU, TANH_GELU):
+            raise ValueError(f"the GPU kernels have no gated product with {activation}")
+        return Matrix.gated(self._launch, gate, up, gelu=activation == TANH_GELU)
 
     def packed(self, matrix: Matrix) -> Tensor:
         (part,) = matrix.parts
@@ -69,7 +75,7 @@ class CudaKernels(Kernels[Matrix]):
         width = weight.rows // 2
         out = x.new_empty(len(x), width)
         run = GATE_RUN if weight.interleaved else width
-        self._launch(_ACTIVATE, (len(x), -(-width // (8 * 128)), 1), both.half(), out, width, run)
+        self._launch(_ACTIVATE[weight.gelu], (len(x), -(-width // (8 * 128)), 1), both.half(), out, width, run)
         return out
 
     def add_norm(self, residual: Tensor, delta: Tensor | None, weight: Tensor, epsilon: float) -> Tensor:
@@ -80,11 +86,27 @@ class CudaKernels(Kernels[Matrix]):
         self._launch(kernel, (rows, 1, 1), residual, delta, weight, out, float(epsilon))
         return out
 
+    def close_and_norm(
+        self, residual: Tensor, terms: Sequence[Tensor], closing: Closing, weights: Tensor, epsilon: float
+    ) -> Tensor:
+        (rows, width), stack = residual.shape, weights.shape[:-1]
+        warps = min(8, -(-width // 128))
+        out = residual.new_empty(*stack, rows, width, dtype=torch.float16)
+        function = f"close_and_norm<{width}, {warps}, {len(terms)}, {stack.numel()}>"
+        self._launch(
+            Kernel("rowwise.cu", function, warps, 4 * 4 * warps),
+            (rows, 1, 1),
+            *(residual, terms[0], terms[-1], closing.term_norms, closing.norm, closing.scale),
+            *(weights, out, float(epsilon)),
+        )
+        return out
+
     def rotate_and_store(self, qkv: Tensor, heads: Heads, cache: Tensor, batch: Batch) -> Tensor:
         queries = qkv.new_empty(len(qkv), heads.queries * heads.size, dtype=torch.float16)
         shape = f"{heads.size}, {paged_cache.type_of(cache).bits}, {int(heads.adjacent_pairs)}"
+        values = f"{int(heads.values != 'plain')}, {int(heads.values == 'normed keys')}"
         self._launch(
-            Kernel("rowwise.cu", f"rotate_and_store<{shape}, 4>", 4, 4 * 4 * heads.size),
+            Kernel("rowwise.cu", f"rotate_and_store<{shape}, 4, {values}>", 4, 4 * 4 * heads.size),
             (len(qkv), -(-(heads.queries + 2 * heads.keys) // 4), 1),
             *(qkv, queries, cache, batch.positions, batch.slots, batch.page_table),
             *(heads.frequencies, heads.bias, heads.query_norm, heads.key_norm),

@@ -23,12 +23,17 @@ Choices = list[tuple[int, Tiling | None]]
 
 
 class Matrix:
-    """A stack of packed parts. If `interleaved`, the one part alternates runs of gate rows and up rows."""
+    """A stack of packed parts. If `interleaved`, the one part alternates runs of gate rows and up rows.
+
+    A gated one's activation is SiLU, unless `gelu`.
+    """
 
     untuned: ClassVar["weakref.WeakSet[Matrix]"] = weakref.WeakSet()
 
-    def __init__(self, launch: Launcher, parts: Sequence[Packed], interleaved: bool = False) -> None:
-        self.parts, self.interleaved = parts, interleaved
+    def __init__(
+        self, launch: Launcher, parts: Sequence[Packed], interleaved: bool = False, gelu: bool = False
+    ) -> None:
+        self.parts, self.interleaved, self.gelu = parts, interleaved, gelu
         self.rows, self.columns = sum(part.rows for part in parts), parts[0].columns
         if self.columns % 8:
             raise ValueError(f"the GPU kernels need matrix widths that are multiples of 8, not {self.columns}")
@@ -44,12 +49,12 @@ class Matrix:
         return cls(launch, pack_stacked(parts, launch.device))
 
     @classmethod
-    def gated(cls, launch: Launcher, gate: Blocks, up: Blocks) -> "Matrix":
+    def gated(cls, launch: Launcher, gate: Blocks, up: Blocks, gelu: bool = False) -> "Matrix":
         if gate.rows % GATE_RUN:
             raise ValueError(f"the GPU kernels need matrix widths that are multiples of 8, not {gate.rows}")
         if gate.format != up.format:
-            return cls.stacked(launch, [gate, up])
-        return cls(launch, [pack_interleaved(gate, up, GATE_RUN, launch.device)], interleaved=True)
+            return cls(launch, pack_stacked([gate, up], launch.device), gelu=gelu)
+        return cls(launch, [pack_interleaved(gate, up, GATE_RUN, launch.device)], interleaved=True, gelu=gelu)
 
     def fuses(self, tokens: int) -> bool:
         """Whether a prefill should call `fused_product` rather than `expand`."""
@@ -63,7 +68,7 @@ class Matrix:
 
     def product(self, tiling: Tiling) -> Product:
         if tiling not in self._products:
-            self._products[tiling] = Product(tiling, self.parts, self.interleaved)
+            self._products[tiling] = Product(tiling, self.parts, self.interleaved, self.gelu)
         return self._products[tiling]
 
     def expand(self) -> Tensor:

@@ -42,8 +42,8 @@ class Tiling(NamedTuple):
 class Product:
     """Of one tiling with one stack. If `gated`, its one part alternates runs of gate rows and up rows."""
 
-    def __init__(self, tiling: Tiling, parts: Sequence[Packed], gated: bool) -> None:
-        self._tiling, self._gated, self._columns = tiling, gated, parts[0].columns
+    def __init__(self, tiling: Tiling, parts: Sequence[Packed], gated: bool, gelu: bool = False) -> None:
+        self._tiling, self._gated, self._columns = tiling, 2 if gated and gelu else gated, parts[0].columns
         self._width = sum(part.rows for part in parts) // (2 if gated else 1)
         # The int8 kernel takes a part at a time, since types differ in how they want their inputs.
         self._stacks = [[part] for part in parts] if tiling.kind == "int8" else [parts]

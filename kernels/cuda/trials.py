@@ -18,6 +18,8 @@ from tandem.kernels.cuda.matmul import FUSED_PREFILL_TOKENS, GATE_RUN, Matrix
 from tandem.kernels.cuda.packing import Packed
 from tandem.kernels.cuda.tilings import Tiling
 from tandem.kernels.cuda.timing import Stopwatch
+from tandem.kernels.interface import SILU, TANH_GELU
+from tandem.kernels.mixture import activate
 
 _TOLERANCE = 3e-3
 _DISTINCT_TOKENS = 11  # The inputs repeat, which keeps the reference small. No tile size shares a factor with this.
@@ -82,7 +84,7 @@ class Group:
         if not self.first.interleaved:
             return sums
         gate, up = sums.unflatten(1, (-1, 2, GATE_RUN)).unbind(2)
-        return (torch.nn.functional.silu(gate) * up).flatten(1)
+        return activate(gate, up, TANH_GELU if self.first.gelu else SILU).flatten(1)
 
 
 def rows_of(part: Packed, start: int, count: int) -> Packed:

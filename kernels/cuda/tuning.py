@@ -36,7 +36,7 @@ class Tuner:
         found = defaultdict(list)
         for matrix in self._matrices:
             layouts = [(part.layout, part.rows) for part in matrix.parts]
-            found[repr((layouts, matrix.columns, matrix.interleaved, matrix.suits_lean))].append(matrix)
+            found[repr((layouts, matrix.columns, matrix.interleaved, matrix.gelu, matrix.suits_lean))].append(matrix)
         # The heaviest first, in case time runs out.
         shapes = dict(sorted(found.items(), key=lambda item: (-len(item[1]) * item[1][0].bytes, item[0])))
 
@@ -93,7 +93,7 @@ class Tuner:
         """About `_PREFILL_ROWS` rows, with each part's share of them."""
         counts = [16 * -(-len(part.data) * _PREFILL_ROWS // matrix.rows) for part in matrix.parts]
         parts = [rows_of(part, 0, count) for part, count in zip(matrix.parts, counts, strict=True)]
-        return Matrix(self._launch, parts, matrix.interleaved)
+        return Matrix(self._launch, parts, matrix.interleaved, matrix.gelu)
 
     def _report(self) -> None:
         if "_bench" in vars(self) and (failures := self._bench.failures):

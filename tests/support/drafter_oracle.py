@@ -47,8 +47,10 @@ def load_drafter(folder: Path) -> nn.Module:
     return model
 
 
-def own_or_borrowed(model: nn.Module, target: hf.PreTrainedModel) -> tuple[nn.Module, nn.Module]:
-    return getattr(model, "embed_tokens", target.model.embed_tokens), getattr(model, "lm_head", target.lm_head)
+def own_or_borrowed(model: nn.Module, target: hf.PreTrainedModel) -> tuple[Callable, nn.Module]:
+    """A drafter borrows the weights alone, without the factor by which Gemma scales its embeddings."""
+    table = getattr(model, "embed_tokens", target.model.embed_tokens).weight
+    return functools.partial(nn.functional.embedding, weight=table), getattr(model, "lm_head", target.lm_head)
 
 
 def choose(model: nn.Module, logits: Tensor) -> tuple[int, float]:

@@ -20,7 +20,7 @@ from unittest import mock
 
 import torch
 import transformers as hf
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 VOCABULARY, STEPS = 512, 16
 PROMPT_LENGTHS = (3, 17, 120, 300)
@@ -126,6 +126,29 @@ def qwen35moe(shape: Shape) -> hf.PreTrainedConfig:
     return hf.Qwen3_5MoeTextConfig(**options, shared_expert_intermediate_size=320)
 
 
+def gemma4(shape: Shape, **more: Any) -> hf.PreTrainedConfig:
+    """An odd shape's global layers have values of their own. Its head is tied, as every real Gemma's is."""
+    options = dense(shape) | dict(num_hidden_layers=4, tie_word_embeddings=True)
+    turns = dict(rope_type="proportional", partial_rotary_factor=0.25, rope_theta=7 * shape.theta)
+    options["rope_parameters"] = dict(sliding_attention=options["rope_parameters"], full_attention=turns)
+    return hf.Gemma4TextConfig(
+        **options,
+        **more,
+        layer_types=["sliding_attention", "full_attention"] * 2,
+        sliding_window=70 if shape.odd else 24,
+        global_head_dim=2 * shape.head,
+        num_global_key_value_heads=max(1, shape.kv_heads // 2),
+        attention_k_eq_v=not shape.odd,
+        hidden_size_per_layer_input=0,
+        final_logit_softcapping=14.0,
+    )
+
+
+def gemma4moe(shape: Shape) -> hf.PreTrainedConfig:
+    options = experts(shape)
+    return gemma4(shape, enable_moe_block=True, top_k_experts=options.pop("num_experts_per_tok"), **options)
+
+
 # The converter knows a pre-tokenizer by a hash of real token ids, so a made-up vocabulary has to name its own.
 FAMILIES: dict[str, tuple[Callable[[Shape], hf.PreTrainedConfig], str]] = {
     "llama": (llama, "llama-bpe"),
@@ -134,24 +157,35 @@ FAMILIES: dict[str, tuple[Callable[[Shape], hf.PreTrainedConfig], str]] = {
     "qwen3moe": (qwen3moe, "qwen2"),
     "qwen35": (qwen35, "qwen35"),
     "qwen35moe": (qwen35moe, "qwen35"),
+    "gemma4": (gemma4, "gemma4"),
+    "gemma4moe": (gemma4moe, "gemma4"),
 }
 
 
-def syllable_tokenizer() -> hf.PreTrainedTokenizerFast:
+def syllable_tokenizer(byte_level: bool) -> hf.PreTrainedTokenizerFast:
     """Bytes and syllables. Only letters merge, so the families' splitting rules hardly differ on it."""
-    space, tokens = "\u0120", SPECIAL + sorted(pre_tokenizers.ByteLevel.alphabet())
+    if byte_level:
+        space, tokens = "\u0120", SPECIAL + sorted(pre_tokenizers.ByteLevel.alphabet())
+    else:
+        space = "\u2581"
+        tokens = [*SPECIAL, *(f"<0x{byte:02X}>" for byte in range(256)), space, "\n", *map(chr, range(33, 127))]
     merges = [(space, letter) for letter in "abcdefghijklmnopqrstuvwxyz"]
     merges += [(lead + c, vowel) for vowel in "aeiouy" for lead in (space, "") for c in "bcdfghjklmnpqrstvwxz"]
     merges = merges[: VOCABULARY - len(tokens)]
-    made = Tokenizer(models.BPE({text: i for i, text in enumerate(tokens + [a + b for a, b in merges])}, merges))
-    made.pre_tokenizer, made.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    ids = {text: i for i, text in enumerate(tokens + [a + b for a, b in merges])}
+    made = Tokenizer(models.BPE(ids, merges, byte_fallback=not byte_level))
+    if byte_level:
+        made.pre_tokenizer, made.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    else:
+        made.normalizer = normalizers.Replace(" ", space)
+        made.decoder = decoders.Sequence([decoders.Replace(space, " "), decoders.ByteFallback(), decoders.Fuse()])
     return hf.PreTrainedTokenizerFast(
         tokenizer_object=made,
         bos_token=SPECIAL[0],
         eos_token=SPECIAL[1],
         extra_special_tokens=SPECIAL[2:],
         chat_template=CHATML,
-        add_bos_token=False,
+        add_bos_token=not byte_level,
     )
 
 
@@ -166,8 +200,15 @@ def randomise(model: hf.PreTrainedModel, printable: list[int]) -> None:
             weight.uniform_(0.6, 1.4).sub_(0 if "linear_attn" in name else added)
         elif name.endswith(("A_log", "dt_bias")):  # Some heads forget at once, some after hundreds of tokens.
             weight.uniform_(-3, 1)
+        elif name.endswith(("scale", "layer_scalar")):
+            weight.uniform_(0.6, 1.4).mul_(weight.numel() ** 0.5 if "router.scale" in name else 1)
         else:
             weight.normal_(std=0.3)
+    if model.config.model_type == "gemma4_text":  # It scales its embeddings up, and does not scale its scores down.
+        model.model.embed_tokens.weight.div_(3)
+        model.model.norm.weight.mul_(3)
+        for layer in model.model.layers:
+            layer.self_attn.q_norm.weight.mul_(1.5 * layer.self_attn.head_dim**-0.5)
     if model.config.tie_word_embeddings:  # Without mixed signs a tied head only repeats its input.
         model.model.norm.weight.add_(added).mul_(torch.randn_like(model.model.norm.weight).sign()).sub_(added)
 
@@ -220,7 +261,7 @@ def make(family: str, variant: int, seed: int, folder: Path, llama_cpp: Path) ->
     hf.logging.set_verbosity_error()
     torch.set_num_threads(1)  # On a busy machine, threads this finely shared only wait for each other.
     torch.manual_seed(seed)
-    tokenizer = syllable_tokenizer()
+    tokenizer = syllable_tokenizer(byte_level=not family.startswith("gemma"))
     printable = [i for i in range(len(SPECIAL), VOCABULARY) if re.fullmatch("[ -~]+", tokenizer.decode([i]))]
     config = FAMILIES[family][0](shape_of(variant))
     model = hf.AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="eager").eval()

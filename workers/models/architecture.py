@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
 from tandem.kernels.check import Check, check_norm, check_products, check_sampling
-from tandem.kernels.interface import Batch
+from tandem.kernels.interface import Batch, Closing
 from tandem.kernels.scratch import Scratch
 from tandem.placement.footprint import Axis, Cache, Cut
 from tandem.placement.plan import Limits
@@ -18,6 +18,14 @@ from tandem.workers.models.loader import Loader
 _VOCABULARY_UNIT = 64
 
 Forward = Callable[[Tensor, Batch], Tensor]
+
+
+class Loaded(NamedTuple):
+    """A branch as a model runs it. Most branches load as a bare `Forward`: one term of one norm, simply added."""
+
+    norms: Tensor  # one, or a stack; each term is given the residual under all of them
+    terms: tuple[Forward | None, ...]
+    closing: Closing | None = None
 
 
 class Branch(Protocol):
@@ -40,7 +48,7 @@ class Branch(Protocol):
         """What it remembers of sequences, in pages or by slot. A batch's slots and positions are all it is told:
         a run from position 0 begins a sequence, and one from an earlier position than the last drops rejected rows."""
 
-    def load(self, loader: Loader) -> Forward | None:
+    def load(self, loader: Loader) -> Forward | Loaded | None:
         """None where this rank's share is empty."""
 
 
@@ -55,6 +63,8 @@ class Architecture:
     max_positions: int
     extras: tuple[Parameter, ...] = ()  # a drafter's other weights, which are held with the head
     read_block: Callable[[int], tuple[Branch, ...]] | None = None  # where the family's files may have an MTP block
+    embedding_scale: float = 1.0
+    logit_cap: float | None = None  # logits become cap * tanh(logits / cap)
 
     @property
     def vocabulary_size(self) -> int:

@@ -1,13 +1,13 @@
 """Grouped-query attention over the paged cache, split by heads."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from tandem.kernels.check import Check, check_attention, check_gate
-from tandem.kernels.interface import PAGE_TOKENS, WHOLE_PAST, Batch, Heads, Reach
+from tandem.kernels.interface import PAGE_TOKENS, WHOLE_PAST, Batch, Heads, Reach, Values
 from tandem.kernels.paged_cache import CACHE_TYPES, GROUP
 from tandem.kernels.scratch import Scratch
 from tandem.placement.footprint import Axis, Cache, Cut
@@ -16,7 +16,8 @@ from tandem.workers.checkpoint.base import CheckpointError
 from tandem.workers.models.architecture import Forward
 from tandem.workers.models.header import Header, Parameter
 from tandem.workers.models.loader import Loader
-from tandem.workers.models.rotary import Rotary, head_size
+from tandem.workers.models.rings import spare_pages
+from tandem.workers.models.rotary import Rotary
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Storing:
 @dataclass(frozen=True)
 class Attention:
     norm: Parameter
-    projections: tuple[Parameter, ...]  # queries, keys, values
+    projections: tuple[Parameter, ...]  # queries, keys, and values unless the keys stand for them
     biases: tuple[Parameter, ...]  # likewise, or none
     head_norms: tuple[Parameter, ...]  # queries and keys, or none
     output: Parameter
@@ -43,9 +44,9 @@ class Attention:
     epsilon: float
     gated: bool  # each head's query rows are followed by as many rows of a gate on its output
     reach: Reach = WHOLE_PAST  # with a window, each slot keeps only a ring of pages
-    stores_prompts: bool = (
-        False  # rather than attend over them, so its ring needs no room for a chunk beside the window
-    )
+    stores_prompts: bool = False  # rather than attend over them
+    values: Values = "plain"
+    scale: float | None = None  # of the scores, if not the usual
 
     @classmethod
     def read(
@@ -58,14 +59,17 @@ class Attention:
         head_norms: bool = False,
         gated: bool = False,
         inputs: int | None = None,
+        values: Values = "plain",
     ) -> "Attention":
-        at, width, size = f"blk.{layer}.attn_", header.count("embedding_length"), head_size(header)
+        at, width, size = f"blk.{layer}.attn_", header.count("embedding_length"), rotary.size
         queries = header.count("attention.head_count", layer=layer)
         keys = header.count("attention.head_count_kv", queries, layer)
         if queries % keys:
             header.refuse(f"{queries} query heads cannot share {keys} KV heads")
         axis = Axis(f"blk.{layer}.heads", queries, queries // keys)
-        parts = (("q", queries, size * (1 + gated), False), ("k", keys, size, True), ("v", keys, size, True))
+        parts = [("q", queries, size * (1 + gated), False), ("k", keys, size, True)]
+        if values != "normed keys":
+            parts.append(("v", keys, size, True))
         return cls(
             norm=header.parameter(f"{at}norm.weight", width),
             projections=tuple(
@@ -86,6 +90,7 @@ class Attention:
             rotary=rotary,
             epsilon=header.number("attention.layer_norm_rms_epsilon"),
             gated=gated,
+            values=values,
         )
 
     @property
@@ -93,7 +98,8 @@ class Attention:
         return self.norm, *self.projections, *self.biases, *self.head_norms, self.output
 
     def checks(self, limits: Limits) -> tuple[Check, ...]:
-        attention = Check(check_attention, (self.size, self.rotary.adjacent_pairs, limits.cache_type, self.reach))
+        usual = self.size, self.rotary.adjacent_pairs, limits.cache_type, self.reach
+        attention = Check(check_attention, usual if self.values == "plain" else (*usual, self.values))
         return (attention, Check(check_gate)) if self.gated else (attention,)
 
     def scratch_bytes(self, scratch: Scratch) -> int:
@@ -109,8 +115,11 @@ class Attention:
                 f"the {limits.cache_type} cache needs a head size that is a multiple of {GROUP}, "
                 f"and this model's is {self.size}. Use -ctk f16."
             )
-        token_bytes, ring_tokens = 2 * kind.entry_bytes(self.size), self._ring_pages(limits) * PAGE_TOKENS
-        return (Cache(self.axis, 0 if ring_tokens else token_bytes, limits.parallel * ring_tokens * token_bytes),)
+        token_bytes = 2 * kind.entry_bytes(self.size)
+        if not self.reach.window:
+            return (Cache(self.axis, token_bytes),)
+        ring, spare = self._ring_pages(limits)
+        return (Cache(self.axis, 0, (limits.parallel * ring + spare) * PAGE_TOKENS * token_bytes),)
 
     def load(self, loader: Loader) -> Forward | None:
         queries, keys = (
@@ -119,7 +128,7 @@ class Attention:
         )
         if not queries:
             return None
-        kernels, scale = loader.kernels, self.size**-0.5
+        kernels, scale = loader.kernels, self.scale or self.size**-0.5
         query_norm, key_norm = [loader.vector(each) for each in self.head_norms] or (None, None)
         heads = Heads(
             queries=queries,
@@ -132,32 +141,37 @@ class Attention:
             query_norm=query_norm,
             key_norm=key_norm,
             epsilon=self.epsilon,
+            values=self.values,
         )
         if self.gated:
             qkv, gates = loader.unzipped_matrices(self.projections[0], self.size, *self.projections[1:])
         else:
             qkv, gates = loader.matrix(*self.projections), None
-        project, reach, ring = loader.projection(self.output), self.reach, self._ring_pages(loader.limits)
-        cache, table = loader.ring_cache(keys, self.size, ring) if ring else (loader.paged_cache(keys, self.size), None)
+        project, reach = loader.projection(self.output), self.reach
+        if reach.window:
+            cache, rings = loader.ring_cache(keys, self.size, *self._ring_pages(loader.limits))
+        else:
+            cache, rings = loader.paged_cache(keys, self.size), None
 
-        def paged(batch: Batch) -> Batch:
-            return batch if table is None else replace(batch, page_table=table)
-
-        def store(x: Tensor, batch: Batch) -> Tensor:
-            return kernels.rotate_and_store(kernels.linear(x, qkv, batch.invariant), heads, cache, paged(batch))
+        def store(x: Tensor, batch: Batch) -> None:
+            projected = kernels.linear(x, qkv, batch.invariant)
+            kernels.rotate_and_store(projected, heads, cache, rings.direct(batch) if rings else batch)
 
         def forward(x: Tensor, batch: Batch) -> Tensor:
-            attended = kernels.attend(store(x, batch), cache, paged(batch), scale, reach)
+            now, afterwards = rings.passes(batch) if rings else (batch, None)
+            projected = kernels.linear(x, qkv, batch.invariant)
+            attended = kernels.attend(kernels.rotate_and_store(projected, heads, cache, now), cache, now, scale, reach)
+            if afterwards:
+                kernels.rotate_and_store(projected, heads, cache, afterwards)
+            del projected
             if gates is not None:
                 attended = kernels.gate(attended, kernels.linear(x, gates, batch.invariant))
             return project(attended, batch.invariant)
 
         return Storing(forward, store)
 
-    def _ring_pages(self, limits: Limits) -> int:
-        if not self.reach.window:
-            return 0
-        # A checkpoint may be two drafts behind the furthest position written.
+    def _ring_pages(self, limits: Limits) -> tuple[int, int]:
+        """Each slot's, and the spare ones. A checkpoint may be two drafts behind the furthest position written."""
         window, drafted, chunk = self.reach.window, 2 * (1 + limits.draft_max), limits.prefill_chunk
-        tokens = max(window + drafted, chunk) if self.stores_prompts else window + max(drafted, chunk)
-        return -(-tokens // PAGE_TOKENS) + 1
+        tokens = max(window + drafted, chunk) if self.stores_prompts else window + max(drafted, PAGE_TOKENS)
+        return -(-tokens // PAGE_TOKENS) + 1, 0 if self.stores_prompts else spare_pages(chunk)

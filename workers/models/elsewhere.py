@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tandem.kernels.interface import Batch, moved
-from tandem.workers.models.architecture import Branch, Forward
+from tandem.workers.models.architecture import Branch, Forward, Loaded
 from tandem.workers.models.attention import Storing
 from tandem.workers.models.loader import Loader
 
@@ -28,7 +28,7 @@ class Elsewhere:
 
     def load(self, loader: Loader) -> Forward | None:
         home, there, loaded = loader.kernels.device, self._device, self._loaded
-        assert loaded, "a drafter's branch is whole"
+        assert loaded and not isinstance(loaded, Loaded), "a drafter's branch is whole, and plain"
         loader.slot_states += self._states
 
         def travel(function: Callable[[Tensor, Batch], Any], x: Tensor, batch: Batch) -> Any:

@@ -1,5 +1,6 @@
 """A mixture of gated feed-forward experts. Ranks take whole experts, and each of them routes every row."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -95,13 +96,18 @@ class Mixture:
     shared: SharedExpert | None
 
     @classmethod
-    def read(cls, header: Header, layer: int, norm: str = "ffn_norm", *, shared: bool = False) -> "Mixture":
-        experts, chosen = ExpertWeights.read(header, layer), header.count("expert_used_count", layer=layer)
+    def read(
+        cls, header: Header, layer: int, norm: str = "ffn_norm", *, shared: bool = False, activation: Activation = SILU
+    ) -> "Mixture":
+        experts, chosen = ExpertWeights.read(header, layer, activation), header.count("expert_used_count", layer=layer)
         if chosen > experts.count:
             header.refuse(f"expert_used_count is {chosen}, but there are only {experts.count} experts")
+        # Gemma's `ffn_gate_inp.scale` is a vector, which weighs the router's input.
+        at = f"blk.{layer}.ffn_gate_inp"
+        weighs = header.has(f"{at}.scale") and header.shape(f"{at}.scale") == (experts.width,)
         return cls(
             norm=header.parameter(f"blk.{layer}.{norm}.weight", experts.width),
-            router=header.parameter(f"blk.{layer}.ffn_gate_inp.weight", experts.count, experts.width),
+            router=(header.unscaled if weighs else header.parameter)(f"{at}.weight", experts.count, experts.width),
             chosen=chosen,
             experts=experts,
             shared=SharedExpert.read(header, layer, norm) if shared else None,
@@ -124,26 +130,27 @@ class Mixture:
         return ()
 
     def load(self, loader: Loader) -> Forward | None:
-        routed = self._load_routed(loader)
+        routed = self.load_routed(loader)
         if not self.shared or not (shared := self.shared.feed_forward.load(loader)):
-            return routed
+            return (lambda x, batch: routed(x, x, batch)) if routed else None
         kernels, gate = loader.kernels, loader.vector(self.shared.gate)
 
         def forward(x: Tensor, batch: Batch) -> Tensor:
-            total = routed(x, batch) if routed else torch.zeros_like(x, dtype=torch.float32)
+            total = routed(x, x, batch) if routed else torch.zeros_like(x, dtype=torch.float32)
             kernels.add_gated(total, shared(x, batch), x, gate)
             return total
 
         return forward
 
-    def _load_routed(self, loader: Loader) -> Forward | None:
+    def load_routed(self, loader: Loader) -> Callable[[Tensor, Tensor, Batch], Tensor] | None:
+        """It takes the experts' input, and the router's."""
         if not (experts := self.experts.load(loader)):
             return None
         kernels, router, chosen = loader.kernels, loader.matrix(self.router), self.chosen
 
-        def forward(x: Tensor, batch: Batch) -> Tensor:
+        def forward(x: Tensor, routed_by: Tensor, batch: Batch) -> Tensor:
             # Invariant in prefill too: all ranks must choose alike, and a library's sums may differ between cards.
-            routes = kernels.route(kernels.linear(x, router, True), chosen, batch.positions)
+            routes = kernels.route(kernels.linear(routed_by, router, True), chosen, batch.positions)
             return kernels.mix_experts(x, routes, experts, batch.invariant)
 
         return forward

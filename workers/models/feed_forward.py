@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from tandem.kernels.check import Check
-from tandem.kernels.interface import Batch
+from tandem.kernels.check_sandwich import check_activation
+from tandem.kernels.interface import SILU, Activation, Batch
 from tandem.kernels.scratch import Scratch
 from tandem.placement.footprint import Axis, Cache, Cut
 from tandem.placement.plan import Limits
@@ -22,6 +23,7 @@ class FeedForward:
     gate: Parameter
     up: Parameter
     down: Parameter
+    activation: Activation = SILU
 
     @classmethod
     def read(
@@ -44,7 +46,8 @@ class FeedForward:
         return self.norm, self.gate, self.up, self.down
 
     def checks(self, limits: Limits) -> tuple[Check, ...]:
-        return ()
+        types = self.gate.format.name, self.up.format.name
+        return () if self.activation == SILU else (Check(check_activation, (types, self.activation)),)
 
     def scratch_bytes(self, scratch: Scratch) -> int:
         return scratch.product(2 * self.gate.shape[0], self.gate.shape[1])
@@ -55,7 +58,7 @@ class FeedForward:
     def load(self, loader: Loader) -> Forward | None:
         if not loader.rows(self.gate):
             return None
-        gated, project = loader.gated_matrix(self.gate, self.up), loader.projection(self.down)
+        gated, project = loader.gated_matrix(self.gate, self.up, self.activation), loader.projection(self.down)
         kernels = loader.kernels
 
         def forward(x: Tensor, batch: Batch) -> Tensor:

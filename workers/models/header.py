@@ -71,6 +71,11 @@ class Header:
         self._claim(name, shape)
         return Parameter(name, shape, self.format(name), cut, self._scale(name))
 
+    def unscaled(self, name: str, *shape: int) -> Parameter:
+        """One whose neighbour named `.scale` is no factor of it."""
+        self._claim(name, shape)
+        return Parameter(name, shape, self.format(name))
+
     def optional(self, name: str, *shape: int, cut: Cut | None = None) -> Parameter | None:
         return self.parameter(name, *shape, cut=cut) if self.has(name) else None
 

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from tandem.kernels.blocks import Blocks
-from tandem.kernels.interface import PAGE_TOKENS, Kernels
+from tandem.kernels.interface import PAGE_TOKENS, SILU, Activation, Kernels
 from tandem.kernels.paged_cache import CACHE_TYPES
 from tandem.placement.plan import Limits, Slice
 from tandem.workers.checkpoint.base import Checkpoint, CheckpointError
 from tandem.workers.models.header import Parameter, Table
+from tandem.workers.models.rings import Rings
 
 
 class Loader:
@@ -32,7 +33,7 @@ class Loader:
         self._pages = cache_tokens // PAGE_TOKENS
         self._progress = progress
         self.slot_states: list[Tensor] = []  # [slots, ...]: all that a checkpoint copies of the branches loaded so far
-        self._ring_tables: dict[int, Tensor] = {}
+        self._rings: dict[int, Rings] = {}
         self._matrices: dict[tuple[Parameter, ...], Any] = {}
         self._weights_read = 0
         self._weights = sum(map(_size, slices.values()))
@@ -65,8 +66,8 @@ class Loader:
         self._matrices[parameter,] = self.kernels.matrix_over(packed, like)
         self._slices = {**self._slices, parameter.name: Slice((0, rows), (0, columns))}
 
-    def gated_matrix(self, gate: Parameter, up: Parameter) -> Any:
-        return self.kernels.gated_matrix(self._blocks(gate), self._blocks(up))
+    def gated_matrix(self, gate: Parameter, up: Parameter, activation: Activation = SILU) -> Any:
+        return self.kernels.gated_matrix(self._blocks(gate), self._blocks(up), activation)
 
     def unzipped_matrices(self, zipped: Parameter, run: int, *others: Parameter) -> tuple[Any, Any]:
         """`zipped` alternates runs of rows of two matrices. The others are stacked under the first."""
@@ -86,15 +87,14 @@ class Loader:
     def paged_cache(self, heads: int, size: int) -> Tensor:
         return CACHE_TYPES[self.limits.cache_type].zeros(self._pages, heads, size, self.kernels.device)
 
-    def ring_cache(self, heads: int, size: int, pages: int) -> tuple[Tensor, Tensor]:
-        """A cache in which each slot goes round and round so many pages of its own, and the page table for it."""
+    def ring_cache(self, heads: int, size: int, pages: int, spare_pages: int) -> tuple[Tensor, Rings]:
+        """A cache in which each slot goes round and round so many pages of its own, and the way to address it."""
         slots, device = self.limits.parallel, self.kernels.device
-        cache = CACHE_TYPES[self.limits.cache_type].zeros(slots * pages, heads, size, device)
-        self.slot_states.append(cache.unflatten(0, (slots, pages)))
-        if pages not in self._ring_tables:
-            table = (torch.arange(slots + 1) % slots * pages)[:, None] + torch.arange(self._pages) % pages
-            self._ring_tables[pages] = table.to(device, torch.int32)
-        return cache, self._ring_tables[pages]
+        cache = CACHE_TYPES[self.limits.cache_type].zeros(slots * pages + spare_pages, heads, size, device)
+        self.slot_states.append(cache[: slots * pages].unflatten(0, (slots, pages)))
+        if pages not in self._rings:
+            self._rings[pages] = Rings(slots, pages, self._pages, device)
+        return cache, self._rings[pages]
 
     def _own_columns(self, parameter: Parameter) -> Tensor:
         """For each column that is read, whether it is in the slice rather than only in one of its blocks."""

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tandem.kernels.interface import Batch
+from tandem.kernels.interface import Batch, Closing
 from tandem.workers.collectives import Collectives
-from tandem.workers.models.architecture import Architecture
+from tandem.workers.models.architecture import Architecture, Branch, Loaded
 from tandem.workers.models.attention import Storing
 from tandem.workers.models.header import Parameter
 from tandem.workers.models.loader import Loader
@@ -21,6 +21,7 @@ class Model:
         self.kernels, self.collectives = loader.kernels, collectives
         self.width, self.epsilon = architecture.width, architecture.epsilon
         self.vocabulary_size = architecture.vocabulary_size
+        self._embedding_scale, self._logit_cap = architecture.embedding_scale, architecture.logit_cap
         self.embeds = layers.start == 0
         self.predicts = layers.stop == len(architecture.layers)
         earlier_states = len(loader.slot_states)
@@ -30,10 +31,11 @@ class Model:
             self._embedding_is_split = len(_shares(collectives, architecture.embedding)) > 1
         # The first branch of each layer carries the layer's index.
         self._branches = [
-            (None if place else layer, loader.vector(branch.norm), branch.load(loader))
+            (None if place else layer, _load(branch, loader))
             for layer in layers
             for place, branch in enumerate(architecture.layers[layer])
         ]
+        self._is_split = len(collectives.share_sizes(architecture.layers[layers.start][0].norm.name)) > 1
         self.slot_states = loader.slot_states[earlier_states:]
         self._layer_count = len(architecture.layers)
         if self.predicts:
@@ -48,6 +50,8 @@ class Model:
             term = self._zeros(len(tokens), self.width)
         else:
             term = self.kernels.embed(self._embedding, tokens, self._embedded.start)
+        if self._embedding_scale != 1:
+            term.mul_(self._embedding_scale)
         # All terms but one are zero, so their order does not matter.
         return self.collectives.sum(term, invariant=False) if self._embedding_is_split else term
 
@@ -58,24 +62,27 @@ class Model:
 
         A tap is a layer, and where to put the residual that enters it. `x` replaces the first branch's input.
         """
-        delta = None
-        for layer, norm, forward in self._branches:
-            if x is None or delta is not None:
-                x = self.kernels.add_norm(residual, delta, norm, self.epsilon)
+        deltas: Sequence[Tensor] = ()
+        closing = None
+        for layer, branch in self._branches:
+            if x is None or deltas:
+                x = self._add_norm(residual, deltas, closing, branch.norms)
             _tap(residual, layer, taps)
-            term = forward(x, batch) if forward else self._zeros(len(x), self.width)
-            delta = self.collectives.sum(term, batch.invariant)
-        assert delta is not None
-        if not self.predicts:
-            return residual.add_(delta)
-        hidden = self.kernels.add_norm(residual, delta, self._final_norm, self.epsilon)
-        _tap(residual, self._layer_count, taps)
-        return hidden
+            deltas = [term(x, batch) if term else self._zeros(*residual.shape) for term in branch.terms]
+            deltas, closing = self._sum(deltas, batch.invariant), branch.closing
+        if self.predicts:
+            hidden = self._add_norm(residual, deltas, closing, self._final_norm)
+            _tap(residual, self._layer_count, taps)
+            return hidden
+        if not closing:
+            return residual.add_(deltas[0])
+        self._add_norm(residual, deltas, closing, closing.norm)  # Only the sum is wanted.
+        return residual
 
     def store(self, x: Tensor, batch: Batch) -> None:
         """Cache the keys and values that every attention branch makes of this one input."""
-        for _, _, forward in self._branches:
-            if isinstance(forward, Storing):
+        for _, branch in self._branches:
+            if isinstance(forward := branch.terms[0], Storing):
                 forward.store(x, batch)
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -83,13 +90,32 @@ class Model:
 
     def own_logits(self, hidden: Tensor) -> Tensor:
         """Of `own_tokens`."""
-        return self._zeros(len(hidden), 0) if self._head is None else self.kernels.linear(hidden, self._head, True)
+        own = self._zeros(len(hidden), 0) if self._head is None else self.kernels.linear(hidden, self._head, True)
+        return own.div_(self._logit_cap).tanh_().mul_(self._logit_cap) if self._logit_cap else own
 
     def join_logits(self, own: Tensor) -> Tensor:
         return self.collectives.join_columns(own, self._head_widths) if self.splits_head else own
 
+    def _add_norm(self, residual: Tensor, deltas: Sequence[Tensor], closing: Closing | None, norms: Tensor) -> Tensor:
+        if closing:
+            return self.kernels.close_and_norm(residual, deltas, closing, norms, self.epsilon)
+        return self.kernels.add_norm(residual, deltas[0] if deltas else None, norms, self.epsilon)
+
+    def _sum(self, terms: Sequence[Tensor], invariant: bool) -> Sequence[Tensor]:
+        """Each over the tier's ranks, in one exchange."""
+        if not self._is_split:
+            return terms
+        if len(terms) == 1:
+            return [self.collectives.sum(terms[0], invariant)]
+        return self.collectives.sum(torch.cat(list(terms)), invariant).chunk(len(terms))
+
     def _zeros(self, rows: int, columns: int) -> Tensor:
         return torch.zeros(rows, columns, device=self.kernels.device)
+
+
+def _load(branch: Branch, loader: Loader) -> Loaded:
+    loaded = branch.load(loader)
+    return loaded if isinstance(loaded, Loaded) else Loaded(loader.vector(branch.norm), (loaded,))
 
 
 def _shares(collectives: Collectives, table: Parameter) -> list[int]:

@@ -2,12 +2,21 @@
 
 from tandem.workers.checkpoint.base import Checkpoint
 from tandem.workers.models.architecture import Architecture
+from tandem.workers.models.gemma4 import gemma4
 from tandem.workers.models.header import Header
 from tandem.workers.models.llama import llama
 from tandem.workers.models.qwen import qwen2, qwen3, qwen3moe
 from tandem.workers.models.qwen35 import qwen35
 
-FAMILIES = {"llama": llama, "qwen2": qwen2, "qwen3": qwen3, "qwen3moe": qwen3moe, "qwen35": qwen35, "qwen35moe": qwen35}
+FAMILIES = {
+    "llama": llama,
+    "qwen2": qwen2,
+    "qwen3": qwen3,
+    "qwen3moe": qwen3moe,
+    "qwen35": qwen35,
+    "qwen35moe": qwen35,
+    "gemma4": gemma4,
+}
 
 
 def describe(checkpoint: Checkpoint) -> Architecture:

@@ -9,28 +9,35 @@ from torch import Tensor
 from tandem.kernels.blocks import Blocks
 from tandem.workers.models.header import Header
 
+_HEAD_SIZES = (*range(16, 257, 16), 512)
+
 
 @dataclass(frozen=True)
 class Rotary:
     frequencies: Tensor
     magnitude: float
     adjacent_pairs: bool
+    size: int  # of the heads that it turns
 
 
-def head_size(header: Header) -> int:
+def head_size(header: Header, suffix: str = "") -> int:
     usual = header.count("embedding_length") // header.count("attention.head_count", layer=0)
-    size = header.count("attention.key_length", usual)
-    if size % 16 or size > 256 or header.count("attention.value_length", size) != size:
-        header.refuse(f"keys and values must have one head size, a multiple of 16 up to 256; the keys' is {size}")
+    size = header.count(f"attention.key_length{suffix}", usual)
+    if size not in _HEAD_SIZES or header.count(f"attention.value_length{suffix}", size) != size:
+        header.refuse(f"keys and values must have one head size, 512 or a multiple of 16 to 256; the keys' is {size}")
     return size
 
 
-def read_rotary(header: Header, adjacent_pairs: bool) -> Rotary:
-    size = head_size(header)
-    turned, base = header.count("rope.dimension_count", size), header.number("rope.freq_base", 10000.0)
+def read_rotary(header: Header, adjacent_pairs: bool, sliding: bool = False) -> Rotary:
+    """`sliding` is for the layers that a file describes apart, by keys that end in `_swa`. No scaling applies there."""
+    suffix = "_swa" if sliding else ""
+    size, base = head_size(header, suffix), header.number(f"rope.freq_base{suffix}", 10000.0)
+    turned = header.count(f"rope.dimension_count{suffix}", size)
     if turned % 2 or turned > size:
-        header.refuse(f"rope.dimension_count is {turned}, which does not fit heads of size {size}")
+        header.refuse(f"rope.dimension_count{suffix} is {turned}, which does not fit heads of size {size}")
     frequencies = 1.0 / base ** (torch.arange(0, turned, 2) / turned)
+    if sliding:
+        return Rotary(frequencies, 1.0, adjacent_pairs, size)
     if divisors := header.optional("rope_freqs.weight", turned // 2):
         data = header.checkpoint.read(divisors.name, (0, 1), (0, turned // 2))
         frequencies /= Blocks(divisors.format, torch.from_numpy(data)).dequantise()[0]
@@ -46,7 +53,7 @@ def read_rotary(header: Header, adjacent_pairs: bool) -> Rotary:
         magnitude *= header.number("rope.scaling.yarn_attn_factor", 1 + 0.1 * math.log(max(factor, 1)))
     elif scaling != "none":
         header.refuse(f"rotary scaling of type {scaling!r} is not supported")
-    return Rotary(frequencies, magnitude, adjacent_pairs)
+    return Rotary(frequencies, magnitude, adjacent_pairs, size)
 
 
 def _yarn_ramp(header: Header, turned: int, base: float) -> Tensor:

@@ -4,28 +4,34 @@
 // so the cache is read once for all of them. In prefill (SPLITS = 1) the warps divide the query rows. In decode
 // they divide each step's keys, and step i belongs to split i % SPLITS whatever the batch or the length:
 // so a token's sums always have the same order. Only a LIMITED kernel leaves out early positions.
+// A head that is too large for one warp's registers is divided among a team of DEPTH_WARPS, which add up their scores.
 #include <cache.cuh>
 
 constexpr float NO_SCORE_YET = -1e30f;
 
-template <int SIZE, int CACHE_BITS, int KEYS, int QUERY_WARPS, int KEY_WARPS, int SPLITS, bool LIMITED>
+template <int SIZE, int CACHE_BITS, int KEYS, int QUERY_WARPS, int KEY_WARPS, int SPLITS, bool LIMITED, int DEPTH_WARPS>
 struct Attention {
-  static constexpr int THREADS = 32 * QUERY_WARPS * KEY_WARPS, ROWS = 16 * QUERY_WARPS, OWN_KEYS = KEYS / KEY_WARPS;
+  static constexpr int THREADS = 32 * QUERY_WARPS * KEY_WARPS * DEPTH_WARPS, ROWS = 16 * QUERY_WARPS;
+  static constexpr int OWN_KEYS = KEYS / KEY_WARPS, OWN_SIZE = SIZE / DEPTH_WARPS;
   static constexpr int LINE = SIZE + 8;  // Padding spreads a matrix's rows over the banks.
   static constexpr int STAGE = 2 * KEYS * LINE;
   // A quantised cache is fetched into two stages of its own, which lie after the one that it is expanded into.
   using Side = CacheSide<SIZE, CACHE_BITS>;
   static constexpr bool QUANTISED = CACHE_BITS < 16;
   static constexpr int STEP_CODES = KEYS * Side::CODE_BYTES, STEP_BYTES = STEP_CODES + KEYS * Side::SCALE_BYTES;
+  static constexpr int SCORES_AT = STAGE * sizeof(Half) + (QUANTISED ? 4 * STEP_BYTES : STAGE * sizeof(Half));
 
   const char* cache;  // at this block's KV head
   const int* pages;
   int key_heads, length, first_step;
   float scale;  // to base 2
 
-  Half2 queries[SIZE / 16][4];
+  Half2 queries[OWN_SIZE / 16][4];
   int positions[2], earliest[2];  // the last and first that rows g and g + 8 see
-  float sums[SIZE / 8][4], best[2], weight[2];
+  float sums[OWN_SIZE / 8][4], best[2], weight[2];
+
+  static DEVICE int team() { return warp_index() / DEPTH_WARPS; }
+  static DEVICE int first_dimension() { return warp_index() % DEPTH_WARPS * OWN_SIZE; }
 
   DEVICE int opening_step(int split) const { return LIMITED ? first_step + u32(split - first_step) % SPLITS : split; }
 
@@ -75,28 +81,43 @@ struct Attention {
 
   // The split's first step must have been fetched into stage 0.
   DEVICE void run_split(int split) {
-    UNROLLED for (int i = 0; i < SIZE / 2; ++i) sums[i / 4][i % 4] = 0;
+    UNROLLED for (int i = 0; i < OWN_SIZE / 2; ++i) sums[i / 4][i % 4] = 0;
     best[0] = best[1] = NO_SCORE_YET, weight[0] = weight[1] = 0;
     for (int step = opening_step(split), stage = 0; step * KEYS < length; step += SPLITS, stage ^= 1) {
       await_copy_groups<0>();
       __syncthreads();
       fetch(step + SPLITS, stage ^ 1);
       if constexpr (QUANTISED) expand_codes(stage, length - step * KEYS);
-      const int own = warp_index() % KEY_WARPS * OWN_KEYS;
-      absorb(&at<Half>(shared_memory, (QUANTISED ? 0 : stage * STAGE) + own * LINE), step * KEYS + own);
+      const int own = team() % KEY_WARPS * OWN_KEYS;
+      absorb(&at<Half>(shared_memory, (QUANTISED ? 0 : stage * STAGE) + own * LINE + first_dimension()), step * KEYS + own);
     }
     UNROLLED for (int row = 0; row < 2; ++row) weight[row] = warp_reduce<4>(weight[row], Sum());
+  }
+
+  // In one order, so that the whole team gets the same bits. The next step's barrier guards the next write.
+  static DEVICE void add_up_in_team(float (&scores)[OWN_KEYS / 8][4]) {
+    const auto place = [](int warp, int k) -> float4& {
+      return at<float4>(shared_memory + SCORES_AT, (warp * (OWN_KEYS / 8) + k) * 32 + lane_index());
+    };
+    UNROLLED for (int k = 0; k < OWN_KEYS / 8; ++k) place(warp_index(), k) = {scores[k][0], scores[k][1], scores[k][2], scores[k][3]};
+    __syncthreads();
+    UNROLLED for (int k = 0; k < OWN_KEYS / 8; ++k) UNROLLED for (int member = 0; member < DEPTH_WARPS; ++member) {
+      const float4 part = place(team() * DEPTH_WARPS + member, k);
+      const float parts[4] = {part.x, part.y, part.z, part.w};
+      UNROLLED for (int c = 0; c < 4; ++c) scores[k][c] = member ? scores[k][c] + parts[c] : parts[c];
+    }
   }
 
   DEVICE void absorb(const Half* keys, int first_key) {
     const int lane = lane_index();
     float scores[OWN_KEYS / 8][4] = {};
-    UNROLLED for (int d = 0; d < SIZE / 16; ++d) UNROLLED for (int k = 0; k < OWN_KEYS / 16; ++k) {
+    UNROLLED for (int d = 0; d < OWN_SIZE / 16; ++d) UNROLLED for (int k = 0; k < OWN_KEYS / 16; ++k) {
       const uint4 b = load_matrices<false>(keys + (16 * k + lane % 8 + lane / 16 * 8) * LINE + 16 * d + lane / 8 % 2 * 8);
       const Half2* q = queries[d];
       mma(scores[2 * k], q[0], q[1], q[2], q[3], b.x, b.y);
       mma(scores[2 * k + 1], q[0], q[1], q[2], q[3], b.z, b.w);
     }
+    if constexpr (DEPTH_WARPS > 1) add_up_in_team(scores);
     if (first_key + OWN_KEYS - 1 > min(positions[0], positions[1]))
       UNROLLED for (int k = 0; k < OWN_KEYS / 8; ++k) UNROLLED for (int c = 0; c < 4; ++c)
         if (first_key + 8 * k + lane % 4 * 2 + c % 2 > positions[c / 2]) scores[k][c] = minus_infinity();
@@ -112,7 +133,8 @@ struct Attention {
       const float fade = power_of_two(best[row] - highest);
       best[row] = highest;
       weight[row] *= fade;
-      UNROLLED for (int d = 0; d < SIZE / 8; ++d) sums[d][2 * row] *= fade, sums[d][2 * row + 1] *= fade;
+      if (DEPTH_WARPS == 1 || fade != 1)  // A team's steps are short, and most bring no better score.
+        UNROLLED for (int d = 0; d < OWN_SIZE / 8; ++d) sums[d][2 * row] *= fade, sums[d][2 * row + 1] *= fade;
       UNROLLED for (int k = 0; k < OWN_KEYS / 8; ++k) {
         const float a = power_of_two(fmaf(scores[k][2 * row], scale, -highest));
         const float b = power_of_two(fmaf(scores[k][2 * row + 1], scale, -highest));
@@ -120,7 +142,7 @@ struct Attention {
         chances[k][row] = narrow(a, b);
       }
     }
-    UNROLLED for (int k = 0; k < OWN_KEYS / 16; ++k) UNROLLED for (int d = 0; d < SIZE / 16; ++d) {
+    UNROLLED for (int k = 0; k < OWN_KEYS / 16; ++k) UNROLLED for (int d = 0; d < OWN_SIZE / 16; ++d) {
       const uint4 b = load_matrices<true>(keys + (KEYS + 16 * k + lane % 16) * LINE + 16 * d + lane / 16 * 8);
       const Half2 *low = chances[2 * k], *high = chances[2 * k + 1];
       mma(sums[2 * d], low[0], low[1], high[0], high[1], b.x, b.y);
@@ -138,9 +160,10 @@ struct Attention {
     UNROLLED for (int half = 0; half < 2; ++half) {
       const int row = lane_index() / 4 + 8 * half;
       if (row >= rows) continue;
-      float* line = lines + (warp_index() * 16 + row) * WIDE;
-      UNROLLED for (int d = 0; d < SIZE / 8; ++d) at<float2>(line, 4 * d + lane_index() % 4) = {sums[d][2 * half], sums[d][2 * half + 1]};
-      if (lane_index() % 4 == 0) at<float2>(line + SIZE) = {best[half], weight[half]};
+      float* line = lines + (team() * 16 + row) * WIDE;
+      UNROLLED for (int d = 0; d < OWN_SIZE / 8; ++d)
+        at<float2>(line + first_dimension(), 4 * d + lane_index() % 4) = {sums[d][2 * half], sums[d][2 * half + 1]};
+      if (lane_index() % 4 == 0 && !first_dimension()) at<float2>(line + SIZE) = {best[half], weight[half]};
     }
     __syncthreads();
     for (int i = 4 * threadIdx.x; i < rows * SIZE; i += 4 * THREADS) {
@@ -162,10 +185,10 @@ struct Attention {
 
 // Grid: (query tiles x `strands`, KV heads, sequences). A strand takes every `strands`th split.
 // With splits, `out` is float [rows, heads, SPLITS, SIZE + 4]: sums, best score, weight.
-template <int SIZE, int CACHE_BITS, int KEYS, int QUERY_WARPS, int KEY_WARPS, int SPLITS, bool LIMITED>
+template <int SIZE, int CACHE_BITS, int KEYS, int QUERY_WARPS, int KEY_WARPS, int SPLITS, bool LIMITED, int DEPTH_WARPS>
 DEVICE void attend(const Half* queries, const char* cache, void* out, const int* positions, const int* slots, const int* spans,
                    const int* page_table, int table_width, int group, int strands, float scale, int window, int causal, int earliest) {
-  using State = Attention<SIZE, CACHE_BITS, KEYS, QUERY_WARPS, KEY_WARPS, SPLITS, LIMITED>;
+  using State = Attention<SIZE, CACHE_BITS, KEYS, QUERY_WARPS, KEY_WARPS, SPLITS, LIMITED, DEPTH_WARPS>;
   let_next_kernel_start();
   const int key_heads = gridDim.y, first_row = spans[2 * blockIdx.z], span_rows = spans[2 * blockIdx.z + 1] * group;
   const int tile = (gridDim.x - 1 - blockIdx.x) / strands, strand = blockIdx.x % strands;  // the longest work first
@@ -191,23 +214,23 @@ DEVICE void attend(const Half* queries, const char* cache, void* out, const int*
   await_earlier_kernels();
   if (!cached_before) state.fetch(opening, 0);
 
-  const int own_row = warp_index() / KEY_WARPS * 16 + lane_index() / 4;
+  const int own_row = State::team() / KEY_WARPS * 16 + lane_index() / 4;
   UNROLLED for (int half = 0; half < 2; ++half) {
     const int row = min(own_row + 8 * half, rows - 1);
     const int position = start + (first + row) / group;
     state.positions[half] = causal ? position : state.length - 1;
     state.earliest[half] = max(earliest, position + 1 - window);
-    UNROLLED for (int i = 0; i < SIZE / 8; ++i)
-      state.queries[i / 2][i % 2 * 2 + half] = at<Half2>(queries + head_of(row) * SIZE, 4 * i + lane_index() % 4);
+    UNROLLED for (int i = 0; i < State::OWN_SIZE / 8; ++i)
+      state.queries[i / 2][i % 2 * 2 + half] = at<Half2>(queries + head_of(row) * SIZE + State::first_dimension(), 4 * i + lane_index() % 4);
   }
 
   if constexpr (SPLITS == 1) {
     state.run_split(0);
     UNROLLED for (int half = 0; half < 2; ++half) {
       if (own_row + 8 * half >= rows) continue;
-      Half* line = static_cast<Half*>(out) + head_of(own_row + 8 * half) * SIZE;
+      Half* line = static_cast<Half*>(out) + head_of(own_row + 8 * half) * SIZE + State::first_dimension();
       const float norm = 1 / state.weight[half];
-      UNROLLED for (int d = 0; d < SIZE / 8; ++d)
+      UNROLLED for (int d = 0; d < State::OWN_SIZE / 8; ++d)
         at<Half2>(line, 4 * d + lane_index() % 4) = narrow(state.sums[d][2 * half] * norm, state.sums[d][2 * half + 1] * norm);
     }
   } else {

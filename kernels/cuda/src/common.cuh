@@ -48,4 +48,9 @@ DEVICE T block_reduce(T v, T identity, Combine combine, T* scratch) {
   return warp_reduce(lane_index() < WARPS ? scratch[lane_index()] : identity, combine);
 }
 
-DEVICE float gated(float gate, float up) { return __fdividef(gate, 1 + power_of_two(-1.44269504f * gate)) * up; }
+// SiLU, or GELU by its tanh formula.
+template <bool GELU = false>
+DEVICE float gated(float gate, float up) {
+  const float inner = GELU ? gate * (1.59576912f + 0.0713548163f * gate * gate) : gate;
+  return __fdividef(gate, 1 + power_of_two(-1.44269504f * inner)) * up;
+}

@@ -8,7 +8,7 @@
 #include <ring.cuh>
 
 // RAGGED: the last piece is padded with zeros.
-template <template <int, int, int> class Ring, int WARPS, int TILES, int OCTETS, int STAGES, int WARP_BYTES, bool GATED,
+template <template <int, int, int> class Ring, int WARPS, int TILES, int OCTETS, int STAGES, int WARP_BYTES, int GATED,
           bool RAGGED>
 struct Matmul {
   static constexpr int BLOCK_TILES = TILES;

@@ -124,7 +124,7 @@ struct Operands {
 };
 
 template <template <int, int, int> class Ring, int WARPS, int TILES, int OCTETS, int STAGES, int WARP_BYTES, int SLOT_BYTES,
-          bool GATED, int SIDES>
+          int GATED, int SIDES>
 struct Int8 {
   static constexpr int BLOCK_TILES = WARPS * TILES;
   const Record* records;

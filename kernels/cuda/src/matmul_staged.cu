@@ -7,7 +7,7 @@
 #include <sweep.cuh>
 
 template <template <int, int, int> class Ring, int WARPS, int TILES, int OCTETS, int STAGES, int WARP_BYTES, int SLOT_BYTES,
-          bool GATED, int SPLITS, bool APART>
+          int GATED, int SPLITS, bool APART>
 struct Staged {
   static constexpr int BLOCK_TILES = WARPS * TILES;
   const Half* x;

@@ -17,8 +17,8 @@ struct Outputs {
   DEVICE int tiles() const { return (rows + 15) / 16; }
 
   // A tile for eight tokens, as `mma` leaves it.
-  // GATED: a tile is 8 gate rows and their 8 up rows, and the output is half precision.
-  template <bool GATED>
+  // GATED: a tile is 8 gate rows and their 8 up rows, and the output is half precision. 1 is SiLU, 2 GELU.
+  template <int GATED>
   DEVICE void store(const float (&c)[4], float factor, int tile, int first_token) const {
     const int lane = lane_index(), row = 16 * tile + lane / 4;
     UNROLLED for (int j = 0; j < 2; ++j) {
@@ -27,7 +27,7 @@ struct Outputs {
       const size_t line = size_t(token) * stride + first;
       const float top = factor * c[j], bottom = factor * c[2 + j];
       if (GATED) {
-        static_cast<Half*>(start)[line + 8 * tile + lane / 4] = Half(narrow(gated(top, bottom), 0));
+        static_cast<Half*>(start)[line + 8 * tile + lane / 4] = Half(narrow(gated<GATED == 2>(top, bottom), 0));
       } else {
         static_cast<float*>(start)[line + row] = top;
         if (row + 8 < rows) static_cast<float*>(start)[line + row + 8] = bottom;
