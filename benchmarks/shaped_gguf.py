@@ -77,7 +77,7 @@ def main() -> None:
     parser.add_argument("model", choices=MODELS)
     parser.add_argument("path", type=lambda text: Path(text).expanduser())
     parser.add_argument("--quant", type=str.lower, choices=QUANTS, default="q4_k_m")
-    parser.add_argument("--layers", type=int, help="cut the target short; give its DFlash2 drafter the same number")
+    parser.add_argument("--layers", type=int, help="cut the target short; give its drafter the same number")
     parser.add_argument("--header-only", action="store_true", help="a sparse file of full length, for planning")
     args = parser.parse_args()
     if args.layers is not None and args.layers < 1:

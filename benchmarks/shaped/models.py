@@ -1,7 +1,7 @@
 """The keys and tensors of real models."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from shaped.tensors import QUANTS, Quant, Tensor, Type, matrix, norms, table
@@ -44,6 +44,7 @@ class Sizes:
 
 _QWEN38 = Sizes(64, 5120, 17408, heads=24, kv_heads=4, head=256, vocabulary=248320, context=262144, theta=1e7)
 _DFLASH2 = Sizes(5, 5120, 17408, heads=32, vocabulary=248320, context=262144, theta=1e7)
+_GEMMA4 = Sizes(30, 2816, 2112, heads=16, head=256, vocabulary=262144, context=262144, theta=1e4)  # a sliding layer's
 
 
 def _qwen3(sizes: Sizes, quant: Quant, layers: int | None, *, tied: bool) -> Model:
@@ -122,6 +123,67 @@ def _qwen38_dflash2(quant: Quant, target_layers: int | None) -> Model:
     return Model("dflash", sizes.vocabulary, sizes.keys(sizes.layers) | own, tensors)
 
 
+def _gemma4(quant: Quant, layers: int | None) -> Model:
+    sliding, full = _GEMMA4, replace(_GEMMA4, kv_heads=2, head=512, theta=1e6)
+    layers, hidden, (experts, inner) = layers or sliding.layers, sliding.hidden, (128, 704)
+    each_layer = [full if layer % 6 == 5 else sliding for layer in range(layers)]
+    tensors = _ends(sliding, quant, tied=True)
+    if full in each_layer:
+        tensors.append(Tensor("rope_freqs.weight", (256,), value=[1.0] * 64 + [1e30] * 192))
+    for sizes, (at, types) in zip(each_layer, _blocks(layers, quant), strict=True):
+        # Attention does not scale its scores, so the heads' norms must.
+        attention = [each for each in _attention(at, sizes, types) if sizes is sliding or "attn_v" not in each.name]
+        down = matrix(f"{at}ffn_down_exps", hidden, inner, types.wide, (experts,))
+        tensors += [
+            *(each._replace(value=sizes.head**-0.25) if each.shape == (sizes.head,) else each for each in attention),
+            *_feed_forward(at, sizes, types),
+            *norms(at, hidden, "post_attention_norm", "pre_ffw_norm_2"),
+            *norms(at, hidden, "post_ffw_norm", "post_ffw_norm_1", "post_ffw_norm_2"),
+            *norms(at, 1, "layer_output_scale"),
+            Tensor(f"{at}ffn_gate_inp.weight", (experts, hidden), value=None),
+            Tensor(f"{at}ffn_gate_inp.scale", (hidden,), value=hidden**0.5),
+            *matrix(f"{at}ffn_gate_up_exps", 2 * inner, hidden, types.usual, (experts,)),
+            *down,
+            *([] if down[1:] else [Tensor(f"{at}ffn_down_exps.scale", (experts,))]),
+        ]
+    own = {
+        "attention.head_count_kv": [sizes.kv_heads for sizes in each_layer],
+        "attention.key_length_swa": sliding.head,
+        "attention.value_length_swa": sliding.head,
+        "attention.sliding_window": 1024,
+        "attention.sliding_window_pattern": [sizes is sliding for sizes in each_layer],
+        "attention.shared_kv_layers": 0,
+        "rope.freq_base_swa": sliding.theta,
+        "rope.dimension_count": full.head,
+        "rope.dimension_count_swa": sliding.head,
+        "expert_count": experts,
+        "expert_used_count": 8,
+        "expert_feed_forward_length": inner,
+        "embedding_length_per_layer_input": 0,
+        "final_logit_softcapping": 30.0,
+    }
+    return Model("gemma4", sliding.vocabulary, full.keys(layers) | own, tensors)
+
+
+def _gemma4_eagle3(quant: Quant, target_layers: int | None) -> Model:
+    """Its taps move to fit a target that was cut short."""
+    sizes, hidden, drafted = _GEMMA4, _GEMMA4.hidden, 32000
+    taps = [tap * (target_layers or sizes.layers) // sizes.layers for tap in (2, 15, 27)]
+    tensors = [
+        Tensor("d2t", (drafted,), Type.I64, range(0, 8 * drafted, 8)),
+        *table("token_embd", sizes.vocabulary, hidden, quant.usual),
+        *matrix("output", drafted, hidden, quant.wide),
+        *matrix("fc", hidden, len(taps) * hidden, quant.usual),
+        *norms("", hidden, "output_norm", "blk.0.attn_norm", "blk.0.attn_norm_2"),
+        *matrix("blk.0.attn_output", hidden, sizes.heads * sizes.head, quant.usual),
+        *_feed_forward("blk.0.", sizes, quant),
+    ]
+    for name, heads in (("q", sizes.heads), ("k", sizes.kv_heads), ("v", sizes.kv_heads)):
+        tensors += matrix(f"blk.0.attn_{name}", heads * sizes.head, 2 * hidden, quant.usual)
+    own = {"target_layers": taps, "target_hidden_size": hidden, "norm_before_residual": True}
+    return Model("eagle3", sizes.vocabulary, sizes.keys(1) | own, tensors)
+
+
 def _blocks(count: int, quant: Quant) -> Iterator[tuple[str, Quant]]:
     """The quantiser spends its extra bits on the first and last eighths, and on every third block between."""
     for block in range(count):
@@ -163,4 +225,6 @@ MODELS: dict[str, Callable[[Quant, int | None], Model]] = {
     "qwen3-0.6b": partial(_qwen3, Sizes(28, 1024, 3072, heads=16), tied=True),
     "qwen3.8-27b": _qwen38,
     "qwen3.8-27b-dflash2": _qwen38_dflash2,
+    "gemma4-26b-a4b": _gemma4,
+    "gemma4-26b-a4b-eagle3": _gemma4_eagle3,
 }

@@ -1,13 +1,15 @@
 """Tensors in the types that llama.cpp's quantiser would choose, and random blocks to fill them."""
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-_SCALE_AT = {Type.Q4_K: 0, Type.Q6_K: 208, Type.Q8_0: 0}  # byte offset of a block's half-precision scale
+_SCALE_AT = {Type.Q4_K: 0, Type.Q6_K: 208, Type.Q5_0: 0, Type.Q8_0: 0}  # of a block's half-precision scale
+_FOR_ODD_WIDTHS = {Type.Q4_K: Type.Q5_0, Type.Q6_K: Type.Q8_0}  # that are no multiple of 256
 _NVFP4_SPREAD = 3.5  # of our random blocks, before their matrix's scale
 
 
@@ -27,21 +29,22 @@ class Tensor(NamedTuple):
     name: str
     shape: tuple[int, ...]
     type: Type = Type.F32
-    value: float = 1.0  # fills an F32 tensor
+    value: float | Sequence[float] | None = 1.0  # fills each row of an F32 or I64 tensor; None is random
 
 
 def norms(at: str, width: int, *names: str) -> list[Tensor]:
     return [Tensor(f"{at}{name}.weight", (width,)) for name in names]
 
 
-def matrix(name: str, rows: int, columns: int, kind: Type) -> list[Tensor]:
+def matrix(name: str, rows: int, columns: int, kind: Type, experts: tuple[int, ...] = ()) -> list[Tensor]:
     """With its side tensors."""
+    shape = *experts, rows, columns
     if kind != Type.NVFP4:
-        return [Tensor(f"{name}.weight", (rows, columns), kind)]
+        return [Tensor(f"{name}.weight", shape, _FOR_ODD_WIDTHS.get(kind, kind) if columns % 256 else kind)]
     return [
-        Tensor(f"{name}.weight", (rows, columns), kind),
-        Tensor(f"{name}.scale", (1,), value=columns**-0.5 / _NVFP4_SPREAD),
-        Tensor(f"{name}.input_scale", (1,), value=0.01),
+        Tensor(f"{name}.weight", shape, kind),
+        Tensor(f"{name}.scale", experts or (1,), value=columns**-0.5 / _NVFP4_SPREAD),
+        Tensor(f"{name}.input_scale", experts or (1,), value=0.01),
     ]
 
 
@@ -53,8 +56,10 @@ def table(name: str, rows: int, columns: int, kind: Type) -> list[Tensor]:
 def random_rows(tensor: Tensor, rows: int, rng: np.random.Generator) -> np.ndarray:
     """A matrix's values have mean 0 and keep a unit input at about unit size."""
     columns = tensor.shape[-1]
-    if tensor.type == Type.F32:
-        return np.full((rows, columns), tensor.value, np.float32)
+    if tensor.value is None:
+        return rng.normal(0, columns**-0.5, (rows, columns)).astype(np.float32)
+    if tensor.type in (Type.F32, Type.I64):
+        return np.full((rows, columns), tensor.value, np.float32 if tensor.type == Type.F32 else np.int64)
     scale = 1.0 if tensor.type == Type.NVFP4 else columns**-0.5 / _spread(tensor.type)
     return _random_blocks(tensor.type, rows * columns // gguf.GGML_QUANT_SIZES[tensor.type][0], scale, rng)
 
