@@ -32,7 +32,7 @@ def kernels(request, emulated):
     "arguments",
     [
         (512, False, "f16", WHOLE_PAST, "normed keys", 3, 70),
-        pytest.param((512, False, "f16", WHOLE_PAST, "normed keys", 8), marks=slow),
+        pytest.param((512, False, "f16", WHOLE_PAST, "normed keys", 8, 200), marks=slow),
         pytest.param((512, False, "q8_0", WHOLE_PAST, "normed keys"), marks=slow),
         pytest.param((512, False, "q4_0", Reach(100), "normed"), marks=slow),
         pytest.param((256, False, "q8_0", Reach(1024), "normed", 2), marks=slow),

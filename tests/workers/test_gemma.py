@@ -109,7 +109,7 @@ def test_taps_are_transformers_hidden_states_wherever_chunks_begin_and_end(famil
 
 
 @each_kind
-@pytest.mark.parametrize("devices", [pytest.param(1, marks=slow), 2])
+@pytest.mark.parametrize("devices", [1, pytest.param(2, marks=slow)])
 def test_a_drafter_changes_no_bit_and_a_prefix_cache_hit_equals_a_cold_run(devices, kind):
     """One later turn starts from the reply's checkpoint and one from the prompt's, in a slot that has moved on."""
     model = model_of("gemma4moe")
