@@ -4,8 +4,9 @@ from typing import Any
 
 import torch
 
-from tandem.kernels.check import _REFERENCE, _close, _random_blocks
-from tandem.kernels.interface import Activation, Closing, Kernels, moved
+from tandem.kernels.check import _REFERENCE, _batch, _close, _random_blocks
+from tandem.kernels.interface import Activation, Closing, Heads, Kernels, Values, moved
+from tandem.kernels.paged_cache import CACHE_TYPES
 
 
 def check_closing(kernels: Kernels[Any], width: int = 1120) -> None:
@@ -30,3 +31,11 @@ def check_activation(kernels: Kernels[Any], types: tuple[str, str], activation: 
     expected = _REFERENCE.gated_linear(x.float(), _REFERENCE.gated_matrix(gate, up, activation), False)
     _close(what, kernels.gated_linear(x[:11].to(kernels.device), both, True), expected[:11])
     _close(f"{what} in prefill", kernels.gated_linear(x.to(kernels.device), both, False), expected)
+
+
+def check_queries_alone(kernels: Kernels[Any], size: int, cache_type: str, values: Values) -> None:
+    heads = Heads(3, 0, size, 0.7 ** torch.arange(size // 2), False, query_norm=torch.randn(size), values=values)
+    batch, projected = _batch([(0, 41, 2)], torch.zeros(1, 1, dtype=torch.int32), True), torch.randn(3, heads.width)
+    cache, device = CACHE_TYPES[cache_type].zeros(1, 0, size, kernels.device), kernels.device
+    ours = kernels.rotate_and_store(projected.to(device), moved(heads, device), cache, moved(batch, device))
+    _close("turning queries alone", ours[:2], _REFERENCE.rotate_and_store(projected, heads, cache, batch)[:2])

@@ -248,7 +248,7 @@ class Kernels(ABC, Generic[Matrix]):
     def rotate_and_store(self, qkv: Tensor, heads: Heads, cache: Tensor, batch: Batch) -> Tensor:
         """Finish float32 queries, keys and values; cache the last two; return the first in the activation type.
 
-        `paged_cache.py` describes `cache`.
+        `paged_cache.py` describes `cache`. With no KV heads, in `heads` and in `cache`, there are only queries.
         """
 
     @abstractmethod

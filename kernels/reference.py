@@ -88,10 +88,12 @@ class ReferenceKernels(Kernels[Parts]):
             qkv = qkv + heads.bias
         projected = qkv.view(len(qkv), heads.width // heads.size, heads.size)
         queries, keys = projected[:, : heads.queries], projected[:, heads.queries : heads.queries + heads.keys]
+        queries = _turn(queries, heads.query_norm, heads, batch.positions)
+        if not heads.keys:
+            return queries.flatten(1)
         values = projected[:, -heads.keys :]
         if heads.values != "plain":
             values = _rms_norm(values, torch.ones(heads.size), heads.epsilon)
-        queries = _turn(queries, heads.query_norm, heads, batch.positions)
         keys = _turn(keys, heads.key_norm, heads, batch.positions)
         real = batch.positions >= 0
         positions = batch.positions[real].long()

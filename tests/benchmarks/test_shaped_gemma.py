@@ -43,8 +43,10 @@ def test_a_slots_rings_hold_little_more_than_their_windows_whatever_the_chunk(ta
 
 
 @pytest.mark.conformance
-def test_its_eagle3_drafter_fits_a_shortened_target(tmp_path):
+def test_its_drafters_fit_a_shortened_target(tmp_path):
     write("gemma4-26b-a4b", tmp_path / "target.gguf", "nvfp4", layers=6, header_only=True)
     write("gemma4-26b-a4b-eagle3", tmp_path / "draft.gguf", layers=6, header_only=True)
     plan = plan_for(tmp_path / "target.gguf", tmp_path / "draft.gguf", kind="cuda")
     assert (plan.spec_type, plan.limits.taps) == ("draft-eagle3", (0, 3, 5))
+    write("gemma4-26b-a4b-assistant", tmp_path / "draft.gguf", header_only=True)
+    assert plan_for(tmp_path / "target.gguf", tmp_path / "draft.gguf", kind="cuda").spec_type == "draft-mtp"

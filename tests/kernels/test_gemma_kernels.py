@@ -6,7 +6,7 @@ import torch
 from support.cuda_kernels import error, launcher, weights
 from support.emulator import EmulatedKernels
 from tandem.kernels.check import Check, check_attention
-from tandem.kernels.check_sandwich import check_activation, check_closing
+from tandem.kernels.check_sandwich import check_activation, check_closing, check_queries_alone
 from tandem.kernels.cpu.backend import CpuKernels
 from tandem.kernels.cuda.backend import CudaKernels
 from tandem.kernels.cuda.launch import compile_for
@@ -31,7 +31,7 @@ def kernels(request, emulated):
 @pytest.mark.parametrize(
     "arguments",
     [
-        (512, False, "f16", WHOLE_PAST, "normed keys", 3, 70),
+        (512, False, "f16", WHOLE_PAST, "normed keys", 1, 40),
         pytest.param((512, False, "f16", WHOLE_PAST, "normed keys", 8, 200), marks=slow),
         pytest.param((512, False, "q8_0", WHOLE_PAST, "normed keys"), marks=slow),
         pytest.param((512, False, "q4_0", Reach(100), "normed"), marks=slow),
@@ -41,6 +41,10 @@ def kernels(request, emulated):
 )
 def test_attention_with_large_heads_and_normed_values_matches_the_reference(kernels, arguments):
     Check(check_attention, arguments).run(kernels)
+
+
+def test_queries_may_be_turned_without_keys(kernels):
+    Check(check_queries_alone, (512, "f16", "normed keys")).run(kernels)
 
 
 @pytest.mark.parametrize("width", [2816, pytest.param(96, marks=slow), pytest.param(5376, marks=slow)])

@@ -26,6 +26,7 @@ for package in ("", ".models", ".models.dspark", ".models.eagle3", ".models.mtp"
 from dflash.model import extract_context_feature  # noqa: E402
 
 from support import drafter_maker as maker  # noqa: E402
+from support.assistant_maker import make_assistant  # noqa: E402
 
 Drafts = Iterator[tuple[int, float]]  # a token and its margin
 
@@ -38,6 +39,8 @@ def load_target(folder: Path) -> hf.PreTrainedModel:
 @functools.cache
 def load_drafter(folder: Path) -> nn.Module:
     config = json.loads((folder / "config.json").read_text())
+    if "backbone_hidden_size" in config:
+        return hf.Gemma4AssistantForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
     if "mtp_num_hidden_layers" in config:
         model = maker.mtp_layer(hf.AutoConfig.from_pretrained(folder, attn_implementation="eager"))
     else:
@@ -131,11 +134,23 @@ def draft_mtp(model, target, states: list[Tensor], tokens: Tensor, k: int, windo
     return draft_chain(model, step, tokens, nn.functional.pad(states[-1], (0, 0, 1, 0)), k, window)
 
 
+def draft_assistant(model, target, states: list[Tensor], tokens: Tensor, k: int, window: int | None) -> Drafts:
+    run = target.model(tokens[None, :-1], use_cache=False, return_shared_kv_states=True)
+    token, state, position = tokens[None, -1:], states[-1][:, -1:], torch.tensor([[len(tokens) - 1]])
+    for _ in range(k):
+        both = torch.cat([target.model.embed_tokens(token), state], -1)
+        out = model(inputs_embeds=both, position_ids=position, shared_kv_states=run.shared_kv_states)
+        drafted, margin = choose(model, out.logits)
+        token, state = torch.tensor([[drafted]]), out.last_hidden_state
+        yield drafted, margin
+
+
 def propose(drafter: str, target_folder: str, text: list[int], asks: list[list[int]], window: int | None) -> list:
     model, target, tokens = load_drafter(Path(drafter)), load_target(Path(target_folder)), torch.tensor(text)
     run = target.model(tokens[None], output_hidden_states=True, use_cache=False)
     states = [*run.hidden_states[:-1], run.last_hidden_state]
-    draft = draft_block if hasattr(model, "block_size") else draft_eagle if hasattr(model, "fc") else draft_mtp
+    marks = {"block_size": draft_block, "fc": draft_eagle, "pre_projection": draft_assistant}
+    draft = next((each for mark, each in marks.items() if hasattr(model, mark)), draft_mtp)
     proposals = []
     for n, k in asks:
         drafts, margins = zip(
@@ -148,6 +163,7 @@ def propose(drafter: str, target_folder: str, text: list[int], asks: list[list[i
 JOBS: dict[str, Callable] = {
     "propose": propose,
     "drafter": lambda kind, variant, *folders: maker.make_drafter(kind, variant, *map(Path, folders), LLAMA_CPP),
+    "assistant": lambda *folders: make_assistant(*map(Path, folders), LLAMA_CPP),
     "mtp": lambda *folders: maker.make_mtp(*map(Path, folders), LLAMA_CPP),
 }
 

@@ -67,6 +67,13 @@ def with_mtp(target: TinyModel) -> TinyModel:
     return replace(target, gguf=folder / "model.gguf", hf=folder / "hf")
 
 
+def tiny_assistant(target: TinyModel) -> TinyDrafter:
+    """For a Gemma 4 model."""
+    digest = hashlib.sha256(_MAKER.with_name("assistant_maker.py").read_bytes()).hexdigest()[:8]
+    folder = _made(f"assistant-{digest}", target, "assistant")
+    return TinyDrafter(folder / "model.gguf", folder / "hf", None)
+
+
 def reference_proposals(
     drafter: TinyDrafter | TinyModel,
     target: TinyModel,
@@ -85,6 +92,7 @@ def reference_proposals(
     - EAGLE-3 puts x[p + 1] with the taps of position p at position p, for p < n. No entry has a zero feature.
     - MTP puts x[p] with the target's final normed state of position p - 1 at position p, for p <= n.
       Position 0 does have an entry: x[0] with a zero state.
+    - Gemma's assistant makes every draft at position n, over the target's keys and values of the positions before.
 
     The last entry gives the first draft. Each draft then takes the next position, with the state that produced it.
     A key is visible while query - key < window; `window` narrows the drafter's own.

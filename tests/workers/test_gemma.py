@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from support.drafters import reference_proposals, tiny_drafter
+from support.drafters import reference_proposals, tiny_assistant, tiny_drafter
 from support.emulator import EmulatedKernels
 from support.engine import complete, plan_for, request, start_engine
 from support.memory import tensors_in
@@ -15,6 +15,7 @@ from support.tiny import quantised, tiny_model
 from tandem.kernels.cpu.backend import CpuKernels
 from tandem.kernels.interface import Batch
 from tandem.placement.plan import Limits
+from tandem.placement.planner import PlanRefused
 from tandem.workers.checkpoint.base import CheckpointError
 from tandem.workers.checkpoint.opening import open_checkpoint
 from tandem.workers.collectives import Collectives
@@ -26,6 +27,8 @@ from tandem.workers.models.registry import describe
 VARIANTS = {"gemma4": 3, "gemma4moe": 0}
 # A ring has 192 tokens or 256, so the longest prompt goes round it, and its first chunk is longer still.
 LONG_CHUNKS = dict(prefill_chunk=280)
+# Drafts are kept by chance, so that a random drafter has every number of tokens accepted.
+BY_CHANCE = dict(synthetic_length=2.6)
 
 slow = pytest.mark.conformance
 each_kind = pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -44,6 +47,19 @@ def random_prompt(length, seed=0):
     return np.random.default_rng(seed).integers(259, 512, length).tolist()
 
 
+def assert_proposals_are_the_references(engine, drafter, target, prompts, kind):
+    texts, asks, drafts = [list(each) for each in prompts], [[] for _ in prompts], [[] for _ in prompts]
+    for i, step in engine.stream([request(prompt, 30) for prompt in prompts]):
+        if step.draft:
+            asks[i].append((len(texts[i]) - 1, step.drafted)), drafts[i].append(step.draft)
+        texts[i] += step.tokens
+    for text, asked, drafted in zip(texts, asks, drafts, strict=True):
+        pairs = zip(drafted, reference_proposals(drafter, target, text, asked), strict=True)
+        clear = [(ours, theirs.tokens) for ours, theirs in pairs if theirs.gap > (0.01 if kind == "cpu" else 0.15)]
+        assert [ours for ours, _ in clear] == [theirs for _, theirs in clear]
+        assert len({token for ours, _ in clear for token in ours}) > (8 if kind == "cpu" else 0)
+
+
 def loaded(path, kernels, plan, rank=0):
     architecture, shard = describe(open_checkpoint(path)), plan.shards[rank]
     loader = Loader(architecture.checkpoint, shard.slices, kernels, plan.ctx_size, plan.limits)
@@ -54,7 +70,7 @@ def loaded(path, kernels, plan, rank=0):
 @pytest.mark.parametrize(
     ("family", "layout"),
     [
-        ("gemma4", dict(devices=1, limits=LONG_CHUNKS)),
+        pytest.param("gemma4", dict(devices=1, limits=LONG_CHUNKS), marks=slow),
         pytest.param("gemma4", dict(devices=2), marks=slow),
         pytest.param("gemma4", dict(devices=3, split_mode="layer"), marks=slow),
         pytest.param("gemma4moe", dict(devices=1, limits=dict(prefill_chunk=50)), marks=slow),
@@ -139,17 +155,62 @@ def test_a_drafter_changes_no_bit_and_a_prefix_cache_hit_equals_a_cold_run(devic
 def test_eagle3_proposes_what_its_authors_code_does(variant, layout, kind):
     """Variant 0 borrows the embedding and the head, which it must get without Gemma's factor and cap."""
     target = model_of("gemma4moe")
-    drafter, tokens, asks, drafts = tiny_drafter("eagle3", target, variant), list(target.cases[3].prompt), [], []
-    file, limits = drafter.hf if variant == 2 else drafter.gguf, dict(synthetic_length=2.6)
-    with start_engine(target.gguf, file, kind=kind, limits=limits, **layout) as engine:
-        for _, step in engine.stream([request(tokens, 40)]):
-            if step.draft:
-                asks.append((len(tokens) - 1, step.drafted)), drafts.append(step.draft)
-            tokens += step.tokens
-    pairs = zip(drafts, reference_proposals(drafter, target, tokens, asks), strict=True)
-    clear = [(ours, theirs.tokens) for ours, theirs in pairs if theirs.gap > (0.01 if kind == "cpu" else 0.15)]
-    assert len(clear) >= (8 if kind == "cpu" else 1)
-    assert [ours for ours, _ in clear] == [theirs for _, theirs in clear]
+    drafter = tiny_drafter("eagle3", target, variant)
+    with start_engine(
+        target.gguf, drafter.hf if variant == 2 else drafter.gguf, kind=kind, limits=BY_CHANCE, **layout
+    ) as engine:
+        assert_proposals_are_the_references(engine, drafter, target, [target.cases[3].prompt], kind)
+
+
+@each_kind
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        ("gemma4moe", dict(devices=2)),
+        pytest.param("gemma4moe", dict(devices=1, limits=BY_CHANCE | LONG_CHUNKS), marks=slow),
+        pytest.param("gemma4moe", dict(devices=3, split_mode="layer"), marks=slow),
+        pytest.param("gemma4moe", dict(devices=4, split_mode="auto", tensor_parallel_size=2), marks=slow),
+        pytest.param("gemma4", dict(devices=4), marks=slow),
+    ],
+    ids=str,
+)
+def test_the_assistant_proposes_what_transformers_does(family, layout, kind):
+    target = model_of(family)
+    drafter = tiny_assistant(target)
+    with start_engine(target.gguf, drafter.gguf, kind=kind, **dict(limits=BY_CHANCE) | layout) as engine:
+        assert (engine.plan.spec_type, engine.plan.draft) == ("draft-mtp", None)
+        assert_proposals_are_the_references(engine, drafter, target, [target.cases[i].prompt for i in (0, 3)], kind)
+
+
+@slow
+@each_kind
+def test_the_assistant_leaves_the_output_alone_and_drafts_as_well_after_a_prefix_cache_hit(kind):
+    target, limits = model_of("gemma4moe"), dict(reuse_prefixes=True, checkpoints=2)
+    drafter, case = tiny_assistant(target), target.cases[3]
+    with start_engine(target.gguf, drafter.gguf, kind=kind, limits=limits) as engine:
+        (cold,), (warm,) = (complete(engine, [request(case.prompt)]) for _ in range(2))
+        assert_proposals_are_the_references(engine, drafter, target, [case.prompt], kind)
+    assert cold.tokens == warm.tokens == case.tokens and cold.drafted and warm.cached == 256
+
+
+@pytest.mark.parametrize("shares", [None, (9, 9, 1)])
+def test_the_last_tier_keeps_both_layers_whose_caches_the_assistant_reads(shares):
+    target = model_of("gemma4moe")
+    files = target.gguf, tiny_assistant(target).gguf
+    assert plan_for(*files, devices=3, split_mode="layer", tensor_split=shares).tiers[-1].layers == (2, 4)
+    with pytest.raises(PlanRefused, match="has 3 to share out"):
+        plan_for(*files, devices=4, split_mode="layer", tensor_split=(1, 1, 1, 1))
+
+
+@slow
+def test_an_assistant_for_another_target_is_refused_by_name():
+    path = tiny_assistant(model_of("gemma4moe")).gguf
+    for other, cause in (
+        (tiny_model("qwen3"), "the target is qwen3"),
+        (model_of("gemma4"), "features 256 wide, but the target's are"),
+    ):
+        with pytest.raises(CheckpointError, match=cause):
+            plan_for(other.gguf, path)
 
 
 @slow
@@ -165,7 +226,7 @@ def test_eagle3_passes_a_prompt_of_32000_tokens_with_the_plain_output(kind):
     assert (drafted.tokens, drafted.logprobs) == (plain.tokens, plain.logprobs)
 
 
-@pytest.mark.parametrize("cache_type", ["f16", "q4_0"])
+@pytest.mark.parametrize("cache_type", [pytest.param("f16", marks=slow), "q4_0"])
 def test_the_plan_counts_what_each_gpu_rank_loads(cache_type):
     path = quantised(model_of("gemma4moe"), ["Q4_K", "Q8_0"])
     plan = plan_for(path, devices=3, kind="cuda", limits=LONG_CHUNKS | dict(cache_type=cache_type))

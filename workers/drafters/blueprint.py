@@ -30,6 +30,7 @@ class Blueprint:
     encoder: Parameter | None = None  # the matrix that every token's features pass through
     borrowed: Mapping[str, str] = field(default_factory=dict)  # its names for the target's weights, and the target's
     chained: bool = False  # each position takes the state of the one before
+    sharded: bool = False  # it is split with the target's last tier, and runs there
 
     @property
     def keeps_state(self) -> bool:
@@ -73,7 +74,7 @@ class Ends(NamedTuple):
         self, layers: list[tuple[Branch, ...]], extras: list[Parameter], header: Header, target: Architecture
     ) -> Architecture:
         return Architecture(
-            checkpoint=_WithTarget(header.checkpoint, target.checkpoint),
+            checkpoint=Joined(header.checkpoint, header.checkpoint, _BORROWED, target.checkpoint),
             embedding=self.embedding,
             layers=tuple(layers),
             final_norm=header.parameter("output_norm.weight", self.embedding.shape[1]),
@@ -120,13 +121,13 @@ def _borrowed(parameter: Parameter) -> Parameter:
     return replace(parameter, name=_BORROWED + parameter.name, cut=None, scale=scale)
 
 
-class _WithTarget(Checkpoint):
-    """A drafter's files, through which the target's tensors can be read too."""
+class Joined(Checkpoint):
+    """A drafter's files, through which its target's tensors can be read too. One of the two has prefixed names."""
 
-    def __init__(self, own: Checkpoint, target: Checkpoint) -> None:
+    def __init__(self, own: Checkpoint, plain: Checkpoint, prefix: str, prefixed: Checkpoint) -> None:
         self.path, self.container, self.metadata, self.tensors = own.path, own.container, own.metadata, own.tensors
-        self._own, self._target = own, target
+        self._plain, self._prefix, self._prefixed = plain, prefix, prefixed
 
     def read(self, name: str, rows: tuple[int, int], columns: tuple[int, int]) -> np.ndarray:
-        source = self._target if name.startswith(_BORROWED) else self._own
-        return source.read(name.removeprefix(_BORROWED), rows, columns)
+        source = self._prefixed if name.startswith(self._prefix) else self._plain
+        return source.read(name.removeprefix(self._prefix), rows, columns)

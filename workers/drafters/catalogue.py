@@ -5,9 +5,10 @@ from pathlib import Path
 
 from tandem.kernels.formats import DeviceKind
 from tandem.kernels.scratch import Scratch
-from tandem.placement.footprint import Footprint, Stage
+from tandem.placement.footprint import Footprint, Stage, Weight
 from tandem.placement.plan import Limits, Plan
 from tandem.workers.checkpoint.opening import open_checkpoint
+from tandem.workers.drafters.assistant import PREFIX, assistant
 from tandem.workers.drafters.blueprint import Blueprint
 from tandem.workers.drafters.dflash import dflash
 from tandem.workers.drafters.eagle3 import eagle3
@@ -18,7 +19,7 @@ from tandem.workers.engine.step import most_rows
 from tandem.workers.models.architecture import Architecture
 from tandem.workers.models.header import Header
 
-_READERS = {"dflash": dflash, "eagle3": eagle3}
+_READERS = {"dflash": dflash, "eagle3": eagle3, "gemma4-assistant": assistant}
 
 
 def describe_drafter(
@@ -27,12 +28,13 @@ def describe_drafter(
     """None for one without weights. A file says for itself what it is; one that does not fit its target is refused."""
     if path is None:
         return mtp(target) if spec_type == "draft-mtp" else None
-    header = Header(open_checkpoint(path))
-    if reader := _READERS.get(header.checkpoint.architecture):
+    checkpoint = open_checkpoint(path)
+    header = Header(checkpoint, PREFIX if checkpoint.architecture == "gemma4-assistant" else "")
+    if reader := _READERS.get(checkpoint.architecture):
         blueprint = reader(header, target, window)
         header.refuse_unclaimed()
     else:
-        blueprint = simple(header.checkpoint, target)
+        blueprint = simple(checkpoint, target)
     # llama.cpp's users name DFlash2 files either way.
     if spec_type not in (None, blueprint.spec_type, blueprint.spec_type.removesuffix("2")):
         header.refuse(f"this is a {blueprint.spec_type} drafter, but --spec-type is {spec_type}")
@@ -40,13 +42,14 @@ def describe_drafter(
 
 
 def planned_drafter(plan: Plan, target: Architecture) -> Blueprint | None:
-    return describe_drafter(target, plan.draft.model if plan.draft else None, plan.spec_type, plan.limits.draft_window)
+    path = plan.draft.model if plan.draft else plan.sharded_draft
+    return describe_drafter(target, path, plan.spec_type, plan.limits.draft_window)
 
 
 def footprints(
     target: Architecture, drafter: Blueprint | None, kind: DeviceKind, limits: Limits
 ) -> tuple[Footprint, Footprint | None]:
-    """The target's and the drafter's. One from the target's own file is a part of the target's last tier."""
+    """The target's and the drafter's. A sharded one is a part of the target's last tier."""
     own = footprint(target, kind, limits)
     if drafter is None:
         return own, None
@@ -59,23 +62,48 @@ def footprints(
     feature_bytes = rows * inputs * (2 if kind == "cuda" else 4)
     kept_bytes = feature_bytes + 4 * 4 * drafted_rows * outputs
     encoding_bytes = Scratch(kind, rows, False).product(outputs, inputs) + 3 * feature_bytes
-    if drafter.architecture.checkpoint is not target.checkpoint:
+    if not drafter.sharded:
         head = replace(draft.head, scratch_bytes=max(draft.head.scratch_bytes, encoding_bytes))
         draft = replace(
             draft, head=head, head_fixed_bytes=draft.head_fixed_bytes + kept_bytes, borrowed=drafter.borrowed
         )
         return replace(own, fixed_bytes=own.fixed_bytes + feature_bytes), draft
     stages = own.head, draft.embedding, *draft.layers, draft.head
+    layers, unplaced, first_read = _beside_their_caches(
+        own.layers, [each for stage in stages for each in stage.weights]
+    )
     head = Stage(
-        weights=tuple(weight for stage in stages for weight in stage.weights),
+        weights=unplaced,
         caches=tuple(cache for stage in stages for cache in stage.caches),
         scratch_bytes=max(encoding_bytes, *(stage.scratch_bytes for stage in stages)),
     )
     # Its graphs have one row a sequence.
     graph_bytes = draft.head_fixed_bytes // (1 + limits.draft_max)
+    one_each, checkpoint = Scratch(kind, limits.parallel, True), drafter.architecture.checkpoint
+    graph_bytes += max(branch.scratch_bytes(one_each) for layer in drafter.architecture.layers for branch in layer)
     return replace(
         own,
+        layers=layers,
         head=head,
+        last_tier_layers=len(layers) - first_read,
+        sharded_draft=None if checkpoint is target.checkpoint else str(checkpoint.path),
         head_fixed_bytes=own.head_fixed_bytes + kept_bytes + graph_bytes,
         bytes_per_position=2 * own.bytes_per_position,
     ), None
+
+
+def _beside_their_caches(
+    layers: tuple[Stage, ...], weights: list[Weight]
+) -> tuple[tuple[Stage, ...], tuple[Weight, ...], int]:
+    """A weight that is split as one of the target's caches is goes to that layer, so that a rank gets matching heads.
+
+    Returns the layers, the other weights, and the first layer that the last tier must therefore hold.
+    """
+    owners = {cache.axis: index for index, layer in enumerate(layers) for cache in layer.caches}
+    places = [owners.get(weight.cut.axis) if weight.cut else None for weight in weights]
+
+    def at(place: int | None) -> tuple[Weight, ...]:
+        return tuple(weight for weight, each in zip(weights, places, strict=True) if each == place)
+
+    first = min((place for place in places if place is not None), default=len(layers) - 1)
+    return tuple(replace(layer, weights=layer.weights + at(i)) for i, layer in enumerate(layers)), at(None), first

@@ -1,10 +1,11 @@
-"""Drafts a token at a time with one layer, whose input is a token and the state before it: MTP and EAGLE-3."""
+"""Drafts a token at a time from a token and the state before it: MTP, EAGLE-3 and Gemma's assistant."""
 
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from tandem.kernels.interface import Batch
 from tandem.placement.plan import Plan
 from tandem.workers.drafters.following import Follower
 from tandem.workers.engine.inputs import Inputs
@@ -60,17 +61,24 @@ class ChainDrafter(Follower):
         before, opening = states.roll(1, 0), batch.spans[:, 0]
         positions = batch.positions[opening]
         before[opening] = torch.where(positions[:, None] > 0, self._before(batch.slots[opening], positions), 0)
-        self._states[batch.slots if batch.invariant else inputs.closing_slots, batch.positions % self._ring] = states
+        self._remember(inputs, states)
         self._model.store(
             self._wiring.join(self._model.embed(self._seats.record(inputs)), before, batch.invariant)[1], batch
         )
 
+    def _remember(self, inputs: Inputs, states: Tensor) -> None:
+        batch = inputs.batch
+        self._states[batch.slots if batch.invariant else inputs.closing_slots, batch.positions % self._ring] = states
+
+    def _batch_for_layers(self, batch: Batch) -> Batch:
+        return batch
+
     def _draft(self, inputs: Inputs) -> Tensor:
-        model, batch = self._model, inputs.batch
+        model, batch, for_layers = self._model, inputs.batch, self._batch_for_layers(inputs.batch)
         residual, x = self._wiring.join(
             model.embed(self._seats.record(inputs)), self._before(batch.slots, batch.positions), True
         )
-        hidden = model.run_layers(residual, batch, x=x)
+        hidden = model.run_layers(residual, for_layers, x=x)
         self._states[batch.slots, batch.positions % self._ring] = self._wiring.carry(residual, hidden)
         sampled = self._draw(model.own_logits(hidden), batch.slots, batch.positions)
         self._seats.latest[batch.slots] = sampled

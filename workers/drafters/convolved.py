@@ -9,7 +9,7 @@ from tandem.kernels.interface import Batch
 from tandem.kernels.scratch import Scratch
 from tandem.placement.footprint import Cache
 from tandem.placement.plan import Limits
-from tandem.workers.models.architecture import Branch, Forward
+from tandem.workers.models.architecture import Branch, Forward, Loaded
 from tandem.workers.models.attention import Storing
 from tandem.workers.models.header import Header, Parameter, Table
 from tandem.workers.models.loader import Loader
@@ -53,7 +53,7 @@ class Convolved:
 
     def load(self, loader: Loader) -> Forward | None:
         kernels, inner, projection = loader.kernels, self.inner.load(loader), loader.matrix(self.projection)
-        assert inner, "a drafter's branch is whole"
+        assert inner and not isinstance(inner, Loaded), "a drafter's branch is whole"
         taps = self.base.shape[0] // 2
         groups = self.projection.shape[0] // (2 * taps)
         base = loader.table(self.base).view(2, taps, groups, -1)

@@ -36,6 +36,7 @@ def mtp(target: Architecture) -> Blueprint:
         usual_length=3,
         encoder=projection,
         chained=True,
+        sharded=True,
     )
 
 

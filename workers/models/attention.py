@@ -152,6 +152,7 @@ class Attention:
             cache, rings = loader.ring_cache(keys, self.size, *self._ring_pages(loader.limits))
         else:
             cache, rings = loader.paged_cache(keys, self.size), None
+        loader.caches[self.axis] = cache, rings
 
         def store(x: Tensor, batch: Batch) -> None:
             projected = kernels.linear(x, qkv, batch.invariant)

@@ -33,7 +33,7 @@ class FeedForward:
         at, width = f"blk.{layer}.ffn_", header.count("embedding_length")
         inner = header.count(key, layer=layer)
         unit = max(header.format(f"{at}down{suffix}.weight").block, _SMALLEST_UNIT)
-        axis = Axis(f"blk.{layer}.inner", -(-inner // unit))
+        axis = Axis(f"{header.prefix}blk.{layer}.inner", -(-inner // unit))
         return cls(
             norm=header.parameter(f"blk.{layer}.{norm}.weight", width),
             gate=header.parameter(f"{at}gate{suffix}.weight", inner, width, cut=Cut(axis, "rows", unit)),

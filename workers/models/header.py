@@ -23,8 +23,10 @@ class Table(Parameter):
 
 
 class Header:
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self.checkpoint = checkpoint
+    """`prefix` begins the names of its parameters, where one process loads them beside another file's."""
+
+    def __init__(self, checkpoint: Checkpoint, prefix: str = "") -> None:
+        self.checkpoint, self.prefix = checkpoint, prefix
         self._unclaimed = set(checkpoint.tensors)
 
     def refuse(self, cause: str) -> NoReturn:
@@ -69,12 +71,12 @@ class Header:
 
     def parameter(self, name: str, *shape: int, cut: Cut | None = None) -> Parameter:
         self._claim(name, shape)
-        return Parameter(name, shape, self.format(name), cut, self._scale(name))
+        return Parameter(self.prefix + name, shape, self.format(name), cut, self._scale(name))
 
     def unscaled(self, name: str, *shape: int) -> Parameter:
         """One whose neighbour named `.scale` is no factor of it."""
         self._claim(name, shape)
-        return Parameter(name, shape, self.format(name))
+        return Parameter(self.prefix + name, shape, self.format(name))
 
     def optional(self, name: str, *shape: int, cut: Cut | None = None) -> Parameter | None:
         return self.parameter(name, *shape, cut=cut) if self.has(name) else None
@@ -82,14 +84,14 @@ class Header:
     def vector(self, name: str, length: int) -> Parameter:
         """One that a file may also store as a matrix of one row."""
         self._claim(name, (1, length) if len(self.shape(name)) == 2 else (length,))
-        return Parameter(name, (length,), self.format(name))
+        return Parameter(self.prefix + name, (length,), self.format(name))
 
     def stack(self, stem: str, axis: Axis, rows: int, columns: int) -> tuple[Parameter, Parameter | None]:
         """A matrix for each unit of the axis, taken as one tall matrix; and each one's factor, if the file has them."""
         name = f"{stem}.weight"
         self._claim(name, (axis.units, rows, columns))
         self._unclaimed.discard(f"{stem}.input_scale")
-        stack = Parameter(name, (axis.units * rows, columns), self.format(name), Cut(axis, "rows", rows))
+        stack = Parameter(self.prefix + name, (axis.units * rows, columns), self.format(name), Cut(axis, "rows", rows))
         return stack, self.optional(f"{stem}.scale", axis.units, cut=Cut(axis, "columns", 1))
 
     def set_aside(self, *prefixes: str) -> None:
@@ -114,7 +116,7 @@ class Header:
         if self.shape(scale) != (1,) or self.format(scale).name != "F32":
             self.refuse(f"{scale} must be one F32 number, not {self.format(scale).name} {list(self.shape(scale))}")
         self._unclaimed.discard(scale)
-        return scale
+        return self.prefix + scale
 
     def refuse_unclaimed(self) -> None:
         """A tensor that nothing reads means a variant whose output would be silently wrong."""

@@ -11,6 +11,7 @@ from torch import Tensor
 from tandem.kernels.blocks import Blocks
 from tandem.kernels.interface import PAGE_TOKENS, SILU, Activation, Kernels
 from tandem.kernels.paged_cache import CACHE_TYPES
+from tandem.placement.footprint import Axis
 from tandem.placement.plan import Limits, Slice
 from tandem.workers.checkpoint.base import Checkpoint, CheckpointError
 from tandem.workers.models.header import Parameter, Table
@@ -33,6 +34,7 @@ class Loader:
         self._pages = cache_tokens // PAGE_TOKENS
         self._progress = progress
         self.slot_states: list[Tensor] = []  # [slots, ...]: all that a checkpoint copies of the branches loaded so far
+        self.caches: dict[Axis, tuple[Tensor, Rings | None]] = {}  # of the attention branches loaded so far
         self._rings: dict[int, Rings] = {}
         self._matrices: dict[tuple[Parameter, ...], Any] = {}
         self._weights_read = 0

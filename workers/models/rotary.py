@@ -39,7 +39,7 @@ def read_rotary(header: Header, adjacent_pairs: bool, sliding: bool = False) -> 
     if sliding:
         return Rotary(frequencies, 1.0, adjacent_pairs, size)
     if divisors := header.optional("rope_freqs.weight", turned // 2):
-        data = header.checkpoint.read(divisors.name, (0, 1), (0, turned // 2))
+        data = header.checkpoint.read("rope_freqs.weight", (0, 1), (0, turned // 2))
         frequencies /= Blocks(divisors.format, torch.from_numpy(data)).dequantise()[0]
 
     scaling = header.setting("rope.scaling.type", "linear")
