@@ -12,6 +12,7 @@ from support.engine import plan_for
 from tandem.workers.checkpoint.opening import open_checkpoint
 
 write = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/shaped_gguf.py"))["write"]
+pytestmark = pytest.mark.conformance  # Each file's vocabulary takes seconds to write.
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +43,6 @@ def test_a_slots_rings_hold_little_more_than_their_windows_whatever_the_chunk(ta
     assert slot_bytes == window_bytes * 9 // 8
 
 
-@pytest.mark.conformance
 def test_its_drafters_fit_a_shortened_target(tmp_path):
     write("gemma4-26b-a4b", tmp_path / "target.gguf", "nvfp4", layers=6, header_only=True)
     write("gemma4-26b-a4b-eagle3", tmp_path / "draft.gguf", layers=6, header_only=True)

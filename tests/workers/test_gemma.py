@@ -146,10 +146,11 @@ def test_a_drafter_changes_no_bit_and_a_prefix_cache_hit_equals_a_cold_run(devic
     assert [each.logprobs[0].chosen for each in warm] == pytest.approx([e.logprobs[0].chosen for e in cold], abs=0.05)
 
 
+@slow
 @each_kind
 @pytest.mark.parametrize(
     ("variant", "layout"),
-    [(0, dict(devices=2, split_mode="layer")), *(pytest.param(i, dict(devices=i), marks=slow) for i in (1, 2))],
+    [(0, dict(devices=2, split_mode="layer")), (1, dict(devices=1)), (2, dict(devices=2))],
     ids=str,
 )
 def test_eagle3_proposes_what_its_authors_code_does(variant, layout, kind):
