@@ -230,7 +230,7 @@ class Config(RequestDefaults):
     def _check_drafter(self) -> Self:
         if self.spec_type not in (None, *_FILELESS_DRAFTERS) and not self.model_draft:
             raise ValueError(f"--spec-type {self.spec_type} needs --model-draft")
-        if self.spec_type in _FILELESS_DRAFTERS and self.model_draft:
+        if self.spec_type in ("none", "ngram") and self.model_draft:
             raise ValueError(f"--spec-type {self.spec_type} does not use --model-draft; drop one of them")
         if not self.model_draft and (self.device_draft or self.draft_inline):
             raise ValueError("--device-draft and --draft-inline need --model-draft")

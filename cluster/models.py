@@ -43,6 +43,10 @@ class Models:
         self._draft_length = self._check_draft_length()
         if config.spec_draft_window and not (self.draft and self.draft.taps):
             raise ConfigError(f"--spec-draft-window is for DFlash, DSpark and EAGLE-3 drafters, not {self.spec_type}")
+        apart = config.device_draft or config.draft_inline or config.split_mode_draft != "auto"
+        if apart and path and self.draft and self.draft.sharded:
+            flags = "--device-draft, --draft-inline and --split-mode-draft"
+            raise ConfigError(f"this drafter reads the target's cache and is split with it, so {flags} do not apply")
 
     def load_text(self) -> Text:
         """Takes a second or two, and refuses a drafter whose vocabulary differs."""

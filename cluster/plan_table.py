@@ -16,7 +16,8 @@ _SHARED_HEADS = {
 def render(plan: Plan) -> str:
     lines = [f"Model    {plan.model}"]
     if plan.spec_type != "none":
-        lines.append(f"Drafter  {plan.draft.model} ({plan.spec_type})" if plan.draft else f"Drafter  {plan.spec_type}")
+        file = plan.draft.model if plan.draft else plan.sharded_draft
+        lines.append(f"Drafter  {file} ({plan.spec_type})" if file else f"Drafter  {plan.spec_type}")
     if plan.draft and plan.draft.shared_head:
         lines.append(f"         {_SHARED_HEADS[plan.draft.shared_head]} (--shared-head {plan.draft.shared_head})")
     lines += [f"Layout   {_layout(plan)}", "", *_aligned([HEADINGS, *_rows(plan)]), ""]

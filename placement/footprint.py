@@ -84,3 +84,5 @@ class Footprint:
     bytes_per_position: int  # scratch on every rank for each position of the longest sequence allowed
     # A drafter's weights that are the target's own, each with its name there.
     borrowed: Mapping[str, str] = field(default_factory=dict)
+    last_tier_layers: int = 1  # the fewest that the last tier may hold
+    sharded_draft: str | None = None  # the file of a drafter whose weights are among these

@@ -61,7 +61,7 @@ def layouts(offers: Sequence[Offer], wishes: Wishes, layer_count: int) -> list[L
         raise PlanRefused(f"--tensor-parallel-size {width} cannot be made of {listed}.")
     if tier_count > layer_count:
         raise PlanRefused(
-            f"{tier_count} tiers need a layer each, but the model has {layer_count}: "
+            f"{tier_count} tiers need a layer each, but the model has {layer_count} to share out: "
             "name fewer devices with --device, or raise --tensor-parallel-size."
         )
     return [_tiers(_roomiest(offers, devices, tier_count * width), width)]

@@ -103,7 +103,8 @@ class Plan(Struct, frozen=True, kw_only=True):
     tiers: tuple[Tier, ...]
     devices: tuple[Device, ...]
     shards: tuple[Process, ...]  # by rank
-    draft: Draft | None = None  # None too for a drafter without a file of its own
+    draft: Draft | None = None  # None too for a drafter that runs in the shards
+    sharded_draft: str | None = None  # such a drafter's file, where it has its own
 
     @property
     def leader(self) -> int:

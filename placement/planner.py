@@ -76,6 +76,7 @@ def _write_plan(outcome: Outcome, wishes: Wishes) -> Plan:
         ),
         shards=tuple(shards),
         draft=draft,
+        sharded_draft=target.footprint.sharded_draft,
     )
 
 

@@ -69,7 +69,7 @@ def search(problem: Problem) -> Outcome:
             yield Outcome(offers, context, way, Fitting(way.target, drafter, offers, layout, context, shares))
 
     outcomes = []
-    for layout in layouts(offers, wishes, len(problem.target.layers)):
+    for layout in layouts(offers, wishes, len(problem.target.layers) + 1 - problem.target.last_tier_layers):
         for spread in _spreads(problem):
             outcome = max(each_way(layout, spread), key=_roominess, default=None)
             if outcome and outcome.fits and outcome.ctx_size >= min(USEFUL_CTX_SIZE, context.most):

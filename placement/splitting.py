@@ -41,6 +41,7 @@ class Splitter:
         self._ledger = ledger
         self._layout = layout
         self._width = len(layout[0])
+        self._reserved = ledger.footprint.last_tier_layers - 1  # for the last tier, beyond the one that each tier has
         self._runtime_bytes = runtime_bytes(kind, len(layout), self._width)
         ends = [ledger.ends(tier == 0, tier == len(layout) - 1) for tier in range(len(layout))]
         self._layer_estimates = [self._estimate(layer) for layer in ledger.layers]
@@ -55,7 +56,9 @@ class Splitter:
 
     def by_shares(self, shares: Mapping[int, float]) -> Split:
         """Tiers take layers, and ranks take bytes of weights, in these proportions."""
-        layers = share_units(len(self._ledger.layers), [sum(shares[each] for each in tier) for tier in self._layout])
+        count = len(self._ledger.layers)
+        layers = share_units(count - self._reserved, [sum(shares[each] for each in tier) for tier in self._layout])
+        layers[-1] = layers[-1][0], count
         return self._divide(layers, [[shares[device] for device in tier] for tier in self._layout], ctx_size=0)
 
     def by_room(self, room: Sequence[int], ctx_size: int) -> Split:
@@ -85,7 +88,8 @@ class Splitter:
         """Each tier takes all the layers it can, with `more` bytes on every device. None if some are left."""
         runs, stop, count = [], 0, len(self._layer_estimates)
         for tier, (room, ends) in enumerate(zip(rooms, self._end_estimates, strict=True)):
-            start, latest = stop, count - (len(rooms) - 1 - tier)
+            later = len(rooms) - 1 - tier
+            start, latest = stop, count - later - self._reserved * (later > 0)
             together = sum(room) + more * len(room) - ends.weights - ends.per_token * ctx_size
             smallest = min(room) + more - ends.least_weights - ends.least_per_token * ctx_size
             for layer in self._layer_estimates[start:latest]:

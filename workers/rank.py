@@ -28,9 +28,9 @@ class Rank:
         self, plan: Plan, rank: int, kernels: Kernels[Any], collectives: Collectives, progress: Progress | None = None
     ) -> None:
         process, target, draft = plan.shards[rank], describe(open_checkpoint(plan.model)), plan.draft
-        # A drafter without a file of its own lies in the target's, and in every rank of the last tier.
+        # A drafter without a process of its own lies in every rank of the last tier, and reads the target's file too.
         sharded = planned_drafter(plan, target) if not draft and rank in plan.tiers[-1].ranks else None
-        loader = open_loader(plan, process, [target, *([sharded.architecture] if sharded else [])], kernels, progress)
+        loader = open_loader(plan, process, [*([sharded.architecture] if sharded else []), target], kernels, progress)
         lent = draft.lent if draft and rank == plan.lender else ()
         ends = [each for each in {target.embedding, target.head} if each.name in lent]
         self.lender = Lender(loader, ends, across_processes=not (draft and draft.inline))
@@ -41,7 +41,8 @@ class Rank:
         self.drafter: Drafter | None = None
         processes = [process]
         if sharded:
-            self.drafter = sharded.build(Model(sharded.architecture, range(1), loader, collectives), loader, plan)
+            own = Model(sharded.architecture, range(len(sharded.architecture.layers)), loader, collectives)
+            self.drafter = sharded.build(own, loader, plan)
         elif rank == plan.leader and draft and draft.inline:
             blueprint = planned_drafter(plan, target)
             assert blueprint

@@ -74,7 +74,6 @@ def test_a_model_is_named_after_its_file_or_repository():
         ({"spec_type": "ngram", "model_draft": "d"}, "does not use --model-draft"),
         ({"draft_inline": True}, "need --model-draft"),
         ({"spec_synth_len": 2}, "needs a drafter"),
-        ({"spec_type": "mtp", "model_draft": "d"}, "draft-mtp does not use --model-draft"),
         ({"model_draft": "d", "spec_draft_n_min": 3, "spec_draft_n_max": 2}, "is above"),
         ({"parallel": 2, "max_num_seqs": 3}, "given twice"),
         ({"paralel": 2}, "paralel: no such setting"),

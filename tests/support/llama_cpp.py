@@ -39,7 +39,8 @@ def vocabulary(name: str) -> Path:
 def tokenizer_cases(name: str) -> list[tuple[str, list[int]]]:
     """Texts and their ids, as llama.cpp's own tests expect them."""
     texts, lines = (Path(f"{vocabulary(name)}.{suffix}").read_bytes().decode() for suffix in ("inp", "out"))
-    pairs = zip(texts.split("\n__ggml_vocab_test__\n"), lines.split("\n"), strict=True)
+    between = "\n__ggml_vocab_test__\n"  # Most files also end in it.
+    pairs = zip(texts.removesuffix(between).split(between), lines.splitlines(), strict=True)
     return [(text, [int(token) for token in line.split()]) for text, line in pairs]
 
 

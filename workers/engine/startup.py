@@ -30,7 +30,7 @@ def open_loader(
     progress: Progress | None = None,
     slices: Mapping[str, Slice] | None = None,
 ) -> Loader:
-    """Check the kernels, and take the memory for weights and cache. The architectures have one checkpoint."""
+    """Check the kernels, and take the memory for weights and cache. The first's checkpoint serves all."""
     check_kernels(kernels, [check for each in architectures for check in each.checks(plan.limits)])
     take_memory(kernels.device, process.weight_bytes + process.cache_bytes + _ALIGNMENT_BYTES)
     return Loader(architectures[0].checkpoint, slices or process.slices, kernels, plan.ctx_size, plan.limits, progress)
