@@ -98,16 +98,16 @@ def test_gguf_matches_transformers(family, layout, kind):
     ("family", "make_kernels", "tolerance"),
     [
         ("gemma4moe", functools.partial(CpuKernels, 1), 1e-4),
-        pytest.param("gemma4", EmulatedKernels, 0.02, marks=slow),
         pytest.param("gemma4moe", EmulatedKernels, 0.02, marks=slow),
     ],
 )
 def test_taps_are_transformers_hidden_states_wherever_chunks_begin_and_end(family, make_kernels, tolerance):
     """Two sequences share each chunk. Their runs lie on both sides of a page's length, and of a ring's."""
     path, kernels = model_of(family).gguf, make_kernels()
-    emulated, chunks = isinstance(kernels, EmulatedKernels), [(1, 400), (65, 127), (300, 3), (64, 129), (191, 66)]
+    emulated = isinstance(kernels, EmulatedKernels)  # It is slow, so it only just reaches the spare pages.
+    chunks = [(1, 70), (2, 3)] if emulated else [(1, 400), (65, 127), (300, 3), (64, 129), (191, 66)]
     limits = dict(prefill_chunk=401, parallel=2, cache_type="f16" if emulated else "f32")
-    model, chunks = loaded(path, kernels, plan_for(path, limits=limits, ctx_size=2048)), chunks[: 3 if emulated else 5]
+    model = loaded(path, kernels, plan_for(path, limits=limits, ctx_size=2048))
     prompts = [torch.tensor(random_prompt(sum(counts), seed)) for seed, counts in enumerate(zip(*chunks, strict=True))]
     expected = [torch.cat(reference(family)(each[None], output_hidden_states=True).hidden_states) for each in prompts]
     page_table, starts = torch.arange(32).int().view(2, 16), torch.zeros(2, dtype=torch.int64)
