@@ -66,6 +66,16 @@ def _endpoint(value: object) -> tuple[str, int]:
     return host.strip("[]") or "127.0.0.1", int(port)
 
 
+def _origins(value: object) -> tuple[str, ...]:
+    """With commas, as llama.cpp takes them, or as vLLM's JSON list."""
+    items = value if isinstance(value, list | tuple) else re.sub(r"^\[(.*)]$", r"\1", str(value).strip()).split(",")
+    origins = tuple(filter(None, (str(item).strip(" \"'").rstrip("/").lower() for item in items)))
+    for origin in origins:
+        if not re.fullmatch(r"\*|localhost|[a-z][a-z0-9+.-]*://[^/*\s]+", origin):
+            raise ValueError(f"{origin!r} is not an origin such as https://chat.example:8443, localhost or *")
+    return origins
+
+
 PathText = Annotated[str, BeforeValidator(_path)]
 Count = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(parse_count)]
 Share = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -172,6 +182,9 @@ class Config(RequestDefaults):
     )
     chat_template_file: PathText | None = Field(None, description="a Jinja template to use in place of the model's")
     api_key_file: PathText | None = Field(None, description="a file holding the key that clients must send")
+    cors_origins: Annotated[tuple[str, ...], BeforeValidator(_origins), Aliases("--allowed-origins")] = Field(
+        (), description="the web pages that may call the API: origins with commas, localhost, or * (default: none)"
+    )
 
     @classmethod
     def parse(cls, settings: Mapping[str, Any], spell: Callable[[str], str] = str) -> Self:

@@ -77,6 +77,7 @@ class Supervisor:
             engine=None,
             status=self._status,
             api_key=api_key,
+            cors_origins=config.cors_origins,
             defaults=config.request_defaults,
             vocabulary_size=models.target.vocabulary_size,
         )

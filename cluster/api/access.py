@@ -1,13 +1,27 @@
-"""The API key."""
+"""Who may call: the API key, and the web pages that a browser lets through."""
 
 import base64
 import hashlib
 import hmac
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tandem.cluster.api.errors import ApiError, route_path
+
+_LOCAL_ORIGIN = r"https?://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?"
+
+
+def allowing_origins(app: ASGIApp, origins: Sequence[str]) -> ASGIApp:
+    """Never with credentials: a page must bring the key, and cannot borrow the browser's login to /dashboard."""
+    return CORSMiddleware(
+        app,
+        allow_origins=origins,
+        allow_origin_regex=_LOCAL_ORIGIN if "localhost" in origins else None,
+        allow_methods=("GET", "POST"),
+        allow_headers=("*",),
+    )
 
 
 class RequireKey:

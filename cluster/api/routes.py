@@ -6,7 +6,7 @@ from fastapi import APIRouter, FastAPI, Response
 from fastapi.responses import HTMLResponse, PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from tandem.cluster.api.access import RequireKey
+from tandem.cluster.api.access import RequireKey, allowing_origins
 from tandem.cluster.api.body import JsonRoute
 from tandem.cluster.api.chat import ChatRequest, chat
 from tandem.cluster.api.completions import CompletionRequest, Tokens, complete
@@ -42,6 +42,8 @@ def create_api(service: Service) -> FastAPI:
     handle_errors(app)
     if service.api_key:
         app.add_middleware(RequireKey, key=service.api_key)
+    if service.cors_origins:  # outside the key, which a browser's preflight does not carry
+        app.add_middleware(allowing_origins, origins=service.cors_origins)
     return app
 
 

@@ -26,6 +26,7 @@ class Service:
     engine: EngineClient | None  # None while the actors start
     status: Callable[[], Awaitable[Mapping[str, Any]]]  # JSON for /status, with `actors` at least; must not block
     api_key: str | None = field(default=None, repr=False)
+    cors_origins: tuple[str, ...] = ()
     vocabulary_size: int | None = None  # the model's rows, where they differ from the tokenizer's size
     defaults: Mapping[str, Any] = field(default_factory=dict)  # for the fields that a request leaves out
     metrics: Metrics = field(default_factory=Metrics)

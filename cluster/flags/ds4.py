@@ -24,6 +24,7 @@ RULES = [
     sets("--mtp-draft X", "spec_draft_n_max"),
     sets("--dspark", "spec_type", "draft-dspark"),
     sets("--cpu", "device", "cpu:0"),
+    sets("--cors", "cors_origins", "*"),
     holds("--mtp [.gguf]", "mtp"),  # Older releases took the file here.
     holds("--gpu-devices X", "cards"),
     holds("--gpu-vram X", "budgets"),
@@ -32,7 +33,7 @@ RULES = [
     Rule("--backend X", _backend),
     Rule("--think --nothink", lambda line, flag, _: line.template_variables(enable_thinking=flag == "--think")),
     *ignored(
-        """--cuda --metal --rocm --quality --warm-weights --cors --think-max --mtp-timing --mtp-exact-sampling,
+        """--cuda --metal --rocm --quality --warm-weights --think-max --mtp-timing --mtp-exact-sampling,
         --power --trace --vision --mixed-prefill-quantum --mtp-margin --dspark-confidence --think-level X,
         --kv-cache-reject-different-quant --disable-exact-dsml-tool-replay, --kv-disk-* --tool-memory-max-ids X,
         --kv-cache-min-tokens --kv-cache-cold-* --kv-cache-continued-* --kv-cache-boundary-* X,

@@ -110,8 +110,8 @@ RULES = [
     ),
     *ignored(  # images, logs and browsers
         """--language-model-only --skip-mm-profiling, --limit-mm-per-prompt* --mm-* --allowed-local-media-path X,
-        --disable-log-* --enable-log-* --disable-uvicorn-access-log --enable-prompt-tokens-details,
-        --uvicorn-log-level --max-log-len --max-logprobs --allowed-origins --allowed-methods --allowed-headers X"""
+        --disable-log-* --enable-log-* --disable-uvicorn-access-log --enable-prompt-tokens-details --allow-credentials,
+        --uvicorn-log-level --max-log-len --max-logprobs --allowed-methods --allowed-headers X"""
     ),
     *refused("a server holds one copy of the model; start one for each", "-dp --data-parallel-size X", harmless=["1"]),
     *refused("a model runs on one machine", "--nnodes X, --node-rank --master-* --headless", harmless=["1"]),

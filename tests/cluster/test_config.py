@@ -33,6 +33,9 @@ def parse(**settings):
         ("cache_type_k", "FP16", "f16"),
         ("cache_type_k", "Q4_0", "q4_0"),
         ("alias", 7, "7"),
+        ("cors_origins", "https://Chat.example/, localhost", ("https://chat.example", "localhost")),
+        ("cors_origins", '["*", "http://[::1]:3000"]', ("*", "http://[::1]:3000")),
+        ("cors_origins", "http://[::1]", ("http://[::1]",)),
     ],
 )
 def test_values_as_people_write_them(name, typed, meant):
@@ -77,6 +80,7 @@ def test_a_model_is_named_after_its_file_or_repository():
         ({"spec_type": "mtp", "model_draft": "d"}, "draft-mtp does not use --model-draft"),
         ({"model_draft": "d", "spec_draft_n_min": 3, "spec_draft_n_max": 2}, "is above"),
         ({"parallel": 2, "max_num_seqs": 3}, "given twice"),
+        ({"cors_origins": "chat.example"}, "'chat.example' is not an origin"),
         ({"paralel": 2}, "paralel: no such setting"),
     ],
 )

@@ -182,6 +182,9 @@ def test_each_way_of_asking_for_the_cpu(flags):
         ("--served-model-name first a", dict(model="a", alias="first")),
         ("llama-server -m a --alias first,second", dict(alias="first")),
         ("-fa a.gguf -c 1 -c 2", dict(model="a.gguf", ctx_size="2")),
+        ("llama-server -m a --cors-origins localhost --cors-methods GET", dict(cors_origins="localhost")),
+        ("""vllm serve a --allowed-origins '["*"]' --allow-credentials""", dict(cors_origins='["*"]')),
+        ("./ds4-server --cors", dict(cors_origins="*")),
         ("a --api-key=-x_y", dict(api_key="-x_y")),
     ],
 )

@@ -43,6 +43,7 @@ def ray_port():
 def server(ray_port):
     flags = ["-m", TARGET, "-md", DRAFT, "--device", "cpu:0,cpu:1", "-sm", "tensor", "-c", "1k", "-ub", "64"]
     flags += ["--draft-min", 4, "--draft-max", 4]  # so that every position is tried
+    flags += ["--cors-origins", "localhost"]
     with Server(*flags, "--alias", MARKUP, "--temp", 0, "--dashboard-port", ray_port, api_key=KEY) as running:
         yield running
 
@@ -134,6 +135,18 @@ def test_a_login_in_the_url_works_too_and_none_does_not(browser, server):
         page = context.new_page()
         page.goto(server.url.replace("//", "//me:the%3Akey@") + "/dashboard")
         expect(page.locator("#state")).to_have_text("ready")
+
+
+def test_a_front_end_of_another_origin_streams_a_reply(browser, server):
+    script = """async ([url, key]) => {
+        const headers = {"Authorization": `Bearer ${key}`, "Content-Type": "application/json"};
+        const body = JSON.stringify({messages: [{role: "user", content: "Hi"}], max_tokens: 2, stream: true});
+        return (await fetch(url, {method: "POST", headers, body})).text();
+    }"""
+    with browser.new_context() as context:
+        page = context.new_page()
+        page.goto(f"http://localhost:{server.port}/health")  # to a browser, not the origin of 127.0.0.1
+        assert page.evaluate(script, [f"{server.url}/v1/chat/completions", KEY]).endswith("data: [DONE]\n\n")
 
 
 def test_tandem_serve_can_start_rays_dashboard(server, ray_port):

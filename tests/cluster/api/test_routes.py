@@ -1,12 +1,15 @@
 """The routes that generate nothing, and the API key."""
 
+import dataclasses
 import re
 
 import msgspec
 import openai
 import pytest
+from starlette.testclient import TestClient
 
 from support.api import serving
+from tandem.cluster.api.routes import create_api
 from tandem.placement.plan import Plan
 
 
@@ -61,3 +64,20 @@ def test_the_key_guards_every_route_but_health(api):
         assert guarded.http.get("/status", headers={"X-API-Key": "s3cret"}).status_code == 200
         assert guarded.http.get("/dashboard").headers["www-authenticate"].startswith("Basic")
         assert guarded.http.get("/dashboard", auth=("anyone", "s3cret")).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("origins", "admitted"),
+    [((), 0), (("https://chat.example",), 1), (("https://chat.example", "localhost"), 2), (("*",), 3)],
+)
+def test_only_pages_of_the_named_origins_may_call_and_they_need_the_key(api, origins, admitted):
+    pages = ["https://chat.example", "http://localhost:3000", "http://localhost.example"]
+    asking = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization,x-stainless-os"}
+    client = TestClient(create_api(dataclasses.replace(api.service, api_key="s3cret", cors_origins=origins)))
+    for index, page in enumerate(pages):
+        preflight = client.options("/v1/chat/completions", headers={"Origin": page, **asking})
+        keyless = client.get("/v1/models", headers={"Origin": page})
+        assert (preflight.is_success, keyless.status_code) == (index < admitted, 401)
+        for response in (preflight, keyless):
+            assert ("access-control-allow-origin" in response.headers) == (index < admitted)
+            assert "access-control-allow-credentials" not in response.headers
