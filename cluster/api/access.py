@@ -36,7 +36,7 @@ class RequireKey:
             path = route_path(scope)
             if path != "/health" and not any(hmac.compare_digest(_digest(key), self._digest) for key in _keys(scope)):
                 # A browser cannot send a bearer token, but it asks its user for a Basic password.
-                challenge = 'Basic realm="Tandem", charset="UTF-8"' if path == "/dashboard" else "Bearer"
+                challenge = 'Basic realm="Tandem", charset="UTF-8"' if path in ("/", "/dashboard") else "Bearer"
                 message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
                 error = ApiError(401, message, code="invalid_api_key")
                 return await error.response(scope, {"WWW-Authenticate": challenge})(scope, receive, send)

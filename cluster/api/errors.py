@@ -68,6 +68,8 @@ def handle_errors(app: FastAPI) -> None:
     @app.exception_handler(HTTPException)
     async def misrouted(request: Request, error: HTTPException) -> Response:
         message = f"{error.detail}: {request.method} {request.url.path}"
+        if route_path(request.scope).startswith("/v1/v1/"):
+            message += ". This client adds /v1 itself: take it off the base URL."
         return ApiError(error.status_code, message).response(request.scope, error.headers)
 
     @app.exception_handler(Exception)

@@ -1,9 +1,10 @@
 """The HTTP API as an ASGI application."""
 
+from datetime import UTC, datetime
 from typing import Any
 
-from fastapi import APIRouter, FastAPI, Response
-from fastapi.responses import HTMLResponse, PlainTextResponse
+from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.responses import HTMLResponse, PlainTextResponse, RedirectResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from tandem.cluster.api.access import RequireKey, allowing_origins
@@ -52,10 +53,12 @@ def _add_model_routes(router: APIRouter, service: Service) -> None:
     async def completions(request: CompletionRequest) -> Response:
         return await complete(service, request)
 
+    @router.post("/chat/completions", include_in_schema=False)  # llama.cpp's clients may leave /v1 out
     @router.post("/v1/chat/completions", responses=_MAY_STREAM)
     async def chat_completions(request: ChatRequest) -> Response:
         return await chat(service, request)
 
+    @router.post("/responses", include_in_schema=False)
     @router.post("/v1/responses", responses=_MAY_STREAM)
     async def responses(request: ResponsesRequest) -> Response:
         return await respond(service, request)
@@ -68,9 +71,10 @@ def _add_model_routes(router: APIRouter, service: Service) -> None:
     async def message_tokens(request: MessagesRequest) -> Response:
         return json_response({"input_tokens": await count_tokens(service, request)})
 
+    @router.get("/models", include_in_schema=False)
     @router.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [_model_card(service)]})
+        return json_response({"object": "list", "data": [_model_card(service)], "has_more": False})
 
     @router.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
@@ -119,6 +123,10 @@ def _add_operator_routes(router: APIRouter, service: Service) -> None:
     async def dashboard() -> Response:
         return dashboard_page()
 
+    @router.get("/", include_in_schema=False)
+    async def home(request: Request) -> Response:
+        return RedirectResponse(f"{request.scope.get('root_path', '').rstrip('/')}/dashboard")
+
 
 def _model_card(service: Service) -> dict[str, Any]:
     return {
@@ -126,6 +134,10 @@ def _model_card(service: Service) -> dict[str, Any]:
         "object": "model",
         "created": service.created,
         "owned_by": "tandem",
+        "type": "model",  # Anthropic's client reads these four
+        "display_name": service.model_name,
+        "created_at": datetime.fromtimestamp(service.created, UTC),
+        "max_input_tokens": service.plan.max_model_len - 1,
         "max_model_len": service.plan.max_model_len,  # where vLLM has it
         "meta": {"n_vocab": service.token_limit},  # and where llama.cpp has this
     }

@@ -3,6 +3,7 @@
 import dataclasses
 import re
 
+import anthropic
 import msgspec
 import openai
 import pytest
@@ -29,6 +30,24 @@ def test_models(api):
     assert [model.id for model in api.client.models.list()] == [api.client.models.retrieve("tiny").id] == ["tiny"]
     with pytest.raises(openai.NotFoundError):
         api.client.models.retrieve("some/other")
+
+
+def test_anthropics_client_reads_the_model_too(api):
+    with api.anthropic() as claude:
+        (model,) = claude.models.list()
+    assert (model.type, model.display_name, model.created_at.timestamp()) == ("model", "tiny", api.service.created)
+
+
+def test_a_base_url_with_v1_too_few_or_too_many(api):
+    bare = api.client.with_options(base_url=api.url)
+    assert [model.id for model in bare.models.list()] == ["tiny"]
+    ask = dict(model="tiny", messages=[{"role": "user", "content": "ba"}], max_tokens=1)
+    with pytest.raises(openai.InternalServerError, match="engine is starting"):
+        bare.chat.completions.create(**ask)
+    with pytest.raises(openai.InternalServerError, match="engine is starting"):
+        bare.responses.create(model="tiny", input="ba")
+    with api.anthropic() as claude, pytest.raises(anthropic.NotFoundError, match="take it off the base URL"):
+        claude.with_options(base_url=f"{api.url}/v1").messages.create(**ask)
 
 
 def test_without_an_engine_the_server_is_unhealthy_but_explains_itself(api):
@@ -62,8 +81,10 @@ def test_the_key_guards_every_route_but_health(api):
         assert guarded.http.get("/health").status_code == 503
         assert guarded.client.models.retrieve("tiny").id == "tiny"
         assert guarded.http.get("/status", headers={"X-API-Key": "s3cret"}).status_code == 200
-        assert guarded.http.get("/dashboard").headers["www-authenticate"].startswith("Basic")
-        assert guarded.http.get("/dashboard", auth=("anyone", "s3cret")).status_code == 200
+        for path in ("/", "/dashboard"):
+            assert guarded.http.get(path).headers["www-authenticate"].startswith("Basic")
+            page = guarded.http.get(path, auth=("anyone", "s3cret"), follow_redirects=True)
+            assert (page.status_code, page.url.path) == (200, "/dashboard")
 
 
 @pytest.mark.parametrize(
