@@ -13,6 +13,7 @@ from tandem.cluster.api.conversing import (
     ToolName,
     conversation_job,
     make_tool,
+    result_of,
     text_of,
     tool_settings,
 )
@@ -138,7 +139,8 @@ def _for_template(message: Message, param: str) -> history.Message:
     if message.role == "function" or message.function_call:
         raise unsupported(param, "The deprecated form of function calls")
     role = "system" if message.role == "developer" else message.role
-    entry: history.Message = {"role": role, "content": text_of(message.content, f"{param}.content")}
+    read = result_of if role == "tool" else text_of
+    entry: history.Message = {"role": role, "content": read(message.content, f"{param}.content")}
     if message.tool_calls and role == "assistant":
         entry["tool_calls"] = list(map(_past_call, message.tool_calls))
     return entry | message.model_dump(include={"name", "reasoning_content", "tool_call_id"}, exclude_none=True)

@@ -21,6 +21,7 @@ MAX_TOOLS = 512
 _SERVERS_OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
 _MARKUP_LENGTH = 32  # about what a template adds to a message
 _TEXT_TYPES = ("text", "input_text", "output_text", "summary_text", "reasoning_text")
+_UNSEEN = "[Content of type {} is left out: you can read only text.]"
 
 
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
@@ -44,6 +45,16 @@ def text_of(content: str | Sequence[Part], param: str) -> str:
     if isinstance(content, str):
         return content
     return "\n".join(part_text(part, f"{param}[{index}]") for index, part in enumerate(content))
+
+
+def result_of(content: str | Sequence[Part], param: str) -> str:
+    """A tool's screenshot stays in an agent's history, so refusing it would fail every later turn."""
+    if isinstance(content, str):
+        return content
+    shown = [
+        part if part.type in _TEXT_TYPES else Part(type="text", text=_UNSEEN.format(part.type)) for part in content
+    ]
+    return text_of(shown, param)
 
 
 def part_text(part: Part, param: str) -> str:

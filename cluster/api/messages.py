@@ -18,6 +18,7 @@ from tandem.cluster.api.conversing import (
     make_tool,
     part_text,
     prompt_length,
+    result_of,
     text_of,
     tool_settings,
 )
@@ -129,7 +130,7 @@ def _messages_of(turn: Turn, param: str) -> Iterator[history.Message]:
     texts, thoughts, calls = [], [], []
     for index, block in enumerate(turn.content):
         if block.type == "tool_result":
-            result = "Error: " * block.is_error + text_of(block.content, f"{param}[{index}].content")
+            result = "Error: " * block.is_error + result_of(block.content, f"{param}[{index}].content")
             yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": result}
         elif block.type == "tool_use" and turn.role == "assistant":
             calls.append(history.call_entry(block.id, block.name, block.input))

@@ -13,6 +13,7 @@ from tandem.cluster.api.conversing import (
     ToolName,
     conversation_job,
     make_tool,
+    result_of,
     text_of,
     tool_settings,
 )
@@ -171,7 +172,7 @@ def _messages(request: ResponsesRequest) -> list[history.Message]:
             name, arguments = _full_name(item.namespace, item.name), arguments_object(item.arguments)
             assistants().setdefault("tool_calls", []).append(history.call_entry(item.call_id, name, arguments))
         elif item.type == "function_call_output":
-            output = text_of(item.output, f"{param}.output")
+            output = result_of(item.output, f"{param}.output")
             messages.append({"role": "tool", "tool_call_id": item.call_id, "content": output})
         else:
             raise unsupported(param, f"An item of type `{item.type}`")

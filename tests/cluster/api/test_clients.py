@@ -196,6 +196,20 @@ def test_answers_and_events_fit_the_clients_own_models(api, actor):
             assert list(map(TypeAdapter(model).validate_python, events(response.text) if stream else [response.json()]))
 
 
+def test_a_screenshot_from_a_tool_does_not_end_an_agents_conversation(api, claude, actor):
+    said, image = {"type": "text", "text": "Taken."}, {"type": "image"}
+    in_chat = [QUESTION, {"role": "tool", "tool_call_id": "a", "content": [said, image]}]
+    in_responses = [QUESTION, {"type": "function_call_output", "call_id": "a", "output": [said, image]}]
+    in_messages = [QUESTION, {"role": "user", "content": [{"type": "tool_result", "content": [said, image]}]}]
+    for ask in (
+        lambda: api.client.chat.completions.create(model="any", messages=in_chat),
+        lambda: api.client.responses.create(model="any", input=in_responses),
+        lambda: claude.messages.create(model="any", messages=in_messages, max_tokens=99),
+    ):
+        actor.answers(ask, "", "Yes.")
+        assert "Taken.\n[Content of type image is left out" in api.service.tokenizer.decode(actor.request.prompt)
+
+
 def test_a_call_cut_short_is_reported_as_such(api, claude, actor):
     response = actor.calls_tools(
         lambda: api.client.responses.create(model="any", input="?", tools=RESPONSES_TOOLS, max_output_tokens=99),
