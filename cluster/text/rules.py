@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable
 
-from tandem.cluster.text.schemas import Schema, SchemaError
+from tandem.cluster.text.schemas import Schema, SchemaError, simplified
 
 MAX_GRAMMAR_LENGTH = 2**20
 
@@ -44,7 +44,7 @@ class Rules:
     def json(self, schema: Schema, *, exact: bool, tight: bool = False) -> str:
         """Unless `exact`, keywords that llguidance does not know are ignored."""
         options = (_TIGHT if tight else _SPACIOUS) | {"lenient": not exact}
-        return self.add("%json " + json.dumps(schema | {"x-guidance": options}, ensure_ascii=False))
+        return self.add("%json " + json.dumps(simplified(schema, exact) | {"x-guidance": options}, ensure_ascii=False))
 
     def grammar(self, start: str) -> str:
         # Forcing would pick tokens by an encoder, which the engine has not.

@@ -1,5 +1,6 @@
 """What is read from a JSON schema here. Enforcing one is llguidance's job. A client's schema may hold anything."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,8 @@ Schema = dict[str, Any]
 
 _ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$schema", "$id", "$comment"}
 _DEFINITIONS = {"$defs", "definitions"}
+_BY_NAME = {"properties", "patternProperties", *_DEFINITIONS}
+_LOOK_AROUND = re.compile(r"\(\?<?[=!]")
 _TYPE_NAMES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 
 
@@ -143,6 +146,25 @@ def _with_references_moved(value: Any) -> Any:
     if isinstance(reference := value.get("$ref"), str) and (reference == "#" or reference.startswith("#/")):
         moved["$ref"] = f"#/$defs/root{reference[1:]}"
     return moved
+
+
+def simplified(schema: Any, exact: bool) -> Any:
+    """Without what llguidance would refuse and can be spared: zod writes both into ordinary schemas."""
+    if isinstance(schema, list):
+        return [simplified(each, exact) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    kept = {}
+    for key, value in schema.items():
+        always_true = key == "propertyNames" and value == {"type": "string"}
+        looks_around = key == "pattern" and isinstance(value, str) and _LOOK_AROUND.search(value)
+        if always_true or (looks_around and not exact):
+            continue
+        if key in _BY_NAME and isinstance(value, dict):
+            kept[key] = {name: simplified(each, exact) for name, each in value.items()}
+        else:
+            kept[key] = value if key in ("const", "enum") else simplified(value, exact)
+    return kept
 
 
 def _listed(schema: Schema) -> list[Any] | None:

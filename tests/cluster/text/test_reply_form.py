@@ -120,12 +120,22 @@ def test_the_templates_own_spelling_passes_and_a_wrong_value_does_not(name, sett
     [
         closed(["tags"], tags={"type": "array", "uniqueItems": True}),
         closed(["at"], at={"type": "string", "format": "colour"}),
+        closed(["pattern"], pattern={"type": "string", "pattern": "^(?!a)"}),
     ],
 )
 def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced(name, parameters):
-    with pytest.raises(SchemaError, match=r"uniqueItems|colour"):
+    with pytest.raises(SchemaError, match=r"uniqueItems|colour|look-around"):
         prepared(name, (Tool("f", "", parameters, strict=True),), must_call=True)
     form, pieces, new_guide = prepared(name, (Tool("f", "", parameters),), must_call=True, parallel=False)
     text = wander(name, new_guide(), pieces, random.Random(0))
     ((_, arguments),) = calls_in(ReplyParser(form).finish(text, cut_short=False))
     assert list(json.loads(arguments)) == parameters["required"]
+
+
+def test_zods_record_is_enforced_and_a_constant_that_looks_like_one_is_kept():
+    names = {"propertyNames": TEXT}
+    record = {"type": "object", "additionalProperties": {"const": names}} | names
+    _, _, new_guide = prepared("qwen3", schema=record)
+    for value, valid in [(names, True), ({}, False)]:
+        *tokens, _ = dialects.spoken("qwen3", None, "So.", json.dumps({"a": value}))
+        assert (new_guide().advance(tokens) is None) == valid
