@@ -119,6 +119,7 @@ RULES = [
 
 _NEAREST_CACHE_TYPES = {"bf16": "f16", "bfloat16": "f16", "q4_1": "q4_0", "iq4_nl": "q4_0"}
 _NEAREST_CACHE_TYPES |= dict.fromkeys(("q5_0", "q5_1", "f8_e4m3", "fp8", "fp8_e4m3", "fp8_e5m2"), "q8_0")
+_FINEST_FIRST = ("f32", "f16", "q8_0", "q4_0")
 _LONGEST_DRAFT = TypeAdapter(DraftLength).json_schema()["maximum"]
 
 
@@ -133,6 +134,10 @@ def finish(line: Line) -> None:
         if nearest := _NEAREST_CACHE_TYPES.get(settings.get(name, "").lower()):
             line.replaced.append(f"The cache is {nearest}, since there is no {settings[name]}.")
             settings[name] = nearest
+    asked = {settings.get(name, "").lower() for name in ("cache_type_k", "cache_type_v")}
+    if len(asked) == 2 and asked <= set(_FINEST_FIRST):
+        settings["cache_type_k"] = settings["cache_type_v"] = finer = min(asked, key=_FINEST_FIRST.index)
+        line.replaced.append(f"Keys and values have one type, so both are {finer}.")
     if line.program == "llama-server":
         if "," in settings.get("api_key", ""):
             raise ValueError("--api-key takes one key, not a list")

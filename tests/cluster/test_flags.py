@@ -62,6 +62,11 @@ LLAMA_SERVER = [
     ("llama-server -m MODEL -sm none -mg 1", "24g,16g", dict(layout="1")),
     ("llama-server -m MODEL -sm none -mg 1 -dev CUDA2,CUDA0", "3x24g", dict(layout="0")),
     ("llama-server -m MODEL -ctk bf16 -ctv bf16 -b 4096 -ub 512", "24g", dict(cache_type="f16", prefill_chunk=512)),
+    (
+        "llama-server -m MODEL --cache-type-k q8_0 --cache-type-v q4_0",
+        "24g",
+        dict(cache_type="q8_0", note="Note: Keys and values have one type, so both are q8_0.\n"),
+    ),
 ]
 VLLM = [
     ("vllm serve MODEL", "4x24g", dict(layout="0", eager=False, note="")),
