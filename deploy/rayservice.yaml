@@ -24,7 +24,7 @@ spec:
           split_mode: tensor
           api_key_file: /etc/tandem/api-key
   rayClusterConfig:
-    rayVersion: "2.61.0" # as in the image
+    rayVersion: "2.61.0" # Set it to the image's: `pip show ray`.
     authOptions:
       mode: token
     headGroupSpec: # A model runs on one machine, so the head is the only pod.
