@@ -157,6 +157,7 @@ class _ChatShape(ChoicesShape):
         super().__init__("chatcmpl-", kind, service.model_name, request)
         self._tokenizer = service.tokenizer
         self._streams = request.stream
+        self._may_call = bool(request.tools)
         self._with_logprobs = request.logprobs
         self._with_ids = request.return_token_ids
         self._calls_made: dict[int, int] = {}  # by each choice that has been opened
@@ -179,7 +180,8 @@ class _ChatShape(ChoicesShape):
             message["reasoning_content"] = reasoning
         if calls := calls_in(delta.pieces):
             message["tool_calls"] = [self._call(delta.index, name, arguments) for name, arguments in calls]
-        if calls or (reasoning and self._streams):
+        # Beside calls, no text is null. A stream cannot take an earlier "" back, so it waits until it knows.
+        if self._calls_made[delta.index] or (not delta.finish and (reasoning or self._may_call)):
             message["content"] = message["content"] or None
         return message
 

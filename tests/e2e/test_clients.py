@@ -130,6 +130,7 @@ def test_messages_makes_parallel_calls_and_reads_their_results(claude):
     assert 0 < usage.cache_read_input_tokens == counted.input_tokens - usage.input_tokens
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on /v1/completions
 def test_a_developers_message_in_parts_and_a_variable_reach_the_template(client):
     parts = [{"type": "text", "text": text} for text in ("Be brief.", "Be kind.")]
     messages = [{"role": "developer", "content": parts}, *ASK["messages"]]
@@ -166,11 +167,9 @@ def test_a_bias_bans_one_city_and_brings_another(server, client):
 
 
 def test_json_object_is_an_object(client):
-    messages = [{"role": "user", "content": "Name the capital of France, in JSON."}]
-    answer = client.chat.completions.create(
-        response_format={"type": "json_object"}, **ASK | {"messages": messages}, **GREEDY
-    )
-    assert "Paris" in json.loads(answer.choices[0].message.content).values()
+    example = [{"role": "user", "content": "And of Italy?"}, {"role": "assistant", "content": '{"city": "Rome"}'}]
+    fields = ASK | GREEDY | {"messages": [*example, *ASK["messages"]], "response_format": {"type": "json_object"}}
+    assert list(json.loads(client.chat.completions.create(**fields).choices[0].message.content).values()) == ["Paris"]
 
 
 @pytest.mark.timeout(1200)

@@ -91,7 +91,7 @@ def test_chat(api, actor, streamed):
 
     answer = actor.calls_tools(ask)
     message = answer.choices[0].message
-    assert (getattr(message, "reasoning_content", ""), message.content or "") == (actor.reasoning, actor.remark)
+    assert (getattr(message, "reasoning_content", ""), message.content) == (actor.reasoning, actor.remark or None)
     assert [(call.function.name, json.loads(call.function.arguments)) for call in message.tool_calls] == actor.calls
     assert (answer.choices[0].finish_reason, answer.usage.completion_tokens) == ("tool_calls", len(actor.tokens))
     assert bool(answer.usage.completion_tokens_details.reasoning_tokens) == bool(actor.reasoning)
