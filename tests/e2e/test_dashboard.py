@@ -98,11 +98,13 @@ def test_the_chat_marks_the_drafted_tokens_and_the_figures_follow(page, server):
 
 def test_memory_bars_have_the_plans_proportions(page, server):
     expect(page.locator("#tiers h3")).to_have_text(["Tier 0 · layers 0 to 31 · split by tensor"])
-    for bar, device in zip(page.locator(".bar").all(), server.get("/status")["devices"], strict=True):
+    # In one script, since every poll replaces the bars.
+    bars = page.evaluate("""[...document.querySelectorAll(".bar")].map(bar => Object.fromEntries(
+        [...bar.children].map(part => [part.className, part.offsetWidth / bar.offsetWidth])))""")
+    for widths, device in zip(bars, server.get("/status")["devices"], strict=True):
         parts = device["planned_bytes"]
         for part in ("weights", "free"):
-            width = bar.locator(f".{part}").bounding_box()["width"] / bar.bounding_box()["width"]
-            assert width == pytest.approx(parts[part] / sum(parts.values()), abs=0.01)
+            assert widths[part] == pytest.approx(parts[part] / sum(parts.values()), abs=0.01)
     assert page.locator(".bar .drafter").count() == 1
 
 
@@ -170,10 +172,14 @@ def test_prometheus_scrapes_with_the_key_and_answers_every_query_of_grafanas(ser
         assert status in (0, 200, 503), answer
         return [each["value"][1] for each in answer["data"]["result"]] if status == 200 else []
 
+    def has_drafted():
+        """On a busy machine the drafter misses its deadline and rests, and a rate of no drafts is NaN."""
+        return server.post("/v1/completions", {"prompt": "1, 2, 3, 4,", "max_tokens": 12})["timings"]["draft_n"]
+
     with subprocess.Popen([program("prometheus"), *flags, "--storage.tsdb.path=data"], cwd=tmp_path) as process:
         try:
             eventually(lambda: values("tandem_ready") == ["1"])
-            server.post("/v1/completions", {"prompt": "1, 2, 3, 4,", "max_tokens": 12})
+            eventually(has_drafted)
             for query, _ in monitoring.grafana_queries():
                 eventually(lambda query=query: set(values(query)) - {"NaN"}, seconds=60)
         finally:
