@@ -1,13 +1,27 @@
-"""The API key."""
+"""Who may call: the API key, and the web pages that a browser lets through."""
 
 import base64
 import hashlib
 import hmac
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tandem.cluster.api.errors import ApiError, route_path
+
+_LOCAL_ORIGIN = r"https?://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?"
+
+
+def allowing_origins(app: ASGIApp, origins: Sequence[str]) -> ASGIApp:
+    """Never with credentials: a page must bring the key, and cannot borrow the browser's login to /dashboard."""
+    return CORSMiddleware(
+        app,
+        allow_origins=origins,
+        allow_origin_regex=_LOCAL_ORIGIN if "localhost" in origins else None,
+        allow_methods=("GET", "POST"),
+        allow_headers=("*",),
+    )
 
 
 class RequireKey:
@@ -22,7 +36,7 @@ class RequireKey:
             path = route_path(scope)
             if path != "/health" and not any(hmac.compare_digest(_digest(key), self._digest) for key in _keys(scope)):
                 # A browser cannot send a bearer token, but it asks its user for a Basic password.
-                challenge = 'Basic realm="Tandem", charset="UTF-8"' if path == "/dashboard" else "Bearer"
+                challenge = 'Basic realm="Tandem", charset="UTF-8"' if path in ("/", "/dashboard") else "Bearer"
                 message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
                 error = ApiError(401, message, code="invalid_api_key")
                 return await error.response(scope, {"WWW-Authenticate": challenge})(scope, receive, send)

@@ -13,6 +13,7 @@ from tandem.cluster.api.conversing import (
     ToolName,
     conversation_job,
     make_tool,
+    result_of,
     text_of,
     tool_settings,
 )
@@ -138,7 +139,8 @@ def _for_template(message: Message, param: str) -> history.Message:
     if message.role == "function" or message.function_call:
         raise unsupported(param, "The deprecated form of function calls")
     role = "system" if message.role == "developer" else message.role
-    entry: history.Message = {"role": role, "content": text_of(message.content, f"{param}.content")}
+    read = result_of if role == "tool" else text_of
+    entry: history.Message = {"role": role, "content": read(message.content, f"{param}.content")}
     if message.tool_calls and role == "assistant":
         entry["tool_calls"] = list(map(_past_call, message.tool_calls))
     return entry | message.model_dump(include={"name", "reasoning_content", "tool_call_id"}, exclude_none=True)
@@ -155,6 +157,7 @@ class _ChatShape(ChoicesShape):
         super().__init__("chatcmpl-", kind, service.model_name, request)
         self._tokenizer = service.tokenizer
         self._streams = request.stream
+        self._may_call = bool(request.tools)
         self._with_logprobs = request.logprobs
         self._with_ids = request.return_token_ids
         self._calls_made: dict[int, int] = {}  # by each choice that has been opened
@@ -177,7 +180,8 @@ class _ChatShape(ChoicesShape):
             message["reasoning_content"] = reasoning
         if calls := calls_in(delta.pieces):
             message["tool_calls"] = [self._call(delta.index, name, arguments) for name, arguments in calls]
-        if calls or (reasoning and self._streams):
+        # Beside calls, no text is null. A stream cannot take an earlier "" back, so it waits until it knows.
+        if self._calls_made[delta.index] or (not delta.finish and (reasoning or self._may_call)):
             message["content"] = message["content"] or None
         return message
 

@@ -62,6 +62,11 @@ LLAMA_SERVER = [
     ("llama-server -m MODEL -sm none -mg 1", "24g,16g", dict(layout="1")),
     ("llama-server -m MODEL -sm none -mg 1 -dev CUDA2,CUDA0", "3x24g", dict(layout="0")),
     ("llama-server -m MODEL -ctk bf16 -ctv bf16 -b 4096 -ub 512", "24g", dict(cache_type="f16", prefill_chunk=512)),
+    (
+        "llama-server -m MODEL --cache-type-k q8_0 --cache-type-v q4_0",
+        "24g",
+        dict(cache_type="q8_0", note="Note: Keys and values have one type, so both are q8_0.\n"),
+    ),
 ]
 VLLM = [
     ("vllm serve MODEL", "4x24g", dict(layout="0", eager=False, note="")),
@@ -182,6 +187,9 @@ def test_each_way_of_asking_for_the_cpu(flags):
         ("--served-model-name first a", dict(model="a", alias="first")),
         ("llama-server -m a --alias first,second", dict(alias="first")),
         ("-fa a.gguf -c 1 -c 2", dict(model="a.gguf", ctx_size="2")),
+        ("llama-server -m a --cors-origins localhost --cors-methods GET", dict(cors_origins="localhost")),
+        ("""vllm serve a --allowed-origins '["*"]' --allow-credentials""", dict(cors_origins='["*"]')),
+        ("./ds4-server --cors", dict(cors_origins="*")),
         ("a --api-key=-x_y", dict(api_key="-x_y")),
     ],
 )

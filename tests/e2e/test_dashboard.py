@@ -43,6 +43,7 @@ def ray_port():
 def server(ray_port):
     flags = ["-m", TARGET, "-md", DRAFT, "--device", "cpu:0,cpu:1", "-sm", "tensor", "-c", "1k", "-ub", "64"]
     flags += ["--draft-min", 4, "--draft-max", 4]  # so that every position is tried
+    flags += ["--cors-origins", "localhost"]
     with Server(*flags, "--alias", MARKUP, "--temp", 0, "--dashboard-port", ray_port, api_key=KEY) as running:
         yield running
 
@@ -97,11 +98,13 @@ def test_the_chat_marks_the_drafted_tokens_and_the_figures_follow(page, server):
 
 def test_memory_bars_have_the_plans_proportions(page, server):
     expect(page.locator("#tiers h3")).to_have_text(["Tier 0 · layers 0 to 31 · split by tensor"])
-    for bar, device in zip(page.locator(".bar").all(), server.get("/status")["devices"], strict=True):
+    # In one script, since every poll replaces the bars.
+    bars = page.evaluate("""[...document.querySelectorAll(".bar")].map(bar => Object.fromEntries(
+        [...bar.children].map(part => [part.className, part.offsetWidth / bar.offsetWidth])))""")
+    for widths, device in zip(bars, server.get("/status")["devices"], strict=True):
         parts = device["planned_bytes"]
         for part in ("weights", "free"):
-            width = bar.locator(f".{part}").bounding_box()["width"] / bar.bounding_box()["width"]
-            assert width == pytest.approx(parts[part] / sum(parts.values()), abs=0.01)
+            assert widths[part] == pytest.approx(parts[part] / sum(parts.values()), abs=0.01)
     assert page.locator(".bar .drafter").count() == 1
 
 
@@ -136,6 +139,18 @@ def test_a_login_in_the_url_works_too_and_none_does_not(browser, server):
         expect(page.locator("#state")).to_have_text("ready")
 
 
+def test_a_front_end_of_another_origin_streams_a_reply(browser, server):
+    script = """async ([url, key]) => {
+        const headers = {"Authorization": `Bearer ${key}`, "Content-Type": "application/json"};
+        const body = JSON.stringify({messages: [{role: "user", content: "Hi"}], max_tokens: 2, stream: true});
+        return (await fetch(url, {method: "POST", headers, body})).text();
+    }"""
+    with browser.new_context() as context:
+        page = context.new_page()
+        page.goto(f"http://localhost:{server.port}/health")  # to a browser, not the origin of 127.0.0.1
+        assert page.evaluate(script, [f"{server.url}/v1/chat/completions", KEY]).endswith("data: [DONE]\n\n")
+
+
 def test_tandem_serve_can_start_rays_dashboard(server, ray_port):
     dashboard = Endpoint(ray_port, Path(os.environ["RAY_AUTH_TOKEN_PATH"]).read_text().strip())
     assert "shard 1 on cpu:1" in [each["name"] for each in dashboard.get("/api/v0/actors")["data"]["result"]["result"]]
@@ -157,10 +172,14 @@ def test_prometheus_scrapes_with_the_key_and_answers_every_query_of_grafanas(ser
         assert status in (0, 200, 503), answer
         return [each["value"][1] for each in answer["data"]["result"]] if status == 200 else []
 
+    def has_drafted():
+        """On a busy machine the drafter misses its deadline and rests, and a rate of no drafts is NaN."""
+        return server.post("/v1/completions", {"prompt": "1, 2, 3, 4,", "max_tokens": 12})["timings"]["draft_n"]
+
     with subprocess.Popen([program("prometheus"), *flags, "--storage.tsdb.path=data"], cwd=tmp_path) as process:
         try:
             eventually(lambda: values("tandem_ready") == ["1"])
-            server.post("/v1/completions", {"prompt": "1, 2, 3, 4,", "max_tokens": 12})
+            eventually(has_drafted)
             for query, _ in monitoring.grafana_queries():
                 eventually(lambda query=query: set(values(query)) - {"NaN"}, seconds=60)
         finally:

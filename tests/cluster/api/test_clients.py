@@ -91,7 +91,7 @@ def test_chat(api, actor, streamed):
 
     answer = actor.calls_tools(ask)
     message = answer.choices[0].message
-    assert (getattr(message, "reasoning_content", ""), message.content or "") == (actor.reasoning, actor.remark)
+    assert (getattr(message, "reasoning_content", ""), message.content) == (actor.reasoning, actor.remark or None)
     assert [(call.function.name, json.loads(call.function.arguments)) for call in message.tool_calls] == actor.calls
     assert (answer.choices[0].finish_reason, answer.usage.completion_tokens) == ("tool_calls", len(actor.tokens))
     assert bool(answer.usage.completion_tokens_details.reasoning_tokens) == bool(actor.reasoning)
@@ -194,6 +194,20 @@ def test_answers_and_events_fit_the_clients_own_models(api, actor):
             body = {"messages": [QUESTION], "stream": stream} | fields
             response = actor.calls_tools(lambda path=path, body=body: api.http.post(f"/v1/{path}", json=body))
             assert list(map(TypeAdapter(model).validate_python, events(response.text) if stream else [response.json()]))
+
+
+def test_a_screenshot_from_a_tool_does_not_end_an_agents_conversation(api, claude, actor):
+    said, image = {"type": "text", "text": "Taken."}, {"type": "image"}
+    in_chat = [QUESTION, {"role": "tool", "tool_call_id": "a", "content": [said, image]}]
+    in_responses = [QUESTION, {"type": "function_call_output", "call_id": "a", "output": [said, image]}]
+    in_messages = [QUESTION, {"role": "user", "content": [{"type": "tool_result", "content": [said, image]}]}]
+    for ask in (
+        lambda: api.client.chat.completions.create(model="any", messages=in_chat),
+        lambda: api.client.responses.create(model="any", input=in_responses),
+        lambda: claude.messages.create(model="any", messages=in_messages, max_tokens=99),
+    ):
+        actor.answers(ask, "", "Yes.")
+        assert "Taken.\n[Content of type image is left out" in api.service.tokenizer.decode(actor.request.prompt)
 
 
 def test_a_call_cut_short_is_reported_as_such(api, claude, actor):
