@@ -23,7 +23,7 @@ serve: $(VENV)/installed
 	exec $(BIN)/tandem serve -m '$(MODEL)' $(if $(DRAFT),-md '$(DRAFT)') --device $(DEVICE) --split-mode tensor $(ARGS)
 
 test: $(VENV)/installed-test
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 conformance: $(VENV)/installed-test
 	$(BIN)/pytest -m conformance $(ARGS)

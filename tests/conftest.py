@@ -19,6 +19,8 @@ def pytest_configure(config):
     # To the code under test, this is the user's home.
     del os.environ[local_ray.USER_HOME]
     local_ray.confine()
+    os.environ["TANDEM_DRAFT_DEADLINE"] = "120"  # so that a busy machine costs no drafts
+    os.environ.setdefault("TANDEM_TUNE", "0")
 
 
 def pytest_runtest_setup(item):

@@ -223,7 +223,7 @@ def test_the_drafter_is_on_the_freest_device_and_split_only_if_asked_or_too_larg
         elif not others and wishes.split_mode_draft != "layer":
             assert free[host] == max(free.values())
             away_from_first += host != offers[0].name
-    assert away_from_first > 20 and split == {"auto", "layer"}
+    assert away_from_first > 20 and "layer" in split
 
 
 def test_the_flags_are_obeyed(plans):

@@ -78,3 +78,17 @@ def test_a_drafter_maps_the_feed_before_any_features_travel():
     drafter.follow(Step(True, [Run(0, 0, [1])]), Seen(torch.ones(1), torch.ones(1, 6)))
     drafter.propose(Ask([], {0: 2}))
     assert questions[-1].parcel.tokens == [1] and not any(each.parcel.data for each in questions)
+
+
+def test_a_drafter_that_is_late_twice_is_warned_of(monkeypatch, caplog):
+    monkeypatch.setenv("TANDEM_DRAFT_DEADLINE", "0.01")
+    admitted, drafter = queue.Queue(), RemoteDrafter(vocabulary_size=100)
+    doorway = Doorway("127.0.0.1", lambda role, link: admitted.put(link))
+    far_end = Link.connect(
+        Rendezvous(host="127.0.0.1", port=doorway.port, store_port=0, secret=doorway.secret), "draft"
+    )
+    drafter.attach(link := admitted.get())
+    assert drafter.propose(Ask([], {})) == {} and not caplog.text
+    far_end.send(Answer(far_end.receive(Question).step, {}))
+    link.ready(None)
+    assert drafter.propose(Ask([], {})) == {} and "took over 0.01 s again" in caplog.text

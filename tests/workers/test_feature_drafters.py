@@ -199,7 +199,10 @@ def test_after_rejected_drafts_a_prefix_cache_hit_gives_a_cold_runs_output_and_p
 
 
 @pytest.mark.parametrize("kind", DEVICES)
-def test_a_request_outlives_a_drafter_that_reads_its_features_and_the_successor_drafts_as_well(target, kind):
+def test_a_request_outlives_a_drafter_that_reads_its_features_and_the_successor_drafts_as_well(
+    target, kind, monkeypatch
+):
+    monkeypatch.setenv("TANDEM_DRAFT_DEADLINE", "3")
     drafter, case = tiny_drafter("dflash2", target, 1), target.cases[2]
     with start_engine(target.gguf, drafter.gguf, kind=kind, shared_head="mirror") as engine:
         (healthy,) = steps_of(engine, [request(case.prompt)])

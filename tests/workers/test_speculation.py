@@ -102,7 +102,8 @@ def test_that_test_fails_when_drafts_are_kept_by_chance(target, drafter):
     assert fit < 1e-6
 
 
-def test_requests_outlive_a_frozen_and_then_a_dead_drafter_and_use_its_successor(target, drafter):
+def test_requests_outlive_a_frozen_and_then_a_dead_drafter_and_use_its_successor(target, drafter, monkeypatch):
+    monkeypatch.setenv("TANDEM_DRAFT_DEADLINE", "3")
     case = target.cases[1]
     with start_engine(target.gguf, drafter) as engine:
 

@@ -1,6 +1,8 @@
 """A drafter in another process: the leader's proxy for it, and the loop at its end of the link."""
 
+import contextlib
 import logging
+import os
 import time
 
 import msgspec
@@ -14,7 +16,7 @@ from tandem.workers.link import Link
 
 log = logging.getLogger(__name__)
 
-DEADLINE_SECONDS = 1.0
+_DEADLINE_SECONDS = 1.0
 _LONGEST_REST_SECONDS = 60.0
 
 
@@ -41,8 +43,8 @@ class RemoteDrafter(Drafter):
     Once is usual, after a long prompt. One that keeps being late is rested for longer each time.
     """
 
-    def __init__(self, vocabulary_size: int, feed: Feed | None = None, deadline: float = DEADLINE_SECONDS) -> None:
-        self._vocabulary_size, self._feed, self._deadline = vocabulary_size, feed, deadline
+    def __init__(self, vocabulary_size: int, feed: Feed | None = None, deadline: float | None = None) -> None:
+        self._vocabulary_size, self._feed, self._deadline = vocabulary_size, feed, deadline or _deadline()
         self._link: Link | None = None
         self._step = 0
         self._unanswered = self._shares_memory = self._introduced = False
@@ -109,6 +111,12 @@ class RemoteDrafter(Drafter):
         link.send(Question(self._step, ended, arrivals, observed, parcel, ask))
         self._unanswered = not link.ready(self._deadline)
         if self._unanswered:
+            if self._rest_seconds:
+                log.warning(
+                    "The drafter took over %g s again, so nothing is drafted for %g s.",
+                    self._deadline,
+                    self._rest_seconds,
+                )
             self._rests_until = time.monotonic() + self._rest_seconds
             self._rest_seconds = min(max(4 * self._deadline, 2 * self._rest_seconds), _LONGEST_REST_SECONDS)
             return {}
@@ -133,6 +141,14 @@ class RemoteDrafter(Drafter):
         if self._feed:
             self._feed.drop()
         self._link, self._unanswered, self._shares_memory, self._told, self._ended = None, False, False, {}, []
+
+
+def _deadline() -> float:
+    text = os.environ.get("TANDEM_DRAFT_DEADLINE", "").strip() or str(_DEADLINE_SECONDS)
+    with contextlib.suppress(ValueError):
+        if 0.001 <= float(text) <= 3600:
+            return float(text)
+    raise ValueError(f"TANDEM_DRAFT_DEADLINE must be from 0.001 to 3600 seconds, not {text!r}")
 
 
 def answer_questions(drafter: Drafter, link: Link, outlet: Outlet) -> None:
