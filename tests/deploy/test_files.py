@@ -55,14 +55,18 @@ def test_a_serve_config_builds_and_stays_on_loopback(name):
     assert listen is None or (listen[0] == "127.0.0.1" and listen[1] != config["http_options"]["port"])
 
 
-def test_the_27b_config_fits_two_16_gb_cards_with_files_of_the_real_shapes(tmp_path):
+@pytest.mark.parametrize(
+    ("name", "target", "drafter", "cards"),
+    [("qwen3.8-27b-dflash2", "qwen3.8-27b", "dflash2", [16, 16]), ("gemma-4-eagle3", "gemma4-26b-a4b", "eagle3", [24])],
+)
+def test_a_config_fits_its_cards_with_files_of_the_real_shapes(tmp_path, name, target, drafter, cards):
     write = runpy.run_path(str(ROOT / "benchmarks/shaped_gguf.py"))["write"]
     files = {"model": tmp_path / "target.gguf", "model_draft": tmp_path / "draft.gguf"}
-    write("qwen3.8-27b", files["model"], header_only=True)
-    write("qwen3.8-27b-dflash2", files["model_draft"], header_only=True)
-    config = AppConfig.parse(load("qwen3.8-27b-dflash2.yaml")["applications"][0]["args"] | files)
-    plan = Models(config).plan(offers_without_ray(config, [16 << 30] * 2))
-    assert (plan.spec_type, [tier.devices for tier in plan.tiers]) == ("draft-dflash2", [("cuda:0", "cuda:1")])
+    write(target, files["model"], header_only=True)
+    write(f"{target}-{drafter}", files["model_draft"], header_only=True)
+    config = AppConfig.parse(load(f"{name}.yaml")["applications"][0]["args"] | files)
+    plan = Models(config).plan(offers_without_ray(config, [size << 30 for size in cards]))
+    assert (plan.spec_type, [len(tier.devices) for tier in plan.tiers]) == (f"draft-{drafter}", [len(cards)])
     assert plan.max_model_len >= 32768
 
 

@@ -187,6 +187,12 @@ def test_a_step_yields_the_right_part_of_the_draft_and_one_more(right):
     assert {(each.drafted, each.accepted, len(each.tokens)) for each in outputs[0][1:-3]} == {(3, right, right + 1)}
 
 
+def test_a_fixed_length_gives_way_at_a_requests_end():
+    limits = Limits(parallel=1, prefill_chunk=64, draft_max=7, draft_min=7)
+    outputs, _ = serve([Generate(id=0, prompt=[1], max_tokens=15)], limits, 64, ScriptedDrafter(7))
+    assert [each.drafted for each in outputs[0]] == [0, 7, 5]
+
+
 def test_a_long_prompt_does_not_stall_a_stream():
     requests = [Generate(id=0, prompt=[0], max_tokens=30), Generate(id=1, prompt=[1] * 100, max_tokens=1)]
     _, steps = serve(requests, Limits(parallel=2, prefill_chunk=20), 256)

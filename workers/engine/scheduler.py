@@ -226,12 +226,11 @@ class Scheduler:
         if not self._drafter or not ready:
             return {}
         longest = min(self._limits.draft_max, most_decode_rows(self._limits) // len(ready) - 1)
-        shortest = max(1, min(self._limits.draft_min, longest))
         counts, anchors = {}, []
         lengths = self._pacer.lengths([sequence.slot for sequence in ready], longest)
         for sequence, length in zip(ready, lengths, strict=True):
             count = min(length, sequence.tokens_left - 1, self._pages.room(sequence.slot) - sequence.length)
-            if count >= shortest and not self._undigested:
+            if count > 0 and not self._undigested:
                 self._pages.reserve(sequence.slot, sequence.length + count)
                 counts[sequence.slot] = count
                 anchors.append(Run(sequence.slot, sequence.computed, sequence.tokens[-1:]))
@@ -240,7 +239,8 @@ class Scheduler:
         start = self._pacer.clock()
         proposals = self._drafter.propose(Ask(anchors, counts, self._pages.grants))
         self._drafting = max(counts.values()), self._pacer.clock() - start
-        return {slot: draft for slot, draft in proposals.items() if len(draft) >= shortest}
+        fewest = self._limits.draft_min
+        return {slot: draft for slot, draft in proposals.items() if len(draft) >= min(fewest, counts[slot])}
 
     def _end(self, sequence: _Sequence) -> None:
         sequence.over = True
