@@ -21,6 +21,8 @@ def pytest_configure(config):
     local_ray.confine()
     os.environ["TANDEM_DRAFT_DEADLINE"] = "120"  # so that a busy machine costs no drafts
     os.environ.setdefault("TANDEM_TUNE", "0")
+    # Beside other tests, torch's threads spin while they wait for each other, and small operations crawl.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 def pytest_runtest_setup(item):

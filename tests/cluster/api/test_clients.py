@@ -12,6 +12,7 @@ from support import dialects
 from support.api import events, serving
 from support.dialects import FAMILIES, ONE_OF_EACH_SYNTAX
 from tandem.cluster.api import reply
+from tandem.workers.messages import Generate
 
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}
 FUNCTION = {"name": "weather", "description": "Forecasts.", "parameters": PARAMETERS}
@@ -35,9 +36,11 @@ class Actor:
         self.tokens = dialects.spoken(self._name, CHAT_TOOLS, *turn)[:limit]
         with ThreadPoolExecutor() as pool:
             answer = pool.submit(ask)
-            while not self._script.link.ready(0.01):
-                assert not answer.done(), answer.result()
-            self.request = self._script.hear()
+            self.request = None
+            while not isinstance(self.request, Generate):  # An earlier request may still be cancelled.
+                while not self._script.link.ready(0.01):
+                    assert not answer.done(), answer.result()
+                self.request = self._script.hear()
             for start in range(0, len(self.tokens), 3):
                 finish = None if start + 3 < len(self.tokens) else "length" if limit else "stop"
                 self._script.say(self.request, self.tokens[start : start + 3], finish=finish, cached=cached)
