@@ -37,6 +37,6 @@ def test_entries_are_rounded_as_the_gguf_package_rounds_them_and_take_as_many_by
 @pytest.mark.parametrize(("name", "size"), [("q8_0", 96), ("q4_0", 256)])
 def test_attention_reads_and_writes_them_as_the_reference_does(device, name, size):
     kernels = MAKERS[device]()
-    Check(check_attention, (size, False, name, WHOLE_PAST, 2, 2110 if device == "gpu" else 125)).run(kernels)
+    Check(check_attention, (size, False, name, WHOLE_PAST, "plain", 2, 2110 if device == "gpu" else 125)).run(kernels)
     if device == "emulated":
         assert all(compile_for(source, (8, 6)) for source in kernels.launcher.sources.values())
