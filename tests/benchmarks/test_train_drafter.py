@@ -58,6 +58,7 @@ def test_packed_blocks_draft_what_the_authors_code_does():
     assert candidates.gather(-1, scores.argmax(-1, keepdim=True))[..., 0].tolist() == expected
 
 
+@torch.enable_grad()
 def test_the_file_has_the_converters_keys_and_the_targets_vocabulary(tmp_path):
     model, path = tiny_model("llama", 2), tmp_path / "drafter.gguf"
     options = "--device cpu --seconds 1 --sequences 4 --generate-batch 4 --batch 2 --anchors 2 --length 96"

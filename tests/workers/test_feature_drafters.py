@@ -236,11 +236,12 @@ def test_after_a_rest_the_proposals_are_still_the_references(target, name):
     if plan.draft:
         admitted = queue.Queue()
         worker, doorway = DraftWorker(plan, 1), Doorway("127.0.0.1", lambda role, link: admitted.put(link))
-        worker.load(rank.lender.loans())
+        compute = ThreadPoolExecutor(1).submit  # Loading turns gradients off for its thread.
+        compute(worker.load, rank.lender.loans()).result()
         worker.connect(Rendezvous(host="127.0.0.1", port=doorway.port, store_port=0, secret=doorway.secret))
         link = admitted.get()
         rank.drafter.attach(link)
-        serving = ThreadPoolExecutor(1).submit(worker.run)
+        serving = compute(worker.run)
     scheduler, prompts = (
         Scheduler(plan.limits, plan.ctx_size, rank.drafter, Intermittent()),
         [case.prompt for case in target.cases[1:3]],
