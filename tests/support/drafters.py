@@ -14,20 +14,18 @@ Variant 0 of each kind borrows the target's embedding and head, and has widths t
 * GGUF cannot say so: only `.hf` means what the reference computes.
 """
 
-import atexit
-import functools
 import hashlib
 import json
 import subprocess
 import sys
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from support import llama_cpp
 from support.cache import cached
+from support.orders import Taker
 from support.tiny import TinyModel
 
 KINDS = ("dflash", "dflash2", "dspark", "eagle3")
@@ -112,34 +110,16 @@ def _made(name: str, target: TinyModel, *order: object) -> Path:
 
 
 def _order(*order: object) -> Any:
-    oracle, log = _oracle()
-    try:
-        print(json.dumps(order), file=oracle.stdin, flush=True)
-        if not (reply := oracle.stdout.readline()):
-            log.seek(0)
-            raise RuntimeError(f"the drafters' oracle failed at {order[:3]}:\n{log.read()[-4000:]}")
-        return json.loads(reply)
-    except BaseException:
-        _oracle.cache_clear()
-        _stop(oracle)
-        raise
+    return json.loads(_oracle.order(*order))
 
 
-@functools.cache
-def _oracle() -> tuple[subprocess.Popen, IO[str]]:
+def _packages() -> Path:
     def install(folder: Path) -> None:
         # Their requirements are those of training, and would replace our transformers.
         pip = [sys.executable, "-m", "pip", "--quiet", "install", "--no-deps", "--no-compile"]
         subprocess.run([*pip, "--target", folder, *_PACKAGES], check=True, cwd=folder)
 
-    packages = cached("-".join(_PACKAGES).replace("==", "-"), install)
-    command = [sys.executable, "-P", _ORACLE, llama_cpp.source(), packages]
-    log = tempfile.TemporaryFile("a+")  # noqa: SIM115 (it lives as long as the process)
-    oracle = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True)
-    atexit.register(_stop, oracle)
-    return oracle, log
+    return cached("-".join(_PACKAGES).replace("==", "-"), install)
 
 
-def _stop(oracle: subprocess.Popen) -> None:
-    oracle.kill()
-    oracle.wait()
+_oracle = Taker("the drafters' oracle", lambda: [_ORACLE, llama_cpp.source(), _packages()])

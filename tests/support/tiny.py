@@ -1,17 +1,11 @@
 """Tiny random models in files made by others, and random quantised blocks."""
 
-import atexit
-import functools
 import hashlib
 import itertools
 import json
-import subprocess
-import sys
-import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
 
 import gguf
 import numpy as np
@@ -20,10 +14,12 @@ from gguf import GGMLQuantizationType
 from support import llama_cpp
 from support.cache import cached
 from support.gguf_files import FP8, add_blocks
+from support.orders import Taker
 
 FAMILIES = ("llama", "qwen2", "qwen3")
 
 _MAKER = Path(__file__).with_name("tiny_maker.py")
+_maker = Taker("the maker of tiny models", lambda: [_MAKER, llama_cpp.source()])
 
 # Where each block keeps its half-precision factors: the scale, then any offset.
 _HALVES_AT = {
@@ -65,7 +61,7 @@ def tiny_model(family: str, variant: int = 0, seed: int = 0) -> TinyModel:
     All share one vocabulary of 512 tokens. The files are shared too: copy them before changing them.
     """
     name = f"tiny-{_digest(_MAKER)}/{family}-{variant}-{seed}"
-    folder = cached(name, lambda folder: _order(family, variant, seed, str(folder)))
+    folder = cached(name, lambda folder: _maker.order(family, variant, seed, str(folder)))
     cases = json.loads((folder / "cases.json").read_text())
     return TinyModel(folder / "model.gguf", folder / "hf", tuple(Case(**case) for case in cases))
 
@@ -189,33 +185,6 @@ def _e4m3(values: np.ndarray) -> np.ndarray:
     """Rounds away from zero, as far as the format reaches."""
     sizes = dequantised(FP8, np.arange(126, dtype=np.uint8))
     return (np.searchsorted(sizes, abs(values)) + 128 * (values < 0)).astype(np.uint8)
-
-
-def _order(*order: object) -> None:
-    maker, log = _maker()
-    try:
-        print(json.dumps(order), file=maker.stdin, flush=True)
-        if not maker.stdout.readline():
-            log.seek(0)
-            raise RuntimeError(f"making the tiny model {order} failed:\n{log.read()[-4000:]}")
-    except BaseException:
-        _maker.cache_clear()
-        _stop(maker)
-        raise
-
-
-@functools.cache
-def _maker() -> tuple[subprocess.Popen, IO[str]]:
-    command = [sys.executable, "-P", _MAKER, llama_cpp.source()]
-    log = tempfile.TemporaryFile("a+")  # noqa: SIM115 (it lives as long as the process)
-    maker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True)
-    atexit.register(_stop, maker)
-    return maker, log
-
-
-def _stop(maker: subprocess.Popen) -> None:
-    maker.kill()
-    maker.wait()
 
 
 def _sizes(type_name: str) -> tuple[int, int]:
