@@ -31,6 +31,14 @@ class Blocks:
     def columns(self) -> int:
         return self.data.shape[1] // self.format.block_bytes * self.format.block
 
+    def copy_rows(self, top: int, into: Tensor) -> None:
+        """Fill contiguous host memory with the rows from `top` on."""
+        into.copy_(self.data[top : top + len(into)])
+
+    def in_memory(self) -> "Blocks":
+        """A loader's blocks are still in their file (`streaming.py`), and only this and `copy_rows` read them."""
+        return self
+
     def codes(self) -> Tensor:
         """The unsigned integer stored for each weight of a quantised matrix: uint8 [rows, columns]."""
         return _QUANTISED[self.format.name].codes(self._each_block()).reshape(self.rows, self.columns)

@@ -33,6 +33,7 @@ from tandem.kernels.interface import (
     Routes,
     SamplerState,
 )
+from tandem.kernels.streaming import pieces
 
 __all__ = ["CpuKernels", "CpuMatrix", "NoCompiler"]
 
@@ -78,7 +79,9 @@ class CpuKernels(Kernels[CpuMatrix]):
 
     def _pack(self, part: Blocks, into: Tensor) -> library.Part:
         packed = self._describe(part, into)
-        self._library.pack(self._pool, byref(packed), _address(part.data, torch.uint8, *into.shape))
+        for top, raw in pieces(part):
+            piece = self._describe(Blocks(part.format, raw), into[top : top + len(raw)])
+            self._library.pack(self._pool, byref(piece), _address(raw, torch.uint8, *raw.shape))
         return packed
 
     def _describe(self, part: Blocks, packed: Tensor) -> library.Part:

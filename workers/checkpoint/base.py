@@ -37,3 +37,7 @@ class Checkpoint(ABC):
 
         A vector is one row. Either range may be empty.
         """
+
+    def read_into(self, name: str, rows: tuple[int, int], columns: tuple[int, int], out: np.ndarray) -> None:
+        """As `read`, into contiguous memory of that shape. Several threads may call it at once."""
+        out[:] = self.read(name, rows, columns)

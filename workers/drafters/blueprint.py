@@ -129,5 +129,10 @@ class Joined(Checkpoint):
         self._plain, self._prefix, self._prefixed = plain, prefix, prefixed
 
     def read(self, name: str, rows: tuple[int, int], columns: tuple[int, int]) -> np.ndarray:
-        source = self._prefixed if name.startswith(self._prefix) else self._plain
-        return source.read(name.removeprefix(self._prefix), rows, columns)
+        return self._source(name).read(name.removeprefix(self._prefix), rows, columns)
+
+    def read_into(self, name: str, rows: tuple[int, int], columns: tuple[int, int], out: np.ndarray) -> None:
+        self._source(name).read_into(name.removeprefix(self._prefix), rows, columns, out)
+
+    def _source(self, name: str) -> Checkpoint:
+        return self._prefixed if name.startswith(self._prefix) else self._plain
