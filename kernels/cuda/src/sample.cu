@@ -19,6 +19,13 @@ struct Shared {
   float peaks[BUNDLES][THREADS];
 };
 
+// Orders tokens by their values, and among equals puts the first highest.
+DEVICE u64 key_of(float value, int token) {
+  const u32 bits = __float_as_uint(value + 0.f);
+  return u64(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | u32(~token);
+}
+DEVICE int token_of(u64 key) { return ~u32(key); }
+
 struct Row {
   const float* logits;
   int size;
@@ -66,16 +73,16 @@ struct Row {
     each_peak([&](int bundle, float, u32 depth) { live &= ~(u32(depth > greatest_depth) << bundle); });
   }
 
-  // The first of the likeliest tokens. Notes the peaks on the way.
-  DEVICE int survey() const {
+  // The key of this thread's likeliest token. Notes the peaks on the way.
+  DEVICE u64 survey() const {
     UNROLLED for (int bundle = 0; bundle < BUNDLES; ++bundle) peak(bundle) = minus_infinity();
     float highest = minus_infinity(), top = highest;
-    int choice = 0;
+    int choice = threadIdx.x;
     each([&](int token, float logit) {
       top = fmaxf(top, logit);
       if (logit > highest) highest = logit, choice = token;
     }, [&](int bundle) { peak(bundle) = fmaxf(peak(bundle), top), top = minus_infinity(); });
-    return winner(highest, choice);
+    return key_of(highest, choice);
   }
 
   template <class T, class Combine>
@@ -84,11 +91,7 @@ struct Row {
     return block_reduce<WARPS>(v, T(0), combine, reinterpret_cast<T*>(shared.scratch));
   }
 
-  // The first of the tokens with the highest value, given each thread's.
-  DEVICE int winner(float value, int token) const {
-    const u32 bits = __float_as_uint(value + 0.f), ordered = bits >> 31 ? ~bits : bits | 1u << 31;
-    return ~u32(reduce(u64(ordered) << 32 | u32(~token), Max()));
-  }
+  DEVICE int winner(u64 own_key) const { return token_of(reduce(own_key, Max())); }
 
   // The least depth down to which the weights add up to `wanted`. Drops the bundles below it.
   template <class Weigh>
@@ -199,7 +202,7 @@ DEVICE void sample(const float* logits, float* copies, int* out, const int* slot
   if (has_penalties(reals))
     penalise(row, copies + size_t(blockIdx.x) * size, history + size_t(slot) * history_width, position + 1, integers[1], reals + 3);
 
-  int choice = row.survey();
+  int choice = row.winner(row.survey());
   if (reals[0] == 0) return answer(choice);
   row.best = row.logits[choice], row.coolness = 1 / reals[0];
 
@@ -220,5 +223,5 @@ DEVICE void sample(const float* logits, float* copies, int* out, const int* slot
     if (score < lowest || score + above_gumbel(chance) < to_beat) return;
     if (const float noisy = score + gumbel(chance); noisy > highest) highest = noisy, choice = token;
   });
-  answer(row.winner(highest, choice));
+  answer(row.winner(key_of(highest, choice)));
 }
