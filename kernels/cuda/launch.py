@@ -31,14 +31,20 @@ class Kernel(NamedTuple):
     warps: int
     shared_bytes: int = 0
 
+    @property
+    def symbol(self) -> str:
+        """As a profiler shows it."""
+        return f"tandem_{self.function.partition('<')[0]}"
+
     def source(self, signature: str) -> str:
-        """A translation unit whose `entry` takes the arguments as one struct, laid out as `struct.pack` does."""
+        """A translation unit whose `symbol` takes the arguments as one struct, laid out as `struct.pack` does."""
         fields = " ".join(f"{_C_TYPES[code]} a{i};" for i, code in enumerate(signature))
         values = ", ".join(f"arguments.a{i}" for i in range(len(signature)))
         return (
             f"#include <{self.file}>\n"
             f"struct Arguments {{ {fields} }};\n"
-            f'extern "C" __global__ void __launch_bounds__({32 * self.warps}) entry(const Arguments arguments) {{\n'
+            f'extern "C" __global__ void __launch_bounds__({32 * self.warps})\n'
+            f"{self.symbol}(const Arguments arguments) {{\n"
             f"  {self.function}({values});\n"
             "}\n"
         )
@@ -107,7 +113,7 @@ class Launcher:
 
     def _load(self, kernel: Kernel, signature: str) -> Launch:
         module = self._modules[kernel] = checked(driver.cuModuleLoadData(self.compile(kernel, signature)))
-        function = checked(driver.cuModuleGetFunction(module, b"entry"))
+        function = checked(driver.cuModuleGetFunction(module, kernel.symbol.encode()))
         attribute = driver.CUfunction_attribute
         for key, value in (
             (attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel.shared_bytes),

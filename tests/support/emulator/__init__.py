@@ -59,7 +59,8 @@ class EmulatedLauncher(Launcher):
 
         def make(folder):
             command = ["g++", *_FLAGS, "-shared", f"-I{headers}", f"-I{files}", "-xc++", "-", "-o", folder / "run.so"]
-            subprocess.run(command, input=f"#include <device.cuh>\n{source}{_RUN}", text=True, check=True)
+            text = f"#include <device.cuh>\n{source}#define entry {kernel.symbol}{_RUN}"
+            subprocess.run(command, input=text, text=True, check=True)
 
         return cached(f"emulator/{_digest(source, files, headers, _RUN)}", make) / "run.so"
 
