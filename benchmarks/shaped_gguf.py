@@ -29,8 +29,9 @@ def write(
     """Returns the bytes of weights. The same arguments give the same file, which appears whole or not at all."""
     shaped, partial = MODELS[model](QUANTS[quant], layers), Path(f"{path}.{os.getpid()}.partial")
     writer = gguf.GGUFWriter(partial, shaped.architecture)
+    add = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32}
+    add |= {str: writer.add_string, list: writer.add_array}
     for key, value in shaped.keys.items():
-        add = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32, list: writer.add_array}
         add[type(value)](f"{shaped.architecture}.{key}", value)
     add_vocabulary(writer, shaped.vocabulary)
     size, offsets = 0, []
@@ -76,7 +77,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=MODELS)
     parser.add_argument("path", type=lambda text: Path(text).expanduser())
-    parser.add_argument("--quant", type=str.lower, choices=QUANTS, default="q4_k_m")
+    parser.add_argument("--quant", type=str.lower, choices=QUANTS, default="q4_k_m", help="DeepSeek is always MXFP4")
     parser.add_argument("--layers", type=int, help="cut the target short; give its drafter the same number")
     parser.add_argument("--header-only", action="store_true", help="a sparse file of full length, for planning")
     args = parser.parse_args()

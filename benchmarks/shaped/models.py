@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
+from shaped.deepseek import deepseek_v4_flash
 from shaped.gemma import gemma4, gemma4_assistant, gemma4_eagle3
 from shaped.layers import Model, Sizes, attention, blocks, ends, feed_forward
 from shaped.tensors import QUANTS, Quant, Tensor, Type, matrix, norms, table
@@ -95,4 +96,5 @@ MODELS: dict[str, Callable[[Quant, int | None], Model]] = {
     "gemma4-26b-a4b": gemma4,
     "gemma4-26b-a4b-eagle3": gemma4_eagle3,
     "gemma4-26b-a4b-assistant": gemma4_assistant,
+    "deepseek-v4-flash": deepseek_v4_flash,
 }

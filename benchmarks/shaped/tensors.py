@@ -1,6 +1,7 @@
 """Tensors in the types that llama.cpp's quantiser would choose, and random blocks to fill them."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -29,7 +30,8 @@ class Tensor(NamedTuple):
     name: str
     shape: tuple[int, ...]
     type: Type = Type.F32
-    value: float | Sequence[float] | None = 1.0  # fills each row of an F32 or I64 tensor; None is random
+    # Fills each row of an unquantised tensor; None is random. An I32 row is distinct numbers below this power of two.
+    value: float | Sequence[float] | None = 1.0
 
 
 def norms(at: str, width: int, *names: str) -> list[Tensor]:
@@ -57,7 +59,11 @@ def random_rows(tensor: Tensor, rows: int, rng: np.random.Generator) -> np.ndarr
     """A matrix's values have mean 0 and keep a unit input at about unit size."""
     columns = tensor.shape[-1]
     if tensor.value is None:
-        return rng.normal(0, columns**-0.5, (rows, columns)).astype(np.float32)
+        values = rng.standard_normal((rows, columns), np.float32) * columns**-0.5
+        return values.astype(np.float16 if tensor.type == Type.F16 else np.float32)
+    if tensor.type == Type.I32:
+        first, stride = rng.integers(tensor.value, size=(2, rows, 1))
+        return ((first + (stride | 1) * np.arange(columns)) % tensor.value).astype(np.int32)
     if tensor.type in (Type.F32, Type.I64):
         return np.full((rows, columns), tensor.value, np.float32 if tensor.type == Type.F32 else np.int64)
     scale = 1.0 if tensor.type == Type.NVFP4 else columns**-0.5 / _spread(tensor.type)
@@ -75,6 +81,9 @@ def _random_blocks(kind: Type, count: int, scale: float, rng: np.random.Generato
     if kind == Type.NVFP4:  # Its groups' scales run from 0.5 to 1.875.
         words = data.view(np.uint32)
         words[:, 0] = words[:, 0] & 0x0F0F0F0F | 0x30303030
+        return data
+    if kind == Type.MXFP4:  # Its scale is the nearest power of two.
+        data[:, 0] = 128 + round(math.log2(scale))
         return data
     halves, at = data.view(np.float16), _SCALE_AT[kind] // 2
     halves[::2, at], halves[1::2, at] = scale, -scale
