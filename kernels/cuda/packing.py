@@ -1,7 +1,7 @@
 """Brings a file's blocks onto a GPU, in the layouts of `src/formats.cuh`."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,8 +10,7 @@ from torch import Tensor
 from tandem.kernels.blocks import Blocks
 from tandem.kernels.cuda.layouts import LAYOUTS, Tiles
 from tandem.kernels.formats import CUDA_TILE_ROWS, Format
-
-_WEIGHTS_AT_A_TIME = 1 << 23
+from tandem.kernels.streaming import Unread, pieces, stacked
 
 
 @dataclass(frozen=True)
@@ -33,39 +32,44 @@ def pack(blocks: Blocks, device: torch.device) -> Packed:
 def pack_stacked(parts: Sequence[Blocks], device: torch.device) -> list[Packed]:
     """Neighbours of one type become one part."""
     packed = []
-    for form, neighbours in itertools.groupby(parts, lambda part: part.format):
+    for _, neighbours in itertools.groupby(parts, lambda part: part.format):
         run = list(neighbours)
-        data = torch.cat([part.data for part in run]) if len(run) > 1 else run[0].data
-        packed.append(_pack(Blocks(form, data), torch.cat([_row_scales(part) for part in run]), device))
+        packed.append(_pack(stacked(run), torch.cat([_row_scales(part) for part in run]), device))
     return packed
 
 
 def pack_interleaved(first: Blocks, second: Blocks, run: int, device: torch.device) -> Packed:
     """`run` rows of each in turn. They have one type and shape."""
 
-    def in_turn(*tensors: Tensor) -> Tensor:
-        return torch.stack([each.unflatten(0, (-1, run)) for each in tensors], 1).flatten(0, 2)
+    def side_by_side(top: int, into: Tensor) -> None:
+        for part, half in zip((first, second), into.chunk(2), strict=True):
+            part.copy_rows(top // 2, half)
 
-    scales = in_turn(_row_scales(first), _row_scales(second))
-    return _pack(Blocks(first.format, in_turn(first.data, second.data)), scales, device)
+    def in_turn(halves: Tensor) -> Tensor:
+        return halves.unflatten(0, (2, -1, run)).transpose(0, 1).flatten(0, 2)
+
+    # Each piece is read as two plain runs of the file, and shuffled on the device.
+    both = Unread.of(first.format, 2 * first.rows, first.columns, side_by_side)
+    return _pack(both, in_turn(torch.cat([_row_scales(first), _row_scales(second)])), device, in_turn)
 
 
 def _row_scales(blocks: Blocks) -> Tensor:
     return torch.full((blocks.rows,), blocks.scale, dtype=torch.float32)
 
 
-def _pack(blocks: Blocks, row_scales: Tensor, device: torch.device) -> Packed:
+def _pack(
+    blocks: Blocks, row_scales: Tensor, device: torch.device, arrange: Callable[[Tensor], Tensor] = lambda raw: raw
+) -> Packed:
     form = blocks.format
     _, piece_columns, bits = form.storage("cuda")
     layout = layout_of(form)
-    tiles, pieces = -(-blocks.rows // CUDA_TILE_ROWS), -(-blocks.columns // piece_columns)
-    data = torch.empty(tiles, pieces, int(CUDA_TILE_ROWS * piece_columns * bits / 8), dtype=torch.uint8, device=device)
-    step = max(1, _WEIGHTS_AT_A_TIME // (CUDA_TILE_ROWS * pieces * piece_columns))
-    rows = step * CUDA_TILE_ROWS
-    for into, raw, scales in zip(data.split(step), blocks.data.split(rows), row_scales.split(rows), strict=True):
-        padded = data.new_zeros(len(into) * CUDA_TILE_ROWS, form.row_bytes(pieces * piece_columns))
-        padded[: len(raw), : raw.shape[1]] = raw.to(device)
-        scales = torch.nn.functional.pad(scales, (0, len(padded) - len(raw)))
-        planes = LAYOUTS[layout](Tiles(Blocks(form, padded), pieces, scales))
-        torch.cat([plane.reshape(len(into), pieces, -1) for plane in planes], 2, out=into)
+    tiles, across = -(-blocks.rows // CUDA_TILE_ROWS), -(-blocks.columns // piece_columns)
+    data = torch.empty(tiles, across, int(CUDA_TILE_ROWS * piece_columns * bits / 8), dtype=torch.uint8, device=device)
+    for top, raw in pieces(blocks, pinned=device.type == "cuda"):
+        into = data[top // CUDA_TILE_ROWS : -(-(top + len(raw)) // CUDA_TILE_ROWS)]
+        padded = data.new_zeros(len(into) * CUDA_TILE_ROWS, form.row_bytes(across * piece_columns))
+        padded[: len(raw), : raw.shape[1]] = arrange(raw.to(device))  # It waits for the copy, so `raw` may be reused.
+        scales = torch.nn.functional.pad(row_scales[top : top + len(raw)], (0, len(padded) - len(raw)))
+        planes = LAYOUTS[layout](Tiles(Blocks(form, padded), across, scales))
+        torch.cat([plane.reshape(len(into), across, -1) for plane in planes], 2, out=into)
     return Packed(layout, data, blocks.rows, blocks.columns)
