@@ -205,7 +205,7 @@ class Kernels(ABC, Generic[Matrix]):
 
     @abstractmethod
     def matrix(self, parts: Sequence[Blocks]) -> Matrix:
-        """Stack the rows of `parts`, which are in host memory and may differ in type. Weights stay quantised."""
+        """Stack the rows of `parts`, which may be unread, and may differ in type. Weights stay quantised."""
 
     @abstractmethod
     def gated_matrix(self, gate: Blocks, up: Blocks, activation: Activation = SILU) -> Matrix:

@@ -35,10 +35,10 @@ class ReferenceKernels(Kernels[Parts]):
     activation_dtype = torch.float32
 
     def matrix(self, parts: Sequence[Blocks]) -> Parts:
-        return tuple(parts)
+        return tuple(part.in_memory() for part in parts)
 
     def gated_matrix(self, gate: Blocks, up: Blocks, activation: Activation = SILU) -> Parts:
-        both = _Gated((gate, up))
+        both = _Gated(self.matrix((gate, up)))
         both.activation = activation
         return both
 
