@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import torch
@@ -14,9 +14,10 @@ from tandem.kernels.blocks import Blocks
 PAGE_TOKENS = 64
 MOST_EXPERTS = 1024
 EXPERT_WIDTH_MULTIPLE = 32
+STREAMS = 4  # of a hyper-connected residual
 
 Matrix = TypeVar("Matrix")
-Record = TypeVar("Record", "Batch", "Closing", "DeltaHeads", "Heads", "SamplerState")
+Record = TypeVar("Record", "Batch", "Closing", "DeltaHeads", "Heads", "Mixing", "SamplerState", "Scoring")
 # What is cached as a head's value: its projection; an RMS norm of that, without a weight; or, where no values are
 # projected, such a norm of the key's projection.
 Values = Literal["plain", "normed", "normed keys"]
@@ -33,6 +34,7 @@ class Batch:
     longest: int  # no span has more rows
     # Decode and verify: a row's result must be bit-identical whatever else is in the batch.
     invariant: bool
+    tokens: Tensor | None = field(default=None, kw_only=True)  # [rows], where a layer chooses its experts by them
 
 
 class Reach(NamedTuple):
@@ -144,6 +146,92 @@ class DeltaState:
         return (self.keys.shape[1] + 1) // 2
 
 
+@dataclass(frozen=True)
+class Mixing:
+    """How a branch reads STREAMS residuals, and writes to them. Tensors are float32.
+
+    A projection of all streams gives a weight for reading each; then, unless the head is the reader, one for writing to
+    each, and a matrix [from, to] by which they are mixed meanwhile.
+    """
+
+    projection: Tensor  # [weights, STREAMS * width]
+    scales: Tensor  # [3], one for each kind of weight; the head has [1]
+    biases: Tensor  # [weights]
+    rounds: int  # of Sinkhorn's balancing of the matrix
+    floor: float  # keeps weights and divisors above zero
+    epsilon: float  # of both norms: the one before the projection, and the one of what is read
+
+
+@dataclass(frozen=True)
+class Compressor:
+    """Pools each finished run of `ratio` positions into one entry, by a softmax over positions for each channel.
+
+    A position's inputs are values and then their logits. Where these are twice as wide as an entry, their first
+    halves go to the next run's entry, and their second halves to their own. Tensors are float32.
+    """
+
+    offsets: Tensor  # [ratio, size or 2 * size]: added to the logits, by place in the run
+    norm: Tensor  # [size]
+
+    @property
+    def ratio(self) -> int:
+        return len(self.offsets)
+
+    @property
+    def span(self) -> int:
+        """The positions that one entry pools."""
+        return self.offsets.numel() // len(self.norm)
+
+    @property
+    def inputs(self) -> int:
+        return 2 * self.offsets.shape[1]
+
+
+@dataclass(frozen=True)
+class Latent:
+    """One rank's heads of an attention whose entries are both key and value, for all heads. Tensors are float32.
+
+    A row attends to the entries of the last `window` positions, and to the first compressor's. A second compressor
+    makes an index of those, by which a row selects `selected` of them. A projected row is the queries' input, the
+    position's entry, each compressor's inputs, and a weight for each index head.
+    """
+
+    query_norm: Tensor  # [rank], of the queries' input
+    norm: Tensor  # [size], of a position's entry
+    sinks: Tensor  # [heads]: one more score in each head's softmax, which has no value
+    frequencies: Tensor  # adjacent pairs turn, at the end of each head and entry; results are turned back
+    groups: int  # of heads, whose results are projected apart
+    window: int
+    epsilon: float
+    compressors: tuple[Compressor, ...] = ()
+    index_heads: int = 0
+    selected: int = 0
+
+    @property
+    def heads(self) -> int:
+        return len(self.sinks)
+
+    @property
+    def size(self) -> int:
+        return len(self.norm)
+
+    @property
+    def sections(self) -> tuple[int, int, int, int]:
+        """The widths of a projected row's parts."""
+        return len(self.query_norm), self.size, sum(each.inputs for each in self.compressors), self.index_heads
+
+
+@dataclass(frozen=True)
+class LatentState:
+    """Position p is at index p % length of a ring. A ring has room for a decode run beside all that the run reads, and
+    a pooled entry lies in the page of its last position. So what a rejected row wrote is written again before it is read.
+    """
+
+    window: Tensor  # [slots, ring, size], in the cache's type
+    inputs: Tensor  # float32 [slots, ring, all compressors' inputs]
+    pooled: tuple[Tensor, ...]  # for each compressor, [pages, entries a page, size], in the cache's type
+
+
 class Activation(NamedTuple):
     """gate * sigmoid(slope * gate + cubic * gate^3) * up. First the gate is capped at `limit`, and up at both signs."""
 
@@ -161,6 +249,16 @@ class Routes(NamedTuple):
 
     choices: Tensor  # int32: an expert of the whole layer, or -1 for none
     weights: Tensor  # float32
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """Routing by score = sqrt(softplus(logit)). It has either `biases` or `table`."""
+
+    chosen: int
+    total: float  # what the chosen experts' scores are scaled to add up to
+    biases: Tensor | None = None  # float32 [experts]: the best of score + bias are chosen, and a tie goes to the first
+    table: Tensor | None = None  # int32 [vocabulary, chosen]: each token's experts
 
 
 @dataclass(frozen=True)
@@ -288,6 +386,65 @@ class Kernels(ABC, Generic[Matrix]):
     @abstractmethod
     def add_gated(self, total: Tensor, term: Tensor, x: Tensor, gate: Tensor) -> None:
         """total += term * sigmoid(x @ gate), with one factor a row. All but x are float32."""
+
+    def route_by_scores(self, logits: Tensor, scoring: Scoring, batch: Batch) -> Routes:
+        """As `route`, by another rule."""
+        raise NotImplementedError
+
+    def activate(self, both: Tensor, activation: Activation) -> Tensor:
+        """Float32 rows of gates and then ups, to the activation type. Unlike `gated_linear`, it takes any activation."""
+        raise NotImplementedError
+
+    def grouped_matrix(self, blocks: Blocks, groups: int) -> Any:
+        """The weight of `grouped_linear`: so many matrices, one under another, with a multiple of 32 rows each."""
+        raise NotImplementedError
+
+    def grouped_linear(self, x: Tensor, weight: Any, invariant: bool) -> Tensor:
+        """Each of x's [groups, rows, width] by its own matrix. The results lie side by side, in the activation type."""
+        raise NotImplementedError
+
+    def write_streams(self, streams: Tensor, terms: Sequence[Tensor], shares: Tensor) -> None:
+        """Mix float32 [rows, STREAMS * width] in place, and add the sum of one or two terms, as `read_streams` said."""
+        raise NotImplementedError
+
+    def read_streams(
+        self, streams: Tensor, terms: Sequence[Tensor], shares: Tensor | None, mixing: Mixing, norm: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """`write_streams`, if there are terms. Then the norm of what a branch reads, in the activation type; and its
+        `shares`: float32 [rows, 1 + STREAMS, STREAMS], the weights for writing and the matrix. The head's are undefined.
+        """
+        raise NotImplementedError
+
+    def store_latent(
+        self, projected: Tensor, latent: Latent, state: LatentState, batch: Batch
+    ) -> tuple[Tensor, Tensor]:
+        """Keep the compressors' inputs, and pool the runs that these rows finish.
+
+        Returns the queries' input in the activation type, and the rows' own entries in the cache's.
+        """
+        raise NotImplementedError
+
+    def select_entries(
+        self, queries: Tensor, projected: Tensor, latent: Latent, state: LatentState, batch: Batch
+    ) -> Tensor:
+        """int32 [rows, latent.selected]: the pooled entries with the largest weighted sum over the index heads of
+        relu(query . index), in rising order. A tie goes to the first. Undefined for a row that sees no more than that.
+
+        A row of `queries` is float32: the attention's heads, and then the index's.
+        """
+        raise NotImplementedError
+
+    def attend_latent(
+        self,
+        queries: Tensor,
+        entries: Tensor,
+        selected: Tensor | None,
+        latent: Latent,
+        state: LatentState,
+        batch: Batch,
+    ) -> Tensor:
+        """Norm and turn the queries, attend, and keep the rows' entries. The result is for `grouped_linear`."""
+        raise NotImplementedError
 
     @abstractmethod
     def penalise(self, logits: Tensor, first: int, slots: Tensor, positions: Tensor, state: SamplerState) -> Tensor:

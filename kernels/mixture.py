@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tandem.kernels.blocks import Blocks
-from tandem.kernels.interface import Activation, Experts, Routes
+from tandem.kernels.interface import Activation, Batch, Experts, Routes, Scoring
 
 Parts = tuple[Blocks, ...]
 
@@ -15,6 +15,19 @@ Parts = tuple[Blocks, ...]
 def route(logits: Tensor, chosen: int, positions: Tensor) -> Routes:
     best, choices = (each[:, :chosen] for each in logits.sort(dim=1, descending=True, stable=True))
     weights, padding = torch.stack([row.softmax(0) for row in best]), positions[:, None] < 0
+    return Routes(choices.int().masked_fill(padding, -1), weights.masked_fill(padding, 0))
+
+
+def route_by_scores(logits: Tensor, scoring: Scoring, batch: Batch) -> Routes:
+    scores = torch.stack([torch.nn.functional.softplus(row).sqrt() for row in logits])
+    padding = batch.positions[:, None] < 0
+    if scoring.biases is not None:
+        choices = (scores + scoring.biases).argsort(dim=1, descending=True, stable=True)[:, : scoring.chosen]
+    else:
+        assert scoring.table is not None and batch.tokens is not None
+        choices = scoring.table[batch.tokens.long()].long()
+    weights = scores.gather(1, choices)
+    weights = scoring.total * weights / (sum(weights.split(1, 1)) + 1e-20)
     return Routes(choices.int().masked_fill(padding, -1), weights.masked_fill(padding, 0))
 
 

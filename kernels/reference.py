@@ -18,19 +18,19 @@ from tandem.kernels.interface import (
     DeltaState,
     Experts,
     Heads,
-    Kernels,
     Reach,
     Routes,
     SamplerState,
 )
 from tandem.kernels.mixture import Parts
+from tandem.kernels.plain import PlainKernels
 
 
 class _Gated(tuple[Blocks, ...]):
     activation: Activation
 
 
-class ReferenceKernels(Kernels[Parts]):
+class ReferenceKernels(PlainKernels[Parts]):
     device = torch.device("cpu")
     activation_dtype = torch.float32
 

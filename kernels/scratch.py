@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from tandem.kernels.formats import DeviceKind
 
 EXPERT_JOB_TOKENS = 64
+LATENT_SPLITS = 8  # the parts that a GPU cuts a row's entries into for decode
+INDEX_SCORE_BYTES = 64 << 20  # A GPU scores as many rows at a time as fit in this.
 
 
 def attention_splits(key_heads: int) -> int:
@@ -42,3 +44,9 @@ class Scratch:
         split = self.kind == "cuda" and self.invariant
         most = max(keys * (attention_splits(keys) if split else 1) for keys in range(1, key_heads + 1))
         return 4 * self.rows * heads // key_heads * most * (size + 4)
+
+    def latent(self, heads: int, size: int, selected: int, most_entries: int) -> int:
+        """The result, and a GPU's parts of it in decode; a selection, and the scores that it is made from."""
+        split = self.kind == "cuda" and self.invariant
+        scores = min(4 * self.rows * most_entries, max(INDEX_SCORE_BYTES, 4 * most_entries)) if selected else 0
+        return 4 * self.rows * (heads * (size + split * LATENT_SPLITS * (size + 4)) + selected) + scores

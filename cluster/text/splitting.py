@@ -32,6 +32,9 @@ _QWEN2 = Splitting((_words_and(r"\p{N}"),))
 _QWEN35 = "|".join(
     [f"(?i:{_CONTRACTION})", _LEAD + r"[\p{L}\p{M}]+", r"\p{N}", r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*", _SPACES]
 )
+# Digits first, then Chinese characters and kana, then words. One ASCII mark may lead a word of ASCII letters.
+_DEEPSEEK_WORDS = r"[!-/:-@\[-`{-~][A-Za-z]+", r"[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+", r" ?[\p{P}\p{S}]+[\r\n]*"
+_DEEPSEEK = Splitting((r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+", "|".join([*_DEEPSEEK_WORDS, _SPACES])))
 
 SPLITTINGS = {
     "llama-bpe": _LLAMA3,
@@ -41,6 +44,8 @@ SPLITTINGS = {
     "qwen2": _QWEN2,
     "deepseek-r1-qwen": _QWEN2,
     "qwen35": Splitting((_QWEN35,)),
+    "deepseek-v3": _DEEPSEEK,
+    "joyai-llm": _DEEPSEEK,
     "smollm": Splitting((r"\p{N}", _GPT2)),
     "refact": Splitting((r"\p{N}", _GPT2)),
     "gpt-2": Splitting((_GPT2,)),

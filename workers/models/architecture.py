@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from tandem.kernels.check import Check, check_norm, check_products, check_sampling
-from tandem.kernels.interface import Batch, Closing
+from tandem.kernels.interface import STREAMS, Batch, Closing, Mixing
 from tandem.kernels.scratch import Scratch
 from tandem.placement.footprint import Axis, Cache, Cut
 from tandem.placement.plan import Limits
@@ -26,6 +26,41 @@ class Loaded(NamedTuple):
     norms: Tensor  # one, or a stack; each term is given the residual under all of them
     terms: tuple[Forward | None, ...]
     closing: Closing | None = None
+    mixing: Mixing | None = None  # where the residual is several streams; its terms are then simply added up
+
+
+@dataclass(frozen=True)
+class HyperConnection:
+    """The parameters of a `Mixing`."""
+
+    projection: Table
+    scales: Parameter
+    biases: Parameter
+    rounds: int
+    floor: float
+    epsilon: float
+
+    @classmethod
+    def read(cls, header: Header, stem: str, writes: bool = True) -> "HyperConnection":
+        if (count := header.count("hyper_connection.count")) != STREAMS:
+            header.refuse(f"hyper_connection.count is {count}, and only {STREAMS} is supported")
+        weights = STREAMS * (2 + STREAMS) if writes else STREAMS
+        return cls(
+            projection=header.table(f"{stem}_fn.weight", weights, STREAMS * header.count("embedding_length")),
+            scales=header.parameter(f"{stem}_scale.weight", 3 if writes else 1),
+            biases=header.parameter(f"{stem}_base.weight", weights),
+            rounds=header.count("hyper_connection.sinkhorn_iterations"),
+            floor=header.number("hyper_connection.epsilon"),
+            epsilon=header.number("attention.layer_norm_rms_epsilon"),
+        )
+
+    @property
+    def parameters(self) -> tuple[Parameter, ...]:
+        return self.projection, self.scales, self.biases
+
+    def load(self, loader: Loader) -> Mixing:
+        tensors = loader.table(self.projection), loader.vector(self.scales), loader.vector(self.biases)
+        return Mixing(*tensors, self.rounds, self.floor, self.epsilon)
 
 
 class Branch(Protocol):
@@ -61,10 +96,11 @@ class Architecture:
     head: Parameter  # the embedding again, where they are tied
     epsilon: float
     max_positions: int
-    extras: tuple[Parameter, ...] = ()  # a drafter's other weights, which are held with the head
+    extras: tuple[Parameter, ...] = ()  # other weights that are held with the head
     read_block: Callable[[int], tuple[Branch, ...]] | None = None  # where the family's files may have an MTP block
     embedding_scale: float = 1.0
     logit_cap: float | None = None  # logits become cap * tanh(logits / cap)
+    final_connection: HyperConnection | None = None  # where the residual is several streams; it is among the extras
 
     @property
     def vocabulary_size(self) -> int:

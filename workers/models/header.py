@@ -86,6 +86,16 @@ class Header:
         self._claim(name, (1, length) if len(self.shape(name)) == 2 else (length,))
         return Parameter(self.prefix + name, (length,), self.format(name))
 
+    def table(self, name: str, *shape: int) -> Table:
+        return Table(**vars(self.parameter(name, *shape)))
+
+    def integers(self, name: str, *shape: int) -> Table:
+        """An I32 table. It loads as the float32 table that has its bits."""
+        self._claim(name, shape)
+        if (kind := self.checkpoint.tensors[name].type) != "I32":
+            self.refuse(f"{name} must have type I32, not {kind}")
+        return Table(self.prefix + name, shape, FORMATS["F32"])
+
     def stack(self, stem: str, axis: Axis, rows: int, columns: int) -> tuple[Parameter, Parameter | None]:
         """A matrix for each unit of the axis, taken as one tall matrix; and each one's factor, if the file has them."""
         name = f"{stem}.weight"

@@ -1,16 +1,18 @@
 """One rank's part of a model, loaded."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from tandem.kernels.interface import Batch, Closing
+from tandem.kernels.interface import STREAMS, Batch, Closing
 from tandem.workers.collectives import Collectives
 from tandem.workers.models.architecture import Architecture, Branch, Loaded
 from tandem.workers.models.attention import Storing
 from tandem.workers.models.header import Parameter
 from tandem.workers.models.loader import Loader
+from tandem.workers.pulse import PULSE
 
 # Taps are kept in the activation type, times this: a residual's largest values overflow half precision.
 TAP_SCALE = 1 / 16
@@ -20,6 +22,8 @@ class Model:
     def __init__(self, architecture: Architecture, layers: range, loader: Loader, collectives: Collectives) -> None:
         self.kernels, self.collectives = loader.kernels, collectives
         self.width, self.epsilon = architecture.width, architecture.epsilon
+        self._streams = STREAMS if architecture.final_connection else 1
+        self.residual_width = self._streams * self.width
         self.vocabulary_size = architecture.vocabulary_size
         self._embedding_scale, self._logit_cap = architecture.embedding_scale, architecture.logit_cap
         self.embeds = layers.start == 0
@@ -40,12 +44,14 @@ class Model:
         self._layer_count = len(architecture.layers)
         if self.predicts:
             self._final_norm = loader.vector(architecture.final_norm)
+            self._final_mixing = architecture.final_connection.load(loader) if architecture.final_connection else None
             self.own_tokens = loader.rows(architecture.head)
             self._head = loader.matrix(architecture.head) if self.own_tokens else None
             self._head_widths = _shares(collectives, architecture.head)
         self.splits_head = self.predicts and len(self._head_widths) > 1
 
     def embed(self, tokens: Tensor) -> Tensor:
+        """The first residual. Where that is several streams, each is the embedding."""
         if self._embedding is None:
             term = self._zeros(len(tokens), self.width)
         else:
@@ -53,15 +59,23 @@ class Model:
         if self._embedding_scale != 1:
             term.mul_(self._embedding_scale)
         # All terms but one are zero, so their order does not matter.
-        return self.collectives.sum(term, invariant=False) if self._embedding_is_split else term
+        term = self.collectives.sum(term, invariant=False) if self._embedding_is_split else term
+        return term if self._streams == 1 else term.repeat(1, self._streams)
 
     def run_layers(
-        self, residual: Tensor, batch: Batch, taps: Sequence[tuple[int, Tensor]] = (), x: Tensor | None = None
+        self,
+        residual: Tensor,
+        batch: Batch,
+        taps: Sequence[tuple[int, Tensor]] = (),
+        x: Tensor | None = None,
+        tokens: Tensor | None = None,
     ) -> Tensor:
         """Returns what the next tier takes; in the last tier, what `logits` takes. `residual` is added to in place.
 
         A tap is a layer, and where to put the residual that enters it. `x` replaces the first branch's input.
         """
+        if self._streams > 1:
+            return self._run_streams(residual, replace(batch, tokens=tokens), taps)
         deltas: Sequence[Tensor] = ()
         closing = None
         for layer, branch in self._branches:
@@ -70,6 +84,8 @@ class Model:
             _tap(residual, layer, taps)
             deltas = [term(x, batch) if term else self._zeros(*residual.shape) for term in branch.terms]
             deltas, closing = self._sum(deltas, batch.invariant), branch.closing
+            if not batch.invariant:
+                PULSE.mark(len(residual))
         if self.predicts:
             hidden = self._add_norm(residual, deltas, closing, self._final_norm)
             _tap(residual, self._layer_count, taps)
@@ -95,6 +111,27 @@ class Model:
 
     def join_logits(self, own: Tensor) -> Tensor:
         return self.collectives.join_columns(own, self._head_widths) if self.splits_head else own
+
+    def _run_streams(self, streams: Tensor, batch: Batch, taps: Sequence[tuple[int, Tensor]]) -> Tensor:
+        kernels, shares = self.kernels, None
+        terms: Sequence[Tensor] = ()
+        for layer, branch in self._branches:
+            assert branch.mixing
+            x, shares = kernels.read_streams(streams, terms, shares, branch.mixing, branch.norms)
+            _tap(streams, layer, taps)
+            terms = [term(x, batch) for term in branch.terms if term] or [self._zeros(*x.shape)]
+            if self._is_split:
+                terms = self._sum([terms[0].add_(terms[1])] if len(terms) == 2 else terms, batch.invariant)
+            if not batch.invariant:
+                PULSE.mark(len(streams))
+        assert shares is not None
+        if not self.predicts:
+            kernels.write_streams(streams, terms, shares)
+            return streams
+        assert self._final_mixing
+        hidden, _ = kernels.read_streams(streams, terms, shares, self._final_mixing, self._final_norm)
+        _tap(streams, self._layer_count, taps)
+        return hidden
 
     def _add_norm(self, residual: Tensor, deltas: Sequence[Tensor], closing: Closing | None, norms: Tensor) -> Tensor:
         if closing:
@@ -125,6 +162,8 @@ def _shares(collectives: Collectives, table: Parameter) -> list[int]:
 
 
 def _tap(residual: Tensor, layer: int | None, taps: Sequence[tuple[int, Tensor]]) -> None:
+    """Of several streams, their mean."""
     for tapped, into in taps:
         if tapped == layer:
-            torch.mul(residual, TAP_SCALE, out=into)
+            whole = residual if residual.shape == into.shape else residual.unflatten(1, (STREAMS, -1)).mean(1)
+            torch.mul(whole, TAP_SCALE, out=into)

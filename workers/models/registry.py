@@ -2,6 +2,7 @@
 
 from tandem.workers.checkpoint.base import Checkpoint
 from tandem.workers.models.architecture import Architecture
+from tandem.workers.models.deepseek4 import deepseek4
 from tandem.workers.models.gemma4 import gemma4
 from tandem.workers.models.header import Header
 from tandem.workers.models.llama import llama
@@ -16,6 +17,7 @@ FAMILIES = {
     "qwen35": qwen35,
     "qwen35moe": qwen35,
     "gemma4": gemma4,
+    "deepseek4": deepseek4,
 }
 
 

@@ -35,7 +35,7 @@ def read_rotary(header: Header, adjacent_pairs: bool, sliding: bool = False) -> 
     turned = header.count(f"rope.dimension_count{suffix}", size)
     if turned % 2 or turned > size:
         header.refuse(f"rope.dimension_count{suffix} is {turned}, which does not fit heads of size {size}")
-    frequencies = 1.0 / base ** (torch.arange(0, turned, 2) / turned)
+    frequencies = plain_frequencies(turned, base)
     if sliding:
         return Rotary(frequencies, 1.0, adjacent_pairs, size)
     if divisors := header.optional("rope_freqs.weight", turned // 2):
@@ -49,11 +49,19 @@ def read_rotary(header: Header, adjacent_pairs: bool, sliding: bool = False) -> 
     if scaling == "linear":
         frequencies /= factor
     elif scaling == "yarn":
-        frequencies = frequencies.lerp(frequencies / factor, _yarn_ramp(header, turned, base))
+        frequencies = yarn_frequencies(header, frequencies, base, factor)
         magnitude *= header.number("rope.scaling.yarn_attn_factor", 1 + 0.1 * math.log(max(factor, 1)))
     elif scaling != "none":
         header.refuse(f"rotary scaling of type {scaling!r} is not supported")
     return Rotary(frequencies, magnitude, adjacent_pairs, size)
+
+
+def plain_frequencies(turned: int, base: float) -> Tensor:
+    return 1.0 / base ** (torch.arange(0, turned, 2) / turned)
+
+
+def yarn_frequencies(header: Header, frequencies: Tensor, base: float, factor: float) -> Tensor:
+    return frequencies.lerp(frequencies / factor, _yarn_ramp(header, 2 * len(frequencies), base))
 
 
 def _yarn_ramp(header: Header, turned: int, base: float) -> Tensor:
