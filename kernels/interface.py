@@ -9,6 +9,7 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from tandem.kernels import drafting
 from tandem.kernels.blocks import Blocks
 
 PAGE_TOKENS = 64
@@ -224,7 +225,7 @@ class Latent:
 @dataclass(frozen=True)
 class LatentState:
     """Position p is at index p % length of a ring. A ring has room for a decode run beside all that the run reads, and
-    a pooled entry lies in the page of its last position. So what a rejected row wrote is written again before it is read.
+    a pooled entry lies in the page of its last position. So what a rejected row wrote is replaced before it is read.
     """
 
     window: Tensor  # [slots, ring, size], in the cache's type
@@ -392,7 +393,7 @@ class Kernels(ABC, Generic[Matrix]):
         raise NotImplementedError
 
     def activate(self, both: Tensor, activation: Activation) -> Tensor:
-        """Float32 rows of gates and then ups, to the activation type. Unlike `gated_linear`, it takes any activation."""
+        """Float32 rows of gates and then ups, to the activation type. Unlike `gated_linear`, it allows a limit."""
         raise NotImplementedError
 
     def grouped_matrix(self, blocks: Blocks, groups: int) -> Any:
@@ -411,7 +412,7 @@ class Kernels(ABC, Generic[Matrix]):
         self, streams: Tensor, terms: Sequence[Tensor], shares: Tensor | None, mixing: Mixing, norm: Tensor
     ) -> tuple[Tensor, Tensor]:
         """`write_streams`, if there are terms. Then the norm of what a branch reads, in the activation type; and its
-        `shares`: float32 [rows, 1 + STREAMS, STREAMS], the weights for writing and the matrix. The head's are undefined.
+        `shares`: float32 [rows, 1 + STREAMS, STREAMS], the weights for writing and the matrix; undefined for a head.
         """
         raise NotImplementedError
 
@@ -445,6 +446,17 @@ class Kernels(ABC, Generic[Matrix]):
     ) -> Tensor:
         """Norm and turn the queries, attend, and keep the rows' entries. The result is for `grouped_linear`."""
         raise NotImplementedError
+
+    def convolve_blocks(self, x: Tensor, base: Tensor, added: Tensor, block: int) -> Tensor:
+        """Along each `block` rows, in the type of x: tap t meets the row t before, if that is in the block.
+
+        A row's taps are `base` [taps, channels], plus its own `added` [rows, taps, groups] for each group of channels.
+        """
+        return drafting.convolve_blocks(x, base, added, block)
+
+    def best_logits(self, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """Each row's highest, in falling order, and their int32 places."""
+        return drafting.best_logits(logits, count)
 
     @abstractmethod
     def penalise(self, logits: Tensor, first: int, slots: Tensor, positions: Tensor, state: SamplerState) -> Tensor:

@@ -9,6 +9,7 @@ from tandem.kernels import paged_cache
 from tandem.kernels.blocks import Blocks
 from tandem.kernels.cuda.attention import attend
 from tandem.kernels.cuda.delta_rule import delta_rule
+from tandem.kernels.cuda.drafting import best_logits, convolve_blocks
 from tandem.kernels.cuda.experts import add_gated, mix_experts, route
 from tandem.kernels.cuda.launch import Kernel, Launcher
 from tandem.kernels.cuda.matmul import GATE_RUN, Matrix
@@ -138,6 +139,12 @@ class CudaKernels(Kernels[Matrix]):
 
     def add_gated(self, total: Tensor, term: Tensor, x: Tensor, gate: Tensor) -> None:
         add_gated(self._launch, total, term, x, gate)
+
+    def convolve_blocks(self, x: Tensor, base: Tensor, added: Tensor, block: int) -> Tensor:
+        return convolve_blocks(self._launch, x, base, added, block)
+
+    def best_logits(self, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        return best_logits(self._launch, logits, count)
 
     def penalise(self, logits: Tensor, first: int, slots: Tensor, positions: Tensor, state: SamplerState) -> Tensor:
         out = logits.clone()

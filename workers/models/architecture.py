@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from tandem.kernels.check import Check, check_norm, check_products, check_sampling
+from tandem.kernels.check_drafting import check_best_logits
 from tandem.kernels.interface import STREAMS, Batch, Closing, Mixing
 from tandem.kernels.scratch import Scratch
 from tandem.placement.footprint import Axis, Cache, Cut
@@ -122,7 +123,8 @@ class Architecture:
         matrices = (each for each in parameters if len(each.shape) == 2 and not isinstance(each, Table))
         checks = [Check(check_products, (each.format.name,)) for each in matrices]
         checks += [each for branch in branches for each in branch.checks(limits)]
-        return list(dict.fromkeys([*checks, Check(check_norm, (self.width,)), Check(check_sampling)]))
+        checks += Check(check_norm, (self.width,)), Check(check_sampling), Check(check_best_logits)
+        return list(dict.fromkeys(checks))
 
     @property
     def keeps_state(self) -> bool:

@@ -180,7 +180,7 @@ class LatentAttention:
         return state
 
     def _rings(self, limits: Limits) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """Of entries, and of the compressors' inputs. A checkpoint may be two drafts behind the last position written."""
+        """Of entries, and of the compressors' inputs. A checkpoint may be two drafts behind what is written."""
         drafted, span = 2 * (1 + limits.draft_max), self.ratio * (2 if self.ratio == _INDEXED_RATIO else 1)
         inputs = sum(2 * each.values.shape[0] for each in self.compressions)
         return (limits.parallel, self.window + drafted, *self.entry_norm.shape), (
