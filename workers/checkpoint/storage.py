@@ -57,16 +57,25 @@ class StoredCheckpoint(Checkpoint):
         self.tensors = {name: tensor.info for name, tensor in stored.items()}
 
     def read(self, name: str, rows: tuple[int, int], columns: tuple[int, int]) -> np.ndarray:
+        left, right = self._byte_range(name, rows, columns)
+        out = np.empty((rows[1] - rows[0], right - left), np.uint8)
+        self.read_into(name, rows, columns, out)
+        return out
+
+    def read_into(self, name: str, rows: tuple[int, int], columns: tuple[int, int], out: np.ndarray) -> None:
+        left, _ = self._byte_range(name, rows, columns)
+        if out.size:
+            _copy(self._stored[name], rows[0], left, out)
+
+    def _byte_range(self, name: str, rows: tuple[int, int], columns: tuple[int, int]) -> tuple[int, int]:
+        """Of these columns, within a row."""
         tensor = self._stored[name]
         if not (0 <= rows[0] <= rows[1] <= tensor.rows and 0 <= columns[0] <= columns[1] <= tensor.columns):
             raise ValueError(f"rows {rows} and columns {columns} lie outside {name}, of shape {tensor.info.shape}")
         if any(edge % tensor.block for edge in columns):
             raise ValueError(f"columns {columns} cut the {tensor.block}-weight blocks of {name}")
         left, right = (edge // tensor.block * tensor.block_bytes for edge in columns)
-        out = np.empty((rows[1] - rows[0], right - left), np.uint8)
-        if out.size:
-            _copy(tensor, rows[0], left, out)
-        return out
+        return left, right
 
 
 def _copy(tensor: StoredTensor, top: int, left: int, out: np.ndarray) -> None:
