@@ -177,6 +177,15 @@ class Config(RequestDefaults):
     threads: Annotated[Count | None, Aliases("-t")] = Field(
         None, description="CPU threads, divided among the shards (default: one a core)"
     )
+    max_queue: Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(parse_count)] = Field(
+        1024, description="sequences that may wait beyond --parallel; further requests get 429 (default: 1024)"
+    )
+    drain_timeout: Annotated[float, Field(ge=0, le=86400)] = Field(
+        25, description="seconds that requests get to finish after SIGTERM or a redeploy (default: 25)"
+    )
+    hang_timeout: Annotated[float, Field(ge=2, le=86400)] = Field(
+        6, description="seconds without a sign of work after which an actor is restarted (default: 6)"
+    )
     alias: Annotated[str | None, Aliases("-a", "--served-model-name")] = Field(
         None, min_length=1, description="the model's name in the API"
     )

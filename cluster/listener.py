@@ -14,6 +14,8 @@ from tandem.cluster.errors import ConfigError
 if TYPE_CHECKING:
     from starlette.types import ASGIApp
 
+UNREAD_SECONDS = 120  # a client that takes nothing of a reply for this long is dropped
+
 _KEEP_ALIVE_SECONDS = 90  # above clients' own limits, so that it is they who close an idle connection
 _DRAIN_SECONDS = 5
 
@@ -51,6 +53,8 @@ class Listener:
         )
         bound = bind(host, port)
         bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it.
+        if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux
+            bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(UNREAD_SECONDS * 1000))
         self._server = uvicorn.Server(settings)
         self._serving = asyncio.create_task(self._server.serve([bound]))
 

@@ -9,7 +9,9 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.types import Scope
 
-_ANTHROPIC_TYPES = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large"}
+_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = _TYPES | {404: "not_found_error", 413: "request_too_large"}
+_RETRY_SECONDS = 2
 
 
 class ApiError(Exception):
@@ -18,7 +20,7 @@ class ApiError(Exception):
     ) -> None:
         super().__init__(message)
         self.status, self.code, self._details = status, code, details
-        kind = "server_error" if status >= 500 else "authentication_error" if status == 401 else "invalid_request_error"
+        kind = _TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code, **details}}
 
     @property
@@ -33,6 +35,8 @@ class ApiError(Exception):
 
     def response(self, scope: Scope, headers: Mapping[str, str] | None = None) -> Response:
         anthropic = route_path(scope).startswith("/v1/messages")
+        if self.status in (429, 503):
+            headers = {"Retry-After": str(_RETRY_SECONDS), **(headers or {})}
         return json_response(self.anthropic_body if anthropic else self.body, self.status, headers)
 
 
