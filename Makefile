@@ -6,6 +6,7 @@ PIP := $(BIN)/python -m pip install --quiet
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 DRAFT ?= HuggingFaceTB/SmolLM2-135M-Instruct
 CONFIG ?= deploy/serve.yaml
+TARGET ?= headers model_keys folders vocabularies commands requests replies
 ARGS ?=
 
 # Two shards on whatever is here: two GPUs, two ranks on one GPU, or two CPU workers.
@@ -17,7 +18,7 @@ DEVICES_0 := cpu:0,cpu:1
 DEVICES_1 := cuda:0,cuda:0
 DEVICE ?= $(or $(DEVICES_$(GPUS)),cuda:0,cuda:1)
 
-.PHONY: serve test conformance lint deploy undeploy
+.PHONY: serve test conformance fuzz lint deploy undeploy
 
 serve: $(VENV)/installed
 	exec $(BIN)/tandem serve -m '$(MODEL)' $(if $(DRAFT),-md '$(DRAFT)') --device $(DEVICE) --split-mode tensor $(ARGS)
@@ -27,6 +28,9 @@ test: $(VENV)/installed-test
 
 conformance: $(VENV)/installed-test
 	$(BIN)/pytest -m conformance $(ARGS)
+
+fuzz: $(VENV)/installed-test $(VENV)/installed-fuzz
+	failed=0; for target in $(TARGET); do PYTHONPATH=tests $(BIN)/python -P -m fuzz $$target $(ARGS) || failed=1; done; exit $$failed
 
 # mypy and import-linter need the four folders under one name, as they are when installed.
 lint: $(VENV)/installed-lint

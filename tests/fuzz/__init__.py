@@ -1,0 +1,3 @@
+"""Fuzz targets, one module each: `seeds()` gives good inputs, and `run(data)` raises only if it has found a fault."""
+
+TARGETS = ("headers", "model_keys", "folders", "vocabularies", "commands", "requests", "replies")

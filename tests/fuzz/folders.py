@@ -1,0 +1,45 @@
+"""A safetensors folder's config, index and header, of a model or a drafter, as far as the plan."""
+
+import json
+
+from fuzz.files import empty_folder, plan_or_refuse, write_sparse
+from fuzz.mutation import parsed, spelled
+from support.drafters import KINDS, tiny_drafter
+from support.tiny import tiny_model
+from tandem.workers.checkpoint import drafter_config, hf_config, hf_experts
+
+_STRUCTS = (hf_config._Config, hf_config._Rope, hf_experts._Config, drafter_config._Options)
+WORDS = [name for struct in _STRUCTS for name in struct.__struct_fields__]
+WORDS += ["yarn", "linear", "llama3", "mistral", "qwen2", "sliding_attention", "BF16", "BOOL", "I64", "F4", "F8_E4M3"]
+
+
+def seeds():
+    target = tiny_model("qwen3", 2)
+    cases = [_described(tiny_model(*which).hf) for which in [("llama", 3), ("qwen2", 2), ("qwen3moe", 2)]]
+    cases += [_described(tiny_drafter(kind, target, 1).hf) | {"drafts": True} for kind in KINDS]
+    plain = _described(target.hf)
+    yarn = {"rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}}
+    index = {"weight_map": {"lm_head.weight": "part.safetensors"}}
+    return spelled([*cases, plain | {"config": plain["config"] | yarn, "index": index}])
+
+
+def run(data):
+    if (case := parsed(data, config=object, header=object)) is None:
+        return False
+    folder = empty_folder()
+    (folder / "config.json").write_text(json.dumps(case.get("config")))
+    if "index" in case:
+        (folder / "model.safetensors.index.json").write_text(json.dumps(case["index"]))
+    header = json.dumps(case.get("header")).encode()
+    weights = folder / ("part.safetensors" if "index" in case else "model.safetensors")
+    write_sparse(weights, len(header).to_bytes(8, "little") + header)
+    return plan_or_refuse(_TARGET, folder) if case.get("drafts") else plan_or_refuse(folder)
+
+
+_TARGET = tiny_model("qwen3", 2).gguf
+
+
+def _described(folder):
+    with open(folder / "model.safetensors", "rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+    return {"config": json.loads((folder / "config.json").read_text()), "header": header}

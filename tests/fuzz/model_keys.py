@@ -1,0 +1,84 @@
+"""Well-formed GGUF files whose keys and shapes are wrong: every family and drafter, as far as the plan."""
+
+import functools
+import struct
+
+import gguf
+
+from fuzz.files import empty_folder, plan_or_refuse, write_sparse
+from fuzz.mutation import parsed, spelled
+from support.drafters import KINDS, tiny_assistant, tiny_drafter, with_mtp
+from support.tiny import tiny_model
+from tandem.workers.checkpoint.opening import open_checkpoint
+from tandem.workers.models.registry import FAMILIES
+
+_TYPES = {kind.name: kind.value for kind in gguf.GGMLQuantizationType}
+_CODES = {bool: (7, "?"), int: (11, "q"), float: (12, "d")}
+_OPTIONAL = (
+    "rope.scaling.type",
+    "rope.scaling.factor",
+    "attention.sliding_window",
+    "expert_count",
+    "rope.dimension_count",
+)
+WORDS = [*_TYPES, *FAMILIES, "yarn", "linear", *(f"{family}.{key}" for family in FAMILIES for key in _OPTIONAL)]
+
+
+@functools.cache
+def _targets():
+    return {family: tiny_model(family, 2) for family in ("qwen3", "gemma4")}
+
+
+def seeds():
+    targets = _targets()
+    cases = [(tiny_model(family, 2), "model") for family in FAMILIES]
+    cases += [(with_mtp(tiny_model("qwen35", 2)), "mtp"), (tiny_assistant(targets["gemma4"]), "gemma4")]
+    cases += [(tiny_drafter(kind, targets["qwen3"], 1), "qwen3") for kind in KINDS]
+    return spelled(_described(open_checkpoint(files.gguf)) | {"role": role} for files, role in cases)
+
+
+def run(data):
+    """`role` is "model", "mtp", or the family that the file drafts for."""
+    if (case := parsed(data, keys=dict, tensors=dict, role=str)) is None:
+        return False
+    try:
+        header = _header(case["keys"], case["tensors"])
+    except (struct.error, LookupError, TypeError, ValueError, OverflowError, RecursionError):  # GGUF cannot say it.
+        return False
+    path = empty_folder() / "model.gguf"
+    write_sparse(path, header)
+    if target := _targets().get(case["role"]):
+        return plan_or_refuse(target.gguf, path)
+    return plan_or_refuse(path, spec_type="draft-mtp" if case["role"] == "mtp" else None)
+
+
+def _described(checkpoint):
+    def matters(key):
+        return key.startswith((checkpoint.architecture, "general.architecture")) or key.endswith("mask_token_id")
+
+    return {
+        "keys": {key: value for key, value in checkpoint.metadata.items() if matters(key)},
+        "tensors": {name: [info.type, info.shape] for name, info in checkpoint.tensors.items()},
+    }
+
+
+def _header(keys, tensors):
+    """The gguf package's writer would refuse much of this. Every tensor starts at offset 0."""
+    parts = [b"GGUF", struct.pack("<IQQ", 3, len(tensors), len(keys))]
+    for key, value in keys.items():
+        kind, content = _value(value)
+        parts += [_value(key)[1], struct.pack("<I", kind), content]
+    for name, (kind, shape) in tensors.items():
+        parts += [_value(name)[1], struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape[::-1], _TYPES[kind], 0)]
+    return b"".join(parts)
+
+
+def _value(value):
+    if isinstance(value, str):
+        return 8, struct.pack("<Q", len(value.encode())) + value.encode()
+    if isinstance(value, list):
+        items = [_value(item) for item in value]
+        (kind,) = {kind for kind, _ in items} or {11}
+        return 9, struct.pack("<IQ", kind, len(items)) + b"".join(content for _, content in items)
+    kind, code = _CODES[type(value)]
+    return kind, struct.pack(f"<{code}", value)

@@ -1,0 +1,137 @@
+"""Request bodies and their schemas, through the whole API and real templates, to an engine that says `reply`."""
+
+import asyncio
+import functools
+import json
+import threading
+import zlib
+from unittest import mock
+
+from fuzz.conversations import ARGUMENTS, FUNCTION, KEYWORDS, MARKUP, SCHEMA, TOOL, reply_of
+from fuzz.mutation import parsed, spelled
+from support import dialects
+from support.api import Script
+from support.engine import plan_for
+from support.tiny import tiny_model
+from tandem.cluster.api.chat import ChatRequest
+from tandem.cluster.api.completions import CompletionRequest
+from tandem.cluster.api.engine_client import EngineClient
+from tandem.cluster.api.messages import MessagesRequest
+from tandem.cluster.api.responses import ResponsesRequest
+from tandem.cluster.api.routes import create_api
+from tandem.cluster.api.service import Service
+from tandem.cluster.text import dialect, reply_form
+from tandem.cluster.text.grammar_trial import fault_in
+from tandem.workers.messages import Cancel, Generate, Lexicon, Logprobs
+
+_KINDS = (ChatRequest, CompletionRequest, MessagesRequest, ResponsesRequest)
+WORDS = [*{name: None for kind in _KINDS for name in kind.model_fields}, *KEYWORDS, *MARKUP]
+WORDS += ["system", "developer", "assistant", "tool", "required", "none", "namespace", "web_search", "high", "refusal"]
+
+_TRIED_SHARE = 8  # A grammar's trial starts a process, so only one in this many is tried.
+
+_TEXT = [{"type": "text", "text": "Hi"}]
+_CALL = {"id": "c", "type": "function", "function": {"name": "weather", "arguments": json.dumps(ARGUMENTS)}}
+_CHAT = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": _TEXT},
+    {"role": "assistant", "content": "", "reasoning_content": "Hm.", "tool_calls": [_CALL]},
+    {"role": "tool", "tool_call_id": "c", "content": "Rain"},
+]
+_ITEMS = [
+    {"role": "user", "content": "Hi"},
+    {"type": "reasoning", "summary": _TEXT},
+    {"type": "function_call", "call_id": "c", **_CALL["function"]},
+    {"type": "function_call_output", "call_id": "c", "output": "Rain"},
+]
+_USE = {"type": "tool_use", "id": "c", "name": "weather", "input": ARGUMENTS}
+_TURNS = [
+    {"role": "user", "content": "Hi"},
+    {"role": "assistant", "content": [{"type": "thinking", "thinking": "Hm."}, _USE]},
+    {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c", "content": _TEXT}]},
+]
+_FUNCTIONS = [{"type": "function", **FUNCTION}, {"type": "namespace", "name": "n", "tools": [{"type": "web_search"}]}]
+_BODIES = [
+    ("/v1/chat/completions", {"messages": _CHAT, "tools": [TOOL], "stream": True, "logprobs": True, "stop": ["z"]}),
+    ("/v1/chat/completions", {"messages": _CHAT[1:2], "tools": [TOOL], "tool_choice": "required", "seed": 1}),
+    ("/v1/completions", {"prompt": "ba", "response_format": {"type": "json_schema", "schema": SCHEMA}, "top_p": 0.5}),
+    ("/v1/completions", {"prompt": [[5, 6], "ba"], "n": 2, "logprobs": 1, "logit_bias": {"5": 1}, "max_tokens": 4}),
+    ("/v1/responses", {"input": _ITEMS, "tools": _FUNCTIONS, "stream": False, "metadata": {"a": "b"}}),
+    ("/v1/messages", {"messages": _TURNS, "system": _TEXT, "tools": [{"name": "weather", "input_schema": SCHEMA}]}),
+    ("/v1/messages/count_tokens", {"messages": _TURNS, "chat_template_kwargs": {"enable_thinking": True}}),
+    ("/tokenize", {"content": "ba", "add_special": True}),
+    ("/detokenize", {"tokens": [5, 6]}),
+]
+
+
+def seeds():
+    families = dialects.ONE_OF_EACH_SYNTAX
+    return spelled(
+        {"how": f"{family} {path}", "body": body, "reply": reply_of(family)}
+        for path, body in _BODIES
+        for family in (families if "tools" in body else families[:1])
+    )
+
+
+def run(data):
+    case = parsed(data, how=str, reply=str)
+    family, _, path = case["how"].partition(" ") if case else ("", "", "")
+    if family not in dialects.ONE_OF_EACH_SYNTAX or path not in dict(_BODIES):
+        return False
+    body = case.get("body")
+    content = (body if isinstance(body, str) else json.dumps(body)).encode(errors="surrogatepass")
+    with mock.patch.object(dialect, "Dialect", _known_dialect), mock.patch.object(reply_form, "fault_in", _some_faults):
+        status, answer = _server(family).post(path, content, case["reply"])
+    assert status == 200 or 400 <= status < 500, (status, answer)
+    if status != 200:
+        assert json.loads(answer)["error"]["message"]
+    return status == 200
+
+
+_known_dialect = functools.cache(dialect.Dialect)
+
+
+def _some_faults(grammar):
+    return "" if zlib.crc32(grammar.encode()) % _TRIED_SHARE else fault_in(grammar)
+
+
+@functools.cache
+class _server:
+    def __init__(self, family):
+        template, self._script, self._loop = dialects.template(family), Script(), asyncio.new_event_loop()
+        self._service = Service(
+            model_name="tiny",
+            tokenizer=template.tokenizer,
+            template=template,
+            plan=plan_for(tiny_model("qwen3", 2).gguf, ctx_size=8192),
+            engine=EngineClient(self._script.front),
+            status=None,
+        )
+        self._app, self._reply, self._asked = create_api(self._service), [], []
+        threading.Thread(target=self._answer, daemon=True).start()
+
+    def post(self, path, content, reply):
+        self._reply = [*self._service.tokenizer.encode(reply[:1000], add_special=False), 1]
+        incoming, sent = asyncio.Queue(), []
+        incoming.put_nowait({"type": "http.request", "body": content})
+
+        async def send(message):
+            sent.append(message)
+
+        scope = {"type": "http", "method": "POST", "path": path, "headers": [], "query_string": b""}
+        self._loop.run_until_complete(self._app(scope, incoming.get, send))
+        while self._asked:
+            request = self._asked.pop()
+            assert min(request.prompt) >= 0 and max(request.prompt) < self._service.token_limit
+            assert 0 < request.max_tokens <= self._service.plan.max_model_len - len(request.prompt)
+        return sent[0]["status"], b"".join(message.get("body", b"") for message in sent)
+
+    def _answer(self):
+        while True:
+            request = self._script.link.receive(Generate | Cancel | Lexicon)
+            if isinstance(request, Generate):
+                self._asked.append(request)
+                tokens = self._reply[: request.max_tokens if len(self._asked) < 3 else 1]
+                logprobs = None if request.logprobs is None else [Logprobs(-1.0, [5], [-0.5])] * len(tokens)
+                finish = "stop" if tokens == self._reply else "length"
+                self._script.say(request, tokens, logprobs=logprobs, finish=finish)
