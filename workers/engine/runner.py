@@ -36,7 +36,7 @@ class Runner:
         self._seats = Seats(model, limits, max_length)
         self._passes = Passes(self._forward, self._seats)
         rows, device = most_rows(limits), model.kernels.device
-        self._incoming = torch.zeros(0 if model.embeds else rows, model.width, device=device)
+        self._incoming = torch.zeros(0 if model.embeds else rows, model.residual_width, device=device)
         # Every rank of a tier has the whole residual, so only the first taps it, and passes the taps on.
         self._taps = taps if self._collectives.leads else ()
         self._tapped = self._incoming.new_zeros(
@@ -95,7 +95,7 @@ class Runner:
         tokens = self._seats.record(inputs)
         taps = list(zip(self._taps, self._tapped[: inputs.rows].unbind(1), strict=True))
         residual = model.embed(tokens) if model.embeds else self._incoming[: inputs.rows]
-        hidden = sampled_after = model.run_layers(residual, batch, taps)
+        hidden = sampled_after = model.run_layers(residual, batch, taps, tokens=tokens)
         if not model.predicts:
             return _Pass(tokens, hidden, None, None)
         if not batch.invariant:
