@@ -97,8 +97,10 @@ class _SelectorChooser(Chooser):
 
     def score(self, block: Block, draw: Draw) -> tuple[Tensor, ...]:
         kernels, parts = self._kernels, self._parts
-        logits, candidates = block.logits.topk(parts.candidates)
-        logits, candidates = logits * parts.logit_scale, candidates.int()
+        best = kernels.best_logits(block.logits.flatten(0, 1), parts.candidates)
+        logits, candidates = (each.unflatten(0, block.slots.shape) for each in best)
+        if parts.logit_scale != 1:
+            logits = logits * parts.logit_scale
         if parts.softcap:
             logits = parts.softcap * (logits / parts.softcap).tanh()
         earlier = torch.cat([block.anchors[:, None, None].expand(-1, 1, parts.candidates), candidates[:, :-1]], 1)

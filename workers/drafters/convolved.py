@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from tandem.kernels.check import Check
+from tandem.kernels.check_drafting import check_convolution
 from tandem.kernels.interface import Batch
 from tandem.kernels.scratch import Scratch
 from tandem.placement.footprint import Cache
@@ -42,7 +43,7 @@ class Convolved:
         return *self.inner.parameters, self.base, self.projection
 
     def checks(self, limits: Limits) -> tuple[Check, ...]:
-        return self.inner.checks(limits)
+        return *self.inner.checks(limits), Check(check_convolution, (self.base.shape[0] // 2,))
 
     def scratch_bytes(self, scratch: Scratch) -> int:
         rows, width = self.base.shape
@@ -55,21 +56,11 @@ class Convolved:
         kernels, inner, projection = loader.kernels, self.inner.load(loader), loader.matrix(self.projection)
         assert inner and not isinstance(inner, Loaded), "a drafter's branch is whole"
         taps = self.base.shape[0] // 2
-        groups = self.projection.shape[0] // (2 * taps)
-        base = loader.table(self.base).view(2, taps, groups, -1)
+        before, after = loader.table(self.base).chunk(2)
 
         def forward(x: Tensor, batch: Batch) -> Tensor:
-            added = kernels.linear(x, projection, True).view(-1, batch.longest, 2, taps, groups, 1)
-            before, after = (base + added).flatten(-2).unbind(2)
-            return _convolve(inner(_convolve(x, before).to(x.dtype), batch), after)
+            added = kernels.linear(x, projection, True).view(len(x), 2, taps, -1)
+            term = inner(kernels.convolve_blocks(x, before, added[:, 0], batch.longest), batch)
+            return kernels.convolve_blocks(term, after, added[:, 1], batch.longest)
 
         return Storing(forward, inner.store) if isinstance(inner, Storing) else forward
-
-
-def _convolve(x: Tensor, weights: Tensor) -> Tensor:
-    """`weights` is [blocks, rows of a block, taps, channels]; tap t meets the row t before, inside the block."""
-    x = x.unflatten(0, weights.shape[:2])
-    out = weights[:, :, 0] * x
-    for tap in range(1, min(weights.shape[1:3])):
-        out[:, tap:].addcmul_(weights[:, tap:, tap], x[:, :-tap])
-    return out.flatten(0, 1).contiguous()

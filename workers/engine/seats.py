@@ -75,10 +75,9 @@ class Seats:
         count, nowhere = min(_SHORTLIST, own.shape[1]), model.vocabulary_size
         offered = own.new_full((len(own), 2, _SHORTLIST), nowhere)  # A token's id is exact in float32.
         if count:
-            best = model.kernels.penalise(own, model.own_tokens.start, slots, positions, state).topk(
-                count, sorted=False
-            )
-            offered[:, 0, :count], offered[:, 1, :count] = best.values, best.indices + model.own_tokens.start
+            first = model.own_tokens.start
+            best, places = model.kernels.best_logits(model.kernels.penalise(own, first, slots, positions, state), count)
+            offered[:, 0, :count], offered[:, 1, :count] = best, places + first
         values, tokens = model.collectives.join_columns(offered.flatten(0, 1)).unflatten(0, (-1, 2)).unbind(1)
         logits = own.new_full((len(own), nowhere + 1), -torch.inf).scatter_(1, tokens.long(), values)
         logits[:, nowhere].fill_(-torch.inf)
