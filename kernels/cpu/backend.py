@@ -28,11 +28,11 @@ from tandem.kernels.interface import (
     DeltaState,
     Experts,
     Heads,
-    Kernels,
     Reach,
     Routes,
     SamplerState,
 )
+from tandem.kernels.plain import PlainKernels
 from tandem.kernels.streaming import pieces
 
 __all__ = ["CpuKernels", "CpuMatrix", "NoCompiler"]
@@ -49,7 +49,7 @@ class CpuMatrix:
     activation: Activation = SILU  # of a gated one
 
 
-class CpuKernels(Kernels[CpuMatrix]):
+class CpuKernels(PlainKernels[CpuMatrix]):
     device = torch.device("cpu")
     activation_dtype = float32
 

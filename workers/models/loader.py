@@ -1,18 +1,20 @@
 """Brings one process's slices of the parameters onto its device. A slice's runs are joined in their order."""
 
-import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from tandem.kernels.blocks import Blocks
 from tandem.kernels.interface import PAGE_TOKENS, SILU, Activation, Kernels
 from tandem.kernels.paged_cache import CACHE_TYPES
+from tandem.kernels.streaming import Unread
 from tandem.placement.footprint import Axis
 from tandem.placement.plan import Limits, Slice
+from tandem.placement.sharing import Run
 from tandem.workers.checkpoint.base import Checkpoint, CheckpointError
 from tandem.workers.models.header import Parameter, Table
 from tandem.workers.models.rings import Rings
@@ -31,14 +33,14 @@ class Loader:
         self.kernels, self.limits = kernels, limits
         self._checkpoint = checkpoint
         self._slices = slices
-        self._pages = cache_tokens // PAGE_TOKENS
+        self.pages = cache_tokens // PAGE_TOKENS
         self._progress = progress
         self.slot_states: list[Tensor] = []  # [slots, ...]: all that a checkpoint copies of the branches loaded so far
         self.caches: dict[Axis, tuple[Tensor, Rings | None]] = {}  # of the attention branches loaded so far
         self._rings: dict[int, Rings] = {}
         self._matrices: dict[tuple[Parameter, ...], Any] = {}
         self._weights_read = 0
-        self._weights = sum(map(_size, slices.values()))
+        self._weights = sum(_length(held.row_runs) * _length(held.column_runs) for held in slices.values())
 
     def rows(self, parameter: Parameter) -> range:
         """Of the first run."""
@@ -49,10 +51,11 @@ class Loader:
         return range(*self._slices[parameter.name].columns)
 
     def vector(self, parameter: Parameter) -> Tensor:
-        return self._blocks(parameter).dequantise()[0, self._own_columns(parameter)].to(self.kernels.device)
+        values = self._blocks(parameter).in_memory().dequantise()
+        return values[0, self._own_columns(parameter)].to(self.kernels.device)
 
     def table(self, parameter: Table) -> Tensor:
-        return self._blocks(parameter).dequantise().to(self.kernels.device)
+        return self._blocks(parameter).in_memory().dequantise().to(self.kernels.device)
 
     def matrix(self, *parts: Parameter) -> Any:
         """Asked for twice, as a tied embedding and head are, it is loaded once."""
@@ -71,11 +74,14 @@ class Loader:
     def gated_matrix(self, gate: Parameter, up: Parameter, activation: Activation = SILU) -> Any:
         return self.kernels.gated_matrix(self._blocks(gate), self._blocks(up), activation)
 
+    def grouped_matrix(self, parameter: Parameter, groups: int) -> Any:
+        return self.kernels.grouped_matrix(self._blocks(parameter), groups)
+
     def unzipped_matrices(self, zipped: Parameter, run: int, *others: Parameter) -> tuple[Any, Any]:
         """`zipped` alternates runs of rows of two matrices. The others are stacked under the first."""
-        blocks = self._blocks(zipped)
-        pairs = blocks.data.unflatten(0, (-1, 2, run))
-        first, second = (dataclasses.replace(blocks, data=each.flatten(0, 1).contiguous()) for each in pairs.unbind(1))
+        held = self._slices[zipped.name].row_runs
+        runs = [_within(held, top, top + run) for top in range(0, _length(held), run)]
+        first, second = (self._blocks(zipped, [rows for each in runs[side::2] for rows in each]) for side in (0, 1))
         return self.kernels.matrix([first, *map(self._blocks, others)]), self.kernels.matrix([second])
 
     def projection(self, parameter: Parameter) -> Callable[[Tensor, bool], Tensor]:
@@ -87,7 +93,7 @@ class Loader:
         return lambda x, invariant: linear(x.new_zeros(len(x), width).index_copy_(1, places, x), weight, invariant)
 
     def paged_cache(self, heads: int, size: int) -> Tensor:
-        return CACHE_TYPES[self.limits.cache_type].zeros(self._pages, heads, size, self.kernels.device)
+        return CACHE_TYPES[self.limits.cache_type].zeros(self.pages, heads, size, self.kernels.device)
 
     def ring_cache(self, heads: int, size: int, pages: int, spare_pages: int) -> tuple[Tensor, Rings]:
         """A cache in which each slot goes round and round so many pages of its own, and the way to address it."""
@@ -95,7 +101,7 @@ class Loader:
         cache = CACHE_TYPES[self.limits.cache_type].zeros(slots * pages + spare_pages, heads, size, device)
         self.slot_states.append(cache[: slots * pages].unflatten(0, (slots, pages)))
         if pages not in self._rings:
-            self._rings[pages] = Rings(slots, pages, self._pages, device)
+            self._rings[pages] = Rings(slots, pages, self.pages, device)
         return cache, self._rings[pages]
 
     def _own_columns(self, parameter: Parameter) -> Tensor:
@@ -104,18 +110,25 @@ class Loader:
         read = [(torch.arange(*_widened(run, parameter)), run) for run in runs]
         return torch.cat([(columns >= start) & (columns < stop) for columns, (start, stop) in read])
 
-    def _blocks(self, parameter: Parameter) -> Blocks:
-        held = self._slices[parameter.name]
-        runs = [
-            torch.from_numpy(self._checkpoint.read(parameter.name, rows, _widened(columns, parameter)))
-            for rows in held.row_runs
-            for columns in held.column_runs
-        ]
-        self._weights_read += _size(held)
+    def _blocks(self, parameter: Parameter, row_runs: Sequence[Run] | None = None) -> Blocks:
+        """The slice, or these rows of it. The kernels read it piece by piece."""
+        name, held, checkpoint = parameter.name, self._slices[parameter.name], self._checkpoint
+        all_rows = held.row_runs if row_runs is None else row_runs
+        columns = [_widened(run, parameter) for run in held.column_runs]
+
+        def fill(top: int, into: Tensor) -> None:
+            runs = _within(all_rows, top, top + len(into))
+            outs = np.split(into.numpy(), np.cumsum([stop - start for start, stop in runs], dtype=int))
+            for rows, out in zip(runs, outs, strict=False):
+                if len(columns) == 1:
+                    checkpoint.read_into(name, rows, columns[0], out)
+                else:
+                    np.concatenate([checkpoint.read(name, rows, each) for each in columns], 1, out=out)
+
+        self._weights_read += _length(all_rows) * _length(held.column_runs)
         if self._progress:
             self._progress(min(1.0, self._weights_read / self._weights))
-        data = runs[0] if len(runs) == 1 else torch.cat(runs, 0 if held.more_rows else 1)
-        return Blocks(parameter.format, data, self._scale(parameter))
+        return Unread.of(parameter.format, _length(all_rows), _length(columns), fill, self._scale(parameter))
 
     def _scale(self, parameter: Parameter) -> float:
         if parameter.scale is None:
@@ -131,5 +144,15 @@ def _widened(columns: tuple[int, int], parameter: Parameter) -> tuple[int, int]:
     return start - start % block, stop + -stop % block
 
 
-def _size(held: Slice) -> int:
-    return math.prod(sum(stop - start for start, stop in runs) for runs in (held.row_runs, held.column_runs))
+def _within(runs: Sequence[Run], top: int, bottom: int) -> list[Run]:
+    """Of the runs joined end to end, the parts that make up these rows."""
+    parts = []
+    for start, stop in runs:
+        if (low := start + max(top, 0)) < (high := min(start + bottom, stop)):
+            parts.append((low, high))
+        top, bottom = top - (stop - start), bottom - (stop - start)
+    return parts
+
+
+def _length(runs: Sequence[Run]) -> int:
+    return sum(stop - start for start, stop in runs)
