@@ -1,27 +1,35 @@
-"""Trains a small DFlash2 drafter for SmolLM2-135M-Instruct on that model's own answers, and writes it as a GGUF.
+"""Trains small EAGLE-3 and DFlash2 drafters for SmolLM2-135M-Instruct on that model's own answers, as GGUF files.
 
-The defaults take about 60 GB of GPU memory; lower --sequences and --generate-batch for less.
+The defaults take about 32 GiB of GPU memory; lower --sequences and --generate-batch for less.
 """
 
 import argparse
 import itertools
+import random
 import re
 import sys
 import time
+import traceback
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
+from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerFast
 
 sys.path.insert(0, str(Path(__file__).parent))
 
+from training import dflash2, eagle3
 from training.corpus import Corpus, generate
-from training.dflash2 import DFlash2, Sizes, initial_weights
-from training.export import write_gguf
+from training.export import write_dflash2, write_eagle3
 from training.fit import fit
+from training.network import Network
 from training.prompts import KINDS, training_prompts, unseen_prompts
 
 _GENERATING_SHARE = 0.3  # of the time, at most; one batch is always made
+_TRAINING_SHARES = {"eagle3": 2, "dflash2": 3}
+_ASIDE_EVERY = 5
 
 
 def make_corpus(
@@ -34,9 +42,13 @@ def make_corpus(
     corpus = Corpus.empty(len(prompts), args.length, len(taps) * target.config.hidden_size, target.lm_head.weight)
     start, done = time.monotonic(), 0
     for batches in itertools.count(1):
-        chats = [[{"role": "user", "content": prompt}] for prompt in prompts[done : done + args.generate_batch]]
+        texts = prompts[done : done + args.generate_batch]
+        if done:
+            texts = with_asides(texts, corpus[len(unseen) : args.generate_batch], tokenizer)
+        chats = [[{"role": "user", "content": text}] for text in texts]
         ids = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=True)["input_ids"]
         generate(target, ids, taps, tokenizer.eos_token_id, corpus[done : done + len(ids)])
+        torch.cuda.empty_cache()  # Or a small tensor may split the cache's block, and the next need another.
         done += len(ids)
         print(f"{done} answers, {int(corpus.greedy.sum())} tokens, {time.monotonic() - start:.0f} s", flush=True)
         if done == len(prompts) or (time.monotonic() - start) * (1 + 1 / batches) > _GENERATING_SHARE * args.seconds:
@@ -44,54 +56,102 @@ def make_corpus(
     return corpus[len(unseen) : done], corpus[: len(unseen)]
 
 
-def train(args: argparse.Namespace) -> None:
+def with_asides(prompts: list[str], earlier: Corpus, tokenizer: PreTrainedTokenizerFast) -> list[str]:
+    """Some prompts come after a piece of an earlier answer, so that a drafter meets text that is beside the point."""
+    rng, prompts, answers = random.Random(0), list(prompts), earlier.tokens.cpu()
+    third = answers.shape[1] // 3
+    for at in range(0, len(prompts), _ASIDE_EVERY):
+        piece = answers[rng.randrange(len(answers)), third : third + rng.randint(third // 3, third)]
+        prompts[at] = f"{tokenizer.decode(piece.tolist(), skip_special_tokens=True)}\n\n{prompts[at]}"
+    return prompts
+
+
+def untrained(
+    kind: str, target: PreTrainedModel, tokenizer: PreTrainedTokenizerFast, taps: tuple[int, ...], window: int
+) -> tuple[Network, Callable[..., None]]:
+    """A drafter, and what writes weights of its sizes to a path."""
+    width, ends = target.config.hidden_size, (target.get_input_embeddings().weight, target.lm_head.weight)
+    if kind == "eagle3":
+        chain = eagle3.Sizes(width, taps, window)
+        return eagle3.Eagle3(chain, eagle3.initial_weights(chain, ends[0]), *ends), partial(write_eagle3, sizes=chain)
+    block = dflash2.Sizes(width, taps, window, mask_token=max(tokenizer.added_tokens_decoder))
+    return dflash2.DFlash2(block, dflash2.initial_weights(block, ends[0]), *ends), partial(write_dflash2, sizes=block)
+
+
+def train(args: argparse.Namespace) -> dict[str, Network]:
+    deadline = time.monotonic() + args.seconds
     torch.manual_seed(0)
     torch.backends.cuda.enable_cudnn_sdp(False)  # It would plan anew for every length of the cache.
-    dtype = torch.float32 if args.device == "cpu" else torch.bfloat16
+    dtype = getattr(torch, args.dtype or ("float32" if args.device == "cpu" else "bfloat16"))
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     target = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype).to(args.device).requires_grad_(False)
-    config, start = target.config, time.monotonic()
-    if config.model_type != "llama":
-        sys.exit(f"{args.model} is a {config.model_type} model; this script runs only Llama's layers")
-    depth = config.num_hidden_layers
-    taps = tuple(sorted({depth // 10, depth * 4 // 10, depth * 7 // 10, depth - 1}))
-    sizes = Sizes(config.hidden_size, taps, window=args.length, mask_token=max(tokenizer.added_tokens_decoder))
+    if target.config.model_type != "llama":
+        sys.exit(f"{args.model} is a {target.config.model_type} model; this script runs only Llama's layers")
+    depth = target.config.num_hidden_layers
+    taps = tuple(sorted({depth // 10, depth * 6 // 10, depth - 1}))
     corpus, unseen = make_corpus(target, tokenizer, taps, args)
-    torch.cuda.empty_cache()
 
-    # The target's channels differ in size a thousandfold. The drafter learns on even ones, and fc then takes this over.
+    # The target's channels differ in size a thousandfold. A drafter learns on even ones, and fc then takes this over.
     evening = corpus.features[:256, 1:].float().square().mean((0, 1)).add(1e-6).rsqrt().to(dtype)
     corpus.features.mul_(evening)
     unseen.features.mul_(evening)
-    embedding = target.get_input_embeddings().weight
-    drafter = DFlash2(sizes, initial_weights(sizes, embedding), embedding, target.lm_head.weight)
-    fit(drafter, corpus, unseen, args.batch, args.anchors, max(args.seconds - (time.monotonic() - start), 1))
-    weights = drafter.weights | {"fc.weight": drafter.weights["fc.weight"] * evening}
-    write_gguf(args.output, sizes, weights, tokenizer, config.max_position_embeddings)
-    print(f"{args.output}: {args.output.stat().st_size / 2**20:.2f} MiB")
+
+    def as_served(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        return weights | {"fc.weight": weights["fc.weight"] * evening}
+
+    def trained(kind: str, seconds: float) -> Network:
+        (drafter, write), path = untrained(kind, target, tokenizer, taps, args.length), args.output / f"{kind}.gguf"
+
+        def save() -> None:
+            write(path, weights=as_served(drafter.weights), tokenizer=tokenizer)
+            print(f"{path}: {path.stat().st_size / 2**20:.2f} MiB", flush=True)
+
+        print(f"training {kind} for {seconds:.0f} s", flush=True)
+        fit(drafter, corpus, unseen, args.batch, args.drafts // drafter.drafts, seconds, save)
+        drafter.weights = as_served(drafter.weights)
+        return drafter
+
+    drafters = {}
+    for index, kind in enumerate(args.kinds):
+        torch.cuda.empty_cache()
+        share = _TRAINING_SHARES[kind] / sum(_TRAINING_SHARES[each] for each in args.kinds[index:])
+        try:
+            drafters[kind] = trained(kind, max(share * (deadline - time.monotonic()), 1))
+        except (RuntimeError, FloatingPointError):
+            traceback.print_exc()  # The corpus is dear, and may still serve the next.
+    if failed := [kind for kind in args.kinds if kind not in drafters]:
+        sys.exit(f"training failed for {' and '.join(failed)}")
+    return drafters
 
 
 def parse_arguments(words: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("output", type=lambda text: Path(text).expanduser())
+    add("output", type=lambda text: Path(text).expanduser(), help="the folder for eagle3.gguf and dflash2.gguf")
     add("-m", "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a repository, or a folder")
+    add("--kinds", nargs="+", choices=list(_TRAINING_SHARES), default=list(_TRAINING_SHARES))
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    add("--seconds", type=float, default=120, help="for generating and training together")
-    add("--sequences", type=int, default=24576, help="the most answers to generate")
-    add("--length", type=int, default=256, help="of a prompt with its answer, and so the drafter's window")
-    add("--generate-batch", type=int, default=4096)
+    add("--dtype", choices=["float32", "bfloat16"], help="default: bfloat16 on a GPU")
+    add("--seconds", type=float, default=180, help="for loading, generating and training together")
+    add("--sequences", type=int, default=17920, help="the most answers to generate")
+    add("--length", type=int, default=256, help="of a prompt with its answer, and so the drafters' window")
+    add("--generate-batch", type=int, default=2560)
     add("--batch", type=int, default=96, help="sequences in a training step")
-    add("--anchors", type=int, default=32, help="blocks in each of them")
+    add("--drafts", type=int, default=224, help="tokens drafted in each of them")
     args = parser.parse_args(words)
     if not 0 < args.batch < min(args.sequences, args.generate_batch):
         parser.error("--batch must be at least 1, and less than --sequences and --generate-batch")
-    if not 0 < args.anchors <= args.length - Sizes.block:
-        parser.error(f"--anchors must be at least 1, and {Sizes.block} less than --length at most")
-    if not args.output.parent.is_dir() or args.output.is_dir():
-        parser.error(f"{args.output} is not a file in a folder that exists")
+    if not dflash2.Sizes.block <= args.drafts <= args.length or args.length < 16:
+        parser.error(f"--length must be at least 16, and --drafts from {dflash2.Sizes.block} to --length")
+    try:
+        args.output.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        parser.error(str(error))
     return args
 
 
 if __name__ == "__main__":
-    train(parse_arguments())
+    arguments = parse_arguments()
+    if arguments.device != "cpu":
+        torch.set_num_threads(1)  # The host has little to do, and on a busy one threads only wait for each other.
+    train(arguments)

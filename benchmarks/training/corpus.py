@@ -12,7 +12,10 @@ from torch import Tensor
 from torch.nn import functional as F
 from transformers import LlamaForCausalLM
 
+from training.network import centred, rotate, top_k
+
 _DRAW_EVERY = 24  # An occasional drawn token keeps like prompts from giving the same text.
+_LIKELY, _TEMPERATURE = 8, 0.5  # The runners-up teach more than the choice alone; sharpened, since it is greedy.
 
 
 @dataclass(frozen=True)
@@ -20,22 +23,20 @@ class Corpus:
     tokens: Tensor  # [sequences, length]
     greedy: Tensor  # whether a token is the target's first choice, in an answer that had not ended
     features: Tensor  # [sequences, length, taps x width]: the residual stream entering each tapped layer
+    likely: Tensor  # [sequences, length, a few]: the target's best candidates for each token
+    chances: Tensor  # theirs, which add up to 1
 
     @classmethod
     def empty(cls, sequences: int, length: int, width: int, like: Tensor) -> "Corpus":
         tokens = like.new_zeros(sequences, length, dtype=torch.long)
-        return cls(tokens, tokens.bool(), like.new_empty(sequences, length, width))
+        likely = tokens.new_zeros(sequences, length, _LIKELY)
+        return cls(tokens, tokens.bool(), like.new_empty(sequences, length, width), likely, likely.to(like.dtype))
 
     def __len__(self) -> int:
         return len(self.tokens)
 
     def __getitem__(self, rows: slice | Tensor) -> "Corpus":
-        return Corpus(self.tokens[rows], self.greedy[rows], self.features[rows])
-
-
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    first, second = x.chunk(2, -1)
-    return x * cos + torch.cat([-second, first], -1) * sin
+        return Corpus(self.tokens[rows], self.greedy[rows], self.features[rows], self.likely[rows], self.chances[rows])
 
 
 @torch.no_grad()
@@ -49,6 +50,7 @@ def generate(
     cache = out.features.new_empty(len(model.layers), 2, count, groups, length, head)
     cos, sin = (each[0] for each in model.rotary_emb(cache, torch.arange(length, device=target.device)[None]))
     features, ended = out.features.unflatten(-1, (len(taps), -1)), torch.zeros_like(out.greedy[:, 0])
+    output_head = centred(target.lm_head.weight)
 
     def normed(residual: Tensor, norm: torch.nn.Module) -> Tensor:
         return F.rms_norm(residual.to(target.dtype), norm.weight.shape, norm.weight, config.rms_norm_eps)
@@ -68,8 +70,10 @@ def generate(
             residual += attention.o_proj(mixed.reshape(count, -1))
             residual += layer.mlp(normed(residual, layer.post_attention_layernorm))
         if at + 1 < length:
-            logits, drawing = target.lm_head(normed(residual, model.norm)), slice(at % _DRAW_EVERY, None, _DRAW_EVERY)
-            best, answering = logits.argmax(-1), given[:, at + 1] < 0
+            logits = F.linear(normed(residual, model.norm), output_head)
+            highest, likely = top_k(logits, _LIKELY)
+            out.likely[:, at + 1], out.chances[:, at + 1] = likely, (highest.float() / _TEMPERATURE).softmax(-1)
+            best, answering, drawing = likely[:, 0], given[:, at + 1] < 0, slice(at % _DRAW_EVERY, None, _DRAW_EVERY)
             chosen, scores = best.clone(), logits[drawing].float()
             chosen[drawing] = (scores - torch.empty_like(scores).exponential_().log()).argmax(-1)
             out.tokens[:, at + 1] = torch.where(answering, chosen, given[:, at + 1])

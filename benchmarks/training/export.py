@@ -1,4 +1,4 @@
-"""Writes a trained drafter under the keys that llama.cpp's converter gives a DFlash2."""
+"""Writes a trained drafter under the keys that llama.cpp's converter gives its kind."""
 
 import json
 from collections.abc import Mapping
@@ -9,23 +9,32 @@ from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 from transformers import PreTrainedTokenizerFast
 
-from training.dflash2 import Sizes
+from training import dflash2, eagle3
 
 
-def write_gguf(
-    path: Path, sizes: Sizes, weights: Mapping[str, Tensor], tokenizer: PreTrainedTokenizerFast, context: int
+def write_eagle3(
+    path: Path, sizes: eagle3.Sizes, weights: Mapping[str, Tensor], tokenizer: PreTrainedTokenizerFast
 ) -> None:
-    writer = gguf.GGUFWriter(path, "dflash")
-    writer.add_block_count(sizes.layers)
-    writer.add_context_length(context)
-    writer.add_embedding_length(sizes.hidden)
-    writer.add_feed_forward_length(sizes.inner)
-    writer.add_head_count(sizes.heads)
-    writer.add_head_count_kv(sizes.kv_heads)
-    writer.add_key_length(sizes.head)
-    writer.add_value_length(sizes.head)
-    writer.add_rope_freq_base(sizes.theta)
-    writer.add_layer_norm_rms_eps(sizes.epsilon)
+    """Its context length is the length that it was trained on, from which the server takes its window."""
+    writer = _begin("eagle3", sizes, 1)
+    writer.add_array("eagle3.target_layers", list(sizes.taps))
+    writer.add_uint32("eagle3.target_hidden_size", sizes.hidden)
+    writer.add_bool("eagle3.norm_before_residual", False)
+    writer.add_bool("eagle3.norm_before_fc", False)
+    writer.add_vocab_size(len(tokenizer))
+    writer.add_rope_dimension_count(sizes.head)
+    # The file turns adjacent pairs, where training turns a head's halves against each other.
+    paired = {
+        name: weights[name].unflatten(0, (-1, 2, sizes.head // 2)).transpose(1, 2).flatten(0, 2)
+        for name in ("blk.0.attn_q.weight", "blk.0.attn_k.weight")
+    }
+    _finish(writer, path, {**weights, **paired}, tokenizer)
+
+
+def write_dflash2(
+    path: Path, sizes: dflash2.Sizes, weights: Mapping[str, Tensor], tokenizer: PreTrainedTokenizerFast
+) -> None:
+    writer = _begin("dflash", sizes, sizes.layers)
     writer.add_causal_attention(False)
     writer.add_sliding_window(sizes.window)
     writer.add_array("dflash.attention.sliding_window_pattern", [True] * sizes.layers)
@@ -36,15 +45,39 @@ def write_gguf(
     writer.add_uint32("dflash.selector_rank", sizes.rank)
     writer.add_uint32("dflash.selector_top_k", sizes.top_k)
     writer.add_mask_token_id(sizes.mask_token)
+    _finish(writer, path, weights, tokenizer)
+
+
+def _begin(architecture: str, sizes: dflash2.Sizes | eagle3.Sizes, layers: int) -> gguf.GGUFWriter:
+    writer = gguf.GGUFWriter(None, architecture)
+    writer.add_block_count(layers)
+    writer.add_context_length(sizes.window)
+    writer.add_embedding_length(sizes.hidden)
+    writer.add_feed_forward_length(sizes.inner)
+    writer.add_head_count(sizes.heads)
+    writer.add_head_count_kv(sizes.kv_heads)
+    writer.add_key_length(sizes.head)
+    writer.add_value_length(sizes.head)
+    writer.add_rope_freq_base(sizes.theta)
+    writer.add_layer_norm_rms_eps(sizes.epsilon)
+    return writer
+
+
+def _finish(
+    writer: gguf.GGUFWriter, path: Path, weights: Mapping[str, Tensor], tokenizer: PreTrainedTokenizerFast
+) -> None:
+    """The last file stays whole until this one is."""
     _add_vocabulary(writer, tokenizer)
     for name, weight in weights.items():
         # fc's columns differ in size as the target's channels do, which a block's one scale cannot follow.
         kind = Type.F32 if weight.ndim != 2 else Type.F16 if name == "fc.weight" else Type.Q8_0
         writer.add_tensor(name, gguf.quantize(weight.detach().cpu().numpy(), kind), raw_dtype=kind)
-    writer.write_header_to_file()
+    partial = path.with_suffix(".partial")
+    writer.write_header_to_file(partial)
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+    partial.replace(path)
 
 
 def _add_vocabulary(writer: gguf.GGUFWriter, tokenizer: PreTrainedTokenizerFast) -> None:

@@ -1,17 +1,18 @@
-"""Trains a DFlash2 drafter on a corpus until a deadline."""
+"""Trains a drafter on a corpus until a deadline."""
 
 import itertools
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from training.corpus import Corpus
-from training.dflash2 import DFlash2
+from training.network import Network
 
-_RATE, _WARM_UP_STEPS, _REPORT_EVERY = 2e-3, 60, 200
+_RATE, _WARM_UP_STEPS = 2e-3, 60
+_REPORT_SECONDS, _SAVE_SECONDS = 5, 25
 _DECAY_ROWS = 4  # A late row matters less: it counts only if all before it were right.
 
 
@@ -20,29 +21,36 @@ class Score(NamedTuple):
     length: Tensor  # accepted, plus one, at random anchors; a server's anchors follow mistakes, so its figure is lower
 
 
-def score(drafter: DFlash2, batch: Corpus, anchor_count: int) -> Score:
-    block, rows = drafter.sizes.block, torch.arange(drafter.sizes.block, device=batch.tokens.device)
-    usable = batch.greedy[:, 1 : batch.greedy.shape[1] - block + 2]
+def score(drafter: Network, batch: Corpus, anchor_count: int, windows: Tensor) -> Score:
+    rows = torch.arange(drafter.drafts, device=batch.tokens.device)
+    usable = batch.greedy[:, 1 : batch.greedy.shape[1] - drafter.drafts + 1]
     anchors = (torch.rand_like(usable, dtype=torch.float32) + usable).topk(anchor_count).indices
-    places = (anchors[..., None] + rows).flatten(1)
-    tokens, greedy = (each.gather(1, places).unflatten(1, (-1, block)) for each in (batch.tokens, batch.greedy))
-    wanted, counted = tokens[..., 1:], greedy[..., 1:].cumprod(-1)
+    sequences, places = torch.arange(len(batch), device=rows.device)[:, None, None], anchors[..., None] + rows + 1
+    wanted, counted = batch.tokens[sequences, places], batch.greedy[sequences, places].long().cumprod(-1)
 
-    hidden = drafter.hidden(batch.tokens, batch.features, anchors)
+    hidden = drafter.hidden(batch.tokens, batch.features, anchors, windows)
     logits = drafter.logits(hidden)
-    candidates, scores = drafter.select(hidden, logits, tokens[..., :-1])
+    candidates, scores = drafter.select(hidden, logits, batch.tokens[sequences, places - 1])
     hits = candidates == wanted[..., None]
-    losses = F.cross_entropy(logits.flatten(0, 2), wanted.flatten(), reduction="none").view_as(wanted)
-    losses = losses - (scores.log_softmax(-1) * hits).sum(-1)
-    weights = counted * torch.exp(-rows[:-1] / _DECAY_ROWS)
+    of_likely = logits.log_softmax(-1).gather(-1, batch.likely[sequences, places]).float()
+    losses = -(of_likely * batch.chances[sequences, places]).sum(-1) - (scores.log_softmax(-1) * hits).sum(-1)
+    weights = counted * torch.exp(-rows / _DECAY_ROWS)
     right = hits.gather(-1, scores.argmax(-1, keepdim=True))[..., 0] * counted
     accepted = right.cumprod(-1).sum() / counted[..., 0].sum().clamp(min=1)
     return Score((losses * weights).sum() / weights.sum().clamp(min=1), 1 + accepted)
 
 
-def fit(drafter: DFlash2, corpus: Corpus, unseen: Corpus, sequences: int, anchors: int, seconds: float) -> None:
+def fit(
+    drafter: Network,
+    corpus: Corpus,
+    unseen: Corpus,
+    sequences: int,
+    anchors: int,
+    seconds: float,
+    save: Callable[[], None],
+) -> None:
     """The learning rate falls with the time left. Only a report waits for the device."""
-    weights = drafter.weights
+    weights, device, window = drafter.weights, corpus.tokens.device, drafter.window
     codebooks = {name for name in weights if name.endswith("cessor.weight")}
     matrices = {name for name, weight in weights.items() if weight.ndim == 2} - codebooks
     groups = [(matrices, _RATE, 0.1), (codebooks, 3 * _RATE, 0.0), (weights.keys() - matrices - codebooks, _RATE, 0.0)]
@@ -50,29 +58,36 @@ def fit(drafter: DFlash2, corpus: Corpus, unseen: Corpus, sequences: int, anchor
         [
             {"params": [weights[name] for name in sorted(names)], "peak": rate, "weight_decay": decay}
             for names, rate, decay in groups
+            if names
         ],
         betas=(0.9, 0.95),
         fused=True,
     )
-    start = time.monotonic()
+    start = reported = saved = time.monotonic()
     for step in itertools.count(1):
         left = max(0.0, 1 - (time.monotonic() - start) / seconds)
         for group in optimiser.param_groups:
             group["lr"] = group["peak"] * min(step / _WARM_UP_STEPS, 1, 1.5 * left)
-        seen = score(drafter, corpus[torch.randint(len(corpus), (sequences,), device=corpus.tokens.device)], anchors)
+        # In a long text the opening is out of sight, so a drafter must not come to lean on it.
+        windows = torch.randint(window // 4, 3 * window // 2, (sequences,), device=device).clamp(max=window)
+        seen = score(drafter, corpus[torch.randint(len(corpus), (sequences,), device=device)], anchors, windows)
         optimiser.zero_grad()
         seen.loss.backward()
         torch.nn.utils.clip_grad_norm_(weights.values(), 1.0)
         optimiser.step()
-        if step % _REPORT_EVERY == 0 or not left:
+        if step == 1 or time.monotonic() - reported > _REPORT_SECONDS or not left:
             if not seen.loss.isfinite():
                 raise FloatingPointError(f"the loss is {seen.loss.item()} at step {step}")
             with torch.no_grad():
-                held_out = score(drafter, unseen, anchors)
+                held_out = score(drafter, unseen, anchors, torch.full((len(unseen),), window, device=device))
             print(
-                f"step {step}, {time.monotonic() - start:.0f} s: loss {seen.loss:.2f}, length {seen.length:.2f}; "
-                f"on unseen subjects {held_out.loss:.2f} and {held_out.length:.2f}",
+                f"step {step}, {time.monotonic() - start:.0f} s: loss {seen.loss.item():.2f}, "
+                f"length {seen.length:.2f}; on unseen subjects {held_out.loss:.2f} and {held_out.length:.2f}",
                 flush=True,
             )
+            reported = time.monotonic()
+            if reported - saved > _SAVE_SECONDS or not left:
+                save()
+                saved = reported
         if not left:
             return

@@ -1,4 +1,4 @@
-"""What the trainer computes must be what transformers and DFlash2's authors compute, or it would learn in vain."""
+"""The trainer must compute what transformers, DFlash2's authors and the engine do, or it would learn in vain."""
 
 import importlib
 import runpy
@@ -10,6 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from support.drafters import reference_proposals, tiny_drafter
+from support.engine import request, start_engine
 from support.tiny import tiny_model
 from tandem.cluster.text.tokenizer import check_same_vocabulary, load_tokenizer
 from tandem.workers.checkpoint.opening import open_checkpoint
@@ -40,6 +41,9 @@ def test_answers_and_features_are_transformers():
     assert made.tokens[0, :19].tolist() == short.prompt + short.tokens and made.tokens[1, :17].tolist() == long.prompt
     assert made.greedy[0].nonzero().flatten().tolist() == list(range(3, 4 + short.tokens.index(short.tokens[4])))
     assert (run.logits.argmax(-1)[:, :-1] == made.tokens[:, 1:])[made.greedy[:, 1:]].all()
+    highest, likely = run.logits[:, :-1].topk(8)
+    assert (made.likely[:, 1:] == likely).all()
+    torch.testing.assert_close(made.chances[:, 1:], (2 * highest).softmax(-1), atol=1e-3, rtol=0)
 
 
 @torch.no_grad()
@@ -51,23 +55,63 @@ def test_packed_blocks_draft_what_the_authors_code_does():
     ours = dflash2.DFlash2(sizes, weights, target.model.embed_tokens.weight, target.lm_head.weight)
     tokens, anchors = torch.tensor([model.cases[2].prompt]), [110, 5, 90, 91]
     states = target(tokens, output_hidden_states=True).hidden_states
-    hidden = ours.hidden(tokens, torch.cat([states[tap] for tap in sizes.taps], -1), torch.tensor([anchors]))[0]
+    asked = torch.tensor([anchors]), torch.tensor([sizes.window])
+    hidden = ours.hidden(tokens, torch.cat([states[tap] for tap in sizes.taps], -1), *asked)[0]
     expected = [each.tokens for each in reference_proposals(drafter, model, tokens[0], [(n, 7) for n in anchors])]
     previous = torch.cat([tokens[0, anchors, None], torch.tensor(expected)[:, :-1]], 1)
     candidates, scores = ours.select(hidden, ours.logits(hidden), previous)
     assert candidates.gather(-1, scores.argmax(-1, keepdim=True))[..., 0].tolist() == expected
 
 
-@torch.enable_grad()
-def test_the_file_has_the_converters_keys_and_the_targets_vocabulary(tmp_path):
-    model, path = tiny_model("llama", 2), tmp_path / "drafter.gguf"
-    options = "--device cpu --seconds 1 --sequences 4 --generate-batch 4 --batch 2 --anchors 2 --length 96"
-    script["train"](script["parse_arguments"]([str(path), "-m", str(model.hf), *options.split()]))
-    ours, converted = open_checkpoint(path), open_checkpoint(tiny_drafter("dflash2", tiny_model("qwen35")).gguf)
-    keys = [{key for key in each.metadata if key.startswith("dflash.")} for each in (ours, converted)]
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("drafters")
+    options = "--device cpu --seconds 1 --sequences 4 --generate-batch 4 --batch 2 --drafts 14 --length 96"
+    with torch.enable_grad():
+        arguments = script["parse_arguments"]([str(folder), "-m", str(tiny_model("llama", 2).hf), *options.split()])
+        return folder, script["train"](arguments)
+
+
+@pytest.mark.parametrize("kind", ["dflash2", "eagle3"])
+def test_the_file_has_the_converters_keys_and_the_targets_vocabulary(trained, kind):
+    ours = open_checkpoint(trained[0] / f"{kind}.gguf")
+    converted = open_checkpoint(tiny_drafter(kind, tiny_model("qwen35")).gguf)
+    keys = [{key for key in each.metadata if key.startswith(f"{each.architecture}.")} for each in (ours, converted)]
     assert keys[0] == keys[1] - {"dflash.rope.dimension_sections"}
     assert {name for name in ours.tensors if not name.startswith("blk.2.")} == converted.tensors.keys()
-    check_same_vocabulary(load_tokenizer(open_checkpoint(model.gguf)), load_tokenizer(ours))
+    check_same_vocabulary(load_tokenizer(open_checkpoint(tiny_model("llama", 2).gguf)), load_tokenizer(ours))
+
+
+@pytest.mark.parametrize("kind", ["dflash2", "eagle3"])
+@torch.no_grad()
+def test_the_engine_drafts_what_was_trained_within_the_files_window(trained, kind, monkeypatch):
+    """Each draft is given the engine's earlier ones."""
+    monkeypatch.setenv("TANDEM_KERNELS", "reference")
+    model, drafter = tiny_model("llama", 2), trained[1][kind]
+    for name, tensor in open_checkpoint(trained[0] / f"{kind}.gguf").tensors.items():  # Round as the file does.
+        stored = gguf.GGMLQuantizationType[tensor.type]
+        rounded = gguf.dequantize(gguf.quantize(drafter.weights[name].detach().numpy(), stored), stored)
+        drafter.weights[name] = torch.tensor(rounded)
+    tokens, drafts = list(model.cases[3].prompt), {}
+    assert len(tokens) > 2 * drafter.window
+    limits = dict(synthetic_length=2, draft_max=drafter.drafts, draft_min=drafter.drafts)
+    with start_engine(model.gguf, trained[0] / f"{kind}.gguf", limits=limits, draft_inline=True) as engine:
+        for _, step in engine.stream([request(tokens, 40)]):
+            if len(step.draft) == drafter.drafts:
+                drafts[len(tokens) - 1] = step.draft
+            tokens += step.tokens
+    states = AutoModelForCausalLM.from_pretrained(model.hf)(torch.tensor([tokens]), output_hidden_states=True)
+    features, clear = torch.cat([states.hidden_states[tap] for tap in drafter.sizes.taps], -1), []
+    for anchor, draft in drafts.items():
+        text = torch.tensor([tokens[: anchor + 1] + draft])
+        seen = torch.nn.functional.pad(features[:, :anchor], (0, 0, 0, 1 + len(draft)))
+        hidden = drafter.hidden(text, seen, torch.tensor([[anchor]]), torch.tensor([drafter.window]))[0, 0]
+        logits = drafter.logits(hidden)
+        candidates, scores = drafter.select(hidden, logits, text[0, anchor:-1])
+        best, second = (scores if kind == "dflash2" else logits).topk(2).values.T
+        chosen = candidates.gather(-1, scores.argmax(-1, keepdim=True))[:, 0]
+        clear += (chosen == torch.tensor(draft))[best - second > 0.01].tolist()
+    assert len(clear) >= 20 and all(clear)
 
 
 @pytest.mark.parametrize("kind", prompts.KINDS)

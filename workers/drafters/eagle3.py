@@ -27,7 +27,7 @@ def eagle3(header: Header, target: Architecture, window: int | None) -> Blueprin
     (taps, encoder), width = read_taps(header, target, [2, depth // 2, depth - 3]), header.count("embedding_length")
     ends = Ends.read(header, target)
     if window is None:
-        window = min(_USUAL_WINDOW, header.count("context_length"))
+        window = _trained_reach(header)
     rotary = read_rotary(header, adjacent_pairs=header.checkpoint.container == "gguf")
     # No features come before the first token, so its position stays out of sight.
     attention = replace(
@@ -54,6 +54,12 @@ def eagle3(header: Header, target: Architecture, window: int | None) -> Blueprin
         borrowed=ends.borrowed,
         chained=True,
     )
+
+
+def _trained_reach(header: Header) -> int:
+    if header.setting("attention.sliding_window", 0):
+        return header.count("attention.sliding_window")
+    return min(_USUAL_WINDOW, header.count("context_length"))
 
 
 @dataclass(frozen=True)
