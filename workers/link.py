@@ -15,6 +15,8 @@ Role = Literal["front", "shard", "draft"]
 
 _CONNECT_SECONDS = 30
 
+encode = msgspec.msgpack.encode
+
 
 class Rendezvous(msgspec.Struct, frozen=True, kw_only=True):
     """Where the leader listens. Whoever holds this may connect."""
@@ -43,10 +45,14 @@ class Link:
         return link
 
     def send(self, message: object) -> None:
-        self._connection.send_bytes(msgspec.msgpack.encode(message))
+        self._connection.send_bytes(encode(message))
 
-    def receive(self, kind: Any) -> Any:
-        return msgspec.msgpack.decode(self._connection.recv_bytes(), type=kind)
+    def send_encoded(self, message: bytes) -> None:
+        self._connection.send_bytes(message)
+
+    def receive(self, kind: Any, most_bytes: int | None = None) -> Any:
+        """A longer message raises OSError, unread."""
+        return msgspec.msgpack.decode(self._connection.recv_bytes(most_bytes), type=kind)
 
     def ready(self, seconds: float | None = 0) -> bool:
         """Whether a message, or the end of the connection, has begun to arrive."""

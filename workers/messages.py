@@ -27,6 +27,7 @@ class Generate(Struct, frozen=True, kw_only=True, tag=True):
     logprobs: int | None = None  # how many of the likeliest tokens to report beside the chosen one
     grammar: str | None = None  # llguidance's, with `no_forcing`; the engine must have been sent a Lexicon
     logit_bias: dict[int, float] = {}
+    sent: list[int] = []  # the reply so far, from before a restart; it counts towards `max_tokens`
 
 
 class Lexicon(Struct, frozen=True, tag=True):

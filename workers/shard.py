@@ -12,6 +12,7 @@ from tandem.workers.engine.startup import Progress
 from tandem.workers.engine.step import Ask, Step
 from tandem.workers.lending import Loans
 from tandem.workers.link import Doorway, Link, Rendezvous
+from tandem.workers.pulse import PULSE
 from tandem.workers.rank import Rank
 
 
@@ -36,6 +37,7 @@ class Shard:
         self._device = self._bind()
         if self._rank != plan.leader:
             self._link = Link.connect(rendezvous, "shard")
+            self._link.send(self._rank)
         collectives = Collectives()
         collectives.join(plan, self._rank, rendezvous, self._device, peer_access)
         self._loaded = loaded = Rank(plan, self._rank, kernels_for(self._device, self._threads), collectives, progress)
@@ -47,13 +49,14 @@ class Shard:
 
     def run(self) -> None:
         """Returns only by raising, as when another shard has stopped."""
-        self._bind()
+        PULSE.start(self._bind())
         gc.freeze()  # A full collection over everything imported would stall a step for a tenth of a second.
         if self._leader:
             self._leader.run()
         runner, drafter = self._loaded.runner, self._loaded.drafter
         while True:
             message = self._link.receive(Step | Ask)
+            PULSE.beats += 1
             if isinstance(message, Step):
                 runner.launch(message)
                 if drafter:

@@ -59,8 +59,11 @@ class Guide:
     @functools.cached_property
     def _matcher(self) -> LLMatcher | None:
         """Made on first use, so that a queued request costs nothing."""
-        grammar = self._request.grammar
-        return None if grammar is None else _compiled(self._tokenizer, grammar).deep_copy()
+        if self._request.grammar is None:
+            return None
+        matcher = _compiled(self._tokenizer, self._request.grammar).deep_copy()
+        matcher.consume_tokens(self._request.sent)
+        return matcher
 
     def cut(self, draft: list[int]) -> list[int]:
         """Before the first token that the grammar refuses, or that would end the sequence."""

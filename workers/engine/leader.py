@@ -3,9 +3,10 @@
 import contextlib
 import functools
 import queue
+import select
 import socket
 from collections import deque
-from multiprocessing.connection import wait
+from typing import NoReturn
 
 from tandem.placement.plan import Plan
 from tandem.workers.drafters.base import Drafter
@@ -15,8 +16,12 @@ from tandem.workers.engine.grammar import Grammars, steer
 from tandem.workers.engine.runner import Runner
 from tandem.workers.engine.scheduler import Scheduled, Scheduler
 from tandem.workers.engine.transfers import Download
-from tandem.workers.link import Link, Role
+from tandem.workers.link import Link, Role, encode
 from tandem.workers.messages import Cancel, Generate, Lexicon, Output
+from tandem.workers.pulse import PULSE
+
+# An earlier tier stops reading while it waits for the last. What it is told meanwhile must fit its socket's buffer.
+_MOST_BYTES_AHEAD = 1 << 16
 
 
 class Callers:
@@ -40,53 +45,91 @@ class Leader:
         self, plan: Plan, vocabulary_size: int, runner: Runner, drafter: Drafter | None, callers: Callers
     ) -> None:
         self._plan, self._vocabulary_size = plan, vocabulary_size
-        self._followers = [callers.followers.get() for _ in plan.shards[1:]]
+        links = [callers.followers.get() for _ in plan.shards[1:]]
+        ranks = {link: link.receive(int) for link in links}
+        self._partners = [link for link in links if ranks[link] > plan.leader]
+        self._earlier_tiers = sorted((link for link in links if ranks[link] < plan.leader), key=ranks.__getitem__)
         if drafter and drafter.sharded:
-            drafter = Chorus(drafter, self._followers)
+            drafter = Chorus(drafter, self._partners)
         self._runner, self._drafter, self._callers = runner, drafter, callers
-        self._scheduler = Scheduler(plan.limits, plan.ctx_size, drafter)
+        self._scheduler = Scheduler(plan.limits, plan.ctx_size, drafter, tiers=len(plan.tiers))
         self._grammars = Grammars(vocabulary_size)
         self._front: Link | None = None
-        self._in_flight: deque[tuple[Scheduled, Download]] = deque()
-        # A second step keeps the GPU busy while the host reads the first. It takes its tokens from the device,
-        # so it cannot be launched where an earlier tier has to be told them.
-        self._depth = 2 if len(plan.tiers) == 1 else 1
+        self._sockets = select.poll()
+        for each in (callers.bell, *links):
+            self._sockets.register(each, select.POLLIN)
 
-    def run(self) -> None:
+    def run(self) -> NoReturn:
+        self._run_tiers() if self._earlier_tiers else self._run_one_tier()
+
+    def _run_one_tier(self) -> NoReturn:
+        """A second step keeps the GPU busy while the host reads the first. It takes its tokens from the device."""
+        in_flight: deque[tuple[Scheduled, Download]] = deque()
         while True:
-            self._listen(block=self._scheduler.idle and not self._in_flight)
+            self._listen(block=self._scheduler.idle and not in_flight)
             scheduled = self._scheduler.schedule()
             steered = bool(scheduled and scheduled.step.steered)  # If so, the next masks depend on its tokens.
             if scheduled:
-                for follower in self._followers:
-                    follower.send(scheduled.step)
-                steering = functools.partial(steer, scheduled.step, scheduled.guides) if steered else None
-                download = self._runner.launch(scheduled.step, steering)
-                assert download
-                if self._drafter:
-                    self._drafter.follow(scheduled.step, self._runner.seen)
-                self._in_flight.append((scheduled, download))
-            must_wait = steered or not scheduled or len(self._in_flight) == self._depth
-            while self._in_flight and (must_wait or self._in_flight[0][1].done()):
-                oldest, download = self._in_flight.popleft()
-                self._report(self._scheduler.digest(oldest, *download.wait()))
+                in_flight.append((scheduled, self._launch(scheduled)))
+            must_wait = steered or not scheduled or len(in_flight) == 2
+            while in_flight and (must_wait or in_flight[0][1].done()):
+                self._digest(*in_flight.popleft())
                 must_wait = steered
 
+    def _run_tiers(self) -> NoReturn:
+        """The earlier tiers start on a step at once, and the last in its turn, so that each has one to work on."""
+        ahead: deque[tuple[Scheduled, int]] = deque()  # and the size of its message
+
+        def finish_oldest() -> None:
+            oldest, _ = ahead.popleft()
+            self._digest(oldest, self._launch(oldest))
+
+        while True:
+            self._listen(block=self._scheduler.idle and not ahead)
+            while len(ahead) < len(self._plan.tiers) and (scheduled := self._scheduler.schedule()):
+                message = encode(scheduled.step)
+                while ahead and sum(size for _, size in ahead) - ahead[0][1] + len(message) > _MOST_BYTES_AHEAD:
+                    finish_oldest()
+                for follower in self._earlier_tiers:
+                    follower.send_encoded(message)
+                ahead.append((scheduled, len(message)))
+            if ahead:
+                finish_oldest()
+
+    def _launch(self, scheduled: Scheduled) -> Download:
+        """In the last tier."""
+        step = scheduled.step
+        PULSE.beats += 1
+        for partner in self._partners:
+            partner.send(step)
+        download = self._runner.launch(step, functools.partial(steer, step, scheduled.guides) if step.steered else None)
+        assert download
+        if self._drafter:
+            self._drafter.follow(step, self._runner.seen)
+        return download
+
+    def _digest(self, scheduled: Scheduled, download: Download) -> None:
+        self._report(self._scheduler.digest(scheduled, *download.wait()))
+
     def _listen(self, block: bool) -> None:
-        watched: list = [self._callers.bell, *self._followers, *([self._front] if self._front else [])]
-        ready = wait(watched, None if block else 0)
-        if any(follower in ready for follower in self._followers):  # They never speak, so this is a closed link.
+        with PULSE.rest:
+            ready = self._sockets.poll(None if block else 0)
+        if not ready:
+            return
+        numbers = {number for number, _ in ready}
+        if any(link.fileno() in numbers for link in self._partners + self._earlier_tiers):  # They never speak.
             raise ConnectionError("another shard has stopped")
-        if self._callers.bell in ready:
+        if self._callers.bell.fileno() in numbers:
             self._callers.bell.recv(1)
             self._welcome(*self._callers.others.popleft())
-        if self._front in ready:
+        if self._front and self._front.fileno() in numbers:
             self._read_requests()
 
     def _welcome(self, role: Role, link: Link) -> None:
         if role == "front":
             self._drop_front()
             self._front = link
+            self._sockets.register(link, select.POLLIN)
         elif isinstance(self._drafter, RemoteDrafter):
             self._drafter.attach(link)
         else:
@@ -96,7 +139,8 @@ class Leader:
         refused = []
         try:
             while self._front and self._front.ready():
-                message = self._front.receive(Generate | Cancel | Lexicon)
+                with PULSE.rest:
+                    message = self._front.receive(Generate | Cancel | Lexicon)
                 if isinstance(message, Cancel):
                     self._scheduler.cancel(message.id)
                 elif isinstance(message, Lexicon):
@@ -111,21 +155,23 @@ class Leader:
 
     def _fault(self, request: Generate) -> str | None:
         """The front end checks these too; here, one would take every other request down with it."""
-        if not request.prompt or request.max_tokens < 1:
+        if not request.prompt or request.max_tokens <= len(request.sent):
             return "a request needs a prompt and room for at least one token"
         if len(request.prompt) + request.max_tokens > self._plan.max_model_len:
             return f"the prompt and its completion may be {self._plan.max_model_len} tokens at most"
-        if min(request.prompt) < 0 or max(request.prompt) >= self._vocabulary_size:
+        tokens = request.prompt + request.sent
+        if min(tokens) < 0 or max(tokens) >= self._vocabulary_size:
             return f"token ids run from 0 to {self._vocabulary_size - 1}"
         return None
 
     def _report(self, outputs: list[Output]) -> None:
         if self._front:
-            with contextlib.suppress(OSError):  # The next read finds the link closed.
+            with contextlib.suppress(OSError), PULSE.rest:  # The next read finds the link closed.
                 self._front.send(self._scheduler.report(outputs))
 
     def _drop_front(self) -> None:
         self._scheduler.cancel()
         if self._front:
+            self._sockets.unregister(self._front)
             self._front.close()
         self._front = None

@@ -15,6 +15,8 @@ from tandem.workers.engine.pages import PagePool, pages_for
 from tandem.workers.engine.step import LATEST, Arrival, Ask, Run, Step, most_decode_rows
 from tandem.workers.messages import Generate, Logprobs, Output, Report
 
+_FEWEST_ROWS_APART = 16  # Each share of a batch is drafted for by itself, which pays only if it saves this many rows.
+
 
 @dataclass(eq=False)
 class _Sequence:
@@ -26,6 +28,7 @@ class _Sequence:
     cached: int = 0  # of those, how many it found in the cache
     unread: int = 0  # tokens that queued steps will sample
     refused: bool = False  # its grammar cut the latest draft, which is a miss for the pacer
+    last_step: int = 0  # the latest decode step that it was in
     decoding: bool = False
     over: bool = False
 
@@ -54,15 +57,21 @@ class Scheduled:
 class Scheduler:
     """Prefill and decode take turns, and never share a step: a decoded token's arithmetic is always the same.
 
-    While nothing is drafted or steered, a step may be scheduled before the one before it is digested.
+    With one tier, a step may be scheduled before the one before it is digested, while nothing is drafted or steered.
+    With several, one may be at any time: the sequences are dealt out among the steps, and each decodes in one at most.
     """
 
     def __init__(
-        self, limits: Limits, cache_tokens: int, drafter: Drafter | None = None, pacer: Pacer | None = None
+        self,
+        limits: Limits,
+        cache_tokens: int,
+        drafter: Drafter | None = None,
+        pacer: Pacer | None = None,
+        tiers: int = 1,
     ) -> None:
-        self._limits, self._drafter = limits, drafter
+        self._limits, self._drafter, self._tiers = limits, drafter, tiers
         self._pacer = pacer or (AdaptivePacer(limits) if limits.adaptive else Pacer())
-        self._undigested = 0
+        self._steps = self._undigested = 0
         self._drafting = 0, 0.0  # for the step being scheduled: `asked` and `draft_seconds`
         self._pages = PagePool(cache_tokens, limits.reuse_prefixes)
         self._checkpoints = Checkpoints(limits.checkpoints, self._pages)
@@ -78,8 +87,13 @@ class Scheduler:
     def idle(self) -> bool:
         return not self._running and not self._waiting
 
+    @property
+    def _running_ahead(self) -> bool:
+        """Sequences would decode from tokens that have not reached the host."""
+        return self._tiers == 1 and self._undigested > 0
+
     def add(self, request: Generate, guide: Guide | None = None) -> None:
-        self._waiting.append(_Sequence(request, list(request.prompt), guide))
+        self._waiting.append(_Sequence(request, request.prompt + request.sent, guide))
 
     def cancel(self, request_id: int | None = None) -> None:
         """Without an id, every request."""
@@ -92,7 +106,7 @@ class Scheduler:
 
     def schedule(self) -> Scheduled | None:
         """None when nothing can run until a request comes or a step is digested."""
-        if self._drafter and self._undigested and not self._pacer.resting:
+        if self._drafter and self._running_ahead and not self._pacer.resting:
             return None
         self._admit()
         self._drafting = 0, 0.0
@@ -107,6 +121,7 @@ class Scheduler:
                 logprobs, copies = max(wanted, default=None), self._checkpoints.take_copies()
                 steered = any(reader and reader.guide for reader in readers)
                 step = Step(self._prefilled_last, runs, arrivals, grants, logprobs, copies, steered)
+                self._steps += 1
                 self._undigested += 1
                 return Scheduled(step, readers, *self._drafting)
         return None
@@ -192,10 +207,7 @@ class Scheduler:
         return work
 
     def _decode(self) -> list[tuple[Run, _Sequence | None]]:
-        ready = []
-        for sequence in self._running:  # Preemption shortens this list from its end.
-            if sequence.decoding and sequence.tokens_left and self._make_room(sequence):
-                ready.append(sequence)
+        ready = self._whole_batch() if self._tiers == 1 else self._share_of_batch()
         drafts = self._drafts(ready)
         work: list[tuple[Run, _Sequence | None]] = []
         for sequence in ready:
@@ -209,6 +221,23 @@ class Scheduler:
             sequence.computed += 1
             sequence.unread += 1
         return work
+
+    def _whole_batch(self) -> list[_Sequence]:
+        # Preemption shortens the list from its end.
+        return [each for each in self._running if each.decoding and each.tokens_left and self._make_room(each)]
+
+    def _share_of_batch(self) -> list[_Sequence]:
+        """Those that have waited longest: so few that every tier has a step to work on, unless prompts see to that."""
+        count = sum(sequence.decoding for sequence in self._running)
+        shares = self._tiers if count == len(self._running) else 1
+        if self._drafter:
+            shares = min(shares, max(1, count * (1 + self._limits.draft_max) // _FEWEST_ROWS_APART))
+        chosen: list[_Sequence] = []
+        for sequence in sorted(self._running, key=lambda each: each.last_step):
+            if len(chosen) * shares < count and sequence.decoding and not sequence.unread and self._make_room(sequence):
+                sequence.last_step = self._steps
+                chosen.append(sequence)
+        return [sequence for sequence in chosen if sequence.decoding]  # One may have been preempted for the next.
 
     def _make_room(self, sequence: _Sequence) -> bool:
         """Reserve a sequence's next position, sending younger ones back to the queue if the cache is full."""
@@ -230,7 +259,7 @@ class Scheduler:
         lengths = self._pacer.lengths([sequence.slot for sequence in ready], longest)
         for sequence, length in zip(ready, lengths, strict=True):
             count = min(length, sequence.tokens_left - 1, self._pages.room(sequence.slot) - sequence.length)
-            if count > 0 and not self._undigested:
+            if count > 0 and not self._running_ahead:
                 self._pages.reserve(sequence.slot, sequence.length + count)
                 counts[sequence.slot] = count
                 anchors.append(Run(sequence.slot, sequence.computed, sequence.tokens[-1:]))
