@@ -10,6 +10,7 @@ from concurrent.futures import Future
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -181,8 +182,18 @@ def _configure_transport(plan: Plan, rank: int, host: str, peer_access: bool) ->
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ[name] = "lo0" if sys.platform == "darwin" else "lo"
         os.environ["NCCL_IB_DISABLE"] = "1"
+    elif interface := _interface_to(host):  # gloo would bind whatever the host name resolves to, often 127.0.1.1.
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
     if not peer_access:
         os.environ["NCCL_P2P_DISABLE"] = "1"
     devices = [plan.devices[shard.device] for shard in plan.shards]
     if len({(device.node, device.uuid or device.name) for device in devices}) < len(devices):
         os.environ["NCCL_HOSTID"] = f"tandem-rank-{rank}"  # NCCL refuses two ranks of one host on one card.
+
+
+def _interface_to(host: str) -> str | None:
+    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect((host, 9))  # This only looks the route up.
+        own = probe.getsockname()[0]
+    return next((name for name, held in psutil.net_if_addrs().items() if own in (a.address for a in held)), None)
