@@ -2,99 +2,21 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Coroutine
 from typing import Any, Literal
 
 import ray
-from ray.exceptions import RayActorError, RayError, RayTaskError
 
+from tandem.cluster.config import Config
 from tandem.cluster.journal import Journal
+from tandem.cluster.member import ActorFailed, Member
+from tandem.cluster.watchdog import Watchdog
 from tandem.placement.plan import Plan
-from tandem.workers.actors import CONCURRENT_CALLS, DraftActor, News, ShardActor
-from tandem.workers.collectives import CollectiveError
+from tandem.workers.actors import CONCURRENT_CALLS, DraftActor, ShardActor
 from tandem.workers.link import Rendezvous
 
-_NEWS_SECONDS = 0.2
-_ANSWER_SECONDS = 1
-_DEATH_SECONDS = 30
-
-
-class ActorFailed(RuntimeError):
-    """The message names the actor and the cause."""
-
-    def __init__(self, actor: str, error: RayError) -> None:
-        self.cause = error.cause if isinstance(error, RayTaskError) else error
-        died = isinstance(error, RayActorError) and not error.actor_init_failed
-        super().__init__(f"{actor}: {'its process ended' if died else str(self.cause) or repr(self.cause)}")
-
-    @property
-    def blames_transport(self) -> bool:
-        return isinstance(self.cause, CollectiveError)
-
-
-class Member:
-    """One actor, and what we know of it."""
-
-    def __init__(
-        self, role: Literal["shard", "draft"], name: str, device: str, planned_bytes: int, handle: Any, journal: Journal
-    ) -> None:
-        self.name = name
-        self.state = "loading"
-        self._facts: dict[str, Any] = {
-            "role": role,
-            "name": name,
-            "device": device,
-            "pid": None,
-            "planned_bytes": planned_bytes,
-        }
-        self._handle = handle
-        self._listening = asyncio.create_task(self._pass_on_news(journal))
-
-    async def call(self, method: str, *arguments: object) -> Any:
-        try:
-            return await getattr(self._handle, method).remote(*arguments)
-        except RayError as error:
-            raise ActorFailed(self.name, error) from error
-
-    async def run(self) -> ActorFailed:
-        """Wait for its end, which is always a failure."""
-        self.state = "running"
-        try:
-            await self.call("run")
-        except ActorFailed as failure:
-            return failure
-        finally:
-            self.state = "dead"
-        raise AssertionError("an actor's loop ends only by raising")
-
-    async def status(self) -> dict[str, Any]:
-        memory, state = {}, self.state
-        if state == "running":
-            try:
-                memory = await asyncio.wait_for(self.call("memory"), _ANSWER_SECONDS)
-            except TimeoutError:
-                state = "unresponsive"
-            except ActorFailed:
-                state = "dead"
-        return self._facts | {"state": state} | memory
-
-    async def kill(self) -> None:
-        """Returns when it has gone, so that its successor finds the memory free."""
-        self.state = "dead"
-        ray.kill(self._handle)
-        await asyncio.wait([self._listening], timeout=_DEATH_SECONDS)
-
-    async def _pass_on_news(self, journal: Journal) -> None:
-        with suppress(ActorFailed):
-            while True:
-                news: News = await self.call("news")
-                self._facts["pid"] = news.pid
-                for warning in news.warnings:
-                    journal.warn(f"{self.name}: {warning}")
-                if self.state == "loading":
-                    journal.progress(self.name, news.loaded)
-                await asyncio.sleep(_NEWS_SECONDS)
+_BLAME_SECONDS = 0.3
+_NODE_SECONDS = 2
 
 
 class ActorGroup:
@@ -103,47 +25,86 @@ class ActorGroup:
     rendezvous: Rendezvous
 
     def __init__(
-        self, plan: Plan, place: Callable[[int | None], dict[str, Any]], threads: int | None, journal: Journal
+        self, plan: Plan, place: Callable[[int | None], dict[str, Any]], config: Config, journal: Journal
     ) -> None:
-        self._plan, self._place, self._threads, self._journal = plan, place, threads, journal
+        self._plan, self._place, self._threads, self._journal = plan, place, config.threads, journal
+        self._patience = config.hang_timeout
+        self._watching: set[asyncio.Task[None]] = set()
+        here = ray.get_runtime_context().get_node_id()
+        self._is_local = all(device.node in (here, None) for device in plan.devices)
         self.shards = [self._start(rank) for rank in range(len(plan.shards))]
-        self.draft = self._start(None) if plan.draft and not plan.draft.inline else None
+        self._watch(Watchdog(self.shards, self.shards[plan.leader], self._patience).watch())
+        self.draft = self._start_draft() if plan.draft and not plan.draft.inline else None
+        if not self._is_local:
+            self._watch(self._watch_nodes())
 
     @property
     def members(self) -> list[Member]:
         return [*self.shards, self.draft] if self.draft else self.shards
 
-    async def load(self, peer_access: bool) -> None:
-        """Raises the first failure at once: the other ranks would wait for the failed one for ever."""
-        if self._plan.lender is None:
-            await asyncio.gather(self._load_shards(peer_access), self._load_draft())
-        else:
-            await self._load_shards(peer_access)
-            await self._load_draft()
-        if self.draft:
-            await self.draft.call("connect", self.rendezvous)
+    async def load(self, peer_access: bool, needs_draft: bool) -> None:
+        """Raises the first failure at once: the other ranks would wait for the failed one for ever.
+
+        Unless it is needed, the drafter's failure is kept for whoever runs it.
+        """
+        shards = asyncio.create_task(self._load_shards(peer_access))
+
+        async def load_draft() -> None:
+            try:
+                await self._load_draft(shards)
+            except ActorFailed as failure:
+                if needs_draft or not self.draft:
+                    raise
+                self.draft.condemn(failure)
+
+        await asyncio.gather(shards, load_draft())
 
     async def run_shards(self) -> ActorFailed:
-        """Wait until one of them ends."""
-        return await next(asyncio.as_completed([shard.run() for shard in self.shards]))
+        """Wait until one of them ends. The others then raise too, and may be heard first."""
+        runs = [asyncio.create_task(shard.run()) for shard in self.shards]
+        done, pending = await asyncio.wait(runs, return_when=asyncio.FIRST_COMPLETED)
+        if pending and all(run.result().raised for run in done):
+            done |= (await asyncio.wait(pending, timeout=_BLAME_SECONDS))[0]
+        return min((run.result() for run in done), key=_distance_from_cause)
 
     async def replace_draft(self) -> None:
-        self.draft = self._start(None)
+        self.draft = self._start_draft()
         await self._load_draft()
-        await self.draft.call("connect", self.rendezvous)
 
     async def kill(self) -> None:
+        for task in self._watching:
+            task.cancel()
         await asyncio.gather(*(member.kill() for member in self.members))
 
-    async def _load_draft(self) -> None:
+    def _watch(self, watching: Coroutine[Any, Any, None]) -> None:
+        self._watching.add(task := asyncio.create_task(watching))
+        task.add_done_callback(self._watching.discard)
+
+    async def _watch_nodes(self) -> None:
+        """Ray would keep an actor waiting for ever for the GPU of a node that has gone."""
+        while not await asyncio.to_thread(dead_nodes, self._plan):
+            await asyncio.sleep(_NODE_SECONDS)
+        for member in self.members:
+            member.condemn(ActorFailed(member.name, "a node of its plan has left the cluster"))
+
+    def _start_draft(self) -> Member:
+        draft = self._start(None)
+        self._watch(Watchdog([draft], draft, self._patience).watch())
+        return draft
+
+    async def _load_draft(self, shards: asyncio.Task[None] | None = None) -> None:
+        """`shards` is their loading, unless that is over."""
         if self.draft:
             lender = self._plan.lender
+            if shards and lender is not None:
+                await shards
             await self.draft.call("load", {} if lender is None else await self.shards[lender].call("lend"))
+            if shards:
+                await shards
+            await self.draft.call("connect", self.rendezvous)
 
     async def _load_shards(self, peer_access: bool) -> None:
-        here = ray.get_runtime_context().get_node_id()
-        on_loopback = all(device.node in (here, None) for device in self._plan.devices)
-        self.rendezvous = await self.shards[self._plan.leader].call("listen", on_loopback)
+        self.rendezvous = await self.shards[self._plan.leader].call("listen", self._is_local)
         await asyncio.gather(*(shard.call("load", self.rendezvous, peer_access) for shard in self.shards))
 
     def _start(self, rank: int | None) -> Member:
@@ -166,3 +127,13 @@ class ActorGroup:
         }
         handle = ray.remote(actor).options(**options).remote(plan, *arguments)
         return Member(role, name, device, sum(part.total_bytes for part in parts), handle, self._journal)
+
+
+def dead_nodes(plan: Plan) -> set[str]:
+    """Of the plan's, as far as Ray knows yet. It blocks."""
+    alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
+    return {device.node for device in plan.devices if device.node} - alive
+
+
+def _distance_from_cause(failure: ActorFailed) -> int:
+    return 0 if failure.raised is None else 2 if isinstance(failure.raised, EOFError | ConnectionError) else 1

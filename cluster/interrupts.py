@@ -11,7 +11,7 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 class Interrupts:
     def __init__(self) -> None:
-        self._received = False
+        self.received: list[int] = []
 
     def install(self) -> None:
         """Call it again after `ray.init`, which takes SIGTERM for itself."""
@@ -22,12 +22,12 @@ class Interrupts:
 
     def check(self) -> None:
         """Raise again an interrupt that a library swallowed."""
-        if self._received:
+        if self.received:
             raise KeyboardInterrupt
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        if not self._received:
-            self._received = True
+        self.received.append(number)
+        if len(self.received) == 1:
             raise KeyboardInterrupt
 
 
@@ -42,7 +42,7 @@ def until_interrupted() -> Iterator[Interrupts]:
     except (KeyboardInterrupt, SystemExit):
         pass
     except Exception:
-        if not interrupts._received:
+        if not interrupts.received:
             raise
     finally:
         if threading.current_thread() is threading.main_thread():

@@ -19,7 +19,7 @@ class Entry(msgspec.Struct, frozen=True):
 
 class Journal:
     def __init__(self, path: Path | None = None) -> None:
-        self._path = path
+        self.path = self._path = path
 
     def note(self, text: str) -> None:
         logger.info(text)

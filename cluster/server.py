@@ -3,12 +3,14 @@
 import ipaddress
 import logging
 import os
+import signal
 import socket
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from tandem.cluster import listener
@@ -16,6 +18,7 @@ from tandem.cluster.config import AppConfig, Config, ServerConfig
 from tandem.cluster.console import JournalView
 from tandem.cluster.errors import ConfigError, StartFailed
 from tandem.cluster.interrupts import Interrupts, until_interrupted
+from tandem.cluster.lifeline import hold_lifeline
 from tandem.cluster.local_ray import confine, local_ray
 from tandem.workers.checkpoint.documents import read_text
 from tandem.workers.checkpoint.locate import locate
@@ -26,12 +29,13 @@ SERVE_ENVIRONMENT = {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0", "RAY_SER
 
 _POLL_SECONDS = 0.1
 _STATUS_SECONDS = 5
+_CLOSING_SECONDS = 10
 _CORES_TO_PRELOAD = 8
 _PRELOAD = "RAY_preload_python_modules"
 
 
 def serve(config: ServerConfig) -> None:
-    """Returns on Ctrl-C or SIGTERM, leaving no process behind."""
+    """Returns on Ctrl-C, or on SIGTERM once the requests have finished, leaving no process behind."""
     with until_interrupted() as interrupts, tempfile.TemporaryDirectory(prefix="tandem-") as private:
         listener.bind(config.host, config.port).close()
         if config.dashboard_port:
@@ -45,14 +49,22 @@ def serve(config: ServerConfig) -> None:
             with _joined(config.address) if config.address else _embedded(config) as logs:
                 interrupts.install()
                 checking.result()
-                with _deployed(app_config, journal, tidy=bool(config.address)) as name:
+                with (
+                    hold_lifeline(journal) as lifeline,
+                    _deployed(app_config, journal, tidy=bool(config.address)) as name,
+                    lifeline,  # Cut first, so that the replica does not wait for its requests.
+                ):
                     _wait_until_running(name, view, interrupts)
                     url = listener.url_of(config.host, config.port)
                     view.say(f"\nServing {app_config.model_name} at {url}/v1, with a dashboard at {url}/dashboard")
                     if config.dashboard_port:
                         view.say(f"Ray's dashboard is at {listener.url_of('127.0.0.1', config.dashboard_port)}")
                     view.say(f"Ray's logs are in {logs}. Ctrl-C stops." if logs else "Ctrl-C stops.")
-                    _follow(name, view, interrupts)
+                    try:
+                        _follow(name, view, interrupts)
+                    finally:
+                        if interrupts.received == [signal.SIGTERM]:
+                            _drain(name, view, interrupts, config.drain_timeout)
 
 
 def _for_replica(config: ServerConfig, private: Path) -> AppConfig:
@@ -176,6 +188,24 @@ def _follow(name: str, view: JournalView, interrupts: Interrupts) -> None:
             interrupts.check()
             view.update()
         _is_running(name, view)
+
+
+def _drain(name: str, view: JournalView, interrupts: Interrupts, seconds: float) -> None:
+    """A replica that Serve stops lets its requests finish. A second signal ends the wait."""
+    from ray import serve
+
+    def remove() -> None:
+        with suppress(Exception):  # The signal may have reached Ray's processes too.
+            serve.delete(name, _blocking=False)
+            while name in serve.status().applications:
+                time.sleep(_POLL_SECONDS)
+
+    removing = threading.Thread(target=remove, daemon=True)
+    removing.start()
+    deadline = time.monotonic() + seconds + _CLOSING_SECONDS
+    while removing.is_alive() and len(interrupts.received) == 1 and time.monotonic() < deadline:
+        removing.join(_POLL_SECONDS)
+        view.update()
 
 
 def _is_running(name: str, view: JournalView) -> bool:

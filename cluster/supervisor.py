@@ -1,69 +1,78 @@
-"""Places a model, starts its actors, and starts them again when they die."""
+"""Places a model, starts its actors, and starts them again when they die or hang."""
 
 import asyncio
 import os
+import shutil
 import time
 from pathlib import Path
 from typing import Any
 
 import ray
+from ray import serve
 
-from tandem.cluster.actor_group import ActorFailed, ActorGroup
+from tandem.cluster.actor_group import ActorGroup, dead_nodes
 from tandem.cluster.api.engine_client import EngineClient
 from tandem.cluster.api.service import Service
 from tandem.cluster.config import Config
 from tandem.cluster.errors import ConfigError
 from tandem.cluster.journal import Journal
+from tandem.cluster.lifeline import has_lifeline, lifeline_cut
+from tandem.cluster.member import ActorFailed
 from tandem.cluster.models import Models, Text
+from tandem.cluster.placing import place
 from tandem.cluster.plan_table import render
 from tandem.cluster.text.template import ChatTemplate, TemplateError
 from tandem.cluster.usage import Usage
-from tandem.placement.controller import Controller, Placement
+from tandem.placement.controller import Placement
+from tandem.placement.plan import Plan
 from tandem.workers.actors import usable_cores
 from tandem.workers.checkpoint.documents import read_text
 from tandem.workers.link import Link
 
-_MOST_FAILED_RESTARTS = 3  # in a row; then Serve replaces the replica, which surveys and plans afresh
+_MOST_FAILED_RESTARTS = 5  # in a row; then the requests fail, and Serve replaces the replica
+_POLL_SECONDS = 0.1
+_LINK_SECONDS = 1
 
 
 class Backoff:
-    """Waits that double while failures come close together."""
+    """No wait at first, then waits that double while failures come close together."""
 
     _FIRST_SECONDS, _LONGEST_SECONDS = 0.5, 60.0
 
     def __init__(self) -> None:
-        self._seconds = self._FIRST_SECONDS
+        self._seconds = 0.0
 
-    async def wait(self, lived_seconds: float = 0) -> None:
-        if lived_seconds > self._LONGEST_SECONDS:
-            self._seconds = self._FIRST_SECONDS
+    async def wait(self, lived_seconds: float = 0, was_useful: bool = False) -> None:
+        if was_useful or lived_seconds > self._LONGEST_SECONDS:
+            self._seconds = 0.0
         await asyncio.sleep(self._seconds)
-        self._seconds = min(2 * self._seconds, self._LONGEST_SECONDS)
+        self._seconds = min(max(2 * self._seconds, self._FIRST_SECONDS), self._LONGEST_SECONDS)
 
 
 class Supervisor:
-    """Call `prepare`, then `start`; `stop` at any time."""
+    """Call `prepare`, then `start`; `stop` at any time, after `drain` if requests are to finish."""
 
     service: Service
 
     def __init__(self, config: Config, journal: Journal) -> None:
         self._config, self._journal = config, journal
         self._placement: Placement | None = None
+        self._engine: EngineClient | None = None
         self._group: ActorGroup | None = None
         self._watching: asyncio.Task[None] | None = None
         self._peer_access = True
         self._restarts = {"shard": 0, "draft": 0}
         self._usage = Usage(ray.get_runtime_context().get_node_id(), usable_cores())
+        self._following_launcher = None
+        if journal.path and has_lifeline(journal.path):
+            self._following_launcher = asyncio.create_task(self._leave_with_launcher(journal.path))
 
     async def prepare(self) -> None:
         """Everything that can refuse a model, before any actor starts."""
         config = self._config
         api_key = config.read_api_key()
-        models = await asyncio.to_thread(Models, config)
-        placing = asyncio.to_thread(Controller().place, config.device, models.plan, config.device_draft)
-        self._placement, text = await asyncio.gather(placing, asyncio.to_thread(models.load_text))
-        self._peer_access = self._placement.peer_access
-        self._journal.note(render(self._placement.plan))
+        self._models = models = await asyncio.to_thread(Models, config)
+        plan, text = await asyncio.gather(self._place(), asyncio.to_thread(models.load_text))
         if config.spec_synth_len:
             self._journal.warn(
                 f"--spec-synth-len {config.spec_synth_len:g} accepts drafted tokens by chance. "
@@ -73,12 +82,13 @@ class Supervisor:
             model_name=config.model_name,
             tokenizer=text.tokenizer,
             template=_template(config.chat_template_file, text),
-            plan=self._placement.plan,
+            plan=plan,
             engine=None,
             status=self._status,
             api_key=api_key,
             cors_origins=config.cors_origins,
             defaults=config.request_defaults,
+            max_queue=config.max_queue,
             vocabulary_size=models.target.vocabulary_size,
         )
 
@@ -87,62 +97,112 @@ class Supervisor:
 
     def check(self) -> None:
         """Raises once restarting has been given up."""
-        if self._watching and self._watching.done():
+        if self._watching and self._watching.done() and not self._watching.cancelled():
             self._watching.result()
+
+    async def drain(self) -> None:
+        """Refuse new requests, and give the others time to finish. What is left of them ends with an error."""
+        if engine := self._engine:
+            self.service.draining, deadline = True, time.monotonic() + self._config.drain_timeout
+            if engine.unfinished and not engine.closed:
+                self._journal.note(f"Waiting up to {self._config.drain_timeout:g} s for the running requests.")
+            while engine.unfinished and time.monotonic() < deadline:
+                await asyncio.sleep(_POLL_SECONDS)
+            engine.close()
 
     async def stop(self) -> None:
         if self._watching:
             self._watching.cancel()
-        await self._take_down()
-        if self._placement:
-            await asyncio.to_thread(self._placement.release)
+        if self._engine:
+            self._engine.close()
+        if self._group:
+            await self._group.kill()
+        await self._release()
+
+    async def _place(self, survivors_only: bool = False) -> Plan:
+        placement = await asyncio.to_thread(place, self._config, self._models, survivors_only=survivors_only)
+        self._placement, self._peer_access = placement, self._peer_access and placement.peer_access
+        self._journal.note(render(placement.plan))
+        return placement.plan
+
+    async def _release(self) -> None:
+        placement, self._placement = self._placement, None
+        if placement:
+            await asyncio.to_thread(placement.release)
 
     async def _launch(self) -> ActorGroup:
-        self._group = group = ActorGroup(self.service.plan, self._options, self._config.threads, self._journal)
+        self._group = group = ActorGroup(self.service.plan, self._options, self._config, self._journal)
         try:
-            await group.load(self._peer_access)
-            self.service.engine = EngineClient(await asyncio.to_thread(Link.connect, group.rendezvous, "front"))
-            return group
+            await group.load(self._peer_access, needs_draft=self._engine is None)
+            link = await group.shards[self.service.plan.leader].unless_it_fails(
+                asyncio.to_thread(Link.connect, group.rendezvous, "front")
+            )
         except ActorFailed as failure:
-            if not (failure.blames_transport and self._peer_access):
+            # In a restart, the likelier cause is another rank's death.
+            if not (failure.blames_transport and self._peer_access and self._engine is None):
                 raise
             self._journal.warn(f"{failure}. Starting again without peer access between the GPUs.")
-        await self._take_down()
-        self._peer_access = False
-        return await self._launch()
-
-    async def _take_down(self) -> None:
-        if self._group:
-            if engine := self.service.engine:
-                self.service.engine = None
-                engine.close()
-            await self._group.kill()
+            await group.kill()
+            self._peer_access = False
+            return await self._launch()
+        if self._engine:
+            self._engine.attach(link, self.service.plan.max_model_len)
+        else:
+            self._engine = self.service.engine = EngineClient(link)
+        return group
 
     async def _watch(self, group: ActorGroup) -> None:
-        backoff = Backoff()
-        while True:
-            started = time.monotonic()
-            drafting = asyncio.create_task(self._keep_drafter(group))
-            try:
-                failure = await group.run_shards()
-            finally:
-                drafting.cancel()
-            self._journal.warn(f"{failure}. Restarting every actor.")
-            await self._take_down()
-            await backoff.wait(time.monotonic() - started)
-            group = await self._relaunch(backoff)
-            self._restarts["shard"] += 1
-            self._journal.note("Serving again.")
+        backoff, engine, metrics = Backoff(), self._engine, self.service.metrics
+        assert engine
+        try:
+            while True:
+                started, tokens = time.monotonic(), metrics.generated_tokens
+                failure = await self._run(group, engine)
+                engine.detach()
+                self._journal.warn(f"{failure}. Restarting every actor; requests wait.")
+                await group.kill()
+                await backoff.wait(time.monotonic() - started, was_useful=metrics.generated_tokens > tokens)
+                group = await self._relaunch(backoff)
+                self._restarts["shard"] += 1
+                self._journal.note("Serving again.")
+        finally:
+            engine.close()
+
+    async def _run(self, group: ActorGroup, engine: EngineClient) -> ActorFailed:
+        async def keep_link() -> None:
+            while engine.alive or engine.closed:
+                await asyncio.sleep(_LINK_SECONDS)
+            await asyncio.sleep(_LINK_SECONDS)  # If the leader has died, that is the better account.
+            leader = group.shards[self.service.plan.leader]
+            leader.condemn(ActorFailed(leader.name, "the link to it broke"))
+
+        helpers = [asyncio.create_task(self._keep_drafter(group)), asyncio.create_task(keep_link())]
+        try:
+            return await group.run_shards()
+        finally:
+            for helper in helpers:
+                helper.cancel()
 
     async def _relaunch(self, backoff: Backoff) -> ActorGroup:
-        for _ in range(_MOST_FAILED_RESTARTS):
+        """On the devices that are held. If one has gone, or that fails, on a new plan for what there is now."""
+        for attempt in range(_MOST_FAILED_RESTARTS):
             try:
+                if attempt or await asyncio.to_thread(dead_nodes, self.service.plan):
+                    await self._release()
+                    self.service.plan = await self._place(survivors_only=True)
                 return await self._launch()
-            except (ActorFailed, OSError, EOFError) as failure:
+            except Exception as failure:
                 self._journal.warn(f"The restart failed: {failure}")
-                await self._take_down()
+                if self._group:
+                    await self._group.kill()
                 await backoff.wait()
         raise RuntimeError(f"the actors failed to restart {_MOST_FAILED_RESTARTS} times in a row")
+
+    async def _leave_with_launcher(self, journal: Path) -> None:
+        await lifeline_cut(journal)
+        shutil.rmtree(journal.parent, ignore_errors=True)  # The launcher's own folder, which may hold the API key.
+        await self.stop()
+        await asyncio.to_thread(serve.delete, serve.get_replica_context().app_name, _blocking=False)
 
     async def _keep_drafter(self, group: ActorGroup) -> None:
         backoff = Backoff()

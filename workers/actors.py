@@ -16,15 +16,18 @@ from tandem.placement.plan import Plan
 from tandem.workers.draft_worker import DraftWorker
 from tandem.workers.lending import Loans
 from tandem.workers.link import Rendezvous
+from tandem.workers.pulse import PULSE, Vitals
 from tandem.workers.shard import Shard
 
-CONCURRENT_CALLS = 4  # `run` and `news` hold a thread each
+CONCURRENT_CALLS = 5  # `run`, `news` and `vitals` may hold a thread each
 _MOST_GPU_THREADS = 8  # they only read and repack weights
 
 
 @dataclass(frozen=True)
 class News:
     pid: int
+    born: float  # tells it from a later process with the same id
+    node: str
     loaded: float  # 0 to 1
     warnings: list[str]
 
@@ -36,6 +39,7 @@ class _Newsdesk(logging.Handler):
         super().__init__(logging.WARNING)
         self._changed = threading.Event()
         self._changed.set()
+        self._identity = os.getpid(), psutil.Process().create_time(), ray.get_runtime_context().get_node_id()
         self._loaded = 0.0
         self._warnings: list[str] = []
 
@@ -51,7 +55,7 @@ class _Newsdesk(logging.Handler):
         self._changed.wait()
         self._changed.clear()
         warnings = [self._warnings.pop(0) for _ in range(len(self._warnings))]
-        return News(os.getpid(), self._loaded, warnings)
+        return News(*self._identity, self._loaded, warnings)
 
 
 class _Actor:
@@ -68,6 +72,9 @@ class _Actor:
 
     def news(self) -> News:
         return self._desk.wait()
+
+    def vitals(self) -> Vitals:
+        return PULSE.read()
 
     def memory(self) -> dict[str, int]:
         return self._worker.memory()

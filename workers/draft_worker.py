@@ -16,6 +16,7 @@ from tandem.workers.engine.startup import Progress, make_ready
 from tandem.workers.lending import Loans, take_up
 from tandem.workers.link import Link, Rendezvous
 from tandem.workers.models.registry import describe
+from tandem.workers.pulse import PULSE
 
 
 class DraftWorker:
@@ -41,7 +42,7 @@ class DraftWorker:
 
     def run(self) -> None:
         """Returns only by raising, as when the leader has stopped or has given up on this drafter."""
-        self._bind()
+        PULSE.start(self._bind()[0])
         gc.freeze()
         answer_questions(self._drafter, self._link, self._outlet)
 

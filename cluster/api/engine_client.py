@@ -1,152 +1,175 @@
-"""The asyncio side of the link to the leader."""
+"""Every unfinished request, kept here so that it outlives the engine and resumes on the next."""
 
 import asyncio
-import contextlib
 import itertools
 import logging
-import os
-import queue
-import select
-import socket
-import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
-import msgspec
+from msgspec.structs import replace
 
+from tandem.cluster.api.engine_link import EngineLink
+from tandem.cluster.api.suspects import Record
 from tandem.workers.link import Link
 from tandem.workers.messages import Cancel, Generate, Lexicon, Output, Report
 
 Listener = Callable[[Output, float], None]  # an output and when it arrived, by `time.perf_counter`
-_Message = Generate | Cancel | Lexicon
 
-_REPORTS_A_TURN = 256  # so that a flood of reports cannot starve the other tasks
-_SHORT_PROMPT = 1024  # tokens: a socket that says it is writable has room for these
 _IDLE = Report(outputs=[], running=0, waiting=0, cache_tokens_used=0)
+_STOPPED = "The engine stopped before the request was finished."
+_GUILTY = "The engine died repeatedly while it ran this request alone, so the request was given up."
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("ray.serve")
+
+
+@dataclass(slots=True)
+class _Ticket:
+    request: Generate
+    listener: Listener
+    reply: list[int] = field(default_factory=list)  # what the listener has heard
+    record: Record = field(default_factory=Record)
 
 
 class EngineClient:
-    """Any thread may make one, read its properties or close it. `submit` and `cancel` belong to one event loop.
-
-    Reports are read on that loop, all that have arrived at once: a loop that falls behind then finds several
-    tokens for each stream, and catches up by sending them together. A thread does the writes that might block.
-    """
+    """Any thread may make one, read its properties or close it. The rest belongs to one event loop."""
 
     def __init__(self, link: Link) -> None:
-        self.latest = _IDLE
-        self._link = link
+        self.closed = False
+        self._link: EngineLink | None = EngineLink(link, self._hear, self._lose)
+        self._report = _IDLE
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._lock = threading.RLock()
-        self._open = True
-        self._has_lexicon = False
+        self._lexicon: Callable[[], Lexicon] | None = None
         self._ids = itertools.count()
-        self._listeners: dict[int, Listener] = {}
-        self._outbox: queue.Queue[_Message | None] = queue.Queue()
-        self._writable = select.poll()
-        self._writable.register(link.fileno(), select.POLLOUT)
-        threading.Thread(target=self._write, name="engine-writer", daemon=True).start()
+        self._in_engine: dict[int, _Ticket] = {}
+        self._held: dict[int, _Ticket] = {}  # while there is no engine, or a suspect has it; oldest first
+        self._on_trial: _Ticket | None = None
 
     @property
     def alive(self) -> bool:
-        with self._lock:
-            if self._loop is None:  # Before the first request, nothing else would notice the link's end.
-                self._read()
-        return self._open
+        link = self._link
+        return link is not None and link.open
+
+    @property
+    def unfinished(self) -> int:
+        return len(self._in_engine) + len(self._held)
+
+    @property
+    def latest(self) -> Report:
+        """The counts, with the requests that are held here."""
+        report = self._report if self.alive else _IDLE
+        return replace(report, waiting=report.waiting + len(self._held))
 
     def new_id(self) -> int:
         return next(self._ids)
 
     def teach(self, lexicon: Callable[[], Lexicon]) -> None:
-        """Before a request with a grammar. It is sent only once."""
-        if not self._has_lexicon:
-            self._has_lexicon = True
-            self._post(lexicon())
+        """Before a request with a grammar. Each engine is sent it once."""
+        self._lexicon = lexicon
 
     def submit(self, request: Generate, listener: Listener) -> None:
         """Unless it is cancelled, the listener always hears an output with `finish` set, if only an error."""
-        with self._lock:
-            if not self._open:
-                listener(_failure(request.id), time.perf_counter())
-                return
-            if self._loop is None:
-                self._loop = asyncio.get_running_loop()
-                self._loop.add_reader(self._link.fileno(), self._read)
-                os.set_blocking(self._link.fileno(), True)  # uvloop has just turned it off, and links need it.
-            self._listeners[request.id] = listener
-        self._post(request)
+        self._loop = asyncio.get_running_loop()
+        ticket = _Ticket(request, listener)
+        if self.closed:
+            _fail(ticket, _STOPPED)
+        elif self._link and self._link.open and not self._on_trial:
+            self._send(self._link, ticket)
+        else:
+            self._held[request.id] = ticket
 
     def cancel(self, request_id: int) -> None:
-        if self._listeners.pop(request_id, None):
-            self._post(Cancel(request_id))
+        self._held.pop(request_id, None)
+        if (ticket := self._in_engine.pop(request_id, None)) and self._link:
+            self._link.post(Cancel(request_id))
+            if ticket is self._on_trial:
+                self._release()
+
+    def detach(self) -> None:
+        """The engine has died or hangs. Its requests wait for the next."""
+        link, self._link, self._on_trial, self._report = self._link, None, None, _IDLE
+        if link:
+            link.close()
+        present, self._in_engine = self._in_engine, {}
+        self._held = _in_order(present | self._held)
+        for ticket in present.values():
+            ticket.record.witness(len(ticket.reply), alone=len(present) == 1)
+            if ticket.record.is_guilty:
+                self._convict(ticket)
+
+    def attach(self, link: Link, max_model_len: int) -> None:
+        """A new engine, whose plan may allow less than the one that the requests were made for."""
+        self.detach()
+        self._link = EngineLink(link, self._hear, self._lose)
+        for ticket in self._held.values():
+            if len(ticket.reply) < (room := max_model_len - len(ticket.request.prompt)) < ticket.request.max_tokens:
+                ticket.request = replace(ticket.request, max_tokens=room)
+        self._release()
 
     def close(self) -> None:
-        """End every request with an error and drop the link."""
-        with self._lock:
-            if not self._open:
-                return
-            self._open = False
-            if self._loop is None or self._loop.is_closed():
-                self._hang_up()
-            else:
-                self._loop.call_soon_threadsafe(self._abandon, self._loop)
+        """For good: every request ends with an error."""
+        self.closed = True
+        if link := self._link:
+            link.close()
+        if self._loop and not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(self._fail_all)
 
-    def _read(self) -> None:
-        listeners = self._listeners
-        for _ in range(_REPORTS_A_TURN):
-            try:
-                if not (self._open and self._link.ready()):
-                    return
-                self.latest = report = self._link.receive(Report)
-            except (EOFError, OSError, msgspec.DecodeError) as error:
-                logger.warning("The link to the engine ended: %r", error)
-                self.close()
-                return
-            now = time.perf_counter()
-            for output in report.outputs:
-                if listener := listeners.pop(output.id, None) if output.finish else listeners.get(output.id):
-                    listener(output, now)
+    def _hear(self, report: Report) -> None:
+        """The path of every token."""
+        self._report, tickets, now = report, self._in_engine, time.perf_counter()
+        for output in report.outputs:
+            if ticket := tickets.pop(output.id, None) if output.finish else tickets.get(output.id):
+                ticket.reply += output.tokens
+                if output.finish and ticket is self._on_trial:
+                    output = self._acquit(ticket, output)
+                ticket.listener(output, now)
 
-    def _post(self, message: _Message) -> None:
-        """Beside a busy loop, the thread waits 5 ms for the interpreter at every message; so most go out from here."""
-        if _is_short(message) and not self._outbox.unfinished_tasks and self._writable.poll(0):
-            self._send(message)
-        else:
-            self._outbox.put(message)
+    def _acquit(self, ticket: _Ticket, last: Output) -> Output:
+        """Where only the trial has ended, the request waits for the other trials, and goes on."""
+        ticket.record.clear()
+        if last.finish == "length" and len(ticket.reply) < ticket.request.max_tokens:
+            self._held, last = _in_order(self._held | {last.id: ticket}), replace(last, finish=None)
+        self._release()
+        return last
 
-    def _write(self) -> None:
-        while (message := self._outbox.get()) is not None:
-            self._send(message)
-            self._outbox.task_done()
-        self._link.close()
+    def _release(self) -> None:
+        """Send the oldest suspect by itself; if there is none, all that are held."""
+        if self._link and self._link.open:
+            self._on_trial = next((ticket for ticket in self._held.values() if ticket.record.is_suspect), None)
+            for ticket in [self._on_trial] if self._on_trial else list(self._held.values()):
+                self._send(self._link, self._held.pop(ticket.request.id))
 
-    def _send(self, message: _Message) -> None:
-        try:
-            self._link.send(message)
-        except OSError:
-            self.close()
+    def _send(self, link: EngineLink, ticket: _Ticket) -> None:
+        request = ticket.request
+        if request.grammar and self._lexicon and not link.has_lexicon:
+            link.has_lexicon = True
+            link.post(self._lexicon())
+        if ticket.reply:
+            request = replace(request, sent=list(ticket.reply))
+        if ticket is self._on_trial:
+            request = replace(request, max_tokens=min(request.max_tokens, ticket.record.cleared_at))
+        self._in_engine[request.id] = ticket
+        link.post(request)
 
-    def _abandon(self, loop: asyncio.AbstractEventLoop) -> None:
-        loop.remove_reader(self._link.fileno())
-        self._hang_up()
-        while self._listeners:
-            request_id, listener = self._listeners.popitem()
-            listener(_failure(request_id), time.perf_counter())
+    def _convict(self, ticket: _Ticket) -> None:
+        logger.warning("A request was given up: the engine died %d times as it ran alone.", ticket.record.strikes)
+        _fail(self._held.pop(ticket.request.id), _GUILTY)
+        for other in self._held.values():
+            other.record = Record()
 
-    def _hang_up(self) -> None:
-        self.latest = _IDLE
-        # Shutting the socket down frees a writer that is stuck on a frozen engine; the writer then closes the link.
-        with contextlib.suppress(OSError), socket.socket(fileno=os.dup(self._link.fileno())) as connection:
-            connection.shutdown(socket.SHUT_RDWR)
-        self._outbox.put(None)
+    def _lose(self, link: EngineLink) -> None:
+        if link is self._link and not self.closed:
+            self.detach()
 
-
-def _is_short(message: _Message) -> bool:
-    if isinstance(message, Generate):
-        return len(message.prompt) <= _SHORT_PROMPT and not message.grammar and not message.logit_bias
-    return isinstance(message, Cancel)
+    def _fail_all(self) -> None:
+        for tickets in (self._in_engine, self._held):
+            while tickets:
+                _fail(tickets.popitem()[1], _STOPPED)
 
 
-def _failure(request_id: int) -> Output:
-    return Output(request_id, [], finish="error", error="The engine stopped before the request was finished.")
+def _fail(ticket: _Ticket, cause: str) -> None:
+    ticket.listener(Output(ticket.request.id, [], finish="error", error=cause), time.perf_counter())
+
+
+def _in_order(tickets: dict[int, _Ticket]) -> dict[int, _Ticket]:
+    return {request_id: tickets[request_id] for request_id in sorted(tickets)}

@@ -27,7 +27,7 @@ class Generation:
 
     def __init__(self, service: Service, job: Job) -> None:
         self._job = job
-        self._engine = service.live_engine()
+        self._engine = service.admit()
         if job.grammar:
             self._engine.teach(service.lexicon)
         self._metrics = service.metrics
@@ -131,7 +131,7 @@ class Generation:
     def _digest(self, request_id: int, outputs: list[Output]) -> Delta:
         if outputs[-1].finish == "error":
             self.abandon("error")
-            status = 500 if self._engine.alive else 503
+            status = 503 if self._engine.closed else 500
             raise ApiError(status, outputs[-1].error or "The engine failed.", code="engine_error")
         running = self._unfinished[request_id]
         delta = running.choice.advance(outputs)

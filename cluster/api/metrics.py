@@ -20,7 +20,7 @@ class Metrics:
         self.cached_tokens = 0
         self.acceptance = Acceptance()
         self.requests = Counter("tandem_requests", "Sequences ended, by cause.", ["finish"], registry=None)
-        for finish in ("stop", "length", "cancelled", "error"):
+        for finish in ("stop", "length", "cancelled", "error", "rejected"):
             self.requests.labels(finish)
         self.first_token_seconds = Histogram(
             "tandem_time_to_first_token_seconds",

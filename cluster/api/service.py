@@ -17,18 +17,20 @@ from tandem.workers.messages import Lexicon
 
 @dataclass(kw_only=True)
 class Service:
-    """`engine` and `plan` may be replaced at any time. Close the old engine: that ends its requests."""
+    """`plan` may be replaced at any time."""
 
     model_name: str
     tokenizer: Tokenizer
     template: ChatTemplate | None
     plan: Plan
-    engine: EngineClient | None  # None while the actors start
+    engine: EngineClient | None  # None until the actors have started for the first time
     status: Callable[[], Awaitable[Mapping[str, Any]]]  # JSON for /status, with `actors` at least; must not block
     api_key: str | None = field(default=None, repr=False)
     cors_origins: tuple[str, ...] = ()
     vocabulary_size: int | None = None  # the model's rows, where they differ from the tokenizer's size
     defaults: Mapping[str, Any] = field(default_factory=dict)  # for the fields that a request leaves out
+    max_queue: int = 1024  # sequences, beyond those that the plan runs at a time
+    draining: bool = False
     metrics: Metrics = field(default_factory=Metrics)
     created: int = field(default_factory=lambda: int(time.time()))
 
@@ -44,8 +46,32 @@ class Service:
     def lexicon(self) -> Lexicon:
         return Lexicon(self.tokenizer.visible_pieces(self.marker_tokens), sorted(self.tokenizer.stop_tokens))
 
+    @property
+    def ready(self) -> bool:
+        return self.engine is not None and self.engine.alive and not self.draining
+
     def live_engine(self) -> EngineClient:
-        engine = self.engine
-        if engine is None or not engine.alive:
-            raise ApiError(503, "The engine is starting or has stopped. Try again shortly.", code="engine_unavailable")
+        engine = self._open_engine()
+        if not engine.alive:
+            raise _unavailable("An actor has failed, and the engine is restarting. Requests wait for it.")
         return engine
+
+    def admit(self) -> EngineClient:
+        """For a new request, which may wait out a restart. While there is any room, all its sequences are taken."""
+        engine = self._open_engine()
+        if engine.unfinished >= self.plan.limits.parallel + self.max_queue:
+            self.metrics.requests.labels("rejected").inc()
+            message = f"The server is busy: {self.max_queue} sequences are waiting (--max-queue). Try again shortly."
+            raise ApiError(429, message, code="queue_full")
+        return engine
+
+    def _open_engine(self) -> EngineClient:
+        if self.draining:
+            raise _unavailable("The server is shutting down.")
+        if self.engine is None or self.engine.closed:
+            raise _unavailable("The engine is starting or has stopped. Try again shortly.")
+        return self.engine
+
+
+def _unavailable(message: str) -> ApiError:
+    return ApiError(503, message, code="engine_unavailable")

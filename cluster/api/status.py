@@ -37,10 +37,9 @@ async def current_metrics(service: Service) -> bytes:
 
 
 def _load(service: Service) -> dict[str, Any]:
-    engine = service.engine
-    report = engine.latest if engine and engine.alive else None
+    report = service.engine.latest if service.engine else None
     return {
-        "ready": report is not None,
+        "ready": service.ready,
         "running": report.running if report else 0,
         "waiting": report.waiting if report else 0,
         "parallel": service.plan.limits.parallel,

@@ -13,11 +13,13 @@ from tandem.workers.drafters.feed import Feed, Outlet, Parcel
 from tandem.workers.engine.runner import Seen
 from tandem.workers.engine.step import Arrival, Ask, Step
 from tandem.workers.link import Link
+from tandem.workers.pulse import PULSE
 
 log = logging.getLogger(__name__)
 
 _DEADLINE_SECONDS = 1.0
 _LONGEST_REST_SECONDS = 60.0
+_LONGEST_ANSWER_BYTES = 1 << 24
 
 
 class Question(Struct, array_like=True):
@@ -108,8 +110,9 @@ class RemoteDrafter(Drafter):
         observed = {slot: self._sequences[slot][1][self._told.get(slot, 0) :] for slot in told}
         self._told |= {slot: len(self._sequences[slot][1]) for slot in told}
         parcel = self._feed.take(self._shares_memory) if self._feed else None
-        link.send(Question(self._step, ended, arrivals, observed, parcel, ask))
-        self._unanswered = not link.ready(self._deadline)
+        with PULSE.rest:
+            link.send(Question(self._step, ended, arrivals, observed, parcel, ask))
+            self._unanswered = not link.ready(self._deadline)
         if self._unanswered:
             if self._rest_seconds:
                 log.warning(
@@ -121,7 +124,7 @@ class RemoteDrafter(Drafter):
             self._rest_seconds = min(max(4 * self._deadline, 2 * self._rest_seconds), _LONGEST_REST_SECONDS)
             return {}
         self._rest_seconds = 0.0
-        answer: Answer = link.receive(Answer)
+        answer = _receive_answer(link)
         if answer.step != self._step:
             raise ValueError(f"it answered step {answer.step} in step {self._step}")
         for slot, draft in answer.drafts.items():
@@ -132,7 +135,7 @@ class RemoteDrafter(Drafter):
 
     def _caught_up(self, link: Link) -> bool:
         if self._unanswered and time.monotonic() >= self._rests_until and link.ready():
-            self._shares_memory, self._unanswered = link.receive(Answer).shares_memory, False
+            self._shares_memory, self._unanswered = _receive_answer(link).shares_memory, False
         return not self._unanswered
 
     def _detach(self) -> None:
@@ -141,6 +144,11 @@ class RemoteDrafter(Drafter):
         if self._feed:
             self._feed.drop()
         self._link, self._unanswered, self._shares_memory, self._told, self._ended = None, False, False, {}, []
+
+
+def _receive_answer(link: Link) -> Answer:
+    with PULSE.rest:
+        return link.receive(Answer, _LONGEST_ANSWER_BYTES)
 
 
 def _deadline() -> float:
@@ -154,7 +162,9 @@ def _deadline() -> float:
 def answer_questions(drafter: Drafter, link: Link, outlet: Outlet) -> None:
     """Returns only by raising, as when the leader closes the link."""
     while True:
-        question: Question = link.receive(Question)
+        with PULSE.rest:
+            question: Question = link.receive(Question)
+        PULSE.beats += 1
         for slot in question.ended:
             drafter.end(slot)
         for arrival in question.arrivals:

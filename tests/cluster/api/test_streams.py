@@ -10,9 +10,8 @@ from contextlib import closing
 import openai
 import pytest
 
-from support.api import Script, events, eventually
+from support.api import events, eventually
 from tandem.cluster.api import reply
-from tandem.cluster.api.engine_client import EngineClient
 from tandem.workers.messages import Cancel, Logprobs
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on /v1/completions
@@ -104,27 +103,31 @@ def test_a_waiting_stream_is_kept_alive(api, script, monkeypatch):
     assert rest.endswith("\n\ndata: [DONE]\n\n")
 
 
-@pytest.mark.parametrize("closed_by_us", [False, True])
-def test_a_dead_engine_ends_requests_and_a_new_one_serves(api, script, closed_by_us):
+def test_an_engine_that_is_given_up_ends_its_requests(api, script):
     with ThreadPoolExecutor() as pool:
         whole = pool.submit(api.http.post, "/v1/completions", json={"prompt": "ba"})
         script.hear()
         chunks = stream(api)
         script.say(script.hear(), [70])
         next(chunks)
-        (api.service.engine if closed_by_us else script.link).close()
+        api.service.engine.close()
         assert (whole.result().status_code, whole.result().json()["error"]["code"]) == (503, "engine_error")
     with pytest.raises(openai.APIError, match="engine stopped"):
         next(chunks)
     assert api.http.get("/health").status_code == 503
     assert api.http.post("/v1/completions", json={"prompt": "ba", "stream": True}).status_code == 503
 
-    successor = Script()
-    with closing(EngineClient(successor.front)) as api.service.engine, closing(successor.link):
-        assert api.http.get("/health").status_code == 200
-        chunks = stream(api)
-        successor.say(successor.hear(), [70], finish="length")
-        assert [chunk.choices[0].finish_reason for chunk in chunks] == ["length"]
+
+def test_a_full_queue_gets_429_until_there_is_room(api, script, monkeypatch):
+    monkeypatch.setattr(api.service, "max_queue", 2)
+    streams = [stream(api) for _ in range(api.service.plan.limits.parallel + 2)]
+    with pytest.raises(openai.RateLimitError, match="--max-queue") as refusal:
+        stream(api)
+    assert (refusal.value.code, refusal.value.response.headers["retry-after"]) == ("queue_full", "2")
+    assert api.http.get("/health").status_code == 200
+    script.say(script.hear(), [70], finish="length")
+    list(streams[0])
+    stream(api).close()
 
 
 def test_health_notices_a_death_before_the_first_request(api, script):
