@@ -43,6 +43,7 @@ class Tandem:
         self._supervisor.check()
 
     async def __del__(self) -> None:
+        await self._supervisor.drain()
         if self._listener:
             await self._listener.close()
         await self._supervisor.stop()
@@ -62,6 +63,7 @@ def bind(config: AppConfig, journal: Path | None = None, node: str | None = None
         max_ongoing_requests=10_000,  # The engine queues; Serve's default of 5 would cap the batch.
         max_constructor_retry_count=1,  # A refusal would only be repeated.
         graceful_shutdown_wait_loop_s=0.1,
+        graceful_shutdown_timeout_s=config.drain_timeout + 10,
         logging_config={"enable_access_log": False},
     )
     return deployment.bind(config, journal)
