@@ -1,5 +1,6 @@
 """The Ray actors around a shard and a drafter. Ray starts, asks and stops them; steps never pass through it."""
 
+import gc
 import logging
 import math
 import os
@@ -12,12 +13,17 @@ from pathlib import Path
 import psutil
 import ray
 
-from tandem.placement.plan import Plan
-from tandem.workers.draft_worker import DraftWorker
-from tandem.workers.lending import Loans
-from tandem.workers.link import Rendezvous
-from tandem.workers.pulse import PULSE, Vitals
-from tandem.workers.shard import Shard
+gc.disable()  # Importing torch is most of a restart, and collections would add a third to it.
+try:
+    from tandem.placement.plan import Plan
+    from tandem.workers.draft_worker import DraftWorker
+    from tandem.workers.lending import Loans
+    from tandem.workers.link import Rendezvous
+    from tandem.workers.pulse import PULSE, Vitals
+    from tandem.workers.shard import Shard
+finally:
+    gc.freeze()
+    gc.enable()
 
 CONCURRENT_CALLS = 5  # `run`, `news` and `vitals` may hold a thread each
 _MOST_GPU_THREADS = 8  # they only read and repack weights
