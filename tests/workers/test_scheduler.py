@@ -87,9 +87,10 @@ class ScriptedDrafter:
         del self.tokens[slot]
 
 
-def serve(requests, limits, cache_tokens, drafter=None, depth=1, cancels=None):
+def serve(requests, limits, cache_tokens, drafter=None, depth=1, cancels=None, tiers=1):
     """Each request's outputs, and every step."""
-    scheduler, device, in_flight = Scheduler(limits, cache_tokens, drafter), ToyDevice(limits.checkpoints), deque()
+    scheduler, device = Scheduler(limits, cache_tokens, drafter, tiers=tiers), ToyDevice(limits.checkpoints)
+    in_flight, depth = deque(), depth if tiers == 1 else tiers
     outputs, steps = {request.id: [] for request in requests}, []
     for request in requests:
         scheduler.add(request)
@@ -102,6 +103,7 @@ def serve(requests, limits, cache_tokens, drafter=None, depth=1, cancels=None):
         if scheduled := scheduler.schedule():
             rows = sum(len(run.tokens) for run in scheduled.step.runs)
             assert rows <= (limits.prefill_chunk if scheduled.step.prefill else most_decode_rows(limits))
+            assert tiers == 1 or all(LATEST not in run.tokens for run in scheduled.step.runs)
             steps.append(scheduled.step)
             in_flight.append((scheduled, device.run(scheduled.step)))
         if in_flight and (not scheduled or len(in_flight) == depth):
@@ -110,7 +112,7 @@ def serve(requests, limits, cache_tokens, drafter=None, depth=1, cancels=None):
     raise AssertionError("the scheduler is stuck")
 
 
-@settings(derandomize=True, max_examples=150, deadline=None)
+@settings(derandomize=True, max_examples=300, deadline=None)
 @given(
     sizes=st.lists(st.tuples(st.integers(1, 90), st.integers(1, 100), st.booleans()), min_size=1, max_size=6),
     parallel=st.integers(1, 4),
@@ -119,15 +121,16 @@ def serve(requests, limits, cache_tokens, drafter=None, depth=1, cancels=None):
     mode=st.sampled_from(["plain", "run ahead", 0, 1, 2, 3]),
     reuse=st.booleans(),
     cancels=st.dictionaries(st.integers(0, 60), st.integers(0, 5), max_size=2),
+    tiers=st.sampled_from([1, 1, 2, 3]),
 )
-def test_output_is_plain_decodings_under_any_pressure(sizes, parallel, chunk, pages, mode, reuse, cancels):
+def test_output_is_plain_decodings_under_any_pressure(sizes, parallel, chunk, pages, mode, reuse, cancels, tiers):
     requests = [
         Generate(id=i, prompt=[i % 2] * length, max_tokens=most, stop_tokens=frozenset([3] if stops else []))
         for i, (length, most, stops) in enumerate(sizes)
     ]
     drafter = ScriptedDrafter(mode) if isinstance(mode, int) else None
-    limits = Limits(parallel=parallel, prefill_chunk=chunk, draft_max=3 if drafter else 0, reuse_prefixes=reuse)
-    outputs, _ = serve(requests, limits, pages * PAGE_TOKENS, drafter, 1 + (mode == "run ahead"), cancels)
+    limits = Limits(parallel=parallel, prefill_chunk=chunk, draft_max=15 if drafter else 0, reuse_prefixes=reuse)
+    outputs, _ = serve(requests, limits, pages * PAGE_TOKENS, drafter, 1 + (mode == "run ahead"), cancels, tiers)
     for request in requests:
         expected, tokens = plain(request), [token for output in outputs[request.id] for token in output.tokens]
         assert tokens == expected[: len(tokens)]
@@ -138,7 +141,7 @@ def test_output_is_plain_decodings_under_any_pressure(sizes, parallel, chunk, pa
     assert not drafter or not drafter.tokens
 
 
-@settings(derandomize=True, max_examples=40, deadline=None)
+@settings(derandomize=True, max_examples=60, deadline=None)
 @given(
     sizes=st.lists(st.tuples(st.integers(0, 650), st.integers(1, 30) | st.just(330)), min_size=2, max_size=5),
     parallel=st.integers(1, 2),
@@ -146,14 +149,17 @@ def test_output_is_plain_decodings_under_any_pressure(sizes, parallel, chunk, pa
     pages=st.integers(16, 24),
     checkpoints=st.integers(1, 3),
     mode=st.sampled_from(["run ahead", 2, 3]),
+    tiers=st.sampled_from([1, 1, 3]),
 )
-def test_a_sequence_resumes_only_from_the_state_of_its_own_prefix(sizes, parallel, chunk, pages, checkpoints, mode):
+def test_a_sequence_resumes_only_from_the_state_of_its_own_prefix(
+    sizes, parallel, chunk, pages, checkpoints, mode, tiers
+):
     text = [5, *plain(Generate(id=0, prompt=[5], max_tokens=650))]  # so that prompts also run into earlier replies
     requests = [Generate(id=i, prompt=text[: 1 + length], max_tokens=most) for i, (length, most) in enumerate(sizes)]
     drafter = None if mode == "run ahead" else ScriptedDrafter(mode)
     options = dict(draft_max=3 if drafter else 0, reuse_prefixes=True, checkpoints=checkpoints)
     limits = Limits(parallel=parallel, prefill_chunk=chunk, **options)
-    outputs, _ = serve(requests, limits, pages * PAGE_TOKENS, drafter, 1 if drafter else 2)
+    outputs, _ = serve(requests, limits, pages * PAGE_TOKENS, drafter, 1 if drafter else 2, tiers=tiers)
     assert [[token for each in outputs[r.id] for token in each.tokens] for r in requests] == [*map(plain, requests)]
 
 
@@ -197,6 +203,25 @@ def test_a_long_prompt_does_not_stall_a_stream():
     requests = [Generate(id=0, prompt=[0], max_tokens=30), Generate(id=1, prompt=[1] * 100, max_tokens=1)]
     _, steps = serve(requests, Limits(parallel=2, prefill_chunk=20), 256)
     assert [step.prefill for step in steps[:10]] == [True, False] * 5
+
+
+@pytest.mark.parametrize("right", [None, 3])
+def test_with_several_tiers_each_has_a_step_to_work_on(right):
+    drafter = right and ScriptedDrafter(right)
+    scheduler = Scheduler(Limits(parallel=12, prefill_chunk=20, draft_max=right or 0), 2048, drafter, tiers=3)
+    for i in range(12):
+        scheduler.add(Generate(id=i, prompt=[i] * (100 if i == 0 else 1), max_tokens=60))
+    device, in_flight, steps = ToyDevice(False), deque(), []
+    for _ in range(20):
+        while len(in_flight) < 3 and (scheduled := scheduler.schedule()):
+            steps.append(scheduled.step)
+            in_flight.append((scheduled, device.run(scheduled.step)))
+        scheduler.digest(*in_flight.popleft())
+    assert len(in_flight) == 2
+    assert [(step.prefill, step.runs[0].start) for step in steps[:3]] == [(True, 0), (True, 20), (True, 40)]
+    assert [len(step.runs) for step in steps[-3:]] == [4, 4, 4]
+    assert sorted(run.slot for step in steps[-3:] for run in step.runs) == list(range(12))
+    assert {len(run.tokens) for step in steps[-3:] for run in step.runs} == {1 + (right or 0)}
 
 
 def test_forced_acceptance_gives_the_mean_length_asked_for():
