@@ -17,7 +17,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import msgspec
 
@@ -32,8 +32,7 @@ _STOP_SECONDS = 30
 
 def main() -> int:
     args = parse_arguments()
-    for number in (signal.SIGTERM, signal.SIGHUP):  # An exit by exception stops the server on its way out.
-        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    exit_on_signals()
     results: dict[str, list[bench.Result]] = {}
     try:
         for name, command in commands(args).items():
@@ -59,7 +58,13 @@ def main() -> int:
     return 0
 
 
-def parse_arguments() -> argparse.Namespace:
+def exit_on_signals() -> None:
+    """An exit by exception stops the servers on its way out."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+
+
+def parse_arguments(words: Sequence[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
     add("-m", "--model", required=True, help="a GGUF file")
@@ -70,7 +75,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--llama-args", type=shlex.split, default=[], metavar="FLAGS", help="the same for llama-server")
     add("--start-timeout", type=float, default=600, metavar="SECONDS", help="for each server (default: 600)")
     bench.add_workload_arguments(parser)
-    args = parser.parse_args()
+    args = parser.parse_args(words)
     if args.llama_server and not shutil.which(args.llama_server):
         parser.error(f"--llama-server: {args.llama_server} is not an executable file")
     if args.seed is None:

@@ -20,7 +20,7 @@ WORKLOADS = ("decode", "prefill", "streams")
 _PREFILL_TOKENS = 4096
 _LONG_PROMPT = 30_000
 _SILENCE_SECONDS = 1800
-_SAMPLING = {"top_k": 40, "top_p": 0.95, "min_p": 0.05}  # llama.cpp's defaults, so that both servers do one job
+_SAMPLING = {"top_k": 20, "top_p": 0.95, "min_p": 0}  # what Qwen recommends; spelt out, so that all servers do one job
 
 Reads = list[tuple[float, bytes]]  # a response's bytes, with the seconds from the request to their arrival
 

@@ -1,0 +1,138 @@
+"""Make a table of docs/performance.md: write the random-weight files, and time Tandem and llama.cpp on each row.
+
+python benchmarks/tables.py qwen --folder /tmp/models --llama-server llama.cpp/build/bin/llama-server
+"""
+
+import argparse
+import asyncio
+import contextlib
+import shlex
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+sys.path.insert(0, str(Path(__file__).parent))
+
+import compare
+from shaped_gguf import write
+
+from tandem.cluster import bench
+
+
+class Server(NamedTuple):
+    """`{name}` in its flags stands for that one of FILES."""
+
+    flags: str  # for both engines
+    rows: dict[str, str]  # each one's options of `tandem bench`
+
+
+def _forced(drafted: int, length: float) -> str:
+    return f"--spec-draft-n-min {drafted} --spec-draft-n-max {drafted} --spec-synth-len {length}"
+
+
+FILES = {
+    "q4": ("qwen3.8-27b", "q4_k_m"),
+    "nvfp4": ("qwen3.8-27b", "nvfp4"),
+    "dflash2": ("qwen3.8-27b-dflash2", "q4_k_m"),
+    "gemma": ("gemma4-26b-a4b", "q4_k_m"),
+    "eagle3": ("gemma4-26b-a4b-eagle3", "q4_k_m"),
+}
+_DECODE, _DFLASH2, _MTP = "--only decode", "-md {dflash2} --spec-type draft-dflash2", "--spec-type draft-mtp"
+_LONG = "--only decode --prompt-tokens 30000 --output-tokens 1000 --runs 2"
+TABLES = {
+    "qwen": {
+        "plain": Server("-m {q4}", {"one stream": _DECODE, "sampled": f"{_DECODE} --temperature 1"}),
+        "dflash2-2": Server(f"-m {{q4}} {_DFLASH2} {_forced(2, 2.7)}", {"DFlash2, 2 drafted": _DECODE}),
+        "dflash2-7": Server(f"-m {{q4}} {_DFLASH2} {_forced(7, 4.5)}", {"DFlash2, 7 drafted": _DECODE}),
+        "mtp": Server(f"-m {{q4}} {_MTP} {_forced(2, 2.6)}", {"MTP, 2 drafted": _DECODE}),
+        "prefill": Server("-m {q4}", {"prefill, 8,192 tokens": "--only prefill --prefill-tokens 8192"}),
+        "streams": Server("-m {q4}", {"32 streams, total": "--only streams --streams 32"}),
+        "long": Server("-m {q4} -ctk q4_0 -ctv q4_0", {"after 100,000 tokens": f"{_DECODE} --prompt-tokens 100000"}),
+    },
+    "nvfp4": {
+        "plain": Server("-m {nvfp4}", {"one stream": _DECODE}),
+        "dflash2-2": Server(f"-m {{nvfp4}} {_DFLASH2} {_forced(2, 2.7)}", {"DFlash2, 2 drafted": _DECODE}),
+        "dflash2-7": Server(f"-m {{nvfp4}} {_DFLASH2} {_forced(7, 4.5)}", {"DFlash2, 7 drafted": _DECODE}),
+        "mtp": Server(f"-m {{nvfp4}} {_MTP} {_forced(2, 2.6)}", {"MTP, 2 drafted": _DECODE}),
+    },
+    "gemma": {
+        "plain": Server("-m {gemma}", {"after 30,000 tokens": _LONG}),
+        "wrong": Server(
+            "-m {gemma} -md {eagle3} --spec-type draft-eagle3 --spec-draft-n-max 4", {"EAGLE-3, never right": _LONG}
+        ),
+    },
+}
+
+
+class Job(NamedTuple):
+    engine: str
+    command: list[str]
+    rows: dict[str, argparse.Namespace]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add = parser.add_argument
+    add("tables", nargs="+", metavar="TABLE[:SERVER]", help=", ".join(f"{t}:{s}" for t in TABLES for s in TABLES[t]))
+    add("--folder", type=Path, required=True, help="for the files, of up to 18 GB each; those that are there are kept")
+    add("--llama-server", metavar="BINARY", help="leave it out to time Tandem alone")
+    add("--together", type=int, default=1, metavar="N", help="start N servers at a time; all but one then sit idle")
+    args = parser.parse_args()
+    servers = []
+    for wanted in args.tables:
+        table, _, name = wanted.partition(":")
+        if not (found := [(table, each) for own, each in TABLES.get(table, {}).items() if name in ("", own)]):
+            parser.error(f"there is no {wanted}")
+        servers += found
+    compare.exit_on_signals()
+    jobs = [job for table, each in servers for job in jobs_for(table, each, args.folder, args.llama_server)]
+    jobs.sort(key=lambda job: job.engine != compare.TANDEM)
+    print("| Work | Engine | Tokens a second | First token | p99 gap | Mean length | Started in |\n" + "|---" * 7 + "|")
+    try:
+        for first in range(0, len(jobs), args.together):
+            run_together(jobs[first : first + args.together])
+    except bench.BenchError as error:
+        print(f"tables: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def jobs_for(table: str, server: Server, folder: Path, llama_server: str | None) -> list[Job]:
+    paths = {name: folder / f"{name}.gguf" for name in FILES if f"{{{name}}}" in server.flags}
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, path in paths.items():
+        if not path.exists():
+            write(FILES[name][0], path, FILES[name][1])
+    _, model, *flags = (word.format(**paths) for word in server.flags.split())
+    common = ["-m", model, f"--tandem-args={shlex.join(flags)}", f"--llama-args={shlex.join(flags)}"]
+    common += ["--llama-server", llama_server] if llama_server else []
+    rows = {f"{table}: {row}": compare.parse_arguments([*common, *each.split()]) for row, each in server.rows.items()}
+    return [Job(engine, command, rows) for engine, command in compare.commands(next(iter(rows.values()))).items()]
+
+
+def run_together(jobs: list[Job]) -> None:
+    with contextlib.ExitStack() as running:
+
+        def start(job: Job) -> tuple[str, float]:
+            began = time.monotonic()
+            return running.enter_context(compare.server(job.command, 600)), time.monotonic() - began
+
+        with ThreadPoolExecutor(len(jobs)) as pool:
+            started = [pool.submit(start, job) for job in jobs]
+        for job, (url, seconds) in zip(jobs, [each.result() for each in started], strict=True):
+            for row, options in job.rows.items():
+                (result,) = asyncio.run(bench.measure(url, options))
+                print(f"| {row} | {job.engine} | {cells(result)} | {seconds:.0f} s |", flush=True)
+
+
+def cells(result: bench.Result) -> str:
+    gap = "" if result.p99_gap_ms is None else f"{result.p99_gap_ms:.1f} ms"
+    decoded = result.workload.streams * (result.workload.output_tokens - 1)
+    length = f"{decoded / (decoded - result.draft_n_accepted):.2f}" if result.draft_n else ""
+    return f"{result.tokens_per_second:,.1f} | {result.first_token_ms:,.0f} ms | {gap} | {length}"
+
+
+if __name__ == "__main__":
+    sys.exit(main())
