@@ -18,7 +18,9 @@ EXPERT_WIDTH_MULTIPLE = 32
 STREAMS = 4  # of a hyper-connected residual
 
 Matrix = TypeVar("Matrix")
-Record = TypeVar("Record", "Batch", "Closing", "DeltaHeads", "Heads", "Mixing", "SamplerState", "Scoring")
+Record = TypeVar(
+    "Record", "Batch", "Closing", "Compressor", "DeltaHeads", "Heads", "Latent", "Mixing", "SamplerState", "Scoring"
+)
 # What is cached as a head's value: its projection; an RMS norm of that, without a weight; or, where no values are
 # projected, such a norm of the key's projection.
 Values = Literal["plain", "normed", "normed keys"]
@@ -207,6 +209,7 @@ class Latent:
     compressors: tuple[Compressor, ...] = ()
     index_heads: int = 0
     selected: int = 0
+    causal: bool = True  # Otherwise a row sees the rest of its run too, and attending keeps no entry.
 
     @property
     def heads(self) -> int:
@@ -388,34 +391,35 @@ class Kernels(ABC, Generic[Matrix]):
     def add_gated(self, total: Tensor, term: Tensor, x: Tensor, gate: Tensor) -> None:
         """total += term * sigmoid(x @ gate), with one factor a row. All but x are float32."""
 
+    @abstractmethod
     def route_by_scores(self, logits: Tensor, scoring: Scoring, batch: Batch) -> Routes:
         """As `route`, by another rule."""
-        raise NotImplementedError
 
+    @abstractmethod
     def activate(self, both: Tensor, activation: Activation) -> Tensor:
         """Float32 rows of gates and then ups, to the activation type. Unlike `gated_linear`, it allows a limit."""
-        raise NotImplementedError
 
+    @abstractmethod
     def grouped_matrix(self, blocks: Blocks, groups: int) -> Any:
         """The weight of `grouped_linear`: so many matrices, one under another, with a multiple of 32 rows each."""
-        raise NotImplementedError
 
+    @abstractmethod
     def grouped_linear(self, x: Tensor, weight: Any, invariant: bool) -> Tensor:
         """Each of x's [groups, rows, width] by its own matrix. The results lie side by side, in the activation type."""
-        raise NotImplementedError
 
+    @abstractmethod
     def write_streams(self, streams: Tensor, terms: Sequence[Tensor], shares: Tensor) -> None:
         """Mix float32 [rows, STREAMS * width] in place, and add the sum of one or two terms, as `read_streams` said."""
-        raise NotImplementedError
 
+    @abstractmethod
     def read_streams(
         self, streams: Tensor, terms: Sequence[Tensor], shares: Tensor | None, mixing: Mixing, norm: Tensor
     ) -> tuple[Tensor, Tensor]:
         """`write_streams`, if there are terms. Then the norm of what a branch reads, in the activation type; and its
         `shares`: float32 [rows, 1 + STREAMS, STREAMS], the weights for writing and the matrix; undefined for a head.
         """
-        raise NotImplementedError
 
+    @abstractmethod
     def store_latent(
         self, projected: Tensor, latent: Latent, state: LatentState, batch: Batch
     ) -> tuple[Tensor, Tensor]:
@@ -423,8 +427,8 @@ class Kernels(ABC, Generic[Matrix]):
 
         Returns the queries' input in the activation type, and the rows' own entries in the cache's.
         """
-        raise NotImplementedError
 
+    @abstractmethod
     def select_entries(
         self, queries: Tensor, projected: Tensor, latent: Latent, state: LatentState, batch: Batch
     ) -> Tensor:
@@ -433,8 +437,8 @@ class Kernels(ABC, Generic[Matrix]):
 
         A row of `queries` is float32: the attention's heads, and then the index's.
         """
-        raise NotImplementedError
 
+    @abstractmethod
     def attend_latent(
         self,
         queries: Tensor,
@@ -445,7 +449,10 @@ class Kernels(ABC, Generic[Matrix]):
         batch: Batch,
     ) -> Tensor:
         """Norm and turn the queries, attend, and keep the rows' entries. The result is for `grouped_linear`."""
-        raise NotImplementedError
+
+    @abstractmethod
+    def keep_entries(self, entries: Tensor, state: LatentState, batch: Batch) -> None:
+        """Put the rows' entries into the window, without attending."""
 
     def convolve_blocks(self, x: Tensor, base: Tensor, added: Tensor, block: int) -> Tensor:
         """Along each `block` rows, in the type of x: tap t meets the row t before, if that is in the block.

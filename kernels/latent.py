@@ -17,7 +17,7 @@ class _Row(NamedTuple):
     line: int  # its place in the batch
     position: int
     slot: int
-    first: int  # the row that begins its run
+    run: range  # the lines of its run
 
 
 def store(projected: Tensor, latent: Latent, state: LatentState, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -34,7 +34,7 @@ def store(projected: Tensor, latent: Latent, state: LatentState, batch: Batch) -
             entry = rms_norm(_pool(part, compressor), latent.epsilon) * compressor.norm
             place = _places(torch.tensor(row.position // ratio), ratio, batch.page_table[row.slot])
             pooled[place] = _turn(entry, latent, row.position + 1 - ratio).to(pooled.dtype)
-    _keep(inputs, state.inputs, batch)
+    keep(inputs, state.inputs, batch)
     return normed, entries
 
 
@@ -56,6 +56,8 @@ def attend(
     out = torch.zeros(latent.groups, len(queries), latent.heads // latent.groups * latent.size)
     for row in _rows(batch):
         seen = _recent(row, latent.window, entries, state.window)
+        if not latent.causal:
+            seen = torch.cat([seen, entries[row.line + 1 : row.run.stop]])
         if latent.compressors:
             ratio = latent.compressors[0].ratio
             count = (row.position + 1) // ratio
@@ -65,24 +67,26 @@ def attend(
         scores = _turn(rms_norm(heads, latent.epsilon), latent, row.position) @ seen.T * latent.size**-0.5
         chances = torch.cat([scores, latent.sinks[:, None]], 1).softmax(1)[:, :-1]
         out[:, row.line] = _turn(chances @ seen, latent, -row.position).view(latent.groups, -1)
-    _keep(entries, state.window, batch)
+    if latent.causal:
+        keep(entries, state.window, batch)
     return out
 
 
 def _rows(batch: Batch) -> Iterator[_Row]:
     positions, slots = batch.positions.tolist(), batch.slots.tolist()
     for first, count in batch.spans.tolist():
-        yield from (_Row(i, positions[i], slots[i], first) for i in range(first, first + count) if positions[i] >= 0)
+        run = range(first, first + count)
+        yield from (_Row(line, positions[line], slots[line], run) for line in run if positions[line] >= 0)
 
 
 def _recent(row: _Row, count: int, lines: Tensor, rings: Tensor) -> Tensor:
     """Those of the last `count` positions, up to the row's: from before its run, and then the run's own."""
-    own = lines[max(row.first, row.line + 1 - count) : row.line + 1]
+    own = lines[max(row.run.start, row.line + 1 - count) : row.line + 1]
     earlier = torch.arange(max(0, row.position + 1 - count), row.position + 1 - len(own))
     return torch.cat([rings[row.slot, earlier % rings.shape[1]], own])
 
 
-def _keep(lines: Tensor, rings: Tensor, batch: Batch) -> None:
+def keep(lines: Tensor, rings: Tensor, batch: Batch) -> None:
     for row in _rows(batch) if rings.numel() else ():
         rings[row.slot, row.position % rings.shape[1]] = lines[row.line]
 

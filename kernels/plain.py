@@ -58,3 +58,6 @@ class PlainKernels(Kernels[Matrix]):
         batch: Batch,
     ) -> Tensor:
         return latent_attention.attend(queries, entries, selected, latent, state, batch)
+
+    def keep_entries(self, entries: Tensor, state: LatentState, batch: Batch) -> None:
+        latent_attention.keep(entries, state.window, batch)

@@ -7,13 +7,17 @@ from torch import Tensor
 
 from tandem.kernels import paged_cache
 from tandem.kernels.blocks import Blocks
+from tandem.kernels.cuda import latent as latent_attention
+from tandem.kernels.cuda import scored
 from tandem.kernels.cuda.attention import attend
 from tandem.kernels.cuda.delta_rule import delta_rule
 from tandem.kernels.cuda.drafting import best_logits, convolve_blocks
 from tandem.kernels.cuda.experts import add_gated, mix_experts, route
+from tandem.kernels.cuda.grouped import grouped_linear
 from tandem.kernels.cuda.launch import Kernel, Launcher
 from tandem.kernels.cuda.matmul import GATE_RUN, Matrix
 from tandem.kernels.cuda.packing import Packed, layout_of
+from tandem.kernels.cuda.streams import read_streams, write_streams
 from tandem.kernels.interface import (
     SILU,
     TANH_GELU,
@@ -26,9 +30,13 @@ from tandem.kernels.interface import (
     Experts,
     Heads,
     Kernels,
+    Latent,
+    LatentState,
+    Mixing,
     Reach,
     Routes,
     SamplerState,
+    Scoring,
 )
 
 _SAMPLE = Kernel("sample.cu", "sample", warps=32, shared_bytes=81 << 10)
@@ -139,6 +147,52 @@ class CudaKernels(Kernels[Matrix]):
 
     def add_gated(self, total: Tensor, term: Tensor, x: Tensor, gate: Tensor) -> None:
         add_gated(self._launch, total, term, x, gate)
+
+    def route_by_scores(self, logits: Tensor, scoring: Scoring, batch: Batch) -> Routes:
+        return scored.route_by_scores(self._launch, logits, scoring, batch)
+
+    def activate(self, both: Tensor, activation: Activation) -> Tensor:
+        return scored.activate(self._launch, both, activation)
+
+    def grouped_matrix(self, blocks: Blocks, groups: int) -> Matrix:
+        matrix = self.matrix([blocks])
+        Matrix.untuned.discard(matrix)
+        return matrix
+
+    def grouped_linear(self, x: Tensor, weight: Matrix, invariant: bool) -> Tensor:
+        return grouped_linear(x, weight, invariant)
+
+    def write_streams(self, streams: Tensor, terms: Sequence[Tensor], shares: Tensor) -> None:
+        write_streams(self._launch, streams, terms, shares)
+
+    def read_streams(
+        self, streams: Tensor, terms: Sequence[Tensor], shares: Tensor | None, mixing: Mixing, norm: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        return read_streams(self._launch, streams, terms, shares, mixing, norm)
+
+    def store_latent(
+        self, projected: Tensor, latent: Latent, state: LatentState, batch: Batch
+    ) -> tuple[Tensor, Tensor]:
+        return latent_attention.store_latent(self._launch, projected, latent, state, batch)
+
+    def select_entries(
+        self, queries: Tensor, projected: Tensor, latent: Latent, state: LatentState, batch: Batch
+    ) -> Tensor:
+        return latent_attention.select_entries(self._launch, queries, projected, latent, state, batch)
+
+    def attend_latent(
+        self,
+        queries: Tensor,
+        entries: Tensor,
+        selected: Tensor | None,
+        latent: Latent,
+        state: LatentState,
+        batch: Batch,
+    ) -> Tensor:
+        return latent_attention.attend_latent(self._launch, queries, entries, selected, latent, state, batch)
+
+    def keep_entries(self, entries: Tensor, state: LatentState, batch: Batch) -> None:
+        latent_attention.keep_lines(self._launch, entries, state.window, batch)
 
     def convolve_blocks(self, x: Tensor, base: Tensor, added: Tensor, block: int) -> Tensor:
         return convolve_blocks(self._launch, x, base, added, block)

@@ -1,17 +1,23 @@
 """The deepseek4 family: files from llama.cpp's converter, and in ds4's dialect, through real engines."""
 
+import statistics
+
 import msgspec
 import pytest
 import torch
 
 from support.deepseek import tiny_deepseek
+from support.emulator import EmulatedKernels
 from support.engine import Completion, complete, plan_for, request, start_engine
+from support.memory import tensors_in
 from tandem.workers.checkpoint.base import CheckpointError, TensorInfo
 from tandem.workers.checkpoint.opening import open_checkpoint
 from tandem.workers.collectives import Collectives
 from tandem.workers.devices import kernels_for
 from tandem.workers.drafters.base import Drafter
 from tandem.workers.engine.scheduler import Scheduler
+from tandem.workers.models.loader import Loader
+from tandem.workers.models.model import Model
 from tandem.workers.models.registry import describe
 from tandem.workers.rank import Rank
 
@@ -54,6 +60,50 @@ def test_gguf_matches_transformers(dialect, layout, monkeypatch):
         width = options.get("tensor_parallel_size", options["devices"])
         assert [len(tier.ranks) for tier in engine.plan.tiers] == [width] * (options["devices"] // width)
         assert_is_transformers(model.cases[::-1], complete(engine, requests_for(model.cases[::-1])))
+
+
+def assert_is_near_transformers(cases, completions):
+    """In half precision, where a near tie among experts or entries may tip, and then the text goes its own way."""
+    errors = []
+    for case, completion in zip(cases, completions, strict=True):
+        for ours, token, logprobs, expected in zip(
+            completion.tokens, case.tokens, completion.logprobs, case.top_logprobs, strict=False
+        ):
+            errors.append(max(abs(a - b) for a, b in zip(logprobs.top_logprobs, expected, strict=True)))
+            if ours != token:
+                break
+    print("errors of log-probabilities:", *(f"{each:.3f}" for each in errors))
+    assert len(errors) > 0.6 * sum(len(each.tokens) for each in completions)
+    assert statistics.median(errors) < 0.03
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dialect", "layout"), [("llama.cpp", "one device"), ("ds4", "a pair"), ("llama.cpp", "2 tiers of 2")]
+)
+def test_a_gpu_is_near_transformers(dialect, layout):
+    model = tiny_deepseek(dialect)
+    with start_engine(model.gguf, kind="cuda", limits=dict(prefill_chunk=101), **LAYOUTS[layout]) as engine:
+        assert_is_near_transformers(model.cases, complete(engine, requests_for(model.cases)))
+
+
+@pytest.mark.conformance
+def test_the_emulated_gpu_is_near_transformers():
+    model = tiny_deepseek()
+    engine = InProcess(model, "cuda", EmulatedKernels(), limits=dict(prefill_chunk=101, eager=True))
+    requests = [request(case.prompt, 10, logprobs=5) for case in model.cases[1:3]]
+    assert_is_near_transformers(model.cases[1:3], engine.complete(engine.scheduler(), requests))
+
+
+def test_the_plan_counts_what_a_gpu_rank_loads():
+    gguf = tiny_deepseek("ds4").gguf
+    plan, architecture = plan_for(gguf, devices=3, kind="cuda", ngram=True), describe(open_checkpoint(gguf))
+    for shard in plan.shards:
+        loader = Loader(architecture.checkpoint, shard.slices, EmulatedKernels(), plan.ctx_size, plan.limits)
+        model = Model(architecture, range(*shard.layers), loader, Collectives())
+        # Frequencies and lists of columns are small enough to come out of scratch.
+        held = tensors_in(model, {id(layer[0].inner.frequencies) for layer in architecture.layers})
+        assert sum(each.nbytes for each in held if each.dtype != torch.int64) == shard.weight_bytes + shard.cache_bytes
 
 
 def test_the_two_dialects_have_their_own_types():

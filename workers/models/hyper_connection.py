@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from tandem.kernels.check import Check
+from tandem.kernels.check_streams import check_streams
 from tandem.kernels.interface import STREAMS
 from tandem.kernels.scratch import Scratch
 from tandem.placement.footprint import Cache
@@ -26,7 +27,7 @@ class Connected:
         return *self.inner.parameters, *self.connection.parameters
 
     def checks(self, limits: Limits) -> tuple[Check, ...]:
-        return self.inner.checks(limits)
+        return *self.inner.checks(limits), Check(check_streams, self.norm.shape)
 
     def scratch_bytes(self, scratch: Scratch) -> int:
         """The streams, and a second term of this branch and of the one before."""

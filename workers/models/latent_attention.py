@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from tandem.kernels.check import Check
+from tandem.kernels.check_latent import LatentSizes, check_latent
+from tandem.kernels.check_streams import check_grouped_products
 from tandem.kernels.interface import PAGE_TOKENS, Batch, Compressor, Latent, LatentState
 from tandem.kernels.paged_cache import CACHE_TYPES
 from tandem.kernels.scratch import Scratch
@@ -17,6 +19,7 @@ from tandem.placement.footprint import Axis, Cache, Cut
 from tandem.placement.plan import Limits
 from tandem.workers.checkpoint.base import CheckpointError
 from tandem.workers.models.architecture import Forward
+from tandem.workers.models.attention import Storing
 from tandem.workers.models.header import Header, Parameter, Table
 from tandem.workers.models.loader import Loader
 from tandem.workers.models.rotary import plain_frequencies, yarn_frequencies
@@ -62,6 +65,7 @@ class LatentAttention:
     selected: int
     max_positions: int
     epsilon: float
+    causal: bool = True
 
     @classmethod
     def read(cls, header: Header, layer: int, ratio: int) -> "LatentAttention":
@@ -119,7 +123,12 @@ class LatentAttention:
         return *norms, *self.projections, *self.queries, self.sinks, *pooling, self.group_outputs, self.output
 
     def checks(self, limits: Limits) -> tuple[Check, ...]:
-        return ()
+        index_size = self.compressions[1].norm.shape[0] if self.selected else 0
+        sizes = LatentSizes(
+            self.query_norm.shape[0], self.entry_norm.shape[0], self.ratio, self.index_heads, index_size, self.causal
+        )
+        grouped = self.group_outputs.format.name, self.group_outputs.shape[1]
+        return Check(check_latent, (sizes,)), Check(check_grouped_products, grouped)
 
     def scratch_bytes(self, scratch: Scratch) -> int:
         """Each product's result stays until the branch is done, and one weight is expanded at a time."""
@@ -154,6 +163,7 @@ class LatentAttention:
             ),
             index_heads=self.index_heads,
             selected=self.selected,
+            causal=self.causal,
         )
         inward, widening, state = loader.matrix(*self.projections), loader.matrix(*self.queries), self._state(loader)
         grouped, project = loader.grouped_matrix(self.group_outputs, latent.groups), loader.projection(self.output)
@@ -166,7 +176,11 @@ class LatentAttention:
             attended = kernels.attend_latent(queries, entries, selected, latent, state, batch)
             return project(kernels.grouped_linear(attended, grouped, batch.invariant), batch.invariant)
 
-        return forward
+        def store(x: Tensor, batch: Batch) -> None:
+            _, entries = kernels.store_latent(kernels.linear(x, inward, batch.invariant), latent, state, batch)
+            kernels.keep_entries(entries, state, batch)
+
+        return Storing(forward, store)
 
     def _state(self, loader: Loader) -> LatentState:
         dtype, device = CACHE_TYPES[loader.limits.cache_type].dtype, loader.kernels.device

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tandem.kernels.check import Check
+from tandem.kernels.check_streams import check_scoring
 from tandem.kernels.interface import SILU, Activation, Batch, Scoring
 from tandem.kernels.scratch import Scratch
 from tandem.placement.footprint import Cache
@@ -59,7 +60,7 @@ class ScoredMixture:
         return tuple(dict.fromkeys((*self.routed.parameters, self.chooser, *self.shared.parameters)))
 
     def checks(self, limits: Limits) -> tuple[Check, ...]:
-        return (self.routed.experts.check,)
+        return self.routed.experts.check, Check(check_scoring, (self.routed.experts.count, self.routed.chosen))
 
     def scratch_bytes(self, scratch: Scratch) -> int:
         return self.routed.scratch_bytes(scratch) + self.shared.scratch_bytes(scratch)
