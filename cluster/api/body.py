@@ -10,8 +10,13 @@ from fastapi.routing import APIRoute
 from starlette.requests import ClientDisconnect
 
 from tandem.cluster.api.errors import ApiError
+from tandem.cluster.text.schemas import levels
 
 MAX_BODY_BYTES = 16 * 2**20
+MAX_BODY_DEPTH = 128
+MAX_BODY_VALUES = 2**18  # Each is validated on the event loop, while every stream waits.
+
+_TOKEN_LISTS = ("prompt", "tokens")  # They are long, and quick to validate.
 
 
 class JsonRoute(APIRoute):
@@ -43,12 +48,15 @@ class _ParsedRequest(Request):
 
 
 async def _read(request: Request) -> bytes:
+    announced = request.headers.get("content-length", "")
+    if announced.isdecimal() and float(announced) > MAX_BODY_BYTES:
+        raise _too_large(f"{MAX_BODY_BYTES >> 20} MiB")
     content = bytearray()
     try:
         async for part in request.stream():
             content += part
             if len(content) > MAX_BODY_BYTES:
-                raise ApiError(413, f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.", code="request_too_large")
+                raise _too_large(f"{MAX_BODY_BYTES >> 20} MiB")
     except ClientDisconnect:
         raise ApiError(400, "The client left before it had sent the body.") from None
     return bytes(content)
@@ -62,4 +70,19 @@ def _parse(content: bytes) -> dict[str, Any]:
         raise ApiError(400, message, code="invalid_json") from None
     if not isinstance(parsed, dict):
         raise ApiError(400, "The body must be a JSON object.", code="invalid_json")
+    _check_size({name: value for name, value in parsed.items() if name not in _TOKEN_LISTS})
     return parsed
+
+
+def _check_size(document: dict[str, Any]) -> None:
+    values = 0
+    for depth, level in enumerate(levels(document), 1):
+        values += sum(map(len, level))
+        if values > MAX_BODY_VALUES:
+            raise _too_large(f"{MAX_BODY_VALUES:,} values")
+        if depth > MAX_BODY_DEPTH:
+            raise ApiError(400, f"The body nests more than {MAX_BODY_DEPTH} objects and arrays.", code="invalid_json")
+
+
+def _too_large(limit: str) -> ApiError:
+    return ApiError(413, f"The body holds more than {limit}.", code="request_too_large")

@@ -6,6 +6,7 @@ from pydantic import AliasChoices, Field
 
 from tandem.cluster.api.choices_shape import ChoicesShape
 from tandem.cluster.api.conversing import (
+    MAX_MESSAGES,
     MAX_TOOLS,
     Content,
     ConversationFields,
@@ -79,7 +80,7 @@ class AllowedChoice(Fields):
 
 
 class ChatRequest(ConversationFields):
-    messages: list[Message] = Field(min_length=1)
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     tools: list[ChatTool] = Field(default_factory=list, max_length=MAX_TOOLS)
     tool_choice: Annotated[
         Mode | NamedChoice | AllowedChoice,

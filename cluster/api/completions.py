@@ -9,7 +9,7 @@ from tandem.cluster.api.choices_shape import ChoicesShape
 from tandem.cluster.api.errors import invalid, unsupported
 from tandem.cluster.api.fields import MAX_CHOICES, MAX_LOGPROBS, GenerationFields, ResponseFormat, expecting
 from tandem.cluster.api.generation import Generation
-from tandem.cluster.api.job import Delta, Job, make_job, off_loop_if_long
+from tandem.cluster.api.job import Delta, Job, encode_prompt, make_job, off_loop_if_long
 from tandem.cluster.api.reply import Reply
 from tandem.cluster.api.service import Service
 from tandem.cluster.api.spelling import finite, token_name
@@ -57,7 +57,10 @@ def _prepare(service: Service, request: CompletionRequest, prompts: list[_Prompt
     job = make_job(
         service,
         request,
-        [tokenizer.encode(prompt, add_special=True) if isinstance(prompt, str) else prompt for prompt in prompts],
+        [
+            encode_prompt(service, each, "prompt", add_special=True) if isinstance(each, str) else each
+            for each in prompts
+        ],
         param="prompt",
         default_max_tokens=_DEFAULT_MAX_TOKENS,
         logprobs=request.logprobs,

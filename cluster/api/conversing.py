@@ -8,7 +8,7 @@ from pydantic import Field
 
 from tandem.cluster.api.errors import ApiError, invalid, unsupported
 from tandem.cluster.api.fields import Fields, GenerationFields, expecting
-from tandem.cluster.api.job import Job, make_job, off_loop_if_long
+from tandem.cluster.api.job import Job, encode_prompt, make_job, off_loop_if_long
 from tandem.cluster.api.service import Service
 from tandem.cluster.text.calls.base import Tool
 from tandem.cluster.text.dialect import Conversation, dialect_of
@@ -16,6 +16,7 @@ from tandem.cluster.text.reply_form import ReplyForm
 from tandem.cluster.text.schemas import Schema
 from tandem.cluster.text.template import TemplateError
 
+MAX_MESSAGES = 16384
 MAX_TOOLS = 512
 
 _SERVERS_OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
@@ -97,11 +98,11 @@ async def conversation_job(
     """`param` and `format_param` name the messages' and the schema's fields in errors."""
 
     def prepare() -> Job:
-        prompt, form = _prompt(service, conversation, param)
+        text, form = _prompt(service, conversation, param)
         return make_job(
             service,
             fields,
-            [prompt],
+            [encode_prompt(service, text, param, add_special=False)],
             param=param,
             logprobs=logprobs,
             continues=bool(conversation.reply_start),
@@ -113,7 +114,10 @@ async def conversation_job(
 
 
 async def prompt_length(service: Service, conversation: Conversation, param: str) -> int:
-    return await off_loop_if_long(_work(conversation), lambda: len(_prompt(service, conversation, param)[0]))
+    def count() -> int:
+        return len(service.tokenizer.encode(_prompt(service, conversation, param)[0], add_special=False))
+
+    return await off_loop_if_long(_work(conversation), count)
 
 
 def _work(conversation: Conversation) -> float:
@@ -125,7 +129,7 @@ def _work(conversation: Conversation) -> float:
     return sum(map(len, values)) + _MARKUP_LENGTH * len(conversation.messages)
 
 
-def _prompt(service: Service, conversation: Conversation, param: str) -> tuple[list[int], ReplyForm]:
+def _prompt(service: Service, conversation: Conversation, param: str) -> tuple[str, ReplyForm]:
     if service.template is None:
         raise ApiError(400, "This model has no chat template. Use /v1/completions.", code="no_chat_template")
     if not conversation.messages:
@@ -139,4 +143,4 @@ def _prompt(service: Service, conversation: Conversation, param: str) -> tuple[l
         raise invalid(param, str(error)) from None
     if conversation.reply_start and form.constrained:
         raise unsupported(param, "Continuing a reply under a schema or a forced call")
-    return service.tokenizer.encode(text, add_special=False), form
+    return text, form

@@ -16,6 +16,8 @@ from tandem.cluster.text.schemas import SchemaError
 from tandem.workers.messages import Logprobs, Sampling
 
 _SHORT_INPUT = 2048  # characters or tokens: handled in about the time a thread would take to start
+_SPARE_CHARACTERS = 2**18  # tokenised in a fraction of a second
+_CHARACTERS_A_TOKEN = 8  # twice the usual
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # so that the second choice of seed 1 is not the first of seed 2
 
 _Result = TypeVar("_Result")
@@ -103,6 +105,17 @@ def make_job(
     )
 
 
+def encode_prompt(service: Service, text: str, param: str, *, add_special: bool) -> list[int]:
+    """A text far beyond the context is refused by its beginning: all of it could take many seconds and a gigabyte."""
+    context = service.plan.max_model_len
+    sample = _SPARE_CHARACTERS + _CHARACTERS_A_TOKEN * context
+    if len(text) > 2 * sample:
+        tokens = len(service.tokenizer.encode(text[:sample], add_special=False))
+        if tokens > context:
+            raise _too_long(context, tokens * len(text) // sample, param, "about ")
+    return service.tokenizer.encode(text, add_special=add_special)
+
+
 def check_tokens(service: Service, tokens: list[int], param: str) -> None:
     limit = service.token_limit
     for token in (min(tokens, default=0), max(tokens, default=0)):
@@ -132,13 +145,17 @@ def _check_prompt(service: Service, prompt: list[int], param: str) -> None:
         raise invalid(param, "The prompt is empty.")
     context = service.plan.max_model_len
     if len(prompt) >= context:
-        raise ApiError(
-            400,
-            f"This model's maximum context length is {context} tokens. However, the prompt has {len(prompt)} tokens, "
-            "and the reply needs at least one more. Shorten the prompt, or raise --ctx-size or --max-model-len.",
-            param=param,
-            code="context_length_exceeded",
-            n_prompt_tokens=len(prompt),
-            n_ctx=context,
-        )
+        raise _too_long(context, len(prompt), param)
     check_tokens(service, prompt, param)
+
+
+def _too_long(context: int, tokens: int, param: str, roughly: str = "") -> ApiError:
+    return ApiError(
+        400,
+        f"This model's maximum context length is {context} tokens. However, the prompt has {roughly}{tokens} tokens, "
+        "and the reply needs at least one more. Shorten the prompt, or raise --ctx-size or --max-model-len.",
+        param=param,
+        code="context_length_exceeded",
+        n_prompt_tokens=tokens,
+        n_ctx=context,
+    )

@@ -8,6 +8,7 @@ from pydantic import Field
 
 from tandem.cluster.api.blocks import Block, BlocksShape, Event
 from tandem.cluster.api.conversing import (
+    MAX_MESSAGES,
     MAX_TOOLS,
     Content,
     ConversationFields,
@@ -78,7 +79,7 @@ class OutputConfig(Fields):
 
 
 class MessagesRequest(ConversationFields):
-    messages: list[Turn] = Field(min_length=1)
+    messages: list[Turn] = Field(min_length=1, max_length=MAX_MESSAGES)
     system: Content = ""
     tools: list[MessagesTool] = Field(default_factory=list, max_length=MAX_TOOLS)
     tool_choice: MessagesToolChoice = MessagesToolChoice()

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, field_validator
 
 from tandem.cluster.api.conversing import (
+    MAX_MESSAGES,
     MAX_TOOLS,
     Content,
     ConversationFields,
@@ -72,7 +73,9 @@ class TextOptions(Fields):
 
 
 class ResponsesRequest(ConversationFields):
-    input: list[Item] = Field(min_length=1, description="A string is one message from the user.")
+    input: list[Item] = Field(
+        min_length=1, max_length=MAX_MESSAGES, description="A string is one message from the user."
+    )
     instructions: str | None = None
     tools: list[ResponsesTool] = Field(default_factory=list, max_length=MAX_TOOLS)
     tool_choice: Annotated[

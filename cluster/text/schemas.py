@@ -1,6 +1,7 @@
 """What is read from a JSON schema here. Enforcing one is llguidance's job. A client's schema may hold anything."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,12 +38,17 @@ class Strings:
     nullable: bool
 
 
-def within_limits(schema: Schema) -> Schema:
-    level: list[Any] = [schema]
-    for _ in range(MAX_SCHEMA_DEPTH):
+def levels(document: dict[str, Any]) -> Iterator[list[Any]]:
+    """Its objects and arrays, a depth at a time."""
+    level: list[Any] = [document]
+    while level:
+        yield level
         inside = (item for each in level for item in (each.values() if isinstance(each, dict) else each))
         level = [item for item in inside if isinstance(item, dict | list)]
-    if level:
+
+
+def within_limits(schema: Schema) -> Schema:
+    if sum(1 for _ in levels(schema)) > MAX_SCHEMA_DEPTH:
         raise SchemaError(f"it nests more than {MAX_SCHEMA_DEPTH} objects and arrays")
     if len(msgspec.json.encode(schema)) > MAX_SCHEMA_BYTES:
         raise SchemaError(f"it is larger than {MAX_SCHEMA_BYTES >> 10} KiB")

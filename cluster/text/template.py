@@ -3,7 +3,9 @@
 import functools
 import json
 import logging
+import time
 from collections.abc import Mapping
+from contextvars import ContextVar
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -12,12 +14,17 @@ import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 
 from tandem.cluster.text.tokenizer import Tokenizer
 from tandem.workers.checkpoint.base import Checkpoint, CheckpointError
 from tandem.workers.checkpoint.documents import read_json, read_text
 
+MAX_RENDER_SECONDS = 10  # of CPU. Some templates take time in the square of the messages.
+
+_deadline: ContextVar[float] = ContextVar("deadline")
 _log = logging.getLogger(__name__)
 
 
@@ -40,6 +47,7 @@ class ChatTemplate:
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None, **self.tokenizer.named_tokens}
         try:
             template = _compile(self._tool_source if variables.get("tools") else self.source)
+            _deadline.set(time.thread_time() + MAX_RENDER_SECONDS)
             return template.render(defaults | self._quoted(variables | {"messages": present}))
         except TemplateError:
             raise
@@ -86,6 +94,22 @@ def _folder_sources(folder: Path) -> dict[str, Any]:
     return {}
 
 
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def call(self, context: Context, function: Any, /, *arguments: Any, **named: Any) -> Any:  # type: ignore[override]
+        if time.thread_time() > _deadline.get():
+            raise TemplateError(f"The chat template takes more than {MAX_RENDER_SECONDS} seconds on these messages.")
+        return super().call(context, function, *arguments, **named)
+
+    def getattr(self, owner: Any, attribute: str) -> Any:
+        """A namespace holds only what the template has put there, so it is spared the checks, which are slow."""
+        if type(owner) is Namespace and not attribute.startswith("_"):
+            try:
+                return getattr(owner, attribute)
+            except AttributeError:
+                pass
+        return super().getattr(owner, attribute)
+
+
 class _GenerationTag(Extension):
     """`{% generation %}` marks what to train on, and changes no text."""
 
@@ -109,7 +133,7 @@ def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, 
 @functools.cache
 def _compile(source: str) -> jinja2.Template:
     extensions = [loopcontrols, _GenerationTag]
-    environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
+    environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
     environment.filters.update(tojson=_to_json, from_json=json.loads)
     environment.globals.update(raise_exception=_refuse, strftime_now=lambda layout: datetime.now().strftime(layout))
     return environment.from_string(source)

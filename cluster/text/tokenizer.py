@@ -4,7 +4,9 @@ import codecs
 import itertools
 import re
 import secrets
+import threading
 from collections.abc import Iterable
+from contextlib import nullcontext
 
 from tokenizers import normalizers
 
@@ -33,6 +35,7 @@ _END_MARKERS = {
 # Put inside a control token's spelling this stops the match, and it is dropped after matching.
 # It is a random run of Unicode noncharacters, so no user's text holds it.
 _BREAK = "".join(chr(0xFDD0 + secrets.randbelow(32)) for _ in range(12))
+_LONG_TEXT, _ONE_AT_A_TIME = 2**20, threading.Lock()  # Encoding takes some 80 bytes of memory a character.
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -59,8 +62,9 @@ class Tokenizer:
     def encode(self, text: str, *, add_special: bool, parse_special: bool = True) -> list[int]:
         """`add_special` adds BOS where the model wants it; `parse_special` reads control tokens' spellings as those."""
         text = _SURROGATE.sub("\ufffd", text if parse_special else self.quote(text))  # JSON can carry half an emoji.
-        # Unlike `encode`, the batch call lets other threads run.
-        tokens: list[int] = self._encoder.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        with _ONE_AT_A_TIME if len(text) > _LONG_TEXT else nullcontext():
+            # Unlike `encode`, the batch call lets other threads run.
+            tokens: list[int] = self._encoder.encode_batch_fast([text], add_special_tokens=False)[0].ids
         return self._vocabulary.before + tokens + self._vocabulary.after if add_special else tokens
 
     def quote(self, text: str) -> str:
