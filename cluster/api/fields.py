@@ -8,6 +8,7 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    NonNegativeInt,
     ValidationError,
     ValidatorFunctionWrapHandler,
     WrapValidator,
@@ -26,6 +27,7 @@ MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 
 _COLDEST = 1e-5  # Dividing by less overflows on the device, and is greedy in effect.
+_NOTES, _NULL = {"title", "description", "default"}, {"type": "null"}
 
 # Fields that would change the answer, with the values at which they do not. Null and empty values never do.
 _NOT_IMPLEMENTED: dict[str, tuple[Any, ...]] = {
@@ -75,10 +77,23 @@ def expecting(what: str) -> WrapValidator:
     return WrapValidator(validate)
 
 
+def _with_nulls_and_aliases(schema: dict[str, Any], model: type[BaseModel]) -> None:
+    """What pydantic leaves out of a model's description."""
+    properties = schema["properties"]
+    for name in properties.keys() - schema.get("required", ()):
+        notes = {key: properties[name].pop(key) for key in properties[name].keys() & _NOTES}
+        options = properties[name].get("anyOf", [properties[name]])
+        properties[name] = notes | {"anyOf": options if _NULL in options else [*options, _NULL]}
+    for field in model.model_fields.values():
+        if isinstance(field.validation_alias, AliasChoices):
+            first, *others = field.validation_alias.choices
+            properties |= dict.fromkeys(others, properties[first])
+
+
 class Fields(BaseModel):
     """Unknown fields are ignored, and null means the default."""
 
-    model_config = ConfigDict(allow_inf_nan=False)
+    model_config = ConfigDict(allow_inf_nan=False, json_schema_extra=_with_nulls_and_aliases)
 
     @model_validator(mode="before")
     @classmethod
@@ -115,6 +130,11 @@ class ResponseFormat(_NamedSchema):
 
 
 _Bias = Annotated[float, Field(ge=-100, le=100)]
+_TOKEN_KEYS: dict[str, Any] = {"propertyNames": {"pattern": "^[0-9]+$"}}
+_Biases = (
+    Annotated[dict[str, _Bias], Field(max_length=MAX_BIASES, json_schema_extra=_TOKEN_KEYS)]
+    | Annotated[list[tuple[NonNegativeInt, _Bias | Literal[False]]], Field(max_length=MAX_BIASES)]
+)
 Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 
 
@@ -123,7 +143,8 @@ class GenerationFields(Fields):
     max_tokens: int | None = Field(
         None,
         validation_alias=AliasChoices("max_completion_tokens", "max_tokens", "max_output_tokens", "n_predict"),
-        description="Also `max_tokens`. Clamped to the room left in the context; -1 asks for all of it.",
+        json_schema_extra={"anyOf": [{"type": "integer", "minimum": 1}, {"const": -1}]},
+        description="Clamped to the room left in the context; -1 asks for all of it.",
     )
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     stream: bool = False
@@ -154,7 +175,7 @@ class GenerationFields(Fields):
                 raise unsupported(name)
         return data
 
-    @field_validator("logit_bias", mode="before")
+    @field_validator("logit_bias", mode="before", json_schema_input_type=_Biases)
     @classmethod
     def _take_pairs(cls, value: Any) -> Any:
         """llama.cpp's spelling, where false bans a token."""

@@ -44,6 +44,9 @@ class Item(Fields):
     output: Content = ""
 
 
+_Items = Annotated[list[Item], Field(min_length=1, max_length=MAX_MESSAGES)]
+
+
 class ResponsesTool(Fields):
     type: str
     name: ToolName | None = None
@@ -73,9 +76,7 @@ class TextOptions(Fields):
 
 
 class ResponsesRequest(ConversationFields):
-    input: list[Item] = Field(
-        min_length=1, max_length=MAX_MESSAGES, description="A string is one message from the user."
-    )
+    input: _Items = Field(description="A string is one message from the user.")
     instructions: str | None = None
     tools: list[ResponsesTool] = Field(default_factory=list, max_length=MAX_TOOLS)
     tool_choice: Annotated[
@@ -90,7 +91,7 @@ class ResponsesRequest(ConversationFields):
     top_logprobs: Literal[0] = 0
     n: Literal[1] = 1
 
-    @field_validator("input", mode="before")
+    @field_validator("input", mode="before", json_schema_input_type=str | _Items)
     @classmethod
     def _take_a_string(cls, value: Any) -> Any:
         return [{"content": value}] if isinstance(value, str) else value

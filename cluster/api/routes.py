@@ -1,5 +1,6 @@
 """The HTTP API as an ASGI application."""
 
+import functools
 from datetime import UTC, datetime
 from typing import Any
 
@@ -12,6 +13,7 @@ from tandem.cluster.api.body import JsonRoute
 from tandem.cluster.api.chat import ChatRequest, chat
 from tandem.cluster.api.completions import CompletionRequest, Tokens, complete
 from tandem.cluster.api.dashboard import dashboard_page
+from tandem.cluster.api.description import description_of
 from tandem.cluster.api.errors import ApiError, handle_errors, json_response
 from tandem.cluster.api.fields import Fields
 from tandem.cluster.api.job import check_tokens, off_loop_if_long
@@ -19,9 +21,6 @@ from tandem.cluster.api.messages import MessagesRequest, count_tokens, create_me
 from tandem.cluster.api.responses import ResponsesRequest, respond
 from tandem.cluster.api.service import Service
 from tandem.cluster.api.status import current_metrics, current_status
-
-_ERRORS: dict[int | str, dict[str, Any]] = {"default": {"description": "`{error: {message, type, param, code}}`"}}
-_MAY_STREAM: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
 
 
 class TokenizeRequest(Fields):
@@ -36,11 +35,12 @@ class DetokenizeRequest(Fields):
 
 def create_api(service: Service) -> FastAPI:
     # FastAPI's documentation pages load scripts from outside; /openapi.json stays.
-    app = FastAPI(title="Tandem", docs_url=None, redoc_url=None, responses=_ERRORS)
+    app = FastAPI(title="Tandem", docs_url=None, redoc_url=None)
     app.router.route_class = JsonRoute
     _add_model_routes(app.router, service)
     _add_operator_routes(app.router, service)
     handle_errors(app)
+    app.openapi = functools.cache(lambda: description_of(app, bool(service.api_key)))  # type: ignore[method-assign]
     if service.api_key:
         app.add_middleware(RequireKey, key=service.api_key)
     if service.cors_origins:  # outside the key, which a browser's preflight does not carry
@@ -49,21 +49,21 @@ def create_api(service: Service) -> FastAPI:
 
 
 def _add_model_routes(router: APIRouter, service: Service) -> None:
-    @router.post("/v1/completions", responses=_MAY_STREAM)
+    @router.post("/v1/completions")
     async def completions(request: CompletionRequest) -> Response:
         return await complete(service, request)
 
     @router.post("/chat/completions", include_in_schema=False)  # llama.cpp's clients may leave /v1 out
-    @router.post("/v1/chat/completions", responses=_MAY_STREAM)
+    @router.post("/v1/chat/completions")
     async def chat_completions(request: ChatRequest) -> Response:
         return await chat(service, request)
 
     @router.post("/responses", include_in_schema=False)
-    @router.post("/v1/responses", responses=_MAY_STREAM)
+    @router.post("/v1/responses")
     async def responses(request: ResponsesRequest) -> Response:
         return await respond(service, request)
 
-    @router.post("/v1/messages", responses=_MAY_STREAM)
+    @router.post("/v1/messages")
     async def messages(request: MessagesRequest) -> Response:
         return await create_message(service, request)
 

@@ -5,7 +5,7 @@ from support import dialects
 SCHEMA = {
     "type": "object",
     "properties": {
-        "city": {"type": "string", "pattern": "^(?!x)[a-z]+$"},
+        "city": {"type": "string", "pattern": "^[a-z]+$"},
         "days": {"type": ["integer", "null"], "minimum": 1},
         "unit": {"anyOf": [{"enum": ["c", "f"]}, {"const": "k"}, {"type": "null"}]},
         "near": {"type": "array", "items": {"$ref": "#/$defs/place"}},
@@ -21,7 +21,17 @@ ARGUMENTS = {"city": 'a"b\\é', "days": 3, "unit": None, "near": [{"name": "x"}]
 MARKUP = [marker for family in dialects.FAMILIES.values() for marker in family.markers]
 MARKUP += ["\\u", "\\ud83d", "\\", "1e999", "NaN", "{", "[", "}", "]", '"', ":", ",", "</parameter>", "</function>"]
 KEYWORDS = ["$ref", "$id", "#", "allOf", "oneOf", "not", "format", "date", "maxLength", "minItems", "multipleOf"]
-KEYWORDS += ["propertyNames", "patternProperties", "x-guidance", "string", "number", "boolean", "array", "object"]
+KEYWORDS += [
+    "propertyNames",
+    "patternProperties",
+    "x-guidance",
+    "(?!x)",
+    "string",
+    "number",
+    "boolean",
+    "array",
+    "object",
+]
 
 
 def reply_of(family):

@@ -51,7 +51,7 @@ _TURNS = [
     {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c", "content": _TEXT}]},
 ]
 _FUNCTIONS = [{"type": "function", **FUNCTION}, {"type": "namespace", "name": "n", "tools": [{"type": "web_search"}]}]
-_BODIES = [
+BODIES = [
     ("/v1/chat/completions", {"messages": _CHAT, "tools": [TOOL], "stream": True, "logprobs": True, "stop": ["z"]}),
     ("/v1/chat/completions", {"messages": _CHAT[1:2], "tools": [TOOL], "tool_choice": "required", "seed": 1}),
     ("/v1/completions", {"prompt": "ba", "response_format": {"type": "json_schema", "schema": SCHEMA}, "top_p": 0.5}),
@@ -68,7 +68,7 @@ def seeds():
     families = dialects.ONE_OF_EACH_SYNTAX
     return spelled(
         {"how": f"{family} {path}", "body": body, "reply": reply_of(family)}
-        for path, body in _BODIES
+        for path, body in BODIES
         for family in (families if "tools" in body else families[:1])
     )
 
@@ -76,7 +76,7 @@ def seeds():
 def run(data):
     case = parsed(data, how=str, reply=str)
     family, _, path = case["how"].partition(" ") if case else ("", "", "")
-    if family not in dialects.ONE_OF_EACH_SYNTAX or path not in dict(_BODIES):
+    if family not in dialects.ONE_OF_EACH_SYNTAX or path not in dict(BODIES):
         return False
     body = case.get("body")
     content = (body if isinstance(body, str) else json.dumps(body)).encode(errors="surrogatepass")
@@ -96,9 +96,13 @@ def _some_faults(grammar):
 
 
 @functools.cache
-class _server:
-    def __init__(self, family):
-        template, self._script, self._loop = dialects.template(family), Script(), asyncio.new_event_loop()
+def _server(family):
+    return Server(dialects.template(family))
+
+
+class Server:
+    def __init__(self, template):
+        self._script, self._loop = Script(), asyncio.new_event_loop()
         self._service = Service(
             model_name="tiny",
             tokenizer=template.tokenizer,

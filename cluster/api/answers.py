@@ -1,0 +1,218 @@
+"""The routes' answers, for the OpenAPI description. The routes build plain dicts, which a test holds to these."""
+
+from typing import Any, Literal, NotRequired, TypedDict
+
+
+class Fault(TypedDict):
+    message: str
+    type: str
+    code: str | None
+    param: NotRequired[str | None]
+    n_prompt_tokens: NotRequired[int]
+    n_ctx: NotRequired[int]
+
+
+class Error(TypedDict):
+    type: NotRequired[Literal["error"]]  # on Anthropic's routes
+    error: Fault
+
+
+class Timings(TypedDict):
+    cache_n: int
+    prompt_n: int
+    prompt_ms: float
+    prompt_per_token_ms: float
+    prompt_per_second: float
+    predicted_n: int
+    predicted_ms: float
+    predicted_per_token_ms: float
+    predicted_per_second: float
+    draft_n: int
+    draft_n_accepted: int
+
+
+class Usage(TypedDict):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: dict[str, int]
+    completion_tokens_details: dict[str, int]
+
+
+class _Generated(TypedDict):
+    id: str
+    model: str
+    timings: Timings
+
+
+class _Choice(TypedDict):
+    index: int
+    finish_reason: Literal["stop", "length", "tool_calls"]
+    token_ids: NotRequired[list[int]]
+
+
+class TextLogprobs(TypedDict):
+    tokens: list[str]
+    token_logprobs: list[float]
+    top_logprobs: list[dict[str, float]]
+    text_offset: list[int]
+
+
+class TextChoice(_Choice):
+    text: str
+    logprobs: TextLogprobs | None
+
+
+class Completion(_Generated):
+    object: Literal["text_completion"]
+    created: int
+    choices: list[TextChoice]
+    usage: Usage
+
+
+class ScoredToken(TypedDict):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class ChosenToken(ScoredToken):
+    top_logprobs: list[ScoredToken]
+
+
+class ChatLogprobs(TypedDict):
+    content: list[ChosenToken]
+    refusal: None
+
+
+class FunctionCall(TypedDict):
+    name: str
+    arguments: str
+
+
+class MadeCall(TypedDict):
+    id: str
+    type: Literal["function"]
+    function: FunctionCall
+
+
+class AssistantMessage(TypedDict):
+    role: Literal["assistant"]
+    content: str | None
+    reasoning_content: NotRequired[str]
+    tool_calls: NotRequired[list[MadeCall]]
+
+
+class ChatChoice(_Choice):
+    message: AssistantMessage
+    logprobs: ChatLogprobs | None
+    drafted: NotRequired[list[bool]]
+
+
+class ChatCompletion(_Generated):
+    object: Literal["chat.completion"]
+    created: int
+    choices: list[ChatChoice]
+    usage: Usage
+
+
+class OutputItem(TypedDict):
+    id: str
+    type: Literal["message", "reasoning", "function_call"]
+    status: Literal["completed", "incomplete"]
+    role: NotRequired[Literal["assistant"]]
+    content: NotRequired[list[dict[str, Any]]]
+    summary: NotRequired[list[Any]]
+    call_id: NotRequired[str]
+    namespace: NotRequired[str]
+    name: NotRequired[str]
+    arguments: NotRequired[str]
+
+
+class ResponseUsage(TypedDict):
+    input_tokens: int
+    output_tokens: int
+    total_tokens: int
+    input_tokens_details: dict[str, int]
+    output_tokens_details: dict[str, int]
+
+
+class ModelResponse(_Generated):
+    object: Literal["response"]
+    created_at: int
+    status: Literal["completed", "incomplete"]
+    incomplete_details: dict[str, str] | None
+    error: None
+    store: bool
+    output: list[OutputItem]
+    usage: ResponseUsage
+    # As in the request.
+    instructions: str | None
+    max_output_tokens: int | None
+    metadata: dict[str, str]
+    parallel_tool_calls: bool
+    reasoning: dict[str, Any]
+    temperature: float
+    tool_choice: str | dict[str, Any]
+    tools: list[dict[str, Any]]
+    top_p: float
+
+
+class AnswerBlock(TypedDict):
+    type: Literal["text", "thinking", "tool_use"]
+    text: NotRequired[str]
+    thinking: NotRequired[str]
+    signature: NotRequired[str]
+    id: NotRequired[str]
+    name: NotRequired[str]
+    input: NotRequired[dict[str, Any]]
+
+
+class TokenCount(TypedDict):
+    input_tokens: int
+
+
+class MessageUsage(TokenCount):
+    cache_read_input_tokens: int
+    cache_creation_input_tokens: int
+    output_tokens: int
+
+
+class AnswerMessage(_Generated):
+    type: Literal["message"]
+    role: Literal["assistant"]
+    content: list[AnswerBlock]
+    stop_reason: Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"]
+    stop_sequence: str | None
+    usage: MessageUsage
+
+
+class ModelCard(TypedDict):
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: str
+    type: Literal["model"]
+    display_name: str
+    created_at: str
+    max_input_tokens: int
+    max_model_len: int
+    meta: dict[str, int]
+
+
+class ModelList(TypedDict):
+    object: Literal["list"]
+    data: list[ModelCard]
+    has_more: bool
+
+
+class Tokenized(TypedDict):
+    tokens: list[int]
+
+
+class Detokenized(TypedDict):
+    content: str
+
+
+class Health(TypedDict):
+    status: Literal["ok"]
