@@ -11,6 +11,7 @@ from tandem.workers.checkpoint.base import CheckpointError
 from tandem.workers.checkpoint.documents import read_json
 
 _NAMES = ("bos_token", "eos_token", "unk_token", "pad_token")
+_MOST_UNUSED_IDS = 2**16
 
 
 def folder_vocabulary(folder: Path) -> Vocabulary:
@@ -35,6 +36,9 @@ def folder_vocabulary(folder: Path) -> Vocabulary:
     piece = byte_level_piece if "ByteLevel" in steps else sentence_piece
     by_id = {index: piece(token) for token, index in encoder.get_vocab(with_added_tokens=False).items()}
     by_id |= {index: token.content.encode() for index, token in encoder.get_added_tokens_decoder().items()}
+
+    if max(by_id, default=0) > len(by_id) + _MOST_UNUSED_IDS:
+        raise CheckpointError(f"{path} has {len(by_id):,} tokens, but one has the id {max(by_id):,}")
 
     sample = encoder.encode("a")  # The post-processor shows what it adds only by adding it.
     own = [at for at, added in enumerate(sample.special_tokens_mask) if not added]

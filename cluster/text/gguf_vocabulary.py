@@ -27,8 +27,8 @@ def gguf_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
     keys = {key.removeprefix(_PREFIX): value for key, value in checkpoint.metadata.items() if key.startswith(_PREFIX)}
     try:
         return _vocabulary(keys)
-    except Exception as error:  # The tokenizers package raises bare Exceptions.
-        cause = f"{_PREFIX}{error.args[0]} is missing" if isinstance(error, KeyError) else error
+    except KeyError as error:
+        cause = f"{_PREFIX}{error.args[0]} is missing"
         raise CheckpointError(f"{checkpoint.path}: its tokenizer cannot be used: {cause}") from error
 
 

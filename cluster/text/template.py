@@ -70,10 +70,13 @@ def load_template(checkpoint: Checkpoint, tokenizer: Tokenizer) -> ChatTemplate 
         sources = _folder_sources(checkpoint.path)
     if not (source := sources.get("default")):
         return None
+    if not isinstance(source, str) or not isinstance(sources.get("tool_use"), str | None):
+        raise CheckpointError(f"{checkpoint.path}: its chat template is not text")
     try:
         _compile(source)
-    except jinja2.TemplateSyntaxError as error:  # The model can still complete plain text.
-        _log.warning("%s: chat requests will fail: line %d of its template: %s", checkpoint.path, error.lineno, error)
+    except Exception as error:  # The model can still complete plain text.
+        line = f"line {error.lineno} of " if isinstance(error, jinja2.TemplateSyntaxError) else ""
+        _log.warning("%s: chat requests will fail: %sits template: %s", checkpoint.path, line, error)
     return ChatTemplate(source, tokenizer, sources.get("tool_use"))
 
 

@@ -36,6 +36,7 @@ _END_MARKERS = {
 # It is a random run of Unicode noncharacters, so no user's text holds it.
 _BREAK = "".join(chr(0xFDD0 + secrets.randbelow(32)) for _ in range(12))
 _LONG_TEXT, _ONE_AT_A_TIME = 2**20, threading.Lock()  # Encoding takes some 80 bytes of memory a character.
+_EVERY_BYTE = "".join(map(chr, [*range(0x800), 0x800, *range(0x1000, 0x110000, 0x1000)]))  # that UTF-8 has
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -117,9 +118,16 @@ class TextStream:
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
-    if checkpoint.container == "gguf":
-        return Tokenizer(gguf_vocabulary(checkpoint))
-    return Tokenizer(folder_vocabulary(checkpoint.path))
+    """Some damage shows only in use, so it is tried here rather than on a request."""
+    try:
+        is_gguf = checkpoint.container == "gguf"
+        tokenizer = Tokenizer(gguf_vocabulary(checkpoint) if is_gguf else folder_vocabulary(checkpoint.path))
+        tokenizer.encode(_EVERY_BYTE, add_special=True)
+        return tokenizer
+    except (CheckpointError, KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # The tokenizers package raises bare Exceptions, and a panic is not even that.
+        raise CheckpointError(f"{checkpoint.path}: its tokenizer cannot be used: {error}") from error
 
 
 def check_same_vocabulary(target: Tokenizer, draft: Tokenizer) -> None:

@@ -13,6 +13,7 @@ from support.gguf_files import write_gguf
 from support.tiny import tiny_model
 from tandem.cluster.text.template import ChatTemplate, TemplateError, load_template
 from tandem.cluster.text.tokenizer import load_tokenizer
+from tandem.workers.checkpoint.base import CheckpointError
 from tandem.workers.checkpoint.locate import locate
 from tandem.workers.checkpoint.opening import open_checkpoint
 
@@ -96,16 +97,27 @@ def test_a_message_cannot_forge_a_turn(hf, tokenizer):
     [
         ("{{ raise_exception('Roles must alternate') }}", "^Roles must alternate$"),
         ("{{ messages.__class__.__mro__ }}", "SecurityError"),
+        ("{{ namespace().__class__.__mro__ }}", "SecurityError"),
+        ("{{ namespace(f='{0.__class__.__mro__}'.format).f(1) }}", "SecurityError"),
+        ("{{" + "(" * 500 + "1" + ")" * 500 + "}}", "RecursionError"),
         ("{{ messages.append(1) }}", "SecurityError"),
         ("{{ messages[0].content + 1 }}", "TypeError"),
         ("{% for %}", "TemplateSyntaxError"),
     ],
+    ids=lambda text: text[:40],
 )
 def test_every_failure_is_a_template_error(source, cause, tokenizer, tmp_path):
     checkpoint = open_checkpoint(write_gguf(tmp_path / "m.gguf", {"tokenizer.chat_template": source}))
     template = load_template(checkpoint, tokenizer)
     with pytest.raises(TemplateError, match=cause):
         template.render(CHAT)
+
+
+@pytest.mark.parametrize("value", [7, ["a"]])
+def test_a_template_that_is_not_text_is_refused(value, tokenizer, tmp_path):
+    checkpoint = open_checkpoint(write_gguf(tmp_path / "m.gguf", {"tokenizer.chat_template": value}))
+    with pytest.raises(CheckpointError, match=r"m\.gguf: its chat template is not text"):
+        load_template(checkpoint, tokenizer)
 
 
 def test_a_folder_may_have_no_template_or_named_ones(hf, tokenizer, tmp_path):

@@ -123,11 +123,31 @@ def test_half_a_surrogate_pair_is_a_replacement_character():
         ({"tokens": None}, "tokens is missing"),
         ({"token_type": [1]}, "6 tokens but 1 token types"),
         ({"merges": ["b zz"]}, "zz"),
+        ({"tokens": [1, 2, 3, 4, 5, 6]}, "cannot be used"),
     ],
 )
 def test_an_unusable_tokenizer_is_refused_by_name(tmp_path, changes, cause):
     with pytest.raises(CheckpointError, match=rf"small\.gguf.*{cause}"):
         small(tmp_path, **changes)
+
+
+_LOST_BOS = {"type": "TemplateProcessing", "single": [{"SpecialToken": {"id": "<s>", "type_id": 0}}], "pair": []}
+
+
+@pytest.mark.parametrize(
+    ("model", "others", "cause"),
+    [
+        ({"unk_token": "<gone>"}, {"pre_tokenizer": None}, "<gone>"),
+        ({"vocab": {"a": 0, "b": 4_000_000_000}, "merges": []}, {}, "the id 4,000,000,000"),
+        ({}, {"post_processor": _LOST_BOS | {"special_tokens": {}}}, "cannot be used"),  # The package panics.
+    ],
+)
+def test_damage_that_would_show_only_in_use_is_refused_at_once(tmp_path, model, others, cause):
+    folder = shutil.copytree(tiny_model("qwen3", 3).hf, tmp_path / "model")
+    saved = json.loads((folder / "tokenizer.json").read_text())
+    (folder / "tokenizer.json").write_text(json.dumps(saved | {"model": saved["model"] | model} | others))
+    with pytest.raises(CheckpointError, match=f"{folder}.*{cause}"):
+        load_tokenizer(open_checkpoint(folder))
 
 
 def test_a_drafter_may_differ_in_added_tokens_and_padding_only(tmp_path):
