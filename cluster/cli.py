@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from tandem.cluster.config import Config, ServerConfig
 from tandem.cluster.errors import ConfigError, StartFailed
-from tandem.cluster.flags.reading import flag_of, program_of, read, tidy
+from tandem.cluster.flags.reading import flag_of, program_of, read, tidied
 from tandem.cluster.flags.rules import Line, UnknownFlag, holds
 from tandem.cluster.request_defaults import RequestDefaults
 from tandem.cluster.sizes import parse_byte_list
@@ -18,6 +18,8 @@ from tandem.workers.checkpoint.base import CheckpointError
 
 KEY_VARIABLE = "TANDEM_API_KEY"
 
+# Passing over these would open a server that its owner believes to be guarded.
+_OTHERS_KEY_VARIABLES = {"llama-server": "LLAMA_API_KEY", "vllm": "VLLM_API_KEY"}
 _SECRET_FLAGS = ("--api-key", "-hft", "--hf-token")
 _HELP = holds("-h --help --usage", "help")
 _OWN_FLAGS = {"serve": [_HELP], "plan": [_HELP, holds("--gpus X", "gpus"), holds("--json", "json")]}
@@ -107,6 +109,11 @@ def _add_settings(parser: argparse.ArgumentParser, kind: type[Config]) -> None:
 
 def _settings(line: Line) -> ServerConfig:
     key = os.environ.pop(KEY_VARIABLE, None)  # Ray's processes must not inherit it.
+    theirs = os.environ.pop(_OTHERS_KEY_VARIABLES.get(line.program or "", KEY_VARIABLE), None)
+    if key is None and theirs and "api_key_file" not in line.settings:
+        if line.program == "llama-server" and "," in theirs:
+            raise ConfigError("LLAMA_API_KEY must hold one key, not a list")
+        key = theirs
     config = ServerConfig.parse(({} if key is None else {"api_key": key}) | line.settings, flag_of)
     os.environ.update(line.environment)
     if line.note:
@@ -165,16 +172,18 @@ def _undeploy(args: argparse.Namespace) -> None:
 
 def _take_secrets_off_command_line(line: Line) -> None:
     """Ray publishes its driver's command line, as `ps` does. So start again, with them in the environment."""
-    kept, words = [], iter(sys.orig_argv[1:])
+    typed = tidied(sys.argv[1:])
+    kept, words = [], iter(typed)
     for word in words:
-        flag, equals, _ = tidy(word).partition("=")
+        flag, equals, _ = word.partition("=")
         if flag not in _SECRET_FLAGS:
             kept.append(word)
         elif not equals:
             next(words)
-    if kept != sys.orig_argv[1:]:
+    if kept != typed:
+        program = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv[1:])]
         key = {KEY_VARIABLE: line.settings["api_key"]} if "api_key" in line.settings else {}
-        os.execve(sys.executable, [sys.executable, *kept], os.environ | line.environment | key)
+        os.execve(sys.executable, [sys.executable, *program, *kept], os.environ | line.environment | key)
 
 
 def _show_warnings() -> None:

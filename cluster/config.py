@@ -51,11 +51,24 @@ def _device(value: object) -> str:
     return f"{match[1]}:{int(match[2] or 0)}"
 
 
-def _path(value: object) -> str:
-    text = str(value).strip()
+def _text(value: object) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int | float | os.PathLike | None):
+        raise ValueError(f"it should be text, not a {type(value).__name__}")
+    text = "" if value is None else str(value).strip()
     if not text:
         raise ValueError("it is empty")
-    return f"{user_home()}{text[1:]}" if text == "~" or text.startswith("~/") else text
+    if re.search("[\0\n\r\ud800-\udfff]", text):
+        raise ValueError("it should be one line of UTF-8 text")
+    return text
+
+
+def _path(value: object) -> str:
+    text = _text(value)
+    return f"{user_home()}{text[1:]}" if text == "~" or text.startswith("~/") else os.path.expanduser(text)
+
+
+def _name(key: object) -> str:
+    return str(key).strip().lower().replace("-", "_")
 
 
 def _endpoint(value: object) -> tuple[str, int]:
@@ -76,6 +89,8 @@ def _origins(value: object) -> tuple[str, ...]:
     return origins
 
 
+Text = Annotated[str, BeforeValidator(_text)]
+Host = Annotated[str, BeforeValidator(lambda value: _text(value).removeprefix("[").removesuffix("]"))]
 PathText = Annotated[str, BeforeValidator(_path)]
 Count = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(parse_count)]
 Share = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -151,8 +166,10 @@ class Config(RequestDefaults):
     shared_head: Annotated[Literal["auto", "mirror", "copy"], _choice("auto", "mirror", "copy")] = Field(
         "auto", description="how a drafter gets the target's embedding and head: mirror, copy, or auto for the roomier"
     )
-    ctx_size: Annotated[Annotated[int, Field(ge=0), BeforeValidator(parse_count)] | None, Aliases("-c")] = Field(
-        None, description="cache tokens, shared by all sequences (default or 0: the most that fits; modest on CPU)"
+    ctx_size: Annotated[Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(parse_count)] | None, Aliases("-c")] = (
+        Field(
+            None, description="cache tokens, shared by all sequences (default or 0: the most that fits; modest on CPU)"
+        )
     )
     max_model_len: Count | None = Field(
         None, description="the longest sequence (default: the lesser of the cache and the model's limit)"
@@ -186,8 +203,8 @@ class Config(RequestDefaults):
     hang_timeout: Annotated[float, Field(ge=2, le=86400)] = Field(
         6, description="seconds without a sign of work after which an actor is restarted (default: 6)"
     )
-    alias: Annotated[str | None, Aliases("-a", "--served-model-name")] = Field(
-        None, min_length=1, description="the model's name in the API"
+    alias: Annotated[Text | None, Aliases("-a", "--served-model-name")] = Field(
+        None, description="the model's name in the API"
     )
     chat_template_file: PathText | None = Field(None, description="a Jinja template to use in place of the model's")
     api_key_file: PathText | None = Field(None, description="a file holding the key that clients must send")
@@ -230,20 +247,20 @@ class Config(RequestDefaults):
         except OSError as error:
             raise ConfigError(f"cannot read the API key file {self.api_key_file}: {error.strerror}") from None
         encoding = "utf-16" if saved.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-        lines = saved.decode(encoding, errors="replace").strip().splitlines()
-        if len(lines) != 1:
-            raise ConfigError(f"the API key file {self.api_key_file} must hold one key on one line")
-        return lines[0]
+        key = saved.decode(encoding, errors="replace").strip()
+        if not key or not key.isprintable() or "\N{REPLACEMENT CHARACTER}" in key:
+            raise ConfigError(f"the API key file {self.api_key_file} must hold one key on one line, in UTF-8")
+        return key
 
     @model_validator(mode="before")
     @classmethod
     def _accept_aliases(cls, settings: Any) -> Any:
         if not isinstance(settings, Mapping):
             return settings
-        names = {flag[2:]: name for name in cls.model_fields for flag in cls.aliases(name) if flag.startswith("--")}
+        names = {_name(flag[2:]): name for name in cls.model_fields for flag in cls.aliases(name) if flag[:2] == "--"}
         renamed: dict[str, Any] = {}
         for key, value in settings.items():
-            name = names.get(str(key).replace("_", "-"), str(key).replace("-", "_"))
+            name = names.get(_name(key), _name(key))
             if renamed.setdefault(name, value) != value:
                 raise ValueError(f"{name} is given twice, once as {key}")
         return renamed
@@ -284,7 +301,7 @@ class AppConfig(Config):
     @model_validator(mode="before")
     @classmethod
     def _refuse_server_settings(cls, settings: Any) -> Any:
-        names = {str(key).replace("-", "_") for key in settings} if isinstance(settings, Mapping) else set()
+        names = set(map(_name, settings)) if isinstance(settings, Mapping) else set()
         if "api_key" in names:
             raise ValueError(
                 "api_key: Ray's API shows args to its readers; put the key in a file and give api_key_file"
@@ -297,10 +314,10 @@ class AppConfig(Config):
 class ServerConfig(Config):
     """With what only `tandem serve` takes."""
 
-    host: str = Field("127.0.0.1", min_length=1, description="the address to listen on (default: 127.0.0.1)")
+    host: Host = Field("127.0.0.1", min_length=1, description="the address to listen on (default: 127.0.0.1)")
     port: int = Field(8000, ge=1, le=65535, description="the port to listen on (default: 8000)")
     api_key: SecretStr | None = Field(None, description="the key that clients must send; also TANDEM_API_KEY")
-    address: str | None = Field(None, description="join this Ray cluster (host:port, or auto) instead of starting one")
+    address: Text | None = Field(None, description="join this Ray cluster (host:port, or auto) instead of starting one")
     dashboard_port: int | None = Field(None, ge=1, le=65535, description="start Ray's dashboard on this loopback port")
 
     @model_validator(mode="after")
@@ -317,6 +334,8 @@ class ServerConfig(Config):
             raise ValueError("give --api-key or --api-key-file, not both")
         if self.api_key is not None and not self.api_key.get_secret_value().strip():
             raise ValueError("--api-key is empty")
+        if self.api_key is not None and not self.api_key.get_secret_value().strip().isprintable():
+            raise ValueError("--api-key must be one line of UTF-8 text")
         return self
 
 

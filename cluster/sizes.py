@@ -2,9 +2,9 @@
 
 import re
 
-_SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])i?)?(b?)")
+_SIZE = re.compile(r"(\d{1,20}(?:\.\d*)?|\.\d+)\s*(?:([kmgt])i?)?(b?)")
 _GROUPED = re.compile(r"\d{1,3}(,\d{3})+")
-_REPEATED = re.compile(r"(\d+)\s*[x*\N{MULTIPLICATION SIGN}]\s*(.+)", re.IGNORECASE)
+_REPEATED = re.compile(r"(\d{1,20})\s*[x*\N{MULTIPLICATION SIGN}]\s*(.+)", re.IGNORECASE)
 _MOST_REPEATS = 1024
 
 
@@ -21,10 +21,10 @@ def parse_count(value: object) -> object:
 
 def parse_bytes(value: object) -> int:
     match = _SIZE.fullmatch(str(value).strip().lower())
-    if not match or not _scaled(match):
+    if not match or not 1 <= _scaled(match) < 2**60:
         raise ValueError(f"{value!r} is not a size such as 16GB, 15.5GiB or 512m")
-    if not match[2] and _scaled(match) < 2**20:
-        raise ValueError(f"{value!r} needs a unit, as in {match[1]}GiB")
+    if _scaled(match) < 2**20:
+        raise ValueError(f"{value!r} needs a {'larger ' * bool(match[2])}unit, as in {match[1]}GiB")
     return int(_scaled(match))
 
 

@@ -10,7 +10,7 @@ _Item = TypeVar("_Item")
 
 
 def _backend(line: Line, flag: str, values: Sequence[str]) -> None:
-    if values[0] == "cpu":
+    if values[0].lower() == "cpu":
         line.settings["device"] = "cpu:0"
     else:
         line.ignored.append(flag)
@@ -64,7 +64,7 @@ def finish(line: Line) -> None:
 
 def _place(line: Line) -> None:
     settings, held = line.settings, line.held
-    budgets = [] if held.get("budgets", "auto") == "auto" else _items("--gpu-vram", held["budgets"])
+    budgets = [] if held.get("budgets", "auto").lower() == "auto" else _items("--gpu-vram", held["budgets"])
     cards = _items("--gpu-devices", held["cards"]) if "cards" in held else [str(at) for at in range(len(budgets))]
     if not all(card.isdecimal() for card in cards):
         raise ValueError(f"--gpu-devices: {held['cards']!r} is not a list of numbers such as 0,1")

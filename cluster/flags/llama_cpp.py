@@ -22,13 +22,13 @@ def _reasoning_budget(line: Line, flag: str, values: Sequence[str]) -> None:
 
 
 def _reasoning_effort(line: Line, flag: str, values: Sequence[str]) -> None:
-    if values[0] != "default":
-        line.template_variables(reasoning_effort=values[0])
+    if (effort := values[0].lower()) != "default":
+        line.template_variables(reasoning_effort=effort)
 
 
 def _template(line: Line, flag: str, values: Sequence[str]) -> None:
     """vLLM's flag of this name takes a path."""
-    if not (os.path.isfile(values[0]) or values[0].endswith((".jinja", ".j2"))):
+    if not (os.path.isfile(os.path.expanduser(values[0])) or values[0].lower().endswith((".jinja", ".j2"))):
         raise ValueError("there are no built-in templates; drop it to use the model's, or give --chat-template-file")
     line.settings["chat_template_file"] = values[0]
 
@@ -131,10 +131,10 @@ def finish(line: Line) -> None:
         if settings.get(name) == "-1":  # llama.cpp's word for the default
             del settings[name]
     for name in ("cache_type_k", "cache_type_v"):
-        if nearest := _NEAREST_CACHE_TYPES.get(settings.get(name, "").lower()):
+        if nearest := _NEAREST_CACHE_TYPES.get(settings.get(name, "")):
             line.replaced.append(f"The cache is {nearest}, since there is no {settings[name]}.")
             settings[name] = nearest
-    asked = {settings.get(name, "").lower() for name in ("cache_type_k", "cache_type_v")}
+    asked = {settings.get(name, "") for name in ("cache_type_k", "cache_type_v")}
     if len(asked) == 2 and asked <= set(_FINEST_FIRST):
         settings["cache_type_k"] = settings["cache_type_v"] = finer = min(asked, key=_FINEST_FIRST.index)
         line.replaced.append(f"Keys and values have one type, so both are {finer}.")

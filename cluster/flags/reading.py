@@ -17,6 +17,7 @@ _PROGRAMS = {
     "vllm": r"vllm serve|python[\d.]* -m vllm\.entrypoints\.openai\.api_server",
     "ds4": r"ds4(-server|-agent)?",
 }
+_CHOICES = ("device", "spec_type", "split_mode", "cache_type_k", "cache_type_v")  # in any letter case
 _LONG_DASHES = "\N{EN DASH}\N{EM DASH}"  # what word processors make of two hyphens
 _SHORT_DASHES = "\N{HYPHEN}\N{NON-BREAKING HYPHEN}\N{MINUS SIGN}"
 _LINE_ENDS = ("\\", "^", "`")  # of a continued line, when another shell reads it
@@ -38,7 +39,7 @@ def program_of(words: Sequence[str]) -> tuple[str | None, int]:
 
 def read(words: Sequence[str], extra: Sequence[Rule] = ()) -> Line:
     """`extra` is a subcommand's own flags."""
-    words = [tidy(word) for word in words if word.strip() not in _LINE_ENDS]
+    words = tidied(words)
     program, count = program_of(words)
     line = Line(program)
     rules = [*extra, *llama_cpp.RULES, *vllm.RULES, *ds4.RULES, *_own_rules()]
@@ -53,6 +54,8 @@ def read(words: Sequence[str], extra: Sequence[Rule] = ()) -> Line:
             raise ConfigError(f"two models are named: {line.settings['model']} and {word}")
     if filed_model:
         line.settings.setdefault("model", filed_model)
+    for name in line.settings.keys() & _CHOICES:
+        line.settings[name] = line.settings[name].strip().lower()
     try:
         for dialect in (vllm, ds4, llama_cpp):
             dialect.finish(line)
@@ -61,12 +64,19 @@ def read(words: Sequence[str], extra: Sequence[Rule] = ()) -> Line:
     return line
 
 
-def tidy(word: str) -> str:
+def tidied(words: Sequence[str]) -> list[str]:
+    return [_tidy(word) for word in words if word.strip() not in _LINE_ENDS]
+
+
+def _tidy(word: str) -> str:
     """A flag as its author typed it, before a web page or a Windows file had it. Values are left alone."""
     flag, equals, value = word.strip().lstrip("\N{ZERO WIDTH NO-BREAK SPACE}").partition("=")
     flag = re.sub(f"[{_SHORT_DASHES}]", "-", re.sub(f"^[{_LONG_DASHES}]-?", "--", flag))
     if not is_flag(flag) or " " in flag:
         return word.removesuffix("\r")
+    if flag.startswith("--"):  # Short flags differ by case, as -c and -C do, and so may the keys after a dot.
+        name, dot, key = flag.partition(".")
+        flag = name.lower() + dot + key
     return flag.replace("_", "-") + equals + value
 
 
@@ -87,7 +97,7 @@ def _with_config_file(words: list[str]) -> tuple[list[str], list[str]]:
                 filed = vllm.words_of_file(path if equals else words[at + 1])
             except ValueError as error:
                 raise ConfigError(f"--config: {error}") from None
-            return [tidy(each) for each in filed], words[:at] + words[at + (1 if equals else 2) :]
+            return [_tidy(each) for each in filed], words[:at] + words[at + (1 if equals else 2) :]
     return [], words
 
 

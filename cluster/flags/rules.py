@@ -91,7 +91,7 @@ def refused(reason: str, usages: str, harmless: Sequence[str] = ()) -> list[Rule
     """Flags that cannot be passed over without serving something else. Values in `harmless` ask for nothing."""
 
     def refuse(line: Line, flag: str, values: Sequence[str]) -> None:
-        if not values or values[0] not in harmless:
+        if not values or values[0].lower() not in harmless:
             raise ValueError(reason)
         line.ignored.append(flag)
 

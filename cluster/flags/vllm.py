@@ -4,12 +4,10 @@ import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
-import yaml
-
 from tandem.cluster.flags.rules import Line, Rule, exports, ignored, json_object, refused, sets, suggestion
+from tandem.cluster.yaml_file import read_yaml
 
 # None leaves it to the draft file, where one method of vLLM's covers several kinds.
 _METHODS = {
@@ -126,23 +124,19 @@ RULES = [
 
 def words_of_file(path: str) -> list[str]:
     """The flags that a `--config` file stands for."""
-    try:
-        settings = yaml.safe_load(Path(path).expanduser().read_bytes())
-    except OSError as error:
-        raise ValueError(f"cannot read {path}: {error.strerror}") from None
-    except yaml.YAMLError as error:
-        raise ValueError(f"{path} is not YAML: {error}") from None
+    settings = read_yaml(path)
     if not isinstance(settings, dict):
         raise ValueError(f"{path} must hold flags and their values, as in `max-model-len: 8192`")
     words = []
-    for name, value in settings.items():
-        if str(name).replace("_", "-") in ("api-key", "hf-token") and isinstance(value, list):
+    for key, value in settings.items():
+        name = str(key).strip().lower().replace("_", "-").removeprefix("--")
+        if name in ("api-key", "hf-token") and isinstance(value, list):
             raise ValueError(f"{path}: {name} takes one key, not a list")
         if isinstance(value, dict):
-            words += [f"--{name}", json.dumps(value, default=str)]
+            words += [f"--{name}", json.dumps(value, default=str, skipkeys=True)]
         elif isinstance(value, list):
             words += [f"--{name}", *map(str, value)]
-        elif value is True or (value is False and str(name).replace("_", "-") == "enable-prefix-caching"):
+        elif value is True or (value is False and name == "enable-prefix-caching"):
             words.append(f"--{name}" if value else f"--no-{name}")
         elif value is not False and value is not None:
             words.append(f"--{name}={value}")
@@ -151,7 +145,7 @@ def words_of_file(path: str) -> list[str]:
 
 def finish(line: Line) -> None:
     settings = line.settings
-    if settings.get("max_model_len") in ("-1", "auto"):
+    if settings.get("max_model_len", "").lower() in ("-1", "auto"):
         del settings["max_model_len"]
     try:
         _speculate(line, {key: value for key, value in line.held.get("speculation", {}).items() if value is not None})
@@ -170,7 +164,7 @@ def finish(line: Line) -> None:
     }:  # vLLM leaves the GPUs that it is not told to use.
         settings.setdefault("pipeline_parallel_size", 1)
     for name in ("max_model_len", "ubatch_size"):
-        if match := re.fullmatch(r"(\d+(?:\.\d+)?)([km])", settings.get(name, "")):  # Its small k is 1,000.
+        if match := re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([km])", settings.get(name, "")):  # Its small k is 1,000.
             settings[name] = round(float(match[1]) * {"k": 1e3, "m": 1e6}[match[2]])
 
 

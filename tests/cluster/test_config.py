@@ -5,6 +5,7 @@ import pytest
 
 from tandem.cluster.config import AppConfig, Config, ServerConfig
 from tandem.cluster.errors import ConfigError
+from tandem.cluster.exposure import exposure_warnings
 
 GIB = 2**30
 
@@ -53,6 +54,28 @@ def test_args_take_vllms_names():
     assert (config.parallel, config.model_name, config.max_model_len) == (8, "mine", 2048)
 
 
+def test_names_take_any_case_and_a_host_its_brackets():
+    config = ServerConfig.parse({"Model": "m", "MAX-NUM-SEQS ": 3, "host": " [::1]"})
+    assert (config.model, config.parallel, config.host) == ("m", 3, "::1")
+
+
+def test_a_key_that_no_client_could_send_is_refused(tmp_path):
+    (tmp_path / "key").write_bytes("clé".encode("cp1252"))
+    with pytest.raises(ConfigError, match="in UTF-8"):
+        parse(api_key_file=tmp_path / "key").read_api_key()
+    with pytest.raises(ConfigError, match="one line"):
+        ServerConfig.parse({"model": "m", "api_key": "a\nb"})
+
+
+@pytest.mark.parametrize(
+    ("host", "warned"), [("0.0.0.0", 1), ("::", 1), ("192.0.2.1", 1), ("127.0.0.1", 0), ("::1", 0), ("localhost", 0)]
+)
+def test_listening_beyond_loopback_warns_unless_there_is_a_key(host, warned):
+    settings = {"model": "m", "listen": (host, 8000)}
+    assert len(exposure_warnings(AppConfig.parse(settings), behind_proxy=False)) == warned
+    assert exposure_warnings(AppConfig.parse(settings | {"api_key_file": "key"}), behind_proxy=False) == []
+
+
 def test_a_model_is_named_after_its_file_or_repository():
     assert parse(model="/models/big.gguf").model_name == "big.gguf"
     assert parse(model="/models/big/").model_name == "big"
@@ -67,6 +90,13 @@ def test_a_model_is_named_after_its_file_or_repository():
         ({"cache_type_k": "f16", "cache_type_v": "f32"}, "must be the same"),
         ({"device_memory": "16"}, "needs a unit, as in 16GiB"),
         ({"device_memory": "-1g"}, "is not a size"),
+        ({"device_memory": "9" * 400 + "g"}, "is not a size"),
+        ({"device_memory": "16k"}, "needs a larger unit, as in 16GiB"),
+        ({"ctx_size": "4t"}, "ctx_size: it should be less than"),
+        ({"model": None}, "model: it is empty"),
+        ({"model": ["a", "b"]}, "model: it should be text, not a list"),
+        ({"model": "a\0b"}, "one line of UTF-8"),
+        ({"alias": "caf\udce9"}, "one line of UTF-8"),
         ({"ctx_size": "8gb"}, "is not a whole number"),
         ({"parallel": 0}, "parallel: it should be greater than or equal to 1"),
         ({"tensor_split": "1,nan"}, "tensor_split"),

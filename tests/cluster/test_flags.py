@@ -215,6 +215,7 @@ def test_sampling_flags_become_the_defaults_of_requests():
     [
         ["--ctx_size", "64", "-np", "2"],
         ["--ctx-size=64", "-np=2"],
+        ["--CTX-Size", "64", "--Parallel=2"],
         ["\N{EN DASH}ctx-size", "64", "\N{MINUS SIGN}np", "2"],
         ["\N{EM DASH}ctx\N{NON-BREAKING HYPHEN}size", "64", "^", " -np", "2"],
         ["--ctx-size", "64\r", "\\\r", "\N{NO-BREAK SPACE}-np", "2\r"],
@@ -222,6 +223,48 @@ def test_sampling_flags_become_the_defaults_of_requests():
 )
 def test_flags_as_web_pages_and_windows_pass_them_on(words):
     assert read(["my_model", *words]).settings == {"model": "my_model", "ctx_size": "64", "parallel": "2"}
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "-sm row -ctk q5_0 -ctv f16 --spec-type ngram-mod",
+        "-dev none --max-model-len auto --reasoning-effort default",
+        "-sm none -mg 1 --task generate",
+        "--backend cpu --gpu-vram auto",
+    ],
+)
+def test_other_programs_values_in_capitals(line):
+    capitals = " ".join(word if word.startswith("-") else word.upper() for word in line.split())
+    assert settings(f"m {capitals}") == settings(f"m {line}")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("model: m\napi-key: hunter2: x", "is not YAML: line 2"),
+        ("model: " + "[" * 600, "recursion"),
+        ("model: 2001-13-45", "month"),
+        ("model: !!bool m", "as YAML"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_a_broken_config_file_is_refused_without_quoting_it(tmp_path, text, cause):
+    (tmp_path / "c.yaml").write_text(text)
+    with pytest.raises(ConfigError, match=rf"c\.yaml.*{cause}") as refusal:
+        settings(f"--config {tmp_path}/c.yaml")
+    assert "hunter2" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(("program", "variable"), [("llama-server", "LLAMA_API_KEY"), ("vllm serve", "VLLM_API_KEY")])
+def test_the_other_programs_key_variable_still_guards_the_server(monkeypatch, program, variable):
+    served = []
+    monkeypatch.setattr("tandem.cluster.server.serve", served.append)
+    for flags in ("", "--api-key typed"):
+        monkeypatch.setenv(variable, "hunter2")
+        assert main(f"{program} --model m {flags}".split()) == 0
+        assert variable not in os.environ  # which Ray's processes would inherit
+    assert [config.api_key.get_secret_value() for config in served] == ["hunter2", "typed"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

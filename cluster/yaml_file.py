@@ -1,0 +1,21 @@
+"""Settings files in YAML: Serve configs, and vLLM's `--config`."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tandem.cluster.errors import ConfigError
+
+
+def read_yaml(path: str) -> Any:
+    """An error gives the line's number but not its text, which could be a key."""
+    try:
+        return yaml.safe_load(Path(path).expanduser().read_bytes())
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    except yaml.MarkedYAMLError as error:
+        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
+        raise ConfigError(f"{path} is not YAML: {line}{error.problem}") from None
+    except Exception as error:  # A date, a number or a tag fails as its Python type does.
+        raise ConfigError(f"cannot read {path} as YAML: {error}") from None
