@@ -11,12 +11,13 @@ from dataclasses import dataclass, field
 
 import psutil
 
-from support.server import eventually, living
+from support.server import living
 
 KILL, FREEZE = signal.SIGKILL, signal.SIGSTOP
 
 _NEAR_TIE = 1e-3  # A resumed reply is recomputed by a prefill, whose float32 sums differ by about 1e-5.
-_MOST_TOKENS_BETWEEN = 1500
+_MOST_TOKENS_BETWEEN = 800
+_POLL_SECONDS, _LONGEST_WAIT_SECONDS = 0.4, 900
 
 
 def stream_tokens(server, body, heard=lambda tokens: None):
@@ -43,7 +44,11 @@ def stream_tokens(server, body, heard=lambda tokens: None):
 def actor_process(server, name):
     """None while it is not there. Only ever one of this server's own descendants."""
     pids = [each["pid"] for each in server.get("/status")["actors"] if each["name"] == name and each["state"] != "dead"]
-    return next((process for process in server.processes() if process.pid in pids), None)
+    with suppress(psutil.NoSuchProcess):
+        for process in living(map(psutil.Process, filter(None, pids))):
+            assert server.process.pid in [parent.pid for parent in process.parents()]
+            return process
+    return None
 
 
 @dataclass(frozen=True)
@@ -92,7 +97,12 @@ def run_chaos(server, blows, seed, streams=16, prompts=32, say=print):
         clients = [pool.submit(client, random.Random(f"{seed} {index}")) for index in range(streams)]
 
         def until(condition):
-            return eventually(lambda: [each.result() for each in clients if each.done()] or condition(), 900)
+            deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
+            while not (value := condition()):
+                assert time.monotonic() < deadline
+                assert not [each.result() for each in clients if each.done()]
+                time.sleep(_POLL_SECONDS)
+            return value
 
         try:
             for index, (blow, following) in enumerate(zip(blows, [*blows[1:], None], strict=True), 1):
@@ -105,6 +115,9 @@ def run_chaos(server, blows, seed, streams=16, prompts=32, say=print):
                     began = time.monotonic()
                     until(server.healthy)
                     tally.outages.append(time.monotonic() - began)
+        except BaseException:
+            server.close()  # Or the clients would wait for it.
+            raise
         finally:
             over.set()
     for each in clients:
