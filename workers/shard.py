@@ -12,6 +12,7 @@ from tandem.workers.engine.startup import Progress
 from tandem.workers.engine.step import Ask, Step
 from tandem.workers.lending import Loans
 from tandem.workers.link import Doorway, Link, Rendezvous
+from tandem.workers.name_lookups import keep_lookups_local
 from tandem.workers.pulse import PULSE
 from tandem.workers.rank import Rank
 
@@ -25,6 +26,7 @@ class Shard:
 
     def listen(self, host: str) -> Rendezvous:
         """The leader's first act."""
+        keep_lookups_local(host)
         self._callers = Callers()
         doorway = Doorway(host, self._callers.admit)
         self._store = open_store(host) if len(self._plan.shards) > 1 else None
@@ -34,6 +36,7 @@ class Shard:
     def load(self, rendezvous: Rendezvous, peer_access: bool = True, progress: Progress | None = None) -> None:
         """Every rank must be in this call at the same time."""
         plan = self._plan
+        keep_lookups_local(rendezvous.host)
         self._device = self._bind()
         if self._rank != plan.leader:
             self._link = Link.connect(rendezvous, "shard")
