@@ -32,7 +32,9 @@ class ActorFailed(RuntimeError):
         if isinstance(error, RayActorError) and not error.actor_init_failed:
             return cls(actor, "its process ended")
         raised = error.cause if isinstance(error, RayTaskError) else error
-        return cls(actor, str(raised) or repr(raised), raised)
+        return cls(
+            actor, "its link was closed" if isinstance(raised, EOFError) else str(raised) or repr(raised), raised
+        )
 
     @property
     def blames_transport(self) -> bool:
@@ -115,15 +117,15 @@ class Member:
         self.state = "dead"
         self.condemn(ActorFailed(self.name, "it was stopped"))
         deadline = time.monotonic() + _DEATH_SECONDS
-        if self.process:  # Ray would first ask a frozen one to leave, and wait.
+        # Ray hears of it first, or it reports an accident. But it would ask a frozen one to leave, and wait.
+        await asyncio.wait([_future(asyncio.to_thread(ray.kill, self._handle))], timeout=_ANSWER_SECONDS)
+        await asyncio.wait([self._listening], timeout=_ANSWER_SECONDS / 4 if self.process else _DEATH_SECONDS)
+        self._listening.cancel()
+        if self.process:
             with suppress(psutil.Error):
                 self.process.kill()
                 while _holds_memory(self.process) and time.monotonic() < deadline:
                     await asyncio.sleep(0.02)
-        await asyncio.to_thread(ray.kill, self._handle)
-        if not self.process:
-            await asyncio.wait([self._listening], timeout=_DEATH_SECONDS)
-        self._listening.cancel()
 
     async def _pass_on_news(self, journal: Journal) -> None:
         with suppress(RayError):
