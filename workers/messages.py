@@ -16,6 +16,14 @@ class Sampling(Struct, frozen=True, kw_only=True):
     seed: int = 0  # 0 to 2**64 - 1; equal seeds draw alike, so the front end picks one where the client did not
 
 
+class Drafting(Struct, frozen=True, kw_only=True):
+    """A request may narrow the server's bounds on the length of its drafts."""
+
+    fewest: int = 0
+    most: int | None = None
+    synthetic_length: float | None = None  # replaces the server's, if that has one
+
+
 class Generate(Struct, frozen=True, kw_only=True, tag=True):
     """The prompt is not empty, holds only the model's tokens, and with `max_tokens` (at least 1) fits the plan."""
 
@@ -27,6 +35,7 @@ class Generate(Struct, frozen=True, kw_only=True, tag=True):
     logprobs: int | None = None  # how many of the likeliest tokens to report beside the chosen one
     grammar: str | None = None  # llguidance's, with `no_forcing`; the engine must have been sent a Lexicon
     logit_bias: dict[int, float] = {}
+    drafting: Drafting = Drafting()
     sent: list[int] = []  # the reply so far, from before a restart; it counts towards `max_tokens`
 
 
