@@ -13,7 +13,7 @@ from support.tiny import quantised, tiny_model
 
 @contextmanager
 def chaos_server(split_mode, *flags):
-    model = tiny_model("qwen3")
+    model = tiny_model("qwen3", 2)
     files = "-m", model.gguf, "-md", quantised(model, ["Q4_0"])
     layout = "--device", "cpu:0,cpu:1", "-sm", split_mode, "-np", 16, "-c", 4096, "-ub", 128, "-ctk", "f32"
     with Server(*files, *layout, *flags, env={"TANDEM_DRAFT_DEADLINE": "1"}) as server:
