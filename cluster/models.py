@@ -46,7 +46,7 @@ class Models:
         apart = config.device_draft or config.draft_inline or config.split_mode_draft != "auto"
         if apart and path and self.draft and self.draft.sharded:
             flags = "--device-draft, --draft-inline and --split-mode-draft"
-            raise ConfigError(f"this drafter reads the target's cache and is split with it, so {flags} do not apply")
+            raise ConfigError(f"this drafter is split with the target and runs in its ranks, so {flags} do not apply")
 
     def load_text(self) -> Text:
         """Takes a second or two, and refuses a drafter whose vocabulary differs."""
@@ -54,7 +54,7 @@ class Models:
         if self.draft and self._config.model_draft:
             checkpoint = self.draft.architecture.checkpoint
             # A drafter that reads features is published without a tokenizer, and gains the target's in a GGUF.
-            if not self.draft.taps or "tokenizer.ggml.tokens" in checkpoint.metadata:
+            if not self.draft.encoder or "tokenizer.ggml.tokens" in checkpoint.metadata:
                 check_same_vocabulary(tokenizer, load_tokenizer(checkpoint))
         return Text(tokenizer, load_template(self.target.checkpoint, tokenizer))
 
