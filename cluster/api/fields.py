@@ -26,6 +26,7 @@ MAX_LOGPROBS = 20
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 
+_LONGEST_DRAFT = 2**31 - 1
 _COLDEST = 1e-5  # Dividing by less overflows on the device, and is greedy in effect.
 _NOTES, _NULL = {"title", "description", "default"}, {"type": "null"}
 
@@ -166,6 +167,11 @@ class GenerationFields(Fields):
     logit_bias: dict[int, _Bias] = Field(default_factory=dict, max_length=MAX_BIASES)
     ignore_eos: bool = False
     return_token_ids: bool = False
+    draft_min: int = Field(0, ge=0, le=_LONGEST_DRAFT, alias="speculative.n_min")
+    draft_max: int | None = Field(
+        None, ge=0, le=_LONGEST_DRAFT, alias="speculative.n_max", description="0 is no drafts."
+    )
+    synth_len: float | None = Field(None, ge=1, alias="speculative.synth_len", description="Needs --spec-synth-len.")
 
     @model_validator(mode="before")
     @classmethod

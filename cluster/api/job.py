@@ -13,7 +13,7 @@ from tandem.cluster.api.service import Service
 from tandem.cluster.text.reply_form import ReplyForm, grammar_of
 from tandem.cluster.text.reply_parser import Piece, joined
 from tandem.cluster.text.schemas import SchemaError
-from tandem.workers.messages import Logprobs, Sampling
+from tandem.workers.messages import Drafting, Logprobs, Sampling
 
 _SHORT_INPUT = 2048  # characters or tokens: handled in about the time a thread would take to start
 _SPARE_CHARACTERS = 2**18  # tokenised in a fraction of a second
@@ -42,6 +42,7 @@ class Job(Struct, frozen=True, kw_only=True):
     form: ReplyForm = ReplyForm()
     grammar: str | None = None
     logit_bias: dict[int, float] = {}
+    drafting: Drafting = Drafting()
 
 
 class Delta(Struct):
@@ -102,6 +103,7 @@ def make_job(
         form=form,
         grammar=_grammar(service, fields, form, form_param) if form.constrained else None,
         logit_bias=fields.logit_bias,
+        drafting=_drafting(service, fields),
     )
 
 
@@ -127,6 +129,15 @@ def check_tokens(service: Service, tokens: list[int], param: str) -> None:
 async def off_loop_if_long(length: float, work: Callable[[], _Result]) -> _Result:
     """Long work on the event loop would stall every stream."""
     return work() if length <= _SHORT_INPUT else await asyncio.to_thread(work)
+
+
+def _drafting(service: Service, fields: GenerationFields) -> Drafting:
+    limits, param = service.plan.limits, "speculative.synth_len"
+    if fields.synth_len and not limits.synthetic_length:
+        raise invalid(param, f"`{param}` is for benchmarks, on a server that was started with --spec-synth-len.")
+    if fields.synth_len and fields.synth_len > limits.draft_max + 1:
+        raise invalid(param, f"`{param}` is at most {limits.draft_max + 1}: the drafted tokens and one more.")
+    return Drafting(fewest=fields.draft_min, most=fields.draft_max, synthetic_length=fields.synth_len)
 
 
 def _grammar(service: Service, fields: GenerationFields, form: ReplyForm, param: str) -> str:
