@@ -150,10 +150,13 @@ def source_files() -> dict[str, str]:
     return {path.name: path.read_text() for path in sorted(SOURCES.glob("*.cu*"))} | {"tables.cuh": tables_header()}
 
 
-def compile_for(source: str, capability: tuple[int, int]) -> bytes:
-    """The cubin. Needs no GPU."""
-    options = [b"--gpu-architecture=sm_%d%d" % capability, b"--std=c++17", b"--device-as-default-execution-space"]
-    files = source_files()
+def compile_for(source: str, capability: tuple[int, int], portable: bool = False) -> bytes:
+    """The cubin; or, if `portable`, PTX, which later cards run too. Needs no GPU."""
+    target = b"--gpu-architecture=%s_%d%d" % (b"compute" if portable else b"sm", *capability)
+    options, files = [target, b"--std=c++17", b"--device-as-default-execution-space"], source_files()
+    size, get = (
+        (nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX) if portable else (nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+    )
 
     def make() -> bytes:
         names, texts = [name.encode() for name in files], [text.encode() for text in files.values()]
@@ -164,9 +167,9 @@ def compile_for(source: str, capability: tuple[int, int]) -> bytes:
                 log = bytearray(checked(nvrtc.nvrtcGetProgramLogSize(program)))
                 checked(nvrtc.nvrtcGetProgramLog(program, log))
                 raise RuntimeError(f"a kernel did not compile ({status.name}):\n{log.decode().rstrip(chr(0))}")
-            cubin = bytearray(checked(nvrtc.nvrtcGetCUBINSize(program)))
-            checked(nvrtc.nvrtcGetCUBIN(program, cubin))
-            return bytes(cubin)
+            code = bytearray(checked(size(program)))
+            checked(get(program, code))
+            return bytes(code)
         finally:
             nvrtc.nvrtcDestroyProgram(program)
 

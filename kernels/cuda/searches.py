@@ -16,7 +16,8 @@ from tandem.kernels.cuda.trials import Bench, Group, Trial
 Times = dict[Trial, float]
 Search = Generator[list[Trial], Times, Choices]
 
-_MARGIN = 1.02  # A smaller gain may be noise.
+_MARGIN = 1.01  # A smaller gain may be noise.
+_AHEAD = 0, 1, 2, 4, 8
 _MOST_SPLIT_BYTES = 24 << 20  # of the partial sums of an "apart" tiling
 _MOST_FUSED_PREFILL_TOKENS = 256
 
@@ -60,9 +61,10 @@ def decode_search(launch: Launcher, matrix: Matrix) -> Search:
     best = _winner((yield _trials(matrix, [usual, *ways], 1)))
     if best is None:
         return []
+    best = yield from _best_ahead(matrix, best, 1)
 
     splits = [
-        k for k in ((2, 4, 8) if matrix.is_tall else (4, 8, 12)) if k <= max(p.data.shape[1] for p in matrix.parts)
+        k for k in ((2, 4, 8) if matrix.is_tall else (4, 6, 8, 12)) if k <= max(p.data.shape[1] for p in matrix.parts)
     ]
     orders = [best._replace(warps=k, splits=k) for k in splits]
     tilings = [best, *(each for order in orders for each in candidates(matrix, order, 2))]
@@ -77,7 +79,7 @@ def decode_search(launch: Launcher, matrix: Matrix) -> Search:
     if best is None:
         return []
 
-    chosen = {2: best}
+    chosen = {2: (yield from _best_ahead(matrix, best, 1))}
     for tokens in (8, 32, 16, 24, 64):
         if tokens == 24:
             others = [chosen[32]._replace(octets=3)]
@@ -87,10 +89,16 @@ def decode_search(launch: Launcher, matrix: Matrix) -> Search:
         times = yield _trials(matrix, [plain, *others], tokens)
         if (winner := _winner(times)) is None:
             return []
-        chosen[tokens] = winner
+        chosen[tokens] = (yield from _best_ahead(matrix, winner, tokens)) if tokens <= 32 else winner
     # Beyond that, the partial sums of "apart" would outgrow their memory.
     beyond = _winner({trial: took for trial, took in times.items() if trial.tiling and trial.tiling.kind != "apart"})
     return [*sorted(chosen.items()), (sys.maxsize, beyond)] if beyond else []
+
+
+def _best_ahead(matrix: Matrix, tiling: Tiling, tokens: int) -> Generator[list[Trial], Times, Tiling]:
+    if "BulkRing" not in matrix.launch.rings:  # The copy engine does the prefetching.
+        return tiling
+    return _winner((yield _trials(matrix, [tiling._replace(ahead=each) for each in _AHEAD], tokens))) or tiling
 
 
 def candidates(matrix: Matrix, like: Tiling, tokens: int) -> list[Tiling]:
@@ -101,7 +109,7 @@ def candidates(matrix: Matrix, like: Tiling, tokens: int) -> list[Tiling]:
         tilings += [Tiling("staged", ring, *sizes, splits, lean) for sizes in _STAGED[tokens]]
     if not matrix.interleaved and 4 * splits * tokens * matrix.rows <= _MOST_SPLIT_BYTES:
         tilings += [Tiling("apart", ring, *sizes, splits, lean) for sizes in _STAGED[tokens]]
-    return [each for each in tilings if matrix.product(each).fits]
+    return [each._replace(ahead=like.ahead) for each in tilings if matrix.product(each).fits]
 
 
 def prefill_search(matrix: Matrix, fused: Tiling, most_tokens: int) -> Search:

@@ -28,6 +28,7 @@ class Tiling(NamedTuple):
     stages: int
     splits: int = 1  # of a row's sum; in "split", also the warps
     lean: bool = False  # see `src/lean.cuh`
+    ahead: int = 0  # from sm_90 on; the one field that needs no kernel of its own
 
     @property
     def order(self) -> tuple[int, bool]:
@@ -36,7 +37,7 @@ class Tiling(NamedTuple):
 
     def __str__(self) -> str:
         sizes = f"w{self.warps} t{self.tiles} o{self.octets} s{self.stages} k{self.splits}"
-        return f"{self.kind} {self.ring[:4].lower()} {sizes}{' lean' * self.lean}"
+        return f"{self.kind} {self.ring[:4].lower()} {sizes}{' lean' * self.lean}{f' a{self.ahead}' * bool(self.ahead)}"
 
 
 class Product:
@@ -50,7 +51,7 @@ class Product:
         self._kernels = [self._kernel(stack) for stack in self._stacks]
         block_tiles = tiling.tiles * (1 if tiling.kind == "split" else tiling.warps)
         self._blocks = [sum(-(-len(part.data) // block_tiles) for part in stack) for stack in self._stacks]
-        self._weights = [each for part in parts for each in (part.data, part.rows)]
+        self._rest = [0, tiling.ahead, *(each for part in parts for each in (part.data, part.rows))]
 
     @property
     def fits(self) -> bool:
@@ -65,17 +66,15 @@ class Product:
             together, first = min(token_blocks, _TOKEN_BLOCKS_TOGETHER), 0
             for (part,), kernel, blocks in zip(self._stacks, self._kernels, self._blocks, strict=True):
                 grid = together, blocks, -(-token_blocks // together)
-                launch(kernel, grid, _quantised(launch, x, part), out, *sizes, first, part.data, part.rows)
+                launch(kernel, grid, _quantised(launch, x, part), out, *sizes, first, 0, part.data, part.rows)
                 first += part.rows
         elif tiling.kind == "apart":
             splits = out.new_empty(tiling.splits, out.numel())
-            launch(
-                self._kernels[0], (token_blocks, self._blocks[0], tiling.splits), x, splits, *sizes, 0, *self._weights
-            )
+            launch(self._kernels[0], (token_blocks, self._blocks[0], tiling.splits), x, splits, *sizes, *self._rest)
             add = Kernel("matmul_staged.cu", f"add_splits<{tiling.splits}, 256>", 8)
             launch(add, (-(-out.numel() // 256), 1, 1), splits, out, out.numel())
         else:
-            launch(self._kernels[0], (token_blocks, self._blocks[0], 1), x, out, *sizes, 0, *self._weights)
+            launch(self._kernels[0], (token_blocks, self._blocks[0], 1), x, out, *sizes, *self._rest)
         return out
 
     def _kernel(self, parts: Sequence[Packed]) -> Kernel:

@@ -25,6 +25,7 @@ _TOLERANCE = 3e-3
 _DISTINCT_TOKENS = 11  # The inputs repeat, which keeps the reference small. No tile size shares a factor with this.
 _REFERENCE_WEIGHTS = 1 << 23  # expanded at a time
 _MOST_IN_A_GRAPH, _MOST_BYTES_IN_A_GRAPH = 12, 512 << 20
+_PAUSE, _PAUSE_CYCLES = Kernel("pause.cu", "pause_for", 1), 2000
 
 
 class Trial(NamedTuple):
@@ -109,7 +110,10 @@ class Bench:
                 missing -= data.numel()
 
     def run(self, wanted: dict[Group, list[Trial]], deadline: float = math.inf) -> dict[Group, dict[Trial, float]]:
-        """Microseconds a product, of the trials that passed. Past the deadline, only each group's first is compiled."""
+        """Microseconds a product, with its pause, of the trials that passed.
+
+        Past the deadline, only each group's first is compiled.
+        """
         self._compile(wanted, deadline)
         times: dict[Group, dict[Trial, float]] = {group: {} for group in wanted}
         self._stopwatch.warm_up(self._flush)
@@ -144,7 +148,7 @@ class Bench:
         return tiling is None or self._compiled.issuperset(group.kernels(tiling))
 
     def passes(self, group: Group, tiling: Tiling | None) -> bool:
-        if tiling is None or (group, tiling) in self._passed:
+        if tiling is None or (group, tiling := tiling._replace(ahead=0)) in self._passed:  # Prefetching changes no bit.
             return True
         if (group, tiling) in self.failures:
             return False
@@ -162,12 +166,16 @@ class Bench:
     def _time(self, group: Group, trial: Trial) -> float:
         x = group.inputs(trial.tokens)
         products = [matrix.product(trial.tiling) if trial.tiling else _dense(matrix) for matrix in group.timed]
+        in_a_graph = trial.tokens <= FUSED_PREFILL_TOKENS
+        pause = functools.partial(self._launch, _PAUSE, (1, 1, 1), _PAUSE_CYCLES)
+        pause()  # It cannot be loaded inside a graph.
 
         def work() -> None:
             for product in products:
+                if in_a_graph:
+                    pause()
                 product(self._launch, x)
 
-        in_a_graph = trial.tokens <= FUSED_PREFILL_TOKENS
         return (self._stopwatch.graphed if in_a_graph else self._stopwatch.eager)(work, self._flush) / len(products)
 
     def _flush(self) -> None:

@@ -6,10 +6,9 @@ import gguf
 import pytest
 import torch
 
-from support.cuda_kernels import DEVICES, error, launcher, weights
+from support.cuda_kernels import DEVICES, error, launcher, offered, weights
 from tandem.kernels.cuda.launch import compile_for
 from tandem.kernels.cuda.matmul import Matrix
-from tandem.kernels.cuda.searches import candidates, int8_candidates
 from tandem.kernels.cuda.tilings import Tiling
 from tandem.kernels.cuda.trials import Group
 
@@ -48,8 +47,8 @@ def test_tilings_of_one_order_give_the_same_bits(launch):
     first = product(matrix, Tiling("split", "LaneRing", 4, 1, 1, 1, 4, lean=True), x)
     assert error(first, x.float() @ dense.T) < 1e-3
     for tiling in (
-        Tiling("split", "BulkRing", 4, 1, 1, 2, 4, lean=True),
-        Tiling("staged", "LaneRing", 3, 1, 1, 3, 4, lean=True),
+        Tiling("split", "BulkRing", 4, 1, 1, 2, 4, lean=True, ahead=2),
+        Tiling("staged", "LaneRing", 3, 1, 1, 3, 4, lean=True, ahead=8),
         Tiling("apart", "BulkRing", 2, 1, 1, 2, 4, lean=True),
     ):
         assert product(matrix, tiling, x).equal(first), tiling
@@ -108,12 +107,6 @@ def test_a_gated_int8_product_matches_the_gguf_packages_values(launch):
     rounded = as_llama_cpp_rounds(x)
     expected = torch.nn.functional.silu(rounded @ gate_values.T) * (rounded @ up_values.T)
     assert error(product(Matrix.gated(launch, gate, up), Tiling("int8", "BulkRing", 2, 2, 3, 1), x), expected) < 2e-3
-
-
-def offered(matrix, ring):
-    like = matrix.usual_tiling(1)._replace(ring=ring, lean=matrix.suits_lean)
-    decode = [each for tokens in (2, 8, 16, 32, 64) for each in candidates(matrix, like, tokens)]
-    return list(dict.fromkeys(decode + int8_candidates(matrix, like)))
 
 
 def compiles(jobs):

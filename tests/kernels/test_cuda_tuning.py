@@ -69,12 +69,22 @@ def test_the_fastest_are_chosen_and_every_batch_size_keeps_its_bits(tune):
     assert 1e-3 < error(emulated().linear(x, matrix, False), expected) < 1e-2  # A prefill's inputs are rounded.
 
 
+def test_prefetching_is_timed_only_on_cards_that_can(tune, monkeypatch):
+    def cost(tiling, tokens):
+        return 10 + (abs(tiling.ahead - (4 if tokens == 1 else 1)) if tiling else 0)
+
+    assert {tiling.ahead for _, tiling in tune(cost).decode_choices} == {0}
+    monkeypatch.setattr(type(emulated().launcher), "rings", ("BulkRing",))
+    matrix = tune(cost, setting="a newer card")
+    assert [matrix.decode_tiling(tokens).ahead for tokens in (1, 8, 32)] == [4, 1, 1]
+
+
 def test_a_choice_outlives_a_restart_but_not_a_change_of_card(tune):
     first = tune(favouring_the_new)
     again = tune(lambda tiling, tokens: pytest.fail("timed again"))
     assert (again.decode_choices, again.prefill_choices) == (first.decode_choices, first.prefill_choices)
     other = tune(
-        lambda tiling, tokens: 1000 + favouring_the_new(tiling, 1), setting="a card where all gains are slight"
+        lambda tiling, tokens: 3000 + favouring_the_new(tiling, 1), setting="a card where all gains are slight"
     )
     assert {tiling for _, tiling in other.decode_choices} == {other.usual_tiling(1)} and not other.fuses(100)
 

@@ -28,6 +28,7 @@ struct Attention {
 
   Half2 queries[OWN_SIZE / 16][4];
   int positions[2], earliest[2];  // the last and first that rows g and g + 8 see
+  u32 heads[2];                   // theirs, among all rows' heads
   float sums[OWN_SIZE / 8][4], best[2], weight[2];
 
   static DEVICE int team() { return warp_index() / DEPTH_WARPS; }
@@ -150,10 +151,10 @@ struct Attention {
     }
   }
 
-  // Joins the warps' results for `rows` query rows, and calls `take(row, column, four sums, best score, weight)`.
+  // Joins the warps' results for `rows` query rows, and calls `take(head, column, four sums, best score, weight)`.
   template <class Take>
   DEVICE void join_warps(int rows, Take take) const {
-    constexpr int WIDE = SIZE + 8;  // sums, best score, weight, padding
+    constexpr int WIDE = SIZE + 8;  // sums, best score, weight, head, padding
     static_assert(KEY_WARPS * 16 * WIDE * sizeof(float) <= STAGE * sizeof(Half));
     float* lines = &at<float>(shared_memory);
     __syncthreads();
@@ -163,11 +164,12 @@ struct Attention {
       float* line = lines + (team() * 16 + row) * WIDE;
       UNROLLED for (int d = 0; d < OWN_SIZE / 8; ++d)
         at<float2>(line + first_dimension(), 4 * d + lane_index() % 4) = {sums[d][2 * half], sums[d][2 * half + 1]};
-      if (lane_index() % 4 == 0 && !first_dimension()) at<float2>(line + SIZE) = {best[half], weight[half]};
+      if (lane_index() % 4 == 0 && !first_dimension()) at<float4>(line + SIZE) = {best[half], weight[half], __uint_as_float(heads[half]), 0};
     }
     __syncthreads();
-    for (int i = 4 * threadIdx.x; i < rows * SIZE; i += 4 * THREADS) {
+    _Pragma("unroll 2") for (u32 i = 4 * threadIdx.x; i < rows * SIZE; i += 4 * THREADS) {
       const float* line = lines + i / SIZE * WIDE;
+      const u32 head = __float_as_uint(line[SIZE + 2]);
       float highest = NO_SCORE_YET, total = 0;
       UNROLLED for (int warp = 0; warp < KEY_WARPS; ++warp) highest = fmaxf(highest, line[warp * 16 * WIDE + SIZE]);
       float4 sum = {};
@@ -177,27 +179,33 @@ struct Attention {
         sum = {fmaf(fade, v.x, sum.x), fmaf(fade, v.y, sum.y), fmaf(fade, v.z, sum.z), fmaf(fade, v.w, sum.w)};
         total = fmaf(fade, line[SIZE + 1], total);
       }
-      take(i / SIZE, i % SIZE, sum, highest, total);
+      take(head, i % SIZE, sum, highest, total);
     }
     __syncthreads();
   }
 };
 
 // Grid: (query tiles x `strands`, KV heads, sequences). A strand takes every `strands`th split.
+// A graph's grid is for the most sequences that its rows could be, so padding's blocks are more strands of the others.
 // With splits, `out` is float [rows, heads, SPLITS, SIZE + 4]: sums, best score, weight.
 template <int SIZE, int CACHE_BITS, int KEYS, int QUERY_WARPS, int KEY_WARPS, int SPLITS, bool LIMITED, int DEPTH_WARPS>
 DEVICE void attend(const Half* queries, const char* cache, void* out, const int* positions, const int* slots, const int* spans,
                    const int* page_table, int table_width, int group, int strands, float scale, int window, int causal, int earliest) {
   using State = Attention<SIZE, CACHE_BITS, KEYS, QUERY_WARPS, KEY_WARPS, SPLITS, LIMITED, DEPTH_WARPS>;
   let_next_kernel_start();
-  const int key_heads = gridDim.y, first_row = spans[2 * blockIdx.z], span_rows = spans[2 * blockIdx.z + 1] * group;
-  const int tile = (gridDim.x - 1 - blockIdx.x) / strands, strand = blockIdx.x % strands;  // the longest work first
+  const int tile = (gridDim.x - 1 - blockIdx.x) / strands;  // the longest work first
+  int sequence = blockIdx.z, strand = blockIdx.x % strands;
+  if (SPLITS > 1 && gridDim.z > 1) {
+    int sequences = 1;
+    for (int i = lane_index(); i < gridDim.z; i += 32) sequences = spans[2 * i + 1] ? i + 1 : sequences;
+    sequences = warp_reduce(sequences, Max());
+    sequence %= sequences, strand += blockIdx.z / sequences * strands;
+    strands *= (gridDim.z - 1 - sequence) / sequences + 1;
+  }
+  const int key_heads = gridDim.y, first_row = spans[2 * sequence], span_rows = spans[2 * sequence + 1] * group;
   const int first = tile * State::ROWS, rows = min(State::ROWS, span_rows - first);
   if (rows <= 0) return;
   const int start = positions[first_row];
-  const auto head_of = [&](int row) {  // among all rows' heads
-    return (size_t(first_row + (first + row) / group) * key_heads + blockIdx.y) * group + (first + row) % group;
-  };
 
   State state;
   state.cache = cache + blockIdx.y * State::Side::BYTES;
@@ -211,8 +219,6 @@ DEVICE void attend(const Half* queries, const char* cache, void* out, const int*
   const int opening = state.opening_step(strand);
   const bool cached_before = (opening + 1) * KEYS <= start;
   if (cached_before) state.fetch(opening, 0);
-  await_earlier_kernels();
-  if (!cached_before) state.fetch(opening, 0);
 
   const int own_row = State::team() / KEY_WARPS * 16 + lane_index() / 4;
   UNROLLED for (int half = 0; half < 2; ++half) {
@@ -220,15 +226,18 @@ DEVICE void attend(const Half* queries, const char* cache, void* out, const int*
     const int position = start + (first + row) / group;
     state.positions[half] = causal ? position : state.length - 1;
     state.earliest[half] = max(earliest, position + 1 - window);
-    UNROLLED for (int i = 0; i < State::OWN_SIZE / 8; ++i)
-      state.queries[i / 2][i % 2 * 2 + half] = at<Half2>(queries + head_of(row) * SIZE + State::first_dimension(), 4 * i + lane_index() % 4);
+    state.heads[half] = ((first_row + (first + row) / group) * key_heads + blockIdx.y) * group + (first + row) % group;
   }
+  await_earlier_kernels();
+  if (!cached_before) state.fetch(opening, 0);
+  UNROLLED for (int half = 0; half < 2; ++half) UNROLLED for (int i = 0; i < State::OWN_SIZE / 8; ++i)
+    state.queries[i / 2][i % 2 * 2 + half] = at<Half2>(queries + size_t(state.heads[half]) * SIZE + State::first_dimension(), 4 * i + lane_index() % 4);
 
   if constexpr (SPLITS == 1) {
     state.run_split(0);
     UNROLLED for (int half = 0; half < 2; ++half) {
       if (own_row + 8 * half >= rows) continue;
-      Half* line = static_cast<Half*>(out) + head_of(own_row + 8 * half) * SIZE + State::first_dimension();
+      Half* line = static_cast<Half*>(out) + size_t(state.heads[half]) * SIZE + State::first_dimension();
       const float norm = 1 / state.weight[half];
       UNROLLED for (int d = 0; d < State::OWN_SIZE / 8; ++d)
         at<Half2>(line, 4 * d + lane_index() % 4) = narrow(state.sums[d][2 * half] * norm, state.sums[d][2 * half + 1] * norm);
@@ -237,8 +246,8 @@ DEVICE void attend(const Half* queries, const char* cache, void* out, const int*
     for (int split = strand; split < splits; split += strands) {
       if (split != strand) state.fetch(state.opening_step(split), 0);
       state.run_split(split);
-      state.join_warps(rows, [&](int row, int column, float4 sums, float best, float weight) {
-        float* line = static_cast<float*>(out) + (head_of(row) * SPLITS + split) * (SIZE + 4);
+      state.join_warps(rows, [&](size_t head, int column, float4 sums, float best, float weight) {
+        float* line = static_cast<float*>(out) + (head * SPLITS + split) * (SIZE + 4);
         at<float4>(line + column) = sums;
         if (column == 0) at<float2>(line + SIZE) = {best, weight};
       });
@@ -266,6 +275,7 @@ DEVICE void join_splits(const float* parts, Half* out, const int* positions, int
   float4 sums[TURNS] = {};
   UNROLLED for (int i = 0; i < SPLITS / 32; ++i) {
     static_assert(WARPS * TOGETHER == 32);
+    if (i && 32 * i >= splits) break;
     const int first = 32 * i + TOGETHER * warp_index();
     float4 terms[TURNS][TOGETHER] = {};
     UNROLLED for (int turn = 0; turn < TURNS; ++turn) UNROLLED for (int j = 0; j < TOGETHER; ++j)

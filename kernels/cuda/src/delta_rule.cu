@@ -77,17 +77,20 @@ struct Delta {
     DEVICE void store(float* matrix) {
       each([&](float4& c, int line, int turn) { at<float4>(matrix + (first() + line) * SIZE, quad(turn)) = c; });
     }
-    DEVICE float2 times(const float* vector) {
-      float sums[2][2] = {};
+    // Two products at once take little longer than one, whose every step waits for the last.
+    template <int COUNT>
+    DEVICE void times(const float* const (&vectors)[COUNT], float2 (&products)[COUNT]) {
+      float sums[COUNT][2][2] = {};
       each([&](float4& c, int line, int turn) {
-        const float4 v = at<float4>(vector, quad(turn));
-        sums[line][0] = fmaf(c.z, v.z, fmaf(c.x, v.x, sums[line][0]));
-        sums[line][1] = fmaf(c.w, v.w, fmaf(c.y, v.y, sums[line][1]));
+        UNROLLED for (int i = 0; i < COUNT; ++i) {
+          const float4 v = at<float4>(vectors[i], quad(turn));
+          sums[i][line][0] = fmaf(c.z, v.z, fmaf(c.x, v.x, sums[i][line][0]));
+          sums[i][line][1] = fmaf(c.w, v.w, fmaf(c.y, v.y, sums[i][line][1]));
+        }
       });
-      float2 sum = {sums[0][0] + sums[0][1], sums[1][0] + sums[1][1]};
-      UNROLLED for (int distance = 4; distance < 32; distance *= 2)
+      UNROLLED for (int i = 0; i < COUNT; ++i) products[i] = {sums[i][0][0] + sums[i][0][1], sums[i][1][0] + sums[i][1][1]};
+      UNROLLED for (int distance = 4; distance < 32; distance *= 2) UNROLLED for (float2& sum : products)
         sum = {sum.x + __shfl_xor_sync(~0u, sum.x, distance), sum.y + __shfl_xor_sync(~0u, sum.y, distance)};
-      return sum;
     }
     DEVICE void apply(const float* staged, float2 updates) {
       const float decay = staged[DECAY];
@@ -97,14 +100,21 @@ struct Delta {
         c = {fmaf(by, k.x, decay * c.x), fmaf(by, k.y, decay * c.y), fmaf(by, k.z, decay * c.z), fmaf(by, k.w, decay * c.w)};
       });
     }
-    // Takes a row in, writes what its query then reads, and returns the updates.
-    DEVICE float2 advance(const float* staged, float* out) {
-      const float2 known = times(staged + KEY), values = at<float2>(staged + VALUE + first()), gates = at<float2>(staged + DECAY);
-      const float2 updates = {gates.y * fmaf(-gates.x, known.x, values.x), gates.y * fmaf(-gates.x, known.y, values.y)};
-      apply(staged, updates);
-      const float2 read = times(staged);
-      if (lane_index() < 4) at<float2>(out + first()) = read;
-      return updates;
+    // Takes staged rows in, and writes what each one's query then reads. Calls `taken(row, its updates)` after each.
+    template <class Taken>
+    DEVICE void advance(const float* staged, int rows, float* out, Taken taken) {
+      float2 known[1];
+      times<1>({staged + KEY}, known);
+      _Pragma("unroll 2") for (int i = 0; i < rows; ++i, staged += STAGED) {
+        const float2 values = at<float2>(staged + VALUE + first()), gates = at<float2>(staged + DECAY);
+        const float2 updates = {gates.y * fmaf(-gates.x, known[0].x, values.x), gates.y * fmaf(-gates.x, known[0].y, values.y)};
+        apply(staged, updates);
+        float2 products[2];
+        times<2>({staged + (i + 1 < rows ? STAGED : 0) + KEY, staged}, products);
+        known[0] = products[0];
+        if (lane_index() < 4) at<float2>(out + i * OUTPUTS + first()) = products[1];
+        taken(i, updates);
+      }
     }
   };
 
@@ -137,11 +147,11 @@ struct Delta {
 
     DEVICE void replay(int position, int rows) {
       const int lane = lane_index();
-      for (int i = warp_index(); i < rows; i += WARPS) {
-        const int record = (position + i) % RECORD_RING;
+      UNROLLED for (int turn = 0; turn < TILE && turn < LONGEST - 1; turn += WARPS) {  // No branch, so all loads fly at once.
+        const int i = min(turn + warp_index(), rows - 1), record = (position + i) % RECORD_RING;
         UNROLLED for (int j = 0; j < SIZE; j += 32) staged(i)[KEY + j + lane] = keys[record * KEYS * SIZE + j + lane];
         staged(i)[VALUE + lane] = updates[record * OUTPUTS + lane];
-        if (lane == 0) staged(i)[DECAY] = decays[record * VALUES];
+        staged(i)[DECAY] = decays[record * VALUES];
       }
       __syncthreads();
       for (int i = 0; i < rows; ++i) lines.apply(staged(i), at<float2>(staged(i) + VALUE + Lines::first()));
@@ -187,11 +197,10 @@ struct Delta {
         if (lane_index() == 0) at<float2>(row + DECAY) = gates;
       }
       __syncthreads();
-      for (int i = first; i < end; ++i) {
-        const float2 updates = run.lines.advance(run.staged(i - first), out + i * OUTPUTS);
-        if (i == 0) run.lines.store(run.matrix);
-        else run.record(run.start + i, run.staged(i - first), updates);
-      }
+      run.lines.advance(run.staged(0), end - first, out + first * OUTPUTS, [&](int i, float2 updates) {
+        if (LONGEST == 1 || first + i == 0) run.lines.store(run.matrix);
+        else run.record(run.start + first + i, run.staged(i), updates);
+      });
     }
   }
 
@@ -239,9 +248,7 @@ struct Delta {
       await_copy_groups<0>();
       __syncthreads();
       fetch(first + TILE);
-      const float* tile = run.staged(first % (2 * TILE));
-      const int rows = min(TILE, run.count - first);
-      _Pragma("unroll 4") for (int i = 0; i < rows; ++i) run.lines.advance(tile + i * STAGED, out + i * OUTPUTS);
+      run.lines.advance(run.staged(first % (2 * TILE)), min(TILE, run.count - first), out, [](int, float2) {});
     }
     run.lines.store(run.matrix);
   }

@@ -2,6 +2,7 @@
 //
 // A block takes TILES tiles of 16 rows and 8 * OCTETS tokens. Its warps take the pieces of a row in turn, each
 // through a ring of STAGES steps in shared memory, which it fills before the kernels ahead of it have finished.
+// It then also asks for its next `ahead` pieces to be brought into L2.
 // Only WARPS decides the order of a sum, so a token's result is the same at every batch size.
 #include <lean.cuh>
 #include <product.cuh>
@@ -13,7 +14,7 @@ template <template <int, int, int> class Ring, int WARPS, int TILES, int OCTETS,
 struct Matmul {
   static constexpr int BLOCK_TILES = TILES;
   const Half* x;
-  int columns;
+  int columns, ahead;
 
   template <class Format>
   DEVICE void run(const char* weights, int first_tile, const Outputs& out) const {
@@ -32,6 +33,9 @@ struct Matmul {
     UNROLLED for (int r = 0; r < TILES; ++r) starts[r] = weights + size_t(min(first_tile + r, tiles - 1)) * pieces * Format::BYTES;
     const auto fetch = [&](int piece, int stage) { ring.fill(stage, starts, piece * Format::BYTES, piece < pieces); };
     UNROLLED for (int stage = 0; stage < STAGES; ++stage) fetch(warp_index() + stage * WARPS, stage);
+    if (lane == 0)
+      for (int piece = warp_index() + STAGES * WARPS; piece < min(pieces, (STAGES + ahead) * WARPS); piece += WARPS)
+        UNROLLED for (int r = 0; r < TILES; ++r) prefetch<Format::BYTES>(starts[r] + piece * Format::BYTES);
 
     // Past the last token or column, any finite input will do: the result is dropped, or the weight is zero.
     const Half* inputs[OCTETS];

@@ -128,7 +128,7 @@ template <template <int, int, int> class Ring, int WARPS, int TILES, int OCTETS,
 struct Int8 {
   static constexpr int BLOCK_TILES = WARPS * TILES;
   const Record* records;
-  int columns;
+  int columns, ahead;
 
   template <class Format>
   DEVICE void run(const char* weights, int first_tile, const Outputs& out) const {
@@ -167,7 +167,7 @@ struct Int8 {
       UNROLLED for (int r = 0; r < TILES; ++r) add_offsets(sums[r], held[r], inputs);
     };
     Sweep<Ring, WARPS, TILES, STAGES, WARP_BYTES, SLOT_BYTES>::template along<Format>(
-        weights, first_tile, out.tiles(), pieces, 0, [](int piece) { return piece + 1; }, copy_inputs, use);
+        weights, first_tile, out.tiles(), pieces, 0, ahead, [](int piece) { return piece + 1; }, copy_inputs, use);
 
     UNROLLED for (int r = 0; r < TILES; ++r) UNROLLED for (int o = 0; o < OCTETS; ++o)
       out.store<GATED>(sums[r][o], 1, first_tile + r, 8 * (first_octet + o));

@@ -11,7 +11,7 @@ template <template <int, int, int> class Ring, int WARPS, int TILES, int OCTETS,
 struct Staged {
   static constexpr int BLOCK_TILES = WARPS * TILES;
   const Half* x;
-  int columns;
+  int columns, ahead;
 
   template <class Format>
   DEVICE void run(const char* weights, int first_tile, Outputs out) const {
@@ -50,7 +50,7 @@ struct Staged {
           totals[r][o][i] += sums[r][o][i], sums[r][o][i] = 0;
     };
     Sweep<Ring, WARPS, TILES, STAGES, WARP_BYTES, SLOT_BYTES>::template along<Format>(
-        weights, first_tile, out.tiles(), pieces, blockIdx.z, next, copy_inputs, use);
+        weights, first_tile, out.tiles(), pieces, blockIdx.z, ahead, next, copy_inputs, use);
 
     if (APART) out.start = static_cast<float*>(out.start) + size_t(blockIdx.z) * out.tokens * out.stride;
     UNROLLED for (int r = 0; r < TILES; ++r) UNROLLED for (int o = 0; o < OCTETS; ++o)

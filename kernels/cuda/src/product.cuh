@@ -47,7 +47,7 @@ DEVICE void stacked(const Shape& shape, int block, Outputs out, const char* weig
 }
 
 template <class Shape, class... Formats, class... Stack>
-DEVICE void matmul(Pointer x, void* out, int tokens, int columns, int out_stride, int first_output, Stack... stack) {
+DEVICE void matmul(Pointer x, void* out, int tokens, int columns, int out_stride, int first_output, int ahead, Stack... stack) {
   let_next_kernel_start();
-  stacked<Formats...>(Shape{x, columns}, blockIdx.y, Outputs{out, tokens, out_stride, first_output, 0}, stack...);
+  stacked<Formats...>(Shape{x, columns, ahead}, blockIdx.y, Outputs{out, tokens, out_stride, first_output, 0}, stack...);
 }

@@ -9,7 +9,7 @@ struct Sweep {
   // Visits `piece`, `next(piece)` and so on, while those are below `pieces`. The whole block calls
   // `copy_inputs(slot, piece)`, which starts copies, and later `use(the warp's pieces, slot, piece)`.
   template <class Format, class Next, class CopyInputs, class Use>
-  static DEVICE void along(const char* weights, int first_tile, int tiles, int pieces, int piece, Next next,
+  static DEVICE void along(const char* weights, int first_tile, int tiles, int pieces, int piece, int ahead, Next next,
                            CopyInputs copy_inputs, Use use) {
     static_assert(STAGES * TILES * Format::BYTES <= WARP_BYTES);
     using Weights = Ring<STAGES, TILES, Format::BYTES>;
@@ -18,16 +18,19 @@ struct Sweep {
     Weights ring(staged, rings + WARPS * WARP_BYTES + warp_index() * 8 * STAGES);
     const char* starts[TILES];
     UNROLLED for (int r = 0; r < TILES; ++r) starts[r] = weights + size_t(min(first_tile + r, tiles - 1)) * pieces * Format::BYTES;
-    int ahead = piece;
+    int unfetched = piece;
     const auto fetch_weights = [&](int stage) {
-      ring.fill(stage, starts, ahead * Format::BYTES, ahead < pieces);
-      if (ahead < pieces) ahead = next(ahead);
+      ring.fill(stage, starts, unfetched * Format::BYTES, unfetched < pieces);
+      if (unfetched < pieces) unfetched = next(unfetched);
     };
     const auto fetch_inputs = [&](int slot, int wanted) {
       if (wanted < pieces) copy_inputs(shared_memory + slot * SLOT_BYTES, wanted);
       close_copy_group();
     };
     UNROLLED for (int stage = 0; stage < STAGES; ++stage) fetch_weights(stage);
+    if (lane_index() == 0)
+      for (int early = unfetched; early < pieces && ahead--; early = next(early))
+        UNROLLED for (int r = 0; r < TILES; ++r) prefetch<Format::BYTES>(starts[r] + early * Format::BYTES);
     await_earlier_kernels();
     fetch_inputs(0, piece);
     await_copy_groups<0>();

@@ -268,4 +268,8 @@ inline long long nanoseconds() {
 inline void halt(const char* reason) { std::fprintf(stderr, "%s\n", reason), std::_Exit(1); }
 
 inline void let_next_kernel_start() {}
+template <int BYTES>
+void prefetch(const void* from) {
+  if ((size_t(from) | BYTES) % 16) std::abort();
+}
 inline void await_earlier_kernels() {}

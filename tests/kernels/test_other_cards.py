@@ -1,0 +1,57 @@
+"""What users' cards would run, on whatever GPU is here: their code, as PTX, and their choice of variants."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+
+from support.cuda_kernels import offered, weights
+from tandem.kernels.cuda.backend import CudaKernels
+from tandem.kernels.cuda.launch import Launcher, compile_for
+from tandem.kernels.cuda.matmul import Matrix
+from tandem.kernels.cuda.trials import Group
+from tandem.placement.plan import Limits
+from tandem.workers.checkpoint.opening import open_checkpoint
+from tandem.workers.models.registry import describe
+
+pytestmark = pytest.mark.gpu
+write = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/shaped_gguf.py"))["write"]
+
+
+class StandIn(Launcher):
+    """A later card's code cannot run here, so it gets this card's, with its own defaults."""
+
+    def __init__(self, capability):
+        super().__init__(torch.device("cuda", 0))
+        self._here, self.capability = self.capability, capability
+
+    def compile(self, kernel, signature):
+        assert kernel.shared_bytes <= 99 << 10
+        return compile_for(kernel.source(signature), min(self.capability, self._here), portable=True)
+
+
+@pytest.fixture(params=[(8, 6), (8, 9), (12, 0)], ids=lambda card: "sm_{}{}".format(*card))
+def launch(request):
+    if request.param >= (9, 0) > torch.cuda.get_device_capability(0):
+        pytest.skip("this card has no copy engine")
+    return StandIn(request.param)
+
+
+@pytest.mark.parametrize(
+    ("model", "quant"), [("qwen3.8-27b", "q4_k_m"), ("qwen3.8-27b", "nvfp4"), ("gemma4-26b-a4b", "q4_k_m")]
+)
+def test_a_models_start_up_checks_pass(launch, tmp_path, model, quant):
+    write(model, tmp_path / "header.gguf", quant, header_only=True)
+    limits = Limits(parallel=1, prefill_chunk=1, cache_type="q4_0" if quant == "nvfp4" else "f16")
+    for check in describe(open_checkpoint(tmp_path / "header.gguf")).checks(limits):
+        check.run(CudaKernels(launch))
+
+
+def test_every_candidate_passes_the_tuners_check(launch, monkeypatch):
+    monkeypatch.setattr(Matrix, "is_tall", True)
+    matrix = Matrix.stacked(launch, [weights("Q4_K", 40, 1536)[0], weights("Q6_K", 19, 1536)[0]])
+    group, tilings = Group(launch, [matrix]), offered(matrix, "LaneRing")
+    assert {tiling.kind for tiling in tilings} == {"split", "staged", "apart", "int8"}
+    for i, tiling in enumerate(tilings):
+        group.check(tiling._replace(ring=launch.rings[i % len(launch.rings)], ahead=i % 3))
