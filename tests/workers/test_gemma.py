@@ -60,8 +60,14 @@ def assert_proposals_are_the_references(engine, drafter, target, prompts, kind):
         assert len({token for ours, _ in clear for token in ours}) > (8 if kind == "cpu" else 0)
 
 
-def loaded(path, kernels, plan, rank=0):
-    architecture, shard = describe(open_checkpoint(path)), plan.shards[rank]
+def described(path, metadata):
+    checkpoint = open_checkpoint(path)
+    checkpoint.metadata = {**checkpoint.metadata, **metadata}
+    return describe(checkpoint)
+
+
+def loaded(path, kernels, plan, rank=0, metadata=None):
+    architecture, shard = described(path, metadata or {}), plan.shards[rank]
     loader = Loader(architecture.checkpoint, shard.slices, kernels, plan.ctx_size, plan.limits)
     return Model(architecture, range(*shard.layers), loader, Collectives())
 
@@ -260,7 +266,16 @@ def test_the_start_up_check_covers_both_kinds_of_layer():
     ],
 )
 def test_a_file_we_would_misread_is_refused_by_name(metadata, cause):
-    checkpoint = open_checkpoint(model_of("gemma4moe").gguf)
-    checkpoint.metadata = {**checkpoint.metadata, **{f"gemma4.{key}": value for key, value in metadata.items()}}
     with pytest.raises(CheckpointError, match=f"model.gguf: .*{cause}"):
-        describe(checkpoint)
+        described(model_of("gemma4moe").gguf, {f"gemma4.{key}": value for key, value in metadata.items()})
+
+
+def test_suppressed_tokens_are_out_of_reach_on_whichever_rank_holds_them():
+    path, key, kernels = model_of("gemma4moe").gguf, "tokenizer.ggml.suppress_tokens", CpuKernels(1)
+    plan = plan_for(path, devices=2)
+    ranks = [loaded(path, kernels, plan, rank, {key: [3, 500, -1, 10**6]}) for rank in range(2)]
+    logits = torch.cat([each.own_logits(torch.ones(1, each.width)) for each in ranks], 1)[0]
+    assert (logits < -1e6).nonzero().flatten().tolist() == [3, 500] and logits.isfinite().all()
+    for listed, cause in (("3", "must list token ids"), (list(range(len(logits))), "lists every token")):
+        with pytest.raises(CheckpointError, match=cause):
+            described(path, {key: listed})

@@ -97,6 +97,7 @@ class Architecture:
     head: Parameter  # the embedding again, where they are tied
     epsilon: float
     max_positions: int
+    suppressed: tuple[int, ...] = ()  # tokens that are never drawn
     extras: tuple[Parameter, ...] = ()  # other weights that are held with the head
     read_block: Callable[[int], tuple[Branch, ...]] | None = None  # where the family's files may have an MTP block
     embedding_scale: float = 1.0
@@ -146,4 +147,16 @@ def decoder(header: Header, layer: Callable[[int], tuple[Branch, ...]], layers: 
         head=header.optional("output.weight", vocabulary, width, cut=cut) or embedding,
         epsilon=header.number("attention.layer_norm_rms_epsilon"),
         max_positions=header.count("context_length"),
+        suppressed=_suppressed(header, vocabulary),
     )
+
+
+def _suppressed(header: Header, vocabulary: int) -> tuple[int, ...]:
+    """As in llama.cpp, ids outside the vocabulary are passed over."""
+    listed = header.checkpoint.metadata.get("tokenizer.ggml.suppress_tokens", [])
+    if not isinstance(listed, list) or not all(isinstance(token, int) for token in listed):
+        header.refuse(f"tokenizer.ggml.suppress_tokens must list token ids, not {listed!r:.40}")
+    tokens = tuple({token for token in listed if 0 <= token < vocabulary})
+    if len(tokens) == vocabulary:
+        header.refuse("tokenizer.ggml.suppress_tokens lists every token")
+    return tokens

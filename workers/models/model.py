@@ -16,6 +16,7 @@ from tandem.workers.pulse import PULSE
 
 # Taps are kept in the activation type, times this: a residual's largest values overflow half precision.
 TAP_SCALE = 1 / 16
+_NEVER = -1e9  # A suppressed token's logit is finite, so that a log-probability always is.
 
 
 class Model:
@@ -47,6 +48,10 @@ class Model:
             self._final_mixing = architecture.final_connection.load(loader) if architecture.final_connection else None
             self.own_tokens = loader.rows(architecture.head)
             self._head = loader.matrix(architecture.head) if self.own_tokens else None
+            suppressed = [
+                token - self.own_tokens.start for token in architecture.suppressed if token in self.own_tokens
+            ]
+            self._suppressed = torch.tensor(suppressed, device=self.kernels.device) if suppressed else None
             self._head_widths = _shares(collectives, architecture.head)
         self.splits_head = self.predicts and len(self._head_widths) > 1
 
@@ -107,7 +112,9 @@ class Model:
     def own_logits(self, hidden: Tensor) -> Tensor:
         """Of `own_tokens`."""
         own = self._zeros(len(hidden), 0) if self._head is None else self.kernels.linear(hidden, self._head, True)
-        return own.div_(self._logit_cap).tanh_().mul_(self._logit_cap) if self._logit_cap else own
+        if self._logit_cap:
+            own.div_(self._logit_cap).tanh_().mul_(self._logit_cap)
+        return own if self._suppressed is None else own.index_fill_(1, self._suppressed, _NEVER)
 
     def join_logits(self, own: Tensor) -> Tensor:
         return self.collectives.join_columns(own, self._head_widths) if self.splits_head else own
