@@ -51,14 +51,23 @@ class Pulse:
         advanced = beats != self._read_beats
         busy = cpu_seconds - self._read_cpu_seconds > _BUSY_SHARE * (now - self._read_at)
         self._read_beats, self._read_at, self._read_cpu_seconds = beats, now, cpu_seconds
-        while self._marks and self._marks[0].query():
-            self._marks.popleft()
-            advanced = True
+        advanced |= self._passed_marks()
         if advanced or self.rest.resting:
             return Vitals(self.rest.resting, advanced, busy)
         if self._stream and not self._stream.query():  # A thread spins while it waits for its GPU, hung or not.
             return Vitals(False, False, False)
         return Vitals(False, False, busy or self._thread in runnable_threads(os.getpid()))
+
+    def _passed_marks(self) -> bool:
+        if not (self._stream and self._marks):
+            return False
+        passed = False
+        # An event is asked on the thread's current card. Here that is the first, where it would open a context.
+        with torch.cuda.device(self._stream.device):
+            while self._marks and self._marks[0].query():
+                self._marks.popleft()
+                passed = True
+        return passed
 
 
 class _Rest:
