@@ -26,6 +26,8 @@ _CHECK_SECONDS = 60
 _SLOWEST_LOAD = timedelta(hours=6)
 # NCCL moves small and large messages by different protocols, and either can be the one that peer access breaks.
 _CHECK_SIZES = (1024, 1 << 20)
+# torch 2.13 renames it, and warns of the old name.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 
 class CollectiveError(RuntimeError):
@@ -129,7 +131,7 @@ class Collectives:
 
     def _gather(self, held: Tensor) -> Sequence[Tensor]:
         everyones = held.new_empty(len(self._tier) * len(held), held.shape[1])
-        dist.all_gather_into_tensor(everyones, held, group=self._group)
+        _all_gather(everyones, held, group=self._group)
         return everyones.chunk(len(self._tier))
 
     def _choose_small_sums(self, device: torch.device, peer_access: bool) -> "SmallSums | None":
