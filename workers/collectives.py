@@ -51,6 +51,7 @@ class Collectives:
         self._group: dist.ProcessGroup | None = None
         self._source: int | None = None
         self._targets: Sequence[int] = ()
+        self._is_odd_tier = False
         self._plan: Plan | None = None
         self._small_sums: SmallSums | None = None
 
@@ -60,7 +61,7 @@ class Collectives:
         self._plan, self._rank = plan, rank
         index = next(i for i, tier in enumerate(plan.tiers) if rank in tier.ranks)
         self._tier = plan.tiers[index].ranks
-        self.leads = rank == self._tier[0]
+        self.leads, self._is_odd_tier = rank == self._tier[0], bool(index % 2)
         if index > 0:
             before = plan.tiers[index - 1].ranks
             self._source = before[self._tier.index(rank) % len(before)]
@@ -174,8 +175,12 @@ class Collectives:
         pattern = (torch.arange(size, device=device) % 251).float()[None]
         total = self.sum(pattern * (self._rank + 1), invariant=False)
         received = pattern.clone() if self._source is None else torch.zeros_like(pattern)
-        self.take_from_tier_before(received)
+        # A pair's first message waits for its communicator. This way all are made in two rounds, not one by one.
+        if self._is_odd_tier:
+            self.take_from_tier_before(received)
         self.pass_to_next_tier(pattern)
+        if not self._is_odd_tier:
+            self.take_from_tier_before(received)
         return total.equal(pattern * sum(rank + 1 for rank in self._tier)) and received.equal(pattern)
 
 
