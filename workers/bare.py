@@ -60,14 +60,14 @@ def _run_until_failure(worker: Shard | DraftWorker) -> None:
 
 
 class BareEngine:
-    def __init__(self, plan: Plan, threads: int = 1) -> None:
+    def __init__(self, plan: Plan, threads: int = 1, host: str = "127.0.0.1") -> None:
         self.plan, self._threads = plan, threads
         self.shards = [_Worker(Shard, plan, rank, threads) for rank in range(len(plan.shards))]
         self.draft: _Worker | None = None
         self._link: Link | None = None
         self._ids = itertools.count()
         try:
-            self.rendezvous = self.shards[plan.leader].call("listen", "127.0.0.1")
+            self.rendezvous = self.shards[plan.leader].call("listen", host)
             self._load_shards()
             if plan.draft and not plan.draft.inline:
                 self.start_drafter()

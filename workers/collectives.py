@@ -17,7 +17,7 @@ from torch import Tensor
 
 from tandem.kernels.cache import tuning_seconds
 from tandem.placement.plan import Plan
-from tandem.workers.link import Rendezvous
+from tandem.workers.link import Rendezvous, listen_on
 
 if TYPE_CHECKING:
     from tandem.workers.small_sums import SmallSums
@@ -36,7 +36,7 @@ class CollectiveError(RuntimeError):
 
 def open_store(host: str) -> dist.TCPStore:
     """The leader's store. Left to bind by itself, it would listen on every interface."""
-    listener = socket.create_server((host, 0))
+    listener = listen_on(host)
     port = listener.getsockname()[1]
     return dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 

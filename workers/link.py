@@ -27,6 +27,17 @@ class Rendezvous(msgspec.Struct, frozen=True, kw_only=True):
     secret: bytes
 
 
+def listen_on(host: str) -> socket.socket:
+    """On a free port of a numeric address."""
+    return socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+
+
+def numeric_address(host: str) -> str:
+    """Ray keeps a node's address as it was given, which may be a name. IPv4 is preferred."""
+    found = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)
+    return str(min(found, key=lambda each: each[0] != socket.AF_INET)[4][0])
+
+
 class Link:
     """One end of a connection. A closed far end raises EOFError or OSError."""
 
@@ -76,7 +87,7 @@ class Doorway:
     """Accepts links in the background, for as long as the leader lives, so that a peer can come back."""
 
     def __init__(self, host: str, admit: Callable[[Role, Link], None]) -> None:
-        self._listener = socket.create_server((host, 0))
+        self._listener = listen_on(host)
         self._admit = admit
         self.port: int = self._listener.getsockname()[1]
         self.secret = secrets.token_bytes(32)

@@ -11,7 +11,7 @@ from tandem.workers.engine.leader import Callers, Leader
 from tandem.workers.engine.startup import Progress
 from tandem.workers.engine.step import Ask, Step
 from tandem.workers.lending import Loans
-from tandem.workers.link import Doorway, Link, Rendezvous
+from tandem.workers.link import Doorway, Link, Rendezvous, numeric_address
 from tandem.workers.name_lookups import keep_lookups_local
 from tandem.workers.pulse import PULSE
 from tandem.workers.rank import Rank
@@ -26,6 +26,7 @@ class Shard:
 
     def listen(self, host: str) -> Rendezvous:
         """The leader's first act."""
+        host = numeric_address(host)
         keep_lookups_local(host)
         self._callers = Callers()
         doorway = Doorway(host, self._callers.admit)

@@ -1,9 +1,11 @@
 """Files from llama.cpp's converter give transformers' output however they are split."""
 
+import psutil
 import pytest
 
-from support.engine import complete, request, start_engine
+from support.engine import complete, plan_for, request, start_engine
 from support.tiny import FAMILIES, tiny_model
+from tandem.workers.bare import BareEngine
 
 LAYOUTS = {
     "one device": dict(devices=1),
@@ -50,6 +52,15 @@ def test_safetensors_match_transformers_in_an_uneven_split(family):
 def test_a_tied_head_split_by_layers():
     model = tiny_model("llama", variant=1)
     with start_engine(model.gguf, devices=2, split_mode="layer") as engine:
+        assert_matches_transformers(engine, model)
+
+
+@pytest.mark.parametrize("host", ["localhost", "::1"])
+def test_a_nodes_address_may_be_a_name_or_ipv6(host):
+    if ":" in host and not any(each.address == host for held in psutil.net_if_addrs().values() for each in held):
+        pytest.skip("needs IPv6")
+    model = tiny_model("llama")
+    with BareEngine(plan_for(model.gguf, devices=2), host=host) as engine:
         assert_matches_transformers(engine, model)
 
 
