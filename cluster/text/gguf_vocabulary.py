@@ -7,12 +7,13 @@ from gguf import TokenType
 from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers
 
 from tandem.cluster.text.splitting import SPLITTINGS, Splitting
-from tandem.cluster.text.vocabulary import SPACE_MARK, Vocabulary, byte_level_piece, sentence_piece
+from tandem.cluster.text.vocabulary import END_MARKERS, SPACE_MARK, Vocabulary, byte_level_piece, sentence_piece
 from tandem.workers.checkpoint.base import Checkpoint, CheckpointError
 
 _PREFIX = "tokenizer.ggml."
 _CONTROL = {TokenType.CONTROL, TokenType.UNKNOWN}
 _ADDED = _CONTROL | {TokenType.USER_DEFINED}
+_NEVER_TEXT = END_MARKERS - {"</s>"}  # which closes an HTML tag in Qwen's and Gemma's vocabularies
 _NAMES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 _SENTENCE_PIECE_DEFAULTS = {
     "unknown_token_id": 0,
@@ -39,14 +40,18 @@ def _vocabulary(keys: dict[str, Any]) -> Vocabulary:
     types: list[int] = keys.get("token_type", [TokenType.NORMAL] * len(tokens))
     if len(types) != len(tokens):
         raise ValueError(f"it has {len(tokens)} tokens but {len(types)} token types")
+    # Some files call an end marker an ordinary token. A turn could then be neither written nor ended.
+    types = [
+        TokenType.CONTROL if kind == TokenType.NORMAL and token in _NEVER_TEXT else kind
+        for token, kind in zip(tokens, types, strict=True)
+    ]
     if keys["model"] == "gpt2":
         splitting = _splitting(keys.get("pre"))
         keys = {"add_bos_token": splitting.adds_bos} | keys | {"add_space_prefix": False}
         encoder, piece = _byte_level(tokens, keys["merges"], splitting), byte_level_piece
     elif keys["model"] == "gemma4":
-        # Early files deny the BOS that the model needs, and call its end of text an ordinary token.
+        # Early files deny the BOS that the model needs.
         keys = keys | {"add_bos_token": True, "add_space_prefix": False}
-        types = [TokenType.CONTROL if token == "<eos>" else kind for token, kind in zip(tokens, types, strict=True)]
         encoder, piece = _raw_text(tokens, keys["merges"]), sentence_piece
     else:
         keys = _SENTENCE_PIECE_DEFAULTS | keys

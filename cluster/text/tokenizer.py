@@ -12,25 +12,8 @@ from tokenizers import normalizers
 
 from tandem.cluster.text.folder_vocabulary import folder_vocabulary
 from tandem.cluster.text.gguf_vocabulary import gguf_vocabulary
-from tandem.cluster.text.vocabulary import Vocabulary
+from tandem.cluster.text.vocabulary import END_MARKERS, Vocabulary
 from tandem.workers.checkpoint.base import Checkpoint, CheckpointError
-
-# Files name one end token, and often not the one that ends a turn. These count unless they are ordinary text.
-_END_MARKERS = {
-    "</s>",
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<|end_of_text|>",
-    "<|im_end|>",
-    "<|endoftext|>",
-    "<|fim_pad|>",
-    "<|repo_name|>",
-    "<|file_sep|>",
-    "<eos>",
-    "<turn|>",
-    "<|tool_response>",  # Gemma 4 waits for its tools' results within its turn.
-    "<\uff5cend\u2581of\u2581sentence\uff5c>",
-}
 
 # Put inside a control token's spelling this stops the match, and it is dropped after matching.
 # It is a random run of Unicode noncharacters, so no user's text holds it.
@@ -51,7 +34,7 @@ class Tokenizer:
         self.size = len(vocabulary.pieces)
         self.named_tokens = vocabulary.named
         self.added_tokens = frozenset(added)
-        markers = {index for index, token in added.items() if token.content in _END_MARKERS}
+        markers = {index for index, token in added.items() if token.content in END_MARKERS}
         self.stop_tokens = frozenset(index for index in vocabulary.ends | markers if 0 <= index < self.size)
 
         self._control = frozenset(control)

@@ -7,6 +7,26 @@ import tokenizers
 
 SPACE_MARK = "\u2581"  # SentencePiece's spelling of a space
 
+# Files name one end token, and often not the one that ends a turn. These count unless they are ordinary text.
+END_MARKERS = {
+    "</s>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|end_of_text|>",
+    "<|im_end|>",
+    "<|end|>",
+    "<|eot|>",
+    "<end_of_turn>",
+    "<|endoftext|>",
+    "<|fim_pad|>",
+    "<|repo_name|>",
+    "<|file_sep|>",
+    "<eos>",
+    "<turn|>",
+    "<|tool_response>",  # Gemma 4 waits for its tools' results within its turn.
+    "<\uff5cend\u2581of\u2581sentence\uff5c>",
+}
+
 # Byte-level BPE spells visible bytes as themselves, and the others, in order, from U+0100.
 _HIDDEN_BYTES = [*range(33), *range(127, 161), 173]
 _FROM_BYTE_LEVEL = {0x100 + index: byte for index, byte in enumerate(_HIDDEN_BYTES)}

@@ -109,6 +109,13 @@ def test_control_tokens_are_parsed_and_shown_only_on_request(tmp_path):
     assert made.decode([2, 3, 4, 5, 99], keep_special=True) == "ab<x><t>"
 
 
+@pytest.mark.parametrize("marker", ["<|im_end|>", "<|end|>"])
+def test_an_end_marker_that_a_file_calls_ordinary_is_a_control_token_as_in_llama_cpp(tmp_path, marker):
+    made = small(tmp_path, tokens=["a", "b", "ab", marker, "</s>"], token_type=[1] * 5)
+    assert (made.encode(f"ab{marker}", add_special=False), made.stop_tokens) == ([2, 3], {3})
+    assert made.decode([2, 3, 4]) == "ab</s>"
+
+
 def test_half_a_surrogate_pair_is_a_replacement_character():
     qwen = tokenizer("qwen2")
     assert qwen.decode(qwen.encode(json.loads(r'"a\ud83d"'), add_special=False)) == "a\ufffd"
