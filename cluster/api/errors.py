@@ -37,6 +37,8 @@ class ApiError(Exception):
         anthropic = route_path(scope).startswith("/v1/messages")
         if self.status in (429, 503):
             headers = {"Retry-After": str(_RETRY_SECONDS), **(headers or {})}
+        elif self.code == "engine_error":  # Clients retry a 500, and this request would stop the actors again.
+            headers = {"X-Should-Retry": "false", **(headers or {})}
         return json_response(self.anthropic_body if anthropic else self.body, self.status, headers)
 
 

@@ -118,6 +118,15 @@ def test_an_engine_that_is_given_up_ends_its_requests(api, script):
     assert api.http.post("/v1/completions", json={"prompt": "ba", "stream": True}).status_code == 503
 
 
+def test_the_client_does_not_repeat_a_request_that_the_engine_failed_on(api, script):
+    with ThreadPoolExecutor() as pool:
+        ask = api.client.with_options(max_retries=1, timeout=5).completions.create
+        answer = pool.submit(ask, model="any", prompt="ba")
+        script.say(script.hear(), [], finish="error", error="It kept stopping the actors.")
+        with pytest.raises(openai.InternalServerError, match="kept stopping"):
+            answer.result()
+
+
 def test_a_full_queue_gets_429_until_there_is_room(api, script, monkeypatch):
     monkeypatch.setattr(api.service, "max_queue", 2)
     streams = [stream(api) for _ in range(api.service.plan.limits.parallel + 2)]
