@@ -37,6 +37,7 @@ _NOT_IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "modalities": (["text"],),
     "audio": (),
     "web_search_options": (),
+    "moderation": (),
     "suffix": (),
     "best_of": (1,),
     # llama.cpp's

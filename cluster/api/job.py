@@ -76,7 +76,7 @@ def make_job(
 ) -> Job:
     """`param` and `form_param` name the prompt's and the schema's fields in errors."""
     check_tokens(service, list(fields.logit_bias), "logit_bias")
-    fields = fields.model_copy(update={k: v for k, v in service.defaults.items() if k not in fields.model_fields_set})
+    fields = with_defaults(service, fields)
     context = service.plan.max_model_len
     wanted = fields.max_tokens or default_max_tokens
     sequences = []
@@ -105,6 +105,11 @@ def make_job(
         logit_bias=fields.logit_bias,
         drafting=_drafting(service, fields),
     )
+
+
+def with_defaults(service: Service, fields: GenerationFields) -> GenerationFields:
+    """The server's own fill what the request leaves out."""
+    return fields.model_copy(update={k: v for k, v in service.defaults.items() if k not in fields.model_fields_set})
 
 
 def encode_prompt(service: Service, text: str, param: str, *, add_special: bool) -> list[int]:

@@ -21,6 +21,7 @@ from tandem.cluster.api.conversing import (
 from tandem.cluster.api.errors import invalid, unsupported
 from tandem.cluster.api.fields import Fields, LimitedSchema, ResponseFormat, expecting
 from tandem.cluster.api.generation import Generation
+from tandem.cluster.api.job import with_defaults
 from tandem.cluster.api.reply import Reply
 from tandem.cluster.api.responses_shape import ResponseShape
 from tandem.cluster.api.service import Service
@@ -88,6 +89,7 @@ class ResponsesRequest(ConversationFields):
     text: TextOptions = TextOptions()
     metadata: dict[str, str] = Field(default_factory=dict)
     prompt: Any = Field(None, description="Refused: prompts are not stored.")
+    include: list[str] = Field(default_factory=list, description="Log-probabilities are refused; the rest is ignored.")
     top_logprobs: Literal[0] = 0
     n: Literal[1] = 1
 
@@ -100,6 +102,8 @@ class ResponsesRequest(ConversationFields):
 async def respond(service: Service, request: ResponsesRequest) -> Reply:
     if request.prompt:
         raise unsupported("prompt", "A stored prompt")
+    if "message.output_text.logprobs" in request.include:
+        raise unsupported("include", "Including log-probabilities")
     functions = list(_functions(request.tools, "tools"))
     if len(functions) > MAX_TOOLS:
         raise invalid("tools", f"There are more than {MAX_TOOLS} tools.")
@@ -111,14 +115,19 @@ async def respond(service: Service, request: ResponsesRequest) -> Reply:
         **_tool_settings(request, functions),
     )
     job = await conversation_job(service, request, conversation, param="input", format_param="text.format")
-    echoed = {"instructions", "tool_choice", "parallel_tool_calls", "temperature", "top_p", "metadata", "reasoning"}
-    settings = request.model_dump(include=echoed) | {
-        "model": service.model_name,
-        "max_output_tokens": request.max_tokens,
-        "tools": [tool.model_dump(exclude_unset=True) for tool in request.tools],
-    }
     names = {_full_name(space, str(each.name)): (space, str(each.name)) for space, each in functions}
-    return Reply(Generation(service, job), ResponseShape(settings, names), request.stream)
+    return Reply(Generation(service, job), ResponseShape(_settings_in_force(service, request), names), request.stream)
+
+
+def _settings_in_force(service: Service, request: ResponsesRequest) -> dict[str, Any]:
+    echoed = {"instructions", "tool_choice", "parallel_tool_calls", "temperature", "top_p", "metadata", "reasoning"}
+    used = with_defaults(service, request)
+    offered = [tool for tool in request.tools if not tool.type.startswith(_HOSTED_TOOLS)]
+    return used.model_dump(include=echoed) | {
+        "model": service.model_name,
+        "max_output_tokens": None if used.max_tokens == -1 else used.max_tokens,
+        "tools": [tool.model_dump(exclude_unset=True) for tool in offered],
+    }
 
 
 def _functions(tools: list[ResponsesTool], param: str, namespace: str = "") -> Iterator[tuple[str, ResponsesTool]]:

@@ -292,6 +292,8 @@ def test_anthropics_errors_have_anthropics_shape(api, claude):
     [
         {"previous_response_id": "resp_1"},
         {"background": True},
+        {"include": ["message.output_text.logprobs"]},
+        {"moderation": {"model": "any", "policy": {"input": {"mode": "block"}}}},
         {"input": [{"type": "item_reference", "id": "msg_1"}]},
         {"tools": [{"type": "custom", "name": "patch"}]},
     ],

@@ -79,6 +79,12 @@ def test_the_servers_defaults_fill_only_what_a_request_leaves_out(scripted):
     assert (request.sampling.temperature, request.sampling.top_k, request.max_tokens) == (1, 7, 50)
 
 
+def test_a_response_reports_the_settings_that_were_in_force(scripted):
+    _, exchange = scripted
+    _, answer = exchange("/v1/responses", {"input": "?", "tools": [{"type": "web_search"}]}, [])
+    assert (answer["temperature"], answer["max_output_tokens"], answer["tools"]) == (0.25, 40, [])
+
+
 def test_a_default_has_the_bounds_of_the_field_that_it_fills():
     """Defaults skip the request's validation."""
     for name, field in RequestDefaults.model_fields.items():
