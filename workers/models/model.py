@@ -36,11 +36,10 @@ class Model:
             self._embedding_is_split = len(_shares(collectives, architecture.embedding)) > 1
         # The first branch of each layer carries the layer's index.
         self._branches = [
-            (None if place else layer, _load(branch, loader))
+            (None if place else layer, _load(branch, loader), _is_split(branch, collectives))
             for layer in layers
             for place, branch in enumerate(architecture.layers[layer])
         ]
-        self._is_split = len(collectives.share_sizes(architecture.layers[layers.start][0].norm.name)) > 1
         self.slot_states = loader.slot_states[earlier_states:]
         self._layer_count = len(architecture.layers)
         if self.predicts:
@@ -83,12 +82,12 @@ class Model:
             return self._run_streams(residual, replace(batch, tokens=tokens), taps)
         deltas: Sequence[Tensor] = ()
         closing = None
-        for layer, branch in self._branches:
+        for layer, branch, is_split in self._branches:
             if x is None or deltas:
                 x = self._add_norm(residual, deltas, closing, branch.norms)
             _tap(residual, layer, taps)
             deltas = [term(x, batch) if term else self._zeros(*residual.shape) for term in branch.terms]
-            deltas, closing = self._sum(deltas, batch.invariant), branch.closing
+            deltas, closing = self._sum(deltas, batch.invariant) if is_split else deltas, branch.closing
             if not batch.invariant:
                 PULSE.mark(len(residual))
         if self.predicts:
@@ -102,7 +101,7 @@ class Model:
 
     def store(self, x: Tensor, batch: Batch) -> None:
         """Cache the keys and values that every attention branch makes of this one input."""
-        for _, branch in self._branches:
+        for _, branch, _ in self._branches:
             if isinstance(forward := branch.terms[0], Storing):
                 forward.store(x, batch)
 
@@ -122,12 +121,12 @@ class Model:
     def _run_streams(self, streams: Tensor, batch: Batch, taps: Sequence[tuple[int, Tensor]]) -> Tensor:
         kernels, shares = self.kernels, None
         terms: Sequence[Tensor] = ()
-        for layer, branch in self._branches:
+        for layer, branch, is_split in self._branches:
             assert branch.mixing
             x, shares = kernels.read_streams(streams, terms, shares, branch.mixing, branch.norms)
             _tap(streams, layer, taps)
             terms = [term(x, batch) for term in branch.terms if term] or [self._zeros(*x.shape)]
-            if self._is_split:
+            if is_split:
                 terms = self._sum([terms[0].add_(terms[1])] if len(terms) == 2 else terms, batch.invariant)
             if not batch.invariant:
                 PULSE.mark(len(streams))
@@ -147,8 +146,6 @@ class Model:
 
     def _sum(self, terms: Sequence[Tensor], invariant: bool) -> Sequence[Tensor]:
         """Each over the tier's ranks, in one exchange."""
-        if not self._is_split:
-            return terms
         if len(terms) == 1:
             return [self.collectives.sum(terms[0], invariant)]
         return self.collectives.sum(torch.cat(list(terms)), invariant).chunk(len(terms))
@@ -160,6 +157,12 @@ class Model:
 def _load(branch: Branch, loader: Loader) -> Loaded:
     loaded = branch.load(loader)
     return loaded if isinstance(loaded, Loaded) else Loaded(loader.vector(branch.norm), (loaded,))
+
+
+def _is_split(branch: Branch, collectives: Collectives) -> bool:
+    """Not where the plan gives every rank of the tier all of it."""
+    cut = (each for each in branch.parameters if each.cut and each.cut.along == "rows")
+    return any(size < each.shape[0] for each in cut for size in collectives.share_sizes(each.name))
 
 
 def _shares(collectives: Collectives, table: Parameter) -> list[int]:
