@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from tandem.cluster.config import ServerConfig
+from tandem.cluster.described_gpus import offers_without_ray
 from tandem.cluster.flags.reading import flag_of, read
-from tandem.cluster.models import Models, offers_without_ray
+from tandem.cluster.models import Models
 from tandem.placement.plan import Plan
 from tandem.workers.collectives import Collectives
 

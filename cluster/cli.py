@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from tandem.cluster.config import Config, ServerConfig
+from tandem.cluster.described_gpus import offers_without_ray, parse_gpus
 from tandem.cluster.errors import ConfigError, StartFailed
 from tandem.cluster.flags.reading import flag_of, program_of, read, tidied
 from tandem.cluster.flags.rules import Line, UnknownFlag, holds
 from tandem.cluster.request_defaults import RequestDefaults
-from tandem.cluster.sizes import parse_byte_list
 from tandem.placement.wishes import PlanRefused
 from tandem.workers.checkpoint.base import CheckpointError
 
@@ -68,7 +68,11 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
 
     plan = command("plan", "show where a model would go and what fits, from its header alone")
     _add_settings(plan, ServerConfig)  # so that a `serve` command line can be tried as it is
-    plan.add_argument("--gpus", help="plan for these cards, as in 2x16GiB or 24GiB,16GiB (default: this machine)")
+    plan.add_argument(
+        "--gpus",
+        help="plan for these cards, as in 2x16GiB or 24GiB,16GiB (default: this machine). Colons add a memory speed "
+        "and links: 2x24GiB:936GB/s:nvlink,12GiB:360GB/s:pcie3x4. A + begins another machine",
+    )
     plan.add_argument("--json", action="store_true", help="print the whole plan as JSON")
     plan.set_defaults(run=_plan)
 
@@ -130,19 +134,19 @@ def _serve(args: argparse.Namespace) -> None:
 def _plan(args: argparse.Namespace) -> None:
     config, held = _settings(args.line), args.line.held
     try:
-        sizes = parse_byte_list(held["gpus"]) if "gpus" in held else None
+        machines = parse_gpus(held["gpus"]) if "gpus" in held else None
     except ValueError as error:
         raise ConfigError(f"--gpus: {error}") from None
 
     import msgspec
 
-    from tandem.cluster.models import Models, offers_without_ray
+    from tandem.cluster.models import Models
     from tandem.cluster.plan_table import render
 
     models = Models(config)
     if config.model_draft:
         models.load_text()
-    plan = models.plan(offers_without_ray(config, sizes))
+    plan = models.plan(offers_without_ray(config, machines))
     print(msgspec.json.encode(plan).decode() if "json" in held else render(plan))
 
 

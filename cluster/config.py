@@ -45,10 +45,10 @@ def _each(parse: Callable[[object], object]) -> BeforeValidator:
 
 
 def _device(value: object) -> str:
-    match = re.fullmatch(r"(cuda|cpu):?(\d*)", str(value).strip().lower())
+    match = re.fullmatch(r"(cuda|cpu):?(\d*)(@[0-9a-z_.:-]+)?", str(value).strip().lower())
     if not match:
-        raise ValueError(f"{value!r} is not a device such as cuda:0, CUDA1 or cpu:0")
-    return f"{match[1]}:{int(match[2] or 0)}"
+        raise ValueError(f"{value!r} is not a device such as cuda:0, CUDA1, cpu:0 or cuda:0@HOST")
+    return f"{match[1]}:{int(match[2] or 0)}{match[3] or ''}"
 
 
 def _text(value: object) -> str:
@@ -140,7 +140,7 @@ class Config(RequestDefaults):
         None, description="benchmarks only: accept drafts by chance, for this mean length; the output is wrong"
     )
     device: Annotated[Annotated[tuple[str, ...], _each(_device)] | None, Aliases("-dev")] = Field(
-        None, description="cuda:0,cuda:1 or cpu:0,cpu:1 (default: every GPU, else the CPU)"
+        None, description="cuda:0,cuda:1 or cpu:0,cpu:1; cuda:0@HOST on another node (default: every GPU, else the CPU)"
     )
     device_memory: Annotated[tuple[int, ...], BeforeValidator(parse_byte_list)] | None = Field(
         None, description="the most to use on each device, drafter included: 15.5GiB, or a list"
@@ -156,6 +156,10 @@ class Config(RequestDefaults):
     tensor_split: Annotated[Annotated[tuple[Share, ...], BeforeValidator(split_list)] | None, Aliases("-ts")] = Field(
         None, description="each device's proportion, as in 3,2 (default: by free memory)"
     )
+    dense_weights: Annotated[
+        Literal["auto", "split", "replicated"],
+        _choice("auto", "split", "replicated", synonyms={"replicate": "replicated"}),
+    ] = Field("auto", description="attention beside experts, in a tier: split, replicated, or auto for the faster")
     device_draft: Annotated[Annotated[str, BeforeValidator(_device)] | None, Aliases("-devd")] = Field(
         None, description="the drafter's device (default: the one with the most memory free)"
     )

@@ -55,6 +55,7 @@ class Listener:
         bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it.
         if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux
             bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(UNREAD_SECONDS * 1000))
+        self.port: int = bound.getsockname()[1]
         self._server = uvicorn.Server(settings)
         self._serving = asyncio.create_task(self._server.serve([bound]))
 

@@ -1,7 +1,7 @@
 """From settings to checked models and a plan. It reads headers only, and needs no Ray."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tandem.cluster.allowance import allowed_offers, memory_caps
 from tandem.cluster.config import Config
@@ -9,11 +9,9 @@ from tandem.cluster.errors import ConfigError
 from tandem.cluster.text.template import ChatTemplate, load_template
 from tandem.cluster.text.tokenizer import Tokenizer, check_same_vocabulary, load_tokenizer
 from tandem.kernels.formats import DeviceKind
-from tandem.placement.devices import GIB, Offer, described_offers
+from tandem.placement.devices import GIB, Offer
 from tandem.placement.plan import Limits, Plan
 from tandem.placement.planner import Wishes, make_plan
-from tandem.placement.request import HEADROOM_BYTES, Request, local_offers
-from tandem.placement.survey import Card
 from tandem.workers.checkpoint.locate import locate
 from tandem.workers.checkpoint.opening import open_checkpoint
 from tandem.workers.drafters.catalogue import describe_drafter, footprints
@@ -75,6 +73,7 @@ class Models:
             draft_inline=config.draft_inline,
             split_mode_draft=config.split_mode_draft,
             shared_head=config.shared_head,
+            dense_weights=config.dense_weights,
         )
         return make_plan(*footprints(self.target, self.draft, kind, limits), offers, wishes)
 
@@ -112,17 +111,3 @@ class Models:
             eager=config.enforce_eager,
             synthetic_length=config.spec_synth_len,
         )
-
-
-def offers_without_ray(config: Config, card_sizes: Sequence[int] | None) -> list[Offer]:
-    """What this machine has free, or what idle cards of the given sizes would."""
-    if card_sizes is None:
-        return local_offers(config.device, config.device_draft)
-    request = Request(config.device, config.device_draft)
-    if request.names_cpu:
-        raise ConfigError("--gpus describes GPUs, but --device names CPU workers")
-    idle = described_offers(card_sizes)
-    cards = [
-        Card(at, "", idle[at].usable_bytes + HEADROOM_BYTES, total_bytes=size) for at, size in enumerate(card_sizes)
-    ]
-    return [replace(offer, uuid=None) for offer in request.on_cards(cards)]

@@ -20,7 +20,11 @@ def render(plan: Plan) -> str:
         lines.append(f"Drafter  {file} ({plan.spec_type})" if file else f"Drafter  {plan.spec_type}")
     if plan.draft and plan.draft.shared_head:
         lines.append(f"         {_SHARED_HEADS[plan.draft.shared_head]} (--shared-head {plan.draft.shared_head})")
-    lines += [f"Layout   {_layout(plan)}", "", *_aligned([HEADINGS, *_rows(plan)]), ""]
+    lines.append(f"Layout   {_layout(plan)}")
+    lines += [f"{'' if index else 'Why':9}{reason}" for index, reason in enumerate(plan.reasons)]
+    if plan.runner_up:
+        lines.append(f"Runner-up  {plan.runner_up}")
+    lines += ["", *_aligned([HEADINGS, *_rows(plan)]), ""]
     lines.append(
         f"Context  {plan.ctx_size:,} tokens, shared by {_counted(plan.limits.parallel, 'sequence')} "
         f"of up to {plan.max_model_len:,}"
@@ -30,10 +34,16 @@ def render(plan: Plan) -> str:
 
 
 def _layout(plan: Plan) -> str:
-    tiers, width = len(plan.tiers), len(plan.tiers[0].ranks)
+    tiers, widths = len(plan.tiers), [len(tier.ranks) for tier in plan.tiers]
+    if max(widths) == 1:
+        return "one device" if tiers == 1 else f"layer split over {tiers} devices"
     if tiers == 1:
-        return "one device" if width == 1 else f"tensor split over {width} devices"
-    return f"layer split over {tiers} devices" if width == 1 else f"{tiers} tiers, each a tensor split over {width}"
+        shape = f"tensor split over {widths[0]} devices"
+    elif len(set(widths)) == 1:
+        shape = f"{tiers} tiers, each a tensor split over {widths[0]}"
+    else:
+        shape = f"{tiers} tiers, of {', '.join(map(str, widths[:-1]))} and {widths[-1]} devices"
+    return f"{shape}, with dense weights replicated" if plan.dense_weights == "replicated" else shape
 
 
 def _rows(plan: Plan) -> list[Sequence[str]]:
@@ -42,7 +52,8 @@ def _rows(plan: Plan) -> list[Sequence[str]]:
     if plan.draft:
         processes += [("drafter (inline)" if plan.draft.inline else "drafter", part) for part in plan.draft.parts]
     rows: list[Sequence[str]] = []
-    for index, device in enumerate(plan.devices):
+    for index in dict.fromkeys(process.device for _, process in processes):
+        device = plan.devices[index]
         here = [(role, process) for role, process in processes if process.device == index]
         for position, (role, process) in enumerate(here, 1):
             free = format_bytes(device.usable_bytes - device.total_bytes) if position == len(here) else ""

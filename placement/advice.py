@@ -62,8 +62,10 @@ def _single_changes(problem: Problem, outcome: Outcome) -> Iterator[Change]:
         yield "drop -ts", _wishing(problem, tensor_split=None)
     elif len(devices) > 2 and not isinstance(wishes.device_memory, list | tuple):
         smallest = min(devices, key=lambda device: problem.offers[device].usable_bytes)
-        rest = [offer for device, offer in enumerate(problem.offers) if device != smallest]
+        rest = [replace(offer, optional=False) for device, offer in enumerate(problem.offers) if device != smallest]
         yield f"--device {','.join(each.name for each in rest if not each.draft_only)}", replace(problem, offers=rest)
+    if wishes.dense_weights == "replicated":
+        yield "drop --dense-weights", _wishing(problem, dense_weights="auto")
     if problem.draft:
         if wishes.draft_inline:
             yield "drop --draft-inline", _wishing(problem, draft_inline=False)

@@ -1,37 +1,51 @@
 """Reserves devices through Ray, surveys them, plans, and says how to start each process of the plan."""
 
-from collections.abc import Callable, Sequence
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import ray
-from ray.exceptions import GetTimeoutError, RayTaskError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tandem.placement.devices import Offer
+from tandem.placement.host import available_host_bytes
+from tandem.placement.nodes import Node, ask_each, living_nodes, on_node
 from tandem.placement.plan import Plan, Process
-from tandem.placement.request import Request, card_names
-from tandem.placement.reservation import TASK_SECONDS, Reservation, seeing_every_card
+from tandem.placement.request import HOME, Machine, Name, Request, card_names
+from tandem.placement.reservation import Gpu, Reservation
 from tandem.placement.survey import Card, have_peer_access, survey_cards
-from tandem.placement.wishes import DevicesUnavailable
+from tandem.placement.turns import Seat, taking_turn
+from tandem.placement.wishes import DevicesUnavailable, PlanRefused
+
+log = logging.getLogger(__name__)
 
 DEADLINE_SECONDS = 60.0  # for GPUs that others hold to come free
 
 Planner = Callable[[Sequence[Offer]], Plan]
 Probe = Callable[[], list[Card]]
+FileCheck = Callable[[], str | None]  # what is wrong with the files of the node that it runs on
 
 
 class Placement:
     """A plan, and the GPUs held for it. Its options start an actor, and start it again after a death."""
 
-    def __init__(self, plan: Plan, reservation: Reservation | None = None, cards: Sequence[Card] = ()) -> None:
+    def __init__(self, plan: Plan, reservation: Reservation | None = None, machines: Sequence[Machine] = ()) -> None:
         self.plan = plan
         self._reservation = reservation
-        self._cards = {card.uuid: card for card in cards}
+        self._cards = {(machine.node, card.uuid): card for machine in machines for card in machine.cards}
 
     @property
     def peer_access(self) -> bool:
-        """False if the shards are on several cards, of which none can address another's memory."""
-        return self._reservation is None or have_peer_access({self._card(shard) for shard in self.plan.shards})
+        """False if some machine has shards on several cards, and nowhere can one address another's memory."""
+        by_node: dict[str, set[Card]] = {}
+        for shard in self.plan.shards if self._reservation else ():
+            by_node.setdefault(self._gpu(shard).node, set()).add(self._card(shard))
+        several = [cards for cards in by_node.values() if len(cards) > 1]
+        return not several or any(map(have_peer_access, several))
+
+    @property
+    def gpus(self) -> set[Gpu]:
+        return set(map(self._gpu, (*self.plan.shards, *(self.plan.draft.parts if self.plan.draft else ()))))
 
     def shard_options(self, rank: int) -> dict[str, Any]:
         """For `.options()`: num_cpus, num_gpus, scheduling_strategy and runtime_env."""
@@ -49,72 +63,119 @@ class Placement:
 
     def _options(self, process: Process, earlier: Sequence[Process]) -> dict[str, Any]:
         if self._reservation is None:
-            return _on_node(self.plan.devices[process.device].node)
+            return on_node(self.plan.devices[process.device].node or "")
         # A card's first process takes it in Ray's books; the others run beside it and ask for nothing.
-        card = self._card(process)
-        return self._reservation.options(card.ordinal, owns_card=card not in map(self._card, earlier))
+        gpu = self._gpu(process)
+        return self._reservation.options(gpu, owns_card=gpu not in map(self._gpu, earlier))
+
+    def _gpu(self, process: Process) -> Gpu:
+        return Gpu(self.plan.devices[process.device].node or "", self._card(process).ordinal)
 
     def _card(self, process: Process) -> Card:
-        return self._cards[self.plan.devices[process.device].uuid or ""]
+        device = self.plan.devices[process.device]
+        return self._cards[device.node, device.uuid or ""]
 
 
 class Controller:
-    """Works from any process joined to Ray. Its calls block. `probe` runs on the node that has the cards."""
+    """Works from any process joined to Ray. Its calls block. `probe` and `check_files` run on the nodes."""
 
-    def __init__(self, probe: Probe = survey_cards, deadline_seconds: float = DEADLINE_SECONDS) -> None:
-        self._probe = probe
-        self._seconds = deadline_seconds
+    def __init__(
+        self,
+        probe: Probe = survey_cards,
+        deadline_seconds: float = DEADLINE_SECONDS,
+        check_files: FileCheck | None = None,
+        seat: Seat | None = None,
+    ) -> None:
+        self._probe, self._seconds, self._check_files, self._seat = probe, deadline_seconds, check_files, seat or Seat()
 
     def place(self, devices: Sequence[str] | None, make_plan: Planner, device_draft: str | None = None) -> Placement:
         """Raises PlanRefused, or whatever `make_plan` raises, and then holds nothing."""
-        request = Request(devices, device_draft)
-        here = ray.get_runtime_context().get_node_id()
-        gpus = {node["NodeID"]: int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["Alive"]}
-        if request.names_cpu or not (request.ordinals or any(gpus.values())):
-            return Placement(make_plan(request.on_cpu(here)))
-
-        # This node is the one sure to have the model's files.
-        node = here if gpus[here] > max(request.ordinals, default=0) else max(gpus, key=gpus.__getitem__)
-        if absent := {ordinal for ordinal in request.ordinals if ordinal >= gpus[node]}:
-            raise DevicesUnavailable(f"There is no {card_names(absent)}: Ray has {card_names(set(range(gpus[node])))}.")
-        reservation = Reservation(node, gpus[node])
+        request, cluster = Request(devices, device_draft), living_nodes()
+        on_cpu = request.names_cpu or not (request.names_cards or any(node.gpus for node in cluster))
+        cluster = _home_first(cluster, request, on_cpu)
+        named = {name: _node_of(name, cluster) for name in request.names}
+        unnamed = [] if devices else cluster[:1] if on_cpu else [node for node in cluster if node.gpus]
+        nodes = list(dict.fromkeys([*unnamed, *named.values()]))
+        faults = self._file_faults(nodes)
+        if faults.keys() & named.values() or len(faults) == len(nodes):
+            raise PlanRefused("\n".join(faults.values()))
+        nodes = [node for node in nodes if node not in faults]
+        if on_cpu:
+            return Placement(make_plan(request.offers(self._hosts(nodes))))
         try:
-            cards = self._reserve_and_survey(reservation, request)
-            plan = make_plan(request.on_cards(cards, node))
-            used = {device.uuid for device in plan.devices}
-            reservation.keep([card.ordinal for card in cards if card.uuid in used])
+            with taking_turn():
+                placement = self._on_cards(request, nodes, named, make_plan)
+        except PlanRefused as refusal:
+            raise type(refusal)("\n".join([str(refusal), *faults.values()])) from refusal
+        for fault in faults.values():
+            log.warning("%s Its GPUs are left out.", fault)
+        return placement
+
+    def _file_faults(self, nodes: Sequence[Node]) -> dict[Node, str]:
+        if not self._check_files:
+            return {}
+        others = [node for node in nodes if node.id != _here()]
+        faults = zip(others, ask_each(others, self._check_files, "Checking the model's files"), strict=True)
+        return {node: f"Ray node {node} cannot load the model: {fault.rstrip('.')}." for node, fault in faults if fault}
+
+    def _hosts(self, nodes: Sequence[Node]) -> list[Machine]:
+        """Replicas may share a host, so each counts on only its part."""
+        others = [node for node in nodes if node.id != _here()]
+        free = dict(zip(others, ask_each(others, available_host_bytes, "Reading the free memory"), strict=True))
+        return [
+            Machine(node.hosts, node.id, host_bytes=free.get(node, available_host_bytes()) // self._seat.count)
+            for node in nodes
+        ]
+
+    def _on_cards(
+        self, request: Request, nodes: Sequence[Node], named: Mapping[Name, Node], make_plan: Planner
+    ) -> Placement:
+        for name, node in named.items():
+            if name.ordinal >= node.gpus:
+                raise DevicesUnavailable(f"There is no {name}: Ray has {card_names(set(range(node.gpus)), name.host)}.")
+        needed = {Gpu(node.id, name.ordinal) for name, node in named.items()}
+        reservation = Reservation(nodes, self._seat.group_name)
+        try:
+            reservation.wait(needed, take_all=not request.devices, seconds=self._seconds)
+            if reservation.passed_over and self._seat.count == 1:
+                log.warning("Planning for %s only: Ray has given the other GPUs away.", reservation.names)
+            machines = self._survey([node for node in nodes if reservation.ordinals(node)], reservation)
+            machines = machines if request.devices else self._seat.share(machines)
+            placement = Placement(make_plan(request.offers(machines)), reservation, machines)
+            reservation.keep(placement.gpus)
         except BaseException:
             reservation.keep(())
             raise
-        return Placement(plan, reservation, cards)
+        return placement
 
-    def _reserve_and_survey(self, reservation: Reservation, request: Request) -> list[Card]:
-        try:
-            reservation.wait(request.ordinals, take_all=not request.devices, seconds=self._seconds)
-            survey = _run_probe.options(**_on_node(reservation.node)).remote(self._probe)
-            cards: list[Card] = ray.get(survey, timeout=TASK_SECONDS)
-        except GetTimeoutError:
-            raise DevicesUnavailable(
-                f"The survey of the GPUs did not finish within {TASK_SECONDS:g} s. "
-                f"Check nvidia-smi and the load on Ray node {reservation.node}."
-            ) from None
-        except RayTaskError as error:
-            raise DevicesUnavailable(str(error.cause)) from error
-        seen = {card.ordinal for card in cards}
-        if unseen := reservation.ordinals - seen:
-            raise DevicesUnavailable(
-                f"Ray granted {card_names(unseen)}, but CUDA sees {card_names(seen)}. "
-                "Check the driver, CUDA_VISIBLE_DEVICES and Ray's --num-gpus."
-            )
-        return [card for card in cards if card.ordinal in reservation.ordinals]
+    def _survey(self, nodes: Sequence[Node], reservation: Reservation) -> list[Machine]:
+        machines = []
+        for node, cards in zip(nodes, ask_each(nodes, self._probe, "The survey of the GPUs"), strict=True):
+            granted, seen, host = reservation.ordinals(node), {card.ordinal for card in cards}, node.hosts[0]
+            if unseen := granted - seen:
+                raise DevicesUnavailable(
+                    f"Ray granted {card_names(unseen, host)}, but CUDA sees {card_names(seen, host)}. "
+                    "Check the driver, CUDA_VISIBLE_DEVICES and Ray's --num-gpus."
+                )
+            machines.append(Machine(node.hosts, node.id, [card for card in cards if card.ordinal in granted]))
+        return machines
 
 
-def _on_node(node: str | None) -> dict[str, Any]:
-    assert node is not None
-    strategy = NodeAffinitySchedulingStrategy(node, soft=False)
-    return seeing_every_card() | {"num_gpus": 0, "scheduling_strategy": strategy}
+def _here() -> str:
+    return ray.get_runtime_context().get_node_id()
 
 
-@ray.remote(max_calls=1)  # CUDA reads its environment once, and a worker that has opened the driver keeps it open
-def _run_probe(probe: Probe) -> list[Card]:
-    return probe()
+def _home_first(nodes: Sequence[Node], request: Request, on_cpu: bool) -> list[Node]:
+    """Home is this node, which is sure to have the model's files; if it lacks the cards, the one with the most."""
+    home = next(node for node in nodes if node.id == _here())
+    if not on_cpu and home.gpus <= max((name.ordinal for name in request.names if name.host == HOME), default=0):
+        home = max([home, *nodes], key=lambda node: node.gpus)
+    return [replace(home, hosts=(HOME, *home.hosts)), *(node for node in nodes if node != home)]
+
+
+def _node_of(name: Name, nodes: Sequence[Node]) -> Node:
+    for node in nodes:
+        if name.host in node.hosts:
+            return node
+    known = ", ".join(sorted(map(str, nodes)))
+    raise DevicesUnavailable(f"There is no {name}: {name.host} names no one living Ray node. Ray has {known}.")

@@ -10,16 +10,35 @@ GIB = 1 << 30
 DRIVER_BYTES = 512 * MIB  # the part of a card's nominal size that no process can have
 
 
+def pcie_rate(generation: int, lanes: int) -> float:
+    """Bytes a second, each way."""
+    return lanes * (250e6 * generation if generation < 3 else 985e6 * 2 ** (generation - 3))
+
+
+@dataclass(frozen=True)
+class Speed:
+    """A card's nominal rates, in bytes a second. The defaults stand in where they are not known."""
+
+    memory: float = 900e9
+    bus: float = pcie_rate(4, 16)
+    island: str | None = None  # the same for the cards of one machine that NVLink joins
+
+
+USUAL_SPEED = Speed()
+
+
 @dataclass(frozen=True)
 class Offer:
     """Room for one shard, and for the drafter. A card named twice makes two offers, each with half its memory."""
 
-    name: str  # "cuda:1" or "cpu:0"
+    name: str  # "cuda:1" or "cpu:0"; on another machine, "cuda:1@HOST"
     usable_bytes: int
     uuid: str | None = None
     node: str | None = None
     draft_only: bool = False  # named by --device-draft but not by --device
     card_bytes: int = 0  # its share of a GPU's whole size
+    speed: Speed = USUAL_SPEED
+    optional: bool = False  # not named by the user, so --split-mode auto may leave it out
 
     @property
     def kind(self) -> Literal["cpu", "cuda"]:
@@ -29,11 +48,6 @@ class Offer:
 def described_offers(sizes: Sequence[int]) -> list[Offer]:
     """Idle cards of these nominal sizes, named in order."""
     return [Offer(f"cuda:{index}", max(size - DRIVER_BYTES, 0)) for index, size in enumerate(sizes)]
-
-
-def cpu_offers(names: Sequence[str], available_bytes: int, node: str | None = None) -> list[Offer]:
-    """CPU workers, which share one host's memory equally."""
-    return [Offer(name, available_bytes // len(names), node=node) for name in names]
 
 
 def format_bytes(count: int) -> str:

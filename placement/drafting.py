@@ -8,6 +8,7 @@ from itertools import accumulate, pairwise
 from typing import Literal, NamedTuple
 
 from tandem.placement.accounting import Bill, Ledger
+from tandem.placement.devices import Offer
 from tandem.placement.footprint import Footprint, Stage
 from tandem.placement.sharing import Run
 
@@ -46,10 +47,13 @@ class Part(NamedTuple):
 
 
 class Drafter:
-    """Its home is one of `hosts`. If `spread`, its layers may go to any offer."""
+    """Its home is one of `hosts`. If `spread`, its layers may go to any offer on that machine."""
 
-    def __init__(self, ledger: Ledger, hosts: list[int], runtime_bytes: int, spread: bool) -> None:
+    def __init__(
+        self, ledger: Ledger, offers: Sequence[Offer], hosts: list[int], runtime_bytes: int, spread: bool
+    ) -> None:
         self.hosts, self.spread = hosts, spread
+        self._nodes = [offer.node for offer in offers]
         self._layer_count = len(ledger.layers)
         self._bill = cache(lambda layers, home: ledger.unsplit_bill(layers, home, runtime_bytes))
         self.whole: Bill = self._bill((0, self._layer_count), True)
@@ -60,11 +64,12 @@ class Drafter:
         if not self.spread:
             return [Part(home, (0, self._layer_count), self.whole)]
         counts = Counter({home: 0})
+        neighbours = [device for device, node in enumerate(self._nodes) if node == self._nodes[home]]
 
         def left_after_one_more(device: int) -> int:
             return free[device] - self._bill((0, counts[device] + 1), device == home).total_bytes(ctx_size)
 
         for _ in range(self._layer_count):
-            counts[max(range(len(free)), key=left_after_one_more)] += 1
+            counts[max(neighbours, key=left_after_one_more)] += 1
         runs = pairwise(accumulate(counts.values(), initial=0))
         return [Part(device, run, self._bill(run, device == home)) for device, run in zip(counts, runs, strict=True)]

@@ -6,8 +6,8 @@ from tandem.placement.accounting import Ledger
 from tandem.placement.context import Context
 from tandem.placement.devices import Offer
 from tandem.placement.drafting import Drafter, Part
-from tandem.placement.layouts import Layout
 from tandem.placement.splitting import Split, Splitter
+from tandem.placement.tiers import Layout
 
 ALIKE = 1.05  # ranks whose memory is within this ratio split evenly if they can: the slowest sets the speed
 WORTH_MOVING = 1.01  # the drafter leaves a larger device only for this much more context, not for rounding's sake

@@ -16,6 +16,7 @@ class Axis:
     name: str
     units: int
     group: int = 1
+    active: int = 0  # for experts: how many of the units each token is routed to
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,7 @@ class Stage:
     weights: tuple[Weight, ...]
     caches: tuple[Cache, ...] = ()
     scratch_bytes: int = 0  # stages run one after another, so a rank needs the largest of these
+    sums: tuple[tuple[Axis, ...], ...] = ()  # for each all-reduce, the axes whose ranks' terms it adds
 
 
 @dataclass(frozen=True)
@@ -84,5 +86,6 @@ class Footprint:
     bytes_per_position: int  # scratch on every rank for each position of the longest sequence allowed
     # A drafter's weights that are the target's own, each with its name there.
     borrowed: Mapping[str, str] = field(default_factory=dict)
+    width: int = 0  # of a row that ranks add up
     last_tier_layers: int = 1  # the fewest that the last tier may hold
     sharded_draft: str | None = None  # the file of a drafter whose weights are among these

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tandem.placement.devices import Offer
+from tandem.placement.tiers import Layout, by_links, chunks, machines, worth_trying
 from tandem.placement.wishes import PlanRefused, Wishes
-
-Layout = tuple[tuple[int, ...], ...]  # tiers of indices into the offers
 
 
 def capped(offers: Sequence[Offer], device_memory: int | Sequence[int] | None) -> list[Offer]:
@@ -42,37 +41,54 @@ def explicit_shares(offers: Sequence[Offer], tensor_split: Sequence[float] | Non
     return {device: share / max(tensor_split) for device, share in zip(devices, tensor_split, strict=True) if share}
 
 
+def have_speeds(offers: Sequence[Offer]) -> bool:
+    """Not CPU workers or ranks on one card, which take turns on the same hardware."""
+    return offers[0].kind == "cuda" and len({(offer.node, offer.name) for offer in offers}) == len(offers)
+
+
 def layouts(offers: Sequence[Offer], wishes: Wishes, layer_count: int) -> list[Layout]:
-    """The layouts that the wishes allow, the fastest first."""
+    """The layouts that the wishes allow, the widest first."""
     devices = list(explicit_shares(offers, wishes.tensor_split) or target_devices(offers))
     width = wishes.tensor_parallel_size
     if wishes.split_mode == "none":
         if width not in (None, 1):
             raise PlanRefused(f"--split-mode none uses one device, but --tensor-parallel-size is {width}.")
-        return [_tiers(_roomiest(offers, devices, 1), 1)]
-    if width is None and wishes.split_mode != "layer":
-        or_layers = wishes.split_mode == "auto" and 1 < len(devices) <= layer_count
-        return [_tiers(devices, len(devices))] + [_tiers(devices, 1)] * or_layers
-
-    width = 1 if width is None else width
-    tier_count = len(devices) // width if width > 0 else 0
-    if tier_count == 0 or (wishes.tensor_split is not None and len(devices) % width):
-        listed = _listed([offers[device] for device in devices])
-        raise PlanRefused(f"--tensor-parallel-size {width} cannot be made of {listed}.")
-    if tier_count > layer_count:
+        return [chunks(_roomiest(offers, devices, 1), 1)]
+    if width is not None and width != 1:
+        found = [_of_width(offers, devices, width, all_used=wishes.tensor_split is not None)]
+    elif width == 1 or wishes.split_mode == "layer":
+        found = [chunks(devices, 1)]
+    elif wishes.split_mode == "tensor":
+        found = [machines(offers, devices)]
+    elif have_speeds(offers) and wishes.tensor_split is None:
+        found = worth_trying(offers, devices)
+    else:
+        found = list(dict.fromkeys([machines(offers, devices), chunks(devices, 1)]))
+    if (tier_count := min(map(len, found))) > layer_count:
         raise PlanRefused(
             f"{tier_count} tiers need a layer each, but the model has {layer_count} to share out: "
             "name fewer devices with --device, or raise --tensor-parallel-size."
         )
-    return [_tiers(_roomiest(offers, devices, tier_count * width), width)]
+    return [layout for layout in found if len(layout) <= layer_count]
 
 
-def _roomiest(offers: Sequence[Offer], devices: list[int], count: int) -> list[int]:
+def _of_width(offers: Sequence[Offer], devices: list[int], width: int, all_used: bool) -> Layout:
+    """Named devices keep their order. Others are grouped by their links."""
+    each_machine = machines(offers, devices)
+    tiers: list[tuple[int, ...]] = []
+    for machine in each_machine if width > 0 else ():
+        kept = _roomiest(offers, machine, len(machine) // width * width)
+        regroup = kept and not all_used and offers[kept[0]].optional
+        tiers += by_links(offers, kept, width) if regroup else chunks(kept, width)
+    if not tiers or (all_used and len(tiers) * width < len(devices)):
+        listed = _listed([offers[device] for device in devices])
+        apart = ", since a tier stays inside one machine" if len(each_machine) > 1 else ""
+        raise PlanRefused(f"--tensor-parallel-size {width} cannot be made of {listed}{apart}.")
+    return tuple(tiers)
+
+
+def _roomiest(offers: Sequence[Offer], devices: Sequence[int], count: int) -> list[int]:
     return sorted(sorted(devices, key=lambda device: -offers[device].usable_bytes)[:count])
-
-
-def _tiers(devices: list[int], width: int) -> Layout:
-    return tuple(tuple(devices[start : start + width]) for start in range(0, len(devices), width))
 
 
 def _listed(offers: Sequence[Offer]) -> str:

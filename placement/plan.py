@@ -6,6 +6,8 @@ from msgspec import Struct
 
 PLAN_VERSION = 1
 
+DenseWeights = Literal["split", "replicated"]
+
 
 class Limits(Struct, frozen=True, kw_only=True):
     """The sizes that an engine's buffers are made for."""
@@ -60,7 +62,7 @@ class Process(Struct, frozen=True, kw_only=True):
 class Device(Struct, frozen=True, kw_only=True):
     """The byte counts are sums over the processes on it, the drafter included."""
 
-    name: str  # "cuda:1" or "cpu:0"; two ranks on one card are two devices of one name
+    name: str  # "cuda:1", "cpu:0" or "cuda:1@HOST"; two ranks on one card are two devices of one name
     uuid: str | None = None  # of a surveyed GPU, as NVML spells it
     node: str | None = None  # Ray's node id
     usable_bytes: int
@@ -105,6 +107,9 @@ class Plan(Struct, frozen=True, kw_only=True):
     shards: tuple[Process, ...]  # by rank
     draft: Draft | None = None  # None too for a drafter that runs in the shards
     sharded_draft: str | None = None  # such a drafter's file, where it has its own
+    dense_weights: DenseWeights = "split"  # the branches without experts, within a tier
+    reasons: tuple[str, ...] = ()  # for people: why this layout
+    runner_up: str | None = None
 
     @property
     def leader(self) -> int:

@@ -7,7 +7,8 @@ from tandem.placement.advice import explain
 from tandem.placement.devices import Offer
 from tandem.placement.footprint import Footprint
 from tandem.placement.plan import Device, Draft, Plan, Process, Slice, Tier
-from tandem.placement.search import Outcome, Problem, search
+from tandem.placement.reasons import reasons, runner_up
+from tandem.placement.search import Choice, Problem, choose
 from tandem.placement.sharing import Run
 from tandem.placement.wishes import PlanRefused, Wishes
 
@@ -16,13 +17,14 @@ __all__ = ["PlanRefused", "Wishes", "make_plan"]
 
 def make_plan(target: Footprint, draft: Footprint | None, offers: Sequence[Offer], wishes: Wishes) -> Plan:
     problem = Problem(target, draft, offers, wishes)
-    outcome = search(problem)
-    if not outcome.fits:
-        raise PlanRefused(explain(problem, outcome))
-    return _write_plan(outcome, wishes)
+    choice = choose(problem)
+    if not choice.chosen.fits:
+        raise PlanRefused(explain(problem, choice.chosen))
+    return _write_plan(choice, wishes)
 
 
-def _write_plan(outcome: Outcome, wishes: Wishes) -> Plan:
+def _write_plan(choice: Choice, wishes: Wishes) -> Plan:
+    outcome = choice.chosen
     fitting, offers, ctx_size = outcome.fitting, outcome.offers, outcome.ctx_size
     split = fitting.split_for(ctx_size)
     parts, (shared_head, target, drafter, lent) = fitting.draft_parts(split, ctx_size), outcome.sharing
@@ -77,6 +79,9 @@ def _write_plan(outcome: Outcome, wishes: Wishes) -> Plan:
         shards=tuple(shards),
         draft=draft,
         sharded_draft=target.footprint.sharded_draft,
+        dense_weights=outcome.candidate.dense_weights,
+        reasons=reasons(choice),
+        runner_up=runner_up(choice),
     )
 
 

@@ -1,15 +1,18 @@
 """Choosing among the layouts that the wishes allow."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
+from tandem.placement.candidates import Candidate, candidates
 from tandem.placement.context import Context, wanted_context
 from tandem.placement.devices import Offer
 from tandem.placement.drafting import Drafter, Sharing, sharings
 from tandem.placement.fitting import Fitting
 from tandem.placement.footprint import Footprint
-from tandem.placement.layouts import Layout, capped, explicit_shares, layouts, target_devices
+from tandem.placement.layouts import capped, explicit_shares, target_devices
 from tandem.placement.runtime import runtime_bytes
+from tandem.placement.tiers import SLOW_MEMORY, Layout
 from tandem.placement.wishes import PlanRefused, Wishes
 
 USEFUL_CTX_SIZE = 4096  # with no --ctx-size, a faster layout gives way if it holds less than this
@@ -29,6 +32,7 @@ class Outcome:
 
     offers: list[Offer]  # within --device-memory
     context: Context
+    candidate: Candidate
     sharing: Sharing
     fitting: Fitting
 
@@ -40,47 +44,93 @@ class Outcome:
     def fits(self) -> bool:
         return self.fitting.largest_ctx_size >= self.context.least
 
+    @property
+    def is_useful(self) -> bool:
+        return self.fits and self.ctx_size >= min(USEFUL_CTX_SIZE, self.context.most)
+
     def missing(self) -> dict[int, int]:
         return self.fitting.missing(self.fitting.split_for(self.ctx_size), self.ctx_size)
 
 
+@dataclass(frozen=True)
+class Choice:
+    candidates: list[Candidate]
+    chosen: Outcome
+    too_small: list[Outcome]  # those that were passed over for lack of room
+    runner_up: Outcome | None = None  # in another layout
+
+
 def search(problem: Problem) -> Outcome:
     """Raises PlanRefused for wishes that no amount of memory would meet."""
-    wishes = problem.wishes
+    return choose(problem, with_runner_up=False).chosen
+
+
+def choose(problem: Problem, with_runner_up: bool = True) -> Choice:
+    """The fastest candidate that holds a useful context; failing that, the roomiest."""
     if not target_devices(problem.offers):
         raise PlanRefused("There is no device to place the model on.")
     if len({offer.kind for offer in problem.offers}) > 1:
         names = ", ".join(offer.name for offer in problem.offers)
         raise PlanRefused(f"The devices must be all GPUs or all CPU workers, not {names}.")
-    offers = capped(problem.offers, wishes.device_memory)
-    context = wanted_context(problem.target, problem.draft, offers[0].kind, wishes)
-    ways = sharings(problem.target, problem.draft, wishes.shared_head, context.max_positions)
-    shares = explicit_shares(offers, wishes.tensor_split)
+    offers = capped(problem.offers, problem.wishes.device_memory)
+    ranked = candidates(problem.target, offers, problem.wishes)
+    outcomes = _outcomes(problem, offers, ranked)
+    tried = _until_useful(outcomes)
+    if not tried:
+        raise PlanRefused(
+            f"--shared-head mirror needs the drafter on a device of the last tier, and {problem.wishes.device_draft} "
+            "is not one: drop --device-draft, or use --shared-head copy."
+        )
+    chosen = _best(tried)
+    too_small = [each for each in tried if each is not chosen]
+    others = (each for each in chain(too_small, outcomes) if each.candidate.layout != chosen.candidate.layout)
+    rivals = _until_useful(others) if with_runner_up and chosen.fits else []
+    return Choice(ranked, chosen, too_small, _best(rivals) if rivals else None)
 
-    def each_way(layout: Layout, spread: bool) -> Iterator[Outcome]:
-        for way in ways:
+
+def _outcomes(problem: Problem, offers: list[Offer], ranked: Sequence[Candidate]) -> Iterator[Outcome]:
+    """The best of each candidate, worked out only when it is asked for."""
+    wishes = problem.wishes
+    context = wanted_context(problem.target, problem.draft, offers[0].kind, wishes)
+    shares = explicit_shares(offers, wishes.tensor_split)
+    runtime = 0 if wishes.draft_inline else runtime_bytes(offers[0].kind)
+    ways: dict[str, list[Sharing]] = {}
+
+    def each_way(candidate: Candidate, near: list[int], spread: bool) -> Iterator[Outcome]:
+        layout = candidate.layout
+        for way in ways[candidate.dense_weights]:
             drafter = None
             if way.draft:
                 hosts = _draft_hosts(offers, layout, wishes, mirrored=way.name == "mirror")
-                if not hosts:
+                if not (hosts := [host for host in hosts if host in near]):
                     continue
-                runtime = 0 if wishes.draft_inline else runtime_bytes(offers[0].kind)
-                drafter = Drafter(way.draft, hosts, runtime, spread)
-            yield Outcome(offers, context, way, Fitting(way.target, drafter, offers, layout, context, shares))
+                drafter = Drafter(way.draft, offers, hosts, runtime, spread)
+            fitting = Fitting(way.target, drafter, offers, layout, context, shares)
+            yield Outcome(offers, context, candidate, way, fitting)
 
-    outcomes = []
-    for layout in layouts(offers, wishes, len(problem.target.layers) + 1 - problem.target.last_tier_layers):
-        for spread in _spreads(problem):
-            outcome = max(each_way(layout, spread), key=_roominess, default=None)
-            if outcome and outcome.fits and outcome.ctx_size >= min(USEFUL_CTX_SIZE, context.most):
-                return outcome
-            outcomes += [outcome] if outcome else []
-    if not outcomes:
-        raise PlanRefused(
-            f"--shared-head mirror needs the drafter on a device of the last tier, and {wishes.device_draft} is "
-            "not one: drop --device-draft, or use --shared-head copy."
+    for candidate in ranked:
+        if (name := candidate.dense_weights) not in ways:
+            ways[name] = sharings(candidate.target, problem.draft, wishes.shared_head, context.max_positions)
+        attempts = (
+            max(each_way(candidate, near, spread), key=_roominess, default=None)
+            for spread in _spreads(problem)
+            for near in _reaches(problem, offers, candidate.layout)
         )
-    return max(outcomes, key=_roominess)
+        if tried := _until_useful(filter(None, attempts)):
+            yield _best(tried)
+
+
+def _until_useful(outcomes: Iterable[Outcome]) -> list[Outcome]:
+    tried = []
+    for outcome in outcomes:
+        tried.append(outcome)
+        if outcome.is_useful:
+            break
+    return tried
+
+
+def _best(tried: Sequence[Outcome]) -> Outcome:
+    return tried[-1] if tried[-1].is_useful else max(tried, key=_roominess)
 
 
 def _roominess(outcome: Outcome) -> tuple[int, int]:
@@ -96,6 +146,15 @@ def _spreads(problem: Problem) -> list[bool]:
         return [True]
     may = problem.draft and wishes.split_mode_draft == "auto" and not (wishes.draft_inline or wishes.device_draft)
     return [False, True] if may and len(problem.offers) > 1 else [False]
+
+
+def _reaches(problem: Problem, offers: Sequence[Offer], layout: Layout) -> list[list[int]]:
+    """Where to look for the drafter's home: first on the leader's machine and on no slow card, then anywhere."""
+    anywhere = list(range(len(offers)))
+    floor = SLOW_MEMORY * min(offers[device].speed.memory for tier in layout for device in tier)
+    node = offers[layout[-1][0]].node
+    near = [device for device, offer in enumerate(offers) if offer.node == node and offer.speed.memory >= floor]
+    return [near, anywhere] if problem.draft and near != anywhere else [anywhere]
 
 
 def _draft_hosts(offers: Sequence[Offer], layout: Layout, wishes: Wishes, mirrored: bool) -> list[int]:

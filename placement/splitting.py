@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tandem.placement.accounting import Bill, Ledger, Load
-from tandem.placement.layouts import Layout
 from tandem.placement.runtime import runtime_bytes
 from tandem.placement.sharing import Run, group_count, share_axis, share_units
+from tandem.placement.tiers import Layout
 
 MOST_BYTES = 1 << 50
 
@@ -40,16 +40,16 @@ class Splitter:
     def __init__(self, ledger: Ledger, layout: Layout, kind: Literal["cpu", "cuda"]) -> None:
         self._ledger = ledger
         self._layout = layout
-        self._width = len(layout[0])
         self._reserved = ledger.footprint.last_tier_layers - 1  # for the last tier, beyond the one that each tier has
-        self._runtime_bytes = runtime_bytes(kind, len(layout), self._width)
+        self._runtime_bytes = {tier: runtime_bytes(kind, len(layout), len(tier)) for tier in layout}
         ends = [ledger.ends(tier == 0, tier == len(layout) - 1) for tier in range(len(layout))]
-        self._layer_estimates = [self._estimate(layer) for layer in ledger.layers]
-        self._end_estimates = [self._estimate(load) for load in ends]
+        widths = set(map(len, layout))
+        self._layer_estimates = {width: [_estimate(layer, width) for layer in ledger.layers] for width in widths}
+        self._end_estimates = [_estimate(load, len(tier)) for tier, load in zip(layout, ends, strict=True)]
         layer_scratch = max(layer.scratch_bytes for layer in ledger.layers)
         self._overheads = [
             ledger.bill(
-                Load(0, {}, max(layer_scratch, load.scratch_bytes)), [], tier is layout[-1], self._runtime_bytes
+                Load(0, {}, max(layer_scratch, load.scratch_bytes)), [], tier is layout[-1], self._runtime_bytes[tier]
             )
             for tier, load in zip(layout, ends, strict=True)
         ]
@@ -86,13 +86,13 @@ class Splitter:
 
     def _fill(self, rooms: list[list[int]], ctx_size: int, more: int = 0) -> list[Run] | None:
         """Each tier takes all the layers it can, with `more` bytes on every device. None if some are left."""
-        runs, stop, count = [], 0, len(self._layer_estimates)
+        runs, stop, count = [], 0, len(self._ledger.layers)
         for tier, (room, ends) in enumerate(zip(rooms, self._end_estimates, strict=True)):
             later = len(rooms) - 1 - tier
             start, latest = stop, count - later - self._reserved * (later > 0)
             together = sum(room) + more * len(room) - ends.weights - ends.per_token * ctx_size
             smallest = min(room) + more - ends.least_weights - ends.least_per_token * ctx_size
-            for layer in self._layer_estimates[start:latest]:
+            for layer in self._layer_estimates[len(room)][start:latest]:
                 together -= layer.weights + layer.per_token * ctx_size
                 smallest -= layer.least_weights + layer.least_per_token * ctx_size
                 if together < 0 or smallest < 0:
@@ -103,23 +103,24 @@ class Splitter:
             runs.append((start, stop))
         return runs if stop == count else None
 
-    def _estimate(self, load: Load) -> _Estimate:
-        even, least = [(load.whole_bytes * self._width, 0)], [(load.whole_bytes, 0)]
-        for axis, tariff in load.axes.items():
-            even += [tariff.cost(run) for run in share_axis(axis, [1] * self._width)]
-            if axis.units >= self._width:
-                smallest = min(axis.group, axis.units) if group_count(axis) >= self._width else 1
-                least.append(tariff.cost((0, axis.units if self._width == 1 else smallest)))
-        return _Estimate(*map(sum, zip(*even, strict=True)), *map(sum, zip(*least, strict=True)))
-
     def _divide(self, layers: Sequence[Run], shares: Sequence[Sequence[float]], ctx_size: int) -> Split:
         split = []
         for tier, run, tier_shares in zip(self._layout, layers, shares, strict=True):
             load = self._ledger.load(run)
             for device, runs in zip(tier, divide_load(load, tier_shares, ctx_size), strict=True):
-                bill = self._ledger.bill(load, runs, tier is self._layout[-1], self._runtime_bytes)
+                bill = self._ledger.bill(load, runs, tier is self._layout[-1], self._runtime_bytes[tier])
                 split.append(Holding(device, run, runs, bill))
         return split
+
+
+def _estimate(load: Load, width: int) -> _Estimate:
+    even, least = [(load.whole_bytes * width, 0)], [(load.whole_bytes, 0)]
+    for axis, tariff in load.axes.items():
+        even += [tariff.cost(run) for run in share_axis(axis, [1] * width)]
+        if axis.units >= width:
+            smallest = min(axis.group, axis.units) if group_count(axis) >= width else 1
+            least.append(tariff.cost((0, axis.units if width == 1 else smallest)))
+    return _Estimate(*map(sum, zip(*even, strict=True)), *map(sum, zip(*least, strict=True)))
 
 
 def divide_load(load: Load, shares: Sequence[float], ctx_size: int) -> list[list[Run]]:

@@ -1,4 +1,4 @@
-"""The cards that this process can see, and their free memory. It makes no CUDA context, so takes none of it.
+"""The cards that this process can see: their free memory and their speeds. It makes no CUDA context.
 
 CUDA numbers cards by CUDA_VISIBLE_DEVICES and CUDA_DEVICE_ORDER, and NVML ignores both: only UUIDs join the two.
 """
@@ -6,10 +6,13 @@ CUDA numbers cards by CUDA_VISIBLE_DEVICES and CUDA_DEVICE_ORDER, and NVML ignor
 import ctypes
 import uuid
 from collections.abc import Collection
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
 
 import pynvml
 
+from tandem.placement.devices import USUAL_SPEED, Speed, pcie_rate
 from tandem.placement.wishes import DevicesUnavailable
 
 _CUDA_ERROR_STUB_LIBRARY = 34
@@ -23,6 +26,7 @@ class Card:
     free_bytes: int
     peers: frozenset[int] = frozenset()  # ordinals of the cards whose memory it can address
     total_bytes: int = 0
+    speed: Speed = USUAL_SPEED
 
 
 def have_peer_access(cards: Collection[Card]) -> bool:
@@ -51,8 +55,8 @@ def survey_cards() -> list[Card]:
         for device in devices
     ]
     return [
-        Card(ordinal, uuids[ordinal], memory.free, peers[ordinal], memory.total)
-        for ordinal, memory in enumerate(_memory(uuids))
+        Card(ordinal, uuids[ordinal], memory.free, peers[ordinal], memory.total, speed)
+        for ordinal, (memory, speed) in enumerate(_read_nvml(uuids))
     ]
 
 
@@ -78,11 +82,12 @@ def _check(driver: ctypes.CDLL, function: str, status: int) -> None:
         )
 
 
-def _memory(uuids: list[str]) -> list[pynvml.c_nvmlMemory_t]:
+def _read_nvml(uuids: list[str]) -> list[tuple[pynvml.c_nvmlMemory_t, Speed]]:
     try:
         pynvml.nvmlInit()
         try:
-            return [pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByUUID(each)) for each in uuids]
+            cards = [pynvml.nvmlDeviceGetHandleByUUID(each) for each in uuids]
+            return [(pynvml.nvmlDeviceGetMemoryInfo(card), _speed(cards, at)) for at, card in enumerate(cards)]
         finally:
             pynvml.nvmlShutdown()
     except pynvml.NVMLError as error:
@@ -90,3 +95,24 @@ def _memory(uuids: list[str]) -> list[pynvml.c_nvmlMemory_t]:
             f"NVML cannot read the free memory of {', '.join(uuids)}: {error}. Check nvidia-smi; "
             "MIG instances are not supported."
         ) from None
+
+
+def _speed(cards: list[Any], ordinal: int) -> Speed:
+    """What NVML does not tell keeps its default."""
+    card, speed = cards[ordinal], Speed()
+    with suppress(pynvml.NVMLError):
+        megahertz = pynvml.nvmlDeviceGetMaxClockInfo(card, pynvml.NVML_CLOCK_MEM)
+        rate = 2 * megahertz * 1e6 * pynvml.nvmlDeviceGetMemoryBusWidth(card) / 8  # on both edges of the clock
+        speed = replace(speed, memory=rate or speed.memory)
+    with suppress(pynvml.NVMLError):  # An idle card lowers its generation, so the current one would mislead.
+        rate = pcie_rate(pynvml.nvmlDeviceGetMaxPcieLinkGeneration(card), pynvml.nvmlDeviceGetCurrPcieLinkWidth(card))
+        speed = replace(speed, bus=rate or speed.bus)
+    linked = [at for at, other in enumerate(cards) if at != ordinal and _share_nvlink(card, other)]
+    return replace(speed, island=str(min(ordinal, *linked))) if linked else speed
+
+
+def _share_nvlink(card: Any, other: Any) -> bool:
+    with suppress(pynvml.NVMLError):
+        status = pynvml.nvmlDeviceGetP2PStatus(card, other, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
+        return status == pynvml.NVML_P2P_STATUS_OK
+    return False

@@ -33,3 +33,4 @@ class Wishes:
     draft_inline: bool = False
     split_mode_draft: Literal["auto", "none", "layer"] = "auto"
     shared_head: Literal["auto", "mirror", "copy"] = "auto"
+    dense_weights: Literal["auto", "split", "replicated"] = "auto"

@@ -6,7 +6,7 @@ from tandem.cluster.doctor import machine
 from tandem.cluster.doctor.finding import Finding, fault, ok, warning
 from tandem.cluster.doctor.links import PREFILL_ROWS, measure
 from tandem.placement.devices import Offer
-from tandem.placement.request import Request
+from tandem.placement.request import Request, local_offers
 from tandem.placement.survey import Card, have_peer_access, survey_cards
 from tandem.placement.wishes import DevicesUnavailable
 from tandem.workers.collectives import CollectiveError
@@ -24,7 +24,7 @@ def examine(devices: Sequence[str] | None) -> Iterator[Finding]:
         remedy = "Reboot if the driver was just updated; otherwise reinstall it, until `nvidia-smi` works."
         yield fault("driver", str(error), remedy)
         return
-    if cards or request.ordinals:
+    if cards or request.names_cards:
         offers = request.on_cards(cards)
         yield from _on_gpus([card for card in cards if card.uuid in {offer.uuid for offer in offers}], offers)
         return
@@ -32,7 +32,7 @@ def examine(devices: Sequence[str] | None) -> Iterator[Finding]:
         yield machine.no_cards()
     yield from machine.host(gpu_count=0)
     yield machine.cpu_kernels()
-    yield from _links(Request(devices or ("cpu:0", "cpu:1")).on_cpu(), peer_access=False)
+    yield from _links(local_offers(devices or ("cpu:0", "cpu:1")), peer_access=False)
 
 
 def _on_gpus(cards: Sequence[Card], offers: Sequence[Offer]) -> Iterator[Finding]:

@@ -9,9 +9,9 @@ import pytest
 from support.drafters import tiny_drafter, with_mtp
 from support.tiny import tiny_model
 from tandem.cluster.config import Config
+from tandem.cluster.described_gpus import offers_without_ray, parse_gpus
 from tandem.cluster.errors import ConfigError
-from tandem.cluster.models import Models, offers_without_ray
-from tandem.placement.devices import GIB
+from tandem.cluster.models import Models
 from tandem.placement.wishes import PlanRefused
 from tandem.workers.checkpoint.base import CheckpointError, TensorInfo
 from tandem.workers.checkpoint.opening import open_checkpoint
@@ -29,7 +29,7 @@ def target():
 
 def plan(model, draft=None, gpus=(16, 16), **settings):
     config = Config(model=str(model), model_draft=draft and str(draft), **settings)
-    return Models(config).plan(offers_without_ray(config, [int(size * GIB) for size in gpus]))
+    return Models(config).plan(offers_without_ray(config, parse_gpus(",".join(f"{size}GiB" for size in gpus))))
 
 
 @pytest.mark.parametrize(
@@ -105,9 +105,9 @@ def test_only_what_is_borrowed_is_mirrored_or_copied(target):
     model, two_by_two = with_mtp(target).gguf, dict(gpus=[16] * 4, tensor_parallel_size=2)
     assert whole_ends(plan(model, both, shared_head="mirror", **two_by_two)) == [[], [], [*ENDS], [*ENDS], []]
     assert whole_ends(plan(model, both, shared_head="copy", **two_by_two)) == [[], [], [], [], [*ENDS]]
-    assert whole_ends(plan(model, embedding, shared_head="mirror")) == [[ENDS[0]], [ENDS[0]], []]
-    assert whole_ends(plan(model, spec_type="draft-mtp", shared_head="mirror")) == [[], []]
-    assert whole_ends(plan(model, shared_head="mirror")) == [[], []]
+    assert whole_ends(plan(model, embedding, shared_head="mirror", split_mode="tensor")) == [[ENDS[0]], [ENDS[0]], []]
+    assert whole_ends(plan(model, spec_type="draft-mtp", shared_head="mirror", split_mode="tensor")) == [[], []]
+    assert whole_ends(plan(model, shared_head="mirror", split_mode="tensor")) == [[], []]
     assert plan(model, tiny_drafter("eagle3", target, 1).gguf, shared_head="mirror").draft.shared_head is None
 
 
@@ -124,6 +124,8 @@ def test_the_27b_holds_its_whole_context_on_two_16_gb_cards_and_auto_takes_the_r
             way: plan(model, draft, gpus, shared_head=way, cache_type_k="q4_0", parallel=4)
             for way in ("auto", "copy", "mirror")
         }
-        assert plans["auto"] == plans[roomier] == max(plans.values(), key=lambda each: each.largest_ctx_size)
+        assert (plans["auto"].shards, plans["auto"].draft) == (plans[roomier].shards, plans[roomier].draft)
+        assert plans["auto"].largest_ctx_size == max(each.largest_ctx_size for each in plans.values())
+        assert len(plans["auto"].tiers) == 1
         assert plans["copy"].largest_ctx_size != plans["mirror"].largest_ctx_size
         assert plans["auto"].max_model_len == 262144

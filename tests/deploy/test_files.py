@@ -14,8 +14,9 @@ from ray.serve.schema import ServeDeploySchema
 from support.monitoring import DEPLOY, grafana_queries, names_in
 from tandem.cluster.app import build
 from tandem.cluster.config import AppConfig, ServerConfig
+from tandem.cluster.described_gpus import offers_without_ray, parse_gpus
 from tandem.cluster.flags.reading import read
-from tandem.cluster.models import Models, offers_without_ray
+from tandem.cluster.models import Models
 from tandem.cluster.server import SERVE_ENVIRONMENT
 
 ROOT = DEPLOY.parent
@@ -65,7 +66,7 @@ def test_a_config_fits_its_cards_with_files_of_the_real_shapes(tmp_path, name, t
     write(target, files["model"], header_only=True)
     write(f"{target}-{drafter}", files["model_draft"], header_only=True)
     config = AppConfig.parse(load(f"{name}.yaml")["applications"][0]["args"] | files)
-    plan = Models(config).plan(offers_without_ray(config, [size << 30 for size in cards]))
+    plan = Models(config).plan(offers_without_ray(config, parse_gpus(",".join(f"{size}GiB" for size in cards))))
     assert (plan.spec_type, [len(tier.devices) for tier in plan.tiers]) == (f"draft-{drafter}", [len(cards)])
     assert plan.max_model_len >= 32768
 

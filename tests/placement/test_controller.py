@@ -87,7 +87,7 @@ def test_every_process_lands_on_its_card_and_the_drafter_on_the_freest_when_gran
 
     replica = Replica.remote()
     placing = replica.place.remote(controller(), planner(small_drafter()))
-    while sum(group["state"] == "CREATED" for group in placement_group_table().values()) < 4:
+    while sum(group["state"] == "CREATED" for group in placement_group_table().values()) < 4 + 1:  # and the lock
         assert not ray.get(ray.wait([placing], timeout=0.1)[0])
     other.release()
 

@@ -120,7 +120,8 @@ def runtime_of(plan, process):
         return runtime.CPU_PROCESS_BYTES
     if is_drafter or len(plan.shards) == 1:
         return runtime.CUDA_PROCESS_BYTES
-    communicators = {1: 0, 2: 1}.get(len(plan.tiers), 2) + (len(plan.tiers) < len(plan.shards))
+    partners = sum(shard.layers == process.layers for shard in plan.shards) - 1
+    communicators = {1: 0, 2: 1}.get(len(plan.tiers), 2) + (partners > 0)
     return runtime.CUDA_PROCESS_BYTES + communicators * runtime.NCCL_COMMUNICATOR_BYTES
 
 
@@ -128,6 +129,14 @@ def memory_of(offers, wishes):
     caps = wishes.device_memory or math.inf
     caps = caps if isinstance(caps, list) else [caps] * len(offers)
     return {offer.name: min(offer.usable_bytes, cap) for offer, cap in zip(offers, caps, strict=True)}
+
+
+def fixing_the_layout(wishes, plan):
+    """Wishes that allow only this plan's layout. No flag asks for tiers of unequal widths."""
+    if wishes.split_mode != "auto" or wishes.tensor_parallel_size:
+        return wishes
+    width, *others = {len(tier.ranks) for tier in plan.tiers}
+    return None if others else replace(wishes, tensor_parallel_size=width)
 
 
 def assert_tiles(ranges, extent):
@@ -170,13 +179,14 @@ def test_a_rank_has_the_kv_heads_of_its_queries_and_they_are_replicated_only_if_
         cut = weights_of(target, (0, 1))["blk.0.q"].cut
         group, kv_heads = cut.axis.group, cut.axis.units // cut.axis.group
         for shard in plan.shards:
+            width = sum(other.layers == shard.layers for other in plan.shards)
             for layer in range(*shard.layers):
                 queries, keys = (
                     range(*(row // cut.size for row in shard.slices[f"blk.{layer}.{name}"].rows)) for name in "qk"
                 )
                 assert {query // group for query in queries} == set(keys)
                 assert shard.slices[f"blk.{layer}.out"].columns == shard.slices[f"blk.{layer}.q"].rows
-                assert len(queries) == group * len(keys) or (len(keys) == 1 and kv_heads < len(plan.tiers[0].ranks))
+                assert len(queries) == group * len(keys) or (len(keys) == 1 and kv_heads < width)
 
 
 def test_no_device_is_over_its_memory(plans):
@@ -208,9 +218,7 @@ def test_the_drafter_is_on_the_freest_device_and_split_only_if_asked_or_too_larg
         assert [host, *others] == [plan.devices[part.device].name for part in parts] and host not in others
         if others:
             split.add(wishes.split_mode_draft)
-        if others and wishes.split_mode_draft == "auto":
-            mode = "tensor" if len(plan.tiers) == 1 else "layer"
-            layout = replace(wishes, split_mode=mode) if wishes.split_mode == "auto" else wishes
+        if others and wishes.split_mode_draft == "auto" and (layout := fixing_the_layout(wishes, plan)):
             with pytest.raises(PlanRefused, match="is short by"):
                 make_plan(target, draft, offers, replace(layout, split_mode_draft="none", ctx_size=plan.ctx_size))
         free = memory_of(offers, wishes)
@@ -231,14 +239,14 @@ def test_the_flags_are_obeyed(plans):
         shares = wishes.tensor_split or [1] * len(offers)
         allowed = [offer.name for offer, share in zip(offers, shares, strict=True) if share]
         used = [name for tier in plan.tiers for name in tier.devices]
-        (width,) = {len(tier.devices) for tier in plan.tiers}
+        widths = {len(tier.devices) for tier in plan.tiers}
         if wishes.split_mode == "none":
             assert len(used) == 1 and used[0] in allowed
         elif wishes.tensor_parallel_size:
-            assert width == wishes.tensor_parallel_size and len(allowed) - width < len(used)
+            assert widths == {wishes.tensor_parallel_size} and len(allowed) - max(widths) < len(used)
         else:
             assert used == allowed
-            assert width in {"tensor": [len(used)], "layer": [1], "auto": [1, len(used)]}[wishes.split_mode]
+            assert widths == {"tensor": {len(used)}, "layer": {1}, "auto": widths}[wishes.split_mode]
         assert plan.ctx_size % 16 == 0 and plan.ctx_size <= plan.largest_ctx_size
         assert wishes.ctx_size is None or 0 <= plan.ctx_size - wishes.ctx_size < 16
         assert plan.max_model_len == (wishes.max_model_len or min(plan.ctx_size, target.max_positions))
@@ -246,8 +254,8 @@ def test_the_flags_are_obeyed(plans):
 
 def test_the_largest_context_fits_and_a_page_more_does_not(plans):
     for (*models_and_offers, wishes), plan in plans[::3]:
-        mode = "tensor" if len(plan.tiers) == 1 else "layer"
-        same_layout = replace(wishes, split_mode=mode) if wishes.split_mode == "auto" else wishes
+        if not (same_layout := fixing_the_layout(wishes, plan)):
+            continue
         if plan.draft and wishes.split_mode_draft == "auto":
             same_layout = replace(same_layout, split_mode_draft="layer" if plan.draft.parts[1:] else "none")
         largest = make_plan(*models_and_offers, replace(same_layout, ctx_size=plan.largest_ctx_size))

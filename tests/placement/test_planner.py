@@ -3,7 +3,7 @@
 import pytest
 
 from support.footprints import dense, small_drafter
-from tandem.placement.devices import GIB, Offer, cpu_offers, described_offers
+from tandem.placement.devices import GIB, Offer, described_offers
 from tandem.placement.plan import Limits
 from tandem.placement.planner import PlanRefused, Wishes, make_plan
 
@@ -36,7 +36,8 @@ def test_fine_axes_make_up_for_coarse_ones():
 @pytest.mark.parametrize("gib", [[12, 24], [24, 16, 11], [16, 20, 24, 32]])
 @pytest.mark.parametrize("draft", [None, dense(layers=2)], ids=["alone", "drafted"])
 def test_the_default_context_fills_unequal_cards(gib, draft):
-    assert all(device.total_bytes > 0.99 * device.usable_bytes for device in plan_for(gib, draft=draft).devices)
+    plan = plan_for(gib, draft=draft, split_mode="tensor")
+    assert all(device.total_bytes > 0.99 * device.usable_bytes for device in plan.devices)
 
 
 def test_layers_follow_explicit_shares_and_a_zero_leaves_a_device_out():
@@ -81,7 +82,7 @@ def test_the_default_context_is_no_more_than_can_be_used():
     plan = plan_for([80], parallel=4)
     assert (plan.ctx_size, plan.max_model_len) == (4 * 40960, 40960)
     assert plan_for([80], parallel=4, max_model_len=1000).ctx_size == 4 * 1008
-    workers = cpu_offers(["cpu:0", "cpu:1"], 64 * GIB)
+    workers = [Offer("cpu:0", 32 * GIB), Offer("cpu:1", 32 * GIB)]
     assert (plan_for(workers).ctx_size, plan_for(workers, max_model_len=16384).ctx_size) == (8192, 16384)
 
 

@@ -28,9 +28,9 @@ except DevicesUnavailable as error:
 def survey(tmp_path_factory):
     folder = tmp_path_factory.mktemp("survey")
 
-    def run(order, status=0):
+    def run(order, status=0, script=SURVEY):
         environment = os.environ | nvidia.environment(ORDER=order, INIT_STATUS=status)
-        return json.loads(subprocess.check_output([sys.executable, "-c", SURVEY], env=environment, cwd=folder))
+        return json.loads(subprocess.check_output([sys.executable, "-c", script], env=environment, cwd=folder))
 
     return run
 
@@ -42,6 +42,13 @@ def test_memory_follows_the_card_and_not_its_number(survey):
         [2, "GPU-11111111-1111-1111-1111-111111111111", 1 * GIB, [0]],
     ]
     assert survey("2") == [[0, "GPU-22222222-2222-2222-2222-222222222222", 2 * GIB, []]]
+
+
+def test_speeds_and_links_are_read_and_what_nvml_hides_keeps_its_default(survey):
+    script = "from tandem.placement.survey import *; print(json.dumps([vars(each.speed) for each in survey_cards()]))"
+    fast, slow, partner = survey("321", script=f"import json; {script}")
+    assert fast == partner == {"memory": pytest.approx(936e9, 1e-3), "bus": pytest.approx(31.5e9, 1e-3), "island": "0"}
+    assert slow == {"memory": 900e9, "bus": pytest.approx(7.88e9, 1e-3), "island": None}
 
 
 def test_no_card_is_no_error_but_a_broken_driver_is(survey):
@@ -59,6 +66,9 @@ def test_real_cards_agree_with_torch():
         free_bytes, _ = torch.cuda.mem_get_info(ordinal)
         card = survey_cards()[ordinal]
         assert card.uuid == f"GPU-{torch.cuda.get_device_properties(ordinal).uuid}"
+        properties = torch.cuda.get_device_properties(ordinal)
+        rate = 2 * 1000 * properties.memory_clock_rate * properties.memory_bus_width / 8
+        assert card.speed.memory == pytest.approx(rate, 0.05)
         assert abs(card.free_bytes - free_bytes) < 64 * MIB
 
 

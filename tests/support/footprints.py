@@ -40,7 +40,7 @@ def dense(
             matrix(f"{prefix}.up", feed_forward, hidden, Cut(inner, "rows", block)),
             matrix(f"{prefix}.down", hidden, feed_forward, Cut(inner, "columns", block)),
         )
-        return Stage(weights, (Cache(heads, 4 * head_size),), scratch_bytes=4096 * feed_forward)
+        return Stage(weights, (Cache(heads, 4 * head_size),), 4096 * feed_forward, sums=((heads,), (inner,)))
 
     def table(name):
         return matrix(name, vocabulary, hidden, Cut(Axis(f"{name}.vocabulary", -(-vocabulary // 64)), "rows", 64))
@@ -56,6 +56,7 @@ def dense(
         fixed_bytes=32 * MIB,
         head_fixed_bytes=16 * MIB,
         bytes_per_position=512,
+        width=hidden,
     )
 
 

@@ -1,8 +1,8 @@
 """A stand-in for NVIDIA's two libraries, for processes of their own.
 
 Card N has a UUID of bytes 0xNN, and N GiB free of 8; none is free while a process holds a lock on $TAKEN/N. CUDA sees
-the cards in ORDER. Cards 1 and 3 are peers. Card 2 is a Turing card on four lanes, card 4 is unknown to NVML, and
-card N is 10 N% busy.
+the cards in ORDER. Cards 1 and 3 are peers on NVLink, with an RTX 3090's memory. Card 2 is a Turing card on four lanes
+that hides its bus width, card 4 is unknown to NVML, and card N is 10 N% busy.
 """
 
 import hashlib
@@ -50,6 +50,12 @@ int nvmlDeviceGetCudaComputeCapability(long handle, int *major, int *minor) {
 int nvmlDeviceGetCurrPcieLinkWidth(long handle, int *lanes) { *lanes = handle == 2 ? 4 : 16; return 0; }
 int nvmlDeviceGetMaxPcieLinkWidth(long handle, int *lanes) { *lanes = 16; return 0; }
 int nvmlDeviceGetMaxPcieLinkGeneration(long handle, int *generation) { *generation = 4; return 0; }
+int nvmlDeviceGetMaxClockInfo(long handle, int clock, int *megahertz) { *megahertz = 9751; return clock == 2 ? 0 : 2; }
+int nvmlDeviceGetMemoryBusWidth(long handle, int *bits) { *bits = 384; return handle == 2 ? 3 : 0; }
+int nvmlDeviceGetP2PStatus(long a, long b, int kind, int *status) {
+    *status = kind == 2 && a * b == 3 ? 0 : 5;
+    return 0;
+}
 int nvmlDeviceGetUtilizationRates(long handle, int *busy) { busy[0] = 10 * handle, busy[1] = 0; return 0; }
 int nvmlDeviceGetMemoryInfo(long handle, unsigned long long *total_free_used) {
     long free = is_taken(handle) ? 0 : handle;

@@ -6,7 +6,7 @@ from dataclasses import replace
 from tandem.kernels.formats import DeviceKind
 from tandem.kernels.interface import PAGE_TOKENS
 from tandem.kernels.scratch import Scratch
-from tandem.placement.footprint import Cache, Footprint, Stage, Weight
+from tandem.placement.footprint import Axis, Cache, Footprint, Stage, Weight
 from tandem.placement.plan import Limits
 from tandem.workers.engine.step import most_decode_rows
 from tandem.workers.models.architecture import Architecture, Branch
@@ -35,6 +35,7 @@ def footprint(architecture: Architecture, kind: DeviceKind, limits: Limits, deco
             weights=_weights((each for branch in branches for each in branch.parameters), kind),
             caches=tuple(with_checkpoints(cache) for branch in branches for cache in branch.caches(limits)),
             scratch_bytes=max(branch.scratch_bytes(prefill) for branch in branches),
+            sums=tuple(map(_axes, branches)),
         )
 
     return Footprint(
@@ -50,7 +51,12 @@ def footprint(architecture: Architecture, kind: DeviceKind, limits: Limits, deco
         fixed_bytes=_KERNEL_BYTES + stream_bytes + decode_bytes,
         head_fixed_bytes=3 * logit_bytes,  # a rank's own, everyone's, and those joined or penalised
         bytes_per_position=5 * limits.parallel,  # token history and page tables
+        width=architecture.width,
     )
+
+
+def _axes(branch: Branch) -> tuple[Axis, ...]:
+    return tuple(dict.fromkeys(each.cut.axis for each in branch.parameters if each.cut))
 
 
 def _weights(parameters: Iterable[Parameter], kind: DeviceKind) -> tuple[Weight, ...]:

@@ -37,7 +37,8 @@ class ExpertWeights:
             header.refuse(f"expert_count is {count}, and at most {MOST_EXPERTS} experts are supported")
         if width % EXPERT_WIDTH_MULTIPLE or inner % EXPERT_WIDTH_MULTIPLE:
             header.refuse(f"an expert's widths must be multiples of {EXPERT_WIDTH_MULTIPLE}, not {width} and {inner}")
-        fused, axis = header.has(f"{at}gate_up_exps.weight"), Axis(f"blk.{layer}.experts", count)
+        axis = Axis(f"blk.{layer}.experts", count, active=header.count("expert_used_count", layer=layer))
+        fused = header.has(f"{at}gate_up_exps.weight")
         shapes = {"gate_up": (2 * inner, width)} if fused else dict.fromkeys(("gate", "up"), (inner, width))
         shapes["down"] = width, inner
         stacks, scales = zip(*(header.stack(f"{at}{name}_exps", axis, *shapes[name]) for name in shapes), strict=True)

@@ -1,0 +1,63 @@
+"""The devices of `tandem plan`: this machine's, or idle cards with the speeds and links that `--gpus` gives."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tandem.cluster.config import Config
+from tandem.cluster.errors import ConfigError
+from tandem.cluster.sizes import parse_byte_list
+from tandem.placement.devices import DRIVER_BYTES, Offer, Speed, pcie_rate
+from tandem.placement.host import available_host_bytes
+from tandem.placement.request import HEADROOM_BYTES, Machine, Request
+from tandem.placement.survey import Card, survey_cards
+
+MOST_CARDS = 64
+
+_RATE = re.compile(r"(\d+\.?\d*)\s*([gt])b(?:/s|ps)")
+_PCIE = re.compile(r"pcie\s*([1-7])(?:\.0)?\s*(?:x(1|2|4|8|16))?")
+_NVLINK = re.compile(r"nvlink(?:\s*=\s*(\w+))?")
+
+
+def offers_without_ray(config: Config, machines: Sequence[Machine] | None) -> list[Offer]:
+    """What this machine has free, or what the described ones would."""
+    request = Request(config.device, config.device_draft)
+    if machines is None:
+        cards = [] if request.names_cpu else survey_cards()
+        machines = [Machine(cards=cards, host_bytes=available_host_bytes())]
+    elif request.names_cpu:
+        raise ConfigError("--gpus describes GPUs, but --device names CPU workers")
+    return request.offers(machines)
+
+
+def parse_gpus(text: str) -> list[Machine]:
+    """Such as "2x96GiB:1792GB/s:nvlink,24GiB:pcie3x4+2x48GiB". `+` begins another machine. Raises ValueError."""
+    parts, machines, ordinal = text.lower().split("+"), [], 0
+    for number, part in enumerate(parts, 1):
+        cards = []
+        items = [item for item in re.split(r",|/(?!s)", part) if item.strip()]
+        if not items:
+            raise ValueError("the list is empty" if len(parts) == 1 else f"machine {number} has no card")
+        for item in items:
+            sizes, *traits = (each.strip() for each in item.split(":"))
+            speed = Speed()
+            for trait in traits:
+                speed = _with_trait(speed, trait)
+            for size in parse_byte_list(sizes):
+                free = max(size - DRIVER_BYTES, 0) + HEADROOM_BYTES
+                cards.append(Card(ordinal, "", free, total_bytes=size, speed=speed))
+                ordinal += 1
+            if ordinal > MOST_CARDS:
+                raise ValueError(f"it names more than {MOST_CARDS} cards")
+        machines.append(Machine(node=f"machine {number}" if len(parts) > 1 else None, cards=cards))
+    return machines
+
+
+def _with_trait(speed: Speed, trait: str) -> Speed:
+    if (rate := _RATE.fullmatch(trait)) and 0 < float(rate[1]) < 1e6:
+        return replace(speed, memory=float(rate[1]) * (1e9 if rate[2] == "g" else 1e12))
+    if pcie := _PCIE.fullmatch(trait):
+        return replace(speed, bus=pcie_rate(int(pcie[1]), int(pcie[2] or 16)))
+    if nvlink := _NVLINK.fullmatch(trait):
+        return replace(speed, island=nvlink[1] or "")
+    raise ValueError(f"{trait!r} is neither a memory speed such as 936GB/s, nor a link: pcie3x4, nvlink or nvlink=NAME")
