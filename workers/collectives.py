@@ -194,8 +194,9 @@ def _configure_transport(plan: Plan, rank: int, host: str, peer_access: bool) ->
         os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
     if not peer_access:
         os.environ["NCCL_P2P_DISABLE"] = "1"
+        os.environ["NCCL_NVLS_ENABLE"] = "0"  # Sums inside an NVSwitch would go on, and can be what is broken.
     devices = [plan.devices[shard.device] for shard in plan.shards]
-    if len({(device.node, device.uuid or device.name) for device in devices}) < len(devices):
+    if len({device.uuid or (device.node, device.name) for device in devices}) < len(devices):
         os.environ["NCCL_HOSTID"] = f"tandem-rank-{rank}"  # NCCL refuses two ranks of one host on one card.
 
 
