@@ -88,7 +88,11 @@ def card(found: Card, among_several: bool) -> Iterator[Finding]:
     if make.lanes:
         text = f"PCIe {make.generation}.0, {make.lanes} of {make.most_lanes} lanes"
         if among_several and make.lanes < _FEWEST_LANES:
-            yield warning(name, text, "Move it to a wider slot, or use --split-mode layer, which moves far less.")
+            remedy = (
+                "An idle card may report fewer. If `nvidia-smi -q` shows the same under load, move it to a wider slot, "
+                "or use --split-mode layer, which moves far less."
+            )
+            yield warning(name, text, remedy)
         else:
             yield ok(name, text)
 
