@@ -1,19 +1,16 @@
 """Real weights on a real GPU, through Ray Serve and HTTP. `pytest -m gpu -rP` shows the figures."""
 
-import os
 import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from support.engine import complete, request, start_engine
-from support.server import DRAFT, TARGET, Server
+from support.server import DRAFTER, MODEL, Server
 from tandem.workers.checkpoint.locate import locate
 
 pytestmark = pytest.mark.gpu
 
-# A machine without a network can be given files.
-MODEL, DRAFTER = os.environ.get("TANDEM_TEST_MODEL", TARGET), os.environ.get("TANDEM_TEST_DRAFT", DRAFT)
 QUESTIONS = {
     "What is the capital of France?": "Paris",
     "Write a Python function that adds two numbers.": "def ",

@@ -18,6 +18,8 @@ import psutil
 TANDEM = (sys.executable, "-P", "-m", "tandem.cluster.cli")
 TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# For the GPU's tests. A machine without a network can be given files.
+MODEL, DRAFTER = os.environ.get("TANDEM_TEST_MODEL", TARGET), os.environ.get("TANDEM_TEST_DRAFT", DRAFT)
 
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
