@@ -57,6 +57,7 @@ class Generation:
                 logprobs=job.logprobs,
                 grammar=job.grammar,
                 logit_bias=job.logit_bias,
+                drafting=job.drafting,
             )
             self._unfinished[request.id] = running
             self._engine.submit(request, self._hear)

@@ -218,6 +218,7 @@ class Intermittent(Pacer):
     """Five steps without drafts, which run ahead, then two with."""
 
     def __init__(self):
+        super().__init__()
         self.turns = itertools.cycle(range(7))
 
     def lengths(self, slots, longest):

@@ -138,7 +138,10 @@ def _joined(steps: list[Step]) -> Iterator[tuple[Step, slice | list[int]]]:
                 rows[run.slot].append(row)
         runs = [Run(slot, start, [0] * len(rows[slot])) for slot, start in starts.items()]
         grants = [grant for step, _ in group for grant in step.grants]
-        yield replace(opening, prefill=True, runs=runs, grants=grants), [row for slot in starts for row in rows[slot]]
+        order = [row for slot in starts for row in rows[slot]]
+        # A slice is still pinned memory; gathered rows are a copy, and go to the device far slower.
+        taken = slice(order[0], order[-1] + 1) if len(runs) == 1 else order
+        yield replace(opening, prefill=True, runs=runs, grants=grants), taken
 
 
 def _rows(step: Step) -> int:

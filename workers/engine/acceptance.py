@@ -13,7 +13,7 @@ def matching_prefix(draft: list[int], sampled: list[int]) -> int:
     )
 
 
-def by_chance(mean_length: float, draft_length: int) -> Acceptance:
+def by_chance(mean_length: float, draft_length: int, seed: int = 0) -> Acceptance:
     """For benchmarks: keep each token with the chance that makes a full draft yield `mean_length` tokens a step."""
     low, high = 0.0, 1.0
     for _ in range(50):
@@ -22,5 +22,5 @@ def by_chance(mean_length: float, draft_length: int) -> Acceptance:
             low = chance
         else:
             high = chance
-    draw = random.Random(0).random
+    draw = random.Random(seed).random
     return lambda draft, sampled: next((i for i in range(len(draft)) if draw() >= chance), len(draft))

@@ -3,170 +3,222 @@
 import logging
 import math
 import time
-from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from tandem.placement.plan import Limits
+from tandem.workers.drafters.ngram import LongMatch
+from tandem.workers.engine.costs import Curve, row_sizes
+from tandem.workers.engine.odds import Odds
+from tandem.workers.engine.step import most_decode_rows
 
 log = logging.getLogger(__name__)
 
-_FIRST_CHANCE = 0.7  # hopeful, so that a drafter is tried
-_PRIOR_TRIALS = 2.0
-_MEMORY = 0.985  # of a sequence's record, from one draft to the next
-_STEPS_A_CHOICE = 3
-_SHORTEST_REST, _LONGEST_REST = 4, 128  # steps without drafts, between probes
-_PROBED_SEQUENCES = 4
-_FIRST_ROWS = 16
-_TRUSTED_SAMPLES, _STALE_STEPS = 2, 2048
+_DRAFTER_HOPE, _LOOKUP_HOPE = 0.7, 0.85  # first chances, high so that both are tried
+_STEPS_A_TRIAL, _STEPS_A_CHOICE, _STEPS_AN_AGE = 2, 8, 16
+_SHORTEST_REST, _NEWCOMERS_REST, _LONGEST_REST = 4, 16, 256  # steps without the drafter, between probes
+_PROBED_SEQUENCES, _SURPRISE = 4, 0.15
+_SURE = 0.08  # the standard error under which a choice may be settled
+_BENEFIT = 0.8  # standard errors
+_WAKING_GAIN = 1.02  # A drafter that has rested must catch up first.
+
+
+class Asked(NamedTuple):
+    """Of the drafter, for one step."""
+
+    sequences: int
+    longest: int
+    seconds: float
+
+
+NOT_ASKED = Asked(0, 0, 0.0)
 
 
 class Pacer:
     """As it stands, every draft is as long as is allowed."""
 
-    resting = False  # the next step will have no drafts
+    resting = False  # the latest step had no drafts, and the next may be queued behind it
     clock: Callable[[], float] = time.perf_counter
 
-    def begin(self, slot: int) -> None:
-        pass
+    def __init__(self) -> None:
+        self._most: dict[int, int | None] = {}
+
+    def begin(self, slot: int, fewest: int = 0, most: int | None = None, tokens: Sequence[int] | None = None) -> None:
+        """A request may narrow the server's bounds. `tokens` will grow; without them nothing is looked up."""
+        self._most[slot] = most
 
     def lengths(self, slots: list[int], longest: int) -> list[int]:
-        """For the next decode step."""
-        return [longest] * len(slots)
+        """For the next decode step. If that is queued behind another, they are not used, and are asked for again."""
+        lengths = [longest if (most := self._most.get(slot)) is None else min(most, longest) for slot in slots]
+        self.resting = not any(lengths)
+        return lengths
+
+    def look_up(self, counts: dict[int, int]) -> dict[int, list[int]]:
+        """Of the drafts that are about to be made, those that need no drafter."""
+        return {}
 
     def verified(self, slot: int, drafted: int, accepted: int) -> None:
         pass
 
-    def digested(self, lengths: list[int], asked: int, draft_seconds: float) -> None:
-        """A step is over. It had drafts of these lengths, of `asked` at most; a prefill has none at all."""
-
-
-@dataclass
-class _Timing:
-    length: float
-    seconds: float
-    samples: int
-    step: int
-
-
-class _Curve:
-    """Seconds by mean draft length. Lengths that have not been seen lately are guessed hopefully, and so get tried."""
-
-    def __init__(self) -> None:
-        self._known: dict[int, _Timing] = {}
-        self._step, self._last = 0, -1
-
-    def add(self, length: float, seconds: float) -> None:
-        self._step += 1
-        self._known = {key: each for key, each in self._known.items() if self._step - each.step < _STALE_STEPS}
-        key = math.ceil(4 * math.log2(1 + length))
-        own = self._known.setdefault(key, _Timing(length, seconds, 0, self._step))
-        own.samples, own.step = own.samples + 1, self._step
-        if own.samples > _TRUSTED_SAMPLES:
-            expected = float(self.at(np.array(length), seconds))
-            change = (min(seconds, 1.5 * expected) - expected) / 4
-            # What changes while the length does not, as a context grows, changes for every length.
-            for each in self._known.values() if key == self._last else [own]:
-                each.seconds = max(each.seconds + change, each.seconds / 2)
-        elif seconds < own.seconds:  # Whatever disturbs a step makes it slower.
-            own.length, own.seconds = length, seconds
-        self._last = key
-
-    @property
-    def longest(self) -> float:
-        return max((each.length for each in self._known.values()), default=0)
-
-    def at(self, lengths: np.ndarray, unknown: float) -> np.ndarray:
-        if not self._known:
-            return np.full_like(lengths, unknown)
-        seen, seconds = np.array(sorted((each.length, each.seconds) for each in self._known.values())).T
-        return np.interp(lengths, seen, seconds) * np.minimum(1, (1 + lengths) / (1 + seen[0]))
+    def digested(self, lengths: list[int], asked: Asked) -> None:
+        """A step is over. Its drafts had these lengths; a prefill has none at all."""
 
 
 class AdaptivePacer(Pacer):
-    def __init__(self, limits: Limits, clock: Callable[[], float] = time.perf_counter) -> None:
-        self.clock, self._fewest = clock, limits.draft_min
-        # By slot and position: how often a token there was verified, and how often it was right.
-        self._trials, self._hits = np.zeros((2, limits.parallel, limits.draft_max))
-        self._usual_chance = _FIRST_CHANCE
-        self._curves: defaultdict[int, tuple[_Curve, _Curve]] = defaultdict(lambda: (_Curve(), _Curve()))
-        self._chosen: dict[int, int] = {}
-        self._steps_left = 0
-        self._rest, self._rested = _SHORTEST_REST, 0
-        self._warned = False
-        self._last_step = 0.0, 0, False  # when it ended, its sequences, and whether it had drafts
+    """The device waits while it thinks, so a settled choice holds for some steps, and is timed only now and then."""
 
-    def begin(self, slot: int) -> None:
-        self._trials[slot] = self._hits[slot] = 0
-        self._chosen.pop(slot, None)
+    def __init__(self, limits: Limits, clock: Callable[[], float] = time.perf_counter) -> None:
+        self.clock, self._limits = clock, limits
+        self._bounds = [(limits.draft_min, limits.draft_max)] * limits.parallel
+        self._matches: dict[int, LongMatch] = {}
+        self._drafted = Odds(limits.parallel, limits.draft_max, _DRAFTER_HOPE)
+        self._looked_up = Odds(limits.parallel, limits.draft_max, _LOOKUP_HOPE)
+        self._answers = np.ones(limits.parallel)  # how often the drafter proposes anything, when it is asked
+        # By rows, and whether the step is queued behind another; by the longest draft, and the log of the sequences.
+        self._verifying = Curve(row_sizes(most_decode_rows(limits)), -0.05, 0.1)
+        self._drafting = Curve(list(range(1, limits.draft_max + 1)), 0.2, 0.3)
+
+        self._occasion: tuple[list[int], list[int]] = [], []  # the slots of the choice, and those with a long match
+        self._chosen: list[int] = []
+        self._standing_in: set[int] = set()
+        self._asked: set[int] = set()
+        self._step = self._next_choice = self._most_rows = 0
+        self._rest, self._rested_since = float(_SHORTEST_REST), 0
+        self._probe: list[bool] | None = None  # what has come of it
+        self._adapting = self._warned = False
+        self._last_step, self._last_ended, self._repeats = (0, 0, 0), 0.0, 0  # its sequences, rows and longest draft
+
+    def begin(self, slot: int, fewest: int = 0, most: int | None = None, tokens: Sequence[int] | None = None) -> None:
+        most = self._limits.draft_max if most is None else min(most, self._limits.draft_max)
+        self._bounds[slot] = min(max(fewest, self._limits.draft_min), most), most
+        self._matches.pop(slot, None)
+        if tokens is not None and self._bounds[slot][0] < most:
+            self._matches[slot] = LongMatch(tokens)
+        self._drafted.forget(slot)
+        self._looked_up.forget(slot)
+        self._answers[slot] = 1
+        self._asked.discard(slot)
+        self._next_choice, self._rest = 0, min(self._rest, _NEWCOMERS_REST)
+        self._last_step = 0, 0, 0  # The engine may have idled.
 
     def lengths(self, slots: list[int], longest: int) -> list[int]:
-        if self._steps_left <= 0 or self._chosen.keys() != set(slots):
-            self._choose(slots, longest)
-        self._steps_left -= 1
-        at_rest = not any(self._chosen.values())
-        self._rested += at_rest
-        self.resting = at_rest and self._steps_left > 0
-        return [self._chosen[slot] for slot in slots]
+        occasion = slots, [slot for slot in slots if slot in self._matches and self._matches[slot].follow()]
+        if self._step >= self._next_choice or occasion != self._occasion:
+            self._occasion = occasion
+            self._choose(*occasion, longest)
+        self.resting = not any(self._chosen)
+        return self._chosen
+
+    def look_up(self, counts: dict[int, int]) -> dict[int, list[int]]:
+        self._asked |= counts.keys() - self._standing_in
+        if self._probe is not None:
+            self._next_choice = 0
+        return {slot: self._matches[slot].continuation(counts[slot]) for slot in counts.keys() & self._standing_in}
 
     def verified(self, slot: int, drafted: int, accepted: int) -> None:
-        for record, count in ((self._trials, min(drafted, accepted + 1)), (self._hits, accepted)):
-            record[slot] *= _MEMORY
-            record[slot, :count] += 1
-        self._usual_chance += (bool(accepted) - self._usual_chance) / 100
+        fewest, most = self._bounds[slot]
+        if slot in self._asked and fewest < most:
+            if not drafted or self._answers[slot] < 1:
+                self._answers[slot] += (bool(drafted) - self._answers[slot]) / 16
+            self._drafted.add(slot, drafted, accepted)
+            if self._probe is not None:
+                self._probe.append(accepted > 0)
+        elif drafted and fewest < most:
+            self._looked_up.add(slot, drafted, accepted)
+        self._asked.discard(slot)
 
-    def digested(self, lengths: list[int], asked: int, draft_seconds: float) -> None:
-        now, (before, sequences, had_drafts) = self.clock(), self._last_step
-        self._last_step = now, len(lengths), bool(asked)
-        # After a change of batch the engine may have idled, and after a rest the drafter has to catch up.
-        if lengths and (sequences, had_drafts) == (len(lengths), bool(asked)):
-            verifying, drafting = self._curves[_size_class(len(lengths))]
-            verifying.add(sum(lengths) / len(lengths), now - before - draft_seconds)
-            if asked:
-                drafting.add(asked, draft_seconds)
+    def digested(self, lengths: list[int], asked: Asked) -> None:
+        now, count = self.clock(), len(lengths)
+        step, before, began = (count, count + sum(lengths), asked.longest), self._last_step, self._last_ended
+        self._last_step, self._last_ended, self._repeats = step, now, (self._repeats + 1) * (step == before)
+        self._step += bool(count)
+        if not count or not self._adapting:
+            return
+        if self._step % _STEPS_AN_AGE == 0:
+            for curve in (self._verifying, self._drafting):
+                curve.age(_STEPS_AN_AGE)
+            for odds in (self._drafted, self._looked_up):  # At rest, it is for probes to find a change.
+                odds.age(_STEPS_AN_AGE / (4 if self.resting else 1))
+        if count != before[0]:
+            self._verifying.shift(abs(math.log(count / before[0])) / 4 if before[0] else 0.3)
+        if not before[0] or (self._repeats > _STEPS_A_TRIAL and self._repeats % 4):
+            return
+        plain, was_plain = step[1:] == (count, 0), before[1:] == (before[0], 0)
+        if was_plain or not plain:  # The first plain step was queued behind nothing.
+            self._verifying.add(step[1], plain, now - began - asked.seconds)
+            self._most_rows = max(self._most_rows, step[1])
+        if asked.sequences:
+            self._drafting.add(asked.longest, math.log(asked.sequences), asked.seconds, at_most=not before[2])
 
-    def _choose(self, slots: list[int], longest: int) -> None:
-        lengths, self._steps_left = self._best_lengths(slots, longest), _STEPS_A_CHOICE
-        if any(lengths):
-            self._rest, self._rested = _SHORTEST_REST, 0
-        elif self._rested < self._rest:
-            self._steps_left = self._rest - self._rested
-        else:
-            least_known = sorted(slots, key=lambda slot: self._trials[slot, 0])[:_PROBED_SEQUENCES]
-            lengths = [min(int(slot in least_known), longest) for slot in slots]
-            self._rest, self._rested = min(2 * self._rest, _LONGEST_REST), 0
+    def _choose(self, slots: list[int], matched: list[int], longest: int) -> None:
+        fewest, most = np.minimum([self._bounds[slot] for slot in slots], longest).T
+        before, probe = self._chosen, self._probe
+        self._adapting, self._probe, self._standing_in = bool((fewest < most).any()), None, set()
+        if not self._adapting:
+            self._chosen, self._next_choice, self._rested_since = most.tolist(), 1 << 62, self._step
+            return
+        chances, answers = self._drafted.chances(slots), self._answers[slots]
+        standing_in = np.zeros(len(slots), bool)
+        if matched:
+            others = self._looked_up.chances(slots)
+            standing_in = np.array([slot in matched for slot in slots]) & (others.sum(1) > answers * chances.sum(1))
+            chances[standing_in], answers[standing_in] = others[standing_in], 1
+            self._standing_in = {slot for slot, stands in zip(slots, standing_in, strict=True) if stands}
+        lengths, gain = self._best_lengths(chances.cumprod(1), answers, standing_in, fewest, most)
+        # At rest nothing is learnt, so the drafter has the benefit of the doubt.
+        doubt = self._drafted.doubt(slots, float(chances[:, 0].mean())) * answers.mean() / len(slots) ** 0.5
+        pays = gain * (1 + _BENEFIT * doubt) > (_WAKING_GAIN if self.resting else 1)
+        self._chosen = lengths if pays or fewest.any() else [0] * len(slots)
+        tried = self._last_step[1] == len(slots) + sum(self._chosen)
+        settled = tried and sum(before) == sum(self._chosen) and doubt < _SURE
+        self._next_choice = self._step + (_STEPS_A_CHOICE if settled else _STEPS_A_TRIAL)
+        wanted = {slot for slot, length in zip(slots, self._chosen, strict=True) if length}
+        if wanted - self._standing_in:
+            self._rest, self._rested_since = max(0.7 * self._rest, _SHORTEST_REST), self._step
+        elif not wanted:
+            if any(before) and probe is None:
+                self._rested_since = self._step
+            allowed = [slot for slot, room in zip(slots, most, strict=True) if room]
+            self._rest_or_probe(allowed, probe or [], float(answers @ chances[:, 0]) / len(slots))
+
+    def _rest_or_probe(self, allowed: list[int], probe: list[bool], chance: float) -> None:
+        """A probe is one token for a few sequences. It goes on, and widens, while it does better than was expected."""
+        if probe and sum(probe) <= len(probe) * (chance + _SURPRISE):
+            probe = []
+            self._rest, self._rested_since = min(4 * self._rest, _LONGEST_REST), self._step
             if self._rest == _LONGEST_REST and not self._warned:
                 self._warned = True
                 log.warning("The drafter has stopped paying for its time. It rests, and is tried again now and then.")
-        self._chosen = dict(zip(slots, lengths, strict=True))
+        if self._step >= self._rested_since + self._rest:
+            probed = sorted(allowed, key=self._drafted.trials)[: max(_PROBED_SEQUENCES, len(probe))]
+            self._chosen, self._probe = [int(slot in probed) for slot in self._occasion[0]], probe
+            self._standing_in = set()
 
-    def _best_lengths(self, slots: list[int], longest: int) -> list[int]:
-        """Of every length to ask for, and every count of the likeliest rows to keep, the most tokens a second."""
-        fewest, count = min(self._fewest, longest), len(slots)
-        verifying, drafting = self._curves[_size_class(count)]
-        if not longest:
-            return [0] * count
-        chances, chance = np.empty((count, longest)), np.full(count, self._usual_chance)
-        for position in range(longest):  # Each position starts from what is known of the one before.
-            trials, hits = self._trials[slots, position], self._hits[slots, position]
-            chance = chances[:, position] = (hits + _PRIOR_TRIALS * chance) / (trials + _PRIOR_TRIALS)
-        gains = chances.cumprod(1)
-        verify_seconds = verifying.at(np.arange(count * longest + 1) / count, unknown=1)
-        draft_seconds = drafting.at(np.arange(longest + 1.0), unknown=0)
-        most_rows = max(_FIRST_ROWS, longest, int(3 * count * verifying.longest))  # A hopeful guess may be a dear one.
-        best, best_rate = np.full(count, fewest), 0.0
-        for asked in range(fewest, longest + 1):
-            optional = gains[:, fewest:asked].flatten()
-            order = np.argsort(-optional, kind="stable")
-            tokens = count + gains[:, :fewest].sum() + np.concatenate([[0], optional[order].cumsum()])
-            rates = tokens / (verify_seconds[count * fewest :][: len(tokens)] + draft_seconds[asked] * bool(asked))
-            if rates.max() > best_rate:
-                kept = order[: min(rates.argmax(), most_rows)] // max(asked - fewest, 1)
-                best, best_rate = fewest + np.bincount(kept, minlength=count), rates.max()
-        return best.tolist()
+    def _best_lengths(
+        self, gains: np.ndarray, answers: np.ndarray, standing_in: np.ndarray, fewest: np.ndarray, most: np.ndarray
+    ) -> tuple[list[int], float]:
+        """The best of every length to ask for and every count of the likeliest rows; and its speed over no drafts."""
+        count, longest = gains.shape
+        owners, positions = (np.arange(longest) < most[:, None]).nonzero()
+        order = np.argsort(-gains[owners, positions] - (positions < fewest[owners]), kind="stable")
+        owners, positions, forced = owners[order], positions[order], int(fewest.sum())
+        needs = (positions + 1) * ~standing_in[owners]
+        asks = np.arange(needs[:forced].max(initial=0), needs.max() + 1)
+        taken = (needs <= asks[:, None]) * answers[owners]  # by length asked for, the rows in order of worth
+        tokens = count + (taken * gains[owners, positions]).cumsum(1)
+        rows = np.rint(taken.cumsum(1)).astype(int)
 
-
-def _size_class(sequences: int) -> int:
-    return round(2 * math.log2(sequences))
+        speeds = tokens / count
+        if self._verifying.known:
+            plain = self._verifying.hopeful(slice(count, count + 1), True)
+            seconds = np.maximum(self._verifying.hopeful(slice(count, count + len(owners) + 1), False), plain)[rows]
+            if self._drafting.known:
+                seconds += (self._drafting.hopeful(slice(None), math.log(count))[asks] * (asks > 0))[:, None]
+            speeds *= plain / seconds
+        speeds[rows > max(forced + 8, count, 2 * self._most_rows - count)] = 0  # A hopeful guess may be a dear one.
+        speeds[:, : max(forced - 1, 0)] = -1
+        ask, last = divmod(int(speeds.argmax()), len(owners))
+        kept = owners[: last + 1][needs[: last + 1] <= asks[ask]]
+        return np.bincount(kept, minlength=count).tolist(), speeds[ask, last]

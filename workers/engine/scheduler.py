@@ -7,10 +7,10 @@ from msgspec.structs import replace
 
 from tandem.placement.plan import Limits
 from tandem.workers.drafters.base import Drafter
-from tandem.workers.engine.acceptance import by_chance, matching_prefix
+from tandem.workers.engine.acceptance import Acceptance, by_chance, matching_prefix
 from tandem.workers.engine.checkpoints import Checkpoints
 from tandem.workers.engine.grammar import Guide
-from tandem.workers.engine.pacing import AdaptivePacer, Pacer
+from tandem.workers.engine.pacing import NOT_ASKED, AdaptivePacer, Asked, Pacer
 from tandem.workers.engine.pages import PagePool, pages_for
 from tandem.workers.engine.step import LATEST, Arrival, Ask, Run, Step, most_decode_rows
 from tandem.workers.messages import Generate, Logprobs, Output, Report
@@ -22,7 +22,8 @@ _FEWEST_ROWS_APART = 16  # Each share of a batch is drafted for by itself, which
 class _Sequence:
     request: Generate
     tokens: list[int]  # the prompt and what has been sent
-    guide: Guide | None = None
+    guide: Guide | None
+    accepted: Acceptance
     slot: int = -1
     computed: int = 0  # positions whose cache entries are written or queued
     cached: int = 0  # of those, how many it found in the cache
@@ -46,8 +47,7 @@ class Scheduled:
     step: Step
     # For each run, whose next token it samples: nobody's, in the middle of a prompt.
     readers: list[_Sequence | None] = field(repr=False)
-    asked: int = 0  # the longest draft
-    draft_seconds: float = 0.0
+    asked: Asked = NOT_ASKED
 
     @property
     def guides(self) -> list[Guide | None]:
@@ -72,7 +72,7 @@ class Scheduler:
         self._limits, self._drafter, self._tiers = limits, drafter, tiers
         self._pacer = pacer or (AdaptivePacer(limits) if limits.adaptive else Pacer())
         self._steps = self._undigested = 0
-        self._drafting = 0, 0.0  # for the step being scheduled: `asked` and `draft_seconds`
+        self._asked = NOT_ASKED  # for the step being scheduled
         self._pages = PagePool(cache_tokens, limits.reuse_prefixes)
         self._checkpoints = Checkpoints(limits.checkpoints, self._pages)
         self._free_slots = list(reversed(range(limits.parallel)))
@@ -93,7 +93,10 @@ class Scheduler:
         return self._tiers == 1 and self._undigested > 0
 
     def add(self, request: Generate, guide: Guide | None = None) -> None:
-        self._waiting.append(_Sequence(request, request.prompt + request.sent, guide))
+        accepted = self._accepted
+        if self._limits.synthetic_length and (forced := request.drafting.synthetic_length):
+            accepted = by_chance(forced, self._limits.draft_max, request.sampling.seed)
+        self._waiting.append(_Sequence(request, request.prompt + request.sent, guide, accepted))
 
     def cancel(self, request_id: int | None = None) -> None:
         """Without an id, every request."""
@@ -106,10 +109,11 @@ class Scheduler:
 
     def schedule(self) -> Scheduled | None:
         """None when nothing can run until a request comes or a step is digested."""
-        if self._drafter and self._running_ahead and not self._pacer.resting:
+        drafting = self._drafter and not self._pacer.resting
+        if drafting and self._running_ahead and any(sequence.decoding for sequence in self._running):
             return None
         self._admit()
-        self._drafting = 0, 0.0
+        self._asked = NOT_ASKED
         turns = (self._decode, self._prefill) if self._prefilled_last else (self._prefill, self._decode)
         for turn in turns:
             if work := turn():
@@ -123,14 +127,14 @@ class Scheduler:
                 step = Step(self._prefilled_last, runs, arrivals, grants, logprobs, copies, steered)
                 self._steps += 1
                 self._undigested += 1
-                return Scheduled(step, readers, *self._drafting)
+                return Scheduled(step, readers, self._asked)
         return None
 
     def digest(self, scheduled: Scheduled, sampled: list[int], *logprobs: list) -> list[Output]:
         """Takes what `Runner.launch` gave for the step."""
         self._undigested -= 1
         lengths = [] if scheduled.step.prefill else [len(run.tokens) - 1 for run in scheduled.step.runs]
-        self._pacer.digested(lengths, scheduled.asked, scheduled.draft_seconds)
+        self._pacer.digested(lengths, scheduled.asked)
         outputs, row = [], 0
         for run, sequence in zip(scheduled.step.runs, scheduled.readers, strict=True):
             draft = [] if scheduled.step.prefill else run.tokens[1:]
@@ -141,8 +145,8 @@ class Scheduler:
 
     def _commit(self, sequence: _Sequence, draft: list[int], sampled: list[int], logprobs: list[list]) -> Output:
         request = sequence.request
-        accepted = self._accepted(draft, sampled) if draft else 0
-        if draft or sequence.refused:
+        accepted = sequence.accepted(draft, sampled) if draft else 0
+        if self._drafter:
             self._pacer.verified(sequence.slot, len(draft) + sequence.refused, accepted)
         tokens = [*draft[:accepted], sampled[accepted]]
         stop = next((i for i, token in enumerate(tokens) if token in request.stop_tokens), None)
@@ -186,7 +190,9 @@ class Scheduler:
             arrival = Arrival(sequence.slot, len(sequence.request.prompt), sequence.request.sampling)
             self._arrivals.append(replace(arrival, known=sequence.tokens[: sequence.cached]))
             if self._drafter:
-                self._pacer.begin(sequence.slot)
+                # Under forced acceptance, a lookup would only spare the drafter the work that is being timed.
+                terms, text = sequence.request.drafting, None if self._limits.synthetic_length else sequence.tokens
+                self._pacer.begin(sequence.slot, terms.fewest, terms.most, text)
                 self._drafter.begin(arrival)
                 self._drafter.observe(sequence.slot, sequence.tokens)
 
@@ -265,9 +271,11 @@ class Scheduler:
                 anchors.append(Run(sequence.slot, sequence.computed, sequence.tokens[-1:]))
         if not counts:
             return {}
-        start = self._pacer.clock()
-        proposals = self._drafter.propose(Ask(anchors, counts, self._pages.grants))
-        self._drafting = max(counts.values()), self._pacer.clock() - start
+        proposals = self._pacer.look_up(counts)
+        if asked := {slot: count for slot, count in counts.items() if slot not in proposals}:
+            start, anchors = self._pacer.clock(), [run for run in anchors if run.slot in asked]
+            proposals |= self._drafter.propose(Ask(anchors, asked, self._pages.grants))
+            self._asked = Asked(len(asked), max(asked.values()), self._pacer.clock() - start)
         fewest = self._limits.draft_min
         return {slot: draft for slot, draft in proposals.items() if len(draft) >= min(fewest, counts[slot])}
 
