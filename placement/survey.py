@@ -10,9 +10,11 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+import psutil
 import pynvml
 
 from tandem.placement.devices import USUAL_SPEED, Speed, pcie_rate
+from tandem.placement.host import available_host_bytes
 from tandem.placement.wishes import DevicesUnavailable
 
 _CUDA_ERROR_STUB_LIBRARY = 34
@@ -55,8 +57,8 @@ def survey_cards() -> list[Card]:
         for device in devices
     ]
     return [
-        Card(ordinal, uuids[ordinal], memory.free, peers[ordinal], memory.total, speed)
-        for ordinal, (memory, speed) in enumerate(_read_nvml(uuids))
+        Card(ordinal, uuids[ordinal], free, peers[ordinal], total, speed)
+        for ordinal, (free, total, speed) in enumerate(_read_nvml(uuids))
     ]
 
 
@@ -82,12 +84,12 @@ def _check(driver: ctypes.CDLL, function: str, status: int) -> None:
         )
 
 
-def _read_nvml(uuids: list[str]) -> list[tuple[pynvml.c_nvmlMemory_t, Speed]]:
+def _read_nvml(uuids: list[str]) -> list[tuple[int, int, Speed]]:
     try:
         pynvml.nvmlInit()
         try:
             cards = [pynvml.nvmlDeviceGetHandleByUUID(each) for each in uuids]
-            return [(pynvml.nvmlDeviceGetMemoryInfo(card), _speed(cards, at)) for at, card in enumerate(cards)]
+            return [(*_memory(card), _speed(cards, at)) for at, card in enumerate(cards)]
         finally:
             pynvml.nvmlShutdown()
     except pynvml.NVMLError as error:
@@ -95,6 +97,15 @@ def _read_nvml(uuids: list[str]) -> list[tuple[pynvml.c_nvmlMemory_t, Speed]]:
             f"NVML cannot read the free memory of {', '.join(uuids)}: {error}. Check nvidia-smi; "
             "MIG instances are not supported."
         ) from None
+
+
+def _memory(card: Any) -> tuple[int, int]:
+    """Free and total bytes."""
+    try:
+        memory = pynvml.nvmlDeviceGetMemoryInfo(card)
+    except pynvml.NVMLError_NotSupported:  # It has none of its own and uses the host's, as a GB10 does.
+        return available_host_bytes(), psutil.virtual_memory().total
+    return memory.free, memory.total
 
 
 def _speed(cards: list[Any], ordinal: int) -> Speed:

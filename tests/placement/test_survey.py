@@ -51,6 +51,11 @@ def test_speeds_and_links_are_read_and_what_nvml_hides_keeps_its_default(survey)
     assert slow == {"memory": 900e9, "bus": pytest.approx(7.88e9, 1e-3), "island": None}
 
 
+def test_a_card_without_memory_of_its_own_offers_the_hosts(survey):
+    script = "from tandem.placement import survey; survey.available_host_bytes = lambda: 12345; "
+    assert survey("51", script=f"{script}print([each.free_bytes for each in survey.survey_cards()])") == [12345, GIB]
+
+
 def test_no_card_is_no_error_but_a_broken_driver_is(survey):
     assert survey("", status=100) == []
     assert "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH" in survey("1", status=803)

@@ -2,7 +2,7 @@
 
 Card N has a UUID of bytes 0xNN, and N GiB free of 8; none is free while a process holds a lock on $TAKEN/N. CUDA sees
 the cards in ORDER. Cards 1 and 3 are peers on NVLink, with an RTX 3090's memory. Card 2 is a Turing card on four lanes
-that hides its bus width, card 4 is unknown to NVML, and card N is 10 N% busy.
+that hides its bus width, card 4 is unknown to NVML, card 5 uses the host's memory, and card N is 10 N% busy.
 """
 
 import hashlib
@@ -60,7 +60,7 @@ int nvmlDeviceGetUtilizationRates(long handle, int *busy) { busy[0] = 10 * handl
 int nvmlDeviceGetMemoryInfo(long handle, unsigned long long *total_free_used) {
     long free = is_taken(handle) ? 0 : handle;
     total_free_used[0] = 8ull << 30, total_free_used[1] = free << 30, total_free_used[2] = (8 - free) << 30;
-    return 0;
+    return handle == 5 ? 3 : 0;
 }
 """
 
