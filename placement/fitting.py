@@ -32,7 +32,7 @@ class Fitting:
         self.drafter = drafter
         self._context = context
         self._usable = [offer.usable_bytes for offer in offers]
-        self._splitter = Splitter(ledger, layout, offers[0].kind)
+        self._splitter = Splitter(ledger, layout, offers)
         self._spreads: dict[int, list[Part]] = {}  # by the split's id
         self._splits = [self._splitter.by_shares(shares or self._memory_shares())]
         if shares is None and sum(map(len, layout)) > 1:

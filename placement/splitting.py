@@ -3,10 +3,10 @@
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 from tandem.placement.accounting import Bill, Ledger, Load
-from tandem.placement.runtime import runtime_bytes
+from tandem.placement.devices import Offer
+from tandem.placement.runtime import shard_runtime_bytes
 from tandem.placement.sharing import Run, group_count, share_axis, share_units
 from tandem.placement.tiers import Layout
 
@@ -37,11 +37,12 @@ class _Estimate:
 
 
 class Splitter:
-    def __init__(self, ledger: Ledger, layout: Layout, kind: Literal["cpu", "cuda"]) -> None:
+    def __init__(self, ledger: Ledger, layout: Layout, offers: Sequence[Offer]) -> None:
         self._ledger = ledger
         self._layout = layout
         self._reserved = ledger.footprint.last_tier_layers - 1  # for the last tier, beyond the one that each tier has
-        self._runtime_bytes = {tier: runtime_bytes(kind, len(layout), len(tier)) for tier in layout}
+        cards = [[offers[device] for device in tier] for tier in layout]
+        self._runtime_bytes = {tier: shard_runtime_bytes(cards, index) for index, tier in enumerate(layout)}
         ends = [ledger.ends(tier == 0, tier == len(layout) - 1) for tier in range(len(layout))]
         widths = set(map(len, layout))
         self._layer_estimates = {width: [_estimate(layer, width) for layer in ledger.layers] for width in widths}

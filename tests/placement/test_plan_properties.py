@@ -120,8 +120,9 @@ def runtime_of(plan, process):
         return runtime.CPU_PROCESS_BYTES
     if is_drafter or len(plan.shards) == 1:
         return runtime.CUDA_PROCESS_BYTES
-    partners = sum(shard.layers == process.layers for shard in plan.shards) - 1
-    communicators = {1: 0, 2: 1}.get(len(plan.tiers), 2) + (partners > 0)
+    width = sum(shard.layers == process.layers for shard in plan.shards)
+    next_width = sum(shard.layers[0] == process.layers[1] for shard in plan.shards)
+    communicators = {1: 0, 2: 1}.get(len(plan.tiers), 2) + (width > 1) + len(range(width, next_width, width))
     return runtime.CUDA_PROCESS_BYTES + communicators * runtime.NCCL_COMMUNICATOR_BYTES
 
 

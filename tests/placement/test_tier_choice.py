@@ -42,6 +42,22 @@ def test_one_tier_takes_all_the_cards_of_a_switch_but_not_of_a_bus():
     assert len(plan_for("8x80g:3.35TB/s", LARGE).tiers) > 1
 
 
+def runtime_mib(gpus, **wishes):
+    return [shard.runtime_bytes >> 20 for shard in plan_for(gpus, LARGE, **wishes).shards]
+
+
+def test_nccls_buffers_are_counted_where_nvlink_has_many_channels():
+    bus = runtime_mib("2x80g", split_mode="tensor")
+    assert runtime_mib("2x24g:nvlink", split_mode="tensor") == bus
+    # An H100's 24 channels, with three connections of 12 MiB each, and 256 MiB for sums in the switch.
+    assert runtime_mib("2x80g:nvlink", split_mode="tensor")[0] >= bus[0] + 24 * 3 * 12 + 256
+
+
+def test_a_rank_that_sends_to_two_has_a_communicator_for_each():
+    sender, *receivers = runtime_mib("16g,2x16g:nvlink")
+    assert receivers == [sender, sender]  # Each of those has one for its sender, and one for their sums.
+
+
 def test_cards_on_risers_split_by_layers():
     assert tiers(plan_for("2x24g:pcie3x1")) == [[0], [1]]
     assert tiers(plan_for("2x24g:pcie4x8")) == [[0, 1]]
