@@ -1,0 +1,136 @@
+"""Send a server thousands of mixed requests, a fifth of them cancelled, and see whether it keeps anything of them.
+
+python benchmarks/soak.py -m model.gguf [other flags of `tandem serve`]
+"""
+
+import argparse
+import asyncio
+import contextlib
+import random
+import re
+import sys
+from collections import Counter
+from pathlib import Path
+
+import aiohttp
+
+sys.path.insert(0, str(Path(__file__).parent))
+
+from watched import MIB, Watched, serving, watching
+
+_MOST_GROWTH = 0.02
+_CANCELLED_EVERY = 5
+_SETTLING_SECONDS = 30
+_LONG_REPLY = 400  # so that a request is still running when its client leaves
+
+
+def draw_request(draw: random.Random, cancelled: bool) -> tuple[str, dict]:
+    """Texts and seeds never repeat, so that whatever is kept by them keeps growing."""
+
+    def words(most: int) -> str:
+        return " ".join(f"{draw.getrandbits(12):x}" for _ in range(draw.randint(1, most)))
+
+    body = {"stream": draw.random() < 0.6, "max_tokens": _LONG_REPLY if cancelled else draw.randint(1, 24)}
+    sampled = {"temperature": 0.8, "seed": draw.getrandbits(31)}
+    body |= draw.choice([{"temperature": 0}, sampled | {"top_k": 20}, sampled | {"top_p": 0.9}])
+    shared = f"You are assistant {draw.randrange(4)}. " + "Be brief. " * 12
+    turns = [{"role": "user", "content": words(12)}]
+    chat = {"messages": [{"role": "system", "content": shared}, *turns]}
+    schema = {"type": "array", "items": {"enum": ["a", "b", draw.randrange(8)]}, "minItems": body["max_tokens"]}
+    kinds = [
+        ("/v1/completions", {"prompt": words(40), "ignore_eos": True}),
+        ("/v1/completions", {"prompt": draw.choices(range(20, 250), k=draw.randint(1, 300)), "logprobs": 3}),
+        ("/v1/completions", {"prompt": words(8), "n": 2, "stop": [words(2)], "frequency_penalty": 0.5}),
+        ("/v1/chat/completions", chat | {"logit_bias": {draw.randrange(20, 250): 2}}),
+        (
+            "/v1/chat/completions",
+            chat | {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}},
+        ),
+        ("/v1/responses", {"instructions": shared, "input": turns, "max_output_tokens": body["max_tokens"]}),
+        ("/v1/messages", {"system": shared, "messages": turns}),
+    ]
+    path, fields = draw.choice(kinds)
+    return path, body | fields
+
+
+async def send(session: aiohttp.ClientSession, draw: random.Random, cancelled: bool) -> None:
+    """A client leaves after a few chunks or, without a stream, soon: in the queue, in prefill or in decode."""
+    path, body = draw_request(draw, cancelled)
+    patience = draw.uniform(0.01, 0.3) if cancelled and not body["stream"] else None
+    with contextlib.suppress(*[TimeoutError] * bool(patience)):
+        async with asyncio.timeout(patience), session.post(path, json=body) as response:
+            if cancelled and body["stream"]:
+                for _ in range(draw.randrange(6)):
+                    await response.content.readany()
+                response.close()
+            else:
+                await response.read()
+
+
+async def load(server: Watched, numbers: range, clients: int) -> None:
+    """Returns once the server is idle, or has had time to be."""
+    queue = iter(numbers)
+
+    async def client() -> None:
+        for number in queue:
+            await send(server.session, random.Random(number), number % _CANCELLED_EVERY == 0)
+
+    await asyncio.gather(*(client() for _ in range(clients)))
+    for _ in range(_SETTLING_SECONDS):
+        await asyncio.sleep(1)
+        if not any((await left_over(server)).values()):
+            return
+
+
+async def left_over(server: Watched) -> dict[str, int]:
+    counts = (await server.get("/status"))["load"]
+    return {name: counts[name] for name in ("running", "waiting", "cache_tokens_used")}
+
+
+async def endings(server: Watched) -> Counter[str]:
+    async with server.session.get("/metrics") as response:
+        found = re.findall(r'tandem_requests_total{finish="(\w+)"} (\S+)', await response.text())
+    return Counter({cause: int(float(count)) for cause, count in found})
+
+
+async def soak(url: str, args: argparse.Namespace) -> list[str]:
+    """What went wrong."""
+    async with watching(url) as server:
+        await load(server, range(-args.warm_up, 0), args.clients)
+        before, ended_before = await server.memory(), await endings(server)
+        for fifth in range(5):
+            done = args.requests * (fifth + 1) // 5
+            await load(server, range(args.requests * fifth // 5, done), args.clients)
+            after = await server.memory()
+            print(f"{done:>7,} requests: {after.total() / MIB:.1f} MiB", flush=True)
+        left, ended = await left_over(server), await endings(server) - ended_before
+        restarts = (await server.get("/status"))["restarts"]
+
+    rows = {name: (before[name], after[name]) for name in sorted(before)} | {"all": (before.total(), after.total())}
+    print(f"\n{'MiB':<28}{'warm':>9}{'at the end':>12}{'growth':>9}")
+    for name, (warm, last) in rows.items():
+        print(f"{name:<28}{warm / MIB:>9.1f}{last / MIB:>12.1f}{last / warm - 1 if warm else 0:>9.2%}")
+    print(f"\nsequences ended: {dict(ended)}\nleft over: {left}")
+    faults = {
+        f"memory grew by {_MOST_GROWTH:.0%} or more": after.total() >= before.total() * (1 + _MOST_GROWTH),
+        "requests or cache pages are left over": any(left.values()),
+        "sequences ended with an error": ended["error"],
+        "an actor was restarted, which hides its growth": any(restarts.values()),
+    }
+    return [fault for fault, found in faults.items() if found]
+
+
+def main() -> None:
+    formatter = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=formatter, allow_abbrev=False)
+    parser.add_argument("--requests", type=int, default=10_000)
+    parser.add_argument("--warm-up", type=int, default=1000, help="requests before those")
+    parser.add_argument("--clients", type=int, default=24)
+    args, flags = parser.parse_known_args()
+    with serving(flags) as url:
+        faults = asyncio.run(soak(url, args))
+    sys.exit("; ".join(faults) or None)
+
+
+if __name__ == "__main__":
+    main()

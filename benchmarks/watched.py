@@ -1,0 +1,56 @@
+"""A server that a benchmark starts, with the memory and CPU time of all its processes, Ray's included."""
+
+import contextlib
+import sys
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator, Sequence
+
+import aiohttp
+import psutil
+from compare import exit_on_signals, server
+
+MIB = 1 << 20
+
+_START_SECONDS = 1200
+
+
+@contextlib.contextmanager
+def serving(flags: Sequence[str]) -> Iterator[str]:
+    exit_on_signals()
+    with server([sys.executable, "-P", "-m", "tandem.cluster.cli", "serve", *flags], _START_SECONDS) as url:
+        yield url
+
+
+class Watched:
+    def __init__(self, session: aiohttp.ClientSession) -> None:
+        self.session = session
+
+    async def get(self, path: str) -> dict:
+        async with self.session.get(path) as response:
+            return await response.json()
+
+    async def memory(self) -> Counter[str]:
+        """Bytes by process. Mapped files are left out: they are shared, and would hide growth in a larger total."""
+        actors = (await self.get("/status"))["actors"]
+        names = {actor["pid"]: actor["name"] for actor in actors}
+        found = Counter({f"{a['name']}, GPU": a.get("used_bytes", 0) for a in actors if "cuda" in a["device"]})
+        for process in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                other = "replica" if "ServeReplica" in " ".join(process.cmdline()) else "launcher and Ray"
+                sizes = process.memory_info()
+                found[names.get(process.pid, other)] += sizes.rss - sizes.shared
+        return found
+
+    def cpu_seconds(self) -> float:
+        seconds = 0.0
+        for process in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                seconds += sum(process.cpu_times()[:2])
+        return seconds
+
+
+@contextlib.asynccontextmanager
+async def watching(url: str) -> AsyncIterator[Watched]:
+    connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(sock_read=1800)
+    async with aiohttp.ClientSession(url, connector=connector, timeout=timeout, raise_for_status=True) as session:
+        yield Watched(session)
