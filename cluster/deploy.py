@@ -12,16 +12,16 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-import yaml
 
 from tandem.cluster import listener
-from tandem.cluster.config import AppConfig
+from tandem.cluster.config import AppConfig, ServerConfig
 from tandem.cluster.console import JournalView
 from tandem.cluster.errors import ConfigError, StartFailed
 from tandem.cluster.interrupts import until_interrupted
 from tandem.cluster.journal import JOURNAL_VARIABLE
 from tandem.cluster.local_ray import cache_folder, confine, local_ray
 from tandem.cluster.server import SERVE_ENVIRONMENT
+from tandem.cluster.yaml_file import read_yaml
 
 _POLL_SECONDS = 0.5
 _STOP_SECONDS = 60
@@ -52,16 +52,16 @@ def undeploy(dashboard_port: int) -> None:
 
 def _read_config(path: str) -> tuple[str, int]:
     """Refuses bad `args` before a cluster is started, and returns where the proxy will listen."""
+    config = read_yaml(path)
     try:
-        config = yaml.safe_load(Path(path).read_bytes())
         for application in config["applications"]:
             if application["import_path"].replace(":", ".") == "tandem.cluster.app.build":
                 AppConfig.parse(application.get("args") or {})
         options = config.get("http_options") or {}
-        return str(options.get("host", "0.0.0.0")), int(options.get("port", 8000))
-    except OSError as error:
-        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
-    except (yaml.YAMLError, ValueError) as error:
+        address = {"model": "any", "host": options.get("host", "0.0.0.0"), "port": options.get("port", 8000)}
+        proxy = ServerConfig.parse(address, "http_options.{}".format)
+        return proxy.host, proxy.port
+    except ValueError as error:
         raise ConfigError(f"{path}: {error}") from None
     except (LookupError, TypeError, AttributeError):
         raise ConfigError(

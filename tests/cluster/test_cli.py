@@ -79,6 +79,9 @@ def test_a_refusal_is_one_message_on_standard_error(model, capsys, flags, messag
     [
         ("a: [", "serve.yaml"),
         ("model: m", "is not a Serve config"),
+        ("applications: []\nhttp_options: {port: .inf}", "http_options.port"),
+        ("applications: []\nhttp_options: {port: 80000}", "http_options.port"),
+        pytest.param("[" * 2000, "serve.yaml", id="deep"),
         ("applications: [{import_path: 'tandem.cluster.app:build', args: {model: m, api_key: k}}]", "api_key_file"),
     ],
 )

@@ -1,4 +1,4 @@
-"""Pasted command lines with their sizes, vLLM's `--config` file, the `args` of a Serve config, and the key's file."""
+"""Command lines, `--gpus`, vLLM's `--config` file, Serve configs, the key's file, and `repo:quant`."""
 
 import contextlib
 import json
@@ -8,10 +8,15 @@ from pathlib import Path
 from unittest import mock
 
 from fuzz.mutation import parsed, spelled
+from tandem.cluster import deploy
 from tandem.cluster.config import AppConfig, Config, ServerConfig
+from tandem.cluster.described_gpus import offers_without_ray, parse_gpus
 from tandem.cluster.errors import ConfigError
 from tandem.cluster.flags import ds4, llama_cpp, vllm
 from tandem.cluster.flags.reading import flag_of, read
+from tandem.placement.wishes import PlanRefused
+from tandem.workers.checkpoint import hub
+from tandem.workers.checkpoint.base import CheckpointError
 
 WORDS = [spelling for dialect in (llama_cpp, vllm, ds4) for rule in dialect.RULES for spelling in rule.spellings]
 WORDS += [word for name in ServerConfig.model_fields for word in (name, flag_of(name), *ServerConfig.aliases(name))]
@@ -46,12 +51,22 @@ _LINES = [
 _YAML = "model: m\nmax-model-len: 8192\nserved-model-name: [a, b]\nenforce_eager: true\nsc: {method: ngram}\n"
 _ARGS = {"model": "~/m", "ctx_size": "8k", "device": ["cpu:0"], "device_memory": "1g", "listen": "[::1]:80", "top_k": 4}
 _ARGS |= {"tensor_split": [1], "cors_origins": ["*"], "chat_template_kwargs": '{"a": 1}', "spec_type": "ngram"}
+_APPLICATION = {"import_path": "tandem.cluster.app:build", "args": _ARGS}
+_LISTING = ["README.md", "m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", *(f"Q8_0/m-Q8_0-0000{n}-of-00002.gguf" for n in (1, 2))]
+_OTHERS = [
+    {"args": _ARGS},
+    {"file": "key\r\n"},
+    {"gpus": "2x96GiB:1792GB/s:nvlink=a,24g:pcie3x4+2x48GiB"},
+    {"deploy": True, "file": {"http_options": {"host": "127.0.0.1", "port": 8000}, "applications": [_APPLICATION]}},
+    {"deploy": True, "file": "applications:\n  - import_path: tandem.cluster.app:build\n    args:\n      model: m\n"},
+    {"listing": _LISTING, "quant": "q8_0"},
+]
 
 
 def seeds():
     lines = [{"words": shlex.split(line)} for line in _LINES]
     lines[4]["file"] = _YAML.replace("sc:", "speculative-config:")
-    return spelled([*lines, {"args": _ARGS}, {"file": "key\r\n"}])
+    return spelled([*lines, *_OTHERS])
 
 
 def run(data):
@@ -61,11 +76,19 @@ def run(data):
         _FILE.unlink(missing_ok=True)
         text = case["file"] if isinstance(case["file"], str) else json.dumps(case["file"])
         _FILE.write_bytes(text.encode(errors="surrogatepass"))
-    with contextlib.suppress(ConfigError):
+    with contextlib.suppress(ConfigError, CheckpointError, PlanRefused):
         if isinstance(case.get("words"), list):
             _use(_from_words([str(word) for word in case["words"]]))
         elif isinstance(case.get("args"), dict):
             _use(AppConfig.parse(case["args"]))
+        elif isinstance(case.get("gpus"), str):
+            _describe(case["gpus"])
+        elif case.get("deploy"):
+            host, port = deploy._read_config(str(_FILE))
+            assert isinstance(host, str) and 0 < port < 2**16
+        elif isinstance(case.get("listing"), list):
+            names, quant = [str(name) for name in case["listing"]], case.get("quant")
+            hub._gather("a/b", quant and str(quant), names, lambda name: _FILE)  # Nothing is downloaded.
         else:
             Config(model="m", api_key_file=str(_FILE)).read_api_key()
         return True
@@ -78,6 +101,15 @@ def _from_words(words):
     words_of_file = vllm.words_of_file
     with mock.patch.object(vllm, "words_of_file", lambda _: words_of_file(str(_FILE))):  # and no other file
         return ServerConfig.parse(read(words).settings, flag_of)
+
+
+def _describe(gpus):
+    try:
+        machines = parse_gpus(gpus)
+    except ValueError as error:
+        assert type(error) is ValueError and "invalid literal" not in str(error)
+        raise ConfigError from error
+    assert offers_without_ray(Config(model="m"), machines)
 
 
 def _use(config):
