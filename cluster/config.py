@@ -31,6 +31,8 @@ class Aliases:
 
 def _choice(*supported: str, synonyms: Mapping[str, str] | None = None) -> BeforeValidator:
     def check(value: object) -> str:
+        if value is None:  # YAML's blank, which would be spelled as the choice `none`
+            raise ValueError(f"it is empty; choose from {', '.join(supported)}")
         name = str(value).strip().lower().replace("draft_", "draft-")
         name = (synonyms or {}).get(name, name)
         if name not in supported:

@@ -16,6 +16,8 @@ def read_yaml(path: str) -> Any:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        raise ConfigError(f"{path} is not YAML: {line}{error.problem}") from None
+        read = (error.problem_mark and error.problem_mark.buffer) or ""
+        pasted = "; replace its no-break spaces with plain ones" if "\N{NO-BREAK SPACE}" in read else ""
+        raise ConfigError(f"{path} is not YAML: {line}{error.problem}{pasted}") from None
     except Exception as error:  # A date, a number or a tag fails as its Python type does.
         raise ConfigError(f"cannot read {path} as YAML: {error}") from None

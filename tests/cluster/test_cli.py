@@ -81,6 +81,8 @@ def test_a_refusal_is_one_message_on_standard_error(model, capsys, flags, messag
         ("model: m", "is not a Serve config"),
         ("applications: []\nhttp_options: {port: .inf}", "http_options.port"),
         ("applications: []\nhttp_options: {port: 80000}", "http_options.port"),
+        ("applications:\xa0\n  - name: a", "no-break spaces"),
+        ("applications: [{import_path: 'tandem.cluster.app:build', args: {model: m, split_mode: }}]", "it is empty"),
         pytest.param("[" * 2000, "serve.yaml", id="deep"),
         ("applications: [{import_path: 'tandem.cluster.app:build', args: {model: m, api_key: k}}]", "api_key_file"),
     ],
