@@ -72,7 +72,7 @@ INVALID = [
             (CHAT, "repeat_penalty", [0]),
             (CHAT, "max_tokens", [0, -2]),
             (CHAT, "n", [0, 257]),
-            (CHAT, "stop", [5, [None], ["x"] * 65]),
+            (CHAT, "stop", [5, [None], ["x"] * 65, "x" * 1025]),
             (CHAT, "top_logprobs", [21, 2]),
             (CHAT, "messages", [None, [], "hi"]),
             (CHAT, "logit_bias", [{"512": 1}, {"-1": 1}, [[512, False]], dict.fromkeys(map(str, range(1025)), 1)]),
