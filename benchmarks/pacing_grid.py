@@ -14,7 +14,6 @@ import random
 import shlex
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -153,7 +152,7 @@ async def measure(url: str, plain_url: str | None, args: argparse.Namespace) -> 
 
 
 def start_servers(args: argparse.Namespace, stack: contextlib.ExitStack) -> list[str]:
-    """Side by side: one with the drafter, and one without unless no run needs it."""
+    """One with the drafter, and one without if a run needs it. They start in turn, so as to tune alike."""
     parallel = max(args.streams, default=1)
     each = _SHORT_PROMPT + (args.output_tokens or _OUTPUT_ALONE) + 128
     context = max(args.long_prompt + args.long_output, parallel * each)
@@ -161,8 +160,7 @@ def start_servers(args: argparse.Namespace, stack: contextlib.ExitStack) -> list
     plain += ["-c", str(context + 256), *args.tandem_args]
     drafting = [*plain, *(["-md", args.model_draft] if args.model_draft else []), *args.draft_args]
     commands = [[*drafting, "--spec-synth-len", "1"], *([plain] if args.runs else [])]
-    with ThreadPoolExecutor() as pool:
-        return list(pool.map(lambda command: stack.enter_context(server(command, 600)), commands))
+    return [stack.enter_context(server(command, 600)) for command in commands]
 
 
 def parse_arguments(words: list[str] | None = None) -> argparse.Namespace:

@@ -248,8 +248,8 @@ def test_after_a_rest_the_proposals_are_still_the_references(target, name):
         [case.prompt for case in target.cases[1:3]],
     )
     steps, ran_ahead = [[] for _ in prompts], 0
-    for index, prompt in enumerate(prompts):
-        scheduler.add(msgspec.structs.replace(request(prompt, 28), id=index))
+    for index, prompt in enumerate(prompts):  # The second goes on alone, and then its rows are not gathered.
+        scheduler.add(msgspec.structs.replace(request(prompt, 28 + 24 * index), id=index))
     try:
         while not scheduler.idle:
             if scheduled := scheduler.schedule():
