@@ -209,7 +209,7 @@ class Latent:
     compressors: tuple[Compressor, ...] = ()
     index_heads: int = 0
     selected: int = 0
-    causal: bool = True  # Otherwise a row sees the rest of its run too, and attending keeps no entry.
+    causal: bool = True  # Otherwise each row sees its whole run and the window before it, and no entry is kept.
 
     @property
     def heads(self) -> int:

@@ -55,9 +55,9 @@ def attend(
 ) -> Tensor:
     out = torch.zeros(latent.groups, len(queries), latent.heads // latent.groups * latent.size)
     for row in _rows(batch):
-        seen = _recent(row, latent.window, entries, state.window)
-        if not latent.causal:
-            seen = torch.cat([seen, entries[row.line + 1 : row.run.stop]])
+        after = 0 if latent.causal else row.run.stop - 1 - row.line
+        last = row._replace(line=row.line + after, position=row.position + after)
+        seen = _recent(last, latent.window + (0 if latent.causal else len(row.run)), entries, state.window)
         if latent.compressors:
             ratio = latent.compressors[0].ratio
             count = (row.position + 1) // ratio

@@ -36,7 +36,7 @@ struct Seen {
 
   DEVICE explicit Seen(const Latent& a) : row(blockIdx.x, a.positions, a.slots, a.spans, a.sequences) {
     const int finished = a.ratio ? (row.position + 1) / a.ratio : 0;
-    own = min(row.position, a.window - 1), near = own + 1 + (a.causal ? 0 : row.after);
+    own = min(row.position, a.window + (a.causal ? -1 : row.before)), near = own + 1 + (a.causal ? 0 : row.after);
     selects = a.selected && finished > a.most_selected;
     count = row.position < 0 ? 0 : near + (selects ? a.most_selected : finished);
   }
