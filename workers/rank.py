@@ -17,6 +17,7 @@ from tandem.workers.engine.runner import Runner
 from tandem.workers.engine.startup import Progress, make_ready, open_loader
 from tandem.workers.engine.step import most_rows
 from tandem.workers.lending import Lender
+from tandem.workers.models.architecture import Architecture
 from tandem.workers.models.model import Model
 from tandem.workers.models.registry import describe
 
@@ -36,24 +37,26 @@ class Rank:
         self.lender = Lender(loader, ends, across_processes=not (draft and draft.inline))
         model = Model(target, range(*process.layers), loader, collectives)
         self.vocabulary_size = target.vocabulary_size
-        self.runner = Runner(model, plan.limits, plan.max_model_len, plan.limits.taps)
+        self.runner = Runner(model, plan.limits, plan.max_model_len, plan.limits.taps, for_mtp=bool(sharded))
 
         self.drafter: Drafter | None = None
-        processes = [process]
         if sharded:
             own = Model(sharded.architecture, range(len(sharded.architecture.layers)), loader, collectives)
             self.drafter = sharded.build(own, loader, plan)
-        elif rank == plan.leader and draft and draft.inline:
-            blueprint = planned_drafter(plan, target)
-            assert blueprint
-            self.drafter = load_drafter(plan, blueprint, [kernels], self.lender.packed)
-            processes += draft.parts
-        elif rank == plan.leader and draft:
-            feed = Feed(self.runner.seen.features, most_rows(plan.limits)) if plan.limits.taps else None
-            self.drafter = RemoteDrafter(target.vocabulary_size, feed)
-        elif rank == plan.leader and plan.spec_type == "ngram":
-            self.drafter = NgramDrafter()
+        elif rank == plan.leader:
+            self.drafter = self._leaders_drafter(plan, target, kernels)
         collectives.meet("loaded")
         tune_kernels(kernels, plan.limits.prefill_chunk)
         collectives.meet("tuned")
+        processes = [process, *(draft.parts if draft and draft.inline and rank == plan.leader else ())]
         make_ready([self.runner, *filter(None, [self.drafter])], [(kernels.device, each) for each in processes])
+
+    def _leaders_drafter(self, plan: Plan, target: Architecture, kernels: Kernels[Any]) -> Drafter | None:
+        if not plan.draft:
+            return NgramDrafter() if plan.spec_type == "ngram" else None
+        if plan.draft.inline:
+            blueprint = planned_drafter(plan, target)
+            assert blueprint
+            return load_drafter(plan, blueprint, [kernels], self.lender.packed)
+        feed = Feed(self.runner.seen.features, most_rows(plan.limits)) if plan.limits.taps else None
+        return RemoteDrafter(target.vocabulary_size, feed)

@@ -55,7 +55,7 @@ def test_a_drafters_kind_and_length_come_from_its_file(target, draft, settings, 
     [
         ("dflash", {"spec_type": "draft-eagle3"}, "this is a draft-dflash drafter, but --spec-type is draft-eagle3"),
         ("dflash", {"spec_synth_len": 8.5}, "at most 8"),
-        (None, {"spec_type": "draft-mtp"}, "needs a model with an MTP block"),
+        (None, {"spec_type": "draft-mtp"}, "needs an MTP block, and this model has none"),
         (None, {"spec_type": "ngram", "spec_draft_window": 100}, "not ngram"),
         ("dflash", {"shared_head": "mirror", "split_mode": "layer", "device_draft": "cuda:0"}, "cuda:0 is not one"),
         ("dflash", {"split_mode_draft": "layer", "draft_inline": True}, "keeps the drafter on one device"),

@@ -9,6 +9,7 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
+import gguf
 import msgspec
 import pytest
 
@@ -90,6 +91,21 @@ def test_so_are_mtps(target, layout, kind):
     with start_engine(model.gguf, mtp=True, kind=kind, limits=BY_CHANCE, **layout) as engine:
         assert engine.plan.draft is None
         assert_a_batch_matches(engine, model, target, kind)
+
+
+@pytest.mark.conformance
+def test_so_are_those_of_an_mtp_block_in_a_file_of_its_own(target, tmp_path):
+    model = with_mtp(target)
+    reader, writer = gguf.GGUFReader(model.gguf), gguf.GGUFWriter(tmp_path / "mtp.gguf", "qwen35")
+    for key, field in reader.fields.items():
+        if key.startswith("qwen35."):
+            writer.add_key_value(key, field.contents(), *field.types)
+    for tensor in reader.tensors:
+        if tensor.name.startswith("blk.4."):
+            writer.add_tensor(tensor.name, tensor.data)
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
+    with start_engine(target.gguf, tmp_path / "mtp.gguf", devices=2, limits=BY_CHANCE) as engine:
+        assert_a_batch_matches(engine, model, target)
 
 
 LAYOUTS = {

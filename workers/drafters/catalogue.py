@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tandem.kernels.formats import DeviceKind
+from tandem.kernels.interface import STREAMS
 from tandem.kernels.scratch import Scratch
 from tandem.placement.footprint import Footprint, Stage, Weight
 from tandem.placement.plan import Limits, Plan
@@ -11,11 +12,12 @@ from tandem.workers.checkpoint.opening import open_checkpoint
 from tandem.workers.drafters.assistant import PREFIX, assistant
 from tandem.workers.drafters.blueprint import Blueprint
 from tandem.workers.drafters.dflash import dflash
+from tandem.workers.drafters.ds4 import DSPARK_FILE, as_dflash
 from tandem.workers.drafters.eagle3 import eagle3
 from tandem.workers.drafters.model import simple
-from tandem.workers.drafters.mtp import mtp
+from tandem.workers.drafters.mtp import has_mtp, mtp
 from tandem.workers.engine.footprint import footprint
-from tandem.workers.engine.step import most_rows
+from tandem.workers.engine.step import most_decode_rows, most_rows
 from tandem.workers.models.architecture import Architecture
 from tandem.workers.models.header import Header
 
@@ -27,12 +29,16 @@ def describe_drafter(
 ) -> Blueprint | None:
     """None for one without weights. A file says for itself what it is; one that does not fit its target is refused."""
     if path is None:
-        return mtp(target) if spec_type == "draft-mtp" else None
+        return mtp(target.checkpoint, target) if spec_type == "draft-mtp" else None
     checkpoint = open_checkpoint(path)
+    if checkpoint.architecture == DSPARK_FILE:
+        checkpoint = as_dflash(checkpoint, target.checkpoint)
     header = Header(checkpoint, PREFIX if checkpoint.architecture == "gemma4-assistant" else "")
     if reader := _READERS.get(checkpoint.architecture):
         blueprint = reader(header, target, window)
         header.refuse_unclaimed()
+    elif has_mtp(checkpoint) and (spec_type == "draft-mtp" or not header.has("blk.0.attn_norm.weight")):
+        blueprint = mtp(checkpoint, target)
     else:
         blueprint = simple(checkpoint, target)
     # llama.cpp's users name DFlash2 files either way.
@@ -59,9 +65,16 @@ def footprints(
     draft = footprint(drafter.architecture, kind, limits, drafted_rows)
     outputs, inputs = drafter.encoder.shape
     # The features as they come, and twice more on their way through a norm; and each slot's latest states.
-    feature_bytes = rows * inputs * (2 if kind == "cuda" else 4)
-    kept_bytes = feature_bytes + 4 * 4 * drafted_rows * outputs
-    encoding_bytes = Scratch(kind, rows, False).product(outputs, inputs) + 3 * feature_bytes
+    # Where MTP reads several streams, each is a row of its product, and the target keeps them too.
+    streams = STREAMS if drafter.chained and target.final_connection else 1
+    row_bytes = streams * inputs * (2 if kind == "cuda" else 4)
+    feature_bytes = rows * row_bytes
+    kept_bytes = feature_bytes * (1 + (streams > 1)) + 4 * 4 * drafted_rows * streams * outputs
+
+    def encoding(count: int, invariant: bool) -> int:
+        return Scratch(kind, streams * count, invariant).product(outputs, inputs) + 3 * count * row_bytes
+
+    encoding_bytes = encoding(rows, False)
     if not drafter.sharded:
         head = replace(draft.head, scratch_bytes=max(draft.head.scratch_bytes, encoding_bytes))
         draft = replace(
@@ -77,8 +90,8 @@ def footprints(
         caches=tuple(cache for stage in stages for cache in stage.caches),
         scratch_bytes=max(encoding_bytes, *(stage.scratch_bytes for stage in stages)),
     )
-    # Its graphs have one row a sequence.
-    graph_bytes = draft.head_fixed_bytes // (1 + limits.draft_max)
+    # Its graphs encode a step's rows, or draft one row a sequence.
+    graph_bytes = encoding(most_decode_rows(limits), True) + draft.head_fixed_bytes // (1 + limits.draft_max)
     one_each, checkpoint = Scratch(kind, limits.parallel, True), drafter.architecture.checkpoint
     graph_bytes += max(branch.scratch_bytes(one_each) for layer in drafter.architecture.layers for branch in layer)
     return replace(
@@ -86,7 +99,7 @@ def footprints(
         layers=layers,
         head=head,
         last_tier_layers=len(layers) - first_read,
-        sharded_draft=None if checkpoint is target.checkpoint else str(checkpoint.path),
+        sharded_draft=None if checkpoint.path == target.checkpoint.path else str(checkpoint.path),
         head_fixed_bytes=own.head_fixed_bytes + kept_bytes + graph_bytes,
         bytes_per_position=2 * own.bytes_per_position,
     ), None

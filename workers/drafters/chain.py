@@ -16,7 +16,7 @@ from tandem.workers.models.model import Model
 
 
 class Wiring(Protocol):
-    """What lies around the layer. A state is float32 and of the drafter's width."""
+    """What lies around the layer. A state is float32 and as wide as the drafter's residual."""
 
     feature_width: int
 
@@ -36,7 +36,8 @@ class ChainDrafter(Follower):
     def __init__(self, model: Model, plan: Plan, wiring: Wiring, token_ids: Tensor | None = None) -> None:
         # Each slot's latest states, position p's at p % ring. A checkpoint may be two drafts behind the newest.
         self._ring = 2 * (1 + plan.limits.draft_max)
-        self._states = torch.zeros(plan.limits.parallel + 1, self._ring, model.width, device=model.kernels.device)
+        slots, device = plan.limits.parallel + 1, model.kernels.device
+        self._states = torch.zeros(slots, self._ring, model.residual_width, device=device)
         super().__init__(model, plan, wiring.feature_width, token_ids, [self._states])
         self._wiring, self._drafting = wiring, Passes(self._draft, self._seats, stride=1)
         self.sharded = plan.draft is None

@@ -1,4 +1,7 @@
-"""The `dflash` files: DFlash; DFlash2, with convolutions and a selector; and DSpark, with a Markov head."""
+"""The `dflash` files: DFlash; DFlash2, with convolutions and a selector; and DSpark, with a Markov head.
+
+Their layers are Qwen3's or, with hyper-connections, DeepSeek-V4's.
+"""
 
 from dataclasses import replace
 
@@ -7,10 +10,13 @@ from tandem.workers.drafters.block import BlockDrafter, BlockParts
 from tandem.workers.drafters.blueprint import Blueprint, Ends, read_taps
 from tandem.workers.drafters.choosers import Chooser, ChooserParts, Markov, Selector
 from tandem.workers.drafters.convolved import Convolved
-from tandem.workers.models.architecture import Architecture, Branch
+from tandem.workers.models import deepseek4
+from tandem.workers.models.architecture import Architecture, Branch, HyperConnection
 from tandem.workers.models.attention import Attention
 from tandem.workers.models.feed_forward import FeedForward
 from tandem.workers.models.header import Header
+from tandem.workers.models.hyper_connection import Connected
+from tandem.workers.models.latent_attention import LatentAttention
 from tandem.workers.models.rotary import head_size, read_rotary
 
 _USUAL_LENGTH = 7  # with the anchor, as many rows as the products take for the price of one
@@ -19,7 +25,7 @@ _USUAL_LENGTH = 7  # with the anchor, as many rows as the products take for the 
 def dflash(header: Header, target: Architecture, window: int | None) -> Blueprint:
     _refuse_other_backbones(header)
     (taps, encoder), width = read_taps(header, target), header.count("embedding_length")
-    ends, rotary = Ends.read(header, target), read_rotary(header, adjacent_pairs=False)
+    ends = Ends.read(header, target)
     spec_type, chooser = _chooser(header, ends)
     mask_token = header.checkpoint.metadata.get("tokenizer.ggml.mask_token_id")
     if not isinstance(mask_token, int) or not 0 <= mask_token < target.vocabulary_size:
@@ -38,21 +44,15 @@ def dflash(header: Header, target: Architecture, window: int | None) -> Blueprin
     longest = header.count("block_size", 16) - parts.idle_rows
     if not longest:
         header.refuse("block_size is 1, which leaves no row to draft")
-
-    def layer(i: int) -> tuple[Branch, ...]:
-        attention = Attention.read(header, i, rotary, head_norms=True)
-        branches: dict[str, Branch] = {
-            "attn": replace(attention, reach=_reach(header, i, window), stores_prompts=True),
-            "ffn": FeedForward.read(header, i),
-        }
-        if header.setting("conv_kernel_size", 0):
-            return tuple(Convolved.read(header, f"blk.{i}.{name}", branch) for name, branch in branches.items())
-        return tuple(branches.values())
-
-    layers = [layer(i) for i in range(header.count("block_count"))]
+    extras = [encoder, parts.context_norm, *chooser.parameters]
+    read_layer, final = _qwen_layer, None
+    if header.setting("hyper_connection.count", 0):
+        read_layer, final = _deepseek_layer, HyperConnection.read(header, "output_hc", writes=False)
+        extras += final.parameters
+    layers = [read_layer(header, i, _reach(header, i, window)) for i in range(header.count("block_count"))]
     return Blueprint(
         spec_type=spec_type,
-        architecture=ends.around(layers, [encoder, parts.context_norm, *chooser.parameters], header, target),
+        architecture=replace(ends.around(layers, extras, header, target), final_connection=final),
         build=lambda model, loader, plan: BlockDrafter(model, loader, plan, parts),
         usual_length=min(_USUAL_LENGTH, longest),
         longest=longest,
@@ -62,9 +62,27 @@ def dflash(header: Header, target: Architecture, window: int | None) -> Blueprin
     )
 
 
+def _qwen_layer(header: Header, layer: int, reach: Reach) -> tuple[Branch, ...]:
+    attention = Attention.read(header, layer, read_rotary(header, adjacent_pairs=False), head_norms=True)
+    branches: dict[str, Branch] = {
+        "attn": replace(attention, reach=reach, stores_prompts=True),
+        "ffn": FeedForward.read(header, layer),
+    }
+    if header.setting("conv_kernel_size", 0):
+        return tuple(Convolved.read(header, f"blk.{layer}.{name}", branch) for name, branch in branches.items())
+    return tuple(branches.values())
+
+
+def _deepseek_layer(header: Header, layer: int, reach: Reach) -> tuple[Branch, ...]:
+    first, *others = deepseek4.read_layer(header, layer)
+    assert isinstance(first, Connected) and isinstance(first.inner, LatentAttention)
+    attention = replace(first.inner, window=reach.window or first.inner.window, causal=reach.causal)
+    return replace(first, inner=attention), *others
+
+
 def _refuse_other_backbones(header: Header) -> None:
     """Those that show in tensors are refused as any unclaimed tensor is."""
-    usual = {"hidden_activation": "silu", "attention.value_scale": 1, "hyper_connection.count": 0}
+    usual = {"hidden_activation": "silu", "attention.value_scale": 1, "hyper_connection.single_pass": False}
     for key, value in (usual | {"attention.kv_lora_rank": 0, "attention.rope_pattern": []}).items():
         if header.setting(key, value) != value:
             header.refuse(f"drafters with {key} = {header.setting(key)!r:.40} are not supported")

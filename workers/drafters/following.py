@@ -30,10 +30,9 @@ class Follower(Drafter):
     ) -> None:
         limits, kernels = plan.limits, model.kernels
         self._model, self._seats = model, Seats(model, limits, plan.max_model_len, state)
-
-        self._features = torch.zeros(
-            most_rows(limits), feature_width, dtype=kernels.activation_dtype, device=kernels.device
-        )
+        # A target's streams come neither normed nor scaled, and would overflow half precision.
+        dtype = torch.float32 if model.residual_width > model.width and not limits.taps else kernels.activation_dtype
+        self._features = torch.zeros(most_rows(limits), feature_width, dtype=dtype, device=kernels.device)
         self._storing = Passes(lambda inputs: self._store(inputs, self._features[: inputs.rows]), self._seats)
         self._token_ids = None if token_ids is None else token_ids.to(kernels.device)
 

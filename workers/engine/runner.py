@@ -19,7 +19,7 @@ class Seen(NamedTuple):
     """Of each row of a step, for a drafter. They hold until the next step."""
 
     tokens: Tensor
-    features: Tensor  # the taps side by side; without any, what the head reads
+    features: Tensor  # the taps side by side; without any, what the head reads, or the streams it is made of
 
 
 class _Pass(NamedTuple):
@@ -31,12 +31,17 @@ class _Pass(NamedTuple):
 
 
 class Runner:
-    def __init__(self, model: Model, limits: Limits, max_length: int, taps: Sequence[int] = ()) -> None:
+    def __init__(
+        self, model: Model, limits: Limits, max_length: int, taps: Sequence[int] = (), for_mtp: bool = False
+    ) -> None:
         self._model, self._collectives = model, model.collectives
         self._seats = Seats(model, limits, max_length)
         self._passes = Passes(self._forward, self._seats)
         rows, device = most_rows(limits), model.kernels.device
-        self._incoming = torch.zeros(0 if model.embeds else rows, model.residual_width, device=device)
+        # Layers change the residual in place, so streams that begin here are here at the end, for all graphs alike.
+        self._shows_streams = for_mtp and model.residual_width > model.width
+        held = rows if self._shows_streams or not model.embeds else 0
+        self._incoming = torch.zeros(held, model.residual_width, device=device)
         # Every rank of a tier has the whole residual, so only the first taps it, and passes the taps on.
         self._taps = taps if self._collectives.leads else ()
         self._tapped = self._incoming.new_zeros(
@@ -71,7 +76,8 @@ class Runner:
                 self._collectives.pass_to_next_tier(each)
             return None
         real = sum(len(run.tokens) for run in step.runs)
-        self.seen = Seen(tokens[:real], (tapped[0].flatten(1) if tapped else hidden)[:real])
+        features = tapped[0].flatten(1) if tapped else self._incoming if self._shows_streams else hidden
+        self.seen = Seen(tokens[:real], features[:real])
         logprobs, again = None, step.steered or any(self._seats.needs_every_logit(run.slot) for run in step.runs)
         if again or step.logprobs is not None:
             logits = self._every_logit(sampled_after)
@@ -95,6 +101,8 @@ class Runner:
         tokens = self._seats.record(inputs)
         taps = list(zip(self._taps, self._tapped[: inputs.rows].unbind(1), strict=True))
         residual = model.embed(tokens) if model.embeds else self._incoming[: inputs.rows]
+        if model.embeds and self._shows_streams:
+            residual = self._incoming[: inputs.rows].copy_(residual)
         hidden = sampled_after = model.run_layers(residual, batch, taps, tokens=tokens)
         if not model.predicts:
             return _Pass(tokens, hidden, None, None)

@@ -99,7 +99,7 @@ class Architecture:
     max_positions: int
     suppressed: tuple[int, ...] = ()  # tokens that are never drawn
     extras: tuple[Parameter, ...] = ()  # other weights that are held with the head
-    read_block: Callable[[int], tuple[Branch, ...]] | None = None  # where the family's files may have an MTP block
+    read_block: Callable[[Header, int], tuple[Branch, ...]] | None = None  # where the family may have an MTP block
     embedding_scale: float = 1.0
     logit_cap: float | None = None  # logits become cap * tanh(logits / cap)
     final_connection: HyperConnection | None = None  # where the residual is several streams; it is among the extras

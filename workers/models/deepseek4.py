@@ -18,7 +18,7 @@ def deepseek4(header: Header) -> Architecture:
         )
     final = HyperConnection.read(header, "output_hc", writes=False)
     architecture = decoder(header, lambda i: read_layer(header, i, ratios[i], by_token=i < hashed), layers)
-    return replace(architecture, final_connection=final, extras=final.parameters)
+    return replace(architecture, final_connection=final, extras=final.parameters, read_block=read_layer)
 
 
 def read_layer(header: Header, layer: int, ratio: int = 0, by_token: bool = False) -> tuple[Branch, ...]:

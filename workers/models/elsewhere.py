@@ -26,10 +26,21 @@ class Elsewhere:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._branch, name)
 
-    def load(self, loader: Loader) -> Forward | None:
-        home, there, loaded = loader.kernels.device, self._device, self._loaded
-        assert loaded and not isinstance(loaded, Loaded), "a drafter's branch is whole, and plain"
+    def load(self, loader: Loader) -> Forward | Loaded:
+        home, loaded = loader.kernels.device, self._loaded
         loader.slot_states += self._states
+        if not isinstance(loaded, Loaded):
+            return self._called_from(home, loaded)
+        return Loaded(
+            norms=loaded.norms.to(home),
+            terms=tuple(self._called_from(home, term) for term in loaded.terms),
+            closing=moved(loaded.closing, home) if loaded.closing else None,
+            mixing=moved(loaded.mixing, home) if loaded.mixing else None,
+        )
+
+    def _called_from(self, home: torch.device, loaded: Forward | None) -> Forward:
+        assert loaded, "a drafter's branch is whole"
+        there = self._device
 
         def travel(function: Callable[[Tensor, Batch], Any], x: Tensor, batch: Batch) -> Any:
             with current(there):

@@ -12,21 +12,20 @@ from tandem.workers.models.rotary import read_rotary
 
 
 def qwen35(header: Header) -> Architecture:
-    # On text, rotation by several axes comes to the plain kind.
-    rotary, layers = read_rotary(header, adjacent_pairs=False), _own_layers(header)
+    layers = _own_layers(header)
     recurrent = _recurrent_layers(header, layers)
+    return replace(decoder(header, lambda i: _read_layer(header, i, recurrent[i]), layers), read_block=_read_layer)
 
-    def layer(i: int) -> tuple[Branch, ...]:
-        mixer = (
-            DeltaNet.read(header, i)
-            if i < layers and recurrent[i]
-            else Attention.read(header, i, rotary, head_norms=True, gated=True)
-        )
-        if header.checkpoint.architecture == "qwen35moe":
-            return mixer, Mixture.read(header, i, norm="post_attention_norm", shared=True)
-        return mixer, FeedForward.read(header, i, norm="post_attention_norm")
 
-    return replace(decoder(header, layer, layers), read_block=layer)
+def _read_layer(header: Header, layer: int, recurrent: bool = False) -> tuple[Branch, ...]:
+    mixer: Branch
+    if recurrent:
+        mixer = DeltaNet.read(header, layer)
+    else:  # On text, rotation by several axes comes to the plain kind.
+        mixer = Attention.read(header, layer, read_rotary(header, adjacent_pairs=False), head_norms=True, gated=True)
+    if header.checkpoint.architecture == "qwen35moe":
+        return mixer, Mixture.read(header, layer, norm="post_attention_norm", shared=True)
+    return mixer, FeedForward.read(header, layer, norm="post_attention_norm")
 
 
 def _own_layers(header: Header) -> int:
@@ -35,6 +34,8 @@ def _own_layers(header: Header) -> int:
     drafting = header.count("nextn_predict_layers") if header.setting("nextn_predict_layers", 0) else 0
     if drafting >= blocks:
         header.refuse(f"nextn_predict_layers is {drafting}, which leaves none of the {blocks} blocks to the model")
+    if drafting and not header.has("blk.0.attn_norm.weight"):
+        header.refuse("this file holds only an MTP block; give it to -md, beside its model")
     for block in range(blocks - drafting, blocks):
         header.set_aside(f"blk.{block}.")
     return blocks - drafting
