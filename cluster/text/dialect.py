@@ -1,6 +1,7 @@
 """How a model converses. It is found by trying its template, so a fine-tune or a new release needs no entry here."""
 
 import functools
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
@@ -68,7 +69,7 @@ class Dialect:
         self._takes_parallel_calls = bool(self._try([_QUESTION, _says("", _CALL, _CALL), _RESULT, _RESULT]))
         endings = {self._try([_QUESTION, _says(text, _CALL), _RESULT]).partition("RESULT")[2] for text in ("", "Hm.")}
         self._takes_remarks = len(endings) == 1
-        self._levels = [each for each in _LEVELS if self._try([_QUESTION], enable_thinking=True, reasoning_effort=each)]
+        self._levels = self._own_levels()
 
     def prompt(self, conversation: Conversation, defaults: Mapping[str, Any] = {}) -> tuple[str, ReplyForm]:
         """Raises TemplateError."""
@@ -115,6 +116,13 @@ class Dialect:
         if conversation.reply_start or conversation.thinks is not None:
             variables["enable_thinking"] = bool(conversation.thinks) and not conversation.reply_start
         return variables | conversation.variables
+
+    def _own_levels(self) -> list[str]:
+        """Between two levels that a template names, one that it passes over would get less effort than either."""
+        taken = [each for each in _LEVELS if self._try([_QUESTION], enable_thinking=True, reasoning_effort=each)]
+        named = [place for place, each in enumerate(taken) if re.search(f"['\"]{each}['\"]", self._template.source)]
+        passed_over = set(range(named[0], named[-1])) - set(named) if named else set()
+        return [each for place, each in enumerate(taken) if place not in passed_over]
 
     def _own_syntax(self) -> CallSyntax | None:
         """The one that reads back a call as the template writes it."""

@@ -113,3 +113,10 @@ def test_an_effort_turns_deepseeks_reasoning_on():
     assert prompt("deepseek4", question).endswith("</think>")
     assert prompt("deepseek4", question, effort="low").endswith("<think>")
     assert prompt("deepseek4", question, effort="max").startswith("Reasoning Effort: Absolute maximum")
+
+
+def test_a_level_that_a_template_passes_over_gets_no_less_effort_than_the_one_below():
+    low, high, xhigh, most = (
+        prompt("deepseek4-0731", [says("user", "Hi")], effort=each) for each in ("low", "high", "xhigh", "max")
+    )
+    assert low != high != xhigh == most
