@@ -32,8 +32,9 @@ RULES = [
     holds("--batched-session X", "sessions"),
     Rule("--backend X", _backend),
     Rule("--think --nothink", lambda line, flag, _: line.template_variables(enable_thinking=flag == "--think")),
+    Rule("--think-max", lambda line, *_: line.template_variables(enable_thinking=True, reasoning_effort="max")),
     *ignored(
-        """--cuda --metal --rocm --quality --warm-weights --think-max --mtp-timing --mtp-exact-sampling,
+        """--cuda --metal --rocm --quality --warm-weights --mtp-timing --mtp-exact-sampling,
         --power --trace --vision --mixed-prefill-quantum --mtp-margin --dspark-confidence --think-level X,
         --kv-cache-reject-different-quant --disable-exact-dsml-tool-replay, --kv-disk-* --tool-memory-max-ids X,
         --kv-cache-min-tokens --kv-cache-cold-* --kv-cache-continued-* --kv-cache-boundary-* X,

@@ -189,6 +189,7 @@ def test_each_way_of_asking_for_the_cpu(flags):
         ("-fa a.gguf -c 1 -c 2", dict(model="a.gguf", ctx_size="2")),
         ("llama-server -m a --cors-origins localhost --cors-methods GET", dict(cors_origins="localhost")),
         ("""vllm serve a --allowed-origins '["*"]' --allow-credentials""", dict(cors_origins='["*"]')),
+        ("./ds4 --think-max", dict(chat_template_kwargs={"enable_thinking": True, "reasoning_effort": "max"})),
         ("./ds4-server --cors", dict(cors_origins="*")),
         ("a --api-key=-x_y", dict(api_key="-x_y")),
     ],
