@@ -38,6 +38,7 @@ FILES = {
     "dflash2": ("qwen3.8-27b-dflash2", "q4_k_m"),
     "gemma": ("gemma4-26b-a4b", "q4_k_m"),
     "eagle3": ("gemma4-26b-a4b-eagle3", "q4_k_m"),
+    "deepseek": ("deepseek-v4-flash", "q4_k_m", 8),
 }
 _DECODE, _DFLASH2, _MTP = "--only decode", "-md {dflash2} --spec-type draft-dflash2", "--spec-type draft-mtp"
 _LONG = "--only decode --prompt-tokens 30000 --output-tokens 1000 --runs 2"
@@ -63,6 +64,11 @@ TABLES = {
             "-m {gemma} -md {eagle3} --spec-type draft-eagle3 --spec-draft-n-max 4", {"EAGLE-3, never right": _LONG}
         ),
     },
+    "deepseek": {
+        "plain": Server(
+            "-m {deepseek}", {"after 8,000 tokens": f"{_DECODE} --prompt-tokens 8000", "one stream": _DECODE}
+        ),
+    },
 }
 
 
@@ -76,7 +82,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
     add("tables", nargs="+", metavar="TABLE[:SERVER]", help=", ".join(f"{t}:{s}" for t in TABLES for s in TABLES[t]))
-    add("--folder", type=Path, required=True, help="for the files, of up to 18 GB each; those that are there are kept")
+    add("--folder", type=Path, required=True, help="for the files, of up to 31 GB each; those that are there are kept")
     add("--llama-server", metavar="BINARY", help="leave it out to time Tandem alone")
     add("--together", type=int, default=1, metavar="N", help="start N servers at a time; all but one then sit idle")
     args = parser.parse_args()
@@ -104,7 +110,8 @@ def jobs_for(table: str, server: Server, folder: Path, llama_server: str | None)
     folder.mkdir(parents=True, exist_ok=True)
     for name, path in paths.items():
         if not path.exists():
-            write(FILES[name][0], path, FILES[name][1])
+            shapes, *options = FILES[name]
+            write(shapes, path, *options)
     _, model, *flags = (word.format(**paths) for word in server.flags.split())
     common = ["-m", model, f"--tandem-args={shlex.join(flags)}", f"--llama-args={shlex.join(flags)}"]
     common += ["--llama-server", llama_server] if llama_server else []
