@@ -82,7 +82,9 @@ def test_two_ranks_agree_with_one(runs):
 def test_each_of_two_ranks_holds_half_of_the_experts(runs):
     (whole,) = runs["one rank"].plan["shards"]
     print("GiB of weights:", [shard["weight_bytes"] / 2**30 for shard in (whole, *runs["two ranks"].plan["shards"])])
-    assert all(0.45 < shard["weight_bytes"] / whole["weight_bytes"] < 0.55 for shard in runs["two ranks"].plan["shards"])
+    assert all(
+        0.45 < shard["weight_bytes"] / whole["weight_bytes"] < 0.55 for shard in runs["two ranks"].plan["shards"]
+    )
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
