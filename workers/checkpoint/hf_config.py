@@ -22,7 +22,9 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "qwen3": {"sliding_window": 4096, "head_dim": 128},
 }
 
-_Count = Annotated[int, msgspec.Meta(gt=0)]
+_LARGEST_HEAD = 1 << 16
+
+_Count = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
 _Positive = Annotated[float, msgspec.Meta(gt=0)]
 
 
@@ -49,7 +51,7 @@ class _Config(msgspec.Struct):
 
 
 class _Rope(msgspec.Struct):
-    rope_theta: _Positive
+    rope_theta: Annotated[float, msgspec.Meta(ge=1)]
     partial_rotary_factor: _Positive
     original_max_position_embeddings: _Count
     rope_type: str = "default"
@@ -98,6 +100,8 @@ def _translate(path: Path, raw: dict[str, Any], drafter: DrafterConfig | None) -
         raise CheckpointError(f"{path}: {feature} is not supported")
 
     head_size = config.head_dim or config.hidden_size // config.num_attention_heads
+    if head_size > _LARGEST_HEAD:
+        raise CheckpointError(f"{path} gives heads of {head_size:,} values, which no model has")
     rotated = int(head_size * rope.partial_rotary_factor)
     keys = {
         **expert_keys(path, raw),
@@ -151,6 +155,8 @@ def _unsupported(config: _Config, rope: _Rope, *, partial_rotation: bool) -> str
         return f"rope_type {rope.rope_type!r}"
     if rope.rope_type != "default" and rope.factor is None:
         return f"rope_type {rope.rope_type!r} without a factor"
+    if rope.rope_type == "llama3" and rope.factor and rope.factor < 1:
+        return f"rope_type 'llama3' with a factor of {rope.factor}, below 1,"
     return "YaRN with mscale_all_dim" if rope.mscale_all_dim else None
 
 

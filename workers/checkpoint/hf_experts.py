@@ -12,7 +12,9 @@ from tandem.workers.checkpoint.storage import StoredTensor
 
 _ROUTER = re.compile(r"(?:model\.)?layers\.(\d+)\.mlp\.gate\.weight")
 # transformers saves a tensor for each expert, or one for them all.
-_EXPERT = re.compile(r"(?:model\.)?layers\.(\d+)\.mlp\.experts\.(?:(\d+)\.)?(gate|up|gate_up|down)_proj(?:\.weight)?")
+_EXPERT = re.compile(
+    r"(?:model\.)?layers\.(\d+)\.mlp\.experts\.(?:(\d{1,9})\.)?(gate|up|gate_up|down)_proj(?:\.weight)?"
+)
 
 _Count = Annotated[int, msgspec.Meta(gt=0)]
 

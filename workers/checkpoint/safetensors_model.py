@@ -108,7 +108,7 @@ def _read_header(path: Path) -> dict[str, StoredTensor]:
 
     tensors = {}
     for name, entry in entries.items():
-        bits = re.search(r"\d+", entry.dtype)  # F32, BF16, F8_E4M3; BOOL takes a byte
+        bits = re.search(r"\d{1,3}", entry.dtype)  # F32, BF16, F8_E4M3; BOOL takes a byte
         first, last = (8 + length + offset for offset in entry.data_offsets)
         tensors[name] = StoredTensor(
             TensorInfo(entry.shape, entry.dtype), 1, int(bits[0]) // 8 if bits else 1, path, first

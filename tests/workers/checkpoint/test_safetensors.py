@@ -128,6 +128,10 @@ def test_an_unused_window_and_a_byte_order_mark_are_accepted(folder):
         ({"rope_scaling": {"rope_type": "yarn"}}, "without a factor"),
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
         ({"num_attention_heads": 0}, "num_attention_heads"),
+        ({"head_dim": 2**62, "rope_scaling": {"rope_type": "llama3", "factor": 8}}, "head_dim"),
+        ({"head_dim": 2**30, "rope_scaling": {"rope_type": "llama3", "factor": 8}}, "which no model has"),
+        ({"rope_scaling": {"rope_type": "llama3", "factor": 8, "rope_theta": 1e-320}}, "rope_theta"),
+        ({"rope_scaling": {"rope_type": "llama3", "factor": 1e-320}}, "below 1"),
         ({"tie_word_embeddings": False}, "no lm_head.weight"),
     ],
 )
@@ -151,6 +155,13 @@ def test_what_cannot_be_served_is_refused_by_name(folder, changes, cause):
 def test_a_bad_file_is_refused_by_name_and_cause(folder, file, damage, cause):
     (folder / file).write_bytes(damage((folder / file).read_bytes()))
     with pytest.raises(CheckpointError, match=f"{file}.*{cause}"):
+        open_checkpoint(folder)
+
+
+def test_a_type_with_thousands_of_digits_is_refused(folder):
+    header = json.dumps({"a": {"dtype": "F" + "9" * 5000, "shape": [1], "data_offsets": [0, 4]}}).encode()
+    (folder / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + bytes(4))
+    with pytest.raises(CheckpointError, match=r"model\.safetensors: a has 4 bytes"):
         open_checkpoint(folder)
 
 
