@@ -7,6 +7,8 @@ import gguf
 
 from fuzz.files import empty_folder, plan_or_refuse, write_sparse
 from fuzz.mutation import parsed, spelled
+from support.deepseek import tiny_deepseek
+from support.deepseek_drafters import deepseek_drafter
 from support.drafters import KINDS, tiny_assistant, tiny_drafter, with_mtp
 from support.tiny import tiny_model
 from tandem.workers.checkpoint.opening import open_checkpoint
@@ -26,15 +28,17 @@ WORDS = [*_TYPES, *FAMILIES, "yarn", "linear", *(f"{family}.{key}" for family in
 
 @functools.cache
 def _targets():
-    return {family: tiny_model(family, 2) for family in ("qwen3", "gemma4")}
+    return {family: tiny_model(family, 2) for family in ("qwen3", "gemma4")} | {"deepseek4": tiny_deepseek()}
 
 
 def seeds():
     targets = _targets()
-    cases = [(tiny_model(family, 2), "model") for family in FAMILIES]
-    cases += [(with_mtp(tiny_model("qwen35", 2)), "mtp"), (tiny_assistant(targets["gemma4"]), "gemma4")]
-    cases += [(tiny_drafter(kind, targets["qwen3"], 1), "qwen3") for kind in KINDS]
-    return spelled(_described(open_checkpoint(files.gguf)) | {"role": role} for files, role in cases)
+    cases = [((targets.get(family) or tiny_model(family, 2)).gguf, "model") for family in FAMILIES]
+    cases += [(with_mtp(tiny_model("qwen35")).gguf, "mtp"), (tiny_assistant(targets["gemma4"]).gguf, "gemma4")]
+    cases += [(tiny_drafter(kind, targets["qwen3"], 1).gguf, "qwen3") for kind in KINDS]
+    cases += [(tiny_deepseek("ds4").gguf, "model"), (deepseek_drafter("mtp", "inside"), "mtp")]
+    cases += [(deepseek_drafter(kind, by), "deepseek4") for kind in ("mtp", "dspark") for by in ("llama.cpp", "ds4")]
+    return spelled(_described(open_checkpoint(path)) | {"role": role} for path, role in cases)
 
 
 def run(data):
@@ -54,7 +58,7 @@ def run(data):
 
 def _described(checkpoint):
     def matters(key):
-        return key.startswith((checkpoint.architecture, "general.architecture")) or key.endswith("mask_token_id")
+        return not key.startswith("tokenizer.") or key.endswith("mask_token_id")
 
     return {
         "keys": {key: value for key, value in checkpoint.metadata.items() if matters(key)},
