@@ -27,6 +27,8 @@ from tandem.workers.models.rotary import read_rotary
         ({"qwen3.attention.head_count_kv": 5}, {}, "cannot share 5 KV heads"),
         ({"qwen3.feed_forward_length": 512}, {}, r"ffn_gate.weight has shape \[1280, 256\].*\[512, 256\]"),
         ({"qwen3.rope.scaling.type": "longrope"}, {}, "'longrope' is not supported"),
+        ({"qwen3.rope.scaling.type": "yarn", "qwen3.rope.scaling.yarn_beta_slow": 1e308}, {}, "fits float32"),
+        ({"qwen3.rope.scaling.type": "yarn", "qwen3.rope.freq_base": 1.0}, {}, "base above 1"),
         ({}, {"blk.0.attn_sinks.weight": TensorInfo((12,), "F32")}, "attn_sinks.weight belongs to a variant"),
         ({}, {"blk.1.ffn_up.weight": TensorInfo((1280, 256), "TQ1_0")}, "ffn_up.weight has type TQ1_0"),
     ],

@@ -1,6 +1,5 @@
 """Reads a family's settings and parameters from a checkpoint, and refuses what does not agree with them."""
 
-import math
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -49,9 +48,10 @@ class Header:
         return value
 
     def number(self, key: str, default: float | None = None) -> float:
+        """One that float32 can hold."""
         value = self.setting(key, default)
-        if not isinstance(value, int | float) or not 0 < value < math.inf:
-            self.refuse(f"{key} must be a positive number, not {value!r:.40}")
+        if not isinstance(value, int | float) or not 1e-38 < value < 3e38:
+            self.refuse(f"{key} must be a positive number that fits float32, not {value!r:.40}")
         return float(value)
 
     def has(self, name: str) -> bool:

@@ -66,6 +66,8 @@ def yarn_frequencies(header: Header, frequencies: Tensor, base: float, factor: f
 
 def _yarn_ramp(header: Header, turned: int, base: float) -> Tensor:
     """0 for pairs that turn often within the trained context, and stay as they are; 1 for those that are slowed."""
+    if base <= 1:
+        header.refuse(f"YaRN needs a rotary base above 1, not {base}")
     trained = header.count("rope.scaling.original_context_length", header.count("context_length"))
 
     def pair_with(turns: float) -> float:
