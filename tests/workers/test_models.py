@@ -23,6 +23,7 @@ from tandem.workers.models.rotary import read_rotary
     [
         ({"general.architecture": "mamba"}, {}, "'mamba' is not supported; these are: llama"),
         ({"qwen3.block_count": 99}, {}, "blk.4.attn_norm.weight is missing"),
+        ({"qwen3.block_count": 2**31}, {}, "block_count is 2,147,483,648, which no model has"),
         ({"qwen3.block_count": "four"}, {}, "block_count must be a positive whole number"),
         ({"qwen3.attention.head_count_kv": 5}, {}, "cannot share 5 KV heads"),
         ({"qwen3.feed_forward_length": 512}, {}, r"ffn_gate.weight has shape \[1280, 256\].*\[512, 256\]"),

@@ -7,6 +7,8 @@ from tandem.kernels.formats import FORMATS, Format
 from tandem.placement.footprint import Axis, Cut
 from tandem.workers.checkpoint.base import Checkpoint, CheckpointError
 
+_MOST_BLOCKS = 4096  # Families loop over them before they look at a tensor.
+
 
 @dataclass(frozen=True)
 class Parameter:
@@ -45,6 +47,8 @@ class Header:
             value = value[layer]
         if not isinstance(value, int) or value < 1:
             self.refuse(f"{key} must be a positive whole number, not {value!r:.40}")
+        if key == "block_count" and value > _MOST_BLOCKS:
+            self.refuse(f"{key} is {value:,}, which no model has")
         return value
 
     def number(self, key: str, default: float | None = None) -> float:
