@@ -34,6 +34,17 @@ def test_nvfp4_with_scales_agrees_with_transformers_on_the_dequantised_weights(k
     assert error < TOLERANCE[kind]
 
 
+def test_so_does_a_split_qwen35_whose_stacked_projections_each_have_a_scale(monkeypatch):
+    """Activations stay float32, so that the bound can be tight."""
+    monkeypatch.setenv("TANDEM_KERNELS", "reference")
+    model = tiny_model("qwen35", 1)
+    path = quantised(model, ["NVFP4"])
+    tensors = gguf.GGUFReader(path).tensors
+    stacked = {f"blk.0.{name}.scale" for name in ("attn_qkv", "attn_gate", "ssm_beta", "ssm_alpha")}
+    assert len({float(each.data[0]) for each in tensors if each.name in stacked} - {1}) == 4
+    assert largest_logprob_error(model, path, weights_of(path), devices=2) < 1e-3
+
+
 @pytest.mark.parametrize(
     ("name", "info", "cause"),
     [
