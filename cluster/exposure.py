@@ -24,6 +24,7 @@ def _proxy_address() -> tuple[str, int] | None:
     from ray.serve.context import _get_global_client  # Serve has no public way to ask from a replica.
 
     client = _get_global_client()
+    assert client
     if client.get_serve_details()["proxy_location"] == "Disabled":
         return None
     return client.http_config.host, client.http_config.port

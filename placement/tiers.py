@@ -34,7 +34,8 @@ def chunks(devices: Sequence[int], width: int) -> Layout:
 
 def by_links(offers: Sequence[Offer], machine: Sequence[int], width: int) -> Layout:
     """Tiers of this width, and at most one narrower. Cards go with those on their NVLink, and else with their like."""
-    tiers, rest = [], []
+    tiers: list[tuple[int, ...]] = []
+    rest = []
     fastest = max(offers[device].speed.memory for device in machine)
     quick_first = sorted(machine, key=lambda device: offers[device].speed.memory < SLOW_MEMORY * fastest)
     for island in _grouped_by(quick_first, lambda device: offers[device].speed.island):
