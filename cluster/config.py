@@ -162,6 +162,9 @@ class Config(RequestDefaults):
         Literal["auto", "split", "replicated"],
         _choice("auto", "split", "replicated", synonyms={"replicate": "replicated"}),
     ] = Field("auto", description="attention beside experts, in a tier: split, replicated, or auto for the faster")
+    replicas: Annotated[int, Field(ge=1, le=64), Aliases("-dp", "--data-parallel-size")] = Field(
+        1, description="copies of the model behind one address, each on its own part of the devices (default: 1)"
+    )
     device_draft: Annotated[Annotated[str, BeforeValidator(_device)] | None, Aliases("-devd")] = Field(
         None, description="the drafter's device (default: the one with the most memory free)"
     )
@@ -245,6 +248,20 @@ class Config(RequestDefaults):
     def cache_type(self) -> Literal["f16", "f32", "q8_0", "q4_0"]:
         return self.cache_type_k or self.cache_type_v or "f16"
 
+    def devices_of(self, replica: int, replicas: int) -> tuple[str, ...] | None:
+        """The named devices are dealt to the replicas in equal runs."""
+        if replicas > 1 and self.device_draft:
+            raise ConfigError("--device-draft names one device, which several replicas cannot share; drop it")
+        if not self.device:
+            return None
+        size, rest = divmod(len(self.device), replicas)
+        if rest:
+            raise ConfigError(f"--device names {len(self.device)}, which {replicas} replicas cannot divide equally")
+        own = self.device[replica * size : (replica + 1) * size]
+        if shared := [name for name in own if name.startswith("cuda") and own.count(name) < self.device.count(name)]:
+            raise ConfigError(f"--device gives {shared[0]} to more than one replica")
+        return own
+
     def read_api_key(self) -> str | None:
         if not self.api_key_file:
             return None
@@ -292,6 +309,8 @@ class Config(RequestDefaults):
     def _check_devices(self) -> Self:
         if len({name.partition(":")[0] for name in self.device or ()}) > 1:
             raise ValueError("--device cannot mix GPUs and CPU workers")
+        for replica in range(self.replicas):
+            self.devices_of(replica, self.replicas)
         if self.cache_type_k and self.cache_type_v and self.cache_type_k != self.cache_type_v:
             raise ValueError("--cache-type-k and --cache-type-v must be the same")
         return self

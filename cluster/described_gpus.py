@@ -9,7 +9,7 @@ from tandem.cluster.errors import ConfigError
 from tandem.cluster.sizes import parse_byte_list
 from tandem.placement.devices import DRIVER_BYTES, Offer, Speed, pcie_rate
 from tandem.placement.host import available_host_bytes
-from tandem.placement.request import HEADROOM_BYTES, Machine, Request
+from tandem.placement.request import HEADROOM_BYTES, Machine, Request, equal_part
 from tandem.placement.survey import Card, survey_cards
 
 MOST_CARDS = 64
@@ -20,14 +20,16 @@ _NVLINK = re.compile(r"nvlink(?:\s*=\s*(\w+))?")
 
 
 def offers_without_ray(config: Config, machines: Sequence[Machine] | None) -> list[Offer]:
-    """What this machine has free, or what the described ones would."""
-    request = Request(config.device, config.device_draft)
+    """What this machine has free, or what the described ones would. Of several replicas, the first one's."""
+    request = Request(config.devices_of(replica=0, replicas=config.replicas), config.device_draft)
     if machines is None:
         cards = [] if request.names_cpu else survey_cards()
-        machines = [Machine(cards=cards, host_bytes=available_host_bytes())]
+        machines = [Machine(cards=cards, host_bytes=available_host_bytes() // config.replicas)]
     elif request.names_cpu:
         raise ConfigError("--gpus describes GPUs, but --device names CPU workers")
-    return request.offers(machines)
+    if 0 < (count := sum(len(machine.cards) for machine in machines)) < config.replicas:
+        raise ConfigError(f"--replicas {config.replicas} needs a GPU for each, but there are only {count}")
+    return request.offers(machines if request.devices else equal_part(machines, config.replicas))
 
 
 def parse_gpus(text: str) -> list[Machine]:

@@ -1,5 +1,6 @@
 """From settings to checked models and a plan. It reads headers only, and needs no Ray."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from tandem.kernels.formats import DeviceKind
 from tandem.placement.devices import GIB, Offer
 from tandem.placement.plan import Limits, Plan
 from tandem.placement.planner import Wishes, make_plan
+from tandem.workers.checkpoint.base import Checkpoint
 from tandem.workers.checkpoint.locate import locate
 from tandem.workers.checkpoint.opening import open_checkpoint
 from tandem.workers.drafters.catalogue import describe_drafter, footprints
@@ -45,6 +47,16 @@ class Models:
         if apart and path and self.draft and self.draft.sharded:
             flags = "--device-draft, --draft-inline and --split-mode-draft"
             raise ConfigError(f"this drafter is split with the target and runs in its ranks, so {flags} do not apply")
+
+    @property
+    def checkpoints(self) -> list[Checkpoint]:
+        return [self.target.checkpoint, *([self.draft.architecture.checkpoint] if self.draft else [])]
+
+    def under(self, config: Config) -> "Models":
+        """The same files, to be placed by other settings."""
+        other = copy.copy(self)
+        other._config = config
+        return other
 
     def load_text(self) -> Text:
         """Takes a second or two, and refuses a drafter whose vocabulary differs."""

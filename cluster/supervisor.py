@@ -25,6 +25,7 @@ from tandem.cluster.text.template import ChatTemplate, TemplateError
 from tandem.cluster.usage import Usage
 from tandem.placement.controller import Placement
 from tandem.placement.plan import Plan
+from tandem.placement.turns import Seat
 from tandem.workers.actors import usable_cores
 from tandem.workers.checkpoint.documents import read_text
 from tandem.workers.link import Link
@@ -54,8 +55,8 @@ class Supervisor:
 
     service: Service
 
-    def __init__(self, config: Config, journal: Journal) -> None:
-        self._config, self._journal = config, journal
+    def __init__(self, config: Config, journal: Journal, seat: Seat) -> None:
+        self._config, self._journal, self._seat = config, journal, seat
         self._placement: Placement | None = None
         self._engine: EngineClient | None = None
         self._group: ActorGroup | None = None
@@ -119,10 +120,13 @@ class Supervisor:
             await self._group.kill()
         await self._release()
 
-    async def _place(self, survivors_only: bool = False) -> Plan:
-        placement = await asyncio.to_thread(place, self._config, self._models, survivors_only=survivors_only)
+    async def _place(self) -> Plan:
+        placement = await asyncio.to_thread(place, self._config, self._models, self._seat)
         self._placement, self._peer_access = placement, self._peer_access and placement.peer_access
-        self._journal.note(render(placement.plan))
+        for warning in placement.warnings:
+            self._journal.warn(warning)
+        heading = f"Replica {self._seat.index}\n" if self._seat.count > 1 else ""
+        self._journal.note(heading + render(placement.plan))
         return placement.plan
 
     async def _release(self) -> None:
@@ -189,7 +193,7 @@ class Supervisor:
             try:
                 if attempt or await asyncio.to_thread(dead_nodes, self.service.plan):
                     await self._release()
-                    self.service.plan = await self._place(survivors_only=True)
+                    self.service.plan = await self._place()
                 return await self._launch()
             except Exception as failure:
                 self._journal.warn(f"The restart failed: {failure}")

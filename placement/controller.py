@@ -1,6 +1,5 @@
 """Reserves devices through Ray, surveys them, plans, and says how to start each process of the plan."""
 
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -17,8 +16,6 @@ from tandem.placement.survey import Card, have_peer_access, survey_cards
 from tandem.placement.turns import Seat, taking_turn
 from tandem.placement.wishes import DevicesUnavailable, PlanRefused
 
-log = logging.getLogger(__name__)
-
 DEADLINE_SECONDS = 60.0  # for GPUs that others hold to come free
 
 Planner = Callable[[Sequence[Offer]], Plan]
@@ -31,6 +28,7 @@ class Placement:
 
     def __init__(self, plan: Plan, reservation: Reservation | None = None, machines: Sequence[Machine] = ()) -> None:
         self.plan = plan
+        self.warnings: list[str] = []
         self._reservation = reservation
         self._cards = {(machine.node, card.uuid): card for machine in machines for card in machine.cards}
 
@@ -107,8 +105,7 @@ class Controller:
                 placement = self._on_cards(request, nodes, named, make_plan)
         except PlanRefused as refusal:
             raise type(refusal)("\n".join([str(refusal), *faults.values()])) from refusal
-        for fault in faults.values():
-            log.warning("%s Its GPUs are left out.", fault)
+        placement.warnings += [f"{fault} Its GPUs are left out." for fault in faults.values()]
         return placement
 
     def _file_faults(self, nodes: Sequence[Node]) -> dict[Node, str]:
@@ -137,11 +134,11 @@ class Controller:
         reservation = Reservation(nodes, self._seat.group_name)
         try:
             reservation.wait(needed, take_all=not request.devices, seconds=self._seconds)
-            if reservation.passed_over and self._seat.count == 1:
-                log.warning("Planning for %s only: Ray has given the other GPUs away.", reservation.names)
             machines = self._survey([node for node in nodes if reservation.ordinals(node)], reservation)
             machines = machines if request.devices else self._seat.share(machines)
             placement = Placement(make_plan(request.offers(machines)), reservation, machines)
+            if reservation.passed_over and self._seat.count == 1:
+                placement.warnings.append(f"Planned for {reservation.names} only: Ray has given the other GPUs away.")
             reservation.keep(placement.gpus)
         except BaseException:
             reservation.keep(())

@@ -1,7 +1,7 @@
 """The living nodes of a Ray cluster, the names that they answer to, and short tasks on them."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -29,17 +29,33 @@ class Node:
 
 def living_nodes() -> list[Node]:
     records = [record for record in ray.nodes() if record["Alive"]]
-    fields = "NodeManagerAddress", "NodeManagerHostname", "NodeName"
-    names = [dict.fromkeys([*(record[field].lower() for field in fields), record["NodeID"][:8]]) for record in records]
+    names = list(map(_names, records))
     uses = Counter(name for each in names for name in each)
     return [
         Node(
             record["NodeID"],
-            (*(name for name in own if name and uses[name] == 1), record["NodeID"]),
+            (*(name for name in own if uses[name] == 1), record["NodeID"]),
             int(record["Resources"].get("GPU", 0)),
         )
         for record, own in zip(records, names, strict=True)
     ]
+
+
+def this_node() -> Node:
+    return next(node for node in living_nodes() if node.id == ray.get_runtime_context().get_node_id())
+
+
+def departed_hosts() -> set[str]:
+    """The names of nodes that Ray has lost, but for those that a living node now answers to."""
+    names: dict[bool, set[str]] = {True: set(), False: set()}
+    for record in ray.nodes():
+        names[record["Alive"]].update(_names(record), [record["NodeID"]])
+    return names[False] - names[True]
+
+
+def _names(record: Mapping[str, Any]) -> list[str]:
+    given = (record[field].lower() for field in ("NodeManagerAddress", "NodeManagerHostname", "NodeName"))
+    return list(dict.fromkeys([*filter(None, given), record["NodeID"][:8]]))
 
 
 def seeing_every_card() -> dict[str, Any]:
@@ -54,7 +70,7 @@ def on_node(node: str) -> dict[str, Any]:
 
 def ask_each(nodes: Sequence[Node], question: Callable[[], Answer], doing: str) -> list[Answer]:
     """All at once. `doing` begins the message if one fails."""
-    asked = [_run.options(**on_node(node.id)).remote(question) for node in nodes]
+    asked: list[ray.ObjectRef] = [_run.options(**on_node(node.id)).remote(question) for node in nodes]
     answers = []
     for node, answer in zip(nodes, asked, strict=True):
         try:
@@ -68,5 +84,5 @@ def ask_each(nodes: Sequence[Node], question: Callable[[], Answer], doing: str) 
 
 
 @ray.remote(max_calls=1)  # CUDA reads its environment once, and a worker that has opened the driver keeps it open
-def _run(question: Callable[[], Answer]) -> Answer:
+def _run(question: Callable[[], Any]) -> Any:
     return question()

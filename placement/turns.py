@@ -7,30 +7,19 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from ray.exceptions import RaySystemError
-from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
+from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
 
 from tandem.placement.request import Machine, equal_part
 from tandem.placement.wishes import DevicesUnavailable
 
 _TURN = "tandem-placing"
 _WAIT_SECONDS = 900.0
-_POLL_SECONDS = 0.1
+_POLL_SECONDS = 0.25
 
 
 @contextmanager
 def taking_turn() -> Iterator[None]:
-    """The lock is a named placement group: Ray allows one of a name, and removes it if its holder dies."""
-    deadline = time.monotonic() + _WAIT_SECONDS
-    while True:
-        try:
-            lock = placement_group([{"memory": 1}], name=_TURN)
-            break
-        except (RaySystemError, ValueError) as error:
-            if "already exists" not in str(error):
-                raise
-        if time.monotonic() > deadline:
-            raise DevicesUnavailable(f"Another replica has held the placement group {_TURN} for {_WAIT_SECONDS:g} s.")
-        time.sleep(_POLL_SECONDS)
+    _, lock = _take_one([_TURN])
     try:
         yield
     finally:
@@ -44,6 +33,14 @@ class Seat:
     application: str = ""
     index: int = 0
     count: int = 1
+
+    @classmethod
+    def claim(cls, application: str, count: int) -> "Seat":
+        """The lowest that is free, until this actor dies. Serve's ranks would not do: it renumbers them."""
+        if count == 1:
+            return cls(application)
+        index, _ = _take_one([f"tandem-seat/{application}/{index}" for index in range(count)])
+        return cls(application, index, count)
 
     def group_name(self) -> str:
         """A new name for a placement group, by which the other replicas can tell whose it is."""
@@ -60,3 +57,17 @@ class Seat:
     @property
     def _prefix(self) -> str:
         return f"tandem/{self.application}/{self.count}/"
+
+
+def _take_one(names: Sequence[str]) -> tuple[int, PlacementGroup]:
+    """A lock is a named placement group: Ray allows one of a name, and removes it if its holder dies."""
+    deadline = time.monotonic() + _WAIT_SECONDS
+    while time.monotonic() < deadline:
+        for index, name in enumerate(names):
+            try:
+                return index, placement_group([{"memory": 1}], name=name)
+            except (RaySystemError, ValueError) as error:
+                if "already exists" not in str(error):
+                    raise
+        time.sleep(_POLL_SECONDS)
+    raise DevicesUnavailable(f"Others have held the placement group {' and '.join(names)} for {_WAIT_SECONDS:g} s.")

@@ -28,7 +28,7 @@ class JsonRoute(APIRoute):
 
         async def parse_first(request: Request) -> Response:
             if request.method == "POST":
-                request = _ParsedRequest(request, await _read(request))
+                request = _ParsedRequest(request, await read_body(request))
             return await handler(request)
 
         return parse_first
@@ -47,7 +47,7 @@ class _ParsedRequest(Request):
         return self._parsed
 
 
-async def _read(request: Request) -> bytes:
+async def read_body(request: Request) -> bytes:
     announced = request.headers.get("content-length", "")
     if announced.isdecimal() and float(announced) > MAX_BODY_BYTES:
         raise _too_large(f"{MAX_BODY_BYTES >> 20} MiB")

@@ -111,7 +111,6 @@ RULES = [
         --disable-log-* --enable-log-* --disable-uvicorn-access-log --enable-prompt-tokens-details --allow-credentials,
         --uvicorn-log-level --max-log-len --max-logprobs --allowed-methods --allowed-headers X"""
     ),
-    *refused("a server holds one copy of the model; start one for each", "-dp --data-parallel-size X", harmless=["1"]),
     *refused("a model runs on one machine", "--nnodes X, --node-rank --master-* --headless", harmless=["1"]),
     *refused("download that revision, and name its folder", "--revision X", harmless=["main"]),
     *refused("only text generation is served", "--task --runner X", harmless=["generate", "auto"]),

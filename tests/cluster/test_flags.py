@@ -283,7 +283,6 @@ def test_a_vllm_config_file_yields_to_the_command_line(tmp_path, encoding):
         ("m --lora a.gguf", "--lora: adapters are not supported"),
         ("m --ssl-key-file k", "no TLS"),
         ("m --rope-scaling yarn", "--rope-scaling: the model's file"),
-        ("m -dp 2", "one copy"),
         ("m --chat-template chatml", "--chat-template-file"),
         ("m --speculative-config {method:ngram}", "--speculative-config: it is not JSON"),
         ("m --speculative-config [1]", "JSON object"),

@@ -17,25 +17,9 @@ from support.tiny import tiny_model
 
 pytestmark = [pytest.mark.conformance, pytest.mark.timeout(1800)]
 
-ON_STAND_IN_CARDS = """
-import fcntl, os, sys
-if any("default_worker" in word for word in sys.orig_argv):
-    import torch
-    from tandem.workers import devices
-
-    def bind(device, threads):
-        fcntl.flock(os.open(f"{os.environ['TAKEN']}/{device.uuid[4]}", os.O_CREAT), fcntl.LOCK_SH)
-        torch.set_grad_enabled(False)
-        return torch.device("cpu")
-
-    devices.bind = bind
-"""
-
 
 def test_a_changed_config_takes_over_the_cards_of_the_old_one(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(ON_STAND_IN_CARDS)
-    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
-    environment = os.environ | nvidia.environment(ORDER="37", TAKEN=tmp_path, PYTHONPATH=path)
+    environment = os.environ | nvidia.computing_on_the_cpu(tmp_path, ORDER="37")
     environment.pop("CUDA_VISIBLE_DEVICES", None)
     server, dashboard_port = Endpoint(free_port()), free_port()
     config = yaml.safe_load((DEPLOY / "serve.yaml").read_text())

@@ -46,7 +46,7 @@ _LINES = [
     """vllm serve a/b --max-model-len 1.5k -sc '{"method": "eagle3", "model": "d", "num_speculative_tokens": 3}'""",
     """vllm serve --config file -tp 2 --override-generation-config '{"temperature": 1}' -sc.method=ngram""",
     "ds4-server --ctx 8k --batched-session 2 --gpu-devices 0,1 --gpu-vram 20,20 --cuda-tensor-parallel --mtp d.gguf",
-    "-m m --device cuda:0@10.0.0.2,CUDA1 --dense-weights split",
+    "-m m --device cuda:0@10.0.0.2,CUDA1 --replicas 2 --dense-weights split",
 ]
 _YAML = "model: m\nmax-model-len: 8192\nserved-model-name: [a, b]\nenforce_eager: true\nsc: {method: ngram}\n"
 _ARGS = {"model": "~/m", "ctx_size": "8k", "device": ["cpu:0"], "device_memory": "1g", "listen": "[::1]:80", "top_k": 4}

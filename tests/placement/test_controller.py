@@ -2,18 +2,21 @@
 
 import os
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 import ray
 from ray.util.placement_group import placement_group_table
 
 from support.footprints import dense, small_drafter
+from support.server import eventually
 from tandem.cluster.local_ray import local_ray
 from tandem.placement.controller import Controller
 from tandem.placement.devices import GIB
 from tandem.placement.plan import Limits
 from tandem.placement.planner import PlanRefused, Wishes, make_plan
 from tandem.placement.survey import Card
+from tandem.placement.turns import Seat
 
 # What Ray calls each GPU, by CUDA ordinal: no id equals its ordinal, and one is a UUID.
 RAY_IDS = ["2", "GPU-8f3c", "3", "0"]
@@ -151,6 +154,28 @@ def test_the_gpus_come_back_when_their_holder_dies():
     ray.kill(replica)
     with holding(controller().place(None, planner())) as placement:
         assert len(placement.plan.shards) == 4
+
+
+@pytest.mark.conformance
+def test_replicas_that_start_together_take_half_each_and_a_successor_takes_what_was_left():
+    @ray.remote(num_cpus=0)
+    class Replica:
+        def place(self, make_controller, planner):
+            seat = Seat.claim("tandem", 2)
+            return seat.index, make_controller(seat=seat).place(None, planner).plan.tiers[0].devices
+
+    cards = [Card(at, f"GPU-{at}", 16 * GIB) for at in range(4)]
+    arguments = partial(Controller, lambda: cards), planner(split_mode="tensor")
+    replicas = [Replica.options(lifetime="detached").remote() for _ in range(3)]
+    first, second = ray.get([replica.place.remote(*arguments) for replica in replicas[:2]])
+    assert {first[0], second[0]} == {0, 1}
+    assert {first[1], second[1]} == {("cuda:0", "cuda:1"), ("cuda:2", "cuda:3")}
+    waiting = replicas[2].place.remote(*arguments)
+    ray.kill(replicas[0])
+    assert ray.get(waiting) == first
+    for replica in replicas[1:]:
+        ray.kill(replica)
+    eventually(lambda: held_groups() == 0)
 
 
 def test_refusals_hold_nothing():

@@ -6,6 +6,7 @@ that hides its bus width, card 4 is unknown to NVML, card 5 uses the host's memo
 """
 
 import hashlib
+import os
 import shutil
 import subprocess
 import sys
@@ -64,6 +65,20 @@ int nvmlDeviceGetMemoryInfo(long handle, unsigned long long *total_free_used) {
 }
 """
 
+_BINDING = """
+import fcntl, os, sys
+if any("default_worker" in word for word in sys.orig_argv):
+    import torch
+    from tandem.workers import devices
+
+    def bind(device, threads):
+        fcntl.flock(os.open(f"{os.environ['TAKEN']}/{device.uuid[4]}", os.O_CREAT), fcntl.LOCK_SH)
+        torch.set_grad_enabled(False)
+        return torch.device("cpu")
+
+    devices.bind = bind
+"""
+
 
 def environment(**variables):
     if sys.platform != "linux" or not shutil.which("cc"):
@@ -76,3 +91,10 @@ def environment(**variables):
 
     folder = cached(f"nvidia-{hashlib.sha256(_SOURCE.encode()).hexdigest()[:12]}", build)
     return {name: str(value) for name, value in (variables | {"LD_LIBRARY_PATH": folder}).items()}
+
+
+def computing_on_the_cpu(folder, **settings):
+    """For Ray: an actor that binds a card makes it full for as long as its process lives, and computes on the CPU."""
+    (folder / "sitecustomize.py").write_text(_BINDING)
+    path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+    return environment(TAKEN=folder, PYTHONPATH=path, **settings)
