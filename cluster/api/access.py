@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import hmac
+import re
 from collections.abc import Iterator, Sequence
 
 from starlette.middleware.cors import CORSMiddleware
@@ -11,6 +12,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from tandem.cluster.api.errors import ApiError, route_path
 
 _LOCAL_ORIGIN = r"https?://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?"
+_PAGES = re.compile(r"(/replicas/[0-9]+)?/(dashboard)?")
 
 
 def allowing_origins(app: ASGIApp, origins: Sequence[str]) -> ASGIApp:
@@ -36,7 +38,7 @@ class RequireKey:
             path = route_path(scope)
             if path != "/health" and not any(hmac.compare_digest(_digest(key), self._digest) for key in _keys(scope)):
                 # A browser cannot send a bearer token, but it asks its user for a Basic password.
-                challenge = 'Basic realm="Tandem", charset="UTF-8"' if path in ("/", "/dashboard") else "Bearer"
+                challenge = 'Basic realm="Tandem", charset="UTF-8"' if _PAGES.fullmatch(path) else "Bearer"
                 message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
                 error = ApiError(401, message, code="invalid_api_key")
                 return await error.response(scope, {"WWW-Authenticate": challenge})(scope, receive, send)

@@ -151,6 +151,8 @@ def test_one_replica_can_be_asked_by_its_number(site):
     assert site.http.get("/status").headers["x-tandem-replica"] == "0"
     assert site.http.get("/replicas/1/status").raise_for_status().headers["x-tandem-replica"] == "1"
     assert site.http.get("/replicas/1/").headers["location"] == "/replicas/1/dashboard"
+    keyless = site.http.get("/replicas/1/dashboard", headers={"Authorization": "none"})
+    assert keyless.headers["www-authenticate"].startswith("Basic")  # or a browser would not ask for the key
     assert site.http.get("/replicas/2/status").json()["error"]["message"].startswith("Replica 2 is not answering")
 
 
