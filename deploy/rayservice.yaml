@@ -27,7 +27,7 @@ spec:
     rayVersion: "2.61.0" # Set it to the image's: `pip show ray`.
     authOptions:
       mode: token
-    headGroupSpec: # A model runs on one machine, so the head is the only pod.
+    headGroupSpec: # This model fits one machine, so the head is the only pod.
       rayStartParams:
         object-store-memory: "134217728" # Only plans and status pass through it.
       template:

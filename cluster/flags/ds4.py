@@ -41,7 +41,7 @@ RULES = [
         --ssd-streaming --ssd-streaming-cold, --ssd-streaming-* X"""
     ),
     *refused("this is a server; send prompts to its API", "-p --prompt --prompt-file -sys --system"),
-    *refused("a model runs on one machine", "--role --layers --coordinator --dist-* --transport --rdma-*"),
+    *refused("join machines in Ray, and give --address", "--role --layers --coordinator --dist-* --transport --rdma-*"),
     *refused("steering is not supported", "--dir-steering-*"),
     *refused("change to that folder first", "--chdir"),
 ]

@@ -108,7 +108,7 @@ RULES = [
     *refused("one model is served; name it with -m", "--models-* --no-models-* --fim-* --gpt-oss-* --vision-*"),
     *refused("name a file, a folder or a Hugging Face repository with -m", "-mu --model-url -dr --docker-repo"),
     *refused("a model's parts must lie in one folder", "--ple --shard"),
-    *refused("a model runs on one machine", "--rpc"),
+    *refused("join machines in Ray, and give --address", "--rpc"),
     *refused(
         "the server runs no tools and opens no tunnels",
         "--tools* --allow-unauthenticated-tools --mcp-* --ui-mcp-* --webui-mcp-* -ag --agent --connect*",

@@ -111,7 +111,9 @@ RULES = [
         --disable-log-* --enable-log-* --disable-uvicorn-access-log --enable-prompt-tokens-details --allow-credentials,
         --uvicorn-log-level --max-log-len --max-logprobs --allowed-methods --allowed-headers X"""
     ),
-    *refused("a model runs on one machine", "--nnodes X, --node-rank --master-* --headless", harmless=["1"]),
+    *refused(
+        "join machines in Ray, and give --address", "--nnodes X, --node-rank --master-* --headless", harmless=["1"]
+    ),
     *refused("download that revision, and name its folder", "--revision X", harmless=["main"]),
     *refused("only text generation is served", "--task --runner X", harmless=["generate", "auto"]),
     *refused("adapters are not supported; merge them into the model", "--enable-lora --max-lora*"),
