@@ -52,7 +52,7 @@ def ask(url: str, path: str, body: dict[str, Any] | None = None) -> Any:
     key = os.environ.get("TANDEM_API_KEY")
     headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
     request = urllib.request.Request(url.rstrip("/") + path, json.dumps(body).encode() if body else None, headers)
-    with urllib.request.urlopen(request, timeout=600) as response:
+    with urllib.request.urlopen(request, timeout=1800) as response:
         return json.load(response)
 
 

@@ -12,6 +12,7 @@ import contextlib
 import json
 import random
 import shlex
+import statistics
 import sys
 import time
 from pathlib import Path
@@ -84,6 +85,12 @@ def decode_rate(streams: list[list[float]]) -> float:
     return sum(start < each <= end for times in streams for each in times) / (end - start)
 
 
+def pooled(runs: list[Speed]) -> Speed:
+    """Of runs with as many tokens each."""
+    prefill, decode, total, drafted, accepted = zip(*runs, strict=True)
+    return Speed(*map(statistics.harmonic_mean, (prefill, decode, total)), sum(drafted), sum(accepted))
+
+
 def mean_length(chance: float, drafted: int) -> float:
     return sum(chance**kept for kept in range(drafted + 1))
 
@@ -115,12 +122,16 @@ async def grid(client: Client, streams: int, longest: int, args: argparse.Namesp
     async def run(chance: float, seed: int, tokens: int = output, **bounds: int) -> Speed:
         return await client.run(streams, _SHORT_PROMPT, tokens, seed, synth_len=mean_length(chance, longest), **bounds)
 
+    async def rounds(chance: float, **bounds: int) -> Speed:
+        seeds = range(1, 1 + (args.rounds if streams == 1 else 1))
+        return pooled([await run(chance, seed, **bounds) for seed in seeds])
+
     await run(0.6, 0, max(output // 3, min(output, 64)))
-    undrafted = await run(0, 0, n_max=0)
-    for seed, chance in enumerate(args.chances, 1):
-        adaptive, fixed = await run(chance, seed), {0: undrafted}
+    undrafted = await rounds(0, n_max=0)
+    for chance in args.chances:
+        adaptive, fixed = await rounds(chance), {0: undrafted}
         for length in range(1, longest + 1):
-            last = fixed[length] = await run(chance, seed, n_min=length, n_max=length)
+            last = fixed[length] = await rounds(chance, n_min=length, n_max=length)
             # A longer draft's step is no quicker, so this is the most that any could give.
             ceiling = last.decode * mean_length(chance, longest) / mean_length(chance, length)
             if ceiling < 0.97 * max(each.decode for each in fixed.values()):
@@ -175,11 +186,12 @@ def parse_arguments(words: list[str] | None = None) -> argparse.Namespace:
     add("--streams", type=int, nargs="*", default=[1, 32])
     add("--chances", type=float, nargs="+", default=[0.9, 0.6, 0.2], help="that a drafted token is kept")
     add("--output-tokens", type=int, help=f"in the grid (default: {_OUTPUT_ALONE} alone, else {_OUTPUT_TOGETHER})")
+    add("--rounds", type=int, default=4, help="with other draws, for one stream: luck moves a single one by about 3%%")
     add("--runs", type=int, default=2, help="with a drafter that is never right")
     add("--long-prompt", type=int, default=30000, help="in those runs")
     add("--long-output", type=int, default=1000)
     args = parser.parse_args(words)
-    if min(args.long_prompt, args.long_output, *args.streams, args.runs + 1) < 1:
+    if min(args.long_prompt, args.long_output, *args.streams, args.rounds, args.runs + 1) < 1:
         parser.error("--runs must be at least 0, and the other counts at least 1")
     if not all(0 <= chance <= 1 for chance in args.chances):
         parser.error("--chances must lie from 0 to 1")

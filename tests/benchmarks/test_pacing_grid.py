@@ -28,11 +28,16 @@ def test_decode_is_timed_while_every_stream_is_in_it():
         pacing_grid.decode_rate([[0, 1], [2, 3]])
 
 
+def test_rounds_are_pooled_by_their_time():
+    runs = [pacing_grid.Speed(10, 100, 20, 5, 1), pacing_grid.Speed(10, 300, 20, 7, 2)]
+    assert pacing_grid.pooled(runs) == pytest.approx((10, 150, 20, 12, 3))
+
+
 @pytest.mark.conformance
 def test_the_grid_runs_and_its_requests_set_the_acceptance():
     target = tiny_model("gemma4moe", 0)
     files = ["-m", target.gguf, "-md", tiny_drafter("eagle3", target).gguf, "--tandem-args=--device cpu:0"]
-    sizes = "--runs 1 --long-prompt 300 --long-output 100 --output-tokens 100 --streams 1 8 --chances 1 0"
+    sizes = "--runs 1 --rounds 2 --long-prompt 300 --long-output 100 --output-tokens 100 --streams 1 8 --chances 1 0"
     command = [sys.executable, BENCHMARKS / "pacing_grid.py", *files, *sizes.split()]
     lines = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, timeout=900).stdout.splitlines()
     assert [re.split("[,:]", line)[0] for line in lines] == [

@@ -80,6 +80,28 @@ def test_a_drafter_maps_the_feed_before_any_features_travel():
     assert questions[-1].parcel.tokens == [1] and not any(each.parcel.data for each in questions)
 
 
+def test_the_features_of_a_long_rest_are_handed_over_when_the_engine_idles():
+    admitted, handed = queue.Queue(), []
+    doorway = Doorway("127.0.0.1", lambda role, link: admitted.put(link))
+    far_end = Link.connect(
+        Rendezvous(host="127.0.0.1", port=doorway.port, store_port=0, secret=doorway.secret), "draft"
+    )
+
+    def answer():
+        while len(handed) < 2:
+            question = far_end.receive(Question)
+            handed.append(len(question.parcel.tokens))
+            far_end.send(Answer(question.step, {}, shares_memory=True))
+
+    drafter = RemoteDrafter(100, Feed(torch.zeros(0, 6), 256), deadline=30)
+    drafter.attach(admitted.get())
+    threading.Thread(target=answer, daemon=True).start()
+    for start in (0, 50):
+        drafter.follow(Step(True, [Run(0, start, [1] * 50)]), Seen(torch.ones(50), torch.ones(50, 6)))
+        drafter.catch_up()
+    assert handed == [0, 100]
+
+
 def test_a_drafter_that_is_late_twice_is_warned_of(monkeypatch, caplog):
     monkeypatch.setenv("TANDEM_DRAFT_DEADLINE", "0.01")
     admitted, drafter = queue.Queue(), RemoteDrafter(vocabulary_size=100)

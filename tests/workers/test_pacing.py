@@ -1,5 +1,6 @@
 """The adaptive draft length, through the real scheduler and on models of hardware: no clock is read."""
 
+import itertools
 import math
 import random
 import statistics
@@ -31,8 +32,8 @@ def between(rows, milliseconds):
 MACHINES = {
     "dense, block": (between((1, 4, 8, 32, 256), (6.4, 6.9, 7.3, 14.7, 50)), lambda k, n: 2 + 0.1 * n, 7),
     "experts, chain": (
-        between((1, 2, 4, 8, 32, 64, 160), (2.42, 2.8, 3.5, 4.7, 8.5, 11, 15.7)),
-        lambda k, n: 0.8 + k * (0.19 + 0.004 * n),
+        lambda rows: np.interp(rows, (1, 2, 5, 32, 64, 96, 160), (2.1, 2.65, 3.5, 8.2, 11.1, 13, 16.5)),
+        lambda k, n: 0.75 + k * (0.125 + 0.004 * n),
         4,
     ),
     "cpu, model": (lambda rows: 16 + 5 * rows, lambda k, n: k * (6 + 2 * n), 4),
@@ -42,6 +43,18 @@ GPUS = list(MACHINES)[:2]
 
 def fresh(stream, position):
     return hash((stream, position)) % 2**30
+
+
+class SlowPacer(AdaptivePacer):
+    """Its thinking takes the host's time."""
+
+    def __init__(self, limits, simulation):
+        super().__init__(limits, lambda: simulation.now)
+        self.simulation = simulation
+
+    def _choose(self, *occasion):
+        self.simulation.now += 0.5
+        super()._choose(*occasion)
 
 
 class Simulation(Drafter):
@@ -55,7 +68,7 @@ class Simulation(Drafter):
         self.chance, self.streams, self.text, self.noise = chance, streams, text, random.Random(seed)
         self.now, self.free, self.behind, self.asks, self.stream_of, self.started = 0.0, 0.0, 0, 0, {}, 1000 * seed
         limits = Limits(parallel=streams, prefill_chunk=2048, draft_max=self.longest, **limits)
-        pacer = AdaptivePacer(limits, lambda: self.now) if adaptive else Pacer()
+        pacer = SlowPacer(limits, self) if adaptive else Pacer()
         self.scheduler = Scheduler(limits, 1 << 18, drafter or self, pacer)
 
     def propose(self, ask):
@@ -131,6 +144,18 @@ def test_it_is_not_misled_by_earlier_requests_that_were_otherwise(machine, strea
     assert adaptive.run(tokens, 500) > 0.95 * fixed.run(tokens, 500, most=fixed.longest * (chance > before))
 
 
+def test_where_drafting_just_breaks_even_it_seldom_changes_its_mind():
+    adaptive, plain = (Simulation("experts, chain", lambda *_: 0.6, adaptive=each) for each in (True, False))
+    assert adaptive.run(3000) > 0.96 * plain.run(3000, most=0)
+    assert sum(now > 0 == before for before, now in itertools.pairwise(adaptive.lengths())) < 25
+
+
+def test_a_settled_choice_is_made_while_the_device_works():
+    adaptive, fixed = (Simulation("experts, chain", lambda *_: 0.9, adaptive=each) for each in (True, False))
+    adaptive.jitter = fixed.jitter = lambda: 1
+    assert adaptive.run(2000) > 0.99 * fixed.run(2000)
+
+
 def share_of_plain(machine, tokens, seed=0, **options):
     adaptive, plain = (Simulation(machine, lambda *_: 0, 1, each, seed=seed, **options) for each in (True, False))
     return adaptive.run(tokens) / plain.run(tokens, most=0)
@@ -150,7 +175,7 @@ def test_nor_does_one_that_finds_nothing_to_propose(machine):
 @pytest.mark.parametrize("machine", GPUS)
 def test_probes_bring_it_back(machine):
     simulation = Simulation(machine, lambda stream, at: 0.9 * (at > 700))
-    simulation.run(1800)
+    simulation.run(2200)
     assert sum(simulation.lengths()[300:600]) < 5
     assert statistics.mean(simulation.lengths()[-100:]) >= 2.5
 
@@ -193,7 +218,7 @@ def quoting(stream, position):
     return fresh(stream, position - 400 * (500 <= position < 800))
 
 
-@pytest.mark.parametrize("chance", [0, 0.6])
+@pytest.mark.parametrize("chance", [0, 0.8])
 def test_a_long_match_stands_in_for_the_drafter_even_at_rest(chance):
     plain, simulation = (Simulation("experts, chain", lambda *_: chance, text=each) for each in (fresh, quoting))
     plain.run(1000), simulation.run(1000)

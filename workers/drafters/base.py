@@ -27,6 +27,9 @@ class Drafter:
     def follow(self, step: Step, seen: Seen) -> None:
         """The target has queued this step."""
 
+    def catch_up(self) -> None:
+        """No request is waiting, so work that has been put off costs nothing now."""
+
     def propose(self, ask: Ask) -> dict[int, list[int]]:
         """By slot; any may be left out."""
         raise NotImplementedError

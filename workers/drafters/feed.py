@@ -41,7 +41,7 @@ class Feed:
         features = host_memory.pin(memory, like.device).view(like.dtype).view(most_rows, -1)
         self._held = Seen(torch.empty(most_rows, dtype=torch.int32, pin_memory=like.is_cuda), features)
         self._steps: list[Step] = []
-        self._rows = 0
+        self.rows = 0
         self._copied = torch.cuda.Event() if like.is_cuda else None
         # What a drafter that has missed steps must be told, to go on. Its cache keeps gaps, which cost only drafts.
         self._arrivals: dict[int, Arrival] = {}
@@ -49,13 +49,13 @@ class Feed:
         self._missed = False
 
     def has_room(self, seen: Seen) -> bool:
-        return self._rows + len(seen.tokens) <= len(self._held.tokens)
+        return self.rows + len(seen.tokens) <= len(self._held.tokens)
 
     def put(self, step: Step, seen: Seen) -> None:
         for into, rows in zip(self._held, seen, strict=True):
-            into[self._rows : self._rows + len(rows)].copy_(rows, non_blocking=True)
+            into[self.rows : self.rows + len(rows)].copy_(rows, non_blocking=True)
         self._steps.append(step)
-        self._rows += len(seen.tokens)
+        self.rows += len(seen.tokens)
         if self._copied:
             self._copied.record()
 
@@ -72,7 +72,7 @@ class Feed:
             steps = [Step(True, [], list(self._arrivals.values()), grants), *steps]
         if self._copied:
             self._copied.synchronize()
-        tokens, features = (each[: self._rows] for each in self._held)
+        tokens, features = (each[: self.rows] for each in self._held)
         self._clear()
         self._missed = False
         data = None if shared else features.numpy().tobytes()
@@ -83,7 +83,7 @@ class Feed:
             self._arrivals |= {arrival.slot: replace(arrival, known=[]) for arrival in step.arrivals}
             for grant in step.grants:
                 self._pages[grant.slot][grant.first :] = grant.pages
-        self._steps, self._rows = [], 0
+        self._steps, self.rows = [], 0
 
 
 class Outlet:

@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 _DEADLINE_SECONDS = 1.0
 _LONGEST_REST_SECONDS = 60.0
 _LONGEST_ANSWER_BYTES = 1 << 24
+_FEWEST_ROWS_TO_CATCH_UP = 64  # Fewer can go with the next question.
 
 
 class Question(Struct, array_like=True):
@@ -85,6 +86,10 @@ class RemoteDrafter(Drafter):
             self._feed.put(step, seen)
         else:
             self._feed.drop(step)
+
+    def catch_up(self) -> None:
+        if self._feed and self._feed.rows >= _FEWEST_ROWS_TO_CATCH_UP:
+            self._exchange(None)
 
     def propose(self, ask: Ask) -> dict[int, list[int]]:
         return self._exchange(ask)

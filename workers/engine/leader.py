@@ -112,6 +112,8 @@ class Leader:
         self._report(self._scheduler.digest(scheduled, *download.wait()))
 
     def _listen(self, block: bool) -> None:
+        if block and self._drafter and not self._sockets.poll(0):
+            self._drafter.catch_up()
         with PULSE.rest:
             ready = self._sockets.poll(None if block else 0)
         if not ready:

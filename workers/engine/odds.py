@@ -6,7 +6,7 @@ import numpy as np
 
 _HOPE_WEIGHT, _MOST_USUAL_TRIALS = 4.0, 400
 # What is usual weighs against a sequence's own record as so many trials: the more, the more alike sequences are.
-_LEAST_WEIGHT, _FIRST_WEIGHT, _MOST_WEIGHT = 4.0, 12.0, 150.0
+_LEAST_WEIGHT, _FIRST_WEIGHT, _MOST_WEIGHT = 6.0, 12.0, 150.0
 _LEAST_POSITION_WEIGHT = 48.0
 # For each step of drafting, whoever's: a sequence that has been given up on drifts back to the usual, and is retried.
 _OWN_MEMORY = 0.992
@@ -38,7 +38,7 @@ class Odds:
 
     def doubt(self, slots: list[int], chance: float) -> float:
         """The standard error of their mean chance."""
-        return math.sqrt(chance * (1 - chance) / (self._own[0, slots].sum() + _FIRST_WEIGHT * len(slots)))
+        return math.sqrt(chance * (1 - chance) / (self._own[0, slots].sum() + _LEAST_WEIGHT * len(slots)))
 
     def chances(self, slots: list[int]) -> np.ndarray:
         """By slot and position."""

@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -18,11 +19,12 @@ log = logging.getLogger(__name__)
 
 _DRAFTER_HOPE, _LOOKUP_HOPE = 0.7, 0.85  # first chances, high so that both are tried
 _STEPS_A_TRIAL, _STEPS_A_CHOICE, _STEPS_AN_AGE = 2, 8, 16
-_SHORTEST_REST, _NEWCOMERS_REST, _LONGEST_REST = 4, 16, 256  # steps without the drafter, between probes
+_SHORTEST_REST, _LONG_REST, _LONGEST_REST = 8, 256, 512  # steps without the drafter, between probes
 _PROBED_SEQUENCES, _SURPRISE = 4, 0.15
 _SURE = 0.08  # the standard error under which a choice may be settled
-_BENEFIT = 0.8  # standard errors
-_WAKING_GAIN = 1.02  # A drafter that has rested must catch up first.
+_BENEFIT = 1.6  # of speed, for each unit of doubt in the chance
+# Waking costs a step or two, to drain the queue and catch up. So each rest makes the next change of mind harder.
+_WAKING_GAIN, _RELUCTANCE, _RELUCTANCE_MEMORY = 1.02, 0.04, 0.998
 
 
 class Asked(NamedTuple):
@@ -55,6 +57,9 @@ class Pacer:
         self.resting = not any(lengths)
         return lengths
 
+    def think(self) -> None:
+        """The device is verifying, and the host has nothing else to do."""
+
     def look_up(self, counts: dict[int, int]) -> dict[int, list[int]]:
         """Of the drafts that are about to be made, those that need no drafter."""
         return {}
@@ -67,7 +72,7 @@ class Pacer:
 
 
 class AdaptivePacer(Pacer):
-    """The device waits while it thinks, so a settled choice holds for some steps, and is timed only now and then."""
+    """A choice takes a good part of a fast step. So a settled one holds for some steps, and is made a step ahead."""
 
     def __init__(self, limits: Limits, clock: Callable[[], float] = time.perf_counter) -> None:
         self.clock, self._limits = clock, limits
@@ -87,7 +92,9 @@ class AdaptivePacer(Pacer):
         self._step = self._next_choice = self._most_rows = 0
         self._rest, self._rested_since = float(_SHORTEST_REST), 0
         self._probe: list[bool] | None = None  # what has come of it
-        self._adapting = self._warned = False
+        self._adapting = self._sure = self._warned = False
+        self._longest, self._reluctance = 0, 0.0
+        self._lessons: list[Callable[[], None]] = []  # for the curves, once there is time
         self._last_step, self._last_ended, self._repeats = (0, 0, 0), 0.0, 0  # its sequences, rows and longest draft
 
     def begin(self, slot: int, fewest: int = 0, most: int | None = None, tokens: Sequence[int] | None = None) -> None:
@@ -100,16 +107,23 @@ class AdaptivePacer(Pacer):
         self._looked_up.forget(slot)
         self._answers[slot] = 1
         self._asked.discard(slot)
-        self._next_choice, self._rest = 0, min(self._rest, _NEWCOMERS_REST)
+        self._next_choice, self._rest = 0, _SHORTEST_REST
+        self._reluctance /= 2
         self._last_step = 0, 0, 0  # The engine may have idled.
 
     def lengths(self, slots: list[int], longest: int) -> list[int]:
         occasion = slots, [slot for slot in slots if slot in self._matches and self._matches[slot].follow()]
         if self._step >= self._next_choice or occasion != self._occasion:
-            self._occasion = occasion
+            self._occasion, self._longest = occasion, longest
             self._choose(*occasion, longest)
         self.resting = not any(self._chosen)
         return self._chosen
+
+    def think(self) -> None:
+        self._learn()
+        if self._sure and self._probe is None and self._step + 1 == self._next_choice:
+            self._choose(*self._occasion, self._longest)
+            self._next_choice += 1
 
     def look_up(self, counts: dict[int, int]) -> dict[int, list[int]]:
         self._asked |= counts.keys() - self._standing_in
@@ -137,22 +151,34 @@ class AdaptivePacer(Pacer):
         if not count or not self._adapting:
             return
         if self._step % _STEPS_AN_AGE == 0:
-            for curve in (self._verifying, self._drafting):
-                curve.age(_STEPS_AN_AGE)
-            for odds in (self._drafted, self._looked_up):  # At rest, it is for probes to find a change.
-                odds.age(_STEPS_AN_AGE / (4 if self.resting else 1))
+            self._lessons.append(self._age)
         if count != before[0]:
-            self._verifying.shift(abs(math.log(count / before[0])) / 4 if before[0] else 0.3)
+            change = abs(math.log(count / before[0])) / 4 if before[0] else 0.3
+            self._lessons.append(partial(self._verifying.shift, change))
         if not before[0] or (self._repeats > _STEPS_A_TRIAL and self._repeats % 4):
             return
         plain, was_plain = step[1:] == (count, 0), before[1:] == (before[0], 0)
         if was_plain or not plain:  # The first plain step was queued behind nothing.
-            self._verifying.add(step[1], plain, now - began - asked.seconds)
+            self._lessons.append(partial(self._verifying.add, step[1], plain, now - began - asked.seconds))
             self._most_rows = max(self._most_rows, step[1])
         if asked.sequences:
-            self._drafting.add(asked.longest, math.log(asked.sequences), asked.seconds, at_most=not before[2])
+            timing = asked.longest, math.log(asked.sequences), asked.seconds
+            self._lessons.append(partial(self._drafting.add, *timing, at_most=not before[2]))
+
+    def _learn(self) -> None:
+        for lesson in self._lessons:
+            lesson()
+        self._lessons.clear()
+
+    def _age(self) -> None:
+        for curve in (self._verifying, self._drafting):
+            curve.age(_STEPS_AN_AGE)
+        for odds in (self._drafted, self._looked_up):  # At rest, it is for probes to find a change.
+            odds.age(_STEPS_AN_AGE / (4 if self.resting else 1))
+        self._reluctance *= _RELUCTANCE_MEMORY**_STEPS_AN_AGE
 
     def _choose(self, slots: list[int], matched: list[int], longest: int) -> None:
+        self._learn()
         fewest, most = np.minimum([self._bounds[slot] for slot in slots], longest).T
         before, probe = self._chosen, self._probe
         self._adapting, self._probe, self._standing_in = bool((fewest < most).any()), None, set()
@@ -167,28 +193,31 @@ class AdaptivePacer(Pacer):
             chances[standing_in], answers[standing_in] = others[standing_in], 1
             self._standing_in = {slot for slot, stands in zip(slots, standing_in, strict=True) if stands}
         lengths, gain = self._best_lengths(chances.cumprod(1), answers, standing_in, fewest, most)
-        # At rest nothing is learnt, so the drafter has the benefit of the doubt.
+        # At rest nothing is learnt, so a drafter that is awake has the benefit of the doubt.
         doubt = self._drafted.doubt(slots, float(chances[:, 0].mean())) * answers.mean() / len(slots) ** 0.5
-        pays = gain * (1 + _BENEFIT * doubt) > (_WAKING_GAIN if self.resting else 1)
+        needed = _WAKING_GAIN + self._reluctance if self.resting else 1 - self._reluctance / 2
+        pays = gain * (1 + _BENEFIT * doubt / (2 if self.resting else 1)) > needed
         self._chosen = lengths if pays or fewest.any() else [0] * len(slots)
-        tried = self._last_step[1] == len(slots) + sum(self._chosen)
-        settled = tried and sum(before) == sum(self._chosen) and doubt < _SURE
+        self._sure, tried = doubt < _SURE, self._last_step[1] == len(slots) + sum(self._chosen)
+        settled = self._sure and tried and sum(before) == sum(self._chosen)
         self._next_choice = self._step + (_STEPS_A_CHOICE if settled else _STEPS_A_TRIAL)
         wanted = {slot for slot, length in zip(slots, self._chosen, strict=True) if length}
         if wanted - self._standing_in:
-            self._rest, self._rested_since = max(0.7 * self._rest, _SHORTEST_REST), self._step
+            self._rest, self._rested_since = max((0.8 if settled else 1) * self._rest, _SHORTEST_REST), self._step
         elif not wanted:
             if any(before) and probe is None:
-                self._rested_since = self._step
+                self._rest, self._rested_since = min(2 * self._rest, _LONGEST_REST), self._step
+                self._reluctance += _RELUCTANCE
             allowed = [slot for slot, room in zip(slots, most, strict=True) if room]
             self._rest_or_probe(allowed, probe or [], float(answers @ chances[:, 0]) / len(slots))
 
     def _rest_or_probe(self, allowed: list[int], probe: list[bool], chance: float) -> None:
         """A probe is one token for a few sequences. It goes on, and widens, while it does better than was expected."""
-        if probe and sum(probe) <= len(probe) * (chance + _SURPRISE):
-            probe = []
-            self._rest, self._rested_since = min(4 * self._rest, _LONGEST_REST), self._step
-            if self._rest == _LONGEST_REST and not self._warned:
+        fair_trial = 4 if any(probe) else 2 if self._rest <= 2 * _SHORTEST_REST else 1
+        if len(probe) >= fair_trial and sum(probe) <= len(probe) * (chance + _SURPRISE):
+            growth, probe = 2 if sum(probe) > len(probe) * chance else 4, []
+            self._rest, self._rested_since = min(growth * self._rest, _LONGEST_REST), self._step
+            if self._rest >= _LONG_REST and not self._warned:
                 self._warned = True
                 log.warning("The drafter has stopped paying for its time. It rests, and is tried again now and then.")
         if self._step >= self._rested_since + self._rest:

@@ -39,6 +39,7 @@ class Passes(Generic[Result]):
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
                 result = self._forward(inputs)
+            graph.replay()  # The first launch uploads it, which no request should wait for.
             self._graphs[rows] = inputs, functools.partial(_replay, graph, result)
 
     def prepare(self, runs: list[Run], prefill: bool = False) -> tuple[Inputs, Callable[[], Result]]:

@@ -111,6 +111,7 @@ class Scheduler:
         """None when nothing can run until a request comes or a step is digested."""
         drafting = self._drafter and not self._pacer.resting
         if drafting and self._running_ahead and any(sequence.decoding for sequence in self._running):
+            self._pacer.think()
             return None
         self._admit()
         self._asked = NOT_ASKED
