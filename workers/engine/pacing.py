@@ -22,7 +22,7 @@ _STEPS_A_TRIAL, _STEPS_A_CHOICE, _STEPS_AN_AGE = 2, 8, 16
 _SHORTEST_REST, _LONG_REST, _LONGEST_REST = 8, 256, 512  # steps without the drafter, between probes
 _PROBED_SEQUENCES, _SURPRISE = 4, 0.15
 _SURE = 0.08  # the standard error under which a choice may be settled
-_BENEFIT = 1.6  # of speed, for each unit of doubt in the chance
+_BENEFIT = 1.0  # of speed, for each unit of doubt in the chance
 # Waking costs a step or two, to drain the queue and catch up. So each rest makes the next change of mind harder.
 _WAKING_GAIN, _RELUCTANCE, _RELUCTANCE_MEMORY = 1.02, 0.04, 0.998
 
@@ -247,6 +247,7 @@ class AdaptivePacer(Pacer):
                 seconds += (self._drafting.hopeful(slice(None), math.log(count))[asks] * (asks > 0))[:, None]
             speeds *= plain / seconds
         speeds[rows > max(forced + 8, count, 2 * self._most_rows - count)] = 0  # A hopeful guess may be a dear one.
+        speeds[tokens == count] = 0  # Whether to rest is for the caller to weigh.
         speeds[:, : max(forced - 1, 0)] = -1
         ask, last = divmod(int(speeds.argmax()), len(owners))
         kept = owners[: last + 1][needs[: last + 1] <= asks[ask]]
