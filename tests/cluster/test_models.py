@@ -129,3 +129,4 @@ def test_the_27b_holds_its_whole_context_on_two_16_gb_cards_and_auto_takes_the_r
         assert len(plans["auto"].tiers) == 1
         assert plans["copy"].largest_ctx_size != plans["mirror"].largest_ctx_size
         assert plans["auto"].max_model_len == 262144
+    assert plan(model, spec_type="draft-mtp", cache_type_k="q4_0").max_model_len == 262144

@@ -94,6 +94,16 @@ def test_so_are_mtps(target, layout, kind):
 
 
 @pytest.mark.conformance
+@pytest.mark.parametrize("name", ["dflash2", "mtp"])
+def test_so_are_those_from_a_quantised_cache(target, name):
+    """It rounds about as much as a GPU's half precision does."""
+    reference = with_mtp(target) if name == "mtp" else tiny_drafter(name, target)
+    files = (reference.gguf,) if name == "mtp" else (target.gguf, reference.gguf)
+    with start_engine(*files, mtp=name == "mtp", limits=BY_CHANCE | dict(cache_type="q8_0")) as engine:
+        assert_a_batch_matches(engine, reference, target, "cuda")
+
+
+@pytest.mark.conformance
 def test_so_are_those_of_an_mtp_block_in_a_file_of_its_own(target, tmp_path):
     model = with_mtp(target)
     reader, writer = gguf.GGUFReader(model.gguf), gguf.GGUFWriter(tmp_path / "mtp.gguf", "qwen35")
@@ -168,6 +178,21 @@ def test_so_does_a_drafter_that_is_split_by_layers_because_no_device_has_room(ta
     plan, tokens, drafts = run_quantised("dflash2", "Q4_K", device_memory=cap, **options)
     assert sorted(plan.draft.devices) == ["cpu:0", "cpu:1"]
     assert_as_on_one_device("dflash2", "Q4_K", tokens, drafts)
+
+
+@pytest.mark.parametrize("kind", DEVICES)
+@pytest.mark.parametrize("name", ["dflash2", pytest.param("mtp", marks=pytest.mark.conformance)])
+def test_a_drafter_changes_no_bit_of_a_split_nvfp4_model_with_a_q4_0_cache(target, name, kind):
+    """On the device's own kernels. The shares are even, so that both plans have the same slices."""
+    model, drafter = quantised(with_mtp(target), ["NVFP4"]), quantised(tiny_drafter("dflash2", target), ["Q4_K"])
+    options = dict(kind=kind, devices=2, tensor_split=(1, 1), shared_head="copy", limits=dict(cache_type="q4_0"))
+    results = []
+    for drafting in ({}, dict(mtp=True) if name == "mtp" else dict(draft=drafter)):
+        with start_engine(model, **options, **drafting) as engine:
+            results += complete(engine, [request(target.cases[2].prompt, 12, logprobs=2)])
+    plain, drafted = results
+    assert drafted.drafted > 12
+    assert (drafted.tokens, drafted.logprobs) == (plain.tokens, plain.logprobs)
 
 
 def test_a_draft_model_may_be_split_by_layers_too():
