@@ -88,7 +88,7 @@ RULES = [
         """--jinja --no-jinja --skip-chat-parsing --no-skip-chat-parsing --prefill-assistant --no-prefill-assistant,
         --reasoning-preserve --no-reasoning-preserve, --reasoning-format --reasoning-budget-message X,
         -e --escape --no-escape -sp --special --spm-infill,
-        --mmproj-auto --mmproj-offload --no-mmproj*, -mm -mmu -mmdev --mmproj* --image-* --video-* --mtmd-* X,
+        --mmproj-auto --mmproj-offload --no-mmproj*, -mmdev --mmproj-device --image-* --video-* --mtmd-* X,
         --media-path X, --media-allow-private-urls,
         --ui --webui --no-ui --no-webui --no-ui-mcp-proxy --no-webui-mcp-proxy -no-ag --no-agent,
         --ui-config* --webui-config* --path --tags X, --metrics --props --slots --no-slots --reuse-port,
@@ -100,6 +100,7 @@ RULES = [
     *refused("the model's file alone sets this", "--rope-* --yarn-* --override-kv"),
     *refused("there is no TLS here; put a reverse proxy in front", "--ssl-*"),
     *refused("use route_prefix in a Serve config", "--api-prefix"),
+    *refused("this names a vision projector, and only text is served; drop it", "-mm -mmu --mmproj --mmproj-url"),
     *refused("only text generation is served", "--embedding --embeddings --embd-* --rerank* --pooling --tts-*"),
     *refused(
         "this is for each request to ask",

@@ -281,6 +281,7 @@ def test_a_vllm_config_file_yields_to_the_command_line(tmp_path, encoding):
     ("line", "message"),
     [
         ("m --lora a.gguf", "--lora: adapters are not supported"),
+        ("m --mmproj p.gguf", "--mmproj: this names a vision projector"),
         ("m --ssl-key-file k", "no TLS"),
         ("m --rope-scaling yarn", "--rope-scaling: the model's file"),
         ("m --chat-template chatml", "--chat-template-file"),

@@ -22,6 +22,7 @@ from tandem.workers.models.rotary import read_rotary
     ("metadata", "tensors", "cause"),
     [
         ({"general.architecture": "mamba"}, {}, "'mamba' is not supported; these are: llama"),
+        ({"general.architecture": "dflash"}, {}, r"this is a drafter \(dflash\); give it to -md"),
         ({"qwen3.block_count": 99}, {}, "blk.4.attn_norm.weight is missing"),
         ({"qwen3.block_count": 2**31}, {}, "block_count is 2,147,483,648, which no model has"),
         ({"qwen3.block_count": "four"}, {}, "block_count must be a positive whole number"),

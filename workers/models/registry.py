@@ -19,12 +19,15 @@ FAMILIES = {
     "gemma4": gemma4,
     "deepseek4": deepseek4,
 }
+_DRAFTERS = ("dflash", "eagle3", "gemma4-assistant")
 
 
 def describe(checkpoint: Checkpoint) -> Architecture:
     header = Header(checkpoint)
     if checkpoint.architecture == "clip":
         header.refuse("this is a vision projector (mmproj), and only text is served; name the language model's file")
+    if checkpoint.architecture in _DRAFTERS:
+        header.refuse(f"this is a drafter ({checkpoint.architecture}); give it to -md, and its target to -m")
     if checkpoint.architecture not in FAMILIES:
         header.refuse(f"the family {checkpoint.architecture!r} is not supported; these are: {', '.join(FAMILIES)}")
     architecture = FAMILIES[checkpoint.architecture](header)
