@@ -191,7 +191,8 @@ class Supervisor:
         """On the devices that are held. If one has gone, or that fails, on a new plan for what there is now."""
         for attempt in range(_MOST_FAILED_RESTARTS):
             try:
-                if attempt or await asyncio.to_thread(dead_nodes, self.service.plan):
+                gone = await asyncio.to_thread(dead_nodes, self.service.plan)
+                if attempt or gone:
                     await self._release()
                     self.service.plan = await self._place()
                 return await self._launch()

@@ -98,7 +98,7 @@ def _folder_sources(folder: Path) -> dict[str, Any]:
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
-    def call(self, context: Context, function: Any, /, *arguments: Any, **named: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *arguments: Any, **named: Any) -> Any:
         if time.thread_time() > _deadline.get():
             raise TemplateError(f"The chat template takes more than {MAX_RENDER_SECONDS} seconds on these messages.")
         return super().call(context, function, *arguments, **named)

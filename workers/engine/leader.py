@@ -56,11 +56,14 @@ class Leader:
         self._grammars = Grammars(vocabulary_size)
         self._front: Link | None = None
         self._sockets = select.poll()
-        for each in (callers.bell, *links):
-            self._sockets.register(each, select.POLLIN)
+        self._sockets.register(callers.bell, select.POLLIN)
+        for link in links:
+            self._sockets.register(link, select.POLLIN)
 
     def run(self) -> NoReturn:
-        self._run_tiers() if self._earlier_tiers else self._run_one_tier()
+        if self._earlier_tiers:
+            self._run_tiers()
+        self._run_one_tier()
 
     def _run_one_tier(self) -> NoReturn:
         """A second step keeps the GPU busy while the host reads the first. It takes its tokens from the device."""

@@ -22,7 +22,10 @@ def deepseek4(header: Header) -> Architecture:
 
 
 def read_layer(header: Header, layer: int, ratio: int = 0, by_token: bool = False) -> tuple[Branch, ...]:
-    branches = {"attn": LatentAttention.read(header, layer, ratio), "ffn": ScoredMixture.read(header, layer, by_token)}
+    branches: dict[str, Branch] = {
+        "attn": LatentAttention.read(header, layer, ratio),
+        "ffn": ScoredMixture.read(header, layer, by_token),
+    }
     return tuple(
         Connected(branch, HyperConnection.read(header, f"blk.{layer}.hc_{name}")) for name, branch in branches.items()
     )
