@@ -14,6 +14,7 @@ _LOGGED_STEPS = 4
 
 class JournalView:
     def __init__(self, journal: Path) -> None:
+        self.others_serve = False  # A replica that cannot start is then no reason to stop.
         self._reader = JournalReader(journal)
         self._console = Console(file=sys.stdout, markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._bars: Progress | None = None
@@ -23,11 +24,11 @@ class JournalView:
     def update(self) -> None:
         """Show what is new. Raises ConfigError or StartFailed if that is the news."""
         for entry in self._reader.read():
-            if entry.kind == "refusal":
-                raise ConfigError(entry.text)
-            if entry.kind == "failure":
-                raise StartFailed(entry.text)
-            if entry.kind == "progress":
+            if entry.kind in ("refusal", "failure"):
+                if not self.others_serve:
+                    raise (ConfigError if entry.kind == "refusal" else StartFailed)(entry.text)
+                print(f"Warning: a replica could not start, and is tried again: {entry.text}", file=sys.stderr)
+            elif entry.kind == "progress":
                 self._progress(entry.text, entry.loaded)
             elif entry.kind == "warning":
                 print(f"Warning: {entry.text}", file=sys.stderr, flush=True)

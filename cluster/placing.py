@@ -30,8 +30,12 @@ def place(config: Config, models: Models, seat: Seat) -> Placement:
     lost = [str(name) for name in Request(config.device, config.device_draft).names if name.host in departed]
     config = without_devices(config, lost)
 
+    used = config
+
     def plan(offers: Sequence[Offer]) -> Plan:
-        return models.under(loosened(config, offers) if departed else config).plan(offers)
+        nonlocal used
+        used = loosened(config, offers) if departed else config
+        return models.under(used).plan(offers)
 
     check_files = None
     if len(living_nodes()) > 1:
@@ -39,4 +43,6 @@ def place(config: Config, models: Models, seat: Seat) -> Placement:
     placement = Controller(check_files=check_files, seat=seat).place(config.device, plan, config.device_draft)
     if lost:
         placement.warnings.append(f"Planned without {', '.join(dict.fromkeys(lost))}, whose node has left the cluster.")
+    if dropped := [name for name, value in config if getattr(used, name) != value]:
+        placement.warnings.append(f"A node has left the cluster, so this plan does not follow {', '.join(dropped)}.")
     return placement

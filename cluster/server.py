@@ -60,6 +60,7 @@ def serve(config: ServerConfig) -> None:
                     if config.dashboard_port:
                         view.say(f"Ray's dashboard is at {listener.url_of('127.0.0.1', config.dashboard_port)}")
                     view.say(f"Ray's logs are in {logs}. Ctrl-C stops." if logs else "Ctrl-C stops.")
+                    view.others_serve = config.replicas > 1
                     try:
                         _follow(name, view, interrupts)
                     finally:
