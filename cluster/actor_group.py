@@ -124,6 +124,7 @@ class ActorGroup:
             "name": name,
             "namespace": f"tandem-{secrets.token_hex(4)}",  # so that names repeat freely across starts and servers
             "max_concurrency": CONCURRENT_CALLS,
+            "enable_task_events": False,  # or Ray's head keeps a record of each of the watchdog's probes
         }
         handle = ray.remote(actor).options(**options).remote(plan, *arguments)
         return Member(role, name, device, sum(part.total_bytes for part in parts), handle, self._journal)
