@@ -31,6 +31,7 @@ from tandem.workers.models.rotary import read_rotary
         ({"qwen3.rope.scaling.type": "longrope"}, {}, "'longrope' is not supported"),
         ({"qwen3.rope.scaling.type": "yarn", "qwen3.rope.scaling.yarn_beta_slow": 1e308}, {}, "fits float32"),
         ({"qwen3.rope.scaling.type": "yarn", "qwen3.rope.freq_base": 1.0}, {}, "base above 1"),
+        ({}, {"token_embd.weight": TensorInfo((), "F32")}, "token_embd.weight has no dimensions"),
         ({}, {"blk.0.attn_sinks.weight": TensorInfo((12,), "F32")}, "attn_sinks.weight belongs to a variant"),
         ({}, {"blk.1.ffn_up.weight": TensorInfo((1280, 256), "TQ1_0")}, "ffn_up.weight has type TQ1_0"),
     ],

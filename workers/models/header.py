@@ -64,7 +64,9 @@ class Header:
     def shape(self, name: str) -> tuple[int, ...]:
         if not self.has(name):
             self.refuse(f"the tensor {name} is missing")
-        return self.checkpoint.tensors[name].shape
+        if not (shape := self.checkpoint.tensors[name].shape):
+            self.refuse(f"the tensor {name} has no dimensions")
+        return shape
 
     def format(self, name: str) -> Format:
         self.shape(name)
