@@ -69,11 +69,12 @@ class Link:
         """Whether a message, or the end of the connection, has begun to arrive."""
         return self._connection.poll(seconds)
 
-    def limit_waits(self, seconds: float) -> None:
+    def limit_waits(self, seconds: float, sends: bool = True) -> None:
         """Make a send or receive that stalls for this long raise OSError. The link is useless after that."""
         timeval = struct.pack("ll", int(seconds), int(seconds % 1 * 1e6))
         with socket.fromfd(self.fileno(), socket.AF_INET, socket.SOCK_STREAM) as twin:
-            twin.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, timeval)
+            if sends:
+                twin.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, timeval)
             twin.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeval)
 
     def fileno(self) -> int:

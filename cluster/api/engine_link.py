@@ -16,6 +16,8 @@ from tandem.workers.messages import Cancel, Generate, Lexicon, Report
 
 Message = Generate | Cancel | Lexicon
 
+HALF_REPORT_SECONDS = 5  # A leader that freezes in mid-report would hold the loop, and the watchdog with it.
+
 _REPORTS_A_TURN = 256  # so that a flood of reports cannot starve the other tasks
 _SHORT_PROMPT = 1024  # tokens: a socket that says it is writable has room for these
 
@@ -29,6 +31,7 @@ class EngineLink:
 
     def __init__(self, link: Link, hear: Callable[[Report], None], ended: Callable[["EngineLink"], None]) -> None:
         self.has_lexicon = False
+        link.limit_waits(HALF_REPORT_SECONDS, sends=False)
         self._link, self._hear, self._ended = link, hear, ended
         self._loop: asyncio.AbstractEventLoop | None = None
         self._lock = threading.RLock()

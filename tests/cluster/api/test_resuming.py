@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import json
+import os
 import socket
 from contextlib import closing
 
@@ -11,6 +12,7 @@ import pytest
 from support.api import Script, events, eventually, serving
 from support.engine import start_engine
 from tandem.cluster import listener
+from tandem.cluster.api import engine_link
 from tandem.cluster.api.engine_client import EngineClient
 from tandem.cluster.api.generation import Generation
 from tandem.cluster.api.routes import create_api
@@ -46,6 +48,14 @@ def test_a_stream_goes_on_from_the_tokens_that_were_sent_and_a_new_request_waits
         for request in requests:
             successor.say(request, [72], finish="length")
         assert [[chunk.choices[0].token_ids for chunk in stream] for stream in (old, new)] == [[[72]], [[72]]]
+
+
+def test_an_engine_that_freezes_in_the_middle_of_a_report_is_dropped(monkeypatch):
+    monkeypatch.setattr(engine_link, "HALF_REPORT_SECONDS", 0.1)
+    with closing((script := Script()).link):
+        client = EngineClient(script.front)
+        os.write(script.link.fileno(), (20000).to_bytes(4, "big"))
+        eventually(lambda: not client.alive)
 
 
 def survive(kills, requests=3, length=100):
