@@ -10,13 +10,12 @@ from fastapi.routing import APIRoute
 from starlette.requests import ClientDisconnect
 
 from tandem.cluster.api.errors import ApiError
+from tandem.cluster.api.fields import MAX_CHOICES
 from tandem.cluster.text.schemas import levels
 
 MAX_BODY_BYTES = 16 * 2**20
 MAX_BODY_DEPTH = 128
 MAX_BODY_VALUES = 2**18  # Each is validated on the event loop, while every stream waits.
-
-_TOKEN_LISTS = ("prompt", "tokens")  # They are long, and quick to validate.
 
 
 class JsonRoute(APIRoute):
@@ -70,8 +69,15 @@ def _parse(content: bytes) -> dict[str, Any]:
         raise ApiError(400, message, code="invalid_json") from None
     if not isinstance(parsed, dict):
         raise ApiError(400, "The body must be a JSON object.", code="invalid_json")
-    _check_size({name: value for name, value in parsed.items() if name not in _TOKEN_LISTS})
+    _check_size({name: value for name, value in parsed.items() if not _holds_token_ids(name, value)})
     return parsed
+
+
+def _holds_token_ids(name: str, value: object) -> bool:
+    """Such lists are long, and quick to validate: that stops at the first item that is no id."""
+    if name not in ("prompt", "tokens") or not isinstance(value, list):
+        return False
+    return len(value) <= MAX_CHOICES or isinstance(value[0], int)
 
 
 def _check_size(document: dict[str, Any]) -> None:

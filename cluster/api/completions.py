@@ -47,7 +47,8 @@ async def complete(service: Service, request: CompletionRequest) -> Reply:
         raise invalid("prompt", message)
     text_work = sum(len(prompt) for prompt in prompts if isinstance(prompt, str) or request.echo)
     work = text_work if request.response_format.type == "text" else math.inf
-    job, echoes = await off_loop_if_long(work, lambda: _prepare(service, request, prompts))
+    service.refuse_if_busy()  # before the work, as well as after it
+    job, echoes = await off_loop_if_long(service, work, lambda: _prepare(service, request, prompts))
     return Reply(Generation(service, job), _CompletionShape(service, request, echoes), request.stream)
 
 

@@ -110,14 +110,15 @@ async def conversation_job(
             form_param=format_param if form.schema is not None and not form.must_call else "tools",
         )
 
-    return await off_loop_if_long(_work(conversation), prepare)
+    service.refuse_if_busy()  # before the work, as well as after it
+    return await off_loop_if_long(service, _work(conversation), prepare)
 
 
 async def prompt_length(service: Service, conversation: Conversation, param: str) -> int:
     def count() -> int:
         return len(service.tokenizer.encode(_prompt(service, conversation, param)[0], add_special=False))
 
-    return await off_loop_if_long(_work(conversation), count)
+    return await off_loop_if_long(service, _work(conversation), count)
 
 
 def _work(conversation: Conversation) -> float:

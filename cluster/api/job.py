@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Literal, TypeVar
 
 from msgspec import Struct, field
@@ -19,6 +20,9 @@ _SHORT_INPUT = 2048  # characters or tokens: handled in about the time a thread 
 _SPARE_CHARACTERS = 2**18  # tokenised in a fraction of a second
 _CHARACTERS_A_TOKEN = 8  # twice the usual
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # so that the second choice of seed 1 is not the first of seed 2
+
+# Apart from asyncio's own threads, so that a restart or /status never queues behind prompts.
+_PREPARERS = ThreadPoolExecutor(8, "prepare")
 
 _Result = TypeVar("_Result")
 
@@ -131,9 +135,12 @@ def check_tokens(service: Service, tokens: list[int], param: str) -> None:
             raise invalid(param, message)
 
 
-async def off_loop_if_long(length: float, work: Callable[[], _Result]) -> _Result:
+async def off_loop_if_long(service: Service, length: float, work: Callable[[], _Result]) -> _Result:
     """Long work on the event loop would stall every stream."""
-    return work() if length <= _SHORT_INPUT else await asyncio.to_thread(work)
+    if length <= _SHORT_INPUT:
+        return work()
+    with service.preparing():
+        return await asyncio.get_running_loop().run_in_executor(_PREPARERS, work)
 
 
 def _drafting(service: Service, fields: GenerationFields) -> Drafting:

@@ -1,7 +1,8 @@
 """What the routes need of the server around them."""
 
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,6 +32,7 @@ class Service:
     defaults: Mapping[str, Any] = field(default_factory=dict)  # for the fields that a request leaves out
     max_queue: int = 1024  # sequences, beyond those that the plan runs at a time
     draining: bool = False
+    in_preparation: int = 0  # long requests that are being tokenised, or wait to be
     metrics: Metrics = field(default_factory=Metrics)
     created: int = field(default_factory=lambda: int(time.time()))
 
@@ -59,11 +61,26 @@ class Service:
     def admit(self) -> EngineClient:
         """For a new request, which may wait out a restart. While there is any room, all its sequences are taken."""
         engine = self._open_engine()
-        if engine.unfinished >= self.plan.limits.parallel + self.max_queue:
+        self.refuse_if_busy()
+        return engine
+
+    def refuse_if_busy(self) -> None:
+        self._refuse_if_full(self.engine.unfinished if self.engine else 0)
+
+    @contextmanager
+    def preparing(self) -> Iterator[None]:
+        self._refuse_if_full(self.in_preparation)
+        self.in_preparation += 1
+        try:
+            yield
+        finally:
+            self.in_preparation -= 1
+
+    def _refuse_if_full(self, count: int) -> None:
+        if count >= self.plan.limits.parallel + self.max_queue:
             self.metrics.requests.labels("rejected").inc()
             message = f"The server is busy: {self.max_queue} sequences are waiting (--max-queue). Try again shortly."
             raise ApiError(429, message, code="queue_full")
-        return engine
 
     def _open_engine(self) -> EngineClient:
         if self.draining:

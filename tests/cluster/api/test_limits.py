@@ -30,6 +30,7 @@ def test_values_but_not_token_ids(api):
     past = api.http.post(TOKENIZE, json={"content": "", "more": [0] * (MAX_BODY_VALUES - 1)})
     assert refusal(past) == (413, "request_too_large")
     assert api.http.post("/detokenize", json={"tokens": [5] * 2 * MAX_BODY_VALUES}).is_success
+    assert refusal(api.http.post("/v1/completions", json={"prompt": ["a"] * MAX_BODY_VALUES}))[0] == 413
 
 
 def test_depth(api):

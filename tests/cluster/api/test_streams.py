@@ -139,6 +139,23 @@ def test_a_full_queue_gets_429_until_there_is_room(api, script, monkeypatch):
     stream(api).close()
 
 
+def test_long_texts_that_wait_to_be_tokenised_are_bounded_too(api, monkeypatch):
+    release, count = threading.Event(), api.service.plan.limits.parallel + 1
+    monkeypatch.setattr(api.service, "max_queue", 1)
+    monkeypatch.setattr(api.service.tokenizer, "encode", lambda *_, **__: [5] * release.wait(60))
+
+    def post():
+        return api.http.post("/tokenize", json={"content": "ba" * 2000}).status_code
+
+    with ThreadPoolExecutor(count) as pool:
+        waiting = [pool.submit(post) for _ in range(count)]
+        eventually(lambda: api.service.in_preparation == count)
+        assert post() == 429
+        release.set()
+        assert [each.result() for each in waiting] == [200] * count
+    assert post() == 200
+
+
 def test_health_notices_a_death_before_the_first_request(api, script):
     assert api.http.get("/health").status_code == 200
     script.link.close()
