@@ -17,12 +17,14 @@ from tandem.workers.link import Rendezvous
 
 _BLAME_SECONDS = 0.3
 _NODE_SECONDS = 2
+_DRAFT_SECONDS = 10  # that a restart waits for the drafter, once the shards are ready
 
 
 class ActorGroup:
     """`place` gives the Ray options that put a process of the plan on its device."""
 
     rendezvous: Rendezvous
+    _draft_loading: asyncio.Task[None]
 
     def __init__(
         self, plan: Plan, place: Callable[[int | None], dict[str, Any]], config: Config, journal: Journal
@@ -45,7 +47,7 @@ class ActorGroup:
     async def load(self, peer_access: bool, needs_draft: bool) -> None:
         """Raises the first failure at once: the other ranks would wait for the failed one for ever.
 
-        Unless it is needed, the drafter's failure is kept for whoever runs it.
+        Unless it is needed, a slow drafter is left to load, and its failure is kept for `run_draft`.
         """
         shards = asyncio.create_task(self._load_shards(peer_access))
 
@@ -57,7 +59,17 @@ class ActorGroup:
                     raise
                 self.draft.condemn(failure)
 
-        await asyncio.gather(shards, load_draft())
+        self._draft_loading = asyncio.create_task(load_draft())
+        if needs_draft:
+            await asyncio.gather(shards, self._draft_loading)
+        else:
+            await shards
+            await asyncio.wait([self._draft_loading], timeout=_DRAFT_SECONDS)
+
+    async def run_draft(self) -> ActorFailed:
+        assert self.draft
+        await self._draft_loading
+        return await self.draft.run()
 
     async def run_shards(self) -> ActorFailed:
         """Wait until one of them ends. The others then raise too, and may be heard first."""
@@ -98,14 +110,14 @@ class ActorGroup:
             lender = self._plan.lender
             if shards and lender is not None:
                 await shards
-            await self.draft.call("load", {} if lender is None else await self.shards[lender].call("lend"))
+            await self.draft.load({} if lender is None else await self.shards[lender].call("lend"))
             if shards:
                 await shards
             await self.draft.call("connect", self.rendezvous)
 
     async def _load_shards(self, peer_access: bool) -> None:
         self.rendezvous = await self.shards[self._plan.leader].call("listen", self._is_local)
-        await asyncio.gather(*(shard.call("load", self.rendezvous, peer_access) for shard in self.shards))
+        await asyncio.gather(*(shard.load(self.rendezvous, peer_access) for shard in self.shards))
 
     def _start(self, rank: int | None) -> Member:
         """A rank's actor, or without one the drafter's."""

@@ -47,6 +47,7 @@ class Member:
     ) -> None:
         self.name = name
         self.state = "loading"
+        self.loaded: float | None = None  # from 0 to 1, while it is in `load`
         self.process: psutil.Process | None = None  # once it has started, if it is on this node
         self._facts: dict[str, Any] = {
             "role": role,
@@ -62,6 +63,13 @@ class Member:
 
     async def call(self, method: str, *arguments: object) -> Any:
         return await self.unless_it_fails(getattr(self._handle, method).remote(*arguments))
+
+    async def load(self, *arguments: object) -> None:
+        self.loaded = 0.0
+        try:
+            await self.call("load", *arguments)
+        finally:
+            self.loaded = None
 
     async def unless_it_fails(self, awaited: Awaitable[Any]) -> Any:
         """For what only this actor can bring to an end."""
@@ -135,6 +143,8 @@ class Member:
                     self._facts["pid"], self.process = news.pid, _local_process(news)
                 for warning in news.warnings:
                     journal.warn(f"{self.name}: {warning}")
+                if self.loaded is not None:
+                    self.loaded = news.loaded
                 if self.state == "loading":
                     journal.progress(self.name, news.loaded)
                 await asyncio.sleep(_NEWS_SECONDS)

@@ -213,7 +213,7 @@ class Supervisor:
         backoff = Backoff()
         while group.draft:
             started = time.monotonic()
-            failure: ActorFailed | None = await group.draft.run()
+            failure: ActorFailed | None = await group.run_draft()
             lived = time.monotonic() - started
             while failure:
                 self._journal.warn(f"{failure}. Requests go on without drafts while it restarts.")

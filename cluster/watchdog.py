@@ -25,6 +25,9 @@ class Watchdog:
         self._silent, self._frozen = dict.fromkeys(members, 0), dict.fromkeys(members, 0)
         # Rounds since the work advanced, and the latest of them in which nobody did anything.
         self._stuck = self._still = 0
+        # How far each had loaded, and the rounds since that changed or any of them computed.
+        self._loaded: list[float | None] = []
+        self._stalled = 0
 
     async def watch(self) -> None:
         """Condemns the one that hangs, or the head if they wait for each other."""
@@ -34,6 +37,7 @@ class Watchdog:
                 self._check_answer(member, vitals)
             if self._head.state == "running" and all(answers.values()):
                 self._check_progress({member: vitals for member, vitals in answers.items() if vitals})
+            self._check_loading(any(vitals.busy for vitals in answers.values() if vitals))
             await asyncio.sleep(_ROUND_SECONDS)
 
     def _check_answer(self, member: Member, vitals: Vitals | None) -> None:
@@ -49,6 +53,15 @@ class Watchdog:
             member.condemn(
                 ActorFailed(member.name, f"it has not answered for {self._silent[member] * _ROUND_SECONDS} s")
             )
+
+    def _check_loading(self, busy: bool) -> None:
+        """Patient, since a wait for a slow disk looks the same."""
+        before, self._loaded = self._loaded, [member.loaded for member in self._members]
+        loading = [member for member in self._members if member.loaded is not None]
+        self._stalled = self._stalled + 1 if loading and not busy and self._loaded == before else 0
+        if self._stalled >= self._most_busy:
+            cause = f"loading has made no progress for {self._stalled * _ROUND_SECONDS} s"
+            loading[0].condemn(ActorFailed(loading[0].name, cause))
 
     def _check_progress(self, answers: dict[Member, Vitals]) -> None:
         if answers[self._head].resting or any(vitals.advanced for vitals in answers.values()):

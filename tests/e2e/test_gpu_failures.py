@@ -61,7 +61,7 @@ def test_streams_outlive_the_draft_actor_and_then_a_shard(devices):
         assert max(cut_at) < LENGTH
         assert "Requests go on without drafts" in server.output
         assert server.get("/status")["restarts"]["shard"] == 1
-        assert server.post("/v1/completions", bodies[0] | {"max_tokens": 8})["timings"]["draft_n_accepted"] > 0
+        eventually(lambda: server.post("/v1/completions", bodies[0] | {"max_tokens": 8})["timings"]["draft_n_accepted"])
 
     same = sum(reply == tokens for reply, (tokens, _) in zip(replies, expected, strict=True))
     print(f"{same} of {len(replies)} replies are the undisturbed ones")
