@@ -114,6 +114,7 @@ async def soak(url: str, args: argparse.Namespace) -> list[str]:
     faults = {
         f"memory grew by {_MOST_GROWTH:.0%} or more": after.total() >= before.total() * (1 + _MOST_GROWTH),
         "requests or cache pages are left over": any(left.values()),
+        "too few sequences were cancelled": ended["cancelled"] < 0.9 * ended.total() / _CANCELLED_EVERY,
         "sequences ended with an error": ended["error"],
         "an actor was restarted, which hides its growth": any(restarts.values()),
     }

@@ -9,6 +9,8 @@ import aiohttp
 import psutil
 from compare import exit_on_signals, server
 
+from tandem.cluster.bench import BenchError
+
 MIB = 1 << 20
 
 _START_SECONDS = 1200
@@ -17,8 +19,11 @@ _START_SECONDS = 1200
 @contextlib.contextmanager
 def serving(flags: Sequence[str]) -> Iterator[str]:
     exit_on_signals()
-    with server([sys.executable, "-P", "-m", "tandem.cluster.cli", "serve", *flags], _START_SECONDS) as url:
-        yield url
+    try:
+        with server([sys.executable, "-P", "-m", "tandem.cluster.cli", "serve", *flags], _START_SECONDS) as url:
+            yield url
+    except BenchError as error:
+        sys.exit(str(error))
 
 
 class Watched:

@@ -20,6 +20,7 @@ from tandem.cluster.api.messages import MessagesRequest
 from tandem.cluster.api.responses import ResponsesRequest
 from tandem.cluster.api.routes import create_api
 from tandem.cluster.api.service import Service
+from tandem.cluster.router.prefixes import prefixes
 from tandem.cluster.text import dialect, reply_form
 from tandem.cluster.text.grammar_trial import fault_in
 from tandem.workers.messages import Cancel, Generate, Lexicon, Logprobs
@@ -80,6 +81,7 @@ def run(data):
         return False
     body = case.get("body")
     content = (body if isinstance(body, str) else json.dumps(body)).encode(errors="surrogatepass")
+    prefixes(content)
     with mock.patch.object(dialect, "Dialect", _known_dialect), mock.patch.object(reply_form, "fault_in", _some_faults):
         status, answer = _server(family).post(path, content, case["reply"])
     assert status == 200 or 400 <= status < 500, (status, answer)
