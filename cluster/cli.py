@@ -1,10 +1,12 @@
 """The `tandem` command. Each subcommand imports only what it needs: `plan` never imports Ray."""
 
 import argparse
+import gc
 import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NoReturn
 
 from tandem.cluster.config import Config, ServerConfig
@@ -131,6 +133,17 @@ def _serve(args: argparse.Namespace) -> None:
     serve(_settings(args.line))
 
 
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """Importing torch makes many lasting objects, which the collector would scan as they come and at exit."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _plan(args: argparse.Namespace) -> None:
     config, held = _settings(args.line), args.line.held
     try:
@@ -138,10 +151,11 @@ def _plan(args: argparse.Namespace) -> None:
     except ValueError as error:
         raise ConfigError(f"--gpus: {error}") from None
 
-    import msgspec
+    with _uncollected():
+        import msgspec
 
-    from tandem.cluster.models import Models
-    from tandem.cluster.plan_table import render
+        from tandem.cluster.models import Models
+        from tandem.cluster.plan_table import render
 
     models = Models(config)
     if config.model_draft:
