@@ -101,6 +101,7 @@ def test_every_metric_and_label_that_grafana_queries_is_served(cluster):
     assert undocumented == set()
 
 
+@pytest.mark.conformance
 def test_a_refused_plan_shows_in_serve_status(cluster):
     done = cluster.deploy(device_memory="600MiB")
     assert done.returncode == 1
@@ -115,6 +116,7 @@ def test_a_refused_plan_shows_in_serve_status(cluster):
     assert "--device-memory" in application["deployments"]["Tandem"]["message"]
 
 
+@pytest.mark.conformance
 def test_serve_joins_the_cluster_and_takes_only_its_own_away(cluster, tmp_path):
     address = next(word for word in cluster.raylet.cmdline() if word.startswith("--gcs-address=")).partition("=")[2]
     (tmp_path / "chat.jinja").write_text("{{ opening }}{{ messages[0].content }}")

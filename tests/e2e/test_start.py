@@ -5,6 +5,8 @@ import re
 import socket
 from contextlib import closing
 
+import pytest
+
 from support.server import DRAFT, Server, eventually, free_port, tandem
 from support.tiny import tiny_model
 
@@ -40,6 +42,7 @@ def test_a_cut_off_file_is_refused(tmp_path):
     assert "cut.gguf" in refusal("-m", cut, "--port", free_port())
 
 
+@pytest.mark.conformance
 def test_a_drafter_with_another_vocabulary_is_refused():
     assert "vocabular" in refusal("-m", tiny_model("llama").gguf, "-md", DRAFT, "--port", free_port())
 
@@ -61,6 +64,7 @@ def test_sigterm_while_ray_starts_leaves_no_process():
         assert "Traceback" not in server.output
 
 
+@pytest.mark.conformance
 def test_a_wrong_test_sum_starts_again_without_peer_access_and_ctrl_c_ends_the_loading(tmp_path):
     (tmp_path / "broken_peer_access.py").write_text(BROKEN_PEER_ACCESS)
     env = {

@@ -78,7 +78,7 @@ def drafts_by_chance(drafter, dialect, clear_gap=1e-3, limits=BY_CHANCE, **optio
     cases(
         [(drafter, "llama.cpp", layout) for drafter in ("mtp", "dspark") for layout in LAYOUTS]
         + [("mtp", "ds4", "a pair"), ("mtp", "inside", "2 tiers"), ("dspark", "ds4", "one device")],
-        quick={("mtp", "ds4", "a pair"), ("dspark", "llama.cpp", "one device")},
+        quick={("mtp", "ds4", "a pair")},
     ),
 )
 def test_proposals_are_the_references_after_partial_acceptance(drafter, dialect, layout, unrounded):
