@@ -68,3 +68,14 @@ def complete(engine, requests):
     for index, output in engine.stream(requests):
         completions[index].add(output)
     return completions
+
+
+def drafts_in(prompt, steps):
+    """All of a sequence's tokens; each draft's anchor position and length; and the drafts."""
+    tokens, asks, drafts = list(prompt), [], []
+    for step in steps:
+        if step.draft:
+            asks.append((len(tokens) - 1, step.drafted))
+            drafts.append(step.draft)
+        tokens += step.tokens
+    return tokens, asks, drafts

@@ -5,7 +5,7 @@ from gguf import GGUFReader
 
 from support.deepseek import tiny_deepseek
 from support.deepseek_drafters import deepseek_drafter, reference_proposals
-from support.engine import complete, plan_for, request, start_engine
+from support.engine import complete, drafts_in, plan_for, request, start_engine
 from support.tiny import tiny_model
 from tandem.workers.checkpoint.base import CheckpointError, TensorInfo
 from tandem.workers.checkpoint.opening import open_checkpoint
@@ -52,12 +52,7 @@ def beside_the_references(drafter, prompts, steps, clear_gap=1e-3):
     """Our drafts and the reference's, wherever that is not near a tie."""
     pairs = []
     for prompt, own_steps in zip(prompts, steps, strict=True):
-        tokens, asks, drafts = list(prompt), [], []
-        for step in own_steps:
-            if step.draft:
-                asks.append((len(tokens) - 1, step.drafted))
-                drafts.append(step.draft)
-            tokens += step.tokens
+        tokens, asks, drafts = drafts_in(prompt, own_steps)
         expected = reference_proposals(drafter, tokens, asks)
         pairs += [(ours, each.tokens) for ours, each in zip(drafts, expected, strict=True) if each.gap > clear_gap]
     return [ours for ours, _ in pairs], [theirs for _, theirs in pairs]

@@ -14,7 +14,7 @@ import msgspec
 import pytest
 
 from support.drafters import KINDS, VARIANTS, reference_proposals, tiny_drafter, with_mtp
-from support.engine import complete, plan_for, request, start_engine
+from support.engine import complete, drafts_in, plan_for, request, start_engine
 from support.tiny import quantised, tiny_model
 from tandem.kernels.cpu.backend import CpuKernels
 from tandem.workers.collectives import Collectives
@@ -43,12 +43,7 @@ def steps_of(engine, requests):
 
 
 def assert_proposals_are_the_references(drafter, target, prompt, steps, kind="cpu", window=None):
-    tokens, asks, drafts = list(prompt), [], []
-    for step in steps:
-        if step.draft:
-            asks.append((len(tokens) - 1, step.drafted))
-            drafts.append(step.draft)
-        tokens += step.tokens
+    tokens, asks, drafts = drafts_in(prompt, steps)
     expected = reference_proposals(drafter, target, tokens, asks, window=window)
     clear = [(ours, each.tokens) for ours, each in zip(drafts, expected, strict=True) if each.gap > CLEAR_GAP[kind]]
     assert [ours for ours, _ in clear] == [theirs for _, theirs in clear]
