@@ -69,6 +69,9 @@ def check_norm(kernels: Kernels[Any], width: int = 1120) -> None:
     normed = kernels.add_norm(ours, delta.to(kernels.device), weight.to(kernels.device), 0.1)
     _close("the norm", normed, _REFERENCE.add_norm(residual, delta, weight, 0.1))
     _close("the residual", ours, residual)
+    taps = ours.new_zeros(3, 2, width, dtype=kernels.activation_dtype)
+    kernels.tap(ours, 0.25, taps[:, 1])
+    _close("a tap", taps, torch.stack([0 * residual, residual / 4], 1))
 
 
 def check_attention(

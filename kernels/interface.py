@@ -346,6 +346,10 @@ class Kernels(ABC, Generic[Matrix]):
         `weights` is [width] or [norms, width], and the result [rows, width] or [norms, rows, width].
         """
 
+    def tap(self, residual: Tensor, scale: float, into: Tensor) -> None:
+        """into = scale * residual, in the activation type. Its rows may lie apart."""
+        torch.mul(residual, scale, out=into)
+
     @abstractmethod
     def rotate_and_store(self, qkv: Tensor, heads: Heads, cache: Tensor, batch: Batch) -> Tensor:
         """Finish float32 queries, keys and values; cache the last two; return the first in the activation type.

@@ -43,6 +43,7 @@ _SAMPLE = Kernel("sample.cu", "sample", warps=32, shared_bytes=81 << 10)
 _PENALISE = Kernel("sample.cu", "penalise_rows", warps=32)
 _ACTIVATE = {gelu: Kernel("rowwise.cu", f"activate<128, {int(gelu)}>", warps=4) for gelu in (False, True)}
 _GATE = Kernel("gate.cu", "gate<128>", warps=4)
+_TAP = Kernel("tap.cu", "tap<128>", warps=4)
 
 
 class CudaKernels(Kernels[Matrix]):
@@ -109,6 +110,11 @@ class CudaKernels(Kernels[Matrix]):
             *(weights, out, float(epsilon)),
         )
         return out
+
+    def tap(self, residual: Tensor, scale: float, into: Tensor) -> None:
+        """A kernel of torch's would keep those on either side of it from overlapping."""
+        rows, width = residual.shape
+        self._launch(_TAP, (rows, -(-width // (4 * 128)), 1), residual, into, width, into.stride(0), float(scale))
 
     def rotate_and_store(self, qkv: Tensor, heads: Heads, cache: Tensor, batch: Batch) -> Tensor:
         queries = qkv.new_empty(len(qkv), heads.queries * heads.size, dtype=torch.float16)

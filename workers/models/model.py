@@ -85,14 +85,14 @@ class Model:
         for layer, branch, is_split in self._branches:
             if x is None or deltas:
                 x = self._add_norm(residual, deltas, closing, branch.norms)
-            _tap(residual, layer, taps)
+            self._tap(residual, layer, taps)
             deltas = [term(x, batch) if term else self._zeros(*residual.shape) for term in branch.terms]
             deltas, closing = self._sum(deltas, batch.invariant) if is_split else deltas, branch.closing
             if not batch.invariant:
                 PULSE.mark(len(residual))
         if self.predicts:
             hidden = self._add_norm(residual, deltas, closing, self._final_norm)
-            _tap(residual, self._layer_count, taps)
+            self._tap(residual, self._layer_count, taps)
             return hidden
         if not closing:
             return residual.add_(deltas[0])
@@ -124,7 +124,7 @@ class Model:
         for layer, branch, is_split in self._branches:
             assert branch.mixing
             x, shares = kernels.read_streams(streams, terms, shares, branch.mixing, branch.norms)
-            _tap(streams, layer, taps)
+            self._tap(streams, layer, taps)
             terms = [term(x, batch) for term in branch.terms if term] or [self._zeros(*x.shape)]
             if is_split:
                 terms = self._sum([terms[0].add_(terms[1])] if len(terms) == 2 else terms, batch.invariant)
@@ -136,8 +136,15 @@ class Model:
             return streams
         assert self._final_mixing
         hidden, _ = kernels.read_streams(streams, terms, shares, self._final_mixing, self._final_norm)
-        _tap(streams, self._layer_count, taps)
+        self._tap(streams, self._layer_count, taps)
         return hidden
+
+    def _tap(self, residual: Tensor, layer: int | None, taps: Sequence[tuple[int, Tensor]]) -> None:
+        """Of several streams, their mean."""
+        for tapped, into in taps:
+            if tapped == layer:
+                whole = residual if residual.shape == into.shape else residual.unflatten(1, (STREAMS, -1)).mean(1)
+                self.kernels.tap(whole, TAP_SCALE, into)
 
     def _add_norm(self, residual: Tensor, deltas: Sequence[Tensor], closing: Closing | None, norms: Tensor) -> Tensor:
         if closing:
@@ -169,11 +176,3 @@ def _shares(collectives: Collectives, table: Parameter) -> list[int]:
     """How many rows each rank of the tier holds; nothing, where each holds them all."""
     sizes = collectives.share_sizes(table.name)
     return sizes if sum(sizes) == table.shape[0] else []
-
-
-def _tap(residual: Tensor, layer: int | None, taps: Sequence[tuple[int, Tensor]]) -> None:
-    """Of several streams, their mean."""
-    for tapped, into in taps:
-        if tapped == layer:
-            whole = residual if residual.shape == into.shape else residual.unflatten(1, (STREAMS, -1)).mean(1)
-            torch.mul(whole, TAP_SCALE, out=into)
