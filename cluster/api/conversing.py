@@ -118,7 +118,7 @@ async def prompt_length(service: Service, conversation: Conversation, param: str
     def count() -> int:
         return len(service.tokenizer.encode(_prompt(service, conversation, param)[0], add_special=False))
 
-    return await off_loop_if_long(service, _work(conversation), count)
+    return await off_loop_if_long(service, _work(conversation), count, generates=False)
 
 
 def _work(conversation: Conversation) -> float:

@@ -22,7 +22,7 @@ _CHARACTERS_A_TOKEN = 8  # twice the usual
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # so that the second choice of seed 1 is not the first of seed 2
 
 # Apart from asyncio's own threads, so that a restart or /status never queues behind prompts.
-_PREPARERS = ThreadPoolExecutor(8, "prepare")
+_PREPARERS, _COUNTERS = ThreadPoolExecutor(8, "prepare"), ThreadPoolExecutor(2, "count")
 
 _Result = TypeVar("_Result")
 
@@ -135,12 +135,17 @@ def check_tokens(service: Service, tokens: list[int], param: str) -> None:
             raise invalid(param, message)
 
 
-async def off_loop_if_long(service: Service, length: float, work: Callable[[], _Result]) -> _Result:
-    """Long work on the event loop would stall every stream."""
+async def off_loop_if_long(
+    service: Service, length: float, work: Callable[[], _Result], *, generates: bool = True
+) -> _Result:
+    """Long work on the event loop would stall every stream.
+
+    The context does not bound a text that generates nothing. So such texts queue apart, and hold up no prompt.
+    """
     if length <= _SHORT_INPUT:
         return work()
     with service.preparing():
-        return await asyncio.get_running_loop().run_in_executor(_PREPARERS, work)
+        return await asyncio.get_running_loop().run_in_executor(_PREPARERS if generates else _COUNTERS, work)
 
 
 def _drafting(service: Service, fields: GenerationFields) -> Drafting:

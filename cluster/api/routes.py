@@ -90,7 +90,7 @@ def _add_model_routes(router: APIRouter, service: Service) -> None:
                 request.content, add_special=request.add_special, parse_special=request.parse_special
             )
 
-        return json_response({"tokens": await off_loop_if_long(service, len(request.content), encode)})
+        return json_response({"tokens": await off_loop_if_long(service, len(request.content), encode, generates=False)})
 
     @router.post("/detokenize")
     async def detokenize(request: DetokenizeRequest) -> Response:
@@ -98,7 +98,7 @@ def _add_model_routes(router: APIRouter, service: Service) -> None:
             check_tokens(service, request.tokens, "tokens")
             return service.tokenizer.decode(request.tokens, keep_special=True)
 
-        return json_response({"content": await off_loop_if_long(service, len(request.tokens), decode)})
+        return json_response({"content": await off_loop_if_long(service, len(request.tokens), decode, generates=False)})
 
 
 def _add_operator_routes(router: APIRouter, service: Service) -> None:

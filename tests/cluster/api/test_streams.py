@@ -156,6 +156,18 @@ def test_long_texts_that_wait_to_be_tokenised_are_bounded_too(api, monkeypatch):
     assert post() == 200
 
 
+def test_texts_that_are_only_counted_hold_up_no_prompt(api, script, monkeypatch):
+    release, count = threading.Event(), 9
+    monkeypatch.setattr(api.service.tokenizer, "encode", lambda text, **_: [5] * (text[0] == "a" or release.wait(60)))
+    with ThreadPoolExecutor(count) as pool:
+        waiting = [pool.submit(api.http.post, "/tokenize", json={"content": "b" * 4000}) for _ in range(count)]
+        eventually(lambda: api.service.in_preparation == count)
+        with stream(api, "a" * 4000):
+            assert script.hear().prompt == [5]
+        assert not any(each.done() for each in waiting)
+        release.set()
+
+
 def test_health_notices_a_death_before_the_first_request(api, script):
     assert api.http.get("/health").status_code == 200
     script.link.close()
