@@ -380,8 +380,8 @@ class Kernels(ABC, Generic[Matrix]):
         Padding goes nowhere, so no weights are read for it.
         """
 
-    def reserve_for_experts(self, experts: Experts[Matrix]) -> Experts[Matrix]:
-        """Note that only `mix_experts` will read these matrices."""
+    def reserve_for_experts(self, experts: Experts[Matrix], chosen: int) -> Experts[Matrix]:
+        """Note that only `mix_experts` will read these matrices, with so many choices a row."""
         return experts
 
     @abstractmethod

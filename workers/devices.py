@@ -60,7 +60,7 @@ def tune_kernels(kernels: Kernels[Any], prefill_tokens: int) -> None:
     if kernels.device.type == "cuda":
         from tandem.kernels.cuda.startup import tune_once
 
-        tune_once(kernels.device, prefill_tokens)
+        tune_once(kernels, prefill_tokens)
 
 
 def take_memory(device: torch.device, count: int) -> None:

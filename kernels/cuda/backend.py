@@ -51,6 +51,7 @@ class CudaKernels(Kernels[Matrix]):
 
     def __init__(self, launch: Launcher) -> None:
         self.device, self._launch = launch.device, launch
+        self.untuned_mixtures: list[tuple[Experts[Matrix], int]] = []
 
     def matrix(self, parts: Sequence[Blocks]) -> Matrix:
         return Matrix.stacked(self._launch, parts)
@@ -144,8 +145,9 @@ class CudaKernels(Kernels[Matrix]):
     def route(self, logits: Tensor, chosen: int, positions: Tensor) -> Routes:
         return route(self._launch, logits, chosen, positions)
 
-    def reserve_for_experts(self, experts: Experts[Matrix]) -> Experts[Matrix]:
+    def reserve_for_experts(self, experts: Experts[Matrix], chosen: int) -> Experts[Matrix]:
         Matrix.untuned -= [experts.gate, experts.up, experts.down]
+        self.untuned_mixtures.append((experts, chosen))
         return experts
 
     def mix_experts(self, x: Tensor, routes: Routes, experts: Experts[Matrix], invariant: bool) -> Tensor:

@@ -1,30 +1,93 @@
 """Launches `src/routing.cu` and the experts' products. No grid depends on the routes, so a graph can hold them."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from tandem.kernels.cuda.launch import Kernel, Launcher
-from tandem.kernels.cuda.matmul import Matrix
+from tandem.kernels.cuda.matmul import Matrix, chosen_tiling
 from tandem.kernels.cuda.packing import Packed
-from tandem.kernels.formats import CUDA_TILE_ROWS, FORMATS
+from tandem.kernels.cuda.tilings import SHARED_BYTES, Tiling, piece_chunks
+from tandem.kernels.formats import CUDA_TILE_ROWS
 from tandem.kernels.interface import Experts, Routes
 from tandem.kernels.scratch import EXPERT_JOB_TOKENS
 
 # Up to this many rows of a prompt, an expert has so few tokens that large jobs would be mostly empty.
 FEW_ROWS = 192
 
-# Chosen by counting registers and bytes, not by timing: on an H100, all blocks of one token's step are resident at
-# once, and a long prefill has three blocks on a multiprocessor.
-_FEW_WARPS, _UNSHARED_PIECES, _RING_BYTES = 4, 3, 7 << 10
-_MANY_WARPS, _AHEAD = 4, 2
+_UNSHARED_PIECES, _RING_BYTES = 3, 7 << 10
 _ADD_GATED = Kernel("routing.cu", "add_gated<8>", 8, 4 * 8)
 
 
-class _Method(NamedTuple):
-    kernel: Kernel
-    units: int  # that a block takes
+class Jobs(NamedTuple):
+    owners: Tensor
+    members: Tensor
+    pairs: int
+
+
+class ExpertProduct:
+    """Of a layer's experts: gate and up with their activation if `gated`, or else down.
+
+    `matrix` keeps the tuner's choices, by the rows in a batch.
+    """
+
+    def __init__(self, experts: Experts[Matrix], gated: bool) -> None:
+        self.experts, self.gated = experts, gated
+        self.matrix, other = (experts.gate, experts.up) if gated else (experts.down, experts.down)
+        (self._first,), (self._second,) = self.matrix.parts, other.parts
+        self._scales = (experts.gate_scales, experts.up_scales) if gated else (experts.down_scales,) * 2
+        self.pieces = max(self._first.data.shape[1], self._second.data.shape[1])
+        self._piece_bytes = max(self._first.data.shape[2], self._second.data.shape[2])
+
+    @property
+    def shape(self) -> tuple[object, ...]:
+        return self.gated, self._first.layout, self._second.layout, self.matrix.rows, self.matrix.columns
+
+    def tiling(self, rows: int, few: bool) -> Tiling:
+        choices = self.matrix.decode_choices if few else self.matrix.prefill_choices
+        return chosen_tiling(choices, rows) or self.usual_tiling(rows, few)
+
+    def usual_tiling(self, rows: int, few: bool, splits: int | None = None) -> Tiling:
+        """On an H100, all blocks of one token's step are then resident at once. Rows have no say in the splits."""
+        if not few:
+            return Tiling("many", "LaneRing", 4, 1, EXPERT_JOB_TOKENS // 8, 2)
+        splits = splits or (1 if self.pieces <= _UNSHARED_PIECES else 2)
+        stages = min(-(-self.pieces // splits), max(2, _RING_BYTES // self._piece_bytes))
+        ring = self.matrix.launch.rings[-1 if self.matrix.launch.capability == (9, 0) else 0]
+        return Tiling("few", ring, max(4, 2 * splits), 1, 1 if rows <= 8 else 2, stages, splits)
+
+    def fits(self, tiling: Tiling) -> bool:
+        return self._kernel(tiling).shared_bytes <= SHARED_BYTES
+
+    def __call__(self, launch: Callable[..., None], tiling: Tiling, lines: Tensor, jobs: Jobs) -> Tensor:
+        width = self.matrix.rows // len(self.experts.held)
+        out = lines.new_empty(jobs.pairs, width, dtype=torch.float16 if self.gated else torch.float32)
+        units = width // (CUDA_TILE_ROWS * (1 if self.gated else 2))
+        block_units = tiling.warps // (2 * tiling.splits if tiling.kind == "few" else 1)
+        launch(
+            self._kernel(tiling),
+            (-(-units // block_units), len(jobs.owners), 1),
+            *(lines, out, jobs.owners, jobs.members, self._first.data, self._second.data, *self._scales),
+            *(width, lines.shape[1], jobs.pairs // len(lines), *map(float, self.experts.activation)),
+        )
+        return out
+
+    def _kernel(self, tiling: Tiling) -> Kernel:
+        warps, octets, stages = tiling.warps, tiling.octets, tiling.stages
+        sides = f"{int(self.gated)}, {self._first.layout}, {self._second.layout}"
+        if tiling.kind == "few":
+            warp_bytes = max(stages * self._piece_bytes, 512 * octets)
+            method = f"FewTokens<{sides}, {tiling.ring}, {warps}, {tiling.splits}, {octets}, {stages}, {warp_bytes}>"
+            return Kernel("experts_few.cu", f"expert_product<{method}>", warps, warps * (warp_bytes + 8 * stages))
+
+        def stream_bytes(side: Packed) -> int:
+            return (-(-stages // piece_chunks(side)) + 1) * side.data.shape[2]
+
+        shared_bytes = (stages + 1) * 1024 * octets + warps * (stream_bytes(self._first) + stream_bytes(self._second))
+        method = f"ManyTokens<{sides}, {warps}, {octets}, {stages}, {shared_bytes}>"
+        return Kernel("experts_many.cu", f"expert_product<{method}>", warps, shared_bytes)
 
 
 def route(launch: Launcher, logits: Tensor, chosen: int, positions: Tensor) -> Routes:
@@ -35,66 +98,29 @@ def route(launch: Launcher, logits: Tensor, chosen: int, positions: Tensor) -> R
     return routes
 
 
+def deal(launch: Launcher, choices: Tensor, held: range, size: int) -> Jobs:
+    pairs = choices.numel()
+    count = min(pairs, len(held) + pairs // size)
+    owners, members = choices.new_empty(count), choices.new_empty(count, size)
+    kernel = Kernel("routing.cu", "deal<512>", 16, 4 * (len(held) + 1))
+    launch(kernel, (1, 1, 1), choices, owners, members, pairs, held.start, len(held), count, size)
+    return Jobs(owners, members, pairs)
+
+
 def mix_experts(launch: Launcher, x: Tensor, routes: Routes, experts: Experts[Matrix], invariant: bool) -> Tensor:
-    (rows, width), chosen, held = x.shape, routes.choices.shape[1], len(experts.held)
-    pairs, inner, activation = rows * chosen, experts.gate.rows // held, experts.activation
-    few = invariant or rows <= FEW_ROWS
-    size = (8 if rows <= 8 else 16) if few else EXPERT_JOB_TOKENS
-    jobs = min(pairs, held + pairs // size)
-    owners, members = routes.choices.new_empty(jobs), routes.choices.new_empty(jobs, size)
-    launch(
-        Kernel("routing.cu", "deal<512>", 16, 4 * (held + 1)),
-        (1, 1, 1),
-        *(routes.choices, owners, members, pairs, experts.held.start, held, jobs, size),
-    )
-
-    def product(lines: Tensor, out: Tensor, sides: tuple[Matrix, Matrix], scales: tuple[Tensor | None, ...]) -> None:
-        gated, ((first,), (second,)) = out.dtype == torch.float16, (side.parts for side in sides)
-        method = _few_tokens(launch, gated, first, second, size) if few else _many_tokens(gated, first, second, size)
-        units = out.shape[1] // (CUDA_TILE_ROWS * (1 if gated else 2))
-        launch(
-            method.kernel,
-            (-(-units // method.units), jobs, 1),
-            *(lines, out, owners, members, first.data, second.data, *scales),
-            *(out.shape[1], lines.shape[1], pairs // len(lines), *map(float, activation)),
-        )
-
-    hidden, terms = x.new_empty(pairs, inner), routes.weights.new_empty(pairs, width)
-    product(x, hidden, (experts.gate, experts.up), (experts.gate_scales, experts.up_scales))
-    product(hidden, terms, (experts.down, experts.down), (experts.down_scales, experts.down_scales))
+    (rows, width), held = x.shape, experts.held
+    up, down, few = ExpertProduct(experts, True), ExpertProduct(experts, False), invariant or rows <= FEW_ROWS
+    tiling = up.tiling(rows, few)
+    jobs = deal(launch, routes.choices, held, 8 * tiling.octets)
+    terms = down(launch, down.tiling(rows, few), up(launch, tiling, x, jobs), jobs)
     out = terms.new_empty(rows, width)
     launch(
-        Kernel("routing.cu", f"combine<{chosen}, 128>", 4),
+        Kernel("routing.cu", f"combine<{routes.choices.shape[1]}, 128>", 4),
         (rows, -(-width // (4 * 128)), 1),
-        *(terms, *routes, out, width, experts.held.start, held),
+        *(terms, *routes, out, width, held.start, len(held)),
     )
     return out
 
 
 def add_gated(launch: Launcher, total: Tensor, term: Tensor, x: Tensor, gate: Tensor) -> None:
     launch(_ADD_GATED, (len(x), 1, 1), total, term, x, gate, x.shape[1])
-
-
-def _few_tokens(launch: Launcher, gated: bool, first: Packed, second: Packed, tokens: int) -> _Method:
-    """The token count must have no say in how many warps share a tile."""
-    pieces = max(first.data.shape[1], second.data.shape[1])
-    split = 1 if pieces <= _UNSHARED_PIECES else _FEW_WARPS // 2
-    piece_bytes = max(first.data.shape[2], second.data.shape[2])
-    stages = min(-(-pieces // split), max(2, _RING_BYTES // piece_bytes))
-    warp_bytes = stages * piece_bytes
-    ring = "BulkRing" if launch.capability == (9, 0) else "LaneRing"
-    shape = f"{int(gated)}, {first.layout}, {second.layout}, {ring}, {_FEW_WARPS}, {split}, {tokens // 8}"
-    function = f"expert_product<FewTokens<{shape}, {stages}, {warp_bytes}>>"
-    kernel = Kernel("experts_few.cu", function, _FEW_WARPS, _FEW_WARPS * (warp_bytes + 8 * stages))
-    return _Method(kernel, _FEW_WARPS // 2 // split)
-
-
-def _many_tokens(gated: bool, first: Packed, second: Packed, tokens: int) -> _Method:
-    def stream_bytes(side: Packed) -> int:
-        chunks = FORMATS[side.layout].storage("cuda").column_multiple // 64
-        return (-(-_AHEAD // chunks) + 1) * side.data.shape[2]
-
-    shared_bytes = (_AHEAD + 1) * 128 * tokens + _MANY_WARPS * (stream_bytes(first) + stream_bytes(second))
-    shape = f"{int(gated)}, {first.layout}, {second.layout}, {_MANY_WARPS}, {tokens // 8}, {_AHEAD}, {shared_bytes}"
-    kernel = Kernel("experts_many.cu", f"expert_product<ManyTokens<{shape}>>", _MANY_WARPS, shared_bytes)
-    return _Method(kernel, _MANY_WARPS)

@@ -97,10 +97,10 @@ class Matrix:
         return bool(parts) and all(suits_lean(part.layout, part.data) for part in parts)
 
     def decode_tiling(self, tokens: int) -> Tiling:
-        return _chosen(self.decode_choices, tokens) or self.usual_tiling(tokens)
+        return chosen_tiling(self.decode_choices, tokens) or self.usual_tiling(tokens)
 
     def prefill_tiling(self, tokens: int) -> Tiling | None:
-        return _chosen(self.prefill_choices, tokens) if tokens > FUSED_PREFILL_TOKENS else None
+        return chosen_tiling(self.prefill_choices, tokens) if tokens > FUSED_PREFILL_TOKENS else None
 
     def usual_tiling(self, tokens: int, splits: int | None = None) -> Tiling:
         """From timings on an H100. The warp count must not depend on the token count."""
@@ -112,5 +112,5 @@ class Matrix:
         return tiling if self.product(tiling).fits else tiling._replace(stages=1)
 
 
-def _chosen(choices: Choices, tokens: int) -> Tiling | None:
+def chosen_tiling(choices: Choices, tokens: int) -> Tiling | None:
     return next((tiling for most, tiling in choices if tokens <= most), None)

@@ -11,7 +11,7 @@ from tandem.kernels.cuda.launch import Launcher
 from tandem.kernels.cuda.layouts import INT8_SIDES
 from tandem.kernels.cuda.matmul import FUSED_PREFILL_TOKENS, Choices, Matrix
 from tandem.kernels.cuda.tilings import Tiling
-from tandem.kernels.cuda.trials import Bench, Group, Trial
+from tandem.kernels.cuda.trials import Bench, Subject, Trial
 
 Times = dict[Trial, float]
 Search = Generator[list[Trial], Times, Choices]
@@ -39,9 +39,9 @@ _STAGED = {
 _INT8 = [(8, 1, 8, 2), (6, 2, 8, 2), (8, 2, 8, 1), (8, 2, 4, 2)]
 
 
-def run_searches(bench: Bench, searches: dict[Group, Search], deadline: float) -> dict[Group, Choices]:
+def run_searches(bench: Bench, searches: dict[Subject, Search], deadline: float) -> dict[Subject, Choices]:
     """All take each round together, so that there is enough to compile in parallel."""
-    chosen: dict[Group, Choices] = {}
+    chosen: dict[Subject, Choices] = {}
     wanted = {group: next(search) for group, search in searches.items()}
     while wanted:
         results, wanted = bench.run(wanted, deadline), {}
@@ -58,7 +58,7 @@ def decode_search(launch: Launcher, matrix: Matrix) -> Search:
     usual = matrix.usual_tiling(1)
     leans = {False, matrix.suits_lean}
     ways = [usual._replace(ring=ring, lean=lean) for ring in launch.rings for lean in sorted(leans)]
-    best = _winner((yield _trials(matrix, [usual, *ways], 1)))
+    best = best_of((yield _trials(matrix, [usual, *ways], 1)))
     if best is None:
         return []
     best = yield from _best_ahead(matrix, best, 1)
@@ -69,13 +69,7 @@ def decode_search(launch: Launcher, matrix: Matrix) -> Search:
     orders = [best._replace(warps=k, splits=k) for k in splits]
     tilings = [best, *(each for order in orders for each in candidates(matrix, order, 2))]
     times = yield [*_trials(matrix, tilings, 1), *_trials(matrix, tilings, 8)]
-    costs: dict[Tiling, float] = {}  # Plain decode and verification count alike.
-    for order in dict.fromkeys(each.order for each, _ in times if each):
-        own = {trial: took for trial, took in times.items() if trial.tiling and trial.tiling.order == order}
-        one, eight = ({trial: took for trial, took in own.items() if trial.tokens == count} for count in (1, 8))
-        if (winner := _winner(one)) and eight:
-            costs[winner] = one[Trial(winner, 1)] + min(eight.values())
-    best = _winner({Trial(tiling, 1): cost for tiling, cost in costs.items()})
+    best = of_best_order(times)
     if best is None:
         return []
 
@@ -87,18 +81,29 @@ def decode_search(launch: Launcher, matrix: Matrix) -> Search:
             others = candidates(matrix, best, tokens) + ([best] if tokens == 8 else [])
         plain = matrix.usual_tiling(tokens, best.splits)._replace(ring=best.ring, lean=best.lean)
         times = yield _trials(matrix, [plain, *others], tokens)
-        if (winner := _winner(times)) is None:
+        if (winner := best_of(times)) is None:
             return []
         chosen[tokens] = (yield from _best_ahead(matrix, winner, tokens)) if tokens <= 32 else winner
     # Beyond that, the partial sums of "apart" would outgrow their memory.
-    beyond = _winner({trial: took for trial, took in times.items() if trial.tiling and trial.tiling.kind != "apart"})
+    beyond = best_of({trial: took for trial, took in times.items() if trial.tiling and trial.tiling.kind != "apart"})
     return [*sorted(chosen.items()), (sys.maxsize, beyond)] if beyond else []
+
+
+def of_best_order(times: Times) -> Tiling | None:
+    """For one token. Plain decode and the verification of several count alike."""
+    costs: Times = {}
+    for order in dict.fromkeys(each.order for each, _ in times if each):
+        own = {trial: took for trial, took in times.items() if trial.tiling and trial.tiling.order == order}
+        one = {trial: took for trial, took in own.items() if trial.tokens == 1}
+        if (winner := best_of(one)) and (several := own.keys() - one):
+            costs[Trial(winner, 1)] = one[Trial(winner, 1)] + min(own[trial] for trial in several)
+    return best_of(costs)
 
 
 def _best_ahead(matrix: Matrix, tiling: Tiling, tokens: int) -> Generator[list[Trial], Times, Tiling]:
     if "BulkRing" not in matrix.launch.rings:  # The copy engine does the prefetching.
         return tiling
-    return _winner((yield _trials(matrix, [tiling._replace(ahead=each) for each in _AHEAD], tokens))) or tiling
+    return best_of((yield _trials(matrix, [tiling._replace(ahead=each) for each in _AHEAD], tokens))) or tiling
 
 
 def candidates(matrix: Matrix, like: Tiling, tokens: int) -> list[Tiling]:
@@ -127,7 +132,7 @@ def prefill_search(matrix: Matrix, fused: Tiling, most_tokens: int) -> Search:
     ]
     times = yield trials
     return [
-        (sys.maxsize if count == 2048 else count, _winner({t: took for t, took in times.items() if t.tokens == count}))
+        (sys.maxsize if count == 2048 else count, best_of({t: took for t, took in times.items() if t.tokens == count}))
         for count in counts
     ]
 
@@ -142,7 +147,7 @@ def _trials(matrix: Matrix, tilings: Iterable[Tiling | None], tokens: int) -> li
     return [Trial(each, tokens) for each in dict.fromkeys(tilings) if each is None or matrix.product(each).fits]
 
 
-def _winner(times: Times) -> Tiling | None:
+def best_of(times: Times) -> Tiling | None:
     if not times:
         return None
     first, fastest = next(iter(times)), min(times, key=times.__getitem__)

@@ -47,17 +47,19 @@ def check_once(kernels: Kernels, checks: Iterable[Check]) -> None:
         cached("checked", f"{check.function.__name__}{check.arguments}{setting}", functools.partial(run, check))
 
 
-def tune_once(device: torch.device, prefill_tokens: int) -> None:
+def tune_once(kernels: Kernels[Matrix], prefill_tokens: int) -> None:
     """Every matrix made on this card since the last call. Call it before any of them is in a CUDA graph."""
+    assert isinstance(kernels, CudaKernels)
+    device, mixtures, kernels.untuned_mixtures = kernels.device, kernels.untuned_mixtures, []
     matrices = [each for each in Matrix.untuned if each.launch.device == device]
     seconds = tuning_seconds()
-    if matrices and seconds:
-        launch = matrices[0].launch
+    if (matrices or mixtures) and seconds:
+        launch = (matrices[0] if matrices else mixtures[0][0].gate).launch
         # Processes that share a card would disturb each other's timings.
         with launch.current(), locked(f"card-{torch.cuda.get_device_properties(device).uuid}"):
             # cuBLAS keeps its workspace, which must not be cut from the memory of a trial.
             torch.ones(8, 8, device=device) @ torch.ones(8, 8, device=device)
-            Tuner(launch, _setting(device), seconds, Stopwatch).tune(matrices, prefill_tokens)
+            Tuner(launch, _setting(device), seconds, Stopwatch).tune(matrices, prefill_tokens, mixtures)
             torch.cuda.empty_cache()
     Matrix.untuned -= [each for each in Matrix.untuned if each.launch.device == device]
 

@@ -18,9 +18,12 @@ _TOKEN_BLOCKS_TOGETHER = 8
 
 
 class Tiling(NamedTuple):
-    """`src/matmul.cu` explains the sizes. "split" is its kernel, "staged" and "apart" are `matmul_staged.cu`'s."""
+    """`src/matmul.cu` explains the sizes. "split" is its kernel, "staged" and "apart" are `matmul_staged.cu`'s.
 
-    kind: Literal["split", "staged", "apart", "int8"]
+    "few" and "many" are for experts. The stages of "many" are the chunks that it fetches early.
+    """
+
+    kind: Literal["split", "staged", "apart", "int8", "few", "many"]
     ring: Literal["LaneRing", "BulkRing"]
     warps: int
     tiles: int
@@ -80,7 +83,7 @@ class Product:
     def _kernel(self, parts: Sequence[Packed]) -> Kernel:
         tiling = self._tiling
         warp_bytes = tiling.tiles * tiling.stages * max(part.data.shape[2] for part in parts)
-        chunks = tiling.octets * max(map(_piece_chunks, parts))
+        chunks = tiling.octets * max(map(piece_chunks, parts))
         if tiling.kind == "split":
             file, shape, slot_bytes = "matmul.cu", "Matmul", 0
             warp_bytes = max(warp_bytes, 512 * tiling.tiles * tiling.octets)
@@ -97,12 +100,12 @@ class Product:
         return Kernel(file, function, tiling.warps, 2 * slot_bytes + tiling.warps * (warp_bytes + 8 * tiling.stages))
 
 
-def _piece_chunks(part: Packed) -> int:
+def piece_chunks(part: Packed) -> int:
     return FORMATS[part.layout].storage("cuda").column_multiple // 64
 
 
 def _quantised(launch: Callable[..., None], x: Tensor, part: Packed) -> Tensor:
-    octets, chunks = -(-len(x) // 8), part.data.shape[1] * _piece_chunks(part)
+    octets, chunks = -(-len(x) // 8), part.data.shape[1] * piece_chunks(part)
     records = x.new_empty(octets, chunks, _RECORD_BYTES, dtype=torch.uint8)
     kernel = Kernel("matmul_int8.cu", f"quantise<{INT8_SIDES[part.layout]}, 8>", 8)
     launch(kernel, (octets, -(-chunks // 8), 1), x, records, len(x), part.columns, chunks)

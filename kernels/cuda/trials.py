@@ -7,7 +7,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from tandem.kernels.cuda.launch import Argument, Grid, Kernel, Launcher, signatu
 from tandem.kernels.cuda.matmul import FUSED_PREFILL_TOKENS, GATE_RUN, Matrix
 from tandem.kernels.cuda.packing import Packed
 from tandem.kernels.cuda.tilings import Tiling
-from tandem.kernels.cuda.timing import Stopwatch
+from tandem.kernels.cuda.timing import Stopwatch, Work
 from tandem.kernels.interface import SILU, TANH_GELU
 from tandem.kernels.mixture import activate
 
@@ -33,6 +33,35 @@ class Trial(NamedTuple):
     tokens: int
 
 
+class Subject(Protocol):
+    """What tilings are tried on."""
+
+    def kernels(self, tiling: Tiling) -> dict[Kernel, str]:
+        """Those that a product launches, with their signatures."""
+
+    def check(self, tiling: Tiling) -> None:
+        """Raises if the tiling's results are wrong."""
+
+    def products(self, trial: Trial) -> list[Work]:
+        """To be timed, one after another."""
+
+
+def kernels_of(product: Callable[[Callable[..., None]], object]) -> dict[Kernel, str]:
+    found = {}
+
+    def note(kernel: Kernel, _: Grid, *arguments: Argument) -> None:
+        found[kernel] = signature_of(arguments)
+
+    product(note)
+    return found
+
+
+def require_close(out: Tensor, expected: Tensor) -> None:
+    error = float(((out - expected).norm(dim=1) / expected.norm(dim=1)).max())
+    if not error < _TOLERANCE:
+        raise KernelError(f"it differs from the reference by {error:.2g} of its size")
+
+
 class Group:
     """Matrices of one shape and layout."""
 
@@ -42,14 +71,12 @@ class Group:
         self._fingerprints: dict[tuple[int, bool], Tensor] = {}
 
     def kernels(self, tiling: Tiling) -> dict[Kernel, str]:
-        """Those that a product launches, with their signatures."""
-        found = {}
+        return kernels_of(lambda note: self.first.product(tiling)(note, self._distinct[:1]))
 
-        def note(kernel: Kernel, _: Grid, *arguments: Argument) -> None:
-            found[kernel] = signature_of(arguments)
-
-        self.first.product(tiling)(note, self._distinct[:1])
-        return found
+    def products(self, trial: Trial) -> list[Work]:
+        products = [matrix.product(trial.tiling) if trial.tiling else _dense(matrix) for matrix in self.timed]
+        x = self.inputs(trial.tokens)
+        return [functools.partial(product, self._launch, x) for product in products]
 
     def inputs(self, tokens: int) -> Tensor:
         return self._distinct.repeat(-(-tokens // _DISTINCT_TOKENS), 1)[:tokens]
@@ -57,9 +84,7 @@ class Group:
     def check(self, tiling: Tiling) -> None:
         """Over more than a block of tokens: close to the reference, and the bits that its order has given so far."""
         out = self.first.product(tiling)(self._launch, self.inputs(8 * tiling.octets + _DISTINCT_TOKENS))
-        error = float(((out[:_DISTINCT_TOKENS] - self._expected).norm(dim=1) / self._expected.norm(dim=1)).max())
-        if not error < _TOLERANCE:
-            raise KernelError(f"it differs from the reference by {error:.2g} of its size")
+        require_close(out[:_DISTINCT_TOKENS], self._expected)
         prints = out.add_(0.0).view(torch.int32).sum(1, dtype=torch.int32).cpu()  # Adding turns -0 into 0.
         known = prints if tiling.kind == "int8" else self._fingerprints.get(tiling.order, prints)
         if not prints.equal(known[torch.arange(len(prints)) % _DISTINCT_TOKENS]):
@@ -98,9 +123,9 @@ class Bench:
     """`weights` are read between timings, to push the timed matrices out of L2 without taking any memory."""
 
     def __init__(self, launch: Launcher, weights: Iterable[Matrix], stopwatch: Stopwatch) -> None:
-        self.failures: dict[tuple[Group, Tiling], str] = {}
+        self.failures: dict[tuple[Subject, Tiling], str] = {}
         self._launch, self._stopwatch = launch, stopwatch
-        self._passed: set[tuple[Group, Tiling]] = set()
+        self._passed: set[tuple[Subject, Tiling]] = set()
         self._broken: dict[Kernel, Exception] = {}
         self._compiled: set[Kernel] = set()
         self._flushed, missing = [], 2 * launch.l2_bytes
@@ -109,13 +134,13 @@ class Bench:
                 self._flushed.append(data.flatten()[-missing:].view(torch.int32))
                 missing -= data.numel()
 
-    def run(self, wanted: dict[Group, list[Trial]], deadline: float = math.inf) -> dict[Group, dict[Trial, float]]:
+    def run(self, wanted: dict[Subject, list[Trial]], deadline: float = math.inf) -> dict[Subject, dict[Trial, float]]:
         """Microseconds a product, with its pause, of the trials that passed.
 
         Past the deadline, only each group's first is compiled.
         """
         self._compile(wanted, deadline)
-        times: dict[Group, dict[Trial, float]] = {group: {} for group in wanted}
+        times: dict[Subject, dict[Trial, float]] = {group: {} for group in wanted}
         self._stopwatch.warm_up(self._flush)
         for group, trials in wanted.items():
             for i, trial in enumerate(trials):
@@ -124,7 +149,7 @@ class Bench:
         self._stopwatch.release()
         return times
 
-    def _compile(self, wanted: dict[Group, list[Trial]], deadline: float) -> None:
+    def _compile(self, wanted: dict[Subject, list[Trial]], deadline: float) -> None:
         jobs: dict[Kernel, tuple[str, float]] = {}
         for group, trials in wanted.items():
             for i, (tiling, _) in enumerate(trials):
@@ -144,10 +169,10 @@ class Bench:
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
             list(pool.map(build, jobs))
 
-    def _is_compiled(self, group: Group, tiling: Tiling | None) -> bool:
+    def _is_compiled(self, group: Subject, tiling: Tiling | None) -> bool:
         return tiling is None or self._compiled.issuperset(group.kernels(tiling))
 
-    def passes(self, group: Group, tiling: Tiling | None) -> bool:
+    def passes(self, group: Subject, tiling: Tiling | None) -> bool:
         if tiling is None or (group, tiling := tiling._replace(ahead=0)) in self._passed:  # Prefetching changes no bit.
             return True
         if (group, tiling) in self.failures:
@@ -163,10 +188,8 @@ class Bench:
         self._passed.add((group, tiling))
         return True
 
-    def _time(self, group: Group, trial: Trial) -> float:
-        x = group.inputs(trial.tokens)
-        products = [matrix.product(trial.tiling) if trial.tiling else _dense(matrix) for matrix in group.timed]
-        in_a_graph = trial.tokens <= FUSED_PREFILL_TOKENS
+    def _time(self, group: Subject, trial: Trial) -> float:
+        products, in_a_graph = group.products(trial), trial.tokens <= FUSED_PREFILL_TOKENS
         pause = functools.partial(self._launch, _PAUSE, (1, 1, 1), _PAUSE_CYCLES)
         pause()  # It cannot be loaded inside a graph.
 
@@ -174,7 +197,7 @@ class Bench:
             for product in products:
                 if in_a_graph:
                     pause()
-                product(self._launch, x)
+                product()
 
         return (self._stopwatch.graphed if in_a_graph else self._stopwatch.eager)(work, self._flush) / len(products)
 

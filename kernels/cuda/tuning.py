@@ -6,23 +6,28 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
 from tandem.kernels import cache
 from tandem.kernels.check import KernelError
+from tandem.kernels.cuda.expert_tuning import ExpertGroup, few_search, many_search
+from tandem.kernels.cuda.experts import ExpertProduct
 from tandem.kernels.cuda.launch import Launcher
 from tandem.kernels.cuda.matmul import Choices, Matrix
 from tandem.kernels.cuda.searches import Search, decode_search, prefill_search, run_searches
 from tandem.kernels.cuda.tilings import Tiling
 from tandem.kernels.cuda.timing import Stopwatch
-from tandem.kernels.cuda.trials import Bench, Group, rows_of
+from tandem.kernels.cuda.trials import Bench, Group, Subject, rows_of
+from tandem.kernels.interface import Experts
 
 log = logging.getLogger(__name__)
 
-_DECODE_SHARE = 0.7  # of the time, so that prefill has some
+# How far through the time each stage may run, and what it gets however late it begins.
+_FEW_END, _MANY_END, _DECODE_END, _LEAST_SHARE = 0.25, 0.3, 0.7, 0.15
 _MOST_ROWS = 300_000  # Above every vocabulary. The outputs of anything taller would not fit the scratch.
 _PREFILL_ROWS = 5120  # Prefill is timed on so many, for the same reason.
 
-Shapes = dict[str, list[Matrix]]
+Member = TypeVar("Member")
 
 
 class Tuner:
@@ -31,8 +36,39 @@ class Tuner:
     def __init__(self, launch: Launcher, setting: str, seconds: float, stopwatch: Callable[[], Stopwatch]) -> None:
         self._launch, self._setting, self._seconds, self._stopwatch = launch, setting, seconds, stopwatch
 
-    def tune(self, matrices: Iterable[Matrix], prefill_tokens: int) -> None:
+    def tune(
+        self, matrices: Iterable[Matrix], prefill_tokens: int, mixtures: Sequence[tuple[Experts[Matrix], int]] = ()
+    ) -> None:
+        """`mixtures` has each layer's experts, and how many a row takes."""
         self._matrices, self._started = [each for each in matrices if each.rows <= _MOST_ROWS], time.monotonic()
+        with self._launch.for_a_while():
+            chosen = [*self._tune_experts(mixtures, prefill_tokens), *self._tune_matrices(prefill_tokens)]
+        self._report()
+        for group, matrix in chosen:  # So that no request waits for a kernel.
+            for _, tiling in [*matrix.decode_choices, *matrix.prefill_choices]:
+                for kernel, signature in group.kernels(tiling).items() if tiling else ():
+                    self._launch.load(kernel, signature)
+
+    def _tune_experts(
+        self, mixtures: Sequence[tuple[Experts[Matrix], int]], prefill_tokens: int
+    ) -> list[tuple[Subject, Matrix]]:
+        shapes, chosen = defaultdict(list), min((count for _, count in mixtures), default=0)
+        for product in (ExpertProduct(experts, gated) for experts, _ in mixtures for gated in (True, False)):
+            shapes[repr((product.shape, chosen))].append(product)
+
+        def few(alike: Sequence[ExpertProduct]) -> tuple[Subject, Search]:
+            return ExpertGroup(self._launch, alike, chosen), few_search(self._launch, alike[0])
+
+        def many(alike: Sequence[ExpertProduct]) -> tuple[Subject, Search]:
+            return ExpertGroup(self._launch, alike, chosen), many_search(alike[0], prefill_tokens)
+
+        for product, choices in self._choose("few", shapes, few, _FEW_END):
+            product.matrix.decode_choices = choices
+        for product, choices in self._choose(f"many {prefill_tokens}", shapes, many, _MANY_END):
+            product.matrix.prefill_choices = choices
+        return [(ExpertGroup(self._launch, alike, chosen), alike[0].matrix) for alike in shapes.values()]
+
+    def _tune_matrices(self, prefill_tokens: int) -> list[tuple[Subject, Matrix]]:
         found = defaultdict(list)
         for matrix in self._matrices:
             layouts = [(part.layout, part.rows) for part in matrix.parts]
@@ -40,39 +76,36 @@ class Tuner:
         # The heaviest first, in case time runs out.
         shapes = dict(sorted(found.items(), key=lambda item: (-len(item[1]) * item[1][0].bytes, item[0])))
 
-        def decode(alike: Sequence[Matrix]) -> tuple[Group, Search]:
+        def decode(alike: Sequence[Matrix]) -> tuple[Subject, Search]:
             return Group(self._launch, alike), decode_search(self._launch, alike[0])
 
-        def prefill(alike: Sequence[Matrix]) -> tuple[Group, Search]:
+        def prefill(alike: Sequence[Matrix]) -> tuple[Subject, Search]:
             group = Group(self._launch, [self._top_of(each) for each in alike[:2]])
             return group, prefill_search(group.first, alike[0].decode_tiling(prefill_tokens), prefill_tokens)
 
-        with self._launch.for_a_while():
-            for shape, choices in self._choose("decode", shapes, decode, _DECODE_SHARE).items():
-                for matrix in shapes[shape]:
-                    matrix.decode_choices = choices
-            for shape, choices in self._choose(f"prefill {prefill_tokens}", shapes, prefill, 1).items():
-                for matrix in shapes[shape]:
-                    matrix.prefill_choices = choices
-        self._report()
-        for alike in shapes.values():  # So that no request waits for a kernel.
-            group = Group(self._launch, alike)
-            for _, tiling in [*group.first.decode_choices, *group.first.prefill_choices]:
-                for kernel, signature in group.kernels(tiling).items() if tiling else ():
-                    self._launch.load(kernel, signature)
+        for matrix, choices in self._choose("decode", shapes, decode, _DECODE_END):
+            matrix.decode_choices = choices
+        for matrix, choices in self._choose(f"prefill {prefill_tokens}", shapes, prefill, 1):
+            matrix.prefill_choices = choices
+        return [(Group(self._launch, alike), alike[0]) for alike in shapes.values()]
 
     @functools.cached_property
     def _bench(self) -> Bench:
-        log.warning("Timing kernels on this card, once, for about %.0f s at most.", self._seconds)
+        log.warning("Timing kernels on this card, once, for about %.0f s.", self._seconds)
         return Bench(self._launch, self._matrices, self._stopwatch())
 
     def _choose(
-        self, purpose: str, shapes: Shapes, begin: Callable[[Sequence[Matrix]], tuple[Group, Search]], share: float
-    ) -> dict[str, Choices]:
+        self,
+        purpose: str,
+        shapes: dict[str, list[Member]],
+        begin: Callable[[Sequence[Member]], tuple[Subject, Search]],
+        end: float,
+    ) -> list[tuple[Member, Choices]]:
+        deadline = max(self._started + end * self._seconds, time.monotonic() + _LEAST_SHARE * self._seconds)
         keys = {shape: repr((purpose, shape, self._seconds, self._setting)) for shape in shapes}
         new = {shape: begin(shapes[shape]) for shape in shapes if cache.stored("tuned", keys[shape]) is None}
         try:
-            chosen = run_searches(self._bench, dict(new.values()), self._started + share * self._seconds) if new else {}
+            chosen = run_searches(self._bench, dict(new.values()), deadline) if new else {}
         except RuntimeError as error:
             for shape in new:
                 cache.store("tuned", keys[shape], b"[]")
@@ -87,7 +120,8 @@ class Tuner:
             for shape, (group, _) in new.items():
                 cache.store("tuned", keys[shape], json.dumps(chosen[group]).encode())
         # Read back: a process on another card of this kind may have stored its own first.
-        return {shape: _parsed(cache.stored("tuned", key) or b"[]") for shape, key in keys.items()}
+        stored = {shape: _parsed(cache.stored("tuned", key) or b"[]") for shape, key in keys.items()}
+        return [(member, stored[shape]) for shape, alike in shapes.items() for member in alike]
 
     def _top_of(self, matrix: Matrix) -> Matrix:
         """About `_PREFILL_ROWS` rows, with each part's share of them."""

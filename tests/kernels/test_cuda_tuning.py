@@ -134,11 +134,11 @@ def test_the_first_value_stored_stays():
 def test_tuning_can_be_turned_off(monkeypatch):
     monkeypatch.setenv("TANDEM_TUNE", "0")
     matrix = emulated().matrix([weights("Q4_K", 16, 256)[0]])
-    tune_once(matrix.launch.device, 512)
+    tune_once(emulated(), 512)
     assert matrix.decode_choices == [] and matrix not in Matrix.untuned
     monkeypatch.setenv("TANDEM_TUNE", "-1")
     with pytest.raises(ValueError, match="TANDEM_TUNE must be"):
-        tune_once(matrix.launch.device, 512)
+        tune_once(emulated(), 512)
 
 
 @pytest.mark.gpu
@@ -146,7 +146,7 @@ def test_tuning_on_a_card_leaves_no_variant_out(caplog):
     Matrix.untuned.clear()
     kernels, (blocks, dense) = CudaKernels(Launcher(launcher("gpu").device)), weights("Q4_K", 2048, 4096)
     matrix, x = kernels.matrix([blocks]), torch.randn(300, 4096).half()
-    tune_once(kernels.device, 512)
+    tune_once(kernels, 512)
     assert matrix.decode_choices and matrix.prefill_choices and "left out" not in caplog.text
     everything = kernels.linear(x.cuda(), matrix, True)
     assert error(everything, x.float() @ dense.T) < 2e-3

@@ -8,8 +8,7 @@ import torch
 from torch.nn.functional import gelu, silu
 
 from support.emulator import EmulatedKernels
-from support.tiny import dequantised, random_blocks
-from tandem.kernels.blocks import Blocks
+from support.experts import INNER, TYPES, WIDTH, Layer, error
 from tandem.kernels.check import Check, KernelError
 from tandem.kernels.check_experts import check_experts, check_routing, check_shared_gate
 from tandem.kernels.cpu.backend import CpuKernels
@@ -17,12 +16,9 @@ from tandem.kernels.cuda.backend import CudaKernels
 from tandem.kernels.cuda.experts import FEW_ROWS
 from tandem.kernels.cuda.launch import Launcher, compile_for
 from tandem.kernels.formats import FORMATS
-from tandem.kernels.interface import SILU, TANH_GELU, Experts, Routes
+from tandem.kernels.interface import SILU, TANH_GELU, Experts
 from tandem.kernels.reference import ReferenceKernels
 
-# Each variant costs a run of the compiler, so most tests share this one. Its sides have pieces of unequal widths, and
-# the last piece of a row of down is partly padding.
-TYPES, WIDTH, INNER = ("Q4_K", "Q8_0", "Q5_0"), 256, 96
 GPU = pytest.param("gpu", marks=pytest.mark.gpu)
 slow_or_gpu = pytest.mark.parametrize("kind", [pytest.param("emulated", marks=pytest.mark.conformance), GPU])
 each_kind = pytest.mark.parametrize("kind", ["reference", "cpu", "emulated", GPU])
@@ -34,42 +30,6 @@ def kernels_of(kind):
     if kind == "gpu":
         return CudaKernels(Launcher(torch.device("cuda", 0)))
     return {"reference": ReferenceKernels, "cpu": lambda: CpuKernels(2), "emulated": EmulatedKernels}[kind]()
-
-
-class Layer:
-    """Random experts, of which those from 1 on are held, and what the gguf package makes of their blocks."""
-
-    def __init__(self, kernels, activation=SILU, types=TYPES, width=WIDTH, inner=INNER, count=4):
-        self.kernels, self.count, self.width, held = kernels, count, width, count - 1
-        self.random = torch.Generator().manual_seed(0)
-        scales, matrices, self.dense = 0.5 + torch.rand(3, held, generator=self.random), [], []
-        for seed, (name, (rows, columns)) in enumerate(
-            zip(types, [(inner, width)] * 2 + [(width, inner)], strict=True)
-        ):
-            data = random_blocks(name, held * rows, columns, seed, spread=columns**-0.5)
-            matrices.append(kernels.matrix([Blocks(FORMATS[name], torch.from_numpy(data))]))
-            values = torch.from_numpy(dequantised(name, data)).view(held, rows, columns)
-            self.dense.append(values * scales[seed, :, None, None])
-        self.experts = Experts(range(1, count), *matrices, activation, *scales.to(kernels.device))
-
-    def inputs(self, rows, chosen=2):
-        x = torch.randn(rows, self.width, generator=self.random).to(self.kernels.activation_dtype)
-        weights, choices = torch.rand(rows, self.count, generator=self.random).topk(chosen)
-        return x, choices.int(), weights
-
-    def ours(self, x, choices, weights, invariant=True):
-        x, *routes = (each.to(self.kernels.device) for each in (x, choices, weights))
-        return self.kernels.mix_experts(x, Routes(*routes), self.experts, invariant).cpu()
-
-    def expected(self, x, choices, weights, activate=lambda gate, up: silu(gate) * up):
-        shares = torch.zeros(len(x), self.count).scatter(1, choices.long(), weights)[:, 1:]
-        gate, up, down = (each.mT for each in self.dense)
-        return torch.einsum("re,erc->rc", shares, activate(x.float() @ gate, x.float() @ up) @ down)
-
-
-def error(ours, expected):
-    """Of the worst row."""
-    return float((ours - expected).norm(dim=1).max() / expected.norm(dim=1).mean())
 
 
 @each_kind

@@ -7,7 +7,10 @@ import pytest
 import torch
 
 from support.cuda_kernels import offered, weights
+from support.experts import Layer
 from tandem.kernels.cuda.backend import CudaKernels
+from tandem.kernels.cuda.expert_tuning import ExpertGroup, few_candidates, many_candidates
+from tandem.kernels.cuda.experts import ExpertProduct
 from tandem.kernels.cuda.launch import Launcher, compile_for
 from tandem.kernels.cuda.matmul import Matrix
 from tandem.kernels.cuda.trials import Group
@@ -55,3 +58,13 @@ def test_every_candidate_passes_the_tuners_check(launch, monkeypatch):
     assert {tiling.kind for tiling in tilings} == {"split", "staged", "apart", "int8"}
     for i, tiling in enumerate(tilings):
         group.check(tiling._replace(ring=launch.rings[i % len(launch.rings)], ahead=i % 3))
+
+
+def test_every_candidate_for_experts_passes_the_tuners_check(launch):
+    product = ExpertProduct(Layer(CudaKernels(launch), width=2816).experts, gated=True)
+    group, orders = ExpertGroup(launch, [product], 2), [product.usual_tiling(1, True, splits) for splits in (1, 2, 4)]
+    for i, tiling in enumerate(each for order in orders for each in few_candidates(product, order)):
+        if product.fits(tiling := tiling._replace(ring=launch.rings[i % len(launch.rings)], octets=1 + i // 2 % 2)):
+            group.check(tiling)
+    for tiling in filter(product.fits, many_candidates(product)):
+        group.check(tiling)

@@ -61,7 +61,7 @@ class ExpertWeights:
         types = tuple(self.stacks[i].format.name for i in (0, -2, -1))
         return Check(check_experts, (types, self.width, self.inner, self.activation))
 
-    def load(self, loader: Loader) -> Experts[Any] | None:
+    def load(self, loader: Loader, chosen: int) -> Experts[Any] | None:
         """None where this rank holds no expert."""
         if not (rows := loader.rows(self.stacks[-1])):
             return None
@@ -72,7 +72,7 @@ class ExpertWeights:
         scales = [_finite(each, loader.vector(each)) if each else None for each in self.scales]
         held, down = range(rows.start // self.width, rows.stop // self.width), loader.matrix(self.stacks[-1])
         experts = Experts(held, gate, up, down, self.activation, scales[0], scales[-2], scales[-1])
-        return loader.kernels.reserve_for_experts(experts)
+        return loader.kernels.reserve_for_experts(experts, chosen)
 
 
 @dataclass(frozen=True)
@@ -145,7 +145,7 @@ class Mixture:
 
     def load_routed(self, loader: Loader) -> Callable[[Tensor, Tensor, Batch], Tensor] | None:
         """It takes the experts' input, and the router's."""
-        if not (experts := self.experts.load(loader)):
+        if not (experts := self.experts.load(loader, self.chosen)):
             return None
         kernels, router, chosen = loader.kernels, loader.matrix(self.router), self.chosen
 

@@ -83,7 +83,7 @@ class ScoredMixture:
         return forward
 
     def _load_routed(self, loader: Loader) -> Forward | None:
-        if not (experts := self.routed.experts.load(loader)):
+        if not (experts := self.routed.experts.load(loader, self.routed.chosen)):
             return None
         kernels, router, scoring = loader.kernels, loader.matrix(self.routed.router), self._load_scoring(loader)
 
