@@ -168,6 +168,23 @@ def test_a_drafter_that_is_never_right_costs_little_and_is_warned_of_once(machin
 
 
 @pytest.mark.parametrize("machine", GPUS)
+def test_nor_does_it_cost_short_replies_much_and_it_still_comes_back(machine, caplog):
+    adaptive, plain = (Simulation(machine, lambda *_: 0, adaptive=each) for each in (True, False))
+    shares = [adaptive.run(40) / plain.run(40, most=0) for _ in range(40)]
+    assert statistics.mean(shares[15:]) > 0.97 and caplog.text.count("stopped paying") == 1
+    adaptive.chance = plain.chance = lambda *_: 0.9
+    shares = [adaptive.run(40, 900 + i) / plain.run(40, 900 + i) for i in range(30)]
+    assert statistics.mean(shares[15:]) > 0.95
+
+
+@pytest.mark.parametrize("adaptive", [False, True])
+@pytest.mark.parametrize(("chance", "warnings"), [(0.01, 1), (0.5, 0)])
+def test_a_hopeless_drafter_that_may_not_rest_is_warned_of_too(adaptive, chance, warnings, caplog):
+    Simulation("dense, block", lambda *_: chance, adaptive=adaptive, draft_min=1).run(700)
+    assert caplog.text.count("stopped paying") == warnings
+
+
+@pytest.mark.parametrize("machine", GPUS)
 def test_nor_does_one_that_finds_nothing_to_propose(machine):
     assert share_of_plain(machine, 1000, drafter=NgramDrafter()) > 0.99
 

@@ -10,7 +10,7 @@ _LEAST_WEIGHT, _FIRST_WEIGHT, _MOST_WEIGHT = 6.0, 12.0, 150.0
 _LEAST_POSITION_WEIGHT = 48.0
 # For each step of drafting, whoever's: a sequence that has been given up on drifts back to the usual, and is retried.
 _OWN_MEMORY = 0.992
-_USUAL_MEMORY = 0.85  # for each newcomer
+_USUAL_MEMORY = 0.85  # for each newcomer, if the sequence that it replaces was given a fair trial
 
 
 class Odds:
@@ -24,8 +24,8 @@ class Odds:
 
     def forget(self, slot: int) -> None:
         self._take_news()
+        self._usual *= _USUAL_MEMORY ** min(self.trials(slot) / _FIRST_WEIGHT, 1)
         self._own[:, slot] = 0
-        self._usual *= _USUAL_MEMORY
 
     def add(self, slot: int, drafted: int, accepted: int) -> None:
         self._news.append((slot, min(drafted, accepted + 1), accepted))

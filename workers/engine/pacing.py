@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 _DRAFTER_HOPE, _LOOKUP_HOPE = 0.7, 0.85  # first chances, high so that both are tried
 _STEPS_A_TRIAL, _STEPS_A_CHOICE, _STEPS_AN_AGE = 2, 8, 16
 _SHORTEST_REST, _LONG_REST, _LONGEST_REST = 8, 256, 512  # steps without the drafter, between probes
+_WATCHED_DRAFTS, _HOPELESS = 256, 0.05  # where the length is not the pacer's to choose; tokens kept of each draft
 _PROBED_SEQUENCES, _SURPRISE = 4, 0.15
 _SURE = 0.08  # the standard error under which a choice may be settled
 _BENEFIT = 1.0  # of speed, for each unit of doubt in the chance
@@ -46,6 +47,8 @@ class Pacer:
 
     def __init__(self) -> None:
         self._most: dict[int, int | None] = {}
+        self._watched: list[int] = []
+        self._warned = False
 
     def begin(self, slot: int, fewest: int = 0, most: int | None = None, tokens: Sequence[int] | None = None) -> None:
         """A request may narrow the server's bounds. `tokens` will grow; without them nothing is looked up."""
@@ -65,16 +68,27 @@ class Pacer:
         return {}
 
     def verified(self, slot: int, drafted: int, accepted: int) -> None:
-        pass
+        if drafted:
+            self._watched.append(accepted)
+        if len(self._watched) == _WATCHED_DRAFTS:
+            if sum(self._watched) < _HOPELESS * _WATCHED_DRAFTS:
+                self._warn("It cannot rest, because a least draft length is set.")
+            self._watched.clear()
 
     def digested(self, lengths: list[int], asked: Asked) -> None:
         """A step is over. Its drafts had these lengths; a prefill has none at all."""
+
+    def _warn(self, outcome: str) -> None:
+        if not self._warned:
+            self._warned = True
+            log.warning("The drafter has stopped paying for its time. %s", outcome)
 
 
 class AdaptivePacer(Pacer):
     """A choice takes a good part of a fast step. So a settled one holds for some steps, and is made a step ahead."""
 
     def __init__(self, limits: Limits, clock: Callable[[], float] = time.perf_counter) -> None:
+        super().__init__()
         self.clock, self._limits = clock, limits
         self._bounds = [(limits.draft_min, limits.draft_max)] * limits.parallel
         self._matches: dict[int, LongMatch] = {}
@@ -91,8 +105,10 @@ class AdaptivePacer(Pacer):
         self._asked: set[int] = set()
         self._step = self._next_choice = self._most_rows = 0
         self._rest, self._rested_since = float(_SHORTEST_REST), 0
+        # A newcomer cuts the rest down to this. It doubles with each newcomer for whom the drafter stayed asleep.
+        self._patience, self._disappointed = _SHORTEST_REST, False
         self._probe: list[bool] | None = None  # what has come of it
-        self._adapting = self._sure = self._warned = False
+        self._adapting = self._sure = False
         self._longest, self._reluctance = 0, 0.0
         self._lessons: list[Callable[[], None]] = []  # for the curves, once there is time
         self._last_step, self._last_ended, self._repeats = (0, 0, 0), 0.0, 0  # its sequences, rows and longest draft
@@ -107,7 +123,9 @@ class AdaptivePacer(Pacer):
         self._looked_up.forget(slot)
         self._answers[slot] = 1
         self._asked.discard(slot)
-        self._next_choice, self._rest = 0, _SHORTEST_REST
+        if self._disappointed:
+            self._patience, self._disappointed = min(2 * self._patience, _LONG_REST // 2), False
+        self._next_choice, self._rest = 0, min(self._rest, self._patience)
         self._reluctance /= 2
         self._last_step = 0, 0, 0  # The engine may have idled.
 
@@ -133,6 +151,8 @@ class AdaptivePacer(Pacer):
 
     def verified(self, slot: int, drafted: int, accepted: int) -> None:
         fewest, most = self._bounds[slot]
+        if fewest:
+            super().verified(slot, drafted, accepted)
         if slot in self._asked and fewest < most:
             if not drafted or self._answers[slot] < 1:
                 self._answers[slot] += (bool(drafted) - self._answers[slot]) / 16
@@ -204,6 +224,8 @@ class AdaptivePacer(Pacer):
         wanted = {slot for slot, length in zip(slots, self._chosen, strict=True) if length}
         if wanted - self._standing_in:
             self._rest, self._rested_since = max((0.8 if settled else 1) * self._rest, _SHORTEST_REST), self._step
+            if settled or any(probe or ()):
+                self._patience, self._disappointed = _SHORTEST_REST, False
         elif not wanted:
             if any(before) and probe is None:
                 self._rest, self._rested_since = min(2 * self._rest, _LONGEST_REST), self._step
@@ -217,9 +239,9 @@ class AdaptivePacer(Pacer):
         if len(probe) >= fair_trial and sum(probe) <= len(probe) * (chance + _SURPRISE):
             growth, probe = 2 if sum(probe) > len(probe) * chance else 4, []
             self._rest, self._rested_since = min(growth * self._rest, _LONGEST_REST), self._step
-            if self._rest >= _LONG_REST and not self._warned:
-                self._warned = True
-                log.warning("The drafter has stopped paying for its time. It rests, and is tried again now and then.")
+            self._disappointed = True
+            if self._rest >= _LONG_REST:
+                self._warn("It rests, and is tried again now and then.")
         if self._step >= self._rested_since + self._rest:
             probed = sorted(allowed, key=self._drafted.trials)[: max(_PROBED_SEQUENCES, len(probe))]
             self._chosen, self._probe = [int(slot in probed) for slot in self._occasion[0]], probe
