@@ -12,7 +12,9 @@ from tandem.workers.messages import Generate, Sampling
 from tandem.workers.models.registry import describe
 
 
-def plan_for(model, draft=None, *, devices=1, kind="cpu", ngram=False, mtp=False, limits=None, **wishes):
+def plan_for(
+    model, draft=None, *, devices=1, kind="cpu", memory=8 << 30, ngram=False, mtp=False, limits=None, **wishes
+):
     """On `cuda`, every rank shares the first card."""
     target, window = describe(open_checkpoint(model)), (limits or {}).get("draft_window")
     drafter = describe_drafter(target, draft, "draft-mtp" if mtp else None, window)
@@ -21,7 +23,7 @@ def plan_for(model, draft=None, *, devices=1, kind="cpu", ngram=False, mtp=False
         parallel=4, prefill_chunk=128, draft_max=4 * (spec_type != "none"), taps=drafter.taps if drafter else ()
     )
     limits = Limits(**usual | dict(cache_type="f32" if kind == "cpu" else "f16") | (limits or {}))
-    offers = [Offer(f"cpu:{i}" if kind == "cpu" else "cuda:0", 8 << 30) for i in range(devices)]
+    offers = [Offer(f"cpu:{i}" if kind == "cpu" else "cuda:0", memory) for i in range(devices)]
     wishes = dict(ctx_size=1024, split_mode="tensor" if devices > 1 else "none") | wishes
     return make_plan(
         *footprints(target, drafter, kind, limits), offers, Wishes(limits=limits, spec_type=spec_type, **wishes)

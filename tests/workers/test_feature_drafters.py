@@ -17,11 +17,15 @@ from support.drafters import KINDS, VARIANTS, reference_proposals, tiny_drafter,
 from support.engine import complete, drafts_in, plan_for, request, start_engine
 from support.tiny import quantised, tiny_model
 from tandem.kernels.cpu.backend import CpuKernels
+from tandem.workers.checkpoint.opening import open_checkpoint
 from tandem.workers.collectives import Collectives
 from tandem.workers.draft_worker import DraftWorker
+from tandem.workers.drafters.eagle3 import eagle3
 from tandem.workers.engine.pacing import Pacer
 from tandem.workers.engine.scheduler import Scheduler
 from tandem.workers.link import Doorway, Rendezvous
+from tandem.workers.models.header import Header
+from tandem.workers.models.registry import describe
 from tandem.workers.rank import Rank
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -75,6 +79,16 @@ def test_so_are_those_from_safetensors_within_a_narrower_window(target, name):
     drafter, limits = tiny_drafter(name, target, 1), BY_CHANCE | dict(draft_window=20)
     with start_engine(target.gguf, drafter.hf, limits=limits, draft_inline=True) as engine:
         assert_a_batch_matches(engine, drafter, target, window=20)
+
+
+@pytest.mark.parametrize(
+    ("context", "flag", "window"), [(1 << 17, None, 2048), (256, None, 256), (1 << 17, 64, 64), (256, 0, 0)]
+)
+def test_eagle3_has_a_window_unless_the_flag_lifts_it(target, context, flag, window):
+    checkpoint = open_checkpoint(tiny_drafter("eagle3", target).gguf)
+    checkpoint.metadata = {**checkpoint.metadata, "eagle3.context_length": context}
+    (layer,) = eagle3(Header(checkpoint), describe(open_checkpoint(target.gguf)), flag).architecture.layers
+    assert layer[0].reach.window == window
 
 
 @pytest.mark.parametrize("kind", DEVICES)
