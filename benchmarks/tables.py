@@ -61,7 +61,8 @@ TABLES = {
     "gemma": {
         "plain": Server("-m {gemma}", {"after 30,000 tokens": _LONG}),
         "wrong": Server(
-            "-m {gemma} -md {eagle3} --spec-type draft-eagle3 --spec-draft-n-max 4", {"EAGLE-3, never right": _LONG}
+            "-m {gemma} -md {eagle3} --spec-type draft-eagle3 --spec-draft-n-max 4 --spec-synth-len 1",
+            {"EAGLE-3, never right": _LONG},
         ),
     },
     "deepseek": {
@@ -95,7 +96,8 @@ def main() -> int:
     compare.exit_on_signals()
     jobs = [job for table, each in servers for job in jobs_for(table, each, args.folder, args.llama_server)]
     jobs.sort(key=lambda job: job.engine != compare.TANDEM)
-    print("| Work | Engine | Tokens a second | First token | p99 gap | Mean length | Started in |\n" + "|---" * 7 + "|")
+    print("| Work | Engine | Tokens a second | First token | p99 gap | Mean length | Scaled | Started in |")
+    print("|---" * 8 + "|")
     try:
         for first in range(0, len(jobs), args.together):
             run_together(jobs[first : first + args.together])
@@ -131,14 +133,18 @@ def run_together(jobs: list[Job]) -> None:
         for job, (url, seconds) in zip(jobs, [each.result() for each in started], strict=True):
             for row, options in job.rows.items():
                 (result,) = asyncio.run(bench.measure(url, options))
-                print(f"| {row} | {job.engine} | {cells(result)} | {seconds:.0f} s |", flush=True)
+                print(f"| {row} | {job.engine} | {cells(result, job.command)} | {seconds:.0f} s |", flush=True)
 
 
-def cells(result: bench.Result) -> str:
+def cells(result: bench.Result, command: list[str]) -> str:
+    """Luck moves a run's mean length, so its rate is also scaled to the length that was asked for."""
     gap = "" if result.p99_gap_ms is None else f"{result.p99_gap_ms:.1f} ms"
     decoded = result.workload.streams * (result.workload.output_tokens - 1)
-    length = f"{decoded / (decoded - result.draft_n_accepted):.2f}" if result.draft_n else ""
-    return f"{result.tokens_per_second:,.1f} | {result.first_token_ms:,.0f} ms | {gap} | {length}"
+    rate, lengths = result.tokens_per_second, " | "
+    if result.draft_n:
+        length, asked = decoded / (decoded - result.draft_n_accepted), command[command.index("--spec-synth-len") + 1]
+        lengths = f"{length:.2f} | {rate * float(asked) / length:,.1f} at {asked}"
+    return f"{rate:,.1f} | {result.first_token_ms:,.0f} ms | {gap} | {lengths}"
 
 
 if __name__ == "__main__":
