@@ -44,7 +44,7 @@ class DraftWorker:
         """Returns only by raising, as when the leader has stopped or has given up on this drafter."""
         PULSE.start(self._bind()[0])
         gc.freeze()
-        answer_questions(self._drafter, self._link, self._outlet)
+        answer_questions(self._drafter, self._link, self._outlet, self._devices[0].type == "cuda")
 
     def memory(self) -> dict[str, int]:
         return dict(sum((Counter(memory_in_use(device)) for device in set(self._devices)), Counter()))

@@ -1,9 +1,12 @@
 """Authenticated message connections to the leader. Steps and tokens travel on these, never through Ray."""
 
+import os
 import secrets
+import select
 import socket
 import struct
 import threading
+import time
 from collections.abc import Callable
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
@@ -68,6 +71,14 @@ class Link:
     def ready(self, seconds: float | None = 0) -> bool:
         """Whether a message, or the end of the connection, has begun to arrive."""
         return self._connection.poll(seconds)
+
+    def watch(self, seconds: float) -> bool:
+        """As `ready`, but awake: a core that has gone to sleep is slow to come back, and its caches are cold."""
+        arrivals, until = select.poll(), time.perf_counter() + seconds
+        arrivals.register(self, select.POLLIN)
+        while not (found := arrivals.poll(0)) and time.perf_counter() < until:
+            os.sched_yield()
+        return bool(found)
 
     def limit_waits(self, seconds: float, sends: bool = True) -> None:
         """Make a send or receive that stalls for this long raise OSError. The link is useless after that."""

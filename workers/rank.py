@@ -59,4 +59,4 @@ class Rank:
             assert blueprint
             return load_drafter(plan, blueprint, [kernels], self.lender.packed)
         feed = Feed(self.runner.seen.features, most_rows(plan.limits)) if plan.limits.taps else None
-        return RemoteDrafter(target.vocabulary_size, feed)
+        return RemoteDrafter(target.vocabulary_size, feed, on_gpu=kernels.device.type == "cuda")

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import time
+from collections.abc import Callable
 
 import msgspec
 from msgspec import Struct
@@ -21,6 +22,7 @@ _DEADLINE_SECONDS = 1.0
 _LONGEST_REST_SECONDS = 60.0
 _LONGEST_ANSWER_BYTES = 1 << 24
 _FEWEST_ROWS_TO_CATCH_UP = 64  # Fewer can go with the next question.
+_AWAKE_SECONDS = 0.05  # how long each end watches for the other on GPUs, where it keeps no core from the work
 
 
 class Question(Struct, array_like=True):
@@ -46,7 +48,11 @@ class RemoteDrafter(Drafter):
     Once is usual, after a long prompt. One that keeps being late is rested for longer each time.
     """
 
-    def __init__(self, vocabulary_size: int, feed: Feed | None = None, deadline: float | None = None) -> None:
+    def __init__(
+        self, vocabulary_size: int, feed: Feed | None = None, deadline: float | None = None, on_gpu: bool = False
+    ) -> None:
+        self.meanwhile: Callable[[], None] = lambda: None  # called while the far end works
+        self._awake_seconds = _AWAKE_SECONDS * on_gpu
         self._vocabulary_size, self._feed, self._deadline = vocabulary_size, feed, deadline or _deadline()
         self._link: Link | None = None
         self._step = 0
@@ -117,7 +123,10 @@ class RemoteDrafter(Drafter):
         parcel = self._feed.take(self._shares_memory) if self._feed else None
         with PULSE.rest:
             link.send(Question(self._step, ended, arrivals, observed, parcel, ask))
-            self._unanswered = not link.ready(self._deadline)
+        self.meanwhile()
+        with PULSE.rest:
+            awake = min(self._awake_seconds, self._deadline)
+            self._unanswered = not (link.watch(awake) or link.ready(self._deadline - awake))
         if self._unanswered:
             if self._rest_seconds:
                 log.warning(
@@ -164,7 +173,7 @@ def _deadline() -> float:
     raise ValueError(f"TANDEM_DRAFT_DEADLINE must be from 0.001 to 3600 seconds, not {text!r}")
 
 
-def answer_questions(drafter: Drafter, link: Link, outlet: Outlet) -> None:
+def answer_questions(drafter: Drafter, link: Link, outlet: Outlet, on_gpu: bool) -> None:
     """Returns only by raising, as when the leader closes the link."""
     while True:
         with PULSE.rest:
@@ -182,3 +191,6 @@ def answer_questions(drafter: Drafter, link: Link, outlet: Outlet) -> None:
         drafts = drafter.propose(question.ask) if question.ask else {}
         outlet.finish()
         link.send(Answer(question.step, drafts, outlet.shared))
+        if on_gpu and question.ask:
+            with PULSE.rest:
+                link.watch(_AWAKE_SECONDS)

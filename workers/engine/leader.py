@@ -55,6 +55,9 @@ class Leader:
         self._scheduler = Scheduler(plan.limits, plan.ctx_size, drafter, tiers=len(plan.tiers))
         self._grammars = Grammars(vocabulary_size)
         self._front: Link | None = None
+        self._unreported: list[Output] | None = None
+        if isinstance(drafter, RemoteDrafter):
+            drafter.meanwhile = self._report_digested
         self._sockets = select.poll()
         self._sockets.register(callers.bell, select.POLLIN)
         for link in links:
@@ -71,13 +74,18 @@ class Leader:
         while True:
             self._listen(block=self._scheduler.idle and not in_flight)
             scheduled = self._scheduler.schedule()
+            self._report_digested()
             steered = bool(scheduled and scheduled.step.steered)  # If so, the next masks depend on its tokens.
             if scheduled:
                 in_flight.append((scheduled, self._launch(scheduled)))
             must_wait = steered or not scheduled or len(in_flight) == 2
             while in_flight and (must_wait or in_flight[0][1].done()):
-                self._digest(*in_flight.popleft())
+                oldest, download = in_flight.popleft()
+                self._report_digested()
+                self._unreported = self._scheduler.digest(oldest, *download.wait())
                 must_wait = steered
+            if in_flight or self._scheduler.idle or not isinstance(self._drafter, RemoteDrafter):
+                self._report_digested()  # Or else once the drafter has been asked, since the device waits for that.
 
     def _run_tiers(self) -> NoReturn:
         """The earlier tiers start on a step at once, and the last in its turn, so that each has one to work on."""
@@ -85,7 +93,7 @@ class Leader:
 
         def finish_oldest() -> None:
             oldest, _ = ahead.popleft()
-            self._digest(oldest, self._launch(oldest))
+            self._report(self._scheduler.digest(oldest, *self._launch(oldest).wait()))
 
         while True:
             self._listen(block=self._scheduler.idle and not ahead)
@@ -110,9 +118,6 @@ class Leader:
         if self._drafter:
             self._drafter.follow(step, self._runner.seen)
         return download
-
-    def _digest(self, scheduled: Scheduled, download: Download) -> None:
-        self._report(self._scheduler.digest(scheduled, *download.wait()))
 
     def _listen(self, block: bool) -> None:
         if block and self._drafter and not self._sockets.poll(0):
@@ -169,7 +174,12 @@ class Leader:
             return f"token ids run from 0 to {self._vocabulary_size - 1}"
         return None
 
+    def _report_digested(self) -> None:
+        if self._unreported is not None:
+            self._report([])
+
     def _report(self, outputs: list[Output]) -> None:
+        outputs, self._unreported = [*(self._unreported or ()), *outputs], None
         if self._front:
             with contextlib.suppress(OSError), PULSE.rest:  # The next read finds the link closed.
                 self._front.send(self._scheduler.report(outputs))
@@ -179,4 +189,4 @@ class Leader:
         if self._front:
             self._sockets.unregister(self._front)
             self._front.close()
-        self._front = None
+        self._front = self._unreported = None
