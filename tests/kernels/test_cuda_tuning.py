@@ -142,7 +142,8 @@ def test_tuning_can_be_turned_off(monkeypatch):
 
 
 @pytest.mark.gpu
-def test_tuning_on_a_card_leaves_no_variant_out(caplog):
+def test_tuning_on_a_card_leaves_no_variant_out(caplog, monkeypatch):
+    monkeypatch.setenv("TANDEM_TUNE", "600")
     Matrix.untuned.clear()
     kernels, (blocks, dense) = CudaKernels(Launcher(launcher("gpu").device)), weights("Q4_K", 2048, 4096)
     matrix, x = kernels.matrix([blocks]), torch.randn(300, 4096).half()

@@ -1,11 +1,13 @@
-"""A real shard that notes what passes between the ranks, in the file that `NOTES` names."""
+"""Real shards, altered from inside their processes. What they note goes to the file that `NOTES` names."""
 
+import json
 import os
 
 from tandem.workers.collectives import Collectives
+from tandem.workers.drafters.ngram import NgramDrafter
 from tandem.workers.shard import Shard
 
-NOTES = "WATCHED_SHARD_NOTES"
+NOTES, KNOWN = "WATCHED_SHARD_NOTES", "WATCHED_SHARD_KNOWN"
 
 
 def _note_widths(owner, method, word):
@@ -40,3 +42,18 @@ class MailboxShard(Shard):
 
 class NcclShard(MailboxShard):
     wins = False
+
+
+class KnowingShard(Shard):
+    """Its n-gram lookup drafts from the texts in `KNOWN`, with a mistake at every 13th position."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        texts = json.loads(os.environ[KNOWN])
+
+        def draft(anchor, count):
+            at, (token,) = anchor.start, anchor.tokens
+            text = next((each for each in texts if each[at : at + 1] == [token]), [])
+            return [each if i % 13 else 0 for i, each in enumerate(text[at + 1 : at + 1 + count], at + 1)]
+
+        NgramDrafter.propose = lambda _, ask: {run.slot: draft(run, ask.counts[run.slot]) for run in ask.anchors}

@@ -39,7 +39,7 @@ def test_a_model_gives_the_same_bits_over_mailboxes_as_over_nccl(notes, monkeypa
         with start_engine(model.gguf, devices=2, kind="cuda", ngram=True) as engine:
             return [complete(engine, [request(case.prompt, 16, logprobs=5)])[0] for case in model.cases[:2]]
 
-    monkeypatch.setenv("TANDEM_TUNE", "0.001")  # At 0 the mailboxes would not be tried.
+    monkeypatch.setenv("TANDEM_TUNE", "1")  # At 0 the mailboxes would not be tried.
     monkeypatch.setenv("NCCL_P2P_DISABLE", str(int(not peer_memory)))
     monkeypatch.setattr(bare, "Shard", MailboxShard)
     ours = answers()
