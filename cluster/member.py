@@ -18,6 +18,7 @@ from tandem.workers.pulse import Vitals
 _NEWS_SECONDS = 0.2
 _ANSWER_SECONDS = 1
 _DEATH_SECONDS = 30
+_LEAVING_SECONDS = 0.5  # for a stopped actor to take its leave of Ray
 
 
 class ActorFailed(RuntimeError):
@@ -131,9 +132,9 @@ class Member:
         self._listening.cancel()
         if self.process:
             with suppress(psutil.Error):
+                await _gone(self.process, time.monotonic() + _LEAVING_SECONDS)
                 self.process.kill()
-                while _holds_memory(self.process) and time.monotonic() < deadline:
-                    await asyncio.sleep(0.02)
+                await _gone(self.process, deadline)
 
     async def _pass_on_news(self, journal: Journal) -> None:
         with suppress(RayError):
@@ -162,6 +163,11 @@ def _local_process(news: News) -> psutil.Process | None:
             process = psutil.Process(news.pid)
             return process if abs(process.create_time() - news.born) < 2 else None
     return None
+
+
+async def _gone(process: psutil.Process, deadline: float) -> None:
+    while _holds_memory(process) and time.monotonic() < deadline:
+        await asyncio.sleep(0.02)
 
 
 def _holds_memory(process: psutil.Process) -> bool:

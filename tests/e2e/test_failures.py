@@ -165,7 +165,7 @@ def test_sigterm_refuses_new_requests_and_waits_for_the_others_until_the_timeout
             assert reply.result()[0] == 503
         assert server.process.wait(90) == 0
         assert server.processes() == []
-        assert "Traceback" not in server.output
+        assert "Traceback" not in server.output and not (in_time and "A worker died" in server.output)
 
 
 def test_after_sigkill_no_process_is_left_not_even_a_frozen_one(model):
