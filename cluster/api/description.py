@@ -45,7 +45,14 @@ _KEYS = {
     "header": {"type": "apiKey", "in": "header", "name": "X-API-Key"},
     "basic": {"type": "http", "scheme": "basic", "description": "The key is the password."},
 }
-_EVENTS = {"schema": {"type": "string", "description": "Server-sent events, if `stream` is true."}}
+_EVENTS = {
+    "schema": {
+        "description": "Each of the server-sent events, if `stream` is true.",
+        "type": "object",
+        "properties": {"event": {"type": "string"}, "data": {"type": "string"}},
+        "required": ["data"],
+    }
+}
 
 
 def description_of(app: FastAPI, guarded: bool) -> dict[str, Any]:
@@ -80,7 +87,7 @@ def _failures(path: str, method: str, guarded: bool) -> list[int]:
         401: guarded,
         404: "{name}" in path,
         413: method == "post",
-        429: path in _GENERATING,
+        429: method == "post",
         500: True,
         503: path in _GENERATING or path == "/health",
     }

@@ -144,7 +144,7 @@ async def off_loop_if_long(
     """
     if length <= _SHORT_INPUT:
         return work()
-    with service.preparing():
+    with service.preparing(generates):
         return await asyncio.get_running_loop().run_in_executor(_PREPARERS if generates else _COUNTERS, work)
 
 

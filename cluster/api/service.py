@@ -1,6 +1,7 @@
 """What the routes need of the server around them."""
 
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -32,7 +33,8 @@ class Service:
     defaults: Mapping[str, Any] = field(default_factory=dict)  # for the fields that a request leaves out
     max_queue: int = 1024  # sequences, beyond those that the plan runs at a time
     draining: bool = False
-    in_preparation: int = 0  # long requests that are being tokenised, or wait to be
+    # Long requests that are being tokenised, or wait to be; by whether they will generate.
+    in_preparation: Counter[bool] = field(default_factory=Counter)
     metrics: Metrics = field(default_factory=Metrics)
     created: int = field(default_factory=lambda: int(time.time()))
 
@@ -68,13 +70,13 @@ class Service:
         self._refuse_if_full(self.engine.unfinished if self.engine else 0)
 
     @contextmanager
-    def preparing(self) -> Iterator[None]:
-        self._refuse_if_full(self.in_preparation)
-        self.in_preparation += 1
+    def preparing(self, generates: bool) -> Iterator[None]:
+        self._refuse_if_full(self.in_preparation[generates])
+        self.in_preparation[generates] += 1
         try:
             yield
         finally:
-            self.in_preparation -= 1
+            self.in_preparation[generates] -= 1
 
     def _refuse_if_full(self, count: int) -> None:
         if count >= self.plan.limits.parallel + self.max_queue:

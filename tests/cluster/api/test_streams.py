@@ -149,7 +149,7 @@ def test_long_texts_that_wait_to_be_tokenised_are_bounded_too(api, monkeypatch):
 
     with ThreadPoolExecutor(count) as pool:
         waiting = [pool.submit(post) for _ in range(count)]
-        eventually(lambda: api.service.in_preparation == count)
+        eventually(lambda: api.service.in_preparation.total() == count)
         assert post() == 429
         release.set()
         assert [each.result() for each in waiting] == [200] * count
@@ -158,10 +158,11 @@ def test_long_texts_that_wait_to_be_tokenised_are_bounded_too(api, monkeypatch):
 
 def test_texts_that_are_only_counted_hold_up_no_prompt(api, script, monkeypatch):
     release, count = threading.Event(), 9
+    api.service.max_queue = count - api.service.plan.limits.parallel  # They fill their queue.
     monkeypatch.setattr(api.service.tokenizer, "encode", lambda text, **_: [5] * (text[0] == "a" or release.wait(60)))
     with ThreadPoolExecutor(count) as pool:
         waiting = [pool.submit(api.http.post, "/tokenize", json={"content": "b" * 4000}) for _ in range(count)]
-        eventually(lambda: api.service.in_preparation == count)
+        eventually(lambda: api.service.in_preparation.total() == count)
         with stream(api, "a" * 4000):
             assert script.hear().prompt == [5]
         assert not any(each.done() for each in waiting)
