@@ -11,7 +11,7 @@ from tandem.workers.devices import bind, kernels_for, memory_in_use, tune_kernel
 from tandem.workers.drafters.catalogue import planned_drafter
 from tandem.workers.drafters.feed import Outlet
 from tandem.workers.drafters.loading import load_drafter
-from tandem.workers.drafters.remote import answer_questions
+from tandem.workers.drafters.remote import all_on_gpus, answer_questions
 from tandem.workers.engine.startup import Progress, make_ready
 from tandem.workers.lending import Loans, take_up
 from tandem.workers.link import Link, Rendezvous
@@ -44,7 +44,7 @@ class DraftWorker:
         """Returns only by raising, as when the leader has stopped or has given up on this drafter."""
         PULSE.start(self._bind()[0])
         gc.freeze()
-        answer_questions(self._drafter, self._link, self._outlet, self._devices[0].type == "cuda")
+        answer_questions(self._drafter, self._link, self._outlet, all_on_gpus(self._plan))
 
     def memory(self) -> dict[str, int]:
         return dict(sum((Counter(memory_in_use(device)) for device in set(self._devices)), Counter()))

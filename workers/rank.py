@@ -12,7 +12,7 @@ from tandem.workers.drafters.catalogue import planned_drafter
 from tandem.workers.drafters.feed import Feed
 from tandem.workers.drafters.loading import load_drafter
 from tandem.workers.drafters.ngram import NgramDrafter
-from tandem.workers.drafters.remote import RemoteDrafter
+from tandem.workers.drafters.remote import RemoteDrafter, all_on_gpus
 from tandem.workers.engine.runner import Runner
 from tandem.workers.engine.startup import Progress, make_ready, open_loader
 from tandem.workers.engine.step import most_rows
@@ -59,4 +59,4 @@ class Rank:
             assert blueprint
             return load_drafter(plan, blueprint, [kernels], self.lender.packed)
         feed = Feed(self.runner.seen.features, most_rows(plan.limits)) if plan.limits.taps else None
-        return RemoteDrafter(target.vocabulary_size, feed, on_gpu=kernels.device.type == "cuda")
+        return RemoteDrafter(target.vocabulary_size, feed, on_gpu=all_on_gpus(plan))

@@ -45,13 +45,14 @@ def test_ngram_lookup(tokens, draft):
         ("rubbish", False),
     ],
 )
-def test_a_remote_drafters_answer_is_validated(answer, used):
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_a_remote_drafters_answer_is_validated(answer, used, on_gpu):
     admitted = queue.Queue()
     doorway = Doorway("127.0.0.1", lambda role, link: admitted.put(link))
     far_end = Link.connect(
         Rendezvous(host="127.0.0.1", port=doorway.port, store_port=0, secret=doorway.secret), "draft"
     )
-    drafter = RemoteDrafter(vocabulary_size=100, deadline=30)
+    drafter = RemoteDrafter(vocabulary_size=100, deadline=30, on_gpu=on_gpu)
     drafter.attach(admitted.get())
     drafter.begin(ARRIVAL)
     drafter.observe(0, [1])
@@ -102,9 +103,10 @@ def test_the_features_of_a_long_rest_are_handed_over_when_the_engine_idles():
     assert handed == [0, 100]
 
 
-def test_a_drafter_that_is_late_twice_is_warned_of(monkeypatch, caplog):
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_a_drafter_that_is_late_twice_is_warned_of(monkeypatch, caplog, on_gpu):
     monkeypatch.setenv("TANDEM_DRAFT_DEADLINE", "0.01")
-    admitted, drafter = queue.Queue(), RemoteDrafter(vocabulary_size=100)
+    admitted, drafter = queue.Queue(), RemoteDrafter(vocabulary_size=100, on_gpu=on_gpu)
     doorway = Doorway("127.0.0.1", lambda role, link: admitted.put(link))
     far_end = Link.connect(
         Rendezvous(host="127.0.0.1", port=doorway.port, store_port=0, secret=doorway.secret), "draft"

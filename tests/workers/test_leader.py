@@ -1,3 +1,5 @@
+import os
+import signal
 from multiprocessing import AuthenticationError
 
 import msgspec
@@ -54,3 +56,16 @@ def test_a_caller_without_the_secret_is_turned_away(engine, model):
     with pytest.raises(AuthenticationError):
         Link.connect(msgspec.structs.replace(engine.rendezvous, secret=b"guess"), "front")
     assert complete(engine, [request(model.cases[0].prompt)])[0].tokens == model.cases[0].tokens
+
+
+def test_a_token_is_reported_while_the_next_draft_is_awaited():
+    """Were it held until the deadline, the drafter would count as late, and the next step would have no draft."""
+    model = tiny_model("qwen3", 2)
+    with start_engine(model.gguf, model.gguf) as engine:
+        os.kill(engine.draft.process.pid, signal.SIGSTOP)
+        outputs = engine.stream([request(model.cases[0].prompt, 8)])
+        _, first = next(outputs)
+        os.kill(engine.draft.process.pid, signal.SIGCONT)
+        rest = [output for _, output in outputs]
+    assert rest[0].drafted
+    assert [token for output in (first, *rest) for token in output.tokens] == model.cases[0].tokens[:8]

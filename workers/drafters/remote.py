@@ -9,6 +9,7 @@ from collections.abc import Callable
 import msgspec
 from msgspec import Struct
 
+from tandem.placement.plan import Plan
 from tandem.workers.drafters.base import Drafter
 from tandem.workers.drafters.feed import Feed, Outlet, Parcel
 from tandem.workers.engine.runner import Seen
@@ -158,6 +159,10 @@ class RemoteDrafter(Drafter):
         if self._feed:
             self._feed.drop()
         self._link, self._unanswered, self._shares_memory, self._told, self._ended = None, False, False, {}, []
+
+
+def all_on_gpus(plan: Plan) -> bool:
+    return all(device.kind == "cuda" for device in plan.devices)
 
 
 def _receive_answer(link: Link) -> Answer:
