@@ -132,7 +132,8 @@ class Member:
         self._listening.cancel()
         if self.process:
             with suppress(psutil.Error):
-                await _gone(self.process, time.monotonic() + _LEAVING_SECONDS)
+                if self.process.status() != psutil.STATUS_STOPPED:
+                    await _gone(self.process, time.monotonic() + _LEAVING_SECONDS)
                 self.process.kill()
                 await _gone(self.process, deadline)
 

@@ -170,10 +170,13 @@ def test_sigterm_refuses_new_requests_and_waits_for_the_others_until_the_timeout
 
 def test_after_sigkill_no_process_is_left_not_even_a_frozen_one(model):
     with Server("-m", model.gguf, "--device", "cpu:0,cpu:1", "--hang-timeout", 600) as server:
-        actor_process(server, "shard 0 on cpu:0").suspend()
+        shards = [actor_process(server, f"shard {rank} on cpu:{rank}") for rank in range(2)]
+        shards[0].suspend()
         server.processes()
         server.process.send_signal(signal.SIGKILL)
-        eventually(lambda: not server.processes(), 60)
+        eventually(lambda: not set(shards) & set(server.processes()), 20)
+        # Ray's two agents may first try to report the node's death, until their connection times out.
+        eventually(lambda: not server.processes(), 180)
 
 
 def test_after_sigkill_on_the_users_cluster_the_application_removes_itself(model, tmp_path):

@@ -3,11 +3,14 @@
 import shutil
 import sys
 import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
 
 from support import nvidia
+from support.chaos import stream_tokens
 from support.sealed import in_sealed_network
 from support.server import eventually
 from support.tiny import tiny_model
@@ -20,6 +23,7 @@ pytestmark = [
 ]
 
 SMALL = {"ctx_size": 2048, "ubatch_size": 64}
+STREAMED = 400
 
 
 @pytest.fixture(scope="module")
@@ -59,6 +63,12 @@ def test_a_tier_on_each_node_gives_transformers_tokens_drafted_from_across_the_c
 def test_when_a_node_is_lost_the_one_device_that_is_left_gives_the_same_tokens(tiers):
     assert tiers["first"]["shards"] == [FIRST]
     assert tiers["first"]["tokens"] == tiers["both"]["tokens"]
+
+
+def test_a_stream_that_was_under_way_when_the_node_was_lost_is_whole(tiers):
+    stream = tiers["stream"]
+    assert 0 < stream["before the loss"] < len(stream["tokens"]) == STREAMED
+    assert stream["tokens"] == stream["undisturbed"]
 
 
 def test_unnamed_gpus_of_two_nodes_make_a_tier_each(replicas):
@@ -107,8 +117,18 @@ def serve_in_tiers(packets, folder, model, prompts):
     running = cluster.deploy(FIRST, model=model, model_draft=model, device_draft="cpu:0", cache_type_k="f32", **layout)
     assert running["status"] == "RUNNING", running
     both = complete()
-    cluster.cut_power_to_second()
-    return {"refusal": failed["deployments"]["Tandem"]["message"], "both": both, "first": complete()}
+    stream = lose_the_second_node_under_a_stream(cluster, prompts[0][0])
+    return {"refusal": failed["deployments"]["Tandem"]["message"], "both": both, "stream": stream, "first": complete()}
+
+
+def lose_the_second_node_under_a_stream(cluster, prompt):
+    body = {"prompt": prompt, "max_tokens": STREAMED, "temperature": 0, "ignore_eos": True}
+    undisturbed, heard, begun = stream_tokens(cluster.api, body), [], threading.Event()
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(stream_tokens, cluster.api, body, lambda tokens: (heard.extend(tokens), begun.set()))
+        begun.wait(120)
+        cluster.cut_power_to_second()
+        return {"before the loss": len(heard), "tokens": reply.result(), "undisturbed": undisturbed}
 
 
 def serve_in_replicas(packets, folder, model, environments):
