@@ -71,7 +71,7 @@ async def measure(server: Watched, load: Load) -> Cost:
 
 
 async def compare(url: str, pairs: dict[str, tuple[Load, Load]], runs: int) -> list[str]:
-    """What went wrong. Times are printed beside the work and not judged, since they depend on the machine's load."""
+    """What went wrong. Run it on an idle machine."""
     faults = []
     async with watching(url) as server:
         plan = await server.get("/plan")
@@ -94,6 +94,8 @@ async def compare(url: str, pairs: dict[str, tuple[Load, Load]], runs: int) -> l
             )
             if grown > cache + _SPARE_MEMORY * usual.peak_bytes:
                 faults.append(f"{name}: memory grew by more than the cache")
+            if tenfold.seconds / usual.seconds > more / less:
+                faults.append(f"{name}: time grew faster than the work")
     return faults
 
 
