@@ -9,6 +9,7 @@ from tandem.placement.devices import Offer
 from tandem.placement.runtime import shard_runtime_bytes
 from tandem.placement.sharing import Run, group_count, share_axis, share_units
 from tandem.placement.tiers import Layout
+from tandem.placement.wishes import PlanRefused
 
 MOST_BYTES = 1 << 50
 
@@ -69,7 +70,8 @@ class Splitter:
         if self._fill(rooms, ctx_size) is None:
             lacking = bisect_left(range(MOST_BYTES), True, key=lambda more: bool(self._fill(rooms, ctx_size, more)))
         layers = self._fill(rooms, ctx_size, lacking)
-        assert layers is not None
+        if layers is None:
+            raise PlanRefused("The model and its cache would need over a pebibyte, so a size in its files is wrong.")
         shares = [
             [max(each + lacking - self._ledger.load(run).whole_bytes, 0) for each in tier]
             for tier, run in zip(rooms, layers, strict=True)

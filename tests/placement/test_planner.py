@@ -115,3 +115,9 @@ def test_a_refusal_says_how_far_to_raise_the_cap():
 def test_impossible_wishes_are_refused_by_name(wishes, message):
     with pytest.raises(PlanRefused, match=message):
         plan_for([16, 16, 16], **wishes)
+
+
+@pytest.mark.parametrize("mode", ["layer", "tensor"])
+def test_a_cache_beyond_all_reason_is_refused(mode):
+    with pytest.raises(PlanRefused, match="pebibyte"):
+        plan_for([16, 16], dense(kv_heads=2**40, group=1), split_mode=mode, ctx_size=4096)

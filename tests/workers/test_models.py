@@ -25,6 +25,8 @@ from tandem.workers.models.rotary import read_rotary
         ({"general.architecture": "dflash"}, {}, r"this is a drafter \(dflash\); give it to -md"),
         ({"qwen3.block_count": 99}, {}, "blk.4.attn_norm.weight is missing"),
         ({"qwen3.block_count": 2**31}, {}, "block_count is 2,147,483,648, which no model has"),
+        ({"qwen3.context_length": 2**63}, {}, "context_length is 9,223,372,036,854,775,808, which no model has"),
+        ({"qwen3.rope.freq_base": 2e-38, "qwen3.rope.scaling.factor": 2e-38}, {}, "frequencies are not all numbers"),
         ({"qwen3.block_count": "four"}, {}, "block_count must be a positive whole number"),
         ({"qwen3.attention.head_count_kv": 5}, {}, "cannot share 5 KV heads"),
         ({"qwen3.feed_forward_length": 512}, {}, r"ffn_gate.weight has shape \[1280, 256\].*\[512, 256\]"),

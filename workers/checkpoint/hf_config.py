@@ -25,7 +25,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 _LARGEST_HEAD = 1 << 16
 
 _Count = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
-_Positive = Annotated[float, msgspec.Meta(gt=0)]
+_Positive = Annotated[float, msgspec.Meta(gt=0, lt=3e38)]  # what float32 holds
 
 
 class _Config(msgspec.Struct):

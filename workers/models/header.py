@@ -8,6 +8,7 @@ from tandem.placement.footprint import Axis, Cut
 from tandem.workers.checkpoint.base import Checkpoint, CheckpointError
 
 _MOST_BLOCKS = 4096  # Families loop over them before they look at a tensor.
+_MOST_COUNT = 2**31 - 1  # The kernels count in 32 bits.
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Header:
             value = value[layer]
         if not isinstance(value, int) or value < 1:
             self.refuse(f"{key} must be a positive whole number, not {value!r:.40}")
-        if key == "block_count" and value > _MOST_BLOCKS:
+        if value > (_MOST_BLOCKS if key == "block_count" else _MOST_COUNT):
             self.refuse(f"{key} is {value:,}, which no model has")
         return value
 

@@ -128,6 +128,7 @@ def test_an_unused_window_and_a_byte_order_mark_are_accepted(folder):
         ({"rope_scaling": {"rope_type": "yarn"}}, "without a factor"),
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
         ({"num_attention_heads": 0}, "num_attention_heads"),
+        ({"rope_scaling": {"rope_type": "llama3", "factor": 1e308}}, "factor"),
         ({"head_dim": 2**62, "rope_scaling": {"rope_type": "llama3", "factor": 8}}, "head_dim"),
         ({"head_dim": 2**30, "rope_scaling": {"rope_type": "llama3", "factor": 8}}, "which no model has"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8, "rope_theta": 1e-320}}, "rope_theta"),
