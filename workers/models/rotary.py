@@ -53,8 +53,8 @@ def read_rotary(header: Header, adjacent_pairs: bool, sliding: bool = False) -> 
         magnitude *= header.number("rope.scaling.yarn_attn_factor", 1 + 0.1 * math.log(max(factor, 1)))
     elif scaling != "none":
         header.refuse(f"rotary scaling of type {scaling!r} is not supported")
-    if not frequencies.isfinite().all():
-        header.refuse("the rotary frequencies are not all numbers: rope_freqs.weight or a scaling factor is wrong")
+    if not divisors and not frequencies.isfinite().all():  # A file that is only planned may have no weights yet.
+        header.refuse("the rotary frequencies are not all numbers: their base or a scaling factor is wrong")
     return Rotary(frequencies, magnitude, adjacent_pairs, size)
 
 
