@@ -121,11 +121,11 @@ def test_taps_are_transformers_hidden_states_wherever_chunks_begin_and_end(famil
         runs = [torch.arange(start, start + count) for start, count in zip(starts, counts, strict=True)]
         slots, spans = torch.arange(2).repeat_interleave(counts), torch.stack([counts.cumsum(0) - counts, counts], 1)
         batch = Batch(torch.cat(runs).int(), slots.int(), spans.int(), page_table, int(counts.max()), False)
-        tapped = torch.zeros(4, len(slots), model.width)
+        tapped = torch.zeros(4, len(slots), model.width, dtype=kernels.activation_dtype)
         residual = model.embed(torch.cat([prompt[run] for prompt, run in zip(prompts, runs, strict=True)]).int())
         hidden = model.run_layers(residual, batch, list(enumerate(tapped)))
         theirs = torch.cat([states[:, run] for states, run in zip(expected, runs, strict=True)], 1)
-        errors = (torch.cat([tapped / TAP_SCALE, hidden[None]]) - theirs).norm(dim=2) / theirs.norm(dim=2)
+        errors = (torch.cat([tapped.float() / TAP_SCALE, hidden[None]]) - theirs).norm(dim=2) / theirs.norm(dim=2)
         assert errors.quantile(0.95 if emulated else 1.0, 1).max() < tolerance
         starts += counts
 
