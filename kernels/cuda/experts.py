@@ -55,8 +55,7 @@ class ExpertProduct:
             return Tiling("many", "LaneRing", 4, 1, EXPERT_JOB_TOKENS // 8, 2)
         splits = splits or (1 if self.pieces <= _UNSHARED_PIECES else 2)
         stages = min(-(-self.pieces // splits), max(2, _RING_BYTES // self._piece_bytes))
-        ring = self.matrix.launch.rings[-1 if self.matrix.launch.capability == (9, 0) else 0]
-        return Tiling("few", ring, max(4, 2 * splits), 1, 1 if rows <= 8 else 2, stages, splits)
+        return Tiling("few", self.matrix.usual_ring, max(4, 2 * splits), 1, 1 if rows <= 8 else 2, stages, splits)
 
     def fits(self, tiling: Tiling) -> bool:
         return self._kernel(tiling).shared_bytes <= SHARED_BYTES

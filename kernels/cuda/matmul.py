@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -91,6 +91,10 @@ class Matrix:
     def is_tall(self) -> bool:
         return self.rows >= 16 * 8 * self.launch.processors
 
+    @property
+    def usual_ring(self) -> Literal["LaneRing", "BulkRing"]:
+        return self.launch.rings[-1 if self.launch.capability == (9, 0) else 0]
+
     @functools.cached_property
     def suits_lean(self) -> bool:
         parts = [part for part in self.parts if part.layout in LEAN_LAYOUTS]
@@ -107,8 +111,7 @@ class Matrix:
         warps, octets = splits or (4 if self.is_tall else 8), min(-(-tokens // 8), 4)
         long_rows = not self.is_tall and self.parts[0].data.shape[1] > 3 * warps
         tiles, stages = 1 if octets == 1 else 2, 2 if long_rows or octets > 1 else 1
-        ring = self.launch.rings[-1 if self.launch.capability == (9, 0) else 0]
-        tiling = Tiling("split", ring, warps, tiles, octets, stages, warps)
+        tiling = Tiling("split", self.usual_ring, warps, tiles, octets, stages, warps)
         return tiling if self.product(tiling).fits else tiling._replace(stages=1)
 
 
