@@ -13,21 +13,20 @@ from ray import serve
 from tandem.cluster.actor_group import ActorGroup, dead_nodes
 from tandem.cluster.api.engine_client import EngineClient
 from tandem.cluster.api.service import Service
+from tandem.cluster.chat_template import choose_template
 from tandem.cluster.config import Config
-from tandem.cluster.errors import ConfigError
 from tandem.cluster.journal import Journal
 from tandem.cluster.lifeline import has_lifeline, lifeline_cut
 from tandem.cluster.member import ActorFailed
-from tandem.cluster.models import Models, Text
+from tandem.cluster.model_defaults import request_defaults
+from tandem.cluster.models import Models
 from tandem.cluster.placing import place
 from tandem.cluster.plan_table import render
-from tandem.cluster.text.template import ChatTemplate, TemplateError
 from tandem.cluster.usage import Usage
 from tandem.placement.controller import Placement
 from tandem.placement.plan import Plan
 from tandem.placement.turns import Seat
 from tandem.workers.actors import usable_cores
-from tandem.workers.checkpoint.documents import read_text
 from tandem.workers.link import Link
 
 _MOST_FAILED_RESTARTS = 5  # in a row; then the requests fail, and Serve replaces the replica
@@ -82,13 +81,13 @@ class Supervisor:
         self.service = Service(
             model_name=config.model_name,
             tokenizer=text.tokenizer,
-            template=_template(config.chat_template_file, text),
+            template=choose_template(config, text.template, text.tokenizer),
             plan=plan,
             engine=None,
             status=self._status,
             api_key=api_key,
             cors_origins=config.cors_origins,
-            defaults=config.request_defaults,
+            defaults=request_defaults(config, models.target.checkpoint),
             max_queue=config.max_queue,
             vocabulary_size=models.target.vocabulary_size,
         )
@@ -242,15 +241,3 @@ class Supervisor:
         actors = await asyncio.gather(*(member.status() for member in members))
         devices = await asyncio.to_thread(self._usage.read, self.service.plan, actors)
         return {"actors": actors, "devices": devices, "restarts": self._restarts, "peer_access": self._peer_access}
-
-
-def _template(path: str | None, text: Text) -> ChatTemplate | None:
-    """The model's own, unless the user gives a file."""
-    if path is None:
-        return text.template
-    template = ChatTemplate(read_text(Path(path)), text.tokenizer)
-    try:
-        template.render([{"role": "user", "content": "Hello"}])
-    except TemplateError as error:
-        raise ConfigError(f"--chat-template-file: {path} fails on a single message: {error}") from None
-    return template

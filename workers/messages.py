@@ -37,6 +37,9 @@ class Generate(Struct, frozen=True, kw_only=True, tag=True):
     logit_bias: dict[int, float] = {}
     drafting: Drafting = Drafting()
     sent: list[int] = []  # the reply so far, from before a restart; it counts towards `max_tokens`
+    cache_salt: str = ""  # Only requests with the same salt share cached prefixes.
+    cache_prompt: bool = True  # If false, the whole prompt is computed even if a prefix of it is cached.
+    group: int | None = None  # The sequences of one HTTP request share a group, and groups take turns for slots.
 
 
 class Lexicon(Struct, frozen=True, tag=True):
