@@ -215,7 +215,13 @@ class Config(RequestDefaults):
     alias: Annotated[Text | None, Aliases("-a", "--served-model-name")] = Field(
         None, description="the model's name in the API"
     )
+    chat_template: Annotated[str, Field(min_length=1)] | None = Field(
+        None, description="a built-in template's name, such as chatml, or Jinja text, to use in place of the model's"
+    )
     chat_template_file: PathText | None = Field(None, description="a Jinja template to use in place of the model's")
+    prefill_assistant: bool = Field(
+        False, description="continue a chat's last message if it is the assistant's (default: on under llama-server)"
+    )
     api_key_file: PathText | None = Field(None, description="a file holding the key that clients must send")
     cors_origins: Annotated[tuple[str, ...], BeforeValidator(_origins), Aliases("--allowed-origins")] = Field(
         (), description="the web pages that may call the API: origins with commas, localhost, or * (default: none)"
@@ -303,6 +309,12 @@ class Config(RequestDefaults):
             raise ValueError("--spec-draft-n-max must be at least 1; to draft nothing, leave the drafter out")
         if self.spec_draft_n_max and self.spec_draft_n_min > self.spec_draft_n_max:
             raise ValueError(f"--spec-draft-n-min is above --spec-draft-n-max ({self.spec_draft_n_max})")
+        return self
+
+    @model_validator(mode="after")
+    def _check_template(self) -> Self:
+        if self.chat_template and self.chat_template_file:
+            raise ValueError("give --chat-template or --chat-template-file, not both")
         return self
 
     @model_validator(mode="after")

@@ -7,4 +7,4 @@ from tandem.workers.checkpoint.base import Checkpoint
 
 
 def request_defaults(config: Config, checkpoint: Checkpoint) -> dict[str, Any]:
-    return config.request_defaults
+    return config.request_defaults | {"prefill_assistant": config.prefill_assistant}

@@ -27,10 +27,9 @@ def _reasoning_effort(line: Line, flag: str, values: Sequence[str]) -> None:
 
 
 def _template(line: Line, flag: str, values: Sequence[str]) -> None:
-    """vLLM's flag of this name takes a path."""
-    if not (os.path.isfile(os.path.expanduser(values[0])) or values[0].lower().endswith((".jinja", ".j2"))):
-        raise ValueError("there are no built-in templates; drop it to use the model's, or give --chat-template-file")
-    line.settings["chat_template_file"] = values[0]
+    """llama.cpp's flag takes a name or Jinja text. vLLM's also takes a path."""
+    is_path = os.path.isfile(os.path.expanduser(values[0])) or values[0].lower().endswith((".jinja", ".j2"))
+    line.settings["chat_template_file" if is_path else "chat_template"] = values[0]
 
 
 RULES = [
@@ -41,6 +40,7 @@ RULES = [
     sets("--draft-n-min X", "spec_draft_n_min"),
     sets("--spec-default", "spec_type", "ngram"),
     sets("--cache-prompt", "no_cache_prompt", False),
+    sets("--no-prefill-assistant", "prefill_assistant", False),
     sets("--kv-unified-per-slot X", "max_model_len"),
     sets("-ctxcp --swa-checkpoints X", "ctx_checkpoints"),
     sets("--temperature X", "temp"),
@@ -85,7 +85,7 @@ RULES = [
         --xtc-* --dry-* --adaptive-* --dynatemp-* --mirostat* X"""
     ),
     *ignored(  # chat parsing, images, its web pages and its logs
-        """--jinja --no-jinja --skip-chat-parsing --no-skip-chat-parsing --prefill-assistant --no-prefill-assistant,
+        """--jinja --no-jinja --skip-chat-parsing --no-skip-chat-parsing,
         --reasoning-preserve --no-reasoning-preserve, --reasoning-format --reasoning-budget-message X,
         -e --escape --no-escape -sp --special --spm-infill,
         --mmproj-auto --mmproj-offload --no-mmproj*, -mmdev --mmproj-device --image-* --video-* --mtmd-* X,
@@ -140,6 +140,7 @@ def finish(line: Line) -> None:
         settings["cache_type_k"] = settings["cache_type_v"] = finer = min(asked, key=_FINEST_FIRST.index)
         line.replaced.append(f"Keys and values have one type, so both are {finer}.")
     if line.program == "llama-server":
+        settings.setdefault("prefill_assistant", True)
         if "," in settings.get("api_key", ""):
             raise ValueError("--api-key takes one key, not a list")
         if "alias" in settings:

@@ -191,6 +191,9 @@ def test_each_way_of_asking_for_the_cpu(flags):
         ("""vllm serve a --allowed-origins '["*"]' --allow-credentials""", dict(cors_origins='["*"]')),
         ("./ds4 --think-max", dict(chat_template_kwargs={"enable_thinking": True, "reasoning_effort": "max"})),
         ("./ds4-server --cors", dict(cors_origins="*")),
+        ("m --chat-template chatml", dict(chat_template="chatml")),
+        ("llama-server -m m", dict(prefill_assistant=True)),
+        ("llama-server -m m --no-prefill-assistant", dict(prefill_assistant=False)),
         ("a --api-key=-x_y", dict(api_key="-x_y")),
     ],
 )
@@ -284,7 +287,6 @@ def test_a_vllm_config_file_yields_to_the_command_line(tmp_path, encoding):
         ("m --mmproj p.gguf", "--mmproj: this names a vision projector"),
         ("m --ssl-key-file k", "no TLS"),
         ("m --rope-scaling yarn", "--rope-scaling: the model's file"),
-        ("m --chat-template chatml", "--chat-template-file"),
         ("m --speculative-config {method:ngram}", "--speculative-config: it is not JSON"),
         ("m --speculative-config [1]", "JSON object"),
         ("""m -sc '{"method": "medusa"}'""", "'medusa' is not supported"),
