@@ -164,7 +164,8 @@ def time_sampling(launch: Launcher) -> None:
     logits, rows, stopwatch = 2 * torch.randn(8, VOCABULARY), torch.arange(8, dtype=torch.int32), Stopwatch()
     logits.scatter_(1, torch.randint(VOCABULARY, (8, 30)), 18 + 2 * torch.randn(8, 30))
     for name, (temperature, top_p, top_k) in SAMPLING.items():
-        state = torch.tensor([[temperature, top_p, 0.0, 0, 0, 1]]), torch.tensor([[top_k, 0, 1, 2]]).int(), rows[None]
+        integers = torch.tensor([[top_k, 0, 1, 2, 0, 0, 0]]).int()
+        state = torch.tensor([[temperature, top_p, 0.0, 0, 0, 1]]), integers, rows[None]
         inputs = [each.to(launch.device) for each in (logits, 0 * rows, rows, *state)]
         draw = functools.partial(CudaKernels(launch).sample, *inputs[:3], SamplerState(*inputs[3:]))
         right = draw().cpu().equal(sample(logits, 0 * rows, rows, SamplerState(*state)))

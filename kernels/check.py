@@ -159,18 +159,20 @@ def check_delta_rule(
 
 
 def check_sampling(kernels: Kernels[Any], vocabulary: int = 3001, positions: int = 2) -> None:
-    rules = [  # temperature, top-p, min-p, presence, frequency, repetition, top-k
-        (0, 1, 0, 0, 0, 1, 0),
-        (0, 1, 0, 0.5, 0.5, 1.3, 0),
-        (1, 1, 0, 0, 0, 1, 0),
-        (3, 1, 0, 0, 0, 1, 5),
-        (2, 0.3, 0, 0, 0, 1, 0),
-        (2, 1, 0.3, 0, 0, 1, 0),
-        (1.5, 0.8, 0.01, -1, 0.3, 0.9, 40),
+    rules = [  # temperature, top-p, min-p, presence, frequency, repetition, top-k, two windows, temperature last
+        (0, 1, 0, 0, 0, 1, 0, 0, 0, 0),
+        (0, 1, 0, 0.5, 0.5, 1.3, 0, 0, 0, 0),
+        (0, 1, 0, 0.5, 0.5, 1.3, 0, 3, 0, 0),
+        (1, 1, 0, 0, 0, 1, 0, 0, 0, 0),
+        (3, 1, 0, 0, 0, 1, 5, 0, 0, 0),
+        (2, 0.3, 0, 0, 0, 1, 0, 0, 0, 0),
+        (2, 1, 0.3, 0, 0, 1, 0, 0, 0, 0),
+        (1.5, 0.8, 0.01, -1, 0.3, 0.9, 40, 0, 0, 0),
+        (3, 0.9, 0.05, 0.5, 0.2, 1.2, 40, 5, 5, 1),
     ]
     table = torch.tensor(rules)
-    integers = torch.randint(-(2**31), 2**31, (len(rules), 4), dtype=torch.int32)
-    integers[:, 0], integers[:, 1] = table[:, 6], 10
+    integers = torch.randint(-(2**31), 2**31, (len(rules), 7), dtype=torch.int32)
+    integers[:, 0], integers[:, 1], integers[:, 4:] = table[:, 6], 10, table[:, 7:]
     state = SamplerState(table[:, :6].contiguous(), integers, torch.randint(8, (len(rules), 20 + positions)).int())
     rows = torch.arange(len(rules) * positions, dtype=torch.int32)
     slots, places = rows % len(rules), 20 + rows // len(rules)

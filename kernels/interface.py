@@ -288,9 +288,11 @@ class SamplerState:
 
     # float32 [slots, 6]: temperature (0 is greedy), top-p, min-p, presence, frequency and repetition penalty
     reals: Tensor
-    # int32 [slots, 4]: top-k (0 is off), prompt length, the seed's low and high words
+    # int32 [slots, 7]: top-k (0 is off); the first position that presence and frequency count; the seed's low and
+    # high words; how many of the latest tokens repetition covers, and how many presence and frequency do (0 is all);
+    # and 1 if the temperature applies after top-p and min-p instead, as in llama.cpp
     integers: Tensor
-    # int32 [slots, positions]. Repetition counts every token so far; presence and frequency skip the prompt.
+    # int32 [slots, positions]: every token so far, the prompt included
     history: Tensor
 
 

@@ -18,12 +18,13 @@ def sample(logits: Tensor, slots: Tensor, positions: Tensor, state: SamplerState
 
 def _draw(logits: Tensor, slot: int, position: int, state: SamplerState) -> int:
     temperature, top_p, min_p = state.reals[slot, :3].tolist()
-    top_k, _, seed_low, seed_high = state.integers[slot].tolist()
+    top_k, _, seed_low, seed_high, _, _, temperature_last = state.integers[slot].tolist()
     logits = penalise(logits, 0, slot, position, state)
     if temperature == 0:
         return int(logits.argmax())
     scores = (logits - logits.max()) / temperature
-    kept = (scores >= _lowest_kept(scores, top_k, top_p, min_p)).nonzero()[:, 0]
+    ranked = logits - logits.max() if temperature_last else scores
+    kept = (ranked >= _lowest_kept(ranked, top_k, top_p, min_p)).nonzero()[:, 0]
     if not len(kept):  # Only logits that are not numbers leave nothing.
         return 0
     seed = seed_low & _WORD | (seed_high & _WORD) << 32
@@ -35,10 +36,11 @@ def penalise(logits: Tensor, first: int, slot: int, position: int, state: Sample
     if not (presence or frequency or repetition != 1):
         return logits
     seen, stop = state.history[slot, : max(position + 1, 0)].long(), first + len(logits)
-    anywhere = seen.bincount(minlength=stop)[first:stop] > 0
-    generated = seen[int(state.integers[slot, 1]) :].bincount(minlength=stop)[first:stop]
-    logits = torch.where(anywhere, torch.where(logits > 0, logits / repetition, logits * repetition), logits)
-    return logits - frequency * generated - presence * (generated > 0)
+    _, counted_from, _, _, repeat_window, count_window, _ = state.integers[slot].tolist()
+    repeated = seen[-repeat_window:].bincount(minlength=stop)[first:stop] > 0
+    counts = seen[counted_from:][-count_window:].bincount(minlength=stop)[first:stop]
+    logits = torch.where(repeated, torch.where(logits > 0, logits / repetition, logits * repetition), logits)
+    return logits - frequency * counts - presence * (counts > 0)
 
 
 def _lowest_kept(scores: Tensor, top_k: int, top_p: float, min_p: float) -> float:

@@ -13,6 +13,10 @@ class Sampling(Struct, frozen=True, kw_only=True):
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
+    repeat_window: int = 0  # The repetition penalty covers this many of the latest tokens; 0 is all.
+    # As in llama.cpp: the temperature applies after top-p and min-p, and the presence and frequency penalties count
+    # the tokens in `repeat_window`, where they otherwise count the reply's.
+    like_llama_cpp: bool = False
     seed: int = 0  # 0 to 2**64 - 1; equal seeds draw alike, so the front end picks one where the client did not
 
 

@@ -271,7 +271,7 @@ def _sampled_rows(logits: Tensor, slots: Tensor, positions: Tensor, state: Sampl
         *(_address(logits, float32, rows, size), rows, size),
         *(_address(each, int32, rows) for each in (slots, positions)),
         _address(state.reals, float32, slot_count, 6),
-        _address(state.integers, int32, slot_count, 4),
+        _address(state.integers, int32, slot_count, 7),
         *(_address(state.history, int32, slot_count, history_length), slot_count, history_length),
     )
 

@@ -13,8 +13,9 @@ struct Reals {
     float temperature, top_p, min_p, presence, frequency, repetition;
 };
 struct Integers {
-    int32_t top_k, prompt_length;
+    int32_t top_k, counted_from;
     uint32_t seed_low, seed_high;
+    int32_t repeat_window, count_window, temperature_last;
 };
 
 inline uint32_t mix(uint32_t word) {
@@ -23,19 +24,24 @@ inline uint32_t mix(uint32_t word) {
     return word ^ word >> 16;
 }
 
-inline void penalise(float* logits, int64_t size, const int32_t* seen, int64_t count, int64_t prompt_length,
-                     const Reals& how, int64_t first = 0) {
-    std::vector<int32_t> generated(size);
+inline void penalise(float* logits, int64_t size, const int32_t* seen, int64_t length, const Reals& how,
+                     const Integers& with, int64_t first = 0) {
+    auto start_of = [=](int64_t window) { return window > 0 ? std::max<int64_t>(length - window, 0) : 0; };
+    int64_t repeated_from = start_of(with.repeat_window);
+    int64_t counted_from = std::max<int64_t>(with.counted_from, start_of(with.count_window));
+    std::vector<int32_t> counts(size);
     std::vector<bool> done(size);
     auto known = [=](int32_t token) { return token >= 0 && token < size; };
-    for (int64_t i = std::max<int64_t>(prompt_length, 0); i < count; i++)
-        if (known(seen[i] - first)) generated[seen[i] - first]++;
-    for (int64_t i = 0; i < count; i++) {
+    for (int64_t i = counted_from; i < length; i++)
+        if (known(seen[i] - first)) counts[seen[i] - first]++;
+    // The loop runs backwards, so it meets each token at its latest position.
+    for (int64_t i = length - 1; i >= std::min(repeated_from, counted_from); i--) {
         int32_t token = seen[i] - first;
         if (!known(token) || done[token]) continue;
         done[token] = true;
-        float logit = logits[token] > 0 ? logits[token] / how.repetition : logits[token] * how.repetition;
-        logits[token] = logit - how.frequency * generated[token] - how.presence * (generated[token] > 0);
+        float logit = logits[token];
+        if (i >= repeated_from) logit = logit > 0 ? logit / how.repetition : logit * how.repetition;
+        logits[token] = logit - how.frequency * counts[token] - how.presence * (counts[token] > 0);
     }
 }
 
@@ -90,23 +96,25 @@ inline int32_t draw(const float* logits, int64_t size, const Reals& how, const I
     std::vector<float> scores;
     if (how.presence || how.frequency || how.repetition != 1) {
         scores.assign(logits, logits + size);
-        penalise(scores.data(), size, history, seen, with.prompt_length, how);
+        penalise(scores.data(), size, history, seen, how, with);
         logits = scores.data();
     }
     int64_t winner = best_token(logits, size);
     float top = logits[winner], temperature = how.temperature;
     if (!(temperature > 0) || !std::isfinite(top)) return winner;
     scores.resize(size);
-    for (int64_t i = 0; i < size; i++) scores[i] = std::max(-INFINITY, (logits[i] - top) / temperature);
+    float early = with.temperature_last ? 1 : temperature, late = with.temperature_last ? temperature : 1;
+    for (int64_t i = 0; i < size; i++) scores[i] = std::max(-INFINITY, (logits[i] - top) / early);
     float lowest = lowest_kept(scores, with.top_k, how), record = -INFINITY;
     uint32_t stream = mix(mix(mix(with.seed_low) ^ with.seed_high) ^ position);
     for (int64_t token = 0; token < size; token++) {
         if (scores[token] < lowest) continue;
+        float score = scores[token] / late;
         uint32_t bits = mix(mix(uint32_t(token) + 0x9E3779B9) ^ stream);
         // The noise is below -ln(uniform), which the leading zeros bound.
-        if (scores[token] + 0.7f * (__builtin_clz(bits | 1) + 2) < record) continue;
+        if (score + 0.7f * (__builtin_clz(bits | 1) + 2) < record) continue;
         float uniform = std::min((float(bits) + 0.5f) * 0x1p-32f, 1 - 0x1p-24f);
-        float noisy = scores[token] - std::log(-std::log1p(-uniform));
+        float noisy = score - std::log(-std::log1p(-uniform));
         if (noisy > record) record = noisy, winner = token;
     }
     return winner;
@@ -126,8 +134,7 @@ EXPORT bool penalise_rows(float* logits, int64_t rows, int64_t size, const int32
     for (int64_t row = 0; row < rows; row++) {
         int64_t slot = slots[row], seen = std::min<int64_t>(positions[row] + 1, history_length);
         if (seen <= 0 || !(reals[slot].presence || reals[slot].frequency || reals[slot].repetition != 1)) continue;
-        penalise(logits + row * size, size, history + slot * history_length, seen, integers[slot].prompt_length,
-                 reals[slot], first);
+        penalise(logits + row * size, size, history + slot * history_length, seen, reals[slot], integers[slot], first);
     }
     return true;
 }

@@ -9,10 +9,13 @@ from tandem.kernels.interface import SamplerState
 ROWS = 60
 
 
-def state_of(size, temperature=1.0, top_p=1.0, min_p=0.0, presence=0.0, frequency=0.0, repetition=1.0, top_k=0):
+def state_of(
+    size, temperature=1.0, top_p=1.0, min_p=0.0, presence=0.0, frequency=0.0, repetition=1.0, top_k=0, windows=(0, 0),
+    temperature_last=0,
+):  # fmt: skip
     return SamplerState(
         torch.tensor([[0, 1, 0, 0, 0, 1], [temperature, top_p, min_p, presence, frequency, repetition]]).float(),
-        torch.tensor([[0, 0, 0, 0], [top_k, 10, -123456789, 987654321]], dtype=torch.int32),
+        torch.tensor([[0] * 7, [top_k, 10, -123456789, 987654321, *windows, temperature_last]], dtype=torch.int32),
         torch.randint(min(size, 20), (2, ROWS), dtype=torch.int32),
     )
 
@@ -34,6 +37,9 @@ def state_of(size, temperature=1.0, top_p=1.0, min_p=0.0, presence=0.0, frequenc
         {"temperature": 2, "top_k": 40, "top_p": 0.7},
         {"min_p": 0.2},
         {"presence": 1.5},
+        {"temperature": 0, "repetition": 1.5, "frequency": 0.5, "windows": (5, 0)},
+        {"temperature": 0, "repetition": 1.5, "frequency": 0.5, "windows": (20, 7)},
+        {"temperature": 3, "top_p": 0.7, "min_p": 0.1, "temperature_last": 1},
         {"frequency": -0.7, "repetition": 0.8},
     ],
     ids=str,

@@ -106,6 +106,19 @@ def test_sampling_draws_the_references_tokens(kernels):
     check.check_sampling(kernels, positions=8)
 
 
+@pytest.mark.parametrize(
+    ("spread", "temperature", "top_p", "min_p"), [(1, 0.05, 0.5, 0), (1, 0.7, 0.9, 0.3), (2, 5, 0.9, 0), (90, 80, 1, 0)]
+)
+def test_sampling_cuts_before_an_extreme_temperature(kernels, spread, temperature, top_p, min_p):
+    logits = spread * torch.randn(8, 1500, generator=torch.Generator().manual_seed(0))
+    rows = torch.arange(len(logits), dtype=torch.int32)
+    state = torch.tensor([[temperature, top_p, min_p, 0, 0, 1.0]]), torch.tensor([[20, 0, 1, 2, 0, 0, 1]]).int()
+    inputs = logits, 0 * rows, rows, *state, rows[None]
+    on_device = [each.to(kernels.device) for each in inputs]
+    ours = kernels.sample(*on_device[:3], SamplerState(*on_device[3:]))
+    assert ours.tolist() == sample(*inputs[:3], SamplerState(*inputs[3:])).tolist()
+
+
 @pytest.mark.parametrize("size", [pytest.param(40_000, marks=pytest.mark.conformance), 270_000])
 def test_sampling_skips_nothing_that_matters_in_a_long_row(kernels, size):
     """The likely tokens lie scattered, in one thread's bundle, or a lap of bundles apart; or the row is flat."""
@@ -116,8 +129,8 @@ def test_sampling_skips_nothing_that_matters_in_a_long_row(kernels, size):
         row[likely] = 14 + torch.rand(len(likely), generator=draws)
     rules = torch.tensor([(1, 0.95, 0, 20), (1, 0.6, 0, 0), (4, 1, 0, 1500), (1, 1, 0.4, 0), (1, 1, 0, 0)])
     reals = torch.cat([rules[:, :3], torch.tensor([0.0, 0, 1]).expand(len(rules), 3)], 1)
-    integers = torch.randint(1000, (len(rules), 4), generator=draws, dtype=torch.int32)
-    integers[:, 0] = rules[:, 3]
+    integers = torch.randint(1000, (len(rules), 7), generator=draws, dtype=torch.int32)
+    integers[:, 0], integers[:, 4:] = rules[:, 3], 0
     rows = torch.arange(len(logits) * len(rules), dtype=torch.int32)
     inputs = logits[rows % len(logits)], rows // len(logits), rows
     state = reals, integers, torch.zeros(len(rules), len(rows), dtype=torch.int32)

@@ -5,10 +5,13 @@ from scipy.stats import chisquare
 from transformers.generation import logits_process as hf
 
 
-def transformers_chances(logits, history, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, repetition_penalty=1.0):
-    rules = [hf.RepetitionPenaltyLogitsProcessor(repetition_penalty), hf.TemperatureLogitsWarper(temperature)]
+def transformers_chances(
+    logits, history, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, repetition_penalty=1.0, temperature_last=False
+):
+    rules = [hf.RepetitionPenaltyLogitsProcessor(repetition_penalty)]
     rules += [hf.TopKLogitsWarper(top_k)] if top_k else []
     rules += [hf.TopPLogitsWarper(top_p), hf.MinPLogitsWarper(min_p)]
+    rules.insert(len(rules) if temperature_last else 1, hf.TemperatureLogitsWarper(temperature))
     return hf.LogitsProcessorList(rules)(torch.tensor([history]), logits[None].clone())[0].double().softmax(0)
 
 

@@ -33,7 +33,7 @@ class Seats:
         self.latest = torch.zeros(slots, dtype=torch.int32, device=device)
         self._sampler = SamplerState(
             reals=torch.tensor([0.0, 1, 0, 0, 0, 1], device=device).repeat(slots, 1),
-            integers=torch.zeros(slots, 4, dtype=torch.int32, device=device),
+            integers=torch.zeros(slots, 7, dtype=torch.int32, device=device),
             history=torch.zeros(slots, max_length, dtype=torch.int32, device=device),
         )
         self._unpenalised = self._sampler.reals[:1, 3:].repeat(slots, 1)
@@ -98,7 +98,9 @@ class Seats:
     def _seat(self, arrival: Arrival) -> None:
         s = self.sampling[arrival.slot] = arrival.sampling
         reals = [s.temperature, s.top_p, s.min_p, s.presence_penalty, s.frequency_penalty, s.repetition_penalty]
-        integers = np.array([s.top_k, arrival.prompt_length, s.seed & 0xFFFFFFFF, s.seed >> 32], np.uint32)
+        counted_from, count_window = (0, s.repeat_window) if s.like_llama_cpp else (arrival.prompt_length, 0)
+        seed = s.seed & 0xFFFFFFFF, s.seed >> 32
+        integers = np.array([s.top_k, counted_from, *seed, s.repeat_window, count_window, s.like_llama_cpp], np.uint32)
         upload(reals, self._sampler.reals[arrival.slot])
         upload(integers.view(np.int32), self._sampler.integers[arrival.slot])
         if arrival.known:

@@ -12,6 +12,13 @@ constexpr int TOGETHER = 16, BUNDLES = 16, SPAN = TOGETHER * THREADS;
 constexpr u32 DEEPEST = BINS * BINS - 1;  // a score of -32, or less
 constexpr float DEPTH_STEPS = BINS * BINS / 32, WHOLE_CHANCE = 1u << 31;
 
+// A row of SamplerState.integers.
+struct Integers {
+  int top_k, counted_from;
+  u32 seed_low, seed_high;
+  int repeat_window, count_window, temperature_last;
+};
+
 struct Shared {
   u32 bins[BINS];
   u64 scratch[WARPS];
@@ -157,19 +164,24 @@ DEVICE float gumbel(float uniform) { return -logf(-log1pf(-uniform)); }
 DEVICE float above_gumbel(float uniform) { return 0.01f - __logf(uniform); }
 
 // `copy` first counts each token, then takes its penalised logit.
-DEVICE void penalise(Row& row, float* copy, const int* seen, int length, int prompt_length, const float* penalties, int first = 0) {
-  constexpr u32 IN_PROMPT = 1u << 31;
+DEVICE void penalise(Row& row, float* copy, const int* seen, int length, const Integers& with, const float* penalties, int first = 0) {
+  constexpr u32 REPEATED = 1u << 31;
+  const auto start_of = [&](int window) { return window > 0 ? max(length - window, 0) : 0; };
+  const int repeated_from = start_of(with.repeat_window), counted_from = max(with.counted_from, start_of(with.count_window));
   u32* counts = reinterpret_cast<u32*>(copy);
   for (int token = threadIdx.x; token < row.size; token += THREADS) counts[token] = 0;
   __syncthreads();
-  for (int i = threadIdx.x; i < length; i += THREADS)
-    if (const u32 token = seen[i] - first; token < row.size) i < prompt_length ? atomicOr(counts + token, IN_PROMPT) : atomicAdd(counts + token, 1u);
+  for (int i = min(repeated_from, counted_from) + threadIdx.x; i < length; i += THREADS)
+    if (const u32 token = seen[i] - first; token < row.size) {
+      if (i >= repeated_from) atomicOr(counts + token, REPEATED);
+      if (i >= counted_from) atomicAdd(counts + token, 1u);
+    }
   __syncthreads();
   const float presence = penalties[0], frequency = penalties[1], repetition = penalties[2];
   row.each([&](int token, float logit) {
-    const u32 count = counts[token], generated = count & ~IN_PROMPT;
-    if (count) logit = logit > 0 ? logit / repetition : logit * repetition;
-    counts[token] = __float_as_uint(generated ? logit - frequency * generated - presence : logit);
+    const u32 count = counts[token] & ~REPEATED;
+    if (counts[token] & REPEATED) logit = logit > 0 ? logit / repetition : logit * repetition;
+    counts[token] = __float_as_uint(count ? logit - frequency * count - presence : logit);
   }, [](int) {});
   __syncthreads();
   row.logits = copy;
@@ -184,7 +196,7 @@ DEVICE void penalise_rows(const float* logits, float* copies, const int* slots, 
   const int slot = slots[blockIdx.x], position = positions[blockIdx.x];
   if (position < 0 || !has_penalties(reals + 6 * slot)) return;
   Row row{logits + size_t(blockIdx.x) * size, size, at<Shared>(shared_memory)};
-  penalise(row, copies + size_t(blockIdx.x) * size, history + size_t(slot) * history_width, position + 1, integers[4 * slot + 1], reals + 6 * slot + 3, first);
+  penalise(row, copies + size_t(blockIdx.x) * size, history + size_t(slot) * history_width, position + 1, at<Integers>(integers, slot), reals + 6 * slot + 3, first);
 }
 
 DEVICE void sample(const float* logits, float* copies, int* out, const int* slots, const int* positions, const float* reals,
@@ -195,33 +207,38 @@ DEVICE void sample(const float* logits, float* copies, int* out, const int* slot
     if (threadIdx.x == 0) out[blockIdx.x] = token;
   };
   if (position < 0) return answer(0);
-  reals += 6 * slot, integers += 4 * slot;
-  const float top_p = reals[1], lowest = logf(reals[2]);
-  const int top_k = integers[0];
+  reals += 6 * slot;
+  const Integers with = at<Integers>(integers, slot);
+  const float temperature = reals[0], top_p = reals[1];
+  const int top_k = with.top_k;
   Row row{logits + size_t(blockIdx.x) * size, size, at<Shared>(shared_memory)};
   if (has_penalties(reals))
-    penalise(row, copies + size_t(blockIdx.x) * size, history + size_t(slot) * history_width, position + 1, integers[1], reals + 3);
+    penalise(row, copies + size_t(blockIdx.x) * size, history + size_t(slot) * history_width, position + 1, with, reals + 3);
 
   int choice = row.winner(row.survey());
-  if (reals[0] == 0) return answer(choice);
-  row.best = row.logits[choice], row.coolness = 1 / reals[0];
+  if (temperature == 0) return answer(choice);
+  // Depths end at a score of -32, so they use the flatter of two distributions: the one that is cut, and the one drawn from.
+  const float flattest = with.temperature_last ? fmaxf(temperature, 1) : temperature;
+  const float to_cut = with.temperature_last ? flattest : 1, to_draw = with.temperature_last ? flattest / temperature : 1;
+  const float lowest = logf(reals[2]) / to_cut;
+  row.best = row.logits[choice], row.coolness = 1 / flattest;
 
   u32 depth = DEEPEST;
   if (0 < top_k && top_k < size) depth = row.depth_reaching(top_k, depth, [](float) { return 1u; });
   if (top_p < 1) {
     float total = 0;
-    row.each_within(depth, [&](int, float score, u32) { total += __expf(score); });
+    row.each_within(depth, [&](int, float score, u32) { total += __expf(score * to_cut); });
     const float unit = WHOLE_CHANCE / row.reduce(total, Sum());
-    depth = row.depth_reaching(max(1u, u32(top_p * WHOLE_CHANCE)), depth, [&](float score) { return u32(__expf(score) * unit + 0.5f); });
+    depth = row.depth_reaching(max(1u, u32(top_p * WHOLE_CHANCE)), depth, [&](float score) { return u32(__expf(score * to_cut) * unit + 0.5f); });
   }
-  const u32 stream = mix(mix(mix(integers[2]) ^ integers[3]) ^ position);
+  const u32 stream = mix(mix(mix(with.seed_low) ^ with.seed_high) ^ position);
   const float to_beat = gumbel(uniform(stream, choice));  // The likeliest token is always in the draw.
   float highest = minus_infinity();
   row.drop_below(Row::depth_of(fminf(lowest, 0)));
   row.each_within(depth, [&](int token, float score, u32) {
     const float chance = uniform(stream, token);
-    if (score < lowest || score + above_gumbel(chance) < to_beat) return;
-    if (const float noisy = score + gumbel(chance); noisy > highest) highest = noisy, choice = token;
+    if (score < lowest || score * to_draw + above_gumbel(chance) < to_beat) return;
+    if (const float noisy = score * to_draw + gumbel(chance); noisy > highest) highest = noisy, choice = token;
   });
   answer(row.winner(key_of(highest, choice)));
 }
