@@ -1,8 +1,11 @@
 """From settings to checked models and a plan. It reads headers only, and needs no Ray."""
 
+import contextlib
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from tandem.cluster.allowance import allowed_offers, memory_caps
 from tandem.cluster.config import Config
@@ -10,9 +13,10 @@ from tandem.cluster.errors import ConfigError
 from tandem.cluster.text.template import ChatTemplate, load_template
 from tandem.cluster.text.tokenizer import Tokenizer, check_same_vocabulary, load_tokenizer
 from tandem.kernels.formats import DeviceKind
+from tandem.placement.checkpoints import check_host_memory, default_checkpoints
 from tandem.placement.devices import GIB, Offer
 from tandem.placement.plan import Limits, Plan
-from tandem.placement.planner import Wishes, make_plan
+from tandem.placement.planner import PlanRefused, Wishes, make_plan
 from tandem.workers.checkpoint.base import Checkpoint
 from tandem.workers.checkpoint.locate import locate
 from tandem.workers.checkpoint.opening import open_checkpoint
@@ -22,7 +26,8 @@ from tandem.workers.models.registry import describe
 _LARGE_CARD_BYTES = 30 * GIB  # what an idle 32 GiB card has free, with a margin
 _PREFILL_CHUNKS = {"cuda": 2048, "cpu": 256}
 _NGRAM_LENGTH = 7
-_CHECKPOINTS = 8
+_FEWEST_SLOTS, _MORE_SLOTS = 4, (32, 16, 8)
+_KEPT_CONTEXT = 0.8  # More slots must leave this share of the context that the fewest get.
 
 
 @dataclass(frozen=True)
@@ -71,7 +76,30 @@ class Models:
     def plan(self, offers: Sequence[Offer]) -> Plan:
         config, kind = self._config, offers[0].kind
         offers = allowed_offers(config, offers)
-        limits = self._limits(kind, offers)
+        plan = self._plan_with(self._limits(kind), offers)
+        if not config.parallel and kind == "cuda":
+            plan = self._with_more_slots(plan, offers)
+        if plan.limits.checkpoints and config.ctx_checkpoints is None:
+            limits = replace(plan.limits, checkpoints=default_checkpoints(plan, offers))
+            plan = self._plan_with(limits, offers) if kind == "cpu" else replace(plan, limits=limits)
+        check_host_memory(plan, offers)
+        return plan
+
+    def _with_more_slots(self, fewest: Plan, offers: Sequence[Offer]) -> Plan:
+        """Large cards get the most slots that keep the layout and most of the context."""
+        sizes = [offer.usable_bytes for offer in offers if not offer.draft_only]
+        if min([*sizes, *(self._config.device_memory or ())]) < _LARGE_CARD_BYTES:
+            return fewest
+        for parallel in _MORE_SLOTS:
+            with contextlib.suppress(PlanRefused):
+                plan = self._plan_with(replace(fewest.limits, parallel=parallel), offers)
+                same_layout = [tier.devices for tier in plan.tiers] == [tier.devices for tier in fewest.tiers]
+                if same_layout and plan.ctx_size >= _KEPT_CONTEXT * fewest.ctx_size:
+                    return plan
+        return fewest
+
+    def _plan_with(self, limits: Limits, offers: Sequence[Offer]) -> Plan:
+        config, kind = self._config, offers[0].kind
         wishes = Wishes(
             limits=limits,
             spec_type=self.spec_type,
@@ -99,18 +127,16 @@ class Models:
             raise ConfigError(f"--spec-synth-len is at most {length + 1}: the drafted tokens and one more")
         return length
 
-    def _limits(self, kind: DeviceKind, offers: Sequence[Offer]) -> Limits:
+    def _limits(self, kind: DeviceKind) -> Limits:
+        """Slots and checkpoints that the flags leave open start at their fewest, and `plan` raises them."""
         config, draft = self._config, self.draft
         if kind == "cuda" and config.cache_type == "f32":
             raise ConfigError(f"the {config.cache_type} cache is for CPU workers only; GPUs take f16, q8_0 or q4_0")
-        smallest = min(
-            [*(offer.usable_bytes for offer in offers if not offer.draft_only), *(config.device_memory or ())]
-        )
         keeps_state = self.target.keeps_state or bool(draft and draft.keeps_state)
-        checkpoints = _CHECKPOINTS if config.ctx_checkpoints is None else config.ctx_checkpoints
+        checkpoints = 1 if config.ctx_checkpoints is None else config.ctx_checkpoints
         reuse_prefixes = not config.no_cache_prompt and (checkpoints > 0 or not keeps_state)
         return Limits(
-            parallel=config.parallel or (32 if kind == "cuda" and smallest >= _LARGE_CARD_BYTES else 4),
+            parallel=config.parallel or _FEWEST_SLOTS,
             prefill_chunk=config.ubatch_size or _PREFILL_CHUNKS[kind],
             draft_max=self._draft_length,
             draft_min=min(config.spec_draft_n_min, self._draft_length),

@@ -29,6 +29,9 @@ def render(plan: Plan) -> str:
         f"Context  {plan.ctx_size:,} tokens, shared by {_counted(plan.limits.parallel, 'sequence')} "
         f"of up to {plan.max_model_len:,}"
     )
+    if count := plan.limits.checkpoints:
+        size = format_bytes(count * plan.checkpoint_bytes)
+        lines.append(f"Host     {size} for {_counted(count, 'checkpoint')} of the prefix cache")
     lines.append(f"Largest context that fits: {plan.largest_ctx_size:,} tokens (-c {plan.largest_ctx_size})")
     return "\n".join(lines)
 

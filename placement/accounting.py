@@ -142,14 +142,30 @@ class Ledger:
 
     def slices(self, layers: Run, runs: Sequence[Run] | None = None, ends: bool | None = None) -> dict[str, Slice]:
         """Of every weight of a tier, for a rank that takes these runs of its axes; without runs, whole."""
-        footprint, (first, last) = self.footprint, self._ends_with(layers, ends)
-        stages = [footprint.embedding] * first + list(footprint.layers[slice(*layers)]) + [footprint.head] * last
-        taken = {} if runs is None else dict(zip(self.load(layers).axes, runs, strict=True))
+        stages, taken = self._stages(layers, ends), self._taken(layers, runs)
         return {
             weight.name: slice_of(weight, taken.get(weight.cut.axis) if weight.cut else None)
             for stage in stages
             for weight in stage.weights
         }
+
+    def checkpoint_bytes(self, layers: Run, runs: Sequence[Run] | None = None, ends: bool | None = None) -> int:
+        """The host memory that the same rank takes for one checkpoint."""
+        total, taken = (
+            self._ends_with(layers, ends)[1] * self.footprint.head_checkpoint_bytes,
+            self._taken(layers, runs),
+        )
+        for cache in (cache for stage in self._stages(layers, ends) for cache in stage.caches):
+            first, last = groups_of(cache.axis, taken.get(cache.axis, (0, cache.axis.units)))
+            total += (last - first) * cache.checkpoint_bytes
+        return total
+
+    def _stages(self, layers: Run, ends: bool | None) -> list[Stage]:
+        footprint, (first, last) = self.footprint, self._ends_with(layers, ends)
+        return [footprint.embedding] * first + list(footprint.layers[slice(*layers)]) + [footprint.head] * last
+
+    def _taken(self, layers: Run, runs: Sequence[Run] | None) -> dict[Axis, Run]:
+        return {} if runs is None else dict(zip(self.load(layers).axes, runs, strict=True))
 
     def _ends_with(self, layers: Run, ends: bool | None) -> tuple[bool, bool]:
         return (layers[0] == 0, layers[1] == len(self.layers)) if ends is None else (ends, ends)

@@ -43,7 +43,7 @@ class Placement:
 
     @property
     def gpus(self) -> set[Gpu]:
-        return set(map(self._gpu, (*self.plan.shards, *(self.plan.draft.parts if self.plan.draft else ()))))
+        return set(map(self._gpu, self.plan.processes))
 
     def shard_options(self, rank: int) -> dict[str, Any]:
         """For `.options()`: num_cpus, num_gpus, scheduling_strategy and runtime_env."""
@@ -146,15 +146,15 @@ class Controller:
         return placement
 
     def _survey(self, nodes: Sequence[Node], reservation: Reservation) -> list[Machine]:
-        machines = []
-        for node, cards in zip(nodes, ask_each(nodes, self._probe, "The survey of the GPUs"), strict=True):
+        machines, surveys = [], ask_each(nodes, self._probe, "The survey of the GPUs")
+        for node, machine, cards in zip(nodes, self._hosts(nodes), surveys, strict=True):
             granted, seen, host = reservation.ordinals(node), {card.ordinal for card in cards}, node.hosts[0]
             if unseen := granted - seen:
                 raise DevicesUnavailable(
                     f"Ray granted {card_names(unseen, host)}, but CUDA sees {card_names(seen, host)}. "
                     "Check the driver, CUDA_VISIBLE_DEVICES and Ray's --num-gpus."
                 )
-            machines.append(Machine(node.hosts, node.id, [card for card in cards if card.ordinal in granted]))
+            machines.append(replace(machine, cards=[card for card in cards if card.ordinal in granted]))
         return machines
 
 

@@ -39,6 +39,7 @@ class Offer:
     card_bytes: int = 0  # its share of a GPU's whole size
     speed: Speed = USUAL_SPEED
     optional: bool = False  # not named by the user, so --split-mode auto may leave it out
+    host_bytes: int = 0  # free on a GPU's machine; 0 where that is not known
 
     @property
     def kind(self) -> Literal["cpu", "cuda"]:

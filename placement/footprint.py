@@ -58,6 +58,7 @@ class Cache:
     axis: Axis
     bytes_per_token: int  # in pages
     state_bytes: int = 0  # whatever the context: the recurrent state of all slots
+    checkpoint_bytes: int = 0  # the state of one slot, which a checkpoint copies
 
 
 @dataclass(frozen=True)
@@ -89,3 +90,4 @@ class Footprint:
     width: int = 0  # of a row that ranks add up
     last_tier_layers: int = 1  # the fewest that the last tier may hold
     sharded_draft: str | None = None  # the file of a drafter whose weights are among these
+    head_checkpoint_bytes: int = 0  # what every rank of the last tier adds to a checkpoint, beside its caches

@@ -57,6 +57,8 @@ class Process(Struct, frozen=True, kw_only=True):
     scratch_bytes: int
     runtime_bytes: int  # what the driver and libraries take: CUDA's context, cuBLAS, NCCL
     total_bytes: int
+    # Each of `Limits.checkpoints` takes this much host memory. A CPU worker's other counts include them all.
+    checkpoint_bytes: int = 0
 
 
 class Device(Struct, frozen=True, kw_only=True):
@@ -110,6 +112,15 @@ class Plan(Struct, frozen=True, kw_only=True):
     dense_weights: DenseWeights = "split"  # the branches without experts, within a tier
     reasons: tuple[str, ...] = ()  # for people: why this layout
     runner_up: str | None = None
+
+    @property
+    def processes(self) -> tuple[Process, ...]:
+        return *self.shards, *(self.draft.parts if self.draft else ())
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        """The host memory of one checkpoint, over all processes."""
+        return sum(process.checkpoint_bytes for process in self.processes)
 
     @property
     def leader(self) -> int:

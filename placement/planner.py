@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from tandem.placement.accounting import Bill
+from tandem.placement.accounting import Bill, Ledger
 from tandem.placement.advice import explain
 from tandem.placement.devices import Offer
 from tandem.placement.footprint import Footprint
-from tandem.placement.plan import Device, Draft, Plan, Process, Slice, Tier
+from tandem.placement.plan import Device, Draft, Plan, Process, Tier
 from tandem.placement.reasons import reasons, runner_up
 from tandem.placement.search import Choice, Problem, choose
 from tandem.placement.sharing import Run
@@ -30,19 +30,27 @@ def _write_plan(choice: Choice, wishes: Wishes) -> Plan:
     parts, (shared_head, target, drafter, lent) = fitting.draft_parts(split, ctx_size), outcome.sharing
     used = sorted({holding.device for holding in split} | {part.device for part in parts})
 
-    def process(device: int, layers: Run, slices: dict[str, Slice], bill: Bill) -> Process:
+    def process(
+        device: int,
+        layers: Run,
+        bill: Bill,
+        ledger: Ledger,
+        runs: Sequence[Run] | None = None,
+        ends: bool | None = None,
+    ) -> Process:
         return Process(
             device=used.index(device),
             layers=layers,
-            slices=slices,
+            slices=ledger.slices(layers, runs, ends),
             weight_bytes=bill.weight_bytes,
             cache_bytes=bill.cache_bytes(ctx_size),
             scratch_bytes=bill.scratch_bytes(ctx_size),
             runtime_bytes=bill.runtime_bytes,
             total_bytes=bill.total_bytes(ctx_size),
+            checkpoint_bytes=ledger.checkpoint_bytes(layers, runs, ends),
         )
 
-    shards = [process(each.device, each.layers, target.slices(each.layers, each.runs), each.bill) for each in split]
+    shards = [process(each.device, each.layers, each.bill, target, each.runs) for each in split]
     draft = None
     if drafter:
         draft = Draft(
@@ -52,8 +60,7 @@ def _write_plan(choice: Choice, wishes: Wishes) -> Plan:
             lent=lent,
             inline=wishes.draft_inline,
             parts=tuple(
-                process(device, layers, drafter.slices(layers, ends=not i), bill)
-                for i, (device, layers, bill) in enumerate(parts)
+                process(device, layers, bill, drafter, ends=not i) for i, (device, layers, bill) in enumerate(parts)
             ),
         )
     processes = [*shards, *draft.parts] if draft else shards

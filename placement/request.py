@@ -96,6 +96,7 @@ class Request:
                     card_bytes=card.total_bytes // ranks,
                     speed=card.speed,
                     optional=not self.devices,
+                    host_bytes=machine.host_bytes,
                 )
             )
         return offers

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -89,8 +90,8 @@ def test_a_drafter_that_does_not_fit_its_target_is_refused_with_both_values(targ
 def test_the_prefix_cache_takes_checkpoints_only_where_something_keeps_state(target):
     dense, windowed = tiny_model("qwen3").gguf, tiny_drafter("dflash", target).gguf
     plans = [plan(dense), plan(dense, windowed), plan(target.gguf), plan(target.gguf, ctx_checkpoints=0)]
-    found = [(each.limits.reuse_prefixes, each.limits.checkpoints) for each in plans]
-    assert found == [(True, 0), (True, 8), (True, 8), (False, 0)]
+    found = [(each.limits.reuse_prefixes, each.limits.checkpoints > 0) for each in plans]
+    assert found == [(True, False), (True, True), (True, True), (False, False)]
 
 
 def whole_ends(made):
@@ -111,14 +112,43 @@ def test_only_what_is_borrowed_is_mirrored_or_copied(target):
     assert plan(model, tiny_drafter("eagle3", target, 1).gguf, shared_head="mirror").draft.shared_head is None
 
 
-def test_the_27b_holds_its_whole_context_on_two_16_gb_cards_and_auto_takes_the_roomier_head(tmp_path):
-    model, draft, script = (
-        tmp_path / "t.gguf",
-        tmp_path / "d.gguf",
-        Path(__file__).parents[2] / "benchmarks/shaped_gguf.py",
-    )
+@pytest.fixture(scope="module")
+def the_27b(tmp_path_factory):
+    """The headers of Qwen3.8-27B and of its DFlash2 drafter."""
+    folder, script = tmp_path_factory.mktemp("27b"), Path(__file__).parents[2] / "benchmarks/shaped_gguf.py"
+    model, draft = folder / "t.gguf", folder / "d.gguf"
     for arguments in (["qwen3.8-27b", model, "--quant", "nvfp4"], ["qwen3.8-27b-dflash2", draft]):
         subprocess.run([sys.executable, script, *arguments, "--header-only"], check=True)
+    return model, draft
+
+
+@pytest.mark.parametrize(("gib", "fewest_slots"), [(32, 4), (48, 8), (80, 16)])
+def test_the_default_slots_leave_most_of_the_context_that_four_get(the_27b, gib, fewest_slots):
+    default, four = plan(*the_27b, [gib]), plan(*the_27b, [gib], parallel=4)
+    assert default.ctx_size >= 0.8 * four.ctx_size
+    assert default.limits.parallel >= fewest_slots
+
+
+def test_the_default_slots_give_way_to_the_context_that_is_asked_for(the_27b):
+    largest = plan(*the_27b, [32], parallel=4).largest_ctx_size
+    assert [plan(*the_27b, [32], ctx_size=size).limits.parallel for size in (4096, largest)] == [32, 4]
+
+
+def test_checkpoints_are_bounded_by_bytes_and_by_the_hosts_memory(the_27b):
+    def on_a_host(gib, **settings):
+        config, (machine,) = Config(model=str(the_27b[0]), **settings), parse_gpus("24GiB")
+        return Models(config).plan(offers_without_ray(config, [replace(machine, host_bytes=gib << 30)]))
+
+    for host_gib, budget_gib in ((256, 8), (6, 3)):
+        made = on_a_host(host_gib)
+        assert 0 <= (budget_gib << 30) - made.limits.checkpoints * made.checkpoint_bytes < made.checkpoint_bytes
+    assert on_a_host(256, ctx_checkpoints=100).limits.checkpoints == 100
+    with pytest.raises(PlanRefused, match=r"6\.00 GiB is free.*--ctx-checkpoints 40\."):
+        on_a_host(6, ctx_checkpoints=100)
+
+
+def test_the_27b_holds_its_whole_context_on_two_16_gb_cards_and_auto_takes_the_roomier_head(the_27b):
+    model, draft = the_27b
     for gpus, roomier in (((16, 16), "copy"), ((32,), "mirror")):
         plans = {
             way: plan(model, draft, gpus, shared_head=way, cache_type_k="q4_0", parallel=4)

@@ -1,10 +1,14 @@
 """The choices that the planner makes, on a model shaped like Qwen3-8B."""
 
+import json
+from pathlib import Path
+
+import msgspec
 import pytest
 
 from support.footprints import dense, small_drafter
 from tandem.placement.devices import GIB, Offer, described_offers
-from tandem.placement.plan import Limits
+from tandem.placement.plan import Limits, Plan
 from tandem.placement.planner import PlanRefused, Wishes, make_plan
 
 
@@ -121,3 +125,16 @@ def test_impossible_wishes_are_refused_by_name(wishes, message):
 def test_a_cache_beyond_all_reason_is_refused(mode):
     with pytest.raises(PlanRefused, match="pebibyte"):
         plan_for([16, 16], dense(kv_heads=2**40, group=1), split_mode=mode, ctx_size=4096)
+
+
+def test_a_plan_from_the_first_release_opens_whole():
+    """That release's `tandem plan --json` wrote the file. Only its paths and its lists of slices are shortened."""
+    text = Path(__file__).with_name("released_plan.json").read_text()
+    written, opened = json.loads(text), json.loads(msgspec.json.encode(msgspec.json.decode(text, type=Plan)))
+
+    def holds(new, old):
+        if isinstance(old, dict):
+            return all(holds(new[key], value) for key, value in old.items())
+        return all(holds(*pair) for pair in zip(new, old, strict=True)) if isinstance(old, list) else new == old
+
+    assert holds(opened, written)

@@ -1,15 +1,23 @@
 import pytest
+import torch
+from msgspec.structs import replace
 
-from support.engine import complete, request, start_engine
+from support.drafters import with_mtp
+from support.engine import complete, plan_for, request, start_engine
 from support.tiny import quantised, tiny_model
-from tandem.workers.engine.pages import PagePool
+from tandem.workers.collectives import Collectives
+from tandem.workers.devices import kernels_for
+from tandem.workers.engine.pages import PageNames, PagePool
+from tandem.workers.engine.scheduler import Scheduler
+from tandem.workers.rank import Rank
 
 
 def remember(pool, tokens):
     """Run a sequence and end it. Returns how much of it was found."""
-    found = pool.adopt(0, pool.known_prefix(tokens))
+    names = PageNames(tokens, "")
+    found = pool.adopt(0, pool.known_prefix(names, len(tokens)))
     pool.reserve(0, len(tokens))
-    pool.publish(0, tokens, len(tokens))
+    pool.publish(0, names, len(tokens))
     pool.release(0)
     return found
 
@@ -30,7 +38,7 @@ def test_the_longest_unused_prefix_is_given_up_first_and_from_its_end():
     pool, old, new = PagePool(64 * 6, reuse=True), [1] * 129, [2] * 129
     for each in (old, new, [3] * 129):
         remember(pool, each)
-    assert [len(pool.known_prefix(each)) for each in (old, new)] == [1, 2]
+    assert [len(pool.known_prefix(PageNames(each, ""), 129)) for each in (old, new)] == [1, 2]
 
 
 @pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -58,3 +66,30 @@ def test_sequences_that_share_a_prefix_may_hold_more_tokens_than_the_cache():
         completions = complete(engine, [request(case.prompt, 40)] * 3)
     assert all(each.tokens[:16] == case.tokens and each.cached == 256 for each in completions)
     assert all(each.accepted == each.drafted > 0 for each in completions)
+
+
+@pytest.mark.parametrize("family", ["qwen35", "gemma4"])
+def test_the_plan_counts_the_bytes_that_a_checkpoint_copies(family):
+    model = with_mtp(tiny_model(family)) if family == "qwen35" else tiny_model(family)
+    plan = plan_for(model.gguf, mtp=family == "qwen35", limits=dict(reuse_prefixes=True, checkpoints=7))
+    rank = Rank(plan, 0, kernels_for(torch.device("cpu"), 1), Collectives())
+    saved = [tensor for each in (rank.runner, rank.drafter) if each for tensor in each._seats._saved]
+    assert sum(tensor.nbytes for tensor in saved) == 7 * plan.checkpoint_bytes > 0
+
+
+def test_a_draft_models_own_prefix_cache_honours_the_salt():
+    model, found = tiny_model("qwen3"), []
+    plan = plan_for(model.gguf, model.gguf, draft_inline=True, limits=dict(reuse_prefixes=True))
+    rank = Rank(plan, 0, kernels_for(torch.device("cpu"), 1), Collectives())
+    scheduler, pages = Scheduler(plan.limits, plan.ctx_size, rank.drafter), rank.drafter._pages
+    pages.adopt = lambda slot, names, adopt=pages.adopt: found.append(adopt(slot, names)) or found[-1]
+    for fields in (
+        dict(cache_salt="a"),
+        dict(cache_salt="b"),
+        dict(cache_salt="a"),
+        dict(cache_salt="a", cache_prompt=False),
+    ):
+        scheduler.add(replace(request(model.cases[2].prompt, 4), **fields))
+        while scheduled := scheduler.schedule():
+            scheduler.digest(scheduled, *rank.runner.launch(scheduled.step).wait())
+    assert found == [0, 0, 64, 0]

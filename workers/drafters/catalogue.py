@@ -11,12 +11,13 @@ from tandem.placement.plan import Limits, Plan
 from tandem.workers.checkpoint.opening import open_checkpoint
 from tandem.workers.drafters.assistant import PREFIX, assistant
 from tandem.workers.drafters.blueprint import Blueprint
+from tandem.workers.drafters.chain import kept_states
 from tandem.workers.drafters.dflash import dflash
 from tandem.workers.drafters.ds4 import DSPARK_FILE, as_dflash
 from tandem.workers.drafters.eagle3 import eagle3
 from tandem.workers.drafters.model import simple
 from tandem.workers.drafters.mtp import has_mtp, mtp
-from tandem.workers.engine.footprint import footprint
+from tandem.workers.engine.footprint import checkpoints_on_device, footprint
 from tandem.workers.engine.step import most_decode_rows, most_rows
 from tandem.workers.models.architecture import Architecture
 from tandem.workers.models.header import Header
@@ -70,6 +71,9 @@ def footprints(
     row_bytes = streams * inputs * (2 if kind == "cuda" else 4)
     feature_bytes = rows * row_bytes
     kept_bytes = feature_bytes * (1 + (streams > 1)) + 4 * 4 * drafted_rows * streams * outputs
+    chain_bytes = 4 * kept_states(limits) * streams * drafter.architecture.width if drafter.chained else 0
+    kept_bytes += checkpoints_on_device(kind, limits) * chain_bytes
+    draft = replace(draft, head_checkpoint_bytes=chain_bytes)
 
     def encoding(count: int, invariant: bool) -> int:
         return Scratch(kind, streams * count, invariant).product(outputs, inputs) + 3 * count * row_bytes
@@ -102,6 +106,7 @@ def footprints(
         sharded_draft=None if checkpoint.path == target.checkpoint.path else str(checkpoint.path),
         head_fixed_bytes=own.head_fixed_bytes + kept_bytes + graph_bytes,
         bytes_per_position=2 * own.bytes_per_position,
+        head_checkpoint_bytes=chain_bytes,
     ), None
 
 

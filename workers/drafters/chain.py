@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tandem.kernels.interface import Batch
-from tandem.placement.plan import Plan
+from tandem.placement.plan import Limits, Plan
 from tandem.workers.drafters.following import Follower
 from tandem.workers.engine.inputs import Inputs
 from tandem.workers.engine.passes import Passes
@@ -30,12 +30,16 @@ class Wiring(Protocol):
         """The drafter's own state, which stands in for the target's at a drafted position."""
 
 
+def kept_states(limits: Limits) -> int:
+    """How many of its latest states a slot keeps. A checkpoint may be two drafts behind the newest."""
+    return 2 * (1 + limits.draft_max)
+
+
 class ChainDrafter(Follower):
     """Position p takes token p and the state of position p - 1, so a page depends on no token after it."""
 
     def __init__(self, model: Model, plan: Plan, wiring: Wiring, token_ids: Tensor | None = None) -> None:
-        # Each slot's latest states, position p's at p % ring. A checkpoint may be two drafts behind the newest.
-        self._ring = 2 * (1 + plan.limits.draft_max)
+        self._ring = kept_states(plan.limits)  # Position p's state is at p % ring.
         slots, device = plan.limits.parallel + 1, model.kernels.device
         self._states = torch.zeros(slots, self._ring, model.residual_width, device=device)
         super().__init__(model, plan, wiring.feature_width, token_ids, [self._states])

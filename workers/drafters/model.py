@@ -9,7 +9,7 @@ from tandem.workers.checkpoint.base import Checkpoint, CheckpointError
 from tandem.workers.drafters.base import Drafter
 from tandem.workers.drafters.blueprint import Blueprint
 from tandem.workers.engine.acceptance import matching_prefix
-from tandem.workers.engine.pages import PagePool
+from tandem.workers.engine.pages import PageNames, PagePool
 from tandem.workers.engine.runner import Runner
 from tandem.workers.engine.step import LATEST, Arrival, Ask, Run, Step
 from tandem.workers.engine.transfers import Download
@@ -39,7 +39,8 @@ def simple(checkpoint: Checkpoint, target: Architecture) -> Blueprint:
 @dataclass
 class _Context:
     arrival: Arrival
-    tokens: list[int] = field(default_factory=list)
+    tokens: list[int]
+    names: PageNames
     computed: int = 0  # of `tokens`, those in the cache
     speculated: list[int] = field(default_factory=list)  # in the cache after them
 
@@ -62,7 +63,8 @@ class ModelDrafter(Drafter):
         self._runner.warm_up()
 
     def begin(self, arrival: Arrival) -> None:
-        self._contexts[arrival.slot] = _Context(arrival)
+        tokens: list[int] = []
+        self._contexts[arrival.slot] = _Context(arrival, tokens, PageNames(tokens, arrival.cache_salt))
 
     def observe(self, slot: int, tokens: list[int]) -> None:
         context = self._contexts[slot]
@@ -90,7 +92,7 @@ class ModelDrafter(Drafter):
                 drafts[run.slot].append(sampled[rows - 1])
         for slot, context in contexts.items():
             context.computed, context.speculated = len(context.tokens), drafts[slot][:-1]
-            self._pages.publish(slot, context.tokens, context.computed)
+            self._pages.publish(slot, context.names, context.computed)
         return {slot: self._known_to_target(draft) for slot, draft in drafts.items()}
 
     def end(self, slot: int) -> None:
@@ -102,7 +104,8 @@ class ModelDrafter(Drafter):
         context = self._contexts[slot]
         length = len(context.tokens) + count - 1
         if not context.computed:
-            known = context.tokens[: self._pages.adopt(slot, self._pages.known_prefix(context.tokens))]
+            names = self._pages.known_prefix(context.names, len(context.tokens)) if context.arrival.cache_prompt else []
+            known = context.tokens[: self._pages.adopt(slot, names)]
             if self._pages.room(slot) < length:
                 self._pages.release(slot)
                 return False
@@ -116,7 +119,7 @@ class ModelDrafter(Drafter):
             end = min(context.computed + self._chunk, len(context.tokens) - 1)
             self._launch([Run(slot, context.computed, context.tokens[context.computed : end])], prefill=True)
             context.computed = end
-            self._pages.publish(slot, context.tokens, end)
+            self._pages.publish(slot, context.names, end)
         return True
 
     def _launch(self, runs: list[Run], prefill: bool) -> Download:

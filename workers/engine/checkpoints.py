@@ -4,53 +4,69 @@ from collections import OrderedDict
 from dataclasses import dataclass
 
 from tandem.kernels.interface import PAGE_TOKENS
+from tandem.placement.checkpoints import LEAST_GAIN
 from tandem.workers.engine.pages import PagePool
 from tandem.workers.engine.step import Copy
 
-# A checkpoint costs a copy, and in a prompt one more step. It must spare this many tokens.
-LEAST_GAIN = 256
 # A prompt's last tokens open the reply, and its reasoning. The next turn may spell them otherwise.
 _UNSURE_TOKENS = 8
 
 
 @dataclass
+class _Checkpoint:
+    index: int
+    shared: bool = False  # Several chats begin with this prefix, so no chat supersedes it.
+    superseded: bool = False  # Its chat has a newer checkpoint.
+    partner: bytes = b""  # A turn's checkpoints in the prompt and in the reply name each other.
+
+
+@dataclass
 class _Schedule:
     pauses: list[int]  # in the prompt, in order
+    prompt_end: int
     next_in_reply: int
+    last_in_prompt: bytes = b""
     last_in_reply: bytes = b""
 
 
 class Checkpoints:
-    """Each is named as the page at whose end it was taken. The least recently used is given up first.
+    """Each is named as the page at whose end it was taken.
 
     A sequence leaves one where its prompt parts from the known pages, one near the prompt's end, and one that moves
     along with its reply. With a count of 0 the pages are all the state there is, and any known prefix is reused.
+
+    Eviction takes a checkpoint whose page is gone, then a superseded one, and only then the least recently used.
+    So a busy chat replaces its own checkpoints, and not the newest of another chat.
     """
 
     def __init__(self, count: int, pages: PagePool) -> None:
         self._count, self._pages = count, pages
-        self._named: OrderedDict[bytes, int] = OrderedDict()
+        self._named: OrderedDict[bytes, _Checkpoint] = OrderedDict()
         self._unused = list(range(count))
         self._schedules: dict[int, _Schedule] = {}
         self._copies: list[Copy] = []
 
-    def resume(self, slot: int, tokens: list[int]) -> int:
-        """Give an empty slot the longest prefix of its tokens that it can start after, and return its length."""
-        names = self._pages.known_prefix(tokens)
-        if not self._count:
-            return self._pages.adopt(slot, names)
-        fork = len(names) * PAGE_TOKENS
-        while names and names[-1] not in self._named:
-            names.pop()
-        if names:
-            self._named.move_to_end(names[-1])
-            self._copies.append(Copy(slot, self._named[names[-1]], restore=True))
+    def resumable(self, known: list[bytes]) -> list[bytes]:
+        """The longest part of a known prefix that a sequence can start after."""
+        length = len(known)
+        while self._count and length and known[length - 1] not in self._named:
+            length -= 1
+        return known[:length]
+
+    def resume(self, slot: int, known: list[bytes], length: int) -> int:
+        """Give an empty slot the resumable part of a known prefix of its `length` tokens, and return its length."""
+        names = self.resumable(known)
         pauses = [self._pages.adopt(slot, names)]
-        end = _page_start(len(tokens) - _UNSURE_TOKENS)
-        for position in (min(fork, end), end):
+        if not self._count:
+            return pauses[0]
+        end = _page_start(length - _UNSURE_TOKENS)
+        for position in (min(len(known) * PAGE_TOKENS, end), end):
             if position - pauses[-1] >= LEAST_GAIN:
                 pauses.append(position)
-        self._schedules[slot] = _Schedule(pauses[1:], _page_start(len(tokens) + LEAST_GAIN + PAGE_TOKENS - 1))
+        self._schedules[slot] = _Schedule(pauses[1:], end, _page_start(length + LEAST_GAIN + PAGE_TOKENS - 1))
+        if names:
+            self._schedules[slot].last_in_prompt = names[-1]
+            self._copies.append(Copy(slot, self._touch(names[-1]).index, restore=True))
         return pauses[0]
 
     def pause(self, slot: int, end: int) -> int:
@@ -59,27 +75,53 @@ class Checkpoints:
 
     def prefilled(self, slot: int, computed: int) -> None:
         """Call it before each run of a prompt."""
-        if self._count and (pauses := self._schedules[slot].pauses) and pauses[0] == computed:
-            self._save(slot, self._pages.name_at(slot, pauses.pop(0)))
+        if not self._count or (schedule := self._schedules[slot]).pauses[:1] != [computed]:
+            return
+        name = self._pages.name_at(slot, schedule.pauses.pop(0))
+        if earlier := self._named.get(schedule.last_in_prompt):
+            self._supersede(earlier.partner)
+            self._supersede(schedule.last_in_prompt)
+        self._save(slot, name).shared |= computed < schedule.prompt_end
+        schedule.last_in_prompt = name
 
     def decoded(self, slot: int, computed: int) -> None:
         """Call it before each decode run. The state can still be rolled back to any row of the run before."""
         if not self._count or computed < (schedule := self._schedules[slot]).next_in_reply:
             return
         if schedule.last_in_reply in self._named:
-            self._unused.append(self._named.pop(schedule.last_in_reply))
-        schedule.last_in_reply = self._pages.name_at(slot, schedule.next_in_reply)
+            self._unused.append(self._named.pop(schedule.last_in_reply).index)
+        name = schedule.last_in_reply = self._pages.name_at(slot, schedule.next_in_reply)
         schedule.next_in_reply += LEAST_GAIN
-        self._save(slot, schedule.last_in_reply)
+        if (prompt := self._named.get(schedule.last_in_prompt)) and not prompt.shared:
+            self._supersede(prompt.partner)
+            prompt.partner = name
+        self._save(slot, name).partner = schedule.last_in_prompt
 
     def take_copies(self) -> list[Copy]:
         copies, self._copies = self._copies, []
         return copies
 
-    def _save(self, slot: int, name: bytes) -> None:
+    def _save(self, slot: int, name: bytes) -> _Checkpoint:
         if name not in self._named:
-            self._named[name] = self._unused.pop() if self._unused else self._named.popitem(last=False)[1]
-            self._copies.append(Copy(slot, self._named[name], restore=False))
+            self._named[name] = _Checkpoint(self._unused.pop() if self._unused else self._evict())
+            self._copies.append(Copy(slot, self._named[name].index, restore=False))
+        return self._touch(name)
+
+    def _touch(self, name: bytes) -> _Checkpoint:
+        """A superseded checkpoint that is wanted again serves more than one chat."""
+        self._named.move_to_end(name)
+        checkpoint = self._named[name]
+        if checkpoint.superseded:
+            checkpoint.shared, checkpoint.superseded = True, False
+        return checkpoint
+
+    def _supersede(self, name: bytes) -> None:
+        if checkpoint := self._named.get(name):
+            checkpoint.superseded = not checkpoint.shared
+
+    def _evict(self) -> int:
+        name = min(self._named, key=lambda name: (self._pages.knows(name), not self._named[name].superseded))
+        return self._named.pop(name).index
 
 
 def _page_start(position: int) -> int:

@@ -1,7 +1,9 @@
 """The memory that an engine takes for a model, in the planner's terms."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+
+from msgspec.structs import replace as replace_fields
 
 from tandem.kernels.formats import DeviceKind
 from tandem.kernels.interface import PAGE_TOKENS
@@ -25,15 +27,17 @@ def footprint(architecture: Architecture, kind: DeviceKind, limits: Limits, deco
     stream_bytes = 4 * 4 * (prefill.rows + decode.rows) * architecture.width  # the residual, its norm, two deltas
     logit_bytes = 4 * decode.rows * architecture.vocabulary_size
 
-    def with_checkpoints(cache: Cache) -> Cache:
-        """They are in host memory, which is a CPU worker's own."""
-        copies = limits.checkpoints * (kind == "cpu")
-        return replace(cache, state_bytes=cache.state_bytes + cache.state_bytes * copies // limits.parallel)
+    def caches(branch: Branch) -> Iterator[Cache]:
+        with_one_more_slot = branch.caches(replace_fields(limits, parallel=limits.parallel + 1))
+        for cache, larger in zip(branch.caches(limits), with_one_more_slot, strict=True):
+            slot_bytes = larger.state_bytes - cache.state_bytes
+            state_bytes = cache.state_bytes + checkpoints_on_device(kind, limits) * slot_bytes
+            yield replace(cache, state_bytes=state_bytes, checkpoint_bytes=slot_bytes)
 
     def layer(branches: tuple[Branch, ...]) -> Stage:
         return Stage(
             weights=_weights((each for branch in branches for each in branch.parameters), kind),
-            caches=tuple(with_checkpoints(cache) for branch in branches for cache in branch.caches(limits)),
+            caches=tuple(cache for branch in branches for cache in caches(branch)),
             scratch_bytes=max(branch.scratch_bytes(prefill) for branch in branches),
             sums=tuple(map(_axes, branches)),
         )
@@ -53,6 +57,11 @@ def footprint(architecture: Architecture, kind: DeviceKind, limits: Limits, deco
         bytes_per_position=5 * limits.parallel,  # token history and page tables
         width=architecture.width,
     )
+
+
+def checkpoints_on_device(kind: DeviceKind, limits: Limits) -> int:
+    """Checkpoints are in host memory, which is a CPU worker's own."""
+    return limits.checkpoints if kind == "cpu" else 0
 
 
 def _axes(branch: Branch) -> tuple[Axis, ...]:

@@ -3,6 +3,7 @@
 import hashlib
 from array import array
 from collections import OrderedDict, defaultdict
+from itertools import takewhile
 
 from tandem.kernels.interface import PAGE_TOKENS
 from tandem.workers.engine.step import Grant
@@ -12,9 +13,29 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
 
 
+class PageNames:
+    """The names of one sequence's full pages. Each is a hash of the salt and of every token up to the page's end.
+
+    The hash is cryptographic, since a collision would show one client another's context.
+    """
+
+    def __init__(self, tokens: list[int], salt: str) -> None:
+        self._tokens = tokens  # The list may grow.
+        # This is longer than a name, so no salt can stand for a prefix.
+        self._chain = [hashlib.sha512(salt.encode()).digest()]
+
+    def __getitem__(self, page: int) -> bytes:
+        while (named := len(self._chain) - 1) <= page:
+            own = array("i", self._tokens[named * PAGE_TOKENS : (named + 1) * PAGE_TOKENS])
+            self._chain.append(hashlib.sha256(self._chain[-1] + own.tobytes()).digest())
+        return self._chain[page + 1]
+
+
 class PagePool:
-    """With `reuse`, a full page is named by a hash of every token up to its end, and outlives its sequence until
-    the room is needed. Sequences share only full pages before their last token, so none writes to a shared page."""
+    """With `reuse`, a full page has a name, and outlives its sequence until the room is needed.
+
+    Sequences share only full pages before their last token, so none writes to a shared page.
+    """
 
     def __init__(self, tokens: int, reuse: bool = False) -> None:
         self._reuse = reuse
@@ -38,12 +59,17 @@ class PagePool:
         """The longest that a slot's sequence could be now."""
         return (len(self._held[slot]) + len(self._free)) * PAGE_TOKENS
 
-    def known_prefix(self, tokens: list[int]) -> list[bytes]:
-        """The names of the pages that hold the longest known prefix."""
-        names: list[bytes] = []
-        while (len(names) + 1) * PAGE_TOKENS < len(tokens) and (name := _next_name(names, tokens)) in self._page_named:
-            names.append(name)
-        return names
+    def knows(self, name: bytes) -> bool:
+        return name in self._page_named
+
+    def known_prefix(self, names: PageNames, length: int) -> list[bytes]:
+        """The names of the pages that hold the longest known prefix of a sequence of that length."""
+        pages = range((length - 1) // PAGE_TOKENS if self._reuse else 0)
+        return list(takewhile(self._page_named.__contains__, map(names.__getitem__, pages)))
+
+    def pages_needed(self, length: int, prefix: list[bytes]) -> int:
+        """The free pages that a new sequence takes if it adopts this prefix. A page that another holds costs none."""
+        return pages_for(length) - sum(self._holders[self._page_named[name]] > 0 for name in prefix)
 
     def name_at(self, slot: int, position: int) -> bytes:
         """Of the published page that ends there."""
@@ -55,12 +81,12 @@ class PagePool:
         self._grant(slot, [self._page_named[name] for name in names])
         return len(names) * PAGE_TOKENS
 
-    def publish(self, slot: int, tokens: list[int], computed: int) -> None:
+    def publish(self, slot: int, names: PageNames, computed: int) -> None:
         """So many of the slot's tokens are final, and will be in its pages before any later step runs."""
-        names = self._names[slot]
-        while self._reuse and (len(names) + 1) * PAGE_TOKENS <= computed:
-            page, name = self._held[slot][len(names)], _next_name(names, tokens)
-            names.append(name)
+        published = self._names[slot]
+        while self._reuse and (len(published) + 1) * PAGE_TOKENS <= computed:
+            page, name = self._held[slot][len(published)], names[len(published)]
+            published.append(name)
             if self._page_named.setdefault(name, page) == page:
                 self._name_of[page] = name
 
@@ -90,9 +116,3 @@ class PagePool:
         for page in pages:
             self._free.pop(page, None)
             self._holders[page] += 1
-
-
-def _next_name(names: list[bytes], tokens: list[int]) -> bytes:
-    """Cryptographic, since a collision would show one client another's context."""
-    own = array("i", tokens[len(names) * PAGE_TOKENS : (len(names) + 1) * PAGE_TOKENS])
-    return hashlib.sha256(b"".join(names[-1:]) + own.tobytes()).digest()

@@ -1,6 +1,6 @@
 """Decides what each step holds, and turns what it sampled into output. It touches no tensor."""
 
-from collections import deque
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -11,8 +11,9 @@ from tandem.workers.engine.acceptance import Acceptance, by_chance, matching_pre
 from tandem.workers.engine.checkpoints import Checkpoints
 from tandem.workers.engine.grammar import Guide
 from tandem.workers.engine.pacing import NOT_ASKED, AdaptivePacer, Asked, Pacer
-from tandem.workers.engine.pages import PagePool, pages_for
+from tandem.workers.engine.pages import PageNames, PagePool
 from tandem.workers.engine.step import LATEST, Arrival, Ask, Run, Step, most_decode_rows
+from tandem.workers.engine.waiting import WaitingQueue
 from tandem.workers.messages import Generate, Logprobs, Output, Report
 
 _FEWEST_ROWS_APART = 16  # Each share of a batch is drafted for by itself, which pays only if it saves this many rows.
@@ -22,6 +23,7 @@ _FEWEST_ROWS_APART = 16  # Each share of a batch is drafted for by itself, which
 class _Sequence:
     request: Generate
     tokens: list[int]  # the prompt and what has been sent
+    names: PageNames
     guide: Guide | None
     accepted: Acceptance
     slot: int = -1
@@ -32,6 +34,10 @@ class _Sequence:
     last_step: int = 0  # the latest decode step that it was in
     decoding: bool = False
     over: bool = False
+
+    @property
+    def group(self) -> Hashable:
+        return self if self.request.group is None else self.request.group
 
     @property
     def length(self) -> int:
@@ -76,7 +82,7 @@ class Scheduler:
         self._pages = PagePool(cache_tokens, limits.reuse_prefixes)
         self._checkpoints = Checkpoints(limits.checkpoints, self._pages)
         self._free_slots = list(reversed(range(limits.parallel)))
-        self._waiting: deque[_Sequence] = deque()
+        self._waiting: WaitingQueue[_Sequence] = WaitingQueue()
         self._running: list[_Sequence] = []  # oldest first
         self._arrivals: list[Arrival] = []
         self._prefilled_last = False
@@ -96,7 +102,8 @@ class Scheduler:
         accepted = self._accepted
         if self._limits.synthetic_length and (forced := request.drafting.synthetic_length):
             accepted = by_chance(forced, self._limits.draft_max, request.sampling.seed)
-        self._waiting.append(_Sequence(request, request.prompt + request.sent, guide, accepted))
+        tokens = request.prompt + request.sent
+        self._waiting.add(_Sequence(request, tokens, PageNames(tokens, request.cache_salt), guide, accepted))
 
     def cancel(self, request_id: int | None = None) -> None:
         """Without an id, every request."""
@@ -158,7 +165,7 @@ class Scheduler:
             return Output(request.id, [], finish="error", error=fault)
         first = len(sequence.tokens) == len(request.prompt)
         sequence.tokens += tokens
-        self._pages.publish(sequence.slot, sequence.tokens, len(sequence.tokens) - 1)
+        self._pages.publish(sequence.slot, sequence.names, len(sequence.tokens) - 1)
         sequence.unread -= 1
         sequence.computed += accepted
         full = len(sequence.tokens) == len(request.prompt) + request.max_tokens
@@ -180,21 +187,25 @@ class Scheduler:
 
     def _admit(self) -> None:
         while self._waiting and self._free_slots:
-            sequence = self._waiting[0]
+            sequence = self._waiting.peek(self._running)
+            request = sequence.request
+            known = self._pages.known_prefix(sequence.names, sequence.length) if request.cache_prompt else []
+            needed = self._pages.pages_needed(sequence.length, self._checkpoints.resumable(known))
             # A spare page for each running sequence keeps a newcomer from being preempted at once.
-            if pages_for(sequence.length) + len(self._running) > self._pages.free_pages:
+            if needed + len(self._running) > self._pages.free_pages:
                 return
-            self._running.append(self._waiting.popleft())
+            self._waiting.remove(sequence)
+            self._running.append(sequence)
             sequence.slot = self._free_slots.pop()
-            sequence.cached = sequence.computed = self._checkpoints.resume(sequence.slot, sequence.tokens)
+            sequence.cached = sequence.computed = self._checkpoints.resume(sequence.slot, known, sequence.length)
             self._pages.reserve(sequence.slot, sequence.length)
-            arrival = Arrival(sequence.slot, len(sequence.request.prompt), sequence.request.sampling)
+            arrival = Arrival(sequence.slot, len(request.prompt), request.sampling)
             self._arrivals.append(replace(arrival, known=sequence.tokens[: sequence.cached]))
             if self._drafter:
                 # Under forced acceptance, a lookup would only spare the drafter the work that is being timed.
-                terms, text = sequence.request.drafting, None if self._limits.synthetic_length else sequence.tokens
+                terms, text = request.drafting, None if self._limits.synthetic_length else sequence.tokens
                 self._pacer.begin(sequence.slot, terms.fewest, terms.most, text)
-                self._drafter.begin(arrival)
+                self._drafter.begin(replace(arrival, cache_salt=request.cache_salt, cache_prompt=request.cache_prompt))
                 self._drafter.observe(sequence.slot, sequence.tokens)
 
     def _prefill(self) -> list[tuple[Run, _Sequence | None]]:
@@ -207,7 +218,7 @@ class Scheduler:
                 run = Run(sequence.slot, sequence.computed, sequence.tokens[sequence.computed : end])
                 room -= len(run.tokens)
                 sequence.computed += len(run.tokens)
-                self._pages.publish(sequence.slot, sequence.tokens, sequence.computed)
+                self._pages.publish(sequence.slot, sequence.names, sequence.computed)
                 sequence.decoding = sequence.computed == len(sequence.tokens)
                 sequence.unread += sequence.decoding
                 work.append((run, sequence if sequence.decoding else None))
@@ -218,7 +229,7 @@ class Scheduler:
         drafts = self._drafts(ready)
         work: list[tuple[Run, _Sequence | None]] = []
         for sequence in ready:
-            self._pages.publish(sequence.slot, sequence.tokens, sequence.computed)
+            self._pages.publish(sequence.slot, sequence.names, sequence.computed)
             self._checkpoints.decoded(sequence.slot, sequence.computed)
             anchor = LATEST if sequence.unread else sequence.tokens[-1]
             proposed = drafts.get(sequence.slot, [])
@@ -254,7 +265,7 @@ class Scheduler:
                 return False
             self._unseat(youngest)
             youngest.decoding = youngest.refused = False
-            self._waiting.appendleft(youngest)
+            self._waiting.add_preempted(youngest)
         self._pages.reserve(sequence.slot, sequence.computed + 1)
         return True
 

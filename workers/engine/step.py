@@ -26,6 +26,9 @@ class Arrival(Struct, frozen=True, array_like=True):
     prompt_length: int
     sampling: Sampling
     known: list[int] = []  # its first tokens, where they are in the cache already and so in no run
+    # Only a drafter is told these, since a draft model has a prefix cache of its own.
+    cache_salt: str = ""
+    cache_prompt: bool = True
 
 
 class Grant(Struct, frozen=True, array_like=True):
