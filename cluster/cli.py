@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NoReturn
 
+from tandem.cluster import key_variables
 from tandem.cluster.config import Config, ServerConfig
 from tandem.cluster.described_gpus import offers_without_ray, parse_gpus
 from tandem.cluster.errors import ConfigError, StartFailed
@@ -18,10 +19,6 @@ from tandem.cluster.request_defaults import RequestDefaults
 from tandem.placement.wishes import PlanRefused
 from tandem.workers.checkpoint.base import CheckpointError
 
-KEY_VARIABLE = "TANDEM_API_KEY"
-
-# Passing over these would open a server that its owner believes to be guarded.
-_OTHERS_KEY_VARIABLES = {"llama-server": "LLAMA_API_KEY", "vllm": "VLLM_API_KEY"}
 _SECRET_FLAGS = ("--api-key", "-hft", "--hf-token")
 _HELP = holds("-h --help --usage", "help")
 _OWN_FLAGS = {"serve": [_HELP], "plan": [_HELP, holds("--gpus X", "gpus"), holds("--json", "json")]}
@@ -42,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     _show_warnings()
     try:
         if takes_settings:
-            args.line = read(words[1:], _OWN_FLAGS[args.command])
+            args.line = read(words[1:], _OWN_FLAGS[args.command], os.environ)
             if "help" in args.line.held:
                 parser.parse_args([args.command, "--help"])
             if argv is None and args.command == "serve":
@@ -103,7 +100,7 @@ def _add_settings(parser: argparse.ArgumentParser, kind: type[Config]) -> None:
     """For --help alone: `tandem.cluster.flags` reads them."""
     parser.usage = "%(prog)s [llama-server | vllm serve | ds4-server] [MODEL] [flags]"
     parser.epilog = "The flags of llama-server, vllm serve and ds4 work too; a note names those that have no effect."
-    defaults = parser.add_argument_group("defaults for what a request leaves out")
+    defaults = parser.add_argument_group("defaults for what a request leaves out; they override the model's own")
     for name, field in kind.model_fields.items():
         group = defaults if name in RequestDefaults.model_fields else parser
         flags = sorted([flag_of(name), *kind.aliases(name)], key=lambda flag: flag.startswith("--"))
@@ -114,13 +111,8 @@ def _add_settings(parser: argparse.ArgumentParser, kind: type[Config]) -> None:
 
 
 def _settings(line: Line) -> ServerConfig:
-    key = os.environ.pop(KEY_VARIABLE, None)  # Ray's processes must not inherit it.
-    theirs = os.environ.pop(_OTHERS_KEY_VARIABLES.get(line.program or "", KEY_VARIABLE), None)
-    if key is None and theirs and "api_key_file" not in line.settings:
-        if line.program == "llama-server" and "," in theirs:
-            raise ConfigError("LLAMA_API_KEY must hold one key, not a list")
-        key = theirs
-    config = ServerConfig.parse(({} if key is None else {"api_key": key}) | line.settings, flag_of)
+    has_key_flag = bool(line.settings.keys() & {"api_key", "api_key_file"})
+    config = ServerConfig.parse(key_variables.take_key_settings(line.program, has_key_flag) | line.settings, flag_of)
     os.environ.update(line.environment)
     if line.note:
         print(f"Note: {line.note}", file=sys.stderr, flush=True)
@@ -154,10 +146,12 @@ def _plan(args: argparse.Namespace) -> None:
     with _uncollected():
         import msgspec
 
+        from tandem.cluster.model_defaults import request_defaults
         from tandem.cluster.models import Models
         from tandem.cluster.plan_table import render
 
     models = Models(config)
+    request_defaults(config, models.target.checkpoint)  # It refuses what `serve` would refuse.
     if config.model_draft:
         models.load_text()
     plan = models.plan(offers_without_ray(config, machines))
@@ -200,7 +194,7 @@ def _take_secrets_off_command_line(line: Line) -> None:
             next(words)
     if kept != typed:
         program = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv[1:])]
-        key = {KEY_VARIABLE: line.settings["api_key"]} if "api_key" in line.settings else {}
+        key = {key_variables.OWN: line.settings["api_key"]} if "api_key" in line.settings else {}
         os.execve(sys.executable, [sys.executable, *program, *kept], os.environ | line.environment | key)
 
 

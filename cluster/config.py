@@ -1,6 +1,5 @@
 """The settings behind the flags, the `args` of a Serve config and the Python API."""
 
-import codecs
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -14,6 +13,8 @@ from tandem.cluster.errors import ConfigError
 from tandem.cluster.local_ray import user_home
 from tandem.cluster.request_defaults import RequestDefaults
 from tandem.cluster.sizes import parse_byte_list, parse_count, split_list
+from tandem.workers.checkpoint.base import CheckpointError
+from tandem.workers.checkpoint.documents import read_text
 
 _FILELESS_DRAFTERS = ("none", "ngram", "draft-mtp")
 _DRAFTERS = (*_FILELESS_DRAFTERS, "draft-simple", "draft-eagle3", "draft-dflash", "draft-dflash2", "draft-dspark")
@@ -67,6 +68,12 @@ def _text(value: object) -> str:
 def _path(value: object) -> str:
     text = _text(value)
     return f"{user_home()}{text[1:]}" if text == "~" or text.startswith("~/") else os.path.expanduser(text)
+
+
+def _generation_config(value: object) -> str:
+    """vLLM calls `none` by its own name. A folder becomes absolute, because the replica has another working folder."""
+    text = _path(value)
+    return {"auto": "auto", "none": "none", "vllm": "none"}.get(text.lower()) or os.path.abspath(text)
 
 
 def _name(key: object) -> str:
@@ -184,7 +191,7 @@ class Config(RequestDefaults):
         None, description="the longest sequence (default: the lesser of the cache and the model's limit)"
     )
     parallel: Annotated[Count | None, Aliases("-np", "--max-num-seqs")] = Field(
-        None, description="sequences at a time (default: 32 on cards of 32 GiB or more, else 4)"
+        None, description="sequences at a time (default: 4; on cards of 32 GiB or more, up to 32 if the context allows)"
     )
     ubatch_size: Annotated[Count | None, Aliases("-ub", "--max-num-batched-tokens")] = Field(
         None, description="prompt tokens a step (default: 2048 on GPUs, 256 on CPU)"
@@ -197,7 +204,9 @@ class Config(RequestDefaults):
         False, description="compute every prompt whole, rather than reuse a prefix that an earlier request left"
     )
     ctx_checkpoints: Annotated[int, Field(ge=0, le=1024)] | None = Field(
-        None, description="recurrent or windowed states that the prefix cache keeps, in host memory (default: 8)"
+        None,
+        description="recurrent or windowed states that the prefix cache keeps, in host memory "
+        "(default: as many as fit 8 GiB, or half of the free host memory if that is less)",
     )
     enforce_eager: bool = Field(False, description="record no CUDA graphs: a quicker start, and slower decoding")
     threads: Annotated[Count | None, Aliases("-t")] = Field(
@@ -219,6 +228,13 @@ class Config(RequestDefaults):
         None, description="a built-in template's name, such as chatml, or Jinja text, to use in place of the model's"
     )
     chat_template_file: PathText | None = Field(None, description="a Jinja template to use in place of the model's")
+    generation_config: Annotated[str, BeforeValidator(_generation_config)] = Field(
+        "auto",
+        description="sampling defaults: auto for the model's own, none, or a generation_config.json's folder",
+    )
+    sampling_style: Annotated[
+        Literal["openai", "llama.cpp", "ds4"], _choice("openai", "llama.cpp", "ds4", synonyms={"vllm": "openai"})
+    ] = Field("openai", description="sample as openai, llama.cpp or ds4 does (default: the named program, or openai)")
     prefill_assistant: bool = Field(
         False, description="continue a chat's last message if it is the assistant's (default: on under llama-server)"
     )
@@ -272,14 +288,15 @@ class Config(RequestDefaults):
         if not self.api_key_file:
             return None
         try:
-            saved = Path(self.api_key_file).read_bytes()
-        except OSError as error:
-            raise ConfigError(f"cannot read the API key file {self.api_key_file}: {error.strerror}") from None
-        encoding = "utf-16" if saved.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-        key = saved.decode(encoding, errors="replace").strip()
-        if not key or not key.isprintable() or "\N{REPLACEMENT CHARACTER}" in key:
+            text = read_text(Path(self.api_key_file), downloaded=False)
+        except CheckpointError as error:
+            raise ConfigError(f"the API key file {error}") from None
+        keys = list(filter(None, map(str.strip, text.split("\n"))))
+        if len(keys) > 1:  # llama.cpp's key files may have comments.
+            keys = [key for key in keys if not key.startswith("#")]
+        if len(keys) != 1 or not keys[0].isprintable():
             raise ConfigError(f"the API key file {self.api_key_file} must hold one key on one line, in UTF-8")
-        return key
+        return keys[0]
 
     @model_validator(mode="before")
     @classmethod
@@ -312,7 +329,9 @@ class Config(RequestDefaults):
         return self
 
     @model_validator(mode="after")
-    def _check_template(self) -> Self:
+    def _check_alternatives(self) -> Self:
+        if self.repeat_penalty and self.repetition_penalty:
+            raise ValueError("give --repeat-penalty or --repetition-penalty, not both")
         if self.chat_template and self.chat_template_file:
             raise ValueError("give --chat-template or --chat-template-file, not both")
         return self

@@ -1,22 +1,26 @@
 """Settings that stand in for what a request leaves out."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from pydantic import BaseModel, Field, Json
+
+from tandem.cluster.samplers import Samplers
+
+_PENALTIES = {"repeat_penalty", "repetition_penalty"}
 
 
 class RequestDefaults(BaseModel):
     """Each serialises under the name that it has in a request, and has the same bounds."""
 
-    temp: float | None = Field(
-        None, ge=0, le=100, serialization_alias="temperature", description="0 is greedy (default: 1)"
-    )
-    top_k: int | None = Field(None, ge=-1, description="draw among this many tokens (default or 0: all)")
-    top_p: float | None = Field(None, ge=0, le=1, description="draw within this much probability (default: 1)")
-    min_p: float | None = Field(None, ge=0, le=1, description="least probability, over the likeliest's (default: 0)")
-    repeat_penalty: float | None = Field(
-        None, ge=0.01, le=100, serialization_alias="repetition_penalty", description="(default: 1)"
-    )
+    temp: float | None = Field(None, ge=0, le=100, serialization_alias="temperature", description="0 is greedy")
+    top_k: int | None = Field(None, ge=-1, description="draw among this many tokens; 0 is all")
+    top_p: float | None = Field(None, ge=0, le=1, description="draw within this much probability")
+    min_p: float | None = Field(None, ge=0, le=1, description="least probability, over the likeliest's")
+    samplers: Samplers | None = Field(None, description="the samplers that run, in order, as in top_k;temperature")
+    repeat_penalty: float | None = Field(None, ge=0.01, le=100, description="over the last --repeat-last-n tokens")
+    repeat_last_n: int | None = Field(None, ge=-1, description="0 turns the penalty off; -1 is all (default: 64)")
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100, description="over the whole prompt and reply")
     presence_penalty: float | None = Field(None, ge=-2, le=2, description="(default: 0)")
     frequency_penalty: float | None = Field(None, ge=-2, le=2, description="(default: 0)")
     seed: int | None = Field(None, description="of every request (default or -1: a new one each time)")
@@ -30,3 +34,9 @@ class RequestDefaults(BaseModel):
     @property
     def request_defaults(self) -> dict[str, Any]:
         return self.model_dump(include=set(RequestDefaults.model_fields), by_alias=True, exclude_none=True)
+
+
+def overlaid(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
+    """Return both sets of fields, with `above` winning. Either spelling of the repeat penalty replaces both."""
+    replaced = _PENALTIES if _PENALTIES & above.keys() else set()
+    return {name: value for name, value in below.items() if name not in replaced} | dict(above)

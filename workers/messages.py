@@ -14,9 +14,9 @@ class Sampling(Struct, frozen=True, kw_only=True):
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     repeat_window: int = 0  # The repetition penalty covers this many of the latest tokens; 0 is all.
-    # As in llama.cpp: the temperature applies after top-p and min-p, and the presence and frequency penalties count
-    # the tokens in `repeat_window`, where they otherwise count the reply's.
-    like_llama_cpp: bool = False
+    # The presence and frequency penalties count this many of the latest tokens; 0 is all, and None is the reply's.
+    count_window: int | None = None
+    temperature_last: bool = False  # The temperature applies after top-p and min-p, as in llama.cpp.
     seed: int = 0  # 0 to 2**64 - 1; equal seeds draw alike, so the front end picks one where the client did not
 
 

@@ -28,6 +28,7 @@ class CompletionRequest(GenerationFields):
     ]
     logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
     echo: bool = False
+    add_special_tokens: bool = True
     response_format: ResponseFormat = ResponseFormat()
     tools: list[Any] = Field(default_factory=list, description="Refused: tools belong to chat.")
 
@@ -59,7 +60,9 @@ def _prepare(service: Service, request: CompletionRequest, prompts: list[_Prompt
         service,
         request,
         [
-            encode_prompt(service, each, "prompt", add_special=True) if isinstance(each, str) else each
+            encode_prompt(service, each, "prompt", add_special=request.add_special_tokens)
+            if isinstance(each, str)
+            else each
             for each in prompts
         ],
         param="prompt",

@@ -1,7 +1,9 @@
 """The request fields that the generating routes share."""
 
+import functools
 from typing import Annotated, Any, Literal
 
+from msgspec.structs import replace
 from pydantic import (
     AfterValidator,
     AliasChoices,
@@ -16,55 +18,22 @@ from pydantic import (
     model_validator,
 )
 
-from tandem.cluster.api.errors import unsupported
+from tandem.cluster.api.errors import invalid, unsupported
+from tandem.cluster.api.unsupported_fields import NEUTRAL_VALUES, is_neutral
+from tandem.cluster.samplers import TEMPERATURE_FIRST, Samplers, temperature_is_last
 from tandem.cluster.text.schemas import Schema, within_limits
 from tandem.workers.messages import Sampling
 
 MAX_BIASES = 1024
 MAX_CHOICES = 256
 MAX_LOGPROBS = 20
+MAX_SALT_LENGTH = 1024
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 
-_LONGEST_DRAFT = 2**31 - 1
+_LARGEST_INT32 = 2**31 - 1
 _COLDEST = 1e-5  # Dividing by less overflows on the device, and is greedy in effect.
 _NOTES, _NULL = {"title", "description", "default"}, {"type": "null"}
-
-# Fields that would change the answer, with the values at which they do not. Null and empty values never do.
-_NOT_IMPLEMENTED: dict[str, tuple[Any, ...]] = {
-    "functions": (),
-    "function_call": ("none", "auto"),
-    "modalities": (["text"],),
-    "audio": (),
-    "web_search_options": (),
-    "moderation": (),
-    "suffix": (),
-    "best_of": (1,),
-    # llama.cpp's
-    "grammar": (),
-    "json_schema": (),
-    "lora": (),
-    "mirostat": (0,),
-    "typical_p": (1,),
-    "dry_multiplier": (0,),
-    "xtc_probability": (0,),
-    "dynatemp_range": (0,),
-    # vLLM's
-    "structured_outputs": (),
-    "guided_json": (),
-    "guided_regex": (),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "stop_token_ids": (),
-    "min_tokens": (0,),
-    "prompt_logprobs": (),
-    "use_beam_search": (False,),
-    "include_stop_str_in_output": (False,),
-    # The Responses API's, which need stored state
-    "previous_response_id": (),
-    "conversation": (),
-    "background": (False,),
-}
 
 
 def expecting(what: str) -> WrapValidator:
@@ -148,7 +117,7 @@ class GenerationFields(Fields):
         json_schema_extra={"anyOf": [{"type": "integer", "minimum": 1}, {"const": -1}]},
         description="Clamped to the room left in the context; -1 asks for all of it.",
     )
-    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    n: int = Field(1, ge=1, le=MAX_CHOICES, validation_alias=AliasChoices("n", "n_cmpl"))
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     stop: Annotated[
@@ -161,26 +130,34 @@ class GenerationFields(Fields):
     min_p: float = Field(0.0, ge=0, le=1)
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
-    repetition_penalty: float = Field(
-        1.0, ge=0.01, le=100, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
-    )
+    repetition_penalty: float = Field(1.0, ge=0.01, le=100, description="Covers the whole prompt and the reply.")
+    repeat_penalty: float = Field(1.0, ge=0.01, le=100, description="Covers the last `repeat_last_n` tokens.")
+    repeat_last_n: int = Field(64, ge=-1, description="0 turns `repeat_penalty` off, and -1 is every token.")
+    samplers: Samplers = Field(TEMPERATURE_FIRST, description="The samplers that run, in order.")
     seed: int = Field(-1, description="-1 picks one at random.")
     logit_bias: dict[int, _Bias] = Field(default_factory=dict, max_length=MAX_BIASES)
     ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    include_reasoning: bool = True
+    cache_prompt: bool = Field(True, description="If false, the whole prompt is computed.")
+    cache_salt: str = Field(
+        "", min_length=1, max_length=MAX_SALT_LENGTH, description="Only equal salts share cached prefixes."
+    )
     return_token_ids: bool = False
-    draft_min: int = Field(0, ge=0, le=_LONGEST_DRAFT, alias="speculative.n_min")
+    draft_min: int = Field(0, ge=0, le=_LARGEST_INT32, alias="speculative.n_min")
     draft_max: int | None = Field(
-        None, ge=0, le=_LONGEST_DRAFT, alias="speculative.n_max", description="0 is no drafts."
+        None, ge=0, le=_LARGEST_INT32, alias="speculative.n_max", description="0 is no drafts."
     )
     synth_len: float | None = Field(None, ge=1, alias="speculative.synth_len", description="Needs --spec-synth-len.")
 
     @model_validator(mode="before")
     @classmethod
     def _refuse_what_is_not_implemented(cls, data: Any) -> Any:
-        for name, harmless in _NOT_IMPLEMENTED.items():
-            if name in data and data[name] not in (None, "", [], {}, *harmless):
+        for name in _missing_fields(cls):
+            if name in data and not is_neutral(name, data[name]):
                 raise unsupported(name)
-        return data
+        # An empty list would turn every sampler off, even a temperature of 0.
+        return {name: value for name, value in data.items() if name != "samplers" or value}
 
     @field_validator("logit_bias", mode="before", json_schema_input_type=_Biases)
     @classmethod
@@ -200,14 +177,42 @@ class GenerationFields(Fields):
     def stop_strings(self) -> tuple[str, ...]:
         return tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
 
-    def sampling(self, seed: int) -> Sampling:
-        return Sampling(
-            temperature=self.temperature if self.temperature >= _COLDEST else 0.0,
-            top_k=min(max(self.top_k, 0), 2**31 - 1),
-            top_p=self.top_p,
-            min_p=self.min_p,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
-            repetition_penalty=self.repetition_penalty,
-            seed=seed % 2**64,
+    def sampling(self, seed: int, style: str) -> Sampling:
+        """In llama.cpp's `style`, `repeat_last_n` also bounds the presence and frequency penalties."""
+        sampling = Sampling(seed=seed % 2**64, temperature=1.0, temperature_last=temperature_is_last(self.samplers))
+        settings: dict[str, dict[str, Any]] = {
+            "penalties": self._penalties(windowed=style == "llama.cpp"),
+            "temperature": {"temperature": self.temperature if self.temperature >= _COLDEST else 0.0},
+            "top_k": {"top_k": min(max(self.top_k, 0), _LARGEST_INT32)},
+            "top_p": {"top_p": self.top_p},
+            "min_p": {"min_p": self.min_p},
+        }
+        return replace(sampling, **{key: value for name in self.samplers for key, value in settings[name].items()})
+
+    def _penalties(self, windowed: bool) -> dict[str, Any]:
+        if len({1.0, self.repeat_penalty, self.repetition_penalty}) == 3:
+            raise invalid("repeat_penalty", "`repeat_penalty` and `repetition_penalty` differ. Give only one of them.")
+        window = min(max(self.repeat_last_n, 0), _LARGEST_INT32)
+        counted: dict[str, Any] = {
+            "presence_penalty": self.presence_penalty,
+            "frequency_penalty": self.frequency_penalty,
+        }
+        if windowed:
+            counted = counted | {"count_window": window} if self.repeat_last_n else {}
+        if self.repeat_penalty == 1:
+            return counted | {"repetition_penalty": self.repetition_penalty}
+        return counted | (
+            {"repetition_penalty": self.repeat_penalty, "repeat_window": window} if self.repeat_last_n else {}
         )
+
+
+def field_names(request: type[BaseModel]) -> set[str]:
+    """Return every name under which a route reads a field."""
+    aliases = [field.validation_alias or name for name, field in request.model_fields.items()]
+    return {str(name) for each in aliases for name in (each.choices if isinstance(each, AliasChoices) else [each])}
+
+
+@functools.cache
+def _missing_fields(request: type[BaseModel]) -> list[str]:
+    read = field_names(request)
+    return [name for name in NEUTRAL_VALUES if name not in read]

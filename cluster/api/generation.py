@@ -47,9 +47,10 @@ class Generation:
     def __enter__(self) -> "Generation":
         job = self._job
         self._began = time.perf_counter()
-        for sequence, running in zip(job.sequences, self._all, strict=True):
+        ids = [self._engine.new_id() for _ in job.sequences]
+        for request_id, sequence, running in zip(ids, job.sequences, self._all, strict=True):
             request = Generate(
-                id=self._engine.new_id(),
+                id=request_id,
                 prompt=sequence.prompt,
                 max_tokens=sequence.max_tokens,
                 stop_tokens=job.stop_tokens,
@@ -58,6 +59,9 @@ class Generation:
                 grammar=job.grammar,
                 logit_bias=job.logit_bias,
                 drafting=job.drafting,
+                cache_salt=job.cache_salt,
+                cache_prompt=job.cache_prompt,
+                group=ids[0],
             )
             self._unfinished[request.id] = running
             self._engine.submit(request, self._hear)

@@ -11,6 +11,7 @@ from msgspec import Struct, field
 from tandem.cluster.api.errors import ApiError, invalid, unsupported
 from tandem.cluster.api.fields import GenerationFields
 from tandem.cluster.api.service import Service
+from tandem.cluster.request_defaults import overlaid
 from tandem.cluster.text.reply_form import ReplyForm, grammar_of
 from tandem.cluster.text.reply_parser import Piece, joined
 from tandem.cluster.text.schemas import SchemaError
@@ -47,6 +48,10 @@ class Job(Struct, frozen=True, kw_only=True):
     grammar: str | None = None
     logit_bias: dict[int, float] = {}
     drafting: Drafting = Drafting()
+    cache_salt: str = ""
+    cache_prompt: bool = True
+    skip_special_tokens: bool = True
+    include_reasoning: bool = True
 
 
 class Delta(Struct):
@@ -83,6 +88,7 @@ def make_job(
     fields = with_defaults(service, fields)
     context = service.plan.max_model_len
     wanted = fields.max_tokens or default_max_tokens
+    style = service.defaults.get("sampling_style", "openai")
     sequences = []
     for prompt in prompts:
         _check_prompt(service, prompt, param)
@@ -92,7 +98,7 @@ def make_job(
             Sequence(
                 prompt=prompt,
                 max_tokens=room if wanted == -1 else min(wanted, room),
-                sampling=fields.sampling(seed + choice * _SEED_STRIDE),
+                sampling=fields.sampling(seed + choice * _SEED_STRIDE, style),
                 first_choice=choice == 0,
             )
             for choice in range(fields.n)
@@ -108,12 +114,17 @@ def make_job(
         grammar=_grammar(service, fields, form, form_param) if form.constrained else None,
         logit_bias=fields.logit_bias,
         drafting=_drafting(service, fields),
+        cache_salt=fields.cache_salt,
+        cache_prompt=fields.cache_prompt,
+        skip_special_tokens=fields.skip_special_tokens,
+        include_reasoning=fields.include_reasoning,
     )
 
 
 def with_defaults(service: Service, fields: GenerationFields) -> GenerationFields:
     """The server's own fill what the request leaves out."""
-    return fields.model_copy(update={k: v for k, v in service.defaults.items() if k not in fields.model_fields_set})
+    given = {name: getattr(fields, name) for name in fields.model_fields_set}
+    return fields.model_copy(update=overlaid(service.defaults, given))
 
 
 def encode_prompt(service: Service, text: str, param: str, *, add_special: bool) -> list[int]:

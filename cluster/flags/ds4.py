@@ -35,13 +35,14 @@ RULES = [
     Rule("--think-max", lambda line, *_: line.template_variables(enable_thinking=True, reasoning_effort="max")),
     *ignored(
         """--cuda --metal --rocm --quality --warm-weights --mtp-timing --mtp-exact-sampling,
-        --power --trace --vision --mixed-prefill-quantum --mtp-margin --dspark-confidence --think-level X,
+        --power --trace --vision --mixed-prefill-quantum --mtp-margin --dspark-confidence X,
         --kv-cache-reject-different-quant --disable-exact-dsml-tool-replay, --kv-disk-* --tool-memory-max-ids X,
         --kv-cache-min-tokens --kv-cache-cold-* --kv-cache-continued-* --kv-cache-boundary-* X,
         --ssd-streaming --ssd-streaming-cold, --ssd-streaming-* X"""
     ),
     *refused("this is a server; send prompts to its API", "-p --prompt --prompt-file -sys --system"),
     *refused("join machines in Ray, and give --address", "--role --layers --coordinator --dist-* --transport --rdma-*"),
+    *refused("use --think, --think-max or --nothink", "--think-level"),
     *refused("steering is not supported", "--dir-steering-*"),
     *refused("change to that folder first", "--chdir"),
 ]
@@ -51,6 +52,7 @@ def finish(line: Line) -> None:
     settings, held = line.settings, line.held
     if line.program == "ds4":
         settings.setdefault("model", "ds4flash.gguf")
+        settings.setdefault("sampling_style", "ds4")
     if held.get("mtp"):
         settings["model_draft"] = held["mtp"]
     elif "mtp" in held:

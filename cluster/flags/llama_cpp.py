@@ -1,12 +1,13 @@
 """The flags of llama.cpp's server, beyond those that are Tandem's own."""
 
 import os
+import re
 from collections.abc import Sequence
 
 from pydantic import TypeAdapter
 
 from tandem.cluster.config import DraftLength
-from tandem.cluster.flags.rules import Line, Rule, exports, holds, ignored, json_object, refused, sets
+from tandem.cluster.flags.rules import Line, Rule, exports, holds, ignored, json_object, refused, refused_unless, sets
 
 
 def _reasoning(line: Line, flag: str, values: Sequence[str]) -> None:
@@ -17,8 +18,24 @@ def _reasoning(line: Line, flag: str, values: Sequence[str]) -> None:
 def _reasoning_budget(line: Line, flag: str, values: Sequence[str]) -> None:
     if values[0] == "0":
         line.template_variables(enable_thinking=False)
-    else:
-        line.ignored.append(flag)
+    elif values[0] != "-1":
+        raise ValueError("only 0 and -1 are supported; drop it to let the model reason without a limit")
+
+
+def _preserve_reasoning(line: Line, flag: str, values: Sequence[str]) -> None:
+    """Templates have four names for this switch."""
+    keep = flag == "--reasoning-preserve"
+    dropping = dict.fromkeys(("clear_thinking", "truncate_history_thinking", "drop_thinking"), not keep)
+    line.template_variables(preserve_thinking=keep, **dropping)
+
+
+def _cors_limit(line: Line, flag: str, values: Sequence[str]) -> None:
+    """An allowed page may send GET and POST with any header, so a narrower list cannot be honoured."""
+    allowed = set(re.findall(r"[\w*-]+", values[0].lower()))
+    needed = {"get", "post"} if flag.endswith("methods") else {"authorization", "content-type"}
+    if "*" not in allowed and not needed <= allowed:
+        line.held["cors_limit"] = flag
+    line.ignored.append(flag)
 
 
 def _reasoning_effort(line: Line, flag: str, values: Sequence[str]) -> None:
@@ -32,6 +49,8 @@ def _template(line: Line, flag: str, values: Sequence[str]) -> None:
     line.settings["chat_template_file" if is_path else "chat_template"] = values[0]
 
 
+_NO_SAMPLER = "this sampler is not supported; drop the flag"
+
 RULES = [
     sets("-hfr X", "model"),
     sets("--spec-draft-model --spec-draft-hf -hfrd --hf-repo-draft X", "model_draft"),
@@ -44,6 +63,7 @@ RULES = [
     sets("--kv-unified-per-slot X", "max_model_len"),
     sets("-ctxcp --swa-checkpoints X", "ctx_checkpoints"),
     sets("--temperature X", "temp"),
+    sets("--sampler-seq --sampling-seq X", "samplers"),
     sets("-s X", "seed"),
     sets("-n --predict X", "n_predict"),
     holds("-hff --hf-file X", "file"),
@@ -53,6 +73,9 @@ RULES = [
     exports("--offline", "HF_HUB_OFFLINE"),
     Rule("-rea --reasoning [on|off|auto]", _reasoning),
     Rule("--reasoning-budget X", _reasoning_budget),
+    Rule("--reasoning-preserve --no-reasoning-preserve", _preserve_reasoning),
+    Rule("--cors-methods --allowed-methods X", _cors_limit),
+    Rule("--cors-headers --allowed-headers X", _cors_limit),
     Rule("--reasoning-effort X", _reasoning_effort),
     Rule("--chat-template X", _template),
     Rule("--chat-template-kwargs X", lambda line, _, values: line.template_variables(**json_object(values[0]))),
@@ -80,24 +103,32 @@ RULES = [
         -otd --override-tensor-draft --spec-draft-override-tensor X,
         -ncmoed --n-cpu-moe-draft --spec-draft-n-cpu-moe --spec-draft-ncmoe X"""
     ),
-    *ignored(  # samplers that Tandem lacks
-        """--samplers --sampler-seq --sampling-seq --top-nsigma --top-n-sigma --typical --typical-p --repeat-last-n X,
-        --xtc-* --dry-* --adaptive-* --dynatemp-* --mirostat* X"""
+    *refused_unless(lambda value: value == 1, _NO_SAMPLER, "--typical --typical-p X"),
+    *refused_unless(lambda value: value < 0, _NO_SAMPLER, "--adaptive-target X"),
+    *refused_unless(lambda value: value == 0, _NO_SAMPLER, "--dry-multiplier X, --mirostat X"),
+    *refused_unless(
+        lambda value: value <= 0, _NO_SAMPLER, "--top-nsigma --top-n-sigma X, --xtc-probability X, --dynatemp-range X"
     ),
+    *ignored("--xtc-* --dry-* --adaptive-* --dynatemp-* --mirostat-* X"),  # the tuning of samplers that are off
+    *refused(
+        "reasoning and tool calls are always parsed out of the content; drop it",
+        "--reasoning-format X, --skip-chat-parsing",
+        harmless=["auto", "deepseek"],
+    ),
+    *refused("templates are always Jinja; drop it, or name one with --chat-template", "--no-jinja"),
+    *refused("set skip_special_tokens to false in the request", "-sp --special"),
     *ignored(  # chat parsing, images, its web pages and its logs
-        """--jinja --no-jinja --skip-chat-parsing --no-skip-chat-parsing,
-        --reasoning-preserve --no-reasoning-preserve, --reasoning-format --reasoning-budget-message X,
-        -e --escape --no-escape -sp --special --spm-infill,
+        """--jinja --no-skip-chat-parsing, --reasoning-budget-message X, -e --escape --no-escape --spm-infill,
         --mmproj-auto --mmproj-offload --no-mmproj*, -mmdev --mmproj-device --image-* --video-* --mtmd-* X,
         --media-path X, --media-allow-private-urls,
         --ui --webui --no-ui --no-webui --no-ui-mcp-proxy --no-webui-mcp-proxy -no-ag --no-agent,
         --ui-config* --webui-config* --path --tags X, --metrics --props --slots --no-slots --reuse-port,
-        --cors-credentials --no-cors-credentials, --cors-* -to --timeout --sse-ping-interval X,
+        --cors-credentials --no-cors-credentials, -to --timeout --sse-ping-interval X,
         --perf --no-perf -v --verbose --log-verbose --log-disable --log-jsonl --log-prefix --log-timestamps --no-log-*,
         --log-colors [on|off|auto], -lv --verbosity --log-verbosity --log-file --log-prompts-dir X"""
     ),
     *refused("adapters are not supported; merge them into the model", "--lora* --control-vector*"),
-    *refused("the model's file alone sets this", "--rope-* --yarn-* --override-kv"),
+    *refused("the model's file alone sets this", "--rope-* --yarn-* --override-kv X"),
     *refused("there is no TLS here; put a reverse proxy in front", "--ssl-*"),
     *refused("use route_prefix in a Serve config", "--api-prefix"),
     *refused("this names a vision projector, and only text is served; drop it", "-mm -mmu --mmproj --mmproj-url"),
@@ -126,6 +157,8 @@ _LONGEST_DRAFT = TypeAdapter(DraftLength).json_schema()["maximum"]
 
 def finish(line: Line) -> None:
     settings = line.settings
+    if "cors_limit" in line.held and settings.get("cors_origins"):
+        raise ValueError(f"{line.held['cors_limit']}: an allowed origin may send GET and POST with any header; drop it")
     if "file" in line.held and "model" in settings:
         settings["model"] = f"{settings['model'].partition(':')[0]}:{line.held['file']}"
     for name in ("parallel", "threads"):
@@ -141,6 +174,7 @@ def finish(line: Line) -> None:
         line.replaced.append(f"Keys and values have one type, so both are {finer}.")
     if line.program == "llama-server":
         settings.setdefault("prefill_assistant", True)
+        settings.setdefault("sampling_style", "llama.cpp")
         if "," in settings.get("api_key", ""):
             raise ValueError("--api-key takes one key, not a list")
         if "alias" in settings:

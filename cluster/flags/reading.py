@@ -4,12 +4,12 @@ argparse cannot do this: it would read `-ctx` as `-c tx`, and has no patterns fo
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from tandem.cluster.config import ServerConfig
 from tandem.cluster.errors import ConfigError
-from tandem.cluster.flags import ds4, llama_cpp, vllm
+from tandem.cluster.flags import ds4, inherited, llama_cpp, vllm
 from tandem.cluster.flags.rules import Line, Rule, UnknownFlag, is_flag, sets, suggestion
 
 _PROGRAMS = {
@@ -18,6 +18,16 @@ _PROGRAMS = {
     "ds4": r"ds4(-server|-agent)?",
 }
 _CHOICES = ("device", "spec_type", "split_mode", "cache_type_k", "cache_type_v")  # in any letter case
+# A typed flag replaces every setting of its group that a file or a variable gave.
+_ALTERNATIVES = (
+    ("model",),
+    ("api_key", "api_key_file"),
+    ("chat_template", "chat_template_file"),
+    ("repeat_penalty", "repetition_penalty"),
+)
+_SWITCHES = dict.fromkeys(("on", "enabled", "true", "1"), True) | dict.fromkeys(
+    ("off", "disabled", "false", "0"), False
+)
 _LONG_DASHES = "\N{EN DASH}\N{EM DASH}"  # what word processors make of two hyphens
 _SHORT_DASHES = "\N{HYPHEN}\N{NON-BREAKING HYPHEN}\N{MINUS SIGN}"
 _LINE_ENDS = ("\\", "^", "`")  # of a continued line, when another shell reads it
@@ -37,23 +47,27 @@ def program_of(words: Sequence[str]) -> tuple[str | None, int]:
     return None, 0
 
 
-def read(words: Sequence[str], extra: Sequence[Rule] = ()) -> Line:
-    """`extra` is a subcommand's own flags."""
+def read(words: Sequence[str], extra: Sequence[Rule] = (), environment: Mapping[str, str] | None = None) -> Line:
+    """`extra` is a subcommand's own flags. With an `environment`, the named program's variables and files count."""
     words = tidied(words)
     program, count = program_of(words)
     line = Line(program)
     rules = [*extra, *llama_cpp.RULES, *vllm.RULES, *ds4.RULES, *_own_rules()]
     from_file, typed = _with_config_file(words[count:])
+    if program == "llama-server" and environment is not None:
+        _inherit(line, rules, environment, typed)
     _apply(line, rules, from_file)
-    filed_model = line.settings.pop("model", None)
+    fallbacks = [{name: line.settings.pop(name) for name in group if name in line.settings} for group in _ALTERNATIVES]
     _apply(line, rules, typed)
     for word in line.held.get("words", []):
         if re.fullmatch(r"[A-Z][A-Z_0-9]+=.*", word):
             raise ConfigError(f"{word.partition('=')[0]} is an environment variable: set it before `tandem`")
         if line.settings.setdefault("model", word) != word:
             raise ConfigError(f"two models are named: {line.settings['model']} and {word}")
-    if filed_model:
-        line.settings.setdefault("model", filed_model)
+    for group, fallback in zip(_ALTERNATIVES, fallbacks, strict=True):
+        if line.settings.keys().isdisjoint(group):
+            line.settings |= fallback
+    inherited.refuse_other_sources(line, environment or {})
     for name in line.settings.keys() & _CHOICES:
         line.settings[name] = line.settings[name].strip().lower()
     try:
@@ -99,6 +113,33 @@ def _with_config_file(words: list[str]) -> tuple[list[str], list[str]]:
                 raise ConfigError(f"--config: {error}") from None
             return [_tidy(each) for each in filed], words[:at] + words[at + (1 if equals else 2) :]
     return [], words
+
+
+def _inherit(line: Line, rules: Sequence[Rule], environment: Mapping[str, str], typed: Sequence[str]) -> None:
+    """Apply llama.cpp's config files, then its variables, except where a typed flag overrides them."""
+    overridden = [rule_for(word.partition("=")[0], rules) for word in typed if is_flag(word)]
+    spellings = {spelling for rule in rules for spelling in rule.spellings}
+    from_files = list(inherited.config_file_flags(environment))
+    for source, flag, value in [*from_files, *inherited.variable_flags(environment)]:
+        flag = flag[1:] if flag[1:] in spellings else flag  # A file's key may be a short flag.
+        try:
+            if (rule := rule_for(flag, rules)) not in overridden:
+                _apply(line, rules, _words_for(rule, flag, value, spellings))
+        except ConfigError as error:
+            if not (isinstance(error, UnknownFlag) and (source, flag, value) in from_files):
+                raise ConfigError(f"{source}: {error}") from None
+            line.ignored.append(source)  # llama.cpp's other programs share the file.
+
+
+def _words_for(rule: Rule, flag: str, value: str, spellings: set[str]) -> list[str]:
+    """Return the flag that a variable's value stands for. A switch that is off stands for its opposite, if any."""
+    switch = _SWITCHES.get(value.strip().lower())
+    if rule.needs_value or switch is None:
+        return [f"{flag}={value}"]
+    if rule.usage.endswith("]"):
+        return [f"{flag}={'on' if switch else 'off'}"]
+    opposite = f"--{flag[5:]}" if flag.startswith("--no-") else f"--no-{flag[2:]}"
+    return [flag] if switch else [opposite] if opposite in spellings else []
 
 
 def _apply(line: Line, rules: Sequence[Rule], words: Sequence[str]) -> None:

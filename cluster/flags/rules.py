@@ -83,7 +83,7 @@ def exports(usage: str, variable: str) -> Rule:
 
 
 def ignored(usages: str) -> list[Rule]:
-    """Flags, separated by commas, that change neither the plan nor who may reach the server."""
+    """Flags, separated by commas, that change neither the answer, the plan nor who may reach the server."""
     return [Rule(usage, lambda line, flag, _: line.ignored.append(flag)) for usage in usages.split(",")]
 
 
@@ -92,6 +92,17 @@ def refused(reason: str, usages: str, harmless: Sequence[str] = ()) -> list[Rule
 
     def refuse(line: Line, flag: str, values: Sequence[str]) -> None:
         if not values or values[0].lower() not in harmless:
+            raise ValueError(reason)
+        line.ignored.append(flag)
+
+    return [Rule(usage, refuse) for usage in usages.split(",")]
+
+
+def refused_unless(is_neutral: Callable[[float], bool], reason: str, usages: str) -> list[Rule]:
+    """Flags whose number turns on something that Tandem lacks, unless the number is neutral."""
+
+    def refuse(line: Line, flag: str, values: Sequence[str]) -> None:
+        if not is_neutral(float(values[0])):
             raise ValueError(reason)
         line.ignored.append(flag)
 

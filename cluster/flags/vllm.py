@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from tandem.cluster.flags.rules import Line, Rule, exports, ignored, json_object, refused, sets, suggestion
+from tandem.cluster.flags.rules import Line, Rule, exports, holds, ignored, json_object, refused, sets, suggestion
 from tandem.cluster.yaml_file import read_yaml
 
 # None leaves it to the draft file, where one method of vLLM's covers several kinds.
@@ -41,9 +41,11 @@ _SPECULATIVE_TUNING = (
 )
 _GENERATION_SETTINGS = {
     "temperature": "temp",
-    "repetition_penalty": "repeat_penalty",
     "max_new_tokens": "n_predict",
-    **{name: name for name in ("top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty")},
+    **{
+        name: name
+        for name in ("top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+    },
 }
 
 
@@ -65,6 +67,12 @@ def _generation(line: Line, flag: str, values: Sequence[str]) -> None:
         if key not in _GENERATION_SETTINGS:
             raise ValueError(f"it has no key {key!r}{suggestion(key, _GENERATION_SETTINGS)}")
         line.settings[_GENERATION_SETTINGS[key]] = value
+
+
+def _load_format(line: Line, flag: str, values: Sequence[str]) -> None:
+    if values[0].lower() == "dummy":
+        raise ValueError("the model's own weights are always loaded")
+    line.ignored.append(flag)
 
 
 def _names(line: Line, flag: str, values: Sequence[str]) -> None:
@@ -92,10 +100,13 @@ RULES = [
     Rule("--api-key X...", _keys),
     sets("--enable-prefix-caching", "no_cache_prompt", False),
     sets("--no-enforce-eager", "enforce_eager", False),
+    holds("--tokenizer X", "--tokenizer"),
+    holds("--hf-config-path X", "--hf-config-path"),
+    Rule("--load-format X", _load_format),
     exports("--download-dir X", "HF_HUB_CACHE"),
     *ignored(  # read from the model's files
-        """--dtype -q --quantization --load-format --config-format --tokenizer --tokenizer-mode --hf-config-path X,
-        --generation-config --tool-call-parser --reasoning-parser --chat-template-content-format X,
+        """--dtype -q --quantization --config-format --tokenizer-mode X,
+        --tool-call-parser --reasoning-parser --chat-template-content-format X,
         --trust-remote-code --no-trust-remote-code --enable-auto-tool-choice --enable-reasoning"""
     ),
     *ignored(  # how vLLM computes
@@ -109,7 +120,7 @@ RULES = [
     *ignored(  # images, logs and browsers
         """--language-model-only --skip-mm-profiling, --limit-mm-per-prompt* --mm-* --allowed-local-media-path X,
         --disable-log-* --enable-log-* --disable-uvicorn-access-log --enable-prompt-tokens-details --allow-credentials,
-        --uvicorn-log-level --max-log-len --max-logprobs --allowed-methods --allowed-headers X"""
+        --uvicorn-log-level --max-log-len --max-logprobs X"""
     ),
     *refused(
         "join machines in Ray, and give --address", "--nnodes X, --node-rank --master-* --headless", harmless=["1"]
@@ -137,7 +148,7 @@ def words_of_file(path: str) -> list[str]:
             words += [f"--{name}", json.dumps(value, default=str, skipkeys=True)]
         elif isinstance(value, list):
             words += [f"--{name}", *map(str, value)]
-        elif value is True or (value is False and name == "enable-prefix-caching"):
+        elif value is True or (value is False and name in ("enable-prefix-caching", "prefill-assistant")):
             words.append(f"--{name}" if value else f"--no-{name}")
         elif value is not False and value is not None:
             words.append(f"--{name}={value}")
@@ -146,6 +157,12 @@ def words_of_file(path: str) -> list[str]:
 
 def finish(line: Line) -> None:
     settings = line.settings
+    for flag in filter(line.held.__contains__, ("--tokenizer", "--hf-config-path")):
+        # vLLM takes these from the base model for a GGUF, which holds both itself.
+        model = str(settings.get("model", ""))
+        if line.held[flag].rstrip("/") != model.rstrip("/") and not re.search("gguf|:", model.lower()):
+            raise ValueError(f"{flag}: the model's own files are always used; copy the others into its folder")
+        line.ignored.append(flag)
     if settings.get("max_model_len", "").lower() in ("-1", "auto"):
         del settings["max_model_len"]
     try:

@@ -6,6 +6,7 @@ import pytest
 from tandem.cluster.config import AppConfig, Config, ServerConfig
 from tandem.cluster.errors import ConfigError
 from tandem.cluster.exposure import exposure_warnings
+from tandem.workers.checkpoint.documents import read_text
 
 GIB = 2**30
 
@@ -138,10 +139,17 @@ def test_an_empty_key_never_means_no_key(tmp_path):
         parse(api_key_file=tmp_path / "key").read_api_key()
 
 
-@pytest.mark.parametrize("encoding", ["ascii", "utf-8-sig", "utf-16"])
-def test_a_key_file_as_editors_save_it(tmp_path, encoding):
-    (tmp_path / "key").write_bytes("secret\r\n".encode(encoding))
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("text", ["secret\r\n", "# the team's key\n\nsecret\n"])
+def test_a_key_file_as_editors_save_it(tmp_path, encoding, text):
+    (tmp_path / "key").write_bytes(f"\N{BYTE ORDER MARK}{text}".encode(encoding))
     assert parse(api_key_file=tmp_path / "key").read_api_key() == "secret"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_template_file_as_editors_save_it(tmp_path, encoding):
+    (tmp_path / "t.jinja").write_text("{{ é }}\nb", encoding, newline="\r\n")
+    assert read_text(tmp_path / "t.jinja") == "{{ é }}\nb"
 
 
 def test_the_manual_lists_every_flag():

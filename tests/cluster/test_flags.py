@@ -187,10 +187,11 @@ def test_each_way_of_asking_for_the_cpu(flags):
         ("--served-model-name first a", dict(model="a", alias="first")),
         ("llama-server -m a --alias first,second", dict(alias="first")),
         ("-fa a.gguf -c 1 -c 2", dict(model="a.gguf", ctx_size="2")),
-        ("llama-server -m a --cors-origins localhost --cors-methods GET", dict(cors_origins="localhost")),
+        ("llama-server -m a --cors-origins localhost --cors-methods GET,POST", dict(cors_origins="localhost")),
         ("""vllm serve a --allowed-origins '["*"]' --allow-credentials""", dict(cors_origins='["*"]')),
         ("./ds4 --think-max", dict(chat_template_kwargs={"enable_thinking": True, "reasoning_effort": "max"})),
         ("./ds4-server --cors", dict(cors_origins="*")),
+        ("m --typical 1.0 --dry-multiplier 0 --top-n-sigma -1 --mirostat 0 --reasoning-budget -1", dict(model="m")),
         ("m --chat-template chatml", dict(chat_template="chatml")),
         ("llama-server -m m", dict(prefill_assistant=True)),
         ("llama-server -m m --no-prefill-assistant", dict(prefill_assistant=False)),
@@ -208,7 +209,7 @@ def test_sampling_flags_become_the_defaults_of_requests():
     line = """m --temp 0.6 --top-k 20 --repeat-penalty 1.1 -n -1 -s 7 --chat-template-kwargs '{"a": 1}' -rea off"""
     variables = {"a": 1, "enable_thinking": False}
     assert defaults(line) == dict(
-        temperature=0.6, top_k=20, repetition_penalty=1.1, max_tokens=-1, seed=7, chat_template_kwargs=variables
+        temperature=0.6, top_k=20, repeat_penalty=1.1, max_tokens=-1, seed=7, chat_template_kwargs=variables
     )
     line = """vllm serve m --seed 42 --override-generation-config '{"temperature": 0.5, "max_new_tokens": 9}'"""
     assert defaults(line) == dict(temperature=0.5, max_tokens=9)
@@ -260,17 +261,6 @@ def test_a_broken_config_file_is_refused_without_quoting_it(tmp_path, text, caus
     assert "hunter2" not in str(refusal.value)
 
 
-@pytest.mark.parametrize(("program", "variable"), [("llama-server", "LLAMA_API_KEY"), ("vllm serve", "VLLM_API_KEY")])
-def test_the_other_programs_key_variable_still_guards_the_server(monkeypatch, program, variable):
-    served = []
-    monkeypatch.setattr("tandem.cluster.server.serve", served.append)
-    for flags in ("", "--api-key typed"):
-        monkeypatch.setenv(variable, "hunter2")
-        assert main(f"{program} --model m {flags}".split()) == 0
-        assert variable not in os.environ  # which Ray's processes would inherit
-    assert [config.api_key.get_secret_value() for config in served] == ["hunter2", "typed"]
-
-
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_vllm_config_file_yields_to_the_command_line(tmp_path, encoding):
     text = "model: a\nport: 6379\nuvicorn-log-level: info\nenforce_eager: true\nenable-prefix-caching: false\n"
@@ -287,6 +277,14 @@ def test_a_vllm_config_file_yields_to_the_command_line(tmp_path, encoding):
         ("m --mmproj p.gguf", "--mmproj: this names a vision projector"),
         ("m --ssl-key-file k", "no TLS"),
         ("m --rope-scaling yarn", "--rope-scaling: the model's file"),
+        ("m --dry-multiplier 0.8", "--dry-multiplier: this sampler is not supported"),
+        ("m --top-n-sigma 1", "--top-n-sigma: this sampler"),
+        ("m --adaptive-target 0", "--adaptive-target: this sampler"),
+        ("m --reasoning-budget 100", "--reasoning-budget: only 0 and -1"),
+        ("m --reasoning-format none", "--reasoning-format: reasoning and tool calls are always parsed"),
+        ("m --cors-origins * --cors-methods GET", "--cors-methods: an allowed origin"),
+        ("vllm serve a/b --tokenizer a/c", "--tokenizer: the model's own files"),
+        ("ds4 --think-level 25", "--think-level: use --think"),
         ("m --speculative-config {method:ngram}", "--speculative-config: it is not JSON"),
         ("m --speculative-config [1]", "JSON object"),
         ("""m -sc '{"method": "medusa"}'""", "'medusa' is not supported"),

@@ -67,7 +67,8 @@ def test_a_nodes_address_may_be_a_name_or_ipv6(host):
 def test_a_split_head_draws_one_devices_tokens_from_shortlists_or_from_every_logit():
     model, penalties = tiny_model("qwen3"), dict(presence_penalty=30.0, repetition_penalty=1.2)
     rules = [penalties, dict(temperature=4.0, top_k=100, top_p=0.98, **penalties), dict(temperature=50.0)]
-    rules += [dict(temperature=4.0, top_k=40, top_p=0.9, repeat_window=3, like_llama_cpp=True, **penalties)]
+    windows = dict(repeat_window=5, count_window=3)
+    rules += [dict(temperature=4.0, top_k=40, top_p=0.9, **windows, temperature_last=True, **penalties)]
     results = []
     for devices in (1, 2):
         with start_engine(model.gguf, devices=devices) as engine:
@@ -77,7 +78,7 @@ def test_a_split_head_draws_one_devices_tokens_from_shortlists_or_from_every_log
 
 def test_a_token_may_repeat_once_it_has_left_the_window():
     model = tiny_model("qwen3")
-    prompt, rule = model.cases[1].prompt, dict(presence_penalty=1000.0, repeat_window=3, like_llama_cpp=True)
+    prompt, rule = model.cases[1].prompt, dict(presence_penalty=1000.0, count_window=3)
     with start_engine(model.gguf, devices=1) as engine:
         text = prompt + complete(engine, [request(prompt, 100, **rule)])[0].tokens
     assert all(text[at] not in text[at - 3 : at] for at in range(len(prompt), len(text)))

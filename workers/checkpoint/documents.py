@@ -1,21 +1,23 @@
-"""The text and JSON files of a model folder, which people edit by hand."""
+"""Reads the text and JSON files that people edit: a model folder's, templates and key files."""
 
 import json
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import webencodings
 
 from tandem.workers.checkpoint.base import CheckpointError
 from tandem.workers.checkpoint.storage import check_downloaded, unreadable
 
 
-def read_text(path: Path) -> str:
-    """Allows for the byte order mark and line ends that Windows editors save."""
+def read_text(path: Path, *, downloaded: bool = True) -> str:
+    """Return the text with Unix line ends. The file is UTF-8 unless a byte order mark says otherwise."""
     try:
-        return _read(path).decode("utf-8-sig").replace("\r\n", "\n")
+        text, _ = webencodings.decode(_read(path, downloaded), "utf-8", errors="strict")
     except UnicodeDecodeError as error:
-        raise CheckpointError(f"{path} is not UTF-8 text: {error}") from error
+        raise CheckpointError(f"{path} is not UTF-8 text (see byte {error.start}); save it in UTF-8") from None
+    return str(text).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
@@ -23,8 +25,8 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
         return {}
     data = _read(path)
     try:
-        value = json.loads(data)  # From bytes it takes UTF-16 too, which PowerShell saves.
-        msgspec.json.encode(value)  # It also takes half a surrogate pair, on which any later use of the text fails.
+        value = json.loads(data)
+        msgspec.json.encode(value)  # json takes half a surrogate pair, on which any later use of the text fails.
     except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(value, dict):
@@ -32,10 +34,11 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     return value
 
 
-def _read(path: Path) -> bytes:
+def _read(path: Path, downloaded: bool = True) -> bytes:
     try:
         data = path.read_bytes()
     except OSError as error:
         raise unreadable(path, error) from error
-    check_downloaded(path, data[:64])
+    if downloaded:
+        check_downloaded(path, data[:64])
     return data

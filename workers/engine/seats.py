@@ -98,9 +98,9 @@ class Seats:
     def _seat(self, arrival: Arrival) -> None:
         s = self.sampling[arrival.slot] = arrival.sampling
         reals = [s.temperature, s.top_p, s.min_p, s.presence_penalty, s.frequency_penalty, s.repetition_penalty]
-        counted_from, count_window = (0, s.repeat_window) if s.like_llama_cpp else (arrival.prompt_length, 0)
-        seed = s.seed & 0xFFFFFFFF, s.seed >> 32
-        integers = np.array([s.top_k, counted_from, *seed, s.repeat_window, count_window, s.like_llama_cpp], np.uint32)
+        counted_from = arrival.prompt_length if s.count_window is None else 0
+        seed, windows = (s.seed & 0xFFFFFFFF, s.seed >> 32), (s.repeat_window, s.count_window or 0)
+        integers = np.array([s.top_k, counted_from, *seed, *windows, s.temperature_last], np.uint32)
         upload(reals, self._sampler.reals[arrival.slot])
         upload(integers.view(np.int32), self._sampler.integers[arrival.slot])
         if arrival.known:
