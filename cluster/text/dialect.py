@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
-from tandem.cluster.text import history
+from tandem.cluster.text import declarations, history
 from tandem.cluster.text.calls.base import CallSyntax, Tool
 from tandem.cluster.text.calls.gemma_calls import GemmaCalls
 from tandem.cluster.text.calls.json_calls import BareJson, TaggedJson
@@ -17,6 +17,7 @@ from tandem.cluster.text.reply_form import Reasoning, ReplyForm
 from tandem.cluster.text.reply_parser import ReplyParser, calls_in
 from tandem.cluster.text.schemas import Schema
 from tandem.cluster.text.template import ChatTemplate, TemplateError
+from tandem.cluster.text.thinking import switch_in, with_switch
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
@@ -26,8 +27,10 @@ _SYNTAXES = (_STAND_IN, QwenXml(), DeepSeekXml(), GemmaCalls(), BareJson())
 _REASONINGS = (Reasoning("<|channel>", "<channel|>", "thought"), Reasoning("<think>", "</think>"))
 
 _TOOL = Tool("probe", "A probe.", {"type": "object", "properties": {"key": {"type": "string", "description": "A."}}})
-_ARGUMENTS = {"key": "value"}
+_ARGUMENTS = {"key": "ARGUMENT"}
+_SYSTEM = {"role": "system", "content": "SYSTEM"}
 _QUESTION = {"role": "user", "content": "QUESTION"}
+_SHOWN = {"type": "string", "description": "SHOWN"}
 _CALL = history.call_entry("call00001", _TOOL.name, _ARGUMENTS)
 _RESULT = {"role": "tool", "tool_call_id": _CALL["id"], "content": "RESULT"}
 
@@ -42,9 +45,11 @@ class Conversation:
     must_call: bool = False
     parallel: bool = True
     schema: Schema | None = None
-    thinks: bool | None = None  # None leaves it to the template
+    thinks: bool | None = None  # None leaves it to the effort, then to the server's default
+    thinks_by_default: bool | None = None  # where the server has no default; None leaves it to the template
     effort: Effort | None = None
     reply_start: str = ""  # the model goes on from here
+    reasoning_start: str = ""  # or from here, in its reasoning
     variables: dict[str, Any] = field(default_factory=dict)
 
 
@@ -69,21 +74,33 @@ class Dialect:
         self._takes_parallel_calls = bool(self._try([_QUESTION, _says("", _CALL, _CALL), _RESULT, _RESULT]))
         endings = {self._try([_QUESTION, _says(text, _CALL), _RESULT]).partition("RESULT")[2] for text in ("", "Hm.")}
         self._takes_remarks = len(endings) == 1
+        self._takes_stray_results = "RESULT" in self._try([_QUESTION, _says("ANSWER"), _RESULT])
         self._levels = self._own_levels()
+        named = {"type": "object", "properties": dict.fromkeys(declarations.KEYWORDS, _SHOWN)}
+        self._shows_any_name = self._shown(named) == len(declarations.KEYWORDS)
+        self._shows_nesting = bool(self._shown({"type": "object", "properties": {"key": {"anyOf": [_SHOWN]}}}))
+        self._opening_faults = {with_tools: self._faults_of_opening(with_tools) for with_tools in (False, True)}
 
     def prompt(self, conversation: Conversation, defaults: Mapping[str, Any] = {}) -> tuple[str, ReplyForm]:
         """Raises TemplateError."""
-        text = self._template.render(self._adapted(conversation), **{**defaults, **self._variables(conversation)})
-        reasoning, ending = self.reasoning, text.rstrip()
+        text = self._template.render(self._adapted(conversation), **self._variables(conversation, defaults))
+        text = text.replace(declarations.SUFFIX, "")
+        reasoning, ending, quote = self.reasoning, text.rstrip(), self._template.tokenizer.quote
         opened = reasoning is not None and ending.endswith(reasoning.opener + reasoning.label)
-        if conversation.reply_start:
-            text += reasoning.closer if reasoning and opened else ""
-            text += self._template.tokenizer.quote(conversation.reply_start)
-        if conversation.reply_start or (reasoning and ending.endswith(reasoning.closer)):
+        closed = reasoning is not None and ending.endswith(reasoning.closer)
+        continued = conversation.reply_start
+        if continued:
+            text += (reasoning.closer if reasoning and opened else "") + quote(continued)
             reasoning, opened = None, False
+        elif conversation.reasoning_start and reasoning and not closed:
+            continued = conversation.reasoning_start
+            text += ("" if opened else f"{reasoning.opener}{reasoning.label}\n") + quote(continued)
+            opened = True
         return text, ReplyForm(
             reasoning=reasoning,
             begins_reasoning=opened,
+            reasoning_closed=closed,
+            continued=continued,
             syntax=self.syntax if conversation.callable else None,
             tools=conversation.callable,
             must_call=conversation.must_call,
@@ -96,30 +113,58 @@ class Dialect:
         if not self._takes_late_system:
             messages = history.without_late_system_messages(messages)
         if not self._knows_tools:
-            return history.with_tools_as_text(messages, conversation.tools, _STAND_IN)
-        if not self._takes_parallel_calls:
-            messages = history.with_one_call_a_turn(messages)
-        return messages if self._takes_remarks else history.with_remarks_as_reasoning(messages)
+            messages = history.with_tools_as_text(messages, conversation.tools, _STAND_IN)
+        else:
+            if not self._takes_stray_results:
+                messages = history.with_stray_results_as_text(messages)
+            if not self._takes_parallel_calls:
+                messages = history.with_one_call_a_turn(messages)
+            if not self._takes_remarks:
+                messages = history.with_remarks_as_reasoning(messages)
+        needs_user, needs_user_first = self._opening_faults[bool(conversation.tools) and self._knows_tools]
+        return history.with_opening_user_turn(messages, not needs_user_first) if needs_user else messages
 
-    def _variables(self, conversation: Conversation) -> dict[str, Any]:
-        variables: dict[str, Any] = {}
+    def _variables(self, conversation: Conversation, defaults: Mapping[str, Any]) -> dict[str, Any]:
+        """What the request says beats the server's defaults, and its own variables beat its other fields."""
+        variables, effort = dict(defaults), conversation.effort
         if conversation.tools and self._knows_tools:
-            variables["tools"] = [tool.for_template() for tool in conversation.tools]
+            variables["tools"] = [self._declared(tool).for_template() for tool in conversation.tools]
         if conversation.schema is not None:
             variables["response_format"] = conversation.schema
-        if conversation.effort:
-            variables["enable_thinking"] = conversation.effort != "none"
-        if conversation.effort in _LEVELS and self._levels:
-            wanted = _LEVELS.index(conversation.effort)
-            at_least = (level for level in self._levels if _LEVELS.index(level) >= wanted)
+        if effort in _LEVELS and self._levels:
+            at_least = (level for level in self._levels if _LEVELS.index(level) >= _LEVELS.index(effort))
             variables["reasoning_effort"] = next(at_least, self._levels[-1])
-        if conversation.reply_start or conversation.thinks is not None:
-            variables["enable_thinking"] = bool(conversation.thinks) and not conversation.reply_start
-        return variables | conversation.variables
+        return with_switch(
+            variables | conversation.variables,
+            switch_in(conversation.variables),
+            False if conversation.reply_start else None,
+            conversation.thinks,
+            # Where thinking is off by default, the effort only sets its level.
+            effort != "none" if effort and (effort == "none" or conversation.thinks_by_default is not False) else None,
+            True if conversation.reasoning_start else None,
+            switch_in(defaults),
+            conversation.thinks_by_default,
+        )
+
+    def _declared(self, tool: Tool) -> Tool:
+        tool = tool if self._shows_nesting else declarations.with_nesting_described(tool)
+        return tool if self._shows_any_name else declarations.with_names_marked(tool)
+
+    def _shown(self, parameters: Schema) -> int:
+        """Counts the parameters' descriptions that reach the prompt."""
+        return self._try([_QUESTION], tools=[Tool("probe", "A probe.", parameters).for_template()]).count("SHOWN")
+
+    def _faults_of_opening(self, with_tools: bool) -> tuple[bool, bool]:
+        """Whether the template needs a user's turn, and whether it needs that turn first."""
+        turns = [_says("", _CALL), _RESULT] if with_tools else [_says("ARGUMENT")]
+        alone, followed = self._try([_SYSTEM, *turns]), self._try([_SYSTEM, *turns, _QUESTION])
+        if "ARGUMENT" not in self._try([_SYSTEM, _QUESTION, *turns]):  # A user's turn would not help.
+            return False, False
+        return "ARGUMENT" not in alone or "ARGUMENT" not in followed, "ARGUMENT" not in followed
 
     def _own_levels(self) -> list[str]:
         """Between two levels that a template names, one that it passes over would get less effort than either."""
-        taken = [each for each in _LEVELS if self._try([_QUESTION], enable_thinking=True, reasoning_effort=each)]
+        taken = [each for each in _LEVELS if self._try([_QUESTION], **with_switch({"reasoning_effort": each}, True))]
         named = [place for place, each in enumerate(taken) if re.search(f"['\"]{each}['\"]", self._template.source)]
         passed_over = set(range(named[0], named[-1])) - set(named) if named else set()
         return [each for place, each in enumerate(taken) if place not in passed_over]
@@ -130,7 +175,7 @@ class Dialect:
         if str(_TOOL.description) not in text:
             return None
         turn = text.rpartition("QUESTION")[2].partition("RESULT")[0]
-        for syntax in _SYNTAXES:
+        for syntax in (each for each in _SYNTAXES if each.opener in turn):
             call = turn if syntax.opener else "".join(turn.partition("\n\n{")[1:])
             pieces = ReplyParser(ReplyForm(syntax=syntax, tools=(_TOOL,))).finish(call, cut_short=False)
             if [(name, arguments_object(given)) for name, given in calls_in(pieces)] == [(_TOOL.name, _ARGUMENTS)]:
@@ -141,7 +186,7 @@ class Dialect:
         """Empty if the template refuses."""
         tools = [_TOOL.for_template()] if _RESULT in messages else None
         try:
-            return self._template.render(messages, tools=tools, **variables)
+            return self._template.render(messages, **{"tools": tools} | variables)
         except TemplateError:
             return ""
 

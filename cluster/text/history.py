@@ -2,13 +2,16 @@
 
 import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tandem.cluster.text.calls.base import Tool
 from tandem.cluster.text.calls.json_calls import TaggedJson
 
 Message = dict[str, Any]  # as templates take it: `content` is a string, and a call's arguments are a mapping
+
+_NEUTRAL_TURN = {"role": "user", "content": "Continue."}
+_RESULT_TAG = "<tool_response>"
 
 
 def call_entry(call_id: str, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -73,13 +76,31 @@ def with_remarks_as_reasoning(messages: list[Message]) -> list[Message]:
     ]
 
 
+def with_stray_results_as_text(messages: list[Message]) -> list[Message]:
+    """For a template that drops a result unless it follows a call. Compacting a history may remove the call."""
+    kept: list[Message] = []
+    for are_results, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+        these, follow_call = list(run), kept and kept[-1].get("tool_calls")
+        kept += [_results_as_text(these)] if are_results and not follow_call else these
+    return kept
+
+
+def with_opening_user_turn(messages: list[Message], only_if_none: bool) -> list[Message]:
+    """For a template that demands a user's turn, anywhere or first. Compacting a history may leave none."""
+    at = int(messages[0]["role"] == "system")
+    if only_if_none:
+        present = any(each["role"] == "user" and not each["content"].startswith(_RESULT_TAG) for each in messages)
+    else:
+        present = at < len(messages) and messages[at]["role"] == "user"
+    return messages if present else [*messages[:at], _NEUTRAL_TURN, *messages[at:]]
+
+
 def with_tools_as_text(messages: list[Message], tools: Sequence[Tool], syntax: TaggedJson) -> list[Message]:
     """For a template that knows no tools, or writes calls in a way that is not read here."""
     plain: list[Message] = []
     for are_results, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
         if are_results:
-            results = (f"<tool_response>\n{message['content']}\n</tool_response>" for message in run)
-            plain.append({"role": "user", "content": "\n".join(results)})
+            plain.append(_results_as_text(run))
             continue
         for message in run:
             functions = [call["function"] for call in message.get("tool_calls", ())]
@@ -93,6 +114,13 @@ def with_tools_as_text(messages: list[Message], tools: Sequence[Tool], syntax: T
     guide = f"You can call these tools:\n{listing}\n\nTo call one, write this and wait for its response:\n{example}"
     at = int(plain[0]["role"] == "system")
     return with_one_opening_system_message([*plain[:at], {"role": "system", "content": guide}, *plain[at:]])
+
+
+def _results_as_text(results: Iterable[Message]) -> Message:
+    return {
+        "role": "user",
+        "content": "\n".join(f"{_RESULT_TAG}\n{each['content']}\n</tool_response>" for each in results),
+    }
 
 
 def _paragraphs(*texts: str | None) -> str:

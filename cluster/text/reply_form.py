@@ -20,8 +20,10 @@ class Reasoning:
 
 @dataclass(frozen=True, kw_only=True)
 class ReplyForm:
-    reasoning: Reasoning | None = None  # None also where the prompt has closed it
+    reasoning: Reasoning | None = None
     begins_reasoning: bool = False  # the prompt has opened it
+    reasoning_closed: bool = False  # the prompt has closed it, so a grammar allows no more
+    continued: str = ""  # the content, or else the reasoning, that the reply goes on from
     syntax: CallSyntax | None = None  # None without tools
     tools: tuple[Tool, ...] = ()
     must_call: bool = False
@@ -37,7 +39,7 @@ def grammar_of(form: ReplyForm) -> str:
     """It speaks of text, as the parser does, so the two agree whichever tokens spell a marker. Raises SchemaError."""
     rules = Rules()
     start = _answer(rules, form)
-    if reasoning := form.reasoning:
+    if (reasoning := form.reasoning) and not form.reasoning_closed:
         if form.begins_reasoning:
             start = f"{rules.text_through(reasoning.closer)} {start}"
         else:
@@ -50,7 +52,7 @@ def grammar_of(form: ReplyForm) -> str:
 
 
 def _answer(rules: Rules, form: ReplyForm) -> str:
-    gap = _GAP if form.reasoning else ""
+    gap = _GAP if form.reasoning and not form.reasoning_closed else ""
     options = [] if form.schema is None or form.must_call else [rules.json(form.schema, exact=True)]
     if syntax := form.syntax:
         calls = syntax.grammar(rules, form.tools, form.parallel)

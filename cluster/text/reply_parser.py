@@ -5,6 +5,9 @@ from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 from tandem.cluster.text.calls.base import CallSyntax, Tool
+from tandem.cluster.text.calls.free_form import InputDecoder
+from tandem.cluster.text.lines import Lines
+from tandem.cluster.text.lookahead import Lookahead
 from tandem.cluster.text.reply_form import Reasoning, ReplyForm
 from tandem.cluster.text.scanner import SPACE, Malformed, Reading, Scanner, discard
 
@@ -12,7 +15,10 @@ Kind = Literal["reasoning", "content", "call", "arguments"]
 
 
 class Piece(NamedTuple):
-    """A `call` holds the whole name. The `arguments` after it add up to JSON, unless the model broke off."""
+    """A `call` holds the whole name. The `arguments` after it add up to JSON, unless the model broke off.
+
+    For a free-form tool they add up to its raw text.
+    """
 
     kind: Kind
     text: str
@@ -28,15 +34,23 @@ class ReplyParser:
     def __init__(self, form: ReplyForm) -> None:
         self.tools: Mapping[str, Tool] = {tool.name: tool for tool in form.tools}
         self.constrained = form.constrained
-        self.reasons = form.begins_reasoning  # at this point
         self.calls = 0
         self.done = False  # nothing more is wanted
         self._form = form
         self._scanner = Scanner()
+        self._ahead = Lookahead(self._scanner, self.tools)
+        self._lines = Lines(form.continued)
         self._pieces: list[Piece] = []
-        self._space = ""  # held until text follows
+        self._space: list[str] = []  # held until text follows
+        self._input: InputDecoder | None = None
+        self._in_reasoning = form.begins_reasoning
         self._spoken = self._in_call = False
         self._reader = self._read()
+
+    @property
+    def reasons(self) -> bool:
+        """The latest text is reasoning, as far as is known."""
+        return self._in_reasoning and not self._ahead.in_call
 
     def push(self, text: str) -> list[Piece]:
         self._scanner.push(text)
@@ -51,17 +65,19 @@ class ReplyParser:
     def begin_call(self, name: str) -> None:
         if not name:
             raise Malformed
-        self._scanner.unmark()
         self._pieces.append(Piece("call", name))
-        self._space = self._space if self._spoken else ""
+        self._space = self._space if self._spoken else []
+        self._input = InputDecoder() if name in self.tools and self.tools[name].free_form else None
         self._in_call = True
         self.calls += 1
 
     def add_arguments(self, json_text: str) -> None:
-        if json_text:
-            self._pieces.append(Piece("arguments", json_text))
+        if text := self._input.push(json_text) if self._input else json_text:
+            self._pieces.append(Piece("arguments", text))
 
     def end_call(self) -> None:
+        if self._input and (text := self._input.finish()):
+            self._pieces.append(Piece("arguments", text))
         self._in_call = False
         if not self._form.parallel:
             raise _OnlyCallMade
@@ -78,65 +94,120 @@ class ReplyParser:
         self.done = True
 
     def _read_reasoning(self, reasoning: Reasoning) -> Reading[None]:
-        scanner, syntax = self._scanner, self._form.syntax
-        scanner.mark()
-        yield from scanner.skip()
-        if (yield from scanner.take(reasoning.opener)):
-            self.reasons = True
-            yield from scanner.take(reasoning.label)
+        """Reads every thought block that begins the reply, and drops a closer that closes none."""
+        scanner = self._scanner
+        if self._in_reasoning and self._form.continued:
+            yield from self._read_thought(reasoning)
+        while True:
+            start = scanner.position
             yield from scanner.skip()
-        if not self.reasons:
-            return scanner.rewind()
-        scanner.unmark()
-        interruptions = [syntax.opener] if syntax and syntax.interrupts_reasoning and not self.constrained else []
-        yield from scanner.pass_on(lambda text: self._say(text, "reasoning"), reasoning.closer, *interruptions)
+            marker = yield from scanner.take(reasoning.opener, reasoning.closer)
+            if marker == reasoning.closer:
+                self._in_reasoning = False
+                yield from scanner.skip()
+            elif marker or self._in_reasoning:
+                self._in_reasoning = True
+                yield from scanner.take(reasoning.label if marker else "")
+                yield from scanner.skip()
+                yield from self._read_thought(reasoning)
+            else:
+                scanner.rewind(start)
+                self._space = []
+                return
+
+    def _read_thought(self, reasoning: Reasoning) -> Reading[None]:
+        """A call ends the thought too. A grammar lets no call begin before the closer."""
+        scanner, syntax = self._scanner, self._form.syntax
+        if syntax is None or self.constrained:
+            yield from scanner.pass_on(self._say, reasoning.closer)
+        else:
+            while (yield from self._say_until_call(syntax, reasoning.closer)):
+                thought = yield from self._ahead.thought_at_call(syntax, reasoning.closer)
+                if not thought:
+                    break
+                self._say(thought)
         yield from scanner.take(reasoning.closer)
-        self.reasons, self._space = False, ""
+        self._in_reasoning, self._lines = False, Lines()
         yield from scanner.skip()
 
     def _read_content_and_calls(self, syntax: CallSyntax) -> Reading[None]:
         scanner = self._scanner
         if not syntax.opener:
-            yield from self._read_calls(syntax)
-        elif self._form.schema is not None:  # An answer in JSON may spell the opener in a string.
+            yield from self._read_blocks(syntax)
+        elif self._form.schema is not None:
             yield from scanner.skip()
-        if syntax.opener and (self._form.schema is None or (yield from scanner.peek(syntax.opener))):
-            while (yield from scanner.pass_on(self._say, syntax.opener)):
-                yield from scanner.take(syntax.opener)
-                yield from self._read_calls(syntax)
+        # An answer in JSON may spell a call in a string.
+        if self._form.schema is None or (syntax.opener and (yield from scanner.peek(syntax.opener))):
+            while (yield from self._say_until_call(syntax)):
+                yield from self._read_call_or_text(syntax)
         yield from scanner.pass_on(self._say)
         if self._space and not self.calls:
-            self._pieces.append(Piece("content", self._space))
+            self._pieces.append(Piece("content", "".join(self._space)))
 
-    def _read_calls(self, syntax: CallSyntax) -> Reading[None]:
-        """What turns out to be no call is content. The rest of a call that goes wrong is dropped."""
+    def _say_until_call(self, syntax: CallSyntax, *endings: str) -> Reading[bool]:
+        """Stops before an opener, or a block that begins a line. Returns False at an ending, or the end."""
+        scanner, markers = self._scanner, ("\n", *endings, *filter(None, [syntax.opener]))
+        while True:
+            if self._lines.at_start and not self._lines.in_code and (yield from scanner.sees(syntax.block_start)):
+                return True
+            found = yield from scanner.pass_on(self._say, *markers)
+            if found != "\n":
+                return found == syntax.opener
+            self._say((yield from scanner.characters(1)))
+
+    def _read_call_or_text(self, syntax: CallSyntax) -> Reading[None]:
+        scanner, ahead = self._scanner, self._ahead
+        if not (syntax.opener and (yield from scanner.peek(syntax.opener))):
+            if trial := (yield from ahead.bare_call(syntax)):
+                trial.replay(self)
+                yield from self._drop_closers(syntax)
+            else:
+                self._say((yield from scanner.characters(1)))
+        elif self._lines.in_code and not self.constrained and (quoted := (yield from ahead.quoted_calls(syntax))):
+            self._say(quoted)
+        else:
+            yield from scanner.take(syntax.opener)
+            if not (ahead.affordable and (yield from self._read_blocks(syntax))):
+                inside = (yield from ahead.text_in_tags(syntax)) if self._lines.at_start else None
+                self._say(syntax.opener if inside is None else inside)
+
+    def _read_blocks(self, syntax: CallSyntax) -> Reading[bool]:
+        """Reads the calls after one opener. Returns False, with nothing read, if no call begins there."""
         scanner, calls_before = self._scanner, self.calls
-        scanner.mark()
-        try:
-            yield from syntax.read(scanner, self)
-        except Malformed:
-            tagged = bool(syntax.opener)
-            broke_off = scanner.exhausted and scanner.cut_short and (tagged or self._form.must_call)
-            is_text = not broke_off and not (self.calls > calls_before if tagged else self._in_call)
-            scanner.rewind() if is_text else scanner.unmark()
-            if tagged:
-                yield from scanner.pass_on(self._say if is_text else discard, syntax.closer, syntax.opener)
-                yield from scanner.take(syntax.closer)
-            elif not is_text:
-                yield from scanner.pass_on(discard)
-            if self._in_call:
-                self.end_call()
-            if is_text:
-                return
-        scanner.unmark()
-        yield from scanner.skip()
+        while True:
+            start = scanner.position
+            try:
+                yield from syntax.read(scanner, self, bare=False)
+            except Malformed:
+                if self._in_call:  # The rest of a call that goes wrong is dropped.
+                    yield from scanner.pass_on(discard, *filter(None, [syntax.closer, syntax.opener]))
+                    self.end_call()
+                elif not (scanner.exhausted and scanner.cut_short and (syntax.opener or self._form.must_call)):
+                    self._ahead.go_back(start)
+                    if self.calls == calls_before:
+                        return False
+                    break
+            yield from scanner.skip()
+            if not (yield from scanner.peek(syntax.block_start)):
+                break
+        if syntax.opener:
+            yield from self._ahead.text_in_tags(syntax)  # Stray characters before the closer are dropped.
+        yield from self._drop_closers(syntax)
+        return True
 
-    def _say(self, text: str, kind: Kind = "content") -> None:
+    def _drop_closers(self, syntax: CallSyntax) -> Reading[None]:
+        reasoning = self._form.reasoning
+        yield from self._scanner.skip_all(*syntax.closers, *([reasoning.closer] if reasoning else []))
+        self._lines = Lines()
+
+    def _say(self, text: str) -> None:
+        self._lines.feed(text)
         if words := text.rstrip(SPACE):
-            self._pieces.append(Piece(kind, self._space + words))
-            self._space = ""
-            self._spoken |= kind == "content"
-        self._space += text[len(words) :]
+            self._pieces.append(Piece("reasoning" if self._in_reasoning else "content", "".join(self._space) + words))
+            self._space = []
+            self._spoken |= not self._in_reasoning
+        if len(words) < len(text):
+            self._space.append(text[len(words) :])
 
 
 def joined(pieces: list[Piece], kind: Kind) -> str:

@@ -5,6 +5,7 @@ so what it reads does not depend on how the text was cut.
 """
 
 import functools
+import io
 import re
 from collections.abc import Callable, Generator
 from typing import TypeVar
@@ -24,43 +25,63 @@ class Scanner:
     def __init__(self) -> None:
         self.ended = False
         self.cut_short = False  # by a limit, rather than by the model
-        self._unread = ""
-        self._trail: list[str] | None = None
+        self._all = io.StringIO(newline="")
+        self._text = ""  # the end of `_all`, which holds all that is unread
+        self._start = 0  # of `_text` in `_all`
+        self._at = 0  # in `_text`
 
     def push(self, text: str) -> None:
-        self._unread += text
+        self._all.write(text)
+        self._text, self._start, self._at = self._text[self._at :] + text, self.position, 0
+
+    @property
+    def position(self) -> int:
+        return self._start + self._at
 
     @property
     def exhausted(self) -> bool:
         return self.ended and not self._unread
 
-    def mark(self) -> None:
-        self._trail = []
+    def rewind(self, position: int) -> None:
+        if position < self._start:
+            self._all.seek(position)
+            self._text, self._start = self._all.read(), position
+        self._at = position - self._start
 
-    def unmark(self) -> None:
-        self._trail = None
-
-    def rewind(self) -> None:
-        """To the mark."""
-        self._unread, self._trail = "".join(self._trail or ()) + self._unread, None
+    def since(self, position: int) -> str:
+        """The text that has been read from there on."""
+        end = self.position
+        self.rewind(position)
+        return self._consume(end - position)
 
     def skip(self, characters: str = SPACE) -> Reading[None]:
         while True:
-            self._consume(len(self._unread) - len(self._unread.lstrip(characters)))
+            while self._unread and self._text[self._at] in characters:
+                self._at += 1
             if self._unread or self.ended:
                 return
             yield
 
-    def peek(self, *options: str) -> Reading[str | None]:
+    def skip_all(self, *markers: str) -> Reading[None]:
+        """Skips white space and any number of the markers."""
+        yield from self.skip()
+        while (yield from self.take(*markers)):
+            yield from self.skip()
+
+    def sees(self, *options: str) -> Reading[str | None]:
         """The option that the text goes on with. None may be the start of another."""
         while True:
-            found = next((option for option in options if self._unread.startswith(option)), None)
-            if found is not None or not any(option.startswith(self._unread) for option in options):
+            found = next((option for option in options if self._text.startswith(option, self._at)), None)
+            if found is not None or self.ended or not self._begins(options):
                 return found
-            if self.ended:
-                self._consume(len(self._unread) if self.cut_short else 0)  # The stump of a marker is not text.
-                return None
             yield
+
+    def peek(self, *options: str) -> Reading[str | None]:
+        """Like `sees`, but it drops the stump of an option that a limit has cut."""
+        found = yield from self.sees(*options)
+        if found is None and self.cut_short and self._begins(options):
+            self._consume(self._unread)
+        return found
 
     def take(self, *options: str) -> Reading[str | None]:
         found = yield from self.peek(*options)
@@ -74,24 +95,29 @@ class Scanner:
             raise Malformed
         return found
 
-    def character(self) -> Reading[str]:
-        while not self._unread:
+    def characters(self, count: int) -> Reading[str]:
+        while self._unread < count:
             if self.ended:
                 raise Malformed
             yield
-        return self._consume(1)
+        return self._consume(count)
+
+    def rest(self) -> Reading[str]:
+        start = self.position
+        yield from self.pass_on(discard)
+        return self.since(start)
 
     def pass_on(self, sink: Sink, *markers: str) -> Reading[str | None]:
         """Hands over the text before the first marker. Returns that marker, unread, or None at the end."""
         beginning = _beginning(markers)
         while True:
-            match = beginning.search(self._unread)
-            if text := self._consume(match.start() if match else len(self._unread)):
+            match = beginning.search(self._text, self._at)
+            if text := self._consume(match.start() - self._at if match else self._unread):
                 sink(text)
             if match and match[0] in markers:
                 return match[0]
             if self.ended:
-                stump = self._consume(len(self._unread))
+                stump = self._consume(self._unread)
                 if stump and (len(stump) == 1 or not self.cut_short):  # A lone `<` is more likely text than markup.
                     sink(stump)
                 return None
@@ -111,11 +137,16 @@ class Scanner:
             raise Malformed
         return "".join(parts)
 
+    @property
+    def _unread(self) -> int:
+        return len(self._text) - self._at
+
+    def _begins(self, options: tuple[str, ...]) -> bool:
+        return any(len(each) > self._unread and each.startswith(self._text[self._at :]) for each in options)
+
     def _consume(self, count: int) -> str:
-        text, self._unread = self._unread[:count], self._unread[count:]
-        if self._trail is not None:
-            self._trail.append(text)
-        return text
+        self._at += count
+        return self._text[self._at - count : self._at]
 
 
 def discard(text: str) -> None:

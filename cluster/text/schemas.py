@@ -1,9 +1,10 @@
 """What is read from a JSON schema here. Enforcing one is llguidance's job. A client's schema may hold anything."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import unquote
 
 import msgspec
 
@@ -11,6 +12,8 @@ MAX_SCHEMA_BYTES = 128 * 2**10
 MAX_SCHEMA_DEPTH = 64
 
 Schema = dict[str, Any]
+
+COMBINATORS = ("allOf", "anyOf", "oneOf")
 
 _ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$schema", "$id", "$comment"}
 _DEFINITIONS = {"$defs", "definitions"}
@@ -81,17 +84,59 @@ def type_name(value: Any) -> str:
     return _TYPE_NAMES.get(type(value), "null")
 
 
-def possible_types(schema: Any, root: Schema) -> set[str] | None:
-    """None if the schema does not plainly say."""
-    types = set()
-    for each in alternatives(schema, root):
-        if isinstance(each.get("type"), str):
-            types.add(each["type"])
-        elif (values := _listed(each)) is not None:
-            types.update(map(type_name, values))
-        else:
+def property_names(root: Schema) -> set[str]:
+    """The properties that the schema lists, in any of its branches."""
+    names: set[str] = set()
+    seen, pending = set(), [root]
+    while pending:
+        if isinstance(each := pending.pop(), dict) and id(each) not in seen:
+            seen.add(id(each))
+            names.update(_mapping(each, "properties"))
+            pending += [_referent(each.get("$ref"), root), *(part for key in COMBINATORS for part in _list(each, key))]
+    return names
+
+
+def property_types(key: str, root: Schema) -> set[str] | None:
+    """The types that a property may have, or None if the schema does not say. `number` brings `integer` with it."""
+    of_value = _TypeSearch(root, _own_types, silent_branch_allows_all=True)
+    for schema_in in (
+        lambda each: _mapping(each, "properties").get(key),
+        lambda each: each.get("additionalProperties"),
+    ):
+        search = _TypeSearch(root, lambda each, pick=schema_in: of_value(pick(each)), silent_branch_allows_all=False)
+        if types := search(root):
+            return types
+    return None
+
+
+class _TypeSearch:
+    """Combines what `own` says of each schema through `$ref`, `allOf`, `anyOf` and `oneOf`. None is any type."""
+
+    def __init__(self, root: Schema, own: Callable[..., set[str] | None], silent_branch_allows_all: bool) -> None:
+        self._root, self._own, self._silent_allows_all = root, own, silent_branch_allows_all
+        self._known: dict[int, set[str] | None] = {}
+
+    def __call__(self, schema: Any, depth: int = 0) -> set[str] | None:
+        if not isinstance(schema, dict) or depth > MAX_SCHEMA_DEPTH:
             return None
-    return types
+        if id(schema) not in self._known:
+            self._known[id(schema)] = set()  # A reference that goes round adds no type.
+            parts = [_referent(schema.get("$ref"), self._root), *_list(schema, "allOf")]
+            limits = [self._own(schema), *(self(part, depth + 1) for part in parts)]
+            for key in ("anyOf", "oneOf"):
+                branches = [self(branch, depth + 1) for branch in _list(schema, key)]
+                said = [types for types in branches if types is not None]
+                if said and (len(said) == len(branches) or not self._silent_allows_all):
+                    limits.append(set().union(*said))
+            given = [types for types in limits if types is not None]
+            self._known[id(schema)] = set.intersection(*given) if given else None
+        return self._known[id(schema)]
+
+
+def _own_types(schema: Schema) -> set[str] | None:
+    named = {name for name in [schema.get("type"), *_list(schema, "type")] if isinstance(name, str)}
+    types = named or set(map(type_name, _listed(schema) or ()))
+    return types | {"integer"} if "number" in types else types or None
 
 
 def plain_strings(schema: Any, root: Schema, terminator: str) -> Strings | None:
@@ -126,11 +171,6 @@ def plain_members(schema: Any, root: Schema) -> list[Member] | None:
     if not properties and own.get("additionalProperties"):
         return None
     return [Member(key, value, key in required) for key, value in properties.items()]
-
-
-def property_schema(key: str, root: Schema) -> Any:
-    listed = (each.get("properties") for each in alternatives(root, root))
-    return next((each[key] for each in listed if isinstance(each, dict) and key in each), {})
 
 
 def standing_alone(schema: Schema, root: Schema) -> Schema:
@@ -173,6 +213,14 @@ def simplified(schema: Any, exact: bool) -> Any:
     return kept
 
 
+def _list(schema: Schema, key: str) -> list[Any]:
+    return value if isinstance(value := schema.get(key), list) else []
+
+
+def _mapping(schema: Schema, key: str) -> Schema:
+    return value if isinstance(value := schema.get(key), dict) else {}
+
+
 def _listed(schema: Schema) -> list[Any] | None:
     values = [schema["const"]] if "const" in schema else schema.get("enum")
     return values if isinstance(values, list) else None
@@ -182,6 +230,8 @@ def _referent(reference: Any, root: Schema) -> Any:
     if not isinstance(reference, str) or reference.split("/")[0] != "#":
         return None
     target: Any = root
-    for step in reference.split("/")[1:]:
+    for step in unquote(reference).split("/")[1:]:
+        if isinstance(target, list):
+            target = {str(index): item for index, item in enumerate(target)}
         target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
     return target

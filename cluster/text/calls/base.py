@@ -16,6 +16,7 @@ class Tool:
     description: str | None = None
     parameters: Schema = field(default_factory=lambda: {"type": "object", "properties": {}})
     strict: bool = False
+    free_form: bool = False  # the client gets its one argument as raw text
 
     def for_template(self) -> dict[str, Any]:
         described = {} if self.description is None else {"description": self.description}
@@ -36,14 +37,15 @@ class Listener(Protocol):
 
 
 class CallSyntax(ABC):
-    opener = ""  # Without one, calls can only begin the answer.
+    opener = ""  # The opener and the closer wrap a block, or several.
     closer = ""
+    block_start: str
+    closers: tuple[str, ...]  # what may be left over after a block
     inner_markers: tuple[str, ...] = ()
-    interrupts_reasoning = False  # its models sometimes call without ending their reasoning
 
     @abstractmethod
-    def read(self, scanner: Scanner, listener: Listener) -> Reading[None]:
-        """From after the opener to the end of the closer."""
+    def read(self, scanner: Scanner, listener: Listener, bare: bool) -> Reading[None]:
+        """Reads one block. A `bare` one stands in plain text, so it must be unmistakable."""
 
     @abstractmethod
     def grammar(self, rules: Rules, tools: Sequence[Tool], parallel: bool) -> str:

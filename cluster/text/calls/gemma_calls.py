@@ -5,10 +5,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from tandem.cluster.text.calls.base import CallSyntax, Listener, Tool
-from tandem.cluster.text.calls.values import ValueReader, quoted
+from tandem.cluster.text.calls.values import ValueReader, escaping, quoted
 from tandem.cluster.text.rules import Rules, either, literal
-from tandem.cluster.text.scanner import Malformed, Reading, Scanner
-from tandem.cluster.text.schemas import Member, alternatives, plain_members, plain_strings, standing_alone
+from tandem.cluster.text.scanner import Malformed, Reading, Scanner, Sink, discard
+from tandem.cluster.text.schemas import (
+    Member,
+    alternatives,
+    plain_members,
+    plain_strings,
+    property_names,
+    standing_alone,
+)
 
 _FENCE = '<|"|>'
 _BARE_KEY = re.compile(r"[\w.$-]+")
@@ -17,22 +24,72 @@ _DEEPEST = 16  # Below this, values are written as JSON.
 
 class GemmaCalls(CallSyntax):
     opener, closer = "<|tool_call>", "<tool_call|>"
+    block_start, closers = "call:", (closer,)
     inner_markers = (_FENCE,)
 
-    def read(self, scanner: Scanner, listener: Listener) -> Reading[None]:
-        yield from scanner.expect("call:")
+    def read(self, scanner: Scanner, listener: Listener, bare: bool) -> Reading[None]:
+        yield from scanner.expect(self.block_start)
         parts: list[str] = []
         if (yield from scanner.pass_on(parts.append, "{", "\n", "<")) != "{":
             raise Malformed
-        listener.begin_call("".join(parts).strip())
-        yield from ValueReader(scanner, _FENCE).value(listener.add_arguments)
+        name = "".join(parts).strip()
+        listener.begin_call(name)
+        keys = property_names(listener.tools.get(name, Tool(name)).parameters)
+        yield from _GemmaValues(scanner, None if listener.constrained else keys).value(listener.add_arguments)
         listener.end_call()
-        yield from scanner.expect(self.closer)
 
     def grammar(self, rules: Rules, tools: Sequence[Tool], parallel: bool) -> str:
         bodies = (f'"call:" {literal(tool.name)} {_Values(rules, tool).arguments()}' for tool in tools)
         call = rules.add(either(bodies) + literal(self.closer))
         return f"{call} ({literal(self.opener)} {call})*" if parallel else call
+
+
+class _GemmaValues(ValueReader):
+    """Between two fences, text is not escaped. With the tool's `keys`, a missing or repeated fence is mended."""
+
+    quotes = (*ValueReader.quotes, _FENCE)
+
+    def __init__(self, scanner: Scanner, keys: set[str] | None) -> None:
+        super().__init__(scanner, GemmaCalls.closer)
+        self._keys = None if keys is None else tuple(f",{key}:" for key in keys)
+
+    def _inside_string(self, sink: Sink, quote: str) -> Reading[None]:
+        if quote != _FENCE:
+            yield from super()._inside_string(sink, quote)
+        elif self._keys is None:
+            yield from self._scanner.through(escaping(sink), _FENCE)
+        else:
+            yield from self._fenced(escaping(sink), self._keys)
+
+    def _fenced(self, sink: Sink, keys: tuple[str, ...]) -> Reading[None]:
+        scanner = self._scanner
+        while (found := (yield from scanner.pass_on(sink, _FENCE, ",", "}" + GemmaCalls.closer))) != _FENCE:
+            if found is None:
+                raise Malformed
+            if found == "," and not (yield from scanner.sees(*keys)):
+                sink((yield from scanner.characters(1)))
+            elif (held := (yield from self._before_own_fence())) is None:
+                return
+            else:
+                sink(held)
+        while (yield from scanner.take(_FENCE)):
+            pass
+
+    def _before_own_fence(self) -> Reading[str | None]:
+        """The call's structure seems to resume. That is text if the next fence closes a string."""
+        scanner, start = self._scanner, self._scanner.position
+        if (yield from scanner.pass_on(discard, _FENCE)):
+            held = scanner.since(start)
+            yield from scanner.take(_FENCE)
+            yield from scanner.skip()
+            may_open = held.rstrip().endswith((":", "[", ","))
+            if not may_open or (yield from scanner.sees(",", "}", "]")):
+                scanner.rewind(start + len(held))
+                return held
+        elif scanner.cut_short or GemmaCalls.closer not in scanner.since(start):
+            raise Malformed
+        scanner.rewind(start)
+        return None
 
 
 class _Values:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from tandem.cluster.text.calls.base import CallSyntax, Listener, Tool
-from tandem.cluster.text.calls.values import ValueReader, quoted
+from tandem.cluster.text.calls.values import ValueReader, python_literal, quoted
 from tandem.cluster.text.rules import Rules, either, literal
-from tandem.cluster.text.scanner import SPACE, Malformed, Reading, Scanner, discard
+from tandem.cluster.text.scanner import Malformed, Reading, Scanner, discard
 from tandem.cluster.text.schemas import Schema, plain_members, standing_alone
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
@@ -14,10 +14,10 @@ _ARGUMENT_KEYS = ("arguments", "parameters")
 
 class TaggedJson(CallSyntax):
     opener, closer = "<tool_call>", "</tool_call>"
+    block_start, closers = "{", (closer,)
 
-    def read(self, scanner: Scanner, listener: Listener) -> Reading[None]:
-        yield from _read_object(scanner, listener, bare=False)
-        yield from scanner.expect(self.closer)
+    def read(self, scanner: Scanner, listener: Listener, bare: bool) -> Reading[None]:
+        yield from _read_object(scanner, listener, self.closer, offered_only=bare, needs_arguments=bare)
 
     def grammar(self, rules: Rules, tools: Sequence[Tool], parallel: bool) -> str:
         def body(tool: Tool) -> str:
@@ -35,13 +35,11 @@ class TaggedJson(CallSyntax):
 class BareJson(CallSyntax):
     """Only a tool's name tells a call from an answer in JSON. These models are trained to make one call a turn."""
 
-    def read(self, scanner: Scanner, listener: Listener) -> Reading[None]:
-        while True:
-            yield from _read_object(scanner, listener, bare=True)
-            yield from scanner.skip(SPACE + ";,")
-            if not (yield from scanner.peek("{")):
-                return
-            scanner.mark()
+    block_start, closers = "{", (";", ",")
+
+    def read(self, scanner: Scanner, listener: Listener, bare: bool) -> Reading[None]:
+        yield from _read_object(scanner, listener, "", offered_only=True, needs_arguments=bare)
+        yield from scanner.skip_all(*self.closers)
 
     def grammar(self, rules: Rules, tools: Sequence[Tool], parallel: bool) -> str:
         def call(tool: Tool) -> str:
@@ -59,8 +57,10 @@ def _arguments_schema(tool: Tool) -> Schema:
     return closed | tool.parameters | {"type": "object"}
 
 
-def _read_object(scanner: Scanner, listener: Listener, bare: bool) -> Reading[None]:
-    reader = ValueReader(scanner)
+def _read_object(
+    scanner: Scanner, listener: Listener, closer: str, *, offered_only: bool, needs_arguments: bool
+) -> Reading[None]:
+    reader = ValueReader(scanner, closer)
     named = argued = False
     early: list[str] = []  # arguments that come before the name
     yield from scanner.expect("{")
@@ -70,7 +70,7 @@ def _read_object(scanner: Scanner, listener: Listener, bare: bool) -> Reading[No
         key = yield from reader.key()
         if key == "name" and not named:
             name = yield from reader.text()
-            if bare and name not in listener.tools:
+            if offered_only and name not in listener.tools:
                 raise Malformed
             listener.begin_call(name)
             listener.add_arguments("".join(early))
@@ -79,15 +79,16 @@ def _read_object(scanner: Scanner, listener: Listener, bare: bool) -> Reading[No
             sink = listener.add_arguments if named else early.append
             yield from scanner.skip()
             if (yield from scanner.peek('"')):  # JSON in a string, as the API has it
-                sink((yield from reader.text()))
+                text = yield from reader.text()
+                sink(python_literal(text) or text)
             else:
                 yield from reader.value(sink)
             argued = True
-        elif bare and not named and key != "type":
+        elif offered_only and not named and key != "type":
             raise Malformed
         else:
             yield from reader.value(discard)
-    if not named:
+    if not named or (needs_arguments and not argued):
         raise Malformed
     if not argued:
         listener.add_arguments("{}")

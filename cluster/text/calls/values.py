@@ -1,7 +1,9 @@
 """Reading a value as models write it, and passing it on as JSON while it arrives."""
 
+import ast
 import json
 import re
+import string
 from typing import Any
 
 import msgspec
@@ -12,7 +14,9 @@ from tandem.cluster.text.scanner import SPACE, Malformed, Reading, Scanner, Sink
 _DEEPEST = 200  # Each level is a Python frame.
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _WORDS = {"true": "true", "false": "false", "null": "null", "True": "true", "False": "false", "None": "null"}
-_CONTROLS = {code: json.dumps(chr(code))[1:-1] for code in range(32)}
+_ESCAPE = re.compile(r'["\\/bfnrt]|u[0-9a-fA-F]{4}')
+_BRACKETS = {"{": "}", "[": "]", "(": ")"}
+_ESCAPE_LENGTHS = {"x": 3, "u": 5, "U": 9}
 
 
 def quoted(text: str) -> str:
@@ -29,6 +33,19 @@ def scalar(word: str) -> str | None:
     return word if _NUMBER.fullmatch(word) else _WORDS.get(word)
 
 
+def python_literal(text: str) -> str | None:
+    """As JSON, if the text is not JSON but spells such a value in Python. Nothing in it is run."""
+    try:
+        msgspec.json.decode(text)
+        return None
+    except (msgspec.DecodeError, RecursionError):
+        pass
+    try:
+        return json.dumps(ast.literal_eval(text.strip()), ensure_ascii=False, allow_nan=False).encode().decode()
+    except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
+        return None
+
+
 def arguments_object(text: str) -> dict[str, Any]:
     """Of a call that was cut short or garbled, as much as can be read."""
     try:
@@ -39,38 +56,43 @@ def arguments_object(text: str) -> dict[str, Any]:
 
 
 class ValueReader:
-    """JSON, with bare keys, raw line breaks and stray commas forgiven. Between two `fence`s, text is not escaped."""
+    """Reads JSON or a Python literal. It forgives bare keys, raw line breaks and stray commas.
 
-    def __init__(self, scanner: Scanner, fence: str | None = None) -> None:
-        self._scanner = scanner
-        self._quotes = ('"', fence) if fence else ('"',)
+    The call's `closer` closes any brackets that are still open.
+    """
 
-    def value(self, sink: Sink, depth: int = 0) -> Reading[None]:
+    quotes: tuple[str, ...] = ('"', "'")
+
+    def __init__(self, scanner: Scanner, closer: str) -> None:
+        self._scanner, self._closer = scanner, closer
+
+    def value(self, sink: Sink, depth: int = 0, closing: str = "}") -> Reading[None]:
         scanner = self._scanner
         yield from scanner.skip()
-        opening = yield from scanner.take("{", "[", *self._quotes)
+        opening = yield from scanner.take(*_BRACKETS, *self.quotes)
         if opening is None:
-            yield from self._word(sink)
-        elif opening in self._quotes:
+            yield from self._word(sink, closing)
+        elif opening in self.quotes:
             yield from self._string(sink, opening)
         elif depth < _DEEPEST:
-            closing, separator = "}" if opening == "{" else "]", ""
-            sink(opening)
+            closing, separator = _BRACKETS[opening], ""
+            sink("{" if opening == "{" else "[")
             while (yield from self.has_more(closing)):
                 sink(separator + (f"{quoted((yield from self.key()))}: " if opening == "{" else ""))
-                yield from self.value(sink, depth + 1)
+                yield from self.value(sink, depth + 1, closing)
                 separator = ", "
-            sink(closing)
+            sink("}" if opening == "{" else "]")
         else:
             raise Malformed
 
     def has_more(self, closing: str) -> Reading[bool]:
-        yield from self._scanner.skip(SPACE + ",")
-        return not (yield from self._scanner.take(closing))
+        scanner = self._scanner
+        yield from scanner.skip(SPACE + ",")
+        return not ((yield from scanner.take(closing)) or (yield from scanner.peek(self._closer)))
 
     def key(self) -> Reading[str]:
         """And its colon."""
-        if not (yield from self._scanner.peek(*self._quotes)):
+        if not (yield from self._scanner.peek(*self.quotes)):
             return (yield from self._scanner.line_before(":")).strip()
         key = yield from self.text()
         yield from self._scanner.expect(":")
@@ -79,7 +101,7 @@ class ValueReader:
     def text(self) -> Reading[str]:
         """A whole string, decoded."""
         parts: list[str] = []
-        yield from self._string(parts.append, (yield from self._scanner.expect(*self._quotes)))
+        yield from self._string(parts.append, (yield from self._scanner.expect(*self.quotes)))
         try:
             return msgspec.json.decode("".join(parts), type=str)
         except msgspec.DecodeError:
@@ -87,17 +109,27 @@ class ValueReader:
 
     def _string(self, sink: Sink, quote: str) -> Reading[None]:
         sink('"')
-        if quote == '"':
-            while (yield from self._scanner.through(lambda text: sink(text.translate(_CONTROLS)), '"', "\\")) != '"':
-                escaped = yield from self._scanner.character()
-                sink(f"\\{escaped}" if escaped in '"\\/bfnrtu' else quoted(f"\\{escaped}")[1:-1])
-        else:
-            yield from self._scanner.through(escaping(sink), quote)
+        yield from self._inside_string(sink, quote)
         sink('"')
 
-    def _word(self, sink: Sink) -> Reading[None]:
+    def _inside_string(self, sink: Sink, quote: str) -> Reading[None]:
+        scanner = self._scanner
+        while (yield from scanner.through(escaping(sink), quote, "\\")) != quote:
+            start = scanner.position
+            escape = yield from scanner.characters(1)
+            while len(escape) < _ESCAPE_LENGTHS.get(escape[0], 1) and (yield from scanner.sees(*string.hexdigits)):
+                escape += yield from scanner.characters(1)
+            if _ESCAPE.fullmatch(escape):
+                sink(f"\\{escape}")
+            elif quote == "'" and escape[0] in "'xU" and (own := python_literal(f"'\\{escape}'")):
+                sink(own[1:-1])
+            else:  # The backslash is text, as in a Windows path.
+                sink("\\\\")
+                scanner.rewind(start)
+
+    def _word(self, sink: Sink, closing: str) -> Reading[None]:
         parts: list[str] = []
-        ending = yield from self._scanner.pass_on(parts.append, ",", "}", "]", "\n", "<")
+        ending = yield from self._scanner.pass_on(parts.append, ",", "}", "]", "\n", "<", closing)
         if ending is None or not (word := "".join(parts).strip()):
             raise Malformed
         sink(scalar(word) or quoted(word))

@@ -3,55 +3,73 @@
 import re
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any
 
 import msgspec
 
 from tandem.cluster.text.calls.base import CallSyntax, Listener, Tool
-from tandem.cluster.text.calls.values import escaping, quoted, scalar
+from tandem.cluster.text.calls.raw_values import RawValues, Tags
+from tandem.cluster.text.calls.values import escaping, python_literal, quoted, scalar
 from tandem.cluster.text.rules import Rules, either, literal
-from tandem.cluster.text.scanner import Reading, Scanner, Sink
+from tandem.cluster.text.scanner import Malformed, Reading, Scanner
 from tandem.cluster.text.schemas import (
+    Member,
     SchemaError,
     Strings,
     alternatives,
     plain_members,
     plain_strings,
-    possible_types,
-    property_schema,
+    property_names,
+    property_types,
     standing_alone,
     type_name,
 )
 
 _KEY = r'[^<>"\n]{1,128}'
+_CONTAINERS = ("array", "object")
 
 
 class _XmlSyntax(CallSyntax):
-    _call_tag: str  # before the name
     _call_end: str
     _parameter_tag: str  # before the key
     _parameter_end: str
     _name_end: str  # after a name or a key
 
-    def read(self, scanner: Scanner, listener: Listener) -> Reading[None]:
-        tag = yield from scanner.expect(self._call_tag)
-        while tag == self._call_tag:
-            name = yield from scanner.line_before(self._name_end)
-            listener.begin_call(name)
-            listener.add_arguments("{")
-            tool, separator = listener.tools.get(name) or Tool(name), ""
-            yield from scanner.skip(">")
-            while (yield from scanner.expect(self._parameter_tag, self._call_end)) == self._parameter_tag:
-                key = yield from scanner.line_before(self._name_end)
-                listener.add_arguments(f"{separator}{quoted(key)}: ")
-                yield from self._read_value(scanner, listener, tool, key)
-                separator = ", "
-            listener.add_arguments("}")
-            listener.end_call()
-            tag = yield from scanner.expect(self._call_tag, self.closer)
+    def read(self, scanner: Scanner, listener: Listener, bare: bool) -> Reading[None]:
+        yield from scanner.expect(self.block_start)
+        name = yield from scanner.line_before(self._name_end)
+        yield from scanner.skip(">")
+        yield from scanner.skip()
+        if not (yield from scanner.peek(self._parameter_tag, *self.closers)):
+            raise Malformed
+        listener.begin_call(name)
+        listener.add_arguments("{")
+        tool, separator = listener.tools.get(name) or Tool(name), ""
+        tags = Tags(
+            self.opener,
+            self.closer,
+            self.block_start,
+            self._call_end,
+            self._parameter_tag,
+            self._parameter_end,
+            self._name_end,
+        )
+        values = RawValues(scanner, tags, property_names(tool.parameters), mends=not listener.constrained)
+        while (yield from scanner.take(self._parameter_tag)):
+            key = yield from values.key()
+            listener.add_arguments(f"{separator}{quoted(key)}: ")
+            yield from self._read_value(scanner, values, listener, tool, key)
+            yield from scanner.skip()
+            separator = ", "
+        closed = (yield from scanner.take(self._call_end)) or (yield from scanner.peek(self.closer))
+        if not closed and (bare or (scanner.exhausted and scanner.cut_short)):
+            raise Malformed
+        listener.add_arguments("}")
+        listener.end_call()
 
     @abstractmethod
-    def _read_value(self, scanner: Scanner, listener: Listener, tool: Tool, key: str) -> Reading[None]: ...
+    def _read_value(
+        self, scanner: Scanner, values: RawValues, listener: Listener, tool: Tool, key: str
+    ) -> Reading[None]: ...
 
     @abstractmethod
     def _strings_rule(self, rules: Rules, strings: Strings) -> str:
@@ -61,28 +79,10 @@ class _XmlSyntax(CallSyntax):
     def _json_rule(self, value: str) -> str:
         """Likewise."""
 
-    def _read_raw(self, scanner: Scanner, sink: Sink, *endings: str) -> Reading[None]:
-        """A closing tag that no other tag follows is part of the value."""
-        while True:
-            ending = yield from scanner.through(sink, *endings)
-            scanner.mark()
-            yield from scanner.skip()
-            closed = (yield from scanner.peek(self._parameter_tag, self._call_end)) or scanner.exhausted
-            scanner.rewind()
-            if closed:
-                return
-            sink(ending)
-
-    def _read_string(self, scanner: Scanner, listener: Listener, *endings: str) -> Reading[None]:
-        listener.add_arguments('"')
-        yield from self._read_raw(scanner, escaping(listener.add_arguments), *endings)
-        listener.add_arguments('"')
-
     def _parameters_rule(self, rules: Rules, tool: Tool) -> str:
         """A value that bare text cannot be held to is written as JSON."""
         root = tool.parameters
-        members = plain_members(root, root)
-        if members is None or not all(re.fullmatch(_KEY, member.key) for member in members):
+        if (members := _members(tool)) is None:
             if tool.strict and alternatives(root, root) != [{"type": "object"}]:
                 raise SchemaError(f"this model's markup needs the parameters of `{tool.name}` listed as `properties`")
             value = self._strings_rule(rules, Strings(None, False))
@@ -103,13 +103,13 @@ class QwenXml(_XmlSyntax):
     """Values carry no type: the tool's schema gives it."""
 
     opener, closer = "<tool_call>", "</tool_call>"
-    interrupts_reasoning = True
-    _call_tag, _call_end = "<function=", "</function>"
+    block_start, _call_end = "<function=", "</function>"
+    closers = (_call_end, closer)
     _parameter_tag, _parameter_end = "<parameter=", "</parameter>"
     _name_end = ">"
 
     def grammar(self, rules: Rules, tools: Sequence[Tool], parallel: bool) -> str:
-        bodies = (literal(f"\n{self._call_tag}{tool.name}>\n") + self._parameters_rule(rules, tool) for tool in tools)
+        bodies = (literal(f"\n{self.block_start}{tool.name}>\n") + self._parameters_rule(rules, tool) for tool in tools)
         call = rules.add(either(bodies) + literal(f"{self._call_end}\n{self.closer}"))
         return f'{call} ("\\n" {literal(self.opener)} {call})*' if parallel else call
 
@@ -122,18 +122,15 @@ class QwenXml(_XmlSyntax):
     def _json_rule(self, value: str) -> str:
         return f'"\\n" {value} ' + literal(f"\n{self._parameter_end}")
 
-    def _read_value(self, scanner: Scanner, listener: Listener, tool: Tool, key: str) -> Reading[None]:
-        root, endings = tool.parameters, (f"\n{self._parameter_end}", self._parameter_end)
-        schema = property_schema(key, root)
-        forced = listener.constrained and not plain_strings(schema, root, self._parameter_end)
-        types = possible_types(schema, root)
-        yield from scanner.take("\n")
-        if types == {"string"} and not forced:
-            yield from self._read_string(scanner, listener, *endings)
+    def _read_value(
+        self, scanner: Scanner, values: RawValues, listener: Listener, tool: Tool, key: str
+    ) -> Reading[None]:
+        root = tool.parameters
+        members = (_members(tool) or []) if listener.constrained else []
+        if any(each.key == key and not plain_strings(each.schema, root, self._parameter_end) for each in members):
+            listener.add_arguments(_declared_json((yield from values.whole(padded=True)), None))
         else:
-            parts: list[str] = []
-            yield from self._read_raw(scanner, parts.append, *endings)
-            listener.add_arguments(_typed("".join(parts), None if forced else types, forced))
+            yield from _read_untyped(values, listener, property_types(key, root), padded=True)
 
 
 _DSML = "\uff5cDSML\uff5c"
@@ -143,14 +140,15 @@ class DeepSeekXml(_XmlSyntax):
     """One block holds all the calls."""
 
     opener, closer = f"<{_DSML}tool_calls>", f"</{_DSML}tool_calls>"
-    _call_tag, _call_end = f'<{_DSML}invoke name="', f"</{_DSML}invoke>"
+    block_start, _call_end = f'<{_DSML}invoke name="', f"</{_DSML}invoke>"
+    closers = (_call_end, closer)
     _parameter_tag, _parameter_end = f'<{_DSML}parameter name="', f"</{_DSML}parameter>"
     _name_end = '"'
     _AS_TEXT, _AS_JSON = 'string="true">', 'string="false">'
 
     def grammar(self, rules: Rules, tools: Sequence[Tool], parallel: bool) -> str:
         def body(tool: Tool) -> str:
-            return literal(f'{self._call_tag}{tool.name}">\n') + (self._parameters_rule(rules, tool) or '"\\n"?')
+            return literal(f'{self.block_start}{tool.name}">\n') + (self._parameters_rule(rules, tool) or '"\\n"?')
 
         call = rules.add(either(map(body, tools)) + literal(f"{self._call_end}\n"))
         return f'"\\n" {call}{"+" if parallel else ""} {literal(self.closer)}'
@@ -165,24 +163,48 @@ class DeepSeekXml(_XmlSyntax):
     def _json_rule(self, value: str) -> str:
         return f"{literal(f' {self._AS_JSON}')} {value} {literal(self._parameter_end)}"
 
-    def _read_value(self, scanner: Scanner, listener: Listener, tool: Tool, key: str) -> Reading[None]:
-        if (yield from scanner.expect(self._AS_TEXT, self._AS_JSON)) == self._AS_TEXT:
-            yield from self._read_string(scanner, listener, self._parameter_end)
+    def _read_value(
+        self, scanner: Scanner, values: RawValues, listener: Listener, tool: Tool, key: str
+    ) -> Reading[None]:
+        attribute = yield from scanner.expect(self._AS_TEXT, self._AS_JSON, ">")
+        types = {"string"} if attribute == self._AS_TEXT else property_types(key, tool.parameters)
+        if attribute == self._AS_JSON:
+            listener.add_arguments(_declared_json((yield from values.whole(padded=False)), types))
         else:
-            parts: list[str] = []
-            yield from self._read_raw(scanner, parts.append, self._parameter_end)
-            listener.add_arguments(_typed("".join(parts), None, may_be_quoted=True))
+            yield from _read_untyped(values, listener, types, padded=False)
 
 
-def _typed(text: str, types: set[str] | None, may_be_quoted: bool) -> str:
-    """The JSON that `text` spells, or else `text` as a string. Where a string is allowed, `types` settle it."""
-    spelled = scalar(text.strip()) or text.strip()
+def _members(tool: Tool) -> list[Member] | None:
+    """The parameters, if a grammar can list them."""
+    members = plain_members(tool.parameters, tool.parameters)
+    return members if all(re.fullmatch(_KEY, member.key) for member in members or ()) else None
+
+
+def _read_untyped(values: RawValues, listener: Listener, types: set[str] | None, padded: bool) -> Reading[None]:
+    """The schema's `types` decide what the text means. It is a string unless it spells another of them."""
+    if types == {"string"}:
+        listener.add_arguments('"')
+        yield from values.read(escaping(listener.add_arguments), padded)
+        listener.add_arguments('"')
+        return
+    text = yield from values.whole(padded)
+    spelled, kind = _as_json(text, python=types is not None and _wants_container(types))
+    fits = kind != "string" and (types is None or "string" not in types or kind in types)
+    listener.add_arguments(spelled if fits else quoted(text))
+
+
+def _declared_json(text: str, types: set[str] | None) -> str:
+    return _as_json(text, python=types is None or not types.isdisjoint(_CONTAINERS))[0]
+
+
+def _wants_container(types: set[str]) -> bool:
+    return "string" not in types and not types.isdisjoint(_CONTAINERS)
+
+
+def _as_json(text: str, python: bool) -> tuple[str, str]:
+    """The JSON that `text` spells, or else `text` as a string; and its type."""
+    spelled = scalar(text.strip()) or (python and python_literal(text)) or text.strip()
     try:
-        value: Any = msgspec.json.Decoder(float_hook=float).decode(spelled)
+        return spelled, type_name(msgspec.json.Decoder(float_hook=float).decode(spelled))
     except (msgspec.DecodeError, RecursionError):
-        return quoted(text)
-    kind = type_name(value)
-    if kind == "string":
-        return spelled if may_be_quoted else quoted(text)
-    fits = types is None or "string" not in types or kind in types or (kind == "integer" and "number" in types)
-    return spelled if fits else quoted(text)
+        return quoted(text), "string"
