@@ -90,10 +90,16 @@ class FunctionCall(TypedDict):
     arguments: str
 
 
+class CustomCall(TypedDict):
+    name: str
+    input: str
+
+
 class MadeCall(TypedDict):
     id: str
-    type: Literal["function"]
-    function: FunctionCall
+    type: Literal["function", "custom"]
+    function: NotRequired[FunctionCall]
+    custom: NotRequired[CustomCall]
 
 
 class AssistantMessage(TypedDict):
@@ -118,7 +124,7 @@ class ChatCompletion(_Generated):
 
 class OutputItem(TypedDict):
     id: str
-    type: Literal["message", "reasoning", "function_call"]
+    type: Literal["message", "reasoning", "function_call", "custom_tool_call"]
     status: Literal["completed", "incomplete"]
     role: NotRequired[Literal["assistant"]]
     content: NotRequired[list[dict[str, Any]]]
@@ -127,6 +133,7 @@ class OutputItem(TypedDict):
     namespace: NotRequired[str]
     name: NotRequired[str]
     arguments: NotRequired[str]
+    input: NotRequired[str]
 
 
 class ResponseUsage(TypedDict):

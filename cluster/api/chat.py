@@ -1,8 +1,8 @@
 """POST /v1/chat/completions."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, Field, model_validator
 
 from tandem.cluster.api.choices_shape import ChoicesShape
 from tandem.cluster.api.conversing import (
@@ -11,12 +11,17 @@ from tandem.cluster.api.conversing import (
     Content,
     ConversationFields,
     Mode,
+    ReasoningOptions,
     ToolName,
+    Verbosity,
+    continuing,
     conversation_job,
+    ends_with_reply,
     make_tool,
     result_of,
     text_of,
     tool_settings,
+    with_verbosity,
 )
 from tandem.cluster.api.errors import invalid, unsupported
 from tandem.cluster.api.fields import MAX_LOGPROBS, Fields, LimitedSchema, ResponseFormat, expecting
@@ -26,9 +31,30 @@ from tandem.cluster.api.reply import Reply
 from tandem.cluster.api.service import Service
 from tandem.cluster.api.spelling import finite, new_id, token_name
 from tandem.cluster.text import history
+from tandem.cluster.text.calls import free_form
+from tandem.cluster.text.calls.base import Tool
 from tandem.cluster.text.calls.values import arguments_object
 from tandem.cluster.text.dialect import Conversation, Effort
 from tandem.cluster.text.reply_parser import calls_in, joined
+
+_Function, _Custom = TypeVar("_Function"), TypeVar("_Custom")
+
+
+class FunctionOrCustom(Fields, Generic[_Function, _Custom]):
+    """A custom tool is a free-form one."""
+
+    function: _Function | None = None
+    custom: _Custom | None = None
+
+    @model_validator(mode="after")
+    def _check_one_is_given(self) -> Self:
+        if (self.function is None) == (self.custom is None):
+            raise ValueError("expected a `function`, or else a `custom`")
+        return self
+
+    @property
+    def given(self) -> _Function | _Custom:
+        return next(each for each in (self.function, self.custom) if each is not None)
 
 
 class Named(Fields):
@@ -39,9 +65,12 @@ class CalledFunction(Named):
     arguments: Annotated[str | dict[str, Any], expecting("JSON in a string")] = "{}"
 
 
-class ToolCall(Fields):
+class CalledCustom(Named):
+    input: str = ""
+
+
+class ToolCall(FunctionOrCustom[CalledFunction, CalledCustom]):
     id: str = ""
-    function: CalledFunction
 
 
 class Message(Fields):
@@ -61,13 +90,27 @@ class Function(Fields):
     strict: bool = False
 
 
-class ChatTool(Fields):
-    type: Literal["function"] = "function"
-    function: Function
+class Grammar(Fields):
+    syntax: str | None = None
+    definition: str | None = None
 
 
-class NamedChoice(Fields):
-    function: Named
+class CustomFormat(Fields):
+    grammar: Grammar = Grammar()
+
+
+class Custom(Fields):
+    name: ToolName
+    description: str | None = None
+    format: CustomFormat = CustomFormat()
+
+
+class ChatTool(FunctionOrCustom[Function, Custom]):
+    type: Literal["function", "custom"] = "function"
+
+
+class NamedChoice(FunctionOrCustom[Named, Named]):
+    pass
 
 
 class Allowance(Fields):
@@ -89,7 +132,9 @@ class ChatRequest(ConversationFields):
     parallel_tool_calls: bool = True
     response_format: ResponseFormat = ResponseFormat()
     reasoning_effort: Effort | None = None
-    continue_final_message: bool = False
+    reasoning: ReasoningOptions = ReasoningOptions()
+    verbosity: Verbosity = "medium"
+    continue_final_message: bool | None = Field(None, description="The default is the server's --prefill-assistant.")
     add_generation_prompt: bool = True
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
@@ -99,39 +144,47 @@ async def chat(service: Service, request: ChatRequest) -> Reply:
     if request.top_logprobs and not request.logprobs:
         raise invalid("top_logprobs", "`top_logprobs` needs `logprobs` to be true.")
     logprobs = request.top_logprobs if request.logprobs else None
+    conversation = _conversation(request, bool(service.defaults.get("prefill_assistant")))
     job = await conversation_job(
-        service, request, _conversation(request), param="messages", format_param="response_format", logprobs=logprobs
+        service, request, conversation, param="messages", format_param="response_format", logprobs=logprobs
     )
     return Reply(Generation(service, job), _ChatShape(service, request), request.stream)
 
 
-def _conversation(request: ChatRequest) -> Conversation:
+def _conversation(request: ChatRequest, prefills: bool) -> Conversation:
     messages = [_for_template(message, f"messages[{index}]") for index, message in enumerate(request.messages)]
-    reply_start = ""
-    if request.continue_final_message:
-        if messages[-1]["role"] != "assistant" or "tool_calls" in messages[-1]:
-            raise invalid("continue_final_message", "Only an assistant's text can be continued.")
-        reply_start = messages.pop()["content"]
-    elif not request.add_generation_prompt:
-        raise unsupported("add_generation_prompt")
-    return Conversation(
-        messages=messages,
+    conversation = Conversation(
+        messages=with_verbosity(messages, request.verbosity),
         schema=request.response_format.answer_schema(),
-        effort=request.reasoning_effort,
-        reply_start=reply_start,
+        thinks=request.thinks(),
+        effort=request.reasoning_effort or request.reasoning.effort,
         variables=request.chat_template_kwargs,
         **_tool_settings(request),
     )
+    asked = request.continue_final_message
+    if (prefills if asked is None else asked) and ends_with_reply(conversation):
+        return continuing(conversation)
+    if asked:
+        raise invalid("continue_final_message", "Only an assistant's text can be continued.")
+    if not request.add_generation_prompt:
+        raise unsupported("add_generation_prompt")
+    return conversation
+
+
+def _tool(given: Function | Custom) -> Tool:
+    if isinstance(given, Function):
+        return make_tool(given.name, given.description, given.parameters, given.strict)
+    grammar = given.format.grammar
+    return free_form.free_form_tool(given.name, given.description, grammar.syntax, grammar.definition)
 
 
 def _tool_settings(request: ChatRequest) -> dict[str, Any]:
-    functions = [tool.function for tool in request.tools]
-    tools = [make_tool(each.name, each.description, each.parameters, each.strict) for each in functions]
+    tools = [_tool(tool.given) for tool in request.tools]
     choice, parallel = request.tool_choice, request.parallel_tool_calls
     if isinstance(choice, NamedChoice):
-        return tool_settings(tools, "required", [choice.function.name], parallel=False)
+        return tool_settings(tools, "required", [choice.given.name], parallel=False)
     if isinstance(choice, AllowedChoice):
-        names = [each.function.name for each in choice.allowed_tools.tools]
+        names = [each.given.name for each in choice.allowed_tools.tools]
         return tool_settings(tools, choice.allowed_tools.mode, names, parallel)
     return tool_settings(tools, choice, None, parallel)
 
@@ -148,8 +201,9 @@ def _for_template(message: Message, param: str) -> history.Message:
 
 
 def _past_call(call: ToolCall) -> dict[str, Any]:
-    given = call.function.arguments
-    return history.call_entry(call.id, call.function.name, arguments_object(given) if isinstance(given, str) else given)
+    called = call.given
+    given = {free_form.KEY: called.input} if isinstance(called, CalledCustom) else called.arguments
+    return history.call_entry(call.id, called.name, arguments_object(given) if isinstance(given, str) else given)
 
 
 class _ChatShape(ChoicesShape):
@@ -161,7 +215,8 @@ class _ChatShape(ChoicesShape):
         self._may_call = bool(request.tools)
         self._with_logprobs = request.logprobs
         self._with_ids = request.return_token_ids
-        self._calls_made: dict[int, int] = {}  # by each choice that has been opened
+        self._custom = {tool.custom.name for tool in request.tools if tool.custom}
+        self._calls_made: dict[int, list[str]] = {}  # the tools' names, by each choice that has been opened
 
     def choice(self, delta: Delta) -> dict[str, Any]:
         logprobs = self._logprobs(delta) if self._with_logprobs else None
@@ -174,7 +229,7 @@ class _ChatShape(ChoicesShape):
     def _message(self, delta: Delta) -> dict[str, Any]:
         message: dict[str, Any] = {}
         if delta.index not in self._calls_made:
-            self._calls_made[delta.index] = 0
+            self._calls_made[delta.index] = []
             message["role"] = "assistant"
         message["content"] = delta.text
         if reasoning := joined(delta.pieces, "reasoning"):
@@ -187,11 +242,13 @@ class _ChatShape(ChoicesShape):
         return message
 
     def _call(self, choice: int, name: str | None, arguments: str) -> dict[str, Any]:
-        call: dict[str, Any] = {"function": {"arguments": arguments}}
+        made = self._calls_made[choice]
+        made += [] if name is None else [name]
+        kind, key = ("custom", "input") if made[-1] in self._custom else ("function", "arguments")
+        call: dict[str, Any] = {kind: {key: arguments}}
         if name is not None:
-            self._calls_made[choice] += 1
-            call = {"id": new_id("call_"), "type": "function", "function": {"name": name, "arguments": arguments}}
-        return {"index": self._calls_made[choice] - 1} | call if self._streams else call
+            call = {"id": new_id("call_"), "type": kind, kind: {"name": name, key: arguments}}
+        return {"index": len(made) - 1} | call if self._streams else call
 
     def _logprobs(self, delta: Delta) -> dict[str, Any]:
         content = [

@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from tandem.cluster.api.errors import ApiError, invalid, unsupported
 from tandem.cluster.api.fields import Fields, GenerationFields, expecting
 from tandem.cluster.api.job import Job, encode_prompt, make_job, off_loop_if_long
 from tandem.cluster.api.service import Service
+from tandem.cluster.text import history
 from tandem.cluster.text.calls.base import Tool
-from tandem.cluster.text.dialect import Conversation, dialect_of
+from tandem.cluster.text.dialect import Conversation, Effort, dialect_of
 from tandem.cluster.text.reply_form import ReplyForm
 from tandem.cluster.text.schemas import Schema
 from tandem.cluster.text.template import TemplateError
@@ -23,14 +25,57 @@ _SERVERS_OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
 _MARKUP_LENGTH = 32  # about what a template adds to a message
 _TEXT_TYPES = ("text", "input_text", "output_text", "summary_text", "reasoning_text")
 _UNSEEN = "[Content of type {} is left out: you can read only text.]"
+_VERBOSITY_NOTES = {"low": "Keep your answers brief.", "high": "Give thorough, detailed answers."}
 
 
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
 Mode = Literal["none", "auto", "required"]
+Verbosity = Literal["low", "medium", "high"]
+
+
+class Thinking(Fields):
+    """Anthropic's field, which DeepSeek's API has in chat too."""
+
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"] | None = None
+
+
+class ReasoningOptions(Fields):
+    effort: Effort | None = None
+    mode: Literal["standard"] = "standard"
 
 
 class ConversationFields(GenerationFields):
+    # Fields that would change the answer, with the values at which they do not. Null and empty values never do.
+    refused: ClassVar[dict[str, tuple[Any, ...]]] = {
+        # llama.cpp's
+        "reasoning_format": ("auto", "deepseek"),
+        "parse_tool_calls": (True,),
+        # vLLM's
+        "add_special_tokens": (False,),
+        "chat_template": (),
+        "documents": (),
+        "echo": (False,),
+        "include_reasoning": (True,),
+    }
+
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    enable_thinking: bool | None = None
+    thinking: Annotated[bool | Thinking, expecting('true, false, or a `type` such as "enabled"')] = Thinking()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_own_fields(cls, data: Any) -> Any:
+        for name, harmless in cls.refused.items():
+            if name in data and data[name] not in (None, "", [], {}, *harmless):
+                raise unsupported(name)
+        return data
+
+    def thinks(self) -> bool | None:
+        if self.enable_thinking is not None:
+            return self.enable_thinking
+        if isinstance(self.thinking, bool):
+            return self.thinking
+        return None if self.thinking.type is None else self.thinking.type != "disabled"
 
 
 class Part(Fields):
@@ -70,6 +115,26 @@ def make_tool(name: str, description: str | None, parameters: Schema | None, str
     return Tool(name, description, parameters or Tool(name).parameters, strict)
 
 
+def ends_with_reply(conversation: Conversation) -> bool:
+    last = conversation.messages[-1] if conversation.messages else {}
+    return last.get("role") == "assistant" and "tool_calls" not in last
+
+
+def continuing(conversation: Conversation) -> Conversation:
+    """The model goes on from the last message's text, or from its reasoning if it has no text."""
+    *earlier, last = conversation.messages
+    thought = "" if last["content"] else last.get("reasoning_content", "")
+    return replace(conversation, messages=earlier, reply_start=last["content"], reasoning_start=thought)
+
+
+def with_verbosity(messages: list[history.Message], verbosity: Verbosity) -> list[history.Message]:
+    """Open models have no such setting, so they are asked in the system message."""
+    if verbosity not in _VERBOSITY_NOTES or not messages:
+        return messages
+    at = int(messages[0]["role"] == "system")
+    return [*messages[:at], {"role": "system", "content": _VERBOSITY_NOTES[verbosity]}, *messages[at:]]
+
+
 def tool_settings(tools: Sequence[Tool], mode: Mode, only: Sequence[str] | None, parallel: bool) -> dict[str, Any]:
     """A Conversation's fields. `only` names the tools that may be called."""
     by_name = {tool.name: tool for tool in tools}
@@ -105,7 +170,7 @@ async def conversation_job(
             [encode_prompt(service, text, param, add_special=False)],
             param=param,
             logprobs=logprobs,
-            continues=bool(conversation.reply_start),
+            continues=bool(form.continued),
             form=form,
             form_param=format_param if form.schema is not None and not form.must_call else "tools",
         )
@@ -123,7 +188,8 @@ async def prompt_length(service: Service, conversation: Conversation, param: str
 
 def _work(conversation: Conversation) -> float:
     """Only plain text has a cost that its length tells."""
-    values = [conversation.reply_start, *(value for message in conversation.messages for value in message.values())]
+    values = [conversation.reply_start, conversation.reasoning_start]
+    values += [value for message in conversation.messages for value in message.values()]
     plain = not conversation.tools and conversation.schema is None and all(isinstance(each, str) for each in values)
     if not plain or not all(isinstance(each, bool) for each in conversation.variables.values()):
         return math.inf
@@ -142,6 +208,6 @@ def _prompt(service: Service, conversation: Conversation, param: str) -> tuple[s
         text, form = dialect_of(service.template).prompt(conversation, service.defaults.get("chat_template_kwargs", {}))
     except (TemplateError, RecursionError) as error:
         raise invalid(param, str(error)) from None
-    if conversation.reply_start and form.constrained:
+    if conversation.reply_start and (form.must_call or form.schema is not None):
         raise unsupported(param, "Continuing a reply under a schema or a forced call")
     return text, form

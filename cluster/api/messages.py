@@ -15,7 +15,9 @@ from tandem.cluster.api.conversing import (
     Mode,
     Part,
     ToolName,
+    continuing,
     conversation_job,
+    ends_with_reply,
     make_tool,
     part_text,
     prompt_length,
@@ -69,21 +71,30 @@ class MessagesToolChoice(Fields):
     disable_parallel_tool_use: bool = False
 
 
-class Thinking(Fields):
-    type: Literal["enabled", "adaptive", "between_tools", "disabled"] = "disabled"
+class ContextEdit(Fields):
+    type: str
+
+
+class ContextManagement(Fields):
+    edits: list[ContextEdit] = Field(default_factory=list)
 
 
 class OutputConfig(Fields):
     effort: Effort | None = None
     format: ResponseFormat | None = None
+    task_budget: None = Field(None, description="Refused.")
 
 
 class MessagesRequest(ConversationFields):
+    refused = ConversationFields.refused | dict.fromkeys(
+        ["compaction", "container", "mcp_servers", "resumption", "thread"], ()
+    )
+
     messages: list[Turn] = Field(min_length=1, max_length=MAX_MESSAGES)
     system: Content = ""
     tools: list[MessagesTool] = Field(default_factory=list, max_length=MAX_TOOLS)
     tool_choice: MessagesToolChoice = MessagesToolChoice()
-    thinking: Thinking = Thinking()
+    context_management: ContextManagement = ContextManagement()
     output_config: OutputConfig = OutputConfig()
     output_format: ResponseFormat = ResponseFormat()
     stop: list[Stop] = Field(default_factory=list, alias="stop_sequences", max_length=MAX_STOPS)
@@ -105,23 +116,25 @@ def _conversation(request: MessagesRequest) -> Conversation:
     messages: list[history.Message] = [{"role": "system", "content": system}] if system else []
     for index, turn in enumerate(request.messages):
         messages += _messages_of(turn, f"messages[{index}].content")
-    continued = bool(messages) and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
-    reply_start = messages.pop()["content"] if continued else ""
+    for edit in request.context_management.edits:
+        if not edit.type.startswith("clear_thinking"):  # The template decides how much earlier thinking is kept.
+            raise unsupported("context_management", f"The `context_management` edit `{edit.type}`")
     for index, tool in enumerate(request.tools):
         if tool.type != "custom":
             raise unsupported(f"tools[{index}]", f"Anthropic's own tool `{tool.type}`")
     tools = [make_tool(tool.name, tool.description, tool.input_schema, tool.strict) for tool in request.tools]
     choice = request.tool_choice
     only = [choice.name] if choice.type == "tool" else None
-    return Conversation(
+    conversation = Conversation(
         messages=messages,
         schema=(request.output_config.format or request.output_format).answer_schema(),
-        thinks=request.thinking.type != "disabled",
+        thinks=request.thinks(),
+        thinks_by_default=False,
         effort=request.output_config.effort,
-        reply_start=reply_start,
         variables=request.chat_template_kwargs,
         **tool_settings(tools, _MODES[choice.type], only, parallel=not (only or choice.disable_parallel_tool_use)),
     )
+    return continuing(conversation) if ends_with_reply(conversation) else conversation
 
 
 def _messages_of(turn: Turn, param: str) -> Iterator[history.Message]:

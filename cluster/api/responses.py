@@ -11,23 +11,30 @@ from tandem.cluster.api.conversing import (
     Content,
     ConversationFields,
     Mode,
+    ReasoningOptions,
     ToolName,
+    Verbosity,
+    continuing,
     conversation_job,
+    ends_with_reply,
     make_tool,
     result_of,
     text_of,
     tool_settings,
+    with_verbosity,
 )
 from tandem.cluster.api.errors import invalid, unsupported
 from tandem.cluster.api.fields import Fields, LimitedSchema, ResponseFormat, expecting
 from tandem.cluster.api.generation import Generation
 from tandem.cluster.api.job import with_defaults
 from tandem.cluster.api.reply import Reply
-from tandem.cluster.api.responses_shape import ResponseShape
+from tandem.cluster.api.responses_shape import Callee, ResponseShape
 from tandem.cluster.api.service import Service
 from tandem.cluster.text import history
+from tandem.cluster.text.calls import free_form
+from tandem.cluster.text.calls.base import Tool
 from tandem.cluster.text.calls.values import arguments_object
-from tandem.cluster.text.dialect import Conversation, Effort
+from tandem.cluster.text.dialect import Conversation
 
 # OpenAI's servers would run these. Agents list them unasked, so they are left out rather than refused.
 _HOSTED_TOOLS = ("web_search", "file_search", "code_interpreter", "image_generation")
@@ -42,10 +49,16 @@ class Item(Fields):
     namespace: str = ""
     name: str = ""
     arguments: str = "{}"
+    input: str = ""
     output: Content = ""
 
 
 _Items = Annotated[list[Item], Field(min_length=1, max_length=MAX_MESSAGES)]
+
+
+class InputFormat(Fields):
+    syntax: str | None = None
+    definition: str | None = None
 
 
 class ResponsesTool(Fields):
@@ -54,11 +67,12 @@ class ResponsesTool(Fields):
     description: str | None = None
     parameters: LimitedSchema | None = None
     strict: bool = False
+    format: InputFormat = InputFormat()  # of a custom tool
     tools: list["ResponsesTool"] = Field(default_factory=list, max_length=MAX_TOOLS)  # of a namespace
 
 
 class NamedFunction(Fields):
-    type: Literal["function"]
+    type: Literal["function", "custom"]
     name: str
 
 
@@ -68,15 +82,14 @@ class AllowedFunctions(Fields):
     tools: list[NamedFunction]
 
 
-class ReasoningOptions(Fields):
-    effort: Effort | None = None
-
-
 class TextOptions(Fields):
     format: ResponseFormat = ResponseFormat()
+    verbosity: Verbosity = "medium"
 
 
 class ResponsesRequest(ConversationFields):
+    refused = ConversationFields.refused | {"context_management": ()}
+
     input: _Items = Field(description="A string is one message from the user.")
     instructions: str | None = None
     tools: list[ResponsesTool] = Field(default_factory=list, max_length=MAX_TOOLS)
@@ -108,14 +121,20 @@ async def respond(service: Service, request: ResponsesRequest) -> Reply:
     if len(functions) > MAX_TOOLS:
         raise invalid("tools", f"There are more than {MAX_TOOLS} tools.")
     conversation = Conversation(
-        messages=_messages(request),
+        messages=with_verbosity(_messages(request), request.text.verbosity),
         schema=request.text.format.answer_schema(),
+        thinks=request.thinks(),
         effort=request.reasoning.effort,
         variables=request.chat_template_kwargs,
         **_tool_settings(request, functions),
     )
+    if service.defaults.get("prefill_assistant") and ends_with_reply(conversation):
+        conversation = continuing(conversation)
     job = await conversation_job(service, request, conversation, param="input", format_param="text.format")
-    names = {_full_name(space, str(each.name)): (space, str(each.name)) for space, each in functions}
+    names = {
+        _full_name(space, str(each.name)): Callee(space, str(each.name), each.type == "custom")
+        for space, each in functions
+    }
     return Reply(Generation(service, job), ResponseShape(_settings_in_force(service, request), names), request.stream)
 
 
@@ -135,12 +154,12 @@ def _functions(tools: list[ResponsesTool], param: str, namespace: str = "") -> I
         place = f"{param}[{index}]"
         if tool.type.startswith(_HOSTED_TOOLS):
             continue
-        if tool.type != "function" and (tool.type != "namespace" or namespace):
+        if tool.type not in ("function", "custom") and (tool.type != "namespace" or namespace):
             raise unsupported(place, f"A tool of type `{tool.type}`")
         if tool.name is None:
             raise invalid(f"{place}.name", f"`{place}` has no `name`.")
         yield from (
-            [(namespace, tool)] if tool.type == "function" else _functions(tool.tools, f"{place}.tools", tool.name)
+            [(namespace, tool)] if tool.type != "namespace" else _functions(tool.tools, f"{place}.tools", tool.name)
         )
 
 
@@ -148,11 +167,15 @@ def _full_name(namespace: str, name: str) -> str:
     return f"{namespace}.{name}" if namespace else name
 
 
+def _tool(namespace: str, given: ResponsesTool) -> Tool:
+    name = _full_name(namespace, str(given.name))
+    if given.type == "custom":
+        return free_form.free_form_tool(name, given.description, given.format.syntax, given.format.definition)
+    return make_tool(name, given.description, given.parameters, given.strict)
+
+
 def _tool_settings(request: ResponsesRequest, functions: list[tuple[str, ResponsesTool]]) -> dict[str, Any]:
-    tools = [
-        make_tool(_full_name(space, str(each.name)), each.description, each.parameters, each.strict)
-        for space, each in functions
-    ]
+    tools = [_tool(space, each) for space, each in functions]
     choice, parallel = request.tool_choice, request.parallel_tool_calls
     if isinstance(choice, NamedFunction):
         return tool_settings(tools, "required", [choice.name], parallel=False)
@@ -181,10 +204,13 @@ def _messages(request: ResponsesRequest) -> list[history.Message]:
         elif item.type == "reasoning":
             if text := text_of(item.content or item.summary, f"{param}.content"):
                 assistants("reasoning_content", "content", "tool_calls")["reasoning_content"] = text
-        elif item.type == "function_call":
-            name, arguments = _full_name(item.namespace, item.name), arguments_object(item.arguments)
+        elif item.type in ("function_call", "custom_tool_call"):
+            name = _full_name(item.namespace, item.name)
+            arguments = (
+                arguments_object(item.arguments) if item.type == "function_call" else {free_form.KEY: item.input}
+            )
             assistants().setdefault("tool_calls", []).append(history.call_entry(item.call_id, name, arguments))
-        elif item.type == "function_call_output":
+        elif item.type in ("function_call_output", "custom_tool_call_output"):
             output = result_of(item.output, f"{param}.output")
             messages.append({"role": "tool", "tool_call_id": item.call_id, "content": output})
         else:

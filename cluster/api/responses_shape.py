@@ -3,7 +3,7 @@
 import itertools
 import time
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from tandem.cluster.api.blocks import Block, BlocksShape, Event
 from tandem.cluster.api.errors import ApiError
@@ -15,9 +15,15 @@ _ID_PREFIXES = {"reasoning": "rs_", "content": "msg_", "arguments": "fc_"}
 _TEXT_EVENTS = {"reasoning": "reasoning_text", "content": "output_text", "arguments": "function_call_arguments"}
 
 
+class Callee(NamedTuple):
+    namespace: str
+    name: str
+    custom: bool = False  # It takes raw text.
+
+
 class ResponseShape(BlocksShape):
-    def __init__(self, settings: dict[str, Any], names: Mapping[str, tuple[str, str]]) -> None:
-        """`settings` are echoed. `names` gives the namespace and the name behind what the model calls a tool."""
+    def __init__(self, settings: dict[str, Any], names: Mapping[str, Callee]) -> None:
+        """`settings` are echoed. `names` gives the client's tool behind each name that the model sees."""
         super().__init__()
         self._names = names
         self._numbers = itertools.count()
@@ -54,11 +60,14 @@ class ResponseShape(BlocksShape):
         return [added | {"item": item | {"content": []}}, _about(block, "content_part.added", part=_part(block))]
 
     def _grown(self, block: Block, text: str) -> Event:
-        return _about(block, f"{_TEXT_EVENTS[block.kind]}.delta", delta=text)
+        name = "custom_tool_call_input" if self._callee(block).custom else _TEXT_EVENTS[block.kind]
+        return _about(block, f"{name}.delta", delta=text)
 
     def _closed(self, block: Block) -> list[Event]:
         item, name = self._item(block), f"{_TEXT_EVENTS[block.kind]}.done"
         done = {"type": "response.output_item.done", "output_index": block.index, "item": item}
+        if self._callee(block).custom:
+            return [_about(block, "custom_tool_call_input.done", input=block.text), done]
         if block.kind == "arguments":
             return [_about(block, name, name=item["name"], arguments=block.text), done]
         return [_about(block, name, text=block.text), _about(block, "content_part.done", part=_part(block)), done]
@@ -89,9 +98,13 @@ class ResponseShape(BlocksShape):
             return item | {"type": "reasoning", "summary": [], "content": [_part(block)]}
         if block.kind == "content":
             return item | {"type": "message", "role": "assistant", "content": [_part(block)]}
-        namespace, name = self._names.get(block.name, ("", block.name))
-        call = {"type": "function_call", "call_id": f"call_{block.id}", "name": name, "arguments": block.text}
+        namespace, name, custom = self._callee(block)
+        kind, key = ("custom_tool_call", "input") if custom else ("function_call", "arguments")
+        call = {"type": kind, "call_id": f"call_{block.id}", "name": name, key: block.text}
         return item | call | ({"namespace": namespace} if namespace else {})
+
+    def _callee(self, block: Block) -> Callee:
+        return self._names.get(block.name) or Callee("", block.name)
 
 
 def _item_id(block: Block) -> str:

@@ -295,7 +295,7 @@ def test_anthropics_errors_have_anthropics_shape(api, claude):
         {"include": ["message.output_text.logprobs"]},
         {"moderation": {"model": "any", "policy": {"input": {"mode": "block"}}}},
         {"input": [{"type": "item_reference", "id": "msg_1"}]},
-        {"tools": [{"type": "custom", "name": "patch"}]},
+        {"tools": [{"type": "mcp", "server_label": "files"}]},
     ],
 )
 def test_responses_refuses_what_needs_stored_state_or_other_kinds_of_tool(api, fields):
