@@ -7,8 +7,8 @@ import transformers
 from support.engine import complete, request, start_engine
 
 
-def largest_logprob_error(model, path, weights, **options):
-    """`path` is a quantised copy of `model`, a tiny qwen3 or unmerged qwen35, and `weights` its values by GGUF name."""
+def dequantised_model(model, weights):
+    """`model` is a tiny qwen3 or unmerged qwen35, and `weights` are a quantised copy's values by GGUF name."""
     reference = transformers.AutoModelForCausalLM.from_pretrained(model.hf).requires_grad_(False)
     family = gguf.MODEL_ARCH.QWEN3 if reference.config.model_type == "qwen3" else gguf.MODEL_ARCH.QWEN35
     names = gguf.get_tensor_name_map(family, reference.config.num_hidden_layers)
@@ -16,6 +16,12 @@ def largest_logprob_error(model, path, weights, **options):
         if matrix.ndim == 2:
             values = torch.tensor(weights[names.get_name(key, [".weight"])])
             matrix.copy_(_in_transformers_order(key, values, reference.config) if "linear_attn" in key else values)
+    return reference
+
+
+def largest_logprob_error(model, path, weights, **options):
+    """`path` is the quantised copy."""
+    reference = dequantised_model(model, weights)
     with start_engine(path, **options) as engine:
         completions = complete(engine, [request(case.prompt, 8, logprobs=5) for case in model.cases])
     errors = []

@@ -51,7 +51,7 @@ def load_drafter(folder: Path) -> nn.Module:
 
 
 def own_or_borrowed(model: nn.Module, target: hf.PreTrainedModel) -> tuple[Callable, nn.Module]:
-    """A drafter borrows the weights alone, without the factor by which Gemma scales its embeddings."""
+    """These are the weights alone, without the factor by which Gemma scales its embeddings."""
     table = getattr(model, "embed_tokens", target.model.embed_tokens).weight
     return functools.partial(nn.functional.embedding, weight=table), getattr(model, "lm_head", target.lm_head)
 
@@ -69,9 +69,11 @@ def draft_block(model, target, states: list[Tensor], tokens: Tensor, k: int, win
     for layer, kind in zip(model.layers, options["layer_types"], strict=True):
         trained = options["sliding_window"] if kind == maker.SLIDING else None
         layer.self_attn.sliding_window = min(filter(None, (trained, window)), default=None)
+    # The dflash package's MLX model calls the target's embedding with its scale. speculators trains without it.
+    scale = 1 if "speculators_model_type" in options else getattr(target.model.embed_tokens, "embed_scale", 1)
     hidden = model(
         position_ids=torch.arange(n + block.shape[1])[None],
-        noise_embedding=embed(block) * options.get("input_embedding_scale", 1),
+        noise_embedding=embed(block) * options.get("input_embedding_scale", scale),
         target_hidden=extract_context_feature(states, model.target_layer_ids),
     )[:, first:]
     logits, previous = model.compute_logits(hidden, head)[0], int(tokens[n])

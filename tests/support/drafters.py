@@ -4,14 +4,12 @@ Variant 0 of each kind borrows the target's embedding and head, and has widths t
 
 | kind    | 0                            | 1                                   | 2                                     |
 |---------|------------------------------|-------------------------------------|---------------------------------------|
-| dflash  | window of 80, not causal     | a sliding and a full layer, causal  | as 1, only the sliding layer causal * |
+| dflash  | window of 80, not causal     | a sliding and a full layer, causal  | as 1, only the sliding layer causal   |
 | dflash2 | likewise                     | full attention, other kernel sizes  | scaled embedding and logits, softcap  |
 | dspark  | likewise; drafts from row 0  | speculators' layout, own embedding, |                                       |
 |         |                              | reduced head; drafts from row 1     |                                       |
 | eagle3  | SpecForge's layout           | speculators' layout, own embedding, | default taps, reduced head,           |
 |         |                              | reduced head, norm_before_residual  | norm_before_fc                        |
-
-* GGUF cannot say so: only `.hf` means what the reference computes.
 """
 
 import hashlib

@@ -3,10 +3,13 @@
 import collections
 import functools
 import itertools
+import json
 import os
 import queue
+import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from unittest import mock
 
 import gguf
@@ -68,7 +71,7 @@ def assert_a_batch_matches(engine, drafter, target, kind="cpu", window=None):
 @pytest.mark.parametrize(("name", "variant"), [(name, i) for name in KINDS for i in range(VARIANTS[name])])
 def test_proposals_are_the_authors_after_partial_acceptance(target, name, variant, kind):
     drafter = tiny_drafter(name, target, variant)
-    file = drafter.hf if variant == 2 and name != "dflash2" else drafter.gguf  # Only these say all, or leave taps out.
+    file = drafter.hf if (name, variant) == ("eagle3", 2) else drafter.gguf  # Only the folder leaves the taps out.
     with start_engine(target.gguf, file, kind=kind, limits=BY_CHANCE, draft_inline=variant == 1) as engine:
         assert engine.plan.spec_type == f"draft-{name}"
         assert_a_batch_matches(engine, drafter, target, kind)
@@ -79,6 +82,16 @@ def test_so_are_those_from_safetensors_within_a_narrower_window(target, name):
     drafter, limits = tiny_drafter(name, target, 1), BY_CHANCE | dict(draft_window=20)
     with start_engine(target.gguf, drafter.hf, limits=limits, draft_inline=True) as engine:
         assert_a_batch_matches(engine, drafter, target, window=20)
+
+
+def test_a_logit_scale_and_soft_cap_apply_without_a_selector_too(target, tmp_path):
+    """DSpark adds its Markov term after them, so they change even its greedy drafts."""
+    drafter = tiny_drafter("dspark", target)
+    drafter = replace(drafter, hf=shutil.copytree(drafter.hf, tmp_path / "drafter"))
+    config = json.loads((drafter.hf / "config.json").read_text())
+    (drafter.hf / "config.json").write_text(json.dumps(config | dict(output_multiplier=0.4, final_logit_softcapping=3)))
+    with start_engine(target.gguf, drafter.hf, limits=BY_CHANCE, draft_inline=True) as engine:
+        assert_a_batch_matches(engine, drafter, target)
 
 
 @pytest.mark.parametrize(

@@ -169,6 +169,18 @@ def test_eagle3_proposes_what_its_authors_code_does(variant, layout, kind):
         assert_proposals_are_the_references(engine, drafter, target, [target.cases[3].prompt], kind)
 
 
+@pytest.mark.parametrize(
+    ("kind", "variant", "file"),
+    [("dflash", 0, "hf"), ("dflash", 0, "gguf"), pytest.param("dspark", 1, "hf", marks=slow)],
+)
+def test_a_block_drafter_applies_gemmas_embedding_scale_once(kind, variant, file):
+    """The converter writes the scale into the GGUF, and the folder leaves it to the target."""
+    target = model_of("gemma4moe")
+    drafter = tiny_drafter(kind, target, variant)
+    with start_engine(target.gguf, getattr(drafter, file), limits=BY_CHANCE) as engine:
+        assert_proposals_are_the_references(engine, drafter, target, [target.cases[1].prompt], "cpu")
+
+
 @each_kind
 @pytest.mark.parametrize(
     ("family", "layout"),

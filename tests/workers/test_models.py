@@ -1,12 +1,15 @@
 import json
 import shutil
+from dataclasses import replace
 
+import gguf
 import pytest
 import torch
 import transformers
 
 from support.dequantised import largest_logprob_error
 from support.engine import complete, plan_for, request
+from support.gguf_files import with_keys
 from support.tiny import quantised, tiny_model, weights_of
 from tandem.kernels.formats import FORMATS
 from tandem.placement.plan import Limits
@@ -52,18 +55,35 @@ def test_a_file_we_would_misread_is_refused_by_name(metadata, tensors, cause):
         dict(rope_type="yarn", factor=4.0, original_max_position_embeddings=10240),
         dict(rope_type="yarn", factor=4.0, original_max_position_embeddings=10240, truncate=False, beta_fast=16.0),
         dict(rope_type="yarn", factor=4.0, original_max_position_embeddings=10240, attention_factor=1.5),
+        dict(rope_type="yarn", factor=4.0, original_max_position_embeddings=10240, attention_factor=0.9),
+        dict(rope_type="yarn", factor=4.0, original_max_position_embeddings=10240, attn_factor=0.9, mscale=2.0),
     ],
     ids=str,
 )
-def test_rotary_scaling_equals_transformers(scaling, tmp_path):
+@pytest.mark.parametrize("beside", [{}, {"original_max_position_embeddings": 512}], ids=str)
+def test_rotary_scaling_equals_transformers(scaling, beside, tmp_path):
     folder = shutil.copytree(tiny_model("qwen3").hf, tmp_path / "model")
     config = json.loads((folder / "config.json").read_text())
     config["rope_parameters"] |= scaling
-    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "config.json").write_text(json.dumps(config | beside))
     expected = transformers.AutoModel.from_pretrained(folder).rotary_emb
     ours = read_rotary(Header(open_checkpoint(folder)), adjacent_pairs=False)
     torch.testing.assert_close(ours.frequencies, expected.inv_freq, rtol=1e-5, atol=0)
     assert ours.magnitude == pytest.approx(expected.attention_scaling)
+
+
+@pytest.mark.parametrize(("key", "value"), [("attn_factor", 0.8782488562869419), ("attention_factor", 1.5)])
+def test_a_yarn_attn_factor_in_a_gguf_gives_transformers_log_probabilities(key, value, tmp_path):
+    """The converter writes either key as `yarn_attn_factor`. The first is DeepSeek-R1-0528-Qwen3-8B's."""
+    model, scaling = tiny_model("qwen3"), dict(factor=4.0, original_max_position_embeddings=10240)
+    folder = shutil.copytree(model.hf, tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    config["rope_parameters"] |= scaling | {"rope_type": "yarn", key: value}
+    (folder / "config.json").write_text(json.dumps(config))
+    keys = {"type": "yarn", "factor": 4.0, "original_context_length": 10240, "yarn_attn_factor": value}
+    path = with_keys(model.gguf, tmp_path / "model.gguf", {f"qwen3.rope.scaling.{k}": v for k, v in keys.items()})
+    weights = {each.name: each.data for each in gguf.GGUFReader(path).tensors}
+    assert largest_logprob_error(replace(model, hf=folder), path, weights) < 1e-3
 
 
 @pytest.mark.parametrize(

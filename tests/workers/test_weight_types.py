@@ -6,9 +6,10 @@ import subprocess
 import gguf
 import numpy as np
 import pytest
+import torch
 
 from support import llama_cpp
-from support.dequantised import largest_logprob_error
+from support.dequantised import dequantised_model, largest_logprob_error
 from support.tiny import quantised, tiny_model, weights_of
 from tandem.kernels.reference import ReferenceKernels
 from tandem.placement.plan import Slice
@@ -43,6 +44,29 @@ def test_so_does_a_split_qwen35_whose_stacked_projections_each_have_a_scale(monk
     stacked = {f"blk.0.{name}.scale" for name in ("attn_qkv", "attn_gate", "ssm_beta", "ssm_alpha")}
     assert len({float(each.data[0]) for each in tensors if each.name in stacked} - {1}) == 4
     assert largest_logprob_error(model, path, weights_of(path), devices=2) < 1e-3
+
+
+def test_on_the_cpu_kernels_its_error_is_what_8_bit_activations_cost_transformers():
+    """As in llama.cpp, each 32 activations share a scale. This random model magnifies the rounding to about 0.35."""
+
+    def round_input(module, inputs):
+        blocks = inputs[0].unflatten(-1, (-1, 32))
+        scale = blocks.abs().amax(-1, keepdim=True) / 127
+        return ((blocks / scale).round() * scale).flatten(-2)
+
+    def logprobs():
+        texts = (torch.tensor([case.prompt + case.tokens[:7]]) for case in model.cases)
+        return torch.cat([reference(text).logits[0, -8:].log_softmax(1) for text in texts])
+
+    model = tiny_model("qwen35", 1)
+    path = quantised(model, ["NVFP4"])
+    reference = dequantised_model(model, weights_of(path))
+    exact = logprobs().topk(5)
+    for module in reference.modules():
+        if isinstance(module, torch.nn.Linear):
+            module.register_forward_pre_hook(round_input)
+    cost = float((logprobs().gather(1, exact.indices) - exact.values).abs().max())
+    assert largest_logprob_error(model, path, weights_of(path)) < 2 * cost
 
 
 @pytest.mark.parametrize(

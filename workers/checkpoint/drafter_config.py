@@ -13,10 +13,11 @@ _Count = Annotated[int, msgspec.Meta(gt=0)]
 
 _SLIDING = "sliding_attention"
 _SELECTOR_DEFAULTS = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 256, "selector_top_k": 16}
+_SPECULATORS_BLOCK = {"block_size": 8, "input_embedding_scale": 1.0}  # It trains without Gemma's embedding scale.
 _SPECULATORS_DEFAULTS: dict[str, dict[str, Any]] = {
-    "dflash": {"block_size": 8},
-    "dflash2": {"block_size": 8, "sliding_window_non_causal": True, **_SELECTOR_DEFAULTS},
-    "dspark": {"block_size": 8, "markov_rank": 256, "sample_from_anchor": False},
+    "dflash": _SPECULATORS_BLOCK,
+    "dflash2": {**_SPECULATORS_BLOCK, "sliding_window_non_causal": True, **_SELECTOR_DEFAULTS},
+    "dspark": {**_SPECULATORS_BLOCK, "markov_rank": 256, "sample_from_anchor": False},
     "eagle3": {},
 }
 # Any other value changes the computation, sometimes without a tensor to show for it.
@@ -29,6 +30,7 @@ _SUPPORTED_VALUES: dict[str, tuple[object, ...]] = {
     "no_rope_layers": ([],),
     "fc_norm": (False,),
     "norm_output": (False,),
+    "use_aux_hidden_state": (True,),
 }
 
 
@@ -46,6 +48,7 @@ class DrafterConfig:
 
 
 class _EagleConfig(msgspec.Struct):
+    use_aux_hidden_state: bool = True
     eagle_aux_hidden_state_layer_ids: list[_Index] | None = None
 
 
@@ -85,6 +88,9 @@ class _Options(msgspec.Struct):
     target_hidden_size: _Count | None = None
     norm_before_residual: bool = False
     norm_before_fc: bool = False
+
+
+DRAFTER_KEYS = frozenset([*_Options.__struct_fields__, *_SUPPORTED_VALUES])
 
 
 def read_drafter_config(raw: dict[str, Any]) -> DrafterConfig | None:
@@ -132,6 +138,8 @@ def _dflash(options: _Options, sizes: dict[str, Any]) -> DrafterConfig:
 def _eagle3(options: _Options, sizes: dict[str, Any]) -> DrafterConfig:
     if options.num_hidden_layers != 1:
         raise UnsupportedDrafter(f"an EAGLE-3 drafter of {options.num_hidden_layers} layers")
+    if options.eagle_config and not options.eagle_config.use_aux_hidden_state:
+        raise UnsupportedDrafter("use_aux_hidden_state False")
     left = options.eagle_config.eagle_aux_hidden_state_layer_ids if options.eagle_config else None
     keys = {
         # Without a list the key is left out: the taps then depend on the target's depth.
@@ -139,6 +147,8 @@ def _eagle3(options: _Options, sizes: dict[str, Any]) -> DrafterConfig:
         "target_hidden_size": options.target_hidden_size or options.hidden_size,
         "norm_before_residual": options.norm_before_residual,
         "norm_before_fc": options.norm_before_fc,
+        "attention.causal": options.is_causal,
+        "final_logit_softcapping": options.final_logit_softcapping,
     }
     return DrafterConfig("eagle3", sizes, _window_keys(options) | keys)
 

@@ -10,8 +10,14 @@ import numpy as np
 
 from tandem.workers.checkpoint.base import CheckpointError
 from tandem.workers.checkpoint.documents import read_json
-from tandem.workers.checkpoint.drafter_config import DrafterConfig, UnsupportedDrafter, read_drafter_config
-from tandem.workers.checkpoint.hf_experts import expert_keys
+from tandem.workers.checkpoint.drafter_config import (
+    DRAFTER_KEYS,
+    DrafterConfig,
+    UnsupportedDrafter,
+    read_drafter_config,
+)
+from tandem.workers.checkpoint.hf_experts import EXPERT_KEYS, expert_keys
+from tandem.workers.checkpoint.hf_keys import unsupported_key, unsupported_rope_key
 
 _ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3_moe": "qwen3moe"}
 
@@ -46,6 +52,7 @@ class _Config(msgspec.Struct):
     layer_types: list[str] | None = None
     rope_theta: _Positive = 10000.0
     partial_rotary_factor: _Positive = 1.0
+    original_max_position_embeddings: _Count | None = None  # It overrides the one among the RoPE parameters.
     rope_parameters: dict[str, Any] | None = None
     rope_scaling: dict[str, Any] | None = None  # the older spelling, which model cards tell people to add
 
@@ -63,6 +70,10 @@ class _Rope(msgspec.Struct):
     beta_slow: _Positive | None = None
     truncate: bool | None = None
     mscale_all_dim: float | None = None
+
+
+READ_KEYS = EXPERT_KEYS | set(_Config.__struct_fields__)
+READ_ROPE_KEYS = frozenset(_Rope.__struct_fields__)
 
 
 @dataclass(frozen=True)
@@ -95,8 +106,15 @@ def _translate(path: Path, raw: dict[str, Any], drafter: DrafterConfig | None) -
             "Use a GGUF of this model, or its unquantised weights"
         )
     config = msgspec.convert(_DEFAULTS.get(str(family), {}) | raw, _Config, strict=False)
-    rope = _rope(config)
-    if feature := _unsupported(config, rope, partial_rotation=drafter is not None):
+    rope_parameters = _rope_parameters(config)
+    rope = msgspec.convert(rope_parameters, _Rope, strict=False)
+    # Every drafter has its own code, and its config.json also holds whatever settings it was trained with.
+    own_code = not drafter and "AutoModel" in str(raw.get("auto_map"))
+    if feature := (
+        _unsupported(config, rope, partial_rotation=drafter is not None)
+        or unsupported_key(raw, READ_KEYS | DRAFTER_KEYS if drafter else READ_KEYS, own_code)
+        or unsupported_rope_key(rope_parameters, READ_ROPE_KEYS)
+    ):
         raise CheckpointError(f"{path}: {feature} is not supported")
 
     head_size = config.head_dim or config.hidden_size // config.num_attention_heads
@@ -129,7 +147,7 @@ def _translate(path: Path, raw: dict[str, Any], drafter: DrafterConfig | None) -
     )
 
 
-def _rope(config: _Config) -> _Rope:
+def _rope_parameters(config: _Config) -> dict[str, Any]:
     merged: dict[str, Any] = {
         "rope_theta": config.rope_theta,
         "partial_rotary_factor": config.partial_rotary_factor,
@@ -137,7 +155,9 @@ def _rope(config: _Config) -> _Rope:
     }
     for given in (config.rope_parameters or {}, config.rope_scaling or {}):
         merged |= ({"rope_type": given["type"]} if "type" in given else {}) | given
-    return msgspec.convert(merged, _Rope, strict=False)
+    if config.original_max_position_embeddings:
+        merged["original_max_position_embeddings"] = config.original_max_position_embeddings
+    return merged
 
 
 def _unsupported(config: _Config, rope: _Rope, *, partial_rotation: bool) -> str | None:
@@ -147,6 +167,8 @@ def _unsupported(config: _Config, rope: _Rope, *, partial_rotation: bool) -> str
         sliding = "sliding_attention" in config.layer_types
     if sliding and window and window < config.max_position_embeddings:
         return f"sliding-window attention (sliding_window is {window})"
+    if others := set(config.layer_types or ()) - {"full_attention", "sliding_attention"}:
+        return f"the layer type {min(others)!r:.40}"
     if config.hidden_act not in ("silu", "swish"):
         return f"hidden_act {config.hidden_act!r}"
     if rope.partial_rotary_factor > 1 or (rope.partial_rotary_factor < 1 and not partial_rotation):

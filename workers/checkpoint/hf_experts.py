@@ -30,6 +30,9 @@ class _Config(msgspec.Struct):
     use_sliding_window: bool = False  # in this family, for every layer
 
 
+EXPERT_KEYS = frozenset(_Config.__struct_fields__)
+
+
 def expert_keys(path: Path, raw: dict[str, Any]) -> dict[str, Any]:
     """What GGUF says about the experts of this config.json; nothing for a dense family."""
     if raw.get("model_type") != "qwen3_moe":

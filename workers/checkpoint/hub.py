@@ -13,7 +13,7 @@ from tandem.workers.checkpoint.base import CheckpointError
 from tandem.workers.checkpoint.gguf_model import models_among, part_names
 from tandem.workers.checkpoint.hf_config import translate_config
 from tandem.workers.checkpoint.opening import no_weights
-from tandem.workers.checkpoint.safetensors_model import INDEX_FILE, SINGLE_FILE, check_no_mask_embedding, indexed_names
+from tandem.workers.checkpoint.safetensors_model import INDEX_FILE, SINGLE_FILE, check_side_files, indexed_names
 
 DEFAULT_QUANT = "Q4_K_M"
 
@@ -92,7 +92,7 @@ def _gather(repo: str, quant: str | None, names: list[str], get: Callable[[str],
     if not quant and not _tagged(ggufs, DEFAULT_QUANT) and (SINGLE_FILE in names or INDEX_FILE in names):
         config = get_all("config.json")
         translate_config(config)  # A model that would be refused is refused before its weights are downloaded.
-        check_no_mask_embedding(repo, names)
+        check_side_files(repo, names)
         weights = [SINGLE_FILE] if SINGLE_FILE in names else indexed_names(get_all(INDEX_FILE))
         get_all(*(name for name in _TEXT_FILES if name in names), *weights)
         return config.parent

@@ -36,6 +36,7 @@ class _Entry(msgspec.Struct):
 
 def open_safetensors(folder: Path) -> Checkpoint:
     config = translate_config(folder / "config.json")
+    check_side_files(folder, os.listdir(folder))
     stored = {
         gguf_name(name): tensor
         for path in _weight_files(folder)
@@ -43,13 +44,13 @@ def open_safetensors(folder: Path) -> Checkpoint:
         if not name.endswith("rotary_emb.inv_freq")  # Old exports saved what config.json already implies.
     }
     if config.drafter:
-        check_no_mask_embedding(folder, os.listdir(folder))
         for name in ("t2d", *config.drafter.unused):  # t2d is the inverse of d2t, for training.
             stored.pop(name, None)
         if "markov_w1.weight" in stored:
             config.metadata["dflash.has_confidence_head"] = "conf_proj.weight" in stored
-    elif config.tied and "output.weight" in stored:
-        stored.setdefault("token_embd.weight", stored.pop("output.weight"))
+    elif config.tied and "output.weight" in stored and "token_embd.weight" not in stored:
+        # Where both are stored they may differ, and transformers then uses both.
+        stored["token_embd.weight"] = stored.pop("output.weight")
     elif not config.tied and "output.weight" not in stored:
         raise CheckpointError(f"{folder} has no lm_head.weight, and its config.json does not set tie_word_embeddings")
     if config.rope_freqs is not None:
@@ -58,7 +59,10 @@ def open_safetensors(folder: Path) -> Checkpoint:
     return StoredCheckpoint(folder, "safetensors", config.metadata, stack_experts(folder, stored))
 
 
-def check_no_mask_embedding(place: object, names: Collection[str]) -> None:
+def check_side_files(place: object, names: Collection[str]) -> None:
+    """Refuses the files beside the weights that change what the weights mean."""
+    if "hadamard_packing.json" in names:
+        raise CheckpointError(f"{place} has a hadamard_packing.json, and Hadamard-rotated weights are not supported")
     if "mask_embedding.pt" in names:
         raise CheckpointError(
             f"{place} keeps a weight in mask_embedding.pt, a pickle, which can run code and is never loaded. "

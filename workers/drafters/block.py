@@ -22,6 +22,8 @@ class BlockParts:
     context_norm: Parameter
     mask_token: int
     embedding_scale: float
+    logit_scale: float
+    logit_cap: float | None  # After the scale, logits become cap * tanh(logits / cap).
     idle_rows: int  # 1 where a mask's row gives its own token; 0 where every row, the anchor's too, gives the next
     chooser: ChooserParts
     token_ids: Tensor | None
@@ -67,6 +69,10 @@ class BlockDrafter(Follower):
 
         hidden = drafted(model.run_layers(residual, batch))
         logits = model.logits(hidden.flatten(0, 1)).unflatten(0, hidden.shape[:2])
+        if self._parts.logit_scale != 1:
+            logits *= self._parts.logit_scale
+        if cap := self._parts.logit_cap:
+            logits.div_(cap).tanh_().mul_(cap)
         anchors = tokens[:: self._stride].contiguous()
         block = Block(anchors, drafted(batch.slots), drafted(batch.positions) - idle, hidden, logits)
         return self._chooser.score(block, self._draw)

@@ -13,7 +13,7 @@ from tandem.workers.drafters.assistant import PREFIX, assistant
 from tandem.workers.drafters.blueprint import Blueprint
 from tandem.workers.drafters.chain import kept_states
 from tandem.workers.drafters.dflash import dflash
-from tandem.workers.drafters.ds4 import DSPARK_FILE, as_dflash
+from tandem.workers.drafters.ds4 import DSPARK_FILE, FAMILY, MTP_FILE, as_dflash
 from tandem.workers.drafters.eagle3 import eagle3
 from tandem.workers.drafters.model import simple
 from tandem.workers.drafters.mtp import has_mtp, mtp
@@ -21,6 +21,7 @@ from tandem.workers.engine.footprint import checkpoints_on_device, footprint
 from tandem.workers.engine.step import most_decode_rows, most_rows
 from tandem.workers.models.architecture import Architecture
 from tandem.workers.models.header import Header
+from tandem.workers.models.known_keys import KEYS, refuse_unknown_keys
 
 _READERS = {"dflash": dflash, "eagle3": eagle3, "gemma4-assistant": assistant}
 
@@ -32,6 +33,8 @@ def describe_drafter(
     if path is None:
         return mtp(target.checkpoint, target) if spec_type == "draft-mtp" else None
     checkpoint = open_checkpoint(path)
+    if (family := FAMILY if checkpoint.architecture in (DSPARK_FILE, MTP_FILE) else checkpoint.architecture) in KEYS:
+        refuse_unknown_keys(checkpoint, family)
     if checkpoint.architecture == DSPARK_FILE:
         checkpoint = as_dflash(checkpoint, target.checkpoint)
     header = Header(checkpoint, PREFIX if checkpoint.architecture == "gemma4-assistant" else "")

@@ -81,8 +81,6 @@ class Selector:
 
     parameters: tuple[Parameter, ...]  # the predecessors' and successors' codebooks, and the row's projection
     candidates: int
-    logit_scale: float
-    softcap: float  # 0 for none
 
     def load(self, loader: Loader) -> Chooser:
         return _SelectorChooser(loader, self)
@@ -99,10 +97,6 @@ class _SelectorChooser(Chooser):
         kernels, parts = self._kernels, self._parts
         best = kernels.best_logits(block.logits.flatten(0, 1), parts.candidates)
         logits, candidates = (each.unflatten(0, block.slots.shape) for each in best)
-        if parts.logit_scale != 1:
-            logits = logits * parts.logit_scale
-        if parts.softcap:
-            logits = parts.softcap * (logits / parts.softcap).tanh()
         earlier = torch.cat([block.anchors[:, None, None].expand(-1, 1, parts.candidates), candidates[:, :-1]], 1)
         predecessors, successors = (
             kernels.embed(table, tokens.flatten(), 0).unflatten(0, (-1, parts.candidates))

@@ -11,7 +11,7 @@ from tandem.workers.drafters.blueprint import Blueprint, Ends, read_taps
 from tandem.workers.drafters.choosers import Chooser, ChooserParts, Markov, Selector
 from tandem.workers.drafters.convolved import Convolved
 from tandem.workers.models import deepseek4
-from tandem.workers.models.architecture import Architecture, Branch, HyperConnection
+from tandem.workers.models.architecture import Architecture, Branch, HyperConnection, read_logit_cap
 from tandem.workers.models.attention import Attention
 from tandem.workers.models.feed_forward import FeedForward
 from tandem.workers.models.header import Header
@@ -32,11 +32,15 @@ def dflash(header: Header, target: Architecture, window: int | None) -> Blueprin
         header.refuse(
             f"the drafter's mask token is {mask_token!r:.40}, but the target's run to {target.vocabulary_size - 1}"
         )
+    # A stated scale is the whole factor: llama.cpp's converter puts Gemma's there.
+    borrowed_scale = target.embedding_scale if ends.embedding.name in ends.borrowed else 1.0
     parts = BlockParts(
         encoder=encoder,
         context_norm=header.parameter("enc.output_norm.weight", width),
         mask_token=mask_token,
-        embedding_scale=header.number("embedding_scale", 1.0),
+        embedding_scale=header.number("embedding_scale", borrowed_scale),
+        logit_scale=header.number("logit_scale", 1.0),
+        logit_cap=read_logit_cap(header),
         idle_rows=int(not (isinstance(chooser, Markov) and header.setting("sample_from_anchor", True))),
         chooser=chooser,
         token_ids=ends.token_ids,
@@ -106,8 +110,6 @@ def _chooser(header: Header, ends: Ends) -> tuple[str, ChooserParts]:
     return "draft-dflash2", Selector(
         parameters=(*codebooks, header.parameter("selector_hidden.weight", rank, width)),
         candidates=min(header.count("selector_top_k"), vocabulary),
-        logit_scale=header.number("logit_scale", 1.0),
-        softcap=header.number("final_logit_softcapping") if header.setting("final_logit_softcapping", 0) else 0,
     )
 
 
@@ -122,4 +124,7 @@ def _reach(header: Header, layer: int, wanted: int | None) -> Reach:
 
     slides = header.setting("attention.sliding_window", 0) and flag("attention.sliding_window_pattern", True)
     trained = header.count("attention.sliding_window") if slides else 0
-    return Reach(min(filter(None, (trained, wanted)), default=0), flag("attention.causal", False))
+    # Among full layers, the authors train sliding ones causal inside a block. The converter has no key for that.
+    pattern = header.setting("attention.sliding_window_pattern", True)
+    causal = flag("attention.causal", bool(slides) and isinstance(pattern, list) and not all(pattern))
+    return Reach(min(filter(None, (trained, wanted)), default=0), causal)

@@ -8,7 +8,7 @@ from torch import Tensor
 from tandem.kernels.interface import Reach
 from tandem.workers.drafters.blueprint import Blueprint, Ends, read_taps
 from tandem.workers.drafters.chain import ChainDrafter
-from tandem.workers.models.architecture import Architecture
+from tandem.workers.models.architecture import Architecture, read_logit_cap
 from tandem.workers.models.attention import Attention
 from tandem.workers.models.feed_forward import FeedForward
 from tandem.workers.models.header import Header, Parameter
@@ -42,9 +42,10 @@ def eagle3(header: Header, target: Architecture, window: int | None) -> Blueprin
         norms_residual=bool(header.setting("norm_before_residual", False)),
     )
     extras = [encoder, parts.state_norm, *filter(None, [parts.feature_norm])]
+    architecture = ends.around([(attention, FeedForward.read(header, 0))], extras, header, target)
     return Blueprint(
         spec_type="draft-eagle3",
-        architecture=ends.around([(attention, FeedForward.read(header, 0))], extras, header, target),
+        architecture=replace(architecture, logit_cap=read_logit_cap(header)),
         build=lambda model, loader, plan: ChainDrafter(
             model, plan, _Wiring(loader, parts, model.epsilon), ends.token_ids
         ),

@@ -151,6 +151,10 @@ def decoder(header: Header, layer: Callable[[int], tuple[Branch, ...]], layers: 
     )
 
 
+def read_logit_cap(header: Header) -> float | None:
+    return header.number("final_logit_softcapping") if header.setting("final_logit_softcapping", 0) else None
+
+
 def _suppressed(header: Header, vocabulary: int) -> tuple[int, ...]:
     """As in llama.cpp, ids outside the vocabulary are passed over."""
     listed = header.checkpoint.metadata.get("tokenizer.ggml.suppress_tokens", [])

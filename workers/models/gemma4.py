@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tandem.kernels.interface import TANH_GELU, Reach, Values
-from tandem.workers.models.architecture import Architecture, Branch, decoder
+from tandem.workers.models.architecture import Architecture, Branch, decoder, read_logit_cap
 from tandem.workers.models.attention import Attention
 from tandem.workers.models.experts import Mixture
 from tandem.workers.models.feed_forward import FeedForward
@@ -28,11 +28,10 @@ def gemma4(header: Header) -> Architecture:
         attention = Attention.read(header, i, rotaries[windows[i] > 0], head_norms=True, values=values)
         return layer_around(header, i, replace(attention, reach=Reach(windows[i]), scale=1.0))
 
-    capped = header.setting("final_logit_softcapping", 0)
     return replace(
         decoder(header, layer),
         embedding_scale=header.count("embedding_length") ** 0.5,
-        logit_cap=header.number("final_logit_softcapping") if capped else None,
+        logit_cap=read_logit_cap(header),
     )
 
 

@@ -5,6 +5,7 @@ from tandem.workers.models.architecture import Architecture
 from tandem.workers.models.deepseek4 import deepseek4
 from tandem.workers.models.gemma4 import gemma4
 from tandem.workers.models.header import Header
+from tandem.workers.models.known_keys import refuse_unknown_keys
 from tandem.workers.models.llama import llama
 from tandem.workers.models.qwen import qwen2, qwen3, qwen3moe
 from tandem.workers.models.qwen35 import qwen35
@@ -30,6 +31,7 @@ def describe(checkpoint: Checkpoint) -> Architecture:
         header.refuse(f"this is a drafter ({checkpoint.architecture}); give it to -md, and its target to -m")
     if checkpoint.architecture not in FAMILIES:
         header.refuse(f"the family {checkpoint.architecture!r} is not supported; these are: {', '.join(FAMILIES)}")
+    refuse_unknown_keys(checkpoint, checkpoint.architecture)
     architecture = FAMILIES[checkpoint.architecture](header)
     header.refuse_unclaimed()
     return architecture

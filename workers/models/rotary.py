@@ -50,7 +50,7 @@ def read_rotary(header: Header, adjacent_pairs: bool, sliding: bool = False) -> 
         frequencies /= factor
     elif scaling == "yarn":
         frequencies = yarn_frequencies(header, frequencies, base, factor)
-        magnitude *= header.number("rope.scaling.yarn_attn_factor", 1 + 0.1 * math.log(max(factor, 1)))
+        magnitude *= _yarn_magnitude(header, factor)
     elif scaling != "none":
         header.refuse(f"rotary scaling of type {scaling!r} is not supported")
     if not divisors and not frequencies.isfinite().all():  # A file that is only planned may have no weights yet.
@@ -64,6 +64,17 @@ def plain_frequencies(turned: int, base: float) -> Tensor:
 
 def yarn_frequencies(header: Header, frequencies: Tensor, base: float, factor: float) -> Tensor:
     return frequencies.lerp(frequencies / factor, _yarn_ramp(header, 2 * len(frequencies), base))
+
+
+def _yarn_magnitude(header: Header, factor: float) -> float:
+    """llama.cpp's converter writes either of two settings to one GGUF key, and only the value tells them apart.
+
+    transformers' `attention_factor` replaces the usual magnitude, which is above 1. vLLM's `attn_factor` scales it
+    down, and both transformers and llama.cpp ignore that. DeepSeek-R1-0528-Qwen3-8B has the second.
+    """
+    usual = 1 + 0.1 * math.log(max(factor, 1))
+    stated = header.number("rope.scaling.yarn_attn_factor", usual)
+    return usual if stated <= 1 and header.checkpoint.container == "gguf" else stated
 
 
 def _yarn_ramp(header: Header, turned: int, base: float) -> Tensor:

@@ -59,7 +59,8 @@ def test_keys_and_tensors_are_the_converters(kind, variant):
     for key, value in keys.items():
         assert ours.metadata.get(key) == (pytest.approx(value) if isinstance(value, float) else value), key
     assert {key.partition(".")[2] for key in ours.metadata.keys() - keys.keys()} <= {
-        *("architecture", "vocab_size", "rope.dimension_count", "attention.causal")
+        "embedding_scale",
+        *("architecture", "vocab_size", "rope.dimension_count", "attention.causal"),
     }
     assert ours.tensors == converted.tensors
     for name in ours.tensors:
@@ -90,7 +91,10 @@ def test_sliding_layers_are_causal_unless_the_file_says(changed, changes, causal
 @pytest.mark.parametrize(("kind", "causal"), [("dflash", True), ("dflash2", False)])
 def test_speculators_layout_gives_the_same_keys_but_has_its_own_default_causality(changed, kind, causal):
     flat = changed(kind).metadata
-    assert changed(kind, rewrite=as_speculators).metadata == flat | {"dflash.attention.causal": causal}
+    assert changed(kind, rewrite=as_speculators).metadata == flat | {
+        "dflash.attention.causal": causal,
+        "dflash.embedding_scale": 1,
+    }
 
 
 def test_specforge_nests_dsparks_settings(changed):

@@ -74,13 +74,24 @@ def test_an_index_cannot_point_outside_its_folder(folder):
         open_checkpoint(folder)
 
 
-def test_a_tied_head_is_dropped_and_an_unknown_tensor_keeps_its_name(folder):
+def test_a_stored_head_is_used_even_if_tied_and_an_unknown_tensor_keeps_its_name(folder):
+    """transformers does not tie a head whose stored values differ from the embedding's."""
     tensors = load_file(folder / "model.safetensors")
-    extra = {"lm_head.weight": tensors["model.embed_tokens.weight"].copy(), "score.weight": np.ones(2, np.float16)}
+    extra = {"lm_head.weight": -tensors["model.embed_tokens.weight"], "score.weight": np.ones(2, np.float16)}
     save_file(tensors | extra, folder / "model.safetensors")
     shown = open_checkpoint(folder).tensors
-    assert "output.weight" not in shown and shown["score.weight"].type == "F16"
-    assert "output.weight" in open_checkpoint(configure(folder, tie_word_embeddings=False)).tensors
+    assert {"token_embd.weight", "output.weight"} <= set(shown) and shown["score.weight"].type == "F16"
+
+
+def test_hadamard_rotated_weights_are_refused_by_name(folder):
+    (folder / "hadamard_packing.json").write_text("{}")
+    with pytest.raises(CheckpointError, match=r"hadamard_packing\.json"):
+        open_checkpoint(folder)
+
+
+def test_keys_that_transformers_ignores_are_accepted(folder):
+    extra = dict(unsloth_fixed=True, is_llama_config=True, rope_interleaved=False, use_mrope=False, is_causal=True)
+    assert open_checkpoint(configure(folder, **extra)).architecture == "qwen3"
 
 
 YARN = {"factor": 4, "original_max_position_embeddings": 1024, "beta_fast": 16}
@@ -127,6 +138,13 @@ def test_an_unused_window_and_a_byte_order_mark_are_accepted(folder):
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "rope_type 'dynamic'"),
         ({"rope_scaling": {"rope_type": "yarn"}}, "without a factor"),
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
+        ({"is_causal": False}, "is_causal False"),
+        ({"logit_scale": 0.5}, "logit_scale 0.5"),
+        ({"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "per_layer_config"),
+        ({"layer_types": ["chunked_attention"]}, "chunked_attention"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 5e5}}}, "RoPE parameter 'full_attention'"),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": 2, "extrapolation_factor": 0}}, "extrapolation_factor"),
+        ({"auto_map": {"AutoModelForCausalLM": "own.Model"}, "scale_emb": 12}, "scale_emb"),
         ({"num_attention_heads": 0}, "num_attention_heads"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 1e308}}, "factor"),
         ({"head_dim": 2**62, "rope_scaling": {"rope_type": "llama3", "factor": 8}}, "head_dim"),

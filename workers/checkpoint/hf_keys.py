@@ -1,0 +1,48 @@
+"""The keys of config.json that no reader takes: those that are harmless, and those that must keep a neutral value."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+# They name the model or its tokens, serve training, or say only what the tensors show.
+HARMLESS = frozenset(
+    """_name_or_path architectures auto_map model_type transformers_version dtype torch_dtype use_cache return_dict
+    output_hidden_states output_attentions output_router_logits chunk_size_feed_forward id2label label2id problem_type
+    bos_token_id eos_token_id pad_token_id initializer_range attention_dropout pretraining_tp router_aux_loss_coef
+    attention_bias mlp_bias""".split()  # noqa: SIM905
+)
+# transformers, vLLM or llama.cpp's converter acts on these although the config classes lack most. Null is neutral too.
+NEUTRAL: Mapping[str, tuple[object, ...]] = {
+    "is_encoder_decoder": (False,),
+    "is_causal": (True,),
+    "use_bidirectional_attention": (False, "vision"),
+    "attention_chunk_size": (),
+    "per_layer_config": ({},),
+    "no_rope_layers": ([],),
+    "rope_interleaved": (False,),
+    "is_neox_style": (True,),
+    "logit_scale": (1,),
+    "attn_logit_softcapping": (0,),
+    "final_logit_softcapping": (0,),
+}
+# Within the RoPE parameters. transformers ignores vLLM's attn_factor, and mscale where there is no mscale_all_dim.
+HARMLESS_ROPE = frozenset(["type", "finetuned", "attn_factor", "mscale", "mrope_section", "mrope_interleaved"])
+NEUTRAL_ROPE: Mapping[str, tuple[object, ...]] = {"extrapolation_factor": (1,), "llama_4_scaling_beta": (0,)}
+
+
+def unsupported_key(config: Mapping[str, Any], read: Collection[str], own_code: bool) -> str | None:
+    """Names a key and its value. transformers ignores an unknown key, so one matters only to a model's own code."""
+    for key, value in config.items():
+        if value is None or key in read or key in HARMLESS:
+            continue
+        if key in NEUTRAL and value not in NEUTRAL[key]:
+            return f"{key} {value!r:.40}"
+        if key not in NEUTRAL and own_code:
+            return f"the key {key!r:.100}, which the model's own code (auto_map) may read,"
+    return None
+
+
+def unsupported_rope_key(rope: Mapping[str, Any], read: Collection[str]) -> str | None:
+    for key, value in rope.items():
+        if not (value is None or key in read or key in HARMLESS_ROPE or value in NEUTRAL_ROPE.get(key, ())):
+            return f"the RoPE parameter {key!r:.100} = {value!r:.40}"
+    return None
