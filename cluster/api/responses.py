@@ -57,6 +57,7 @@ _Items = Annotated[list[Item], Field(min_length=1, max_length=MAX_MESSAGES)]
 
 
 class InputFormat(Fields):
+    type: str = "text"
     syntax: str | None = None
     definition: str | None = None
 

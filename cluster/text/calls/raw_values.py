@@ -109,7 +109,9 @@ class RawValues:
         scanner, tags, start = self._scanner, self._tags, self._scanner.position
         yield from scanner.take(found)
         yield from scanner.skip()
-        closes = found.endswith(tags.closer) or (yield from scanner.sees(tags.closer, tags.call, tags.opener))
+        closes = found.endswith(tags.closer) or (
+            yield from scanner.sees(tags.call_end, tags.closer, tags.call, tags.opener)
+        )
         scanner.rewind(start)
         return bool(closes)
 
