@@ -49,8 +49,8 @@ SHAPES = {
     "gates": Shape({"Q4_K": 6144}, 5120, 16),
     "head": Shape({"Q6_K": VOCABULARY}, 5120, 1),
 }
-DECODE_TOKENS, PREFILL_TOKENS = (1, 8, 16, 32, 64), (128, 2048)
-KINDS = "split", "staged", "apart", "int8"
+DECODE_TOKENS, PREFILL_TOKENS = (1, 8, 16, 32, 64), (128, 256)
+KINDS = "split", "staged", "apart"
 SAMPLING = {  # temperature, top-p, top-k
     "greedy": (0, 1, 0),
     "top-k 20, top-p 0.95": (1, 0.95, 20),

@@ -26,6 +26,7 @@ from tandem.kernels.interface import (
 from tandem.kernels.reference import ReferenceKernels
 
 _TOLERANCE = 3e-3  # relative; half-precision operands give a fifth of this
+_INT8_TOLERANCE = 3e-2  # Rounding both operands gives 1e-2, and a gate raises that by half.
 _REFERENCE = ReferenceKernels()
 
 
@@ -61,6 +62,16 @@ def check_products(kernels: Kernels[Any], name: str) -> None:
     tokens = torch.tensor([3, 100, 109, 123, 124], dtype=torch.int32)
     embedded = kernels.embed(weight, tokens.to(kernels.device), 100)
     _close(f"a {name} embedding", embedded, _REFERENCE.embed((gate,), tokens, 100))
+
+
+def check_int8_products(kernels: Kernels[Any], name: str) -> None:
+    """The sizes are just above those that keep 16-bit operands."""
+    gate, up = _random_blocks(name, 520, 512), _random_blocks(name, 520, 512)
+    x = (torch.randn(257, 512) / gate.dequantise().norm(dim=1).mean()).to(kernels.activation_dtype)
+    ours = kernels.linear(x.to(kernels.device), kernels.matrix([gate, up]), False)
+    _close(f"an int8 {name} matmul", ours, _REFERENCE.linear(x.float(), (gate, up), False), _INT8_TOLERANCE)
+    ours = kernels.gated_linear(x.to(kernels.device), kernels.gated_matrix(gate, up), False)
+    _close(f"a gated int8 {name} matmul", ours, _REFERENCE.gated_linear(x.float(), (gate, up), False), _INT8_TOLERANCE)
 
 
 def check_norm(kernels: Kernels[Any], width: int = 1120) -> None:
@@ -210,9 +221,9 @@ def _batch(runs: list[tuple[int, int, int]], page_table: Tensor, invariant: bool
     return Batch(tensors[0], tensors[1], tensors[2], page_table, max(count for _, count in spans), invariant)
 
 
-def _close(what: str, ours: Tensor, expected: Tensor) -> None:
+def _close(what: str, ours: Tensor, expected: Tensor, tolerance: float = _TOLERANCE) -> None:
     error = float((ours.cpu().float() - expected.float()).norm() / expected.float().norm())
-    if not error < _TOLERANCE:
+    if not error < tolerance:
         raise KernelError(f"{what} differs from the reference by {error:.2g} of its size")
 
 

@@ -306,6 +306,7 @@ class Kernels(ABC, Generic[Matrix]):
 
     device: torch.device
     activation_dtype: torch.dtype  # of what goes into a matrix product; sums and the residual are float32
+    int8_prefill = False  # If set, a GPU rounds both operands of a long prefill's matmuls to 8 bits.
 
     @abstractmethod
     def matrix(self, parts: Sequence[Blocks]) -> Matrix:

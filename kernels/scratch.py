@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from tandem.kernels.formats import DeviceKind
 
 EXPERT_JOB_TOKENS = 64
+DELTA_CHUNK = 32  # A GPU's prefill takes this many tokens of the delta rule at a time.
+DELTA_SOLVED_BYTES = 2 * DELTA_CHUNK * (2 * (DELTA_CHUNK + 8) + 4)  # `Solved` in delta_rule_chunked.cu
 LATENT_SPLITS = 8  # the parts that a GPU cuts a row's entries into for decode
 INDEX_SCORE_BYTES = 64 << 20  # A GPU scores as many rows at a time as fit in this.
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from tandem.kernels import paged_cache
+from tandem.kernels.cuda import attention_hopper
 from tandem.kernels.cuda.launch import Kernel, Launcher
 from tandem.kernels.interface import Batch, Reach
 from tandem.kernels.scratch import attention_splits
@@ -16,6 +17,8 @@ _WARP_DIMENSIONS = 256  # the most dimensions whose queries and sums fit one war
 
 def attend(launch: Launcher, queries: Tensor, cache: Tensor, batch: Batch, scale: float, reach: Reach) -> Tensor:
     key_heads, size, kind = cache.shape[2], paged_cache.head_size(cache), paged_cache.type_of(cache)
+    if launch.is_hopper and not batch.invariant and size in attention_hopper.TILES:
+        return attention_hopper.attend(launch, queries, cache, batch, scale, reach)
     rows, heads, sequences = len(queries), queries.shape[1] // size, len(batch.spans)
     group, keys = heads // key_heads, 64 if size <= 128 else 32 if size <= _WARP_DIMENSIONS else 16
     query_warps, key_warps, splits = (

@@ -8,7 +8,7 @@ from torch import Tensor
 from tandem.kernels import paged_cache
 from tandem.kernels.blocks import Blocks
 from tandem.kernels.cuda import latent as latent_attention
-from tandem.kernels.cuda import scored
+from tandem.kernels.cuda import scored, w8a8
 from tandem.kernels.cuda.attention import attend
 from tandem.kernels.cuda.delta_rule import delta_rule
 from tandem.kernels.cuda.drafting import best_logits, convolve_blocks
@@ -74,6 +74,8 @@ class CudaKernels(Kernels[Matrix]):
     def linear(self, x: Tensor, weight: Matrix, invariant: bool) -> Tensor:
         if invariant or weight.fuses(len(x)):
             return weight.fused_product(x, invariant)
+        if self.int8_prefill and w8a8.suits(weight, len(x)):
+            return w8a8.linear(x, weight)
         return self._dense_product(x, weight.expand())
 
     def gated_linear(self, x: Tensor, weight: Matrix, invariant: bool) -> Tensor:
@@ -81,6 +83,8 @@ class CudaKernels(Kernels[Matrix]):
             both = weight.fused_product(x, invariant)
             if weight.interleaved:
                 return both
+        elif self.int8_prefill and w8a8.suits(weight, len(x)):
+            return w8a8.linear(x, weight, gated=True)
         else:
             both = x @ weight.expand().T
         width = weight.rows // 2

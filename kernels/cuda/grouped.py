@@ -16,8 +16,9 @@ def grouped_linear(x: Tensor, weight: Matrix, invariant: bool) -> Tensor:
     if invariant or tokens <= FUSED_PREFILL_TOKENS:
         tiling = weight.usual_tiling(tokens)
         grid = -(-tokens // (8 * tiling.octets)), group_rows // (16 * tiling.tiles), groups
-        (ungrouped,) = weight.product(tiling)._kernels
-        weight.launch(_grouped(ungrouped, tiling), grid, x, out, part.data, tokens, columns, group_rows)
+        weight.launch(
+            _grouped(weight.product(tiling).kernel, tiling), grid, x, out, part.data, tokens, columns, group_rows
+        )
     else:
         dense = weight.expand().view(groups, group_rows, columns)
         out.view(tokens, groups, group_rows).copy_(torch.bmm(x, dense.mT).transpose(0, 1))

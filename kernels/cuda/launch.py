@@ -30,6 +30,8 @@ class Kernel(NamedTuple):
     function: str  # with its template arguments
     warps: int
     shared_bytes: int = 0
+    # A Hopper kernel that moves registers between its warpgroups fills a multiprocessor, and gives its cluster's size.
+    cluster: int = 0
 
     @property
     def symbol(self) -> str:
@@ -40,10 +42,12 @@ class Kernel(NamedTuple):
         """A translation unit whose `symbol` takes the arguments as one struct, laid out as `struct.pack` does."""
         fields = " ".join(f"{_C_TYPES[code]} a{i};" for i, code in enumerate(signature))
         values = ", ".join(f"arguments.a{i}" for i in range(len(signature)))
+        bounds = f"__launch_bounds__({32 * self.warps}{', 1' if self.cluster else ''})"
+        cluster = f" __cluster_dims__({self.cluster})" if self.cluster > 1 else ""
         return (
             f"#include <{self.file}>\n"
             f"struct Arguments {{ {fields} }};\n"
-            f'extern "C" __global__ void __launch_bounds__({32 * self.warps})\n'
+            f'extern "C" __global__ void {bounds}{cluster}\n'
             f"{self.symbol}(const Arguments arguments) {{\n"
             f"  {self.function}({values});\n"
             "}\n"
@@ -99,6 +103,11 @@ class Launcher:
         """Those of `src/ring.cuh` that the card has."""
         return ("LaneRing", "BulkRing") if self.capability >= (9, 0) else ("LaneRing",)
 
+    @property
+    def is_hopper(self) -> bool:
+        """Only compute capability 9.0 has the instructions of `src/hopper.cuh`."""
+        return self.capability == (9, 0)
+
     @functools.cached_property
     def l2_bytes(self) -> int:
         return torch.cuda.get_device_properties(self.device).L2_cache_size
@@ -153,6 +162,8 @@ def source_files() -> dict[str, str]:
 def compile_for(source: str, capability: tuple[int, int], portable: bool = False) -> bytes:
     """The cubin; or, if `portable`, PTX, which later cards run too. Needs no GPU."""
     target = b"--gpu-architecture=%s_%d%d" % (b"compute" if portable else b"sm", *capability)
+    if capability == (9, 0) and not portable:
+        target += b"a"
     options, files = [target, b"--std=c++17", b"--device-as-default-execution-space"], source_files()
     size, get = (
         (nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX) if portable else (nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)

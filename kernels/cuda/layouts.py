@@ -207,8 +207,6 @@ LAYOUTS: dict[str, Callable[[Tiles], list[Tensor]]] = {
     **dict.fromkeys(CODEBOOKS, _lookups),
 }
 
-# The layouts that `src/matmul_int8.cu` reads, and how many scales each has for 32 columns.
-INT8_SIDES = {"Q4_0": 1, "Q4_1": 1, "Q5_0": 1, "Q5_1": 1, "Q8_0": 1, "Q4_K": 1, "Q5_K": 1, "Q6_K": 2}
 
 # Those of `src/lean.cuh`: where the rows' factors lie among a piece's halves, and the most that multiplies one.
 LEAN_LAYOUTS = {"Q4_K": (slice(-128, None, 8), 63), "Q5_K": (slice(-128, None, 8), 63), "Q6_K": (slice(-16, None), 128)}

@@ -41,6 +41,7 @@ class Matrix:
         self.decode_choices: Choices = []  # all of one `Tiling.order`
         self.prefill_choices: Choices = []
         self.launch = launch
+        self.row_peaks: Tensor | None = None  # `w8a8.py` measures them at the first long prefill.
         self._products: dict[Tiling, Product] = {}
         self.untuned.add(self)
 

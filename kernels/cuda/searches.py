@@ -8,8 +8,7 @@ import sys
 from collections.abc import Generator, Iterable
 
 from tandem.kernels.cuda.launch import Launcher
-from tandem.kernels.cuda.layouts import INT8_SIDES
-from tandem.kernels.cuda.matmul import FUSED_PREFILL_TOKENS, Choices, Matrix
+from tandem.kernels.cuda.matmul import Choices, Matrix
 from tandem.kernels.cuda.tilings import Tiling
 from tandem.kernels.cuda.trials import Bench, Subject, Trial
 
@@ -19,7 +18,7 @@ Search = Generator[list[Trial], Times, Choices]
 _MARGIN = 1.01  # A smaller gain may be noise.
 _AHEAD = 0, 1, 2, 4, 8
 _MOST_SPLIT_BYTES = 24 << 20  # of the partial sums of an "apart" tiling
-_MOST_FUSED_PREFILL_TOKENS = 256
+_PREFILL_COUNTS = 128, 256
 
 # By token count: tiles, octets and stages of "split"; warps, tiles, octets and stages of "staged" and "apart".
 _SPLIT = {
@@ -36,7 +35,6 @@ _STAGED = {
     32: [(4, 1, 4, 2), (9, 1, 4, 2), (3, 2, 4, 2), (4, 2, 4, 2), (6, 2, 4, 2)],
     64: [(4, 2, 4, 2), (4, 1, 8, 2), (6, 1, 8, 2), (3, 2, 8, 2)],
 }
-_INT8 = [(8, 1, 8, 2), (6, 2, 8, 2), (8, 2, 8, 1), (8, 2, 4, 2)]
 
 
 def run_searches(bench: Bench, searches: dict[Subject, Search], deadline: float) -> dict[Subject, Choices]:
@@ -118,29 +116,10 @@ def candidates(matrix: Matrix, like: Tiling, tokens: int) -> list[Tiling]:
 
 
 def prefill_search(matrix: Matrix, fused: Tiling, most_tokens: int) -> Search:
-    """Expansion costs the same for any count of tokens, so what beats it at one count beats it at fewer."""
-    counts = [
-        count
-        for count in sorted({128, 256, 512, min(most_tokens, 2048)})
-        if FUSED_PREFILL_TOKENS < count <= most_tokens
-    ]
-    int8 = int8_candidates(matrix, fused)
-    trials = [
-        trial
-        for count in counts
-        for trial in _trials(matrix, [None, *int8, *[fused] * (count <= _MOST_FUSED_PREFILL_TOKENS)], count)
-    ]
-    times = yield trials
-    return [
-        (sys.maxsize if count == 2048 else count, best_of({t: took for t, took in times.items() if t.tokens == count}))
-        for count in counts
-    ]
-
-
-def int8_candidates(matrix: Matrix, like: Tiling) -> list[Tiling]:
-    if any(part.layout not in INT8_SIDES for part in matrix.parts):
-        return []
-    return [each for sizes in _INT8 if matrix.product(each := Tiling("int8", like.ring, *sizes)).fits]
+    """Dequantising for cuBLAS costs the same for any count of tokens, so the fused kernel may win on short prompts."""
+    counts = [count for count in _PREFILL_COUNTS if count <= most_tokens]
+    times = yield [trial for count in counts for trial in _trials(matrix, [None, fused], count)]
+    return [(count, best_of({t: took for t, took in times.items() if t.tokens == count})) for count in counts]
 
 
 def _trials(matrix: Matrix, tilings: Iterable[Tiling | None], tokens: int) -> list[Trial]:

@@ -7,14 +7,11 @@ import torch
 from torch import Tensor
 
 from tandem.kernels.cuda.launch import Kernel
-from tandem.kernels.cuda.layouts import INT8_SIDES, LEAN_LAYOUTS
+from tandem.kernels.cuda.layouts import LEAN_LAYOUTS
 from tandem.kernels.cuda.packing import Packed
 from tandem.kernels.formats import FORMATS
 
 SHARED_BYTES = 99 << 10  # what every supported card gives a block
-
-_RECORD_BYTES = 608  # of a `Record` in matmul_int8.cu
-_TOKEN_BLOCKS_TOGETHER = 8
 
 
 class Tiling(NamedTuple):
@@ -23,7 +20,7 @@ class Tiling(NamedTuple):
     "few" and "many" are for experts. The stages of "many" are the chunks that it fetches early.
     """
 
-    kind: Literal["split", "staged", "apart", "int8", "few", "many"]
+    kind: Literal["split", "staged", "apart", "few", "many"]
     ring: Literal["LaneRing", "BulkRing"]
     warps: int
     tiles: int
@@ -35,7 +32,7 @@ class Tiling(NamedTuple):
 
     @property
     def order(self) -> tuple[int, bool]:
-        """Half-precision tilings that agree in this give the same bits."""
+        """Tilings that agree in this give the same bits."""
         return self.splits, self.lean
 
     def __str__(self) -> str:
@@ -49,35 +46,27 @@ class Product:
     def __init__(self, tiling: Tiling, parts: Sequence[Packed], gated: bool, gelu: bool = False) -> None:
         self._tiling, self._gated, self._columns = tiling, 2 if gated and gelu else gated, parts[0].columns
         self._width = sum(part.rows for part in parts) // (2 if gated else 1)
-        # The int8 kernel takes a part at a time, since types differ in how they want their inputs.
-        self._stacks = [[part] for part in parts] if tiling.kind == "int8" else [parts]
-        self._kernels = [self._kernel(stack) for stack in self._stacks]
+        self.kernel = self._kernel(parts)
         block_tiles = tiling.tiles * (1 if tiling.kind == "split" else tiling.warps)
-        self._blocks = [sum(-(-len(part.data) // block_tiles) for part in stack) for stack in self._stacks]
+        self._blocks = sum(-(-len(part.data) // block_tiles) for part in parts)
         self._rest = [0, tiling.ahead, *(each for part in parts for each in (part.data, part.rows))]
 
     @property
     def fits(self) -> bool:
-        return all(kernel.shared_bytes <= SHARED_BYTES for kernel in self._kernels)
+        return self.kernel.shared_bytes <= SHARED_BYTES
 
     def __call__(self, launch: Callable[..., None], x: Tensor) -> Tensor:
         """In float32; or, if gated, the activation in half precision."""
         tiling, tokens = self._tiling, len(x)
         out = x.new_empty(tokens, self._width, dtype=torch.float16 if self._gated else torch.float32)
         token_blocks, sizes = -(-tokens // (8 * tiling.octets)), (tokens, self._columns, self._width)
-        if tiling.kind == "int8":
-            together, first = min(token_blocks, _TOKEN_BLOCKS_TOGETHER), 0
-            for (part,), kernel, blocks in zip(self._stacks, self._kernels, self._blocks, strict=True):
-                grid = together, blocks, -(-token_blocks // together)
-                launch(kernel, grid, _quantised(launch, x, part), out, *sizes, first, 0, part.data, part.rows)
-                first += part.rows
-        elif tiling.kind == "apart":
+        if tiling.kind == "apart":
             splits = out.new_empty(tiling.splits, out.numel())
-            launch(self._kernels[0], (token_blocks, self._blocks[0], tiling.splits), x, splits, *sizes, *self._rest)
+            launch(self.kernel, (token_blocks, self._blocks, tiling.splits), x, splits, *sizes, *self._rest)
             add = Kernel("matmul_staged.cu", f"add_splits<{tiling.splits}, 256>", 8)
             launch(add, (-(-out.numel() // 256), 1, 1), splits, out, out.numel())
         else:
-            launch(self._kernels[0], (token_blocks, self._blocks[0], 1), x, out, *sizes, *self._rest)
+            launch(self.kernel, (token_blocks, self._blocks, 1), x, out, *sizes, *self._rest)
         return out
 
     def _kernel(self, parts: Sequence[Packed]) -> Kernel:
@@ -88,9 +77,6 @@ class Product:
             file, shape, slot_bytes = "matmul.cu", "Matmul", 0
             warp_bytes = max(warp_bytes, 512 * tiling.tiles * tiling.octets)
             rest: tuple[int, ...] = self._gated, self._columns % 256 != 0
-        elif tiling.kind == "int8":
-            file, shape, slot_bytes = "matmul_int8.cu", "Int8", _RECORD_BYTES * chunks
-            rest = slot_bytes, self._gated, INT8_SIDES[parts[0].layout]
         else:
             file, shape, slot_bytes = "matmul_staged.cu", "Staged", 1024 * chunks
             rest = slot_bytes, self._gated, tiling.splits, tiling.kind == "apart"
@@ -102,11 +88,3 @@ class Product:
 
 def piece_chunks(part: Packed) -> int:
     return FORMATS[part.layout].storage("cuda").column_multiple // 64
-
-
-def _quantised(launch: Callable[..., None], x: Tensor, part: Packed) -> Tensor:
-    octets, chunks = -(-len(x) // 8), part.data.shape[1] * piece_chunks(part)
-    records = x.new_empty(octets, chunks, _RECORD_BYTES, dtype=torch.uint8)
-    kernel = Kernel("matmul_int8.cu", f"quantise<{INT8_SIDES[part.layout]}, 8>", 8)
-    launch(kernel, (octets, -(-chunks // 8), 1), x, records, len(x), part.columns, chunks)
-    return records

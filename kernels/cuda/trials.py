@@ -86,20 +86,15 @@ class Group:
         out = self.first.product(tiling)(self._launch, self.inputs(8 * tiling.octets + _DISTINCT_TOKENS))
         require_close(out[:_DISTINCT_TOKENS], self._expected)
         prints = out.add_(0.0).view(torch.int32).sum(1, dtype=torch.int32).cpu()  # Adding turns -0 into 0.
-        known = prints if tiling.kind == "int8" else self._fingerprints.get(tiling.order, prints)
+        known = self._fingerprints.get(tiling.order, prints)
         if not prints.equal(known[torch.arange(len(prints)) % _DISTINCT_TOKENS]):
             raise KernelError("its bits depend on the batch or on the tiling")
-        if tiling.kind != "int8":
-            self._fingerprints[tiling.order] = known
+        self._fingerprints[tiling.order] = known
 
     @functools.cached_property
     def _distinct(self) -> Tensor:
-        """Each group of 32 is signed bytes times a scale, so the int8 kernel is held to the same tolerance."""
-        draws, groups = torch.Generator().manual_seed(0), (_DISTINCT_TOKENS, -(-self.first.columns // 32))
-        codes = torch.randint(-126, 127, (*groups, 32), generator=draws)
-        codes.scatter_(2, torch.randint(32, (*groups, 1), generator=draws), 127)
-        x = codes * 0.5 ** torch.randint(6, 9, (*groups, 1), generator=draws)
-        return x.flatten(1)[:, : self.first.columns].half().contiguous().to(self._launch.device)
+        x = torch.randn(_DISTINCT_TOKENS, self.first.columns, generator=torch.Generator().manual_seed(0))
+        return (x / 2).half().to(self._launch.device)
 
     @functools.cached_property
     def _expected(self) -> Tensor:

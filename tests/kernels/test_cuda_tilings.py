@@ -2,7 +2,6 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-import gguf
 import pytest
 import torch
 
@@ -33,12 +32,6 @@ def product(matrix, tiling, x):
     if tiling.ring not in matrix.launch.rings:
         tiling = tiling._replace(ring="LaneRing")
     return matrix.product(tiling)(matrix.launch, x.to(matrix.launch.device)).cpu()
-
-
-def as_llama_cpp_rounds(x):
-    """Its integer kernels take activations in blocks with Q8_0's codes and scales."""
-    kind = gguf.GGMLQuantizationType.Q8_0
-    return torch.from_numpy(gguf.dequantize(gguf.quantize(x.float().numpy(), kind), kind))
 
 
 def test_tilings_of_one_order_give_the_same_bits(launch):
@@ -79,36 +72,6 @@ def test_lean_arithmetic_is_right_wherever_it_is_allowed(launch, name):
     assert not allowed[0] and all(allowed[9:13]) and not allowed[-1]
 
 
-@pytest.mark.parametrize(
-    "rows",
-    [
-        dict(Q4_K=40, Q6_K=19),
-        pytest.param(dict(Q5_K=19, Q8_0=8), marks=pytest.mark.conformance),
-        pytest.param(dict(Q4_0=19, Q4_1=8, Q5_0=8, Q5_1=8), marks=pytest.mark.conformance),
-    ],
-    ids=lambda rows: "+".join(rows),
-)
-def test_the_int8_product_is_as_accurate_as_llama_cpps_rounding(launch, rows):
-    columns = 768 if any(name.endswith("K") for name in rows) else 608
-    matrix, dense = stack(launch, columns, **rows)
-    x = inputs(75, columns)
-    x[:, 5] *= 300  # An outlier must cost only its own group.
-    x[3, 64:96] = 0
-    ours = product(matrix, Tiling("int8", "LaneRing", 2, 1, 1, 2), x).split(list(rows.values()), 1)
-    for out, part in zip(ours, dense.split(list(rows.values())), strict=True):
-        exact, theirs = x.float() @ part.T, as_llama_cpp_rounds(x) @ part.T
-        assert error(out, exact) < 1.05 * error(theirs, exact)
-
-
-@pytest.mark.conformance
-def test_a_gated_int8_product_matches_the_gguf_packages_values(launch):
-    (gate, gate_values), (up, up_values) = weights("Q4_K", 40, 512), weights("Q4_K", 40, 512, seed=1)
-    x = inputs(27, 512)
-    rounded = as_llama_cpp_rounds(x)
-    expected = torch.nn.functional.silu(rounded @ gate_values.T) * (rounded @ up_values.T)
-    assert error(product(Matrix.gated(launch, gate, up), Tiling("int8", "BulkRing", 2, 2, 3, 1), x), expected) < 2e-3
-
-
 def compiles(jobs):
     with ThreadPoolExecutor(2) as pool:
         return all(cubin.startswith(b"\x7fELF") for cubin in pool.map(compile_for, *zip(*jobs, strict=True)))
@@ -121,8 +84,8 @@ def sources(matrix, tiling):
 def test_each_kind_compiles_for_users_cards():
     matrix, _ = stack(launcher("emulated"), 256, Q4_K=16)
     jobs = []
-    for kind, card in zip(("staged", "int8", "split", "apart"), CARDS, strict=True):
-        tiling = Tiling(kind, "BulkRing" if card >= (9, 0) else "LaneRing", 4, 1, 1, 2, 4, lean=kind != "int8")
+    for kind, card in zip(("staged", "split", "split", "apart"), CARDS, strict=True):
+        tiling = Tiling(kind, "BulkRing" if card >= (9, 0) else "LaneRing", 4, 1, 1, 2, 4, lean=card != (8, 9))
         jobs += [(source, card) for source in sources(matrix, tiling)]
     assert compiles(jobs)
 
@@ -142,6 +105,6 @@ def test_every_candidate_passes_the_tuners_check(launch, monkeypatch):
     monkeypatch.setattr(Matrix, "is_tall", True)
     matrix, _ = stack(launch, 1536, Q4_K=40, Q6_K=19)
     group, tilings = Group(launch, [matrix]), offered(matrix, "LaneRing")
-    assert {tiling.kind for tiling in tilings} == {"split", "staged", "apart", "int8"}
+    assert {tiling.kind for tiling in tilings} == {"split", "staged", "apart"}
     for i, tiling in enumerate(tilings):
         group.check(tiling._replace(ring=launch.rings[i % len(launch.rings)]))

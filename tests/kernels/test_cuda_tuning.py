@@ -36,7 +36,6 @@ def tune(monkeypatch):
     monkeypatch.setattr(
         searches, "_STAGED", {tokens: [(2, 1, 1, 2)] * (tokens in (16, 64)) for tokens in searches._STAGED}
     )
-    monkeypatch.setattr(searches, "_INT8", [(2, 1, 1, 2)])
     monkeypatch.setattr(type(emulated().launcher), "rings", ("LaneRing",))
     usual = Matrix.usual_tiling  # One size of it is enough, and each costs a run of the compiler.
     monkeypatch.setattr(Matrix, "usual_tiling", lambda self, tokens, splits=None: usual(self, 1, splits))
@@ -54,7 +53,7 @@ def tune(monkeypatch):
 def favouring_the_new(tiling, tokens):
     if tiling is None:
         return 1 if tokens > 256 else 20
-    return 10 - tiling.lean - 2 * (tiling.kind == "apart") - 5 * (tiling.kind == "int8")
+    return 10 - tiling.lean - 2 * (tiling.kind == "apart")
 
 
 def test_the_fastest_are_chosen_and_every_batch_size_keeps_its_bits(tune):
@@ -66,7 +65,7 @@ def test_the_fastest_are_chosen_and_every_batch_size_keeps_its_bits(tune):
     everything, expected = matrix.fused_product(x), x.float() @ weights("Q4_K", 19, 512)[1].T
     assert error(everything, expected) < 1e-3
     assert all(matrix.fused_product(x[:count]).equal(everything[:count]) for count in (1, 12, 40))
-    assert 1e-3 < error(emulated().linear(x, matrix, False), expected) < 1e-2  # A prefill's inputs are rounded.
+    assert emulated().linear(x, matrix, False).equal(everything)  # A timing never chooses a coarser rounding.
 
 
 def test_prefetching_is_timed_only_on_cards_that_can(tune, monkeypatch):
@@ -153,4 +152,4 @@ def test_tuning_on_a_card_leaves_no_variant_out(caplog, monkeypatch):
     assert error(everything, x.float() @ dense.T) < 2e-3
     for count in (1, 8, 9, 20, 32, 64):
         assert kernels.linear(x[:count].cuda(), matrix, True).equal(everything[:count])
-    assert error(kernels.linear(x.cuda(), matrix, False), x.float() @ dense.T) < 1e-2
+    assert error(kernels.linear(x.cuda(), matrix, False), x.float() @ dense.T) < 2e-3

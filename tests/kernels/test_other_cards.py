@@ -55,7 +55,7 @@ def test_every_candidate_passes_the_tuners_check(launch, monkeypatch):
     monkeypatch.setattr(Matrix, "is_tall", True)
     matrix = Matrix.stacked(launch, [weights("Q4_K", 40, 1536)[0], weights("Q6_K", 19, 1536)[0]])
     group, tilings = Group(launch, [matrix]), offered(matrix, "LaneRing")
-    assert {tiling.kind for tiling in tilings} == {"split", "staged", "apart", "int8"}
+    assert {tiling.kind for tiling in tilings} == {"split", "staged", "apart"}
     for i, tiling in enumerate(tilings):
         group.check(tiling._replace(ring=launch.rings[i % len(launch.rings)], ahead=i % 3))
 

@@ -9,7 +9,7 @@ from support.emulator import EmulatedKernels
 from support.tiny import dequantised, random_blocks
 from tandem.kernels.blocks import Blocks
 from tandem.kernels.cuda.launch import Launcher
-from tandem.kernels.cuda.searches import candidates, int8_candidates
+from tandem.kernels.cuda.searches import candidates
 from tandem.kernels.formats import FORMATS
 
 DEVICES = ["emulated", pytest.param("gpu", marks=pytest.mark.gpu)]
@@ -39,4 +39,4 @@ def error(ours, expected):
 def offered(matrix, ring):
     like = matrix.usual_tiling(1)._replace(ring=ring, lean=matrix.suits_lean)
     decode = [each for tokens in (2, 8, 16, 32, 64) for each in candidates(matrix, like, tokens)]
-    return list(dict.fromkeys(decode + int8_candidates(matrix, like)))
+    return list(dict.fromkeys(decode))

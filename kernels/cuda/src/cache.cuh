@@ -26,10 +26,19 @@ struct CacheSide {
     }
   }
 
-  // The `index`th eight values, as halves.
-  static DEVICE uint4 read(const char* codes, const char* scales, int index) {
-    const Half2 step = splat(at<Half>(scales, index / 4), 0);
-    const uint2 words = BITS == 8 ? at<uint2>(codes, index) : uint2{at<u32>(codes, index), 0};
+  // Eight values, as they are stored.
+  struct Eight {
+    uint2 words;
+    Half2 step;
+  };
+  static DEVICE Eight load(const char* codes, const char* scales, int index) {
+    return {BITS == 8 ? at<uint2>(codes, index) : uint2{at<u32>(codes, index), 0}, at<Half>(scales, index / 4)};
+  }
+  static DEVICE uint4 read(const char* codes, const char* scales, int index) { return dequantise(load(codes, scales, index)); }
+
+  static DEVICE uint4 dequantise(Eight eight) {
+    const Half2 step = splat(eight.step, 0);
+    const uint2 words = eight.words;
     Half2 v[4];
     UNROLLED for (int p = 0; p < 4; ++p) {
       const int up = p % 2 * 4;

@@ -21,6 +21,9 @@ DEVICE int lane_index() { return threadIdx.x % 32; }
 DEVICE int warp_index() { return threadIdx.x / 32; }
 DEVICE float minus_infinity() { return __uint_as_float(0xff800000u); }
 
+// The offset of a 16-byte unit in a stack of 128-byte lines. Eight lines keep the same unit in different banks.
+DEVICE u32 swizzled(u32 line, u32 unit) { return 128 * line + 16 * (unit ^ line % 8); }
+
 template <class T>
 DEVICE T from_lane(T v, int lane) { return __shfl_sync(~0u, v, lane); }
 

@@ -1,8 +1,8 @@
-// Gated DeltaNet, in float32. interface.py says what the state holds.
+// Gated DeltaNet in decode, in float32. `DeltaState` says what the state holds.
 //
 // Each value of a head has its own line of the matrix, and lines never meet. So a block of `scan` takes 32 lines of one
-// head of one sequence, and walks through the run's rows with them in registers. In decode it also convolves its own
-// inputs; in prefill `prepare` does that once for all blocks. `finish` joins a head's blocks in the gated norm.
+// head of one sequence, and walks through the run's rows with them in registers. It also convolves its own
+// inputs. `finish` joins a head's blocks in the gated norm, after prefill too.
 // Multiply-adds are spelt out, so that a row gets the same bits wherever it stands in a run, and when replayed.
 #include <common.cuh>
 
@@ -204,55 +204,6 @@ struct Delta {
     }
   }
 
-  // A warp for each row and each query, key or value head. `gates` is [rows, VALUES, 4]: decay, beta, padding.
-  // The scan may not start early: its few long blocks would crowd onto whichever multiprocessors had room first.
-  static DEVICE void prepare(const float* projected, float* convolved, float* gates, const float* convolution, const float* rates,
-                             const float* biases, const float* inputs, const int* positions, const int* slots, int rows) {
-    const int row = blockIdx.x * WARPS + warp_index(), head = blockIdx.y, value_head = head - 2 * KEYS;
-    if (row >= rows || positions[row] < 0) return;
-    const int slot = slots[row];
-    int in_batch = 0;
-    UNROLLED for (int back = 1; back < TAPS; ++back) in_batch += back <= row && slots[row - back] == slot;
-    Filter<TURNS> filter;
-    filter.open(convolution, head * SIZE);
-    projected += size_t(row) * WIDTH;
-    const Window window(projected, inputs + size_t(slot) * INPUT_RING * CHANNELS, positions[row], in_batch);
-    await_earlier_kernels();
-    filter.fetch(window);
-    filter.write(convolved + size_t(row) * CHANNELS + head * SIZE, head < KEYS ? rsqrtf(float(SIZE)) : value_head < 0 ? 1 : 0);
-    if (value_head >= 0 && lane_index() == 0)
-      at<float2>(gates + (size_t(row) * VALUES + value_head) * 4) = decay_and_beta(projected, value_head, rates[value_head], biases[value_head]);
-  }
-
-  template <class... State>
-  static DEVICE void scan_prefill(const float* convolved, const float* gates, float* out, State... state) {
-    Scan run;
-    if (!run.open(state...)) return;
-    const auto fetch = [&](int first) {
-      UNROLLED for (int turn = 0; turn < STAGED; turn += 128) {
-        const int place = turn + 4 * lane_index(), stride = place < DECAY ? CHANNELS : 4 * VALUES;
-        const float* from = place < KEY     ? convolved + run.key_head() * SIZE + place
-                            : place < VALUE ? convolved + (KEYS + run.key_head()) * SIZE + place - KEY
-                            : place < DECAY ? convolved + 2 * KEYS * SIZE + run.output() + place - VALUE
-                                            : gates + 4 * run.head();
-        UNROLLED for (int j = 0; j < TILE; j += WARPS)
-          if (const int i = first + j + warp_index(); i < run.count && place < STAGED)
-            copy_async(run.staged(first % (2 * TILE) + j + warp_index()) + place, from + size_t(run.first_row + i) * stride);
-      }
-      close_copy_group();
-    };
-    out += size_t(run.first_row) * OUTPUTS + run.output();
-    await_earlier_kernels();
-    fetch(0);
-    for (int first = 0; first < run.count; first += TILE, out += TILE * OUTPUTS) {
-      await_copy_groups<0>();
-      __syncthreads();
-      fetch(first + TILE);
-      run.lines.advance(run.staged(first % (2 * TILE)), min(TILE, run.count - first), out, [](int, float2) {});
-    }
-    run.lines.store(run.matrix);
-  }
-
   // A warp for each row and value head. It also writes the state that several blocks of the scan were reading.
   static DEVICE void finish(const float* projected, const float* read, Half* out, const float* norm, float* inputs, int* settled,
                             const int* positions, const int* slots, int rows, int decoding, float epsilon) {
@@ -285,9 +236,5 @@ struct Delta {
 
 template <class Shape, class... Arguments>
 DEVICE void delta_decode(Arguments... arguments) { Shape::scan_decode(arguments...); }
-template <class Shape, class... Arguments>
-DEVICE void delta_prepare(Arguments... arguments) { Shape::prepare(arguments...); }
-template <class Shape, class... Arguments>
-DEVICE void delta_prefill(Arguments... arguments) { Shape::scan_prefill(arguments...); }
 template <class Shape, class... Arguments>
 DEVICE void delta_finish(Arguments... arguments) { Shape::finish(arguments...); }

@@ -142,6 +142,7 @@ T __shfl_sync(u32, T v, int lane) { return emulator::exchange(v)(lane % 32); }
 template <class T>
 T __shfl_xor_sync(u32, T v, int distance) { return emulator::exchange(v)(threadIdx.x % 32 ^ distance); }
 inline u32 atomicAdd(u32* p, u32 v) { return std::exchange(*p, *p + v); }
+inline u32 atomicMax(u32* p, u32 v) { return std::exchange(*p, max(*p, v)); }
 inline u32 atomicOr(u32* p, u32 v) { return std::exchange(*p, *p | v); }
 
 inline float __uint_as_float(u32 v) { return __builtin_bit_cast(float, v); }
@@ -150,6 +151,7 @@ inline float __fdividef(float a, float b) { return a / b; }
 #define __expf expf
 #define __logf logf
 #define __ffs __builtin_ffs
+#define __popc __builtin_popcount
 #define rsqrtf(x) (1 / sqrtf(x))
 inline void sincospif(float x, float* sine, float* cosine) { *sine = sin(x * M_PI), *cosine = cos(x * M_PI); }
 inline float power_of_two(float x) { return exp2f(x); }
@@ -185,20 +187,15 @@ inline void mma(float (&c)[4], Half2 a0, Half2 a1, Half2 a2, Half2 a3, Half2 b0,
       c[i] += widen(of(4 * g + k % 8 / 2).a[k / 8 * 2 + i / 2], k % 2) * widen(of(4 * (2 * t + i % 2) + k % 8 / 2).b[k / 8], k % 2);
 }
 
-inline void mma(float (&c)[4], Half2 a0, Half2 a1, Half2 b) { mma(c, a0, a1, 0, 0, b, 0); }
-
-inline void mma_bytes(u32 (&d)[4], u32 start, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+inline void mma_int8(u32* c, uint4 a, u32 b0, u32 b1) {
   struct Operands { u32 a[4], b[2]; };
-  const auto of = emulator::exchange(Operands{{a0, a1, a2, a3}, {b0, b1}});
+  const auto of = emulator::exchange(Operands{{a.x, a.y, a.z, a.w}, {b0, b1}});
   const auto byte = [](u32 word, int k) { return int(static_cast<signed char>(word >> k % 4 * 8)); };
   const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-  for (int i = 0; i < 4; ++i) {
-    d[i] = start;
+  for (int i = 0; i < 4; ++i)
     for (int k = 0; k < 32; ++k)
-      d[i] += byte(of(4 * g + k % 16 / 4).a[k / 16 * 2 + i / 2], k) * byte(of(4 * (2 * t + i % 2) + k % 16 / 4).b[k / 16], k);
-  }
+      c[i] += byte(of(4 * g + k % 16 / 4).a[k / 16 * 2 + i / 2], k) * byte(of(4 * (2 * t + i % 2) + k % 16 / 4).b[k / 16], k);
 }
-inline void mma_bytes(u32 (&d)[4], u32 start, u32 a0, u32 a1, u32 b) { mma_bytes(d, start, a0, a1, 0, 0, b, 0); }
 
 template <bool TRANSPOSED>
 uint4 load_matrices(const void* row) {
