@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, Literal
 
 import ray
@@ -21,14 +21,23 @@ _DRAFT_SECONDS = 10  # that a restart waits for the drafter, once the shards are
 
 
 class ActorGroup:
-    """`place` gives the Ray options that put a process of the plan on its device."""
+    """`place` gives the Ray options that put a process of the plan on its device.
+
+    `check_files` raises if an actor's node no longer has the model files that the server started with.
+    """
 
     rendezvous: Rendezvous
     _draft_loading: asyncio.Task[None]
 
     def __init__(
-        self, plan: Plan, place: Callable[[int | None], dict[str, Any]], config: Config, journal: Journal
+        self,
+        plan: Plan,
+        place: Callable[[int | None], dict[str, Any]],
+        config: Config,
+        journal: Journal,
+        check_files: Callable[[Member], Awaitable[None]],
     ) -> None:
+        self._check_files = check_files
         self._plan, self._place, self._threads, self._journal = plan, place, config.threads, journal
         self._patience = config.hang_timeout
         self._watching: set[asyncio.Task[None]] = set()
@@ -110,14 +119,19 @@ class ActorGroup:
             lender = self._plan.lender
             if shards and lender is not None:
                 await shards
-            await self.draft.load({} if lender is None else await self.shards[lender].call("lend"))
+            await self._load(self.draft, {} if lender is None else await self.shards[lender].call("lend"))
             if shards:
                 await shards
             await self.draft.call("connect", self.rendezvous)
 
     async def _load_shards(self, peer_access: bool) -> None:
         self.rendezvous = await self.shards[self._plan.leader].call("listen", self._is_local)
-        await asyncio.gather(*(shard.load(self.rendezvous, peer_access) for shard in self.shards))
+        await asyncio.gather(*(self._load(shard, self.rendezvous, peer_access) for shard in self.shards))
+
+    async def _load(self, member: Member, *arguments: object) -> None:
+        await self._check_files(member)
+        await member.load(*arguments)
+        await self._check_files(member)  # A file may have been replaced during the load.
 
     def _start(self, rank: int | None) -> Member:
         """A rank's actor, or without one the drafter's."""

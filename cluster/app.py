@@ -1,6 +1,7 @@
 """The Serve application: `import_path: tandem.cluster.app:build`. `tandem serve` runs the same one."""
 
 import os
+import secrets
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,17 +9,27 @@ from typing import Any
 from ray import serve
 
 from tandem.cluster.config import AppConfig
-from tandem.cluster.journal import JOURNAL_VARIABLE
+from tandem.cluster.errors import ConfigError
+from tandem.cluster.journal import JOURNAL_VARIABLE, journal_in
 from tandem.cluster.replica import Replica
 from tandem.cluster.router.deployment import ROUTER, Router
+from tandem.cluster.takeover import CLOSING_SECONDS
 
-_REPLICA = "Tandem"
+REPLICA = "Tandem"
+REVISION = "revision"  # Serve restarts an application only when its args change. This one has no other effect.
 
 
 def build(args: Mapping[str, Any]) -> serve.Application:
     """It opens no file: Serve may call it on a node that has neither the models nor the GPUs."""
-    journal = os.environ.get(JOURNAL_VARIABLE)
-    return bind(AppConfig.parse(args), Path(journal) if journal else None)
+    folder = os.environ.get(JOURNAL_VARIABLE)
+    return bind(parse_args(args), journal_in(Path(folder), args) if folder else None)
+
+
+def parse_args(args: Mapping[str, Any]) -> AppConfig:
+    config = AppConfig.parse({name: value for name, value in args.items() if name != REVISION})
+    if "api_key_file" in config.model_fields_set and not config.api_key_file:
+        raise ConfigError("api_key_file: it is empty; name a file, or remove it to serve without a key")
+    return config
 
 
 def bind(config: AppConfig, journal: Path | None = None, node: str | None = None) -> serve.Application:
@@ -29,11 +40,13 @@ def bind(config: AppConfig, journal: Path | None = None, node: str | None = None
         "max_constructor_retry_count": 1,  # A refusal would only be repeated.
         "rolling_update_percentage": 1.0,  # Or an old replica keeps the GPUs that an added one waits for.
         "graceful_shutdown_wait_loop_s": 0.1,
-        "graceful_shutdown_timeout_s": config.drain_timeout + 10,
+        "graceful_shutdown_timeout_s": config.drain_timeout + CLOSING_SECONDS,
         "logging_config": {"enable_access_log": False},
     }
-    arguments = config, journal, node is None
+    arguments = config, journal, node is None, secrets.token_hex(8)
     if config.replicas == 1:
-        return serve.deployment(serve.ingress()(Replica), name=_REPLICA, **options).bind(*arguments)
-    replicas = serve.deployment(Replica, name=_REPLICA, num_replicas=config.replicas, **options).bind(*arguments)
-    return serve.deployment(serve.ingress()(Router), name=ROUTER, **options).bind(config, journal, replicas)
+        return serve.deployment(serve.ingress()(Replica), name=REPLICA, **options).bind(*arguments)
+    replicas = serve.deployment(Replica, name=REPLICA, num_replicas=config.replicas, **options).bind(*arguments)
+    return serve.deployment(serve.ingress()(Router), name=ROUTER, **options).bind(
+        config, journal, replicas, node is None
+    )

@@ -1,4 +1,4 @@
-"""`tandem deploy`: a loopback cluster that outlives the command, with a Serve config applied by `serve deploy`.
+"""`tandem deploy`: a loopback cluster that outlives the command, with a Serve config applied to it.
 
 Run as a module, this is the process that keeps such a cluster alive.
 """
@@ -7,36 +7,51 @@ import os
 import subprocess
 import sys
 import time
-from contextlib import closing, suppress
+from collections.abc import Collection, Mapping
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from tandem.cluster import listener
-from tandem.cluster.config import AppConfig, ServerConfig
 from tandem.cluster.console import JournalView
 from tandem.cluster.errors import ConfigError, StartFailed
+from tandem.cluster.guard import Guard
 from tandem.cluster.interrupts import until_interrupted
-from tandem.cluster.journal import JOURNAL_VARIABLE
-from tandem.cluster.local_ray import cache_folder, confine, local_ray
+from tandem.cluster.journal import JOURNAL_VARIABLE, journal_in
+from tandem.cluster.key_variables import OTHERS, OWN
+from tandem.cluster.local_ray import cache_folder, confine, local_ray, make_folder
 from tandem.cluster.server import SERVE_ENVIRONMENT
-from tandem.cluster.yaml_file import read_yaml
+from tandem.kernels.folders import keep_private
 
 _POLL_SECONDS = 0.5
 _STOP_SECONDS = 60
+_CLEAN_UP_SECONDS = 10
 
 
 def deploy(config_path: str, dashboard_port: int) -> None:
-    """Returns once every application is healthy. If one cannot be, a cluster started for it is stopped again."""
-    host, port = _read_config(config_path)
+    """Returns once every application is healthy. If one cannot be, whatever ran before runs again."""
     confine()
+    from tandem.cluster.preflight import checked_args  # These import Ray.
+    from tandem.cluster.serve_config import read_serve_config, refuse_fixed_changes, tandem_applications
+
+    config = read_serve_config(config_path)
+    host, port = config["http_options"]["host"], config["http_options"]["port"]
     is_new = _keeper(dashboard_port) is None
+    if is_new:
+        listener.bind(host, port).close()
+    running = {} if is_new else _ask_serve(dashboard_port, "get_serve_details")
+    refuse_fixed_changes(config, running)
+    for application in tandem_applications(config):
+        application["args"] = checked_args(application)
+        for name in (OWN, *OTHERS):
+            if os.environ.pop(name, None):  # Ray's processes must not inherit it.
+                print(f"Note: {name} is not used, because the config gives api_key_file.", file=sys.stderr)
     try:
         if is_new:
-            listener.bind(host, port).close()
             _start_keeper(dashboard_port)
-        _apply(config_path, dashboard_port)
+        _apply_or_restore(config, running.get("applications", {}), dashboard_port)
     except BaseException:
         if is_new:
             _stop_keeper(dashboard_port)
@@ -50,48 +65,51 @@ def undeploy(dashboard_port: int) -> None:
     print("Stopped." if stopped else f"`tandem deploy` has no cluster with its dashboard on port {dashboard_port}.")
 
 
-def _read_config(path: str) -> tuple[str, int]:
-    """Refuses bad `args` before a cluster is started, and returns where the proxy will listen."""
-    config = read_yaml(path)
+def _apply_or_restore(config: Mapping[str, Any], before: Mapping[str, Any], dashboard_port: int) -> None:
+    """A plan can be refused only after the old replica has given up its GPUs."""
     try:
-        for application in config["applications"]:
-            if application["import_path"].replace(":", ".") == "tandem.cluster.app.build":
-                AppConfig.parse(application.get("args") or {})
-        options = config.get("http_options") or {}
-        address = {"model": "any", "host": options.get("host", "0.0.0.0"), "port": options.get("port", 8000)}
-        proxy = ServerConfig.parse(address, "http_options.{}".format)
-        return proxy.host, proxy.port
-    except ValueError as error:
-        raise ConfigError(f"{path}: {error}") from None
-    except (LookupError, TypeError, AttributeError):
-        raise ConfigError(
-            f"{path} is not a Serve config: it needs `applications`, each with an `import_path`"
-        ) from None
+        _apply(config, dashboard_port)
+    except (ConfigError, StartFailed) as failure:
+        if not (healthy := [name for name, each in before.items() if each["status"] == "RUNNING"]):
+            raise
+        print("The new config cannot be served. Restoring the previous one.", flush=True)
+        kept = [each.get("deployed_app_config") for each in before.values() if each["status"] != "DEPLOY_FAILED"]
+        try:
+            _apply({**config, "applications": list(filter(None, kept))}, dashboard_port, healthy)
+        except (ConfigError, StartFailed) as second:
+            raise StartFailed(f"{failure}\nThe previous config could not be restored: {second}") from None
+        raise StartFailed(f"{failure}\nThe previous config is being served again.") from None
 
 
-def _apply(config_path: str, dashboard_port: int) -> None:
-    address = _dashboard(dashboard_port)
-    serve_command = [sys.executable, "-c", "from ray.serve.scripts import cli; cli()"]
-    with closing(JournalView(_state(dashboard_port) / "journal")) as view:
-        sent = subprocess.run(
-            [*serve_command, "deploy", config_path, "--address", address], capture_output=True, text=True
-        )
-        if sent.returncode:
-            reason = sent.stderr.rpartition("\n  File ")[2].split("\n", 2)[-1].strip()  # what follows the traceback
-            raise StartFailed(f"serve deploy refused {config_path}: {reason}")
-
-        from ray.dashboard.modules.serve.sdk import ServeSubmissionClient
-
-        client = ServeSubmissionClient(address)
+def _apply(config: Mapping[str, Any], dashboard_port: int, awaited: Collection[str] | None = None) -> None:
+    """Waits for the `awaited` applications, which by default are all."""
+    journals = {journal_in(_state(dashboard_port), each.get("args", {})) for each in config["applications"]}
+    with ExitStack() as stack:
+        views = [stack.enter_context(closing(JournalView(journal))) for journal in journals]
+        _ask_serve(dashboard_port, "deploy_applications", config)
         while True:
-            applications = client.get_serve_details()["applications"].values()
-            view.update()
+            found = _ask_serve(dashboard_port, "get_serve_details")["applications"]
+            applications = [each for name, each in found.items() if awaited is None or name in awaited]
+            for view in views:
+                view.update()
             for application in applications:
                 if application["status"] == "DEPLOY_FAILED":
                     raise StartFailed(_why_failed(application))
             if all(application["status"] == "RUNNING" for application in applications):
                 return
             time.sleep(_POLL_SECONDS)
+
+
+def _ask_serve(dashboard_port: int, method: str, *arguments: object) -> Any:
+    """Calls the client that `serve deploy` uses."""
+    from ray.dashboard.modules.serve.sdk import ServeSubmissionClient
+
+    try:
+        return getattr(ServeSubmissionClient(_dashboard(dashboard_port)), method)(*arguments)
+    except RuntimeError as error:
+        raise StartFailed(f"Serve refused the request: {error}") from None
+    except OSError as error:
+        raise StartFailed(f"Ray does not answer: {error} See {_state(dashboard_port) / 'log'}") from None
 
 
 def _why_failed(application: dict[str, Any]) -> str:
@@ -123,8 +141,9 @@ def _start_keeper(dashboard_port: int) -> None:
     listener.bind("127.0.0.1", dashboard_port).close()
     print("Starting Ray.", flush=True)
     state = _state(dashboard_port)
-    state.mkdir(parents=True, exist_ok=True)
-    (state / "journal").write_bytes(b"")
+    keep_private(state)
+    for journal in state.glob("journal*"):
+        journal.unlink()
     with (state / "log").open("wb") as log:
         keeper = subprocess.Popen(
             [sys.executable, *_keeper_command(dashboard_port)],
@@ -152,8 +171,15 @@ def _stop_keeper(dashboard_port: int) -> bool:
 
 
 def _keep_cluster(dashboard_port: int) -> None:
-    environment = SERVE_ENVIRONMENT | {JOURNAL_VARIABLE: str(_state(dashboard_port) / "journal")}
-    with until_interrupted() as interrupts, local_ray(dashboard_port=dashboard_port, environment=environment):
+    environment = SERVE_ENVIRONMENT | {JOURNAL_VARIABLE: str(_state(dashboard_port))}
+    guard = Guard("tandem deploy", _CLEAN_UP_SECONDS)
+    guard.ray_folder = make_folder()
+    with (
+        guard,
+        until_interrupted() as interrupts,
+        local_ray(dashboard_port=dashboard_port, environment=environment, folder=guard.ray_folder) as cluster,
+        guard.watching_ray(cluster.logs),
+    ):
         interrupts.install()
         print("ready", flush=True)
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # The pipe's reader is about to exit.

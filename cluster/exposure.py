@@ -1,10 +1,7 @@
-"""The warning for an API that other machines can reach without a key."""
-
-import ipaddress
-import socket
+"""Checks for an API that would be open without a key."""
 
 from tandem.cluster.config import AppConfig
-from tandem.cluster.listener import url_of
+from tandem.cluster.listener import is_loopback, url_of
 
 
 def exposure_warnings(config: AppConfig, behind_proxy: bool) -> list[str]:
@@ -16,7 +13,7 @@ def exposure_warnings(config: AppConfig, behind_proxy: bool) -> list[str]:
         f"{url_of(*address)} is open beyond this machine with no API key: whoever reaches it can use the model. "
         f"Give {remedy}, or listen on 127.0.0.1."
         for address in (config.listen, _proxy_address() if behind_proxy else None)
-        if address and not _is_loopback(address[0])
+        if address and not is_loopback(address[0])
     ]
 
 
@@ -30,9 +27,7 @@ def _proxy_address() -> tuple[str, int] | None:
     return client.http_config.host, client.http_config.port
 
 
-def _is_loopback(host: str) -> bool:
-    try:
-        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
-    except (OSError, UnicodeError):
-        return False
-    return all(ipaddress.ip_address(address[0]).is_loopback for *_, address in found)
+def proxy_host(behind_proxy: bool) -> str:
+    """Returns the address on which Serve's proxy listens, or loopback if there is no proxy. It blocks."""
+    address = _proxy_address() if behind_proxy else None
+    return address[0] if address else "127.0.0.1"

@@ -1,4 +1,4 @@
-"""Turns the signals that stop a server into one KeyboardInterrupt, so that cleaning up is never cut short."""
+"""Turns the signals that stop a server into one KeyboardInterrupt, so that clean-up runs. `Guard` bounds it."""
 
 import signal
 import threading
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class Interrupts:
@@ -16,7 +16,7 @@ class Interrupts:
     def install(self) -> None:
         """Call it again after `ray.init`, which takes SIGTERM for itself."""
         if threading.current_thread() is threading.main_thread():
-            for number in _SIGNALS:
+            for number in SIGNALS:
                 if not (number == signal.SIGHUP and signal.getsignal(number) is signal.SIG_IGN):  # under nohup
                     signal.signal(number, self._handle)
 
@@ -34,7 +34,7 @@ class Interrupts:
 @contextmanager
 def until_interrupted() -> Iterator[Interrupts]:
     """An interrupt ends the block quietly, whatever error a library has made of it."""
-    before = {number: signal.getsignal(number) for number in _SIGNALS}
+    before = {number: signal.getsignal(number) for number in SIGNALS}
     interrupts = Interrupts()
     interrupts.install()
     try:

@@ -1,14 +1,21 @@
 """What the replica has to tell a person: always in Serve's log, and in a file for the console that started it."""
 
+import hashlib
 import logging
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
-JOURNAL_VARIABLE = "TANDEM_JOURNAL"  # names the file, in a cluster that `tandem deploy` started
+JOURNAL_VARIABLE = "TANDEM_JOURNAL"  # names the journals' folder, in a cluster that `tandem deploy` started
 
 logger = logging.getLogger("ray.serve")
+
+
+def journal_in(folder: Path, args: Mapping[str, Any]) -> Path:
+    """Each config has its own journal, so that an old replica's failure is not taken for the new one's."""
+    return folder / f"journal-{hashlib.sha256(msgspec.json.encode(args, order='sorted')).hexdigest()[:16]}"
 
 
 class Entry(msgspec.Struct, frozen=True):
@@ -34,6 +41,7 @@ class Journal:
 
     def fail(self, error: Exception) -> None:
         """The server cannot start. Refusals of settings, files and plans are all ValueErrors."""
+        logger.error(str(error))
         self._append(Entry("refusal" if isinstance(error, ValueError) else "failure", str(error) or repr(error)))
 
     def _append(self, entry: Entry) -> None:

@@ -6,6 +6,7 @@ the proxy open on a second port, and cannot bind a port again until a minute aft
 
 import asyncio
 import errno
+import ipaddress
 import socket
 from typing import TYPE_CHECKING
 
@@ -35,6 +36,14 @@ def bind(host: str, port: int) -> socket.socket:
 
 def url_of(host: str, port: int) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        return False
+    return all(ipaddress.ip_address(address[0]).is_loopback for *_, address in found)
 
 
 class Listener:

@@ -12,7 +12,6 @@ import shutil
 import site
 import sys
 import tempfile
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -21,6 +20,8 @@ from pathlib import Path
 import psutil
 
 from tandem.cluster.errors import StartFailed
+from tandem.cluster.processes import kill_all, with_descendants
+from tandem.kernels.folders import make_private
 
 USER_HOME = "TANDEM_USER_HOME"  # what `~` means to the user, in processes that have Ray's HOME
 
@@ -32,9 +33,8 @@ _SETTINGS = {
     "RAY_worker_niceness": "0",
 }
 _FREE_PORTS = {"AUTOSCALER_METRIC_PORT": "0", "DASHBOARD_METRIC_PORT": "0"}
-_EXIT_SECONDS = 20
 _OBJECT_STORE_BYTES = 2**27  # only plans and status pass through it
-_LONGEST_TEMP_ROOT = 24  # Ray's sockets lie below it, and a socket's path may have 107 bytes
+_LONGEST_TEMP_ROOT = 22  # Ray's sockets lie below it, and a socket's path may have 107 bytes
 
 
 @dataclass(frozen=True)
@@ -90,18 +90,21 @@ def local_ray(
     num_cpus: int = 2,
     dashboard_port: int | None = None,
     environment: Mapping[str, str] | None = None,
+    folder: Path | None = None,
 ) -> Iterator[LocalRay]:
     """Run a one-node cluster, with this process as its driver. Any number of them may run on a machine.
 
     `num_gpus` overrides the count that Ray detects. `num_cpus` is only how many workers Ray starts ahead of need:
     our actors ask for none. `dashboard_port` adds the dashboard, which `serve deploy` needs; 0 picks a free port.
-    `environment` is for Ray's processes. The logs are kept if the block fails, unless by refusing its input.
+    `environment` is for Ray's processes. `folder` comes from `make_folder`, and holds Ray's files. It is kept for its
+    logs if the block fails, unless by refusing its input.
     """
     confine()
     import ray
 
-    folder = make_folder()
-    logs = folder / "session_latest" / "logs"
+    folder = folder or make_folder()
+    temp = folder / "r"  # Ray sets mode 777 on the folder that it is given, so that folder lies inside a private one.
+    logs = temp / "session_latest" / "logs"
     others = set(psutil.Process().children())
     started: set[psutil.Process] | None = None
     failed = False
@@ -117,7 +120,7 @@ def local_ray(
                 dashboard_port=dashboard_port,
                 log_to_driver=False,
                 logging_level=logging.ERROR,
-                _temp_dir=str(folder),
+                _temp_dir=str(temp),
             )
         started = set(psutil.Process().children()) - others
         yield LocalRay(
@@ -132,39 +135,19 @@ def local_ray(
         raise
     finally:
         # Ray's own shutdown misses the dashboard's children, and everything if the start was interrupted.
-        processes = _with_descendants(started or set(psutil.Process().children()) - others)
+        processes = with_descendants(started or set(psutil.Process().children()) - others)
         try:
             ray.shutdown()
         finally:
-            _kill(processes)
+            kill_all(processes)
         if not failed:
             shutil.rmtree(folder, ignore_errors=True)
-
-
-def _with_descendants(parents: set[psutil.Process]) -> set[psutil.Process]:
-    found = set(parents)
-    for parent in parents:
-        with suppress(psutil.NoSuchProcess):
-            found.update(parent.children(recursive=True))
-    return found
-
-
-def _kill(processes: set[psutil.Process]) -> None:
-    """Return once they have ended, so that their ports and GPU memory are free."""
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
-    deadline = time.monotonic() + _EXIT_SECONDS
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
-                time.sleep(0.01)
 
 
 def _provide_token(path: Path) -> None:
     """Use Ray's usual token file, so that `serve status` and the dashboard take the token the user already has."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_private(path.parent)
         if not path.exists():
             with tempfile.NamedTemporaryFile("w", dir=path.parent) as new, suppress(FileExistsError):
                 new.write(secrets.token_hex(32))

@@ -11,6 +11,7 @@ import ray
 from ray.exceptions import RayActorError, RayError, RayTaskError
 
 from tandem.cluster.journal import Journal
+from tandem.cluster.processes import is_alive
 from tandem.workers.actors import News
 from tandem.workers.collectives import CollectiveError
 from tandem.workers.pulse import Vitals
@@ -167,10 +168,5 @@ def _local_process(news: News) -> psutil.Process | None:
 
 
 async def _gone(process: psutil.Process, deadline: float) -> None:
-    while _holds_memory(process) and time.monotonic() < deadline:
+    while is_alive(process) and time.monotonic() < deadline:
         await asyncio.sleep(0.02)
-
-
-def _holds_memory(process: psutil.Process) -> bool:
-    """A process shows as a zombie while its last threads are still letting go of a GPU."""
-    return process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)

@@ -8,12 +8,16 @@ from ray import serve
 from starlette.types import ASGIApp
 
 from tandem.cluster.config import AppConfig
-from tandem.cluster.exposure import exposure_warnings
+from tandem.cluster.exposure import exposure_warnings, proxy_host
+from tandem.cluster.file_versions import FileVersions
 from tandem.cluster.journal import Journal
+from tandem.cluster.key_variables import refuse_key_variables
 from tandem.cluster.listener import Listener, url_of
+from tandem.cluster.records import RayRecords
 from tandem.cluster.router.deployment import start_reporting
 from tandem.cluster.router.roster import Report
 from tandem.cluster.router.ticket import RequireTicket
+from tandem.cluster.takeover import free_port_for_replica
 from tandem.placement.nodes import living_nodes, this_node
 from tandem.placement.turns import Seat
 from tandem.workers.checkpoint.base import CheckpointError
@@ -21,8 +25,9 @@ from tandem.workers.checkpoint.base import CheckpointError
 
 class Replica:
     async def __init__(  # type: ignore[misc]
-        self, config: AppConfig, journal_path: Path | None, behind_proxy: bool
+        self, config: AppConfig, journal_path: Path | None, behind_proxy: bool, build_id: str
     ) -> None:
+        """A replica that replaces another has the same `build_id`, and so must find the same model files."""
         # These bring in torch, which the process that builds the application can do without.
         from tandem.cluster.api.routes import create_api
         from tandem.cluster.placing import settings_for
@@ -33,8 +38,13 @@ class Replica:
         self._listener: Listener | None = None
         self._reporting: asyncio.Task[None] | None = None
         try:
+            if behind_proxy and not config.api_key_file:
+                refuse_key_variables("give api_key_file in args, or unset the variable")
+            if config.replicas == 1:
+                await free_port_for_replica(config)
             seat = await asyncio.to_thread(Seat.claim, context.app_name, context.world_size)
-            self._supervisor = supervisor = Supervisor(settings_for(config, seat), journal, seat)
+            versions = FileVersions(RayRecords(f"files/{build_id}"))
+            self._supervisor = supervisor = Supervisor(settings_for(config, seat), journal, seat, versions)
             try:
                 await supervisor.prepare()
             except CheckpointError as error:
@@ -44,9 +54,10 @@ class Replica:
             if seat.index == 0:
                 for warning in await asyncio.to_thread(exposure_warnings, config, behind_proxy):
                     journal.warn(warning)
-            self._api = create_api(supervisor.service)
+            host = await asyncio.to_thread(proxy_host, behind_proxy) if config.replicas == 1 else None
+            self._api = create_api(supervisor.service, host)
             if config.listen and config.replicas == 1:
-                self._listener = Listener(self._api, *config.listen)
+                self._listener = Listener(create_api(supervisor.service, config.listen[0]), *config.listen)
             await supervisor.start()
             if config.replicas > 1:
                 await self._join_router(seat)

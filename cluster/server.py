@@ -3,6 +3,7 @@
 import ipaddress
 import logging
 import os
+import shutil
 import signal
 import socket
 import tempfile
@@ -17,9 +18,11 @@ from tandem.cluster import listener
 from tandem.cluster.config import AppConfig, Config, ServerConfig
 from tandem.cluster.console import JournalView
 from tandem.cluster.errors import ConfigError, StartFailed
+from tandem.cluster.guard import Guard
 from tandem.cluster.interrupts import Interrupts, until_interrupted
+from tandem.cluster.key_variables import refuse_key_variables
 from tandem.cluster.lifeline import hold_lifeline
-from tandem.cluster.local_ray import confine, local_ray
+from tandem.cluster.local_ray import confine, local_ray, make_folder
 from tandem.workers.checkpoint.documents import read_text
 from tandem.workers.checkpoint.locate import locate
 from tandem.workers.checkpoint.opening import open_checkpoint
@@ -30,23 +33,37 @@ SERVE_ENVIRONMENT = {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0", "RAY_SER
 _POLL_SECONDS = 0.1
 _STATUS_SECONDS = 5
 _CLOSING_SECONDS = 10
+_STOP_SECONDS, _LEAVE_SECONDS = 5, 20  # Clean-up may take this long on our own Ray, and on the user's.
 _CORES_TO_PRELOAD = 8
 _PRELOAD = "RAY_preload_python_modules"
 
 
 def serve(config: ServerConfig) -> None:
-    """Returns on Ctrl-C, or on SIGTERM once the requests have finished, leaving no process behind."""
-    with until_interrupted() as interrupts, tempfile.TemporaryDirectory(prefix="tandem-") as private:
+    """Returns on Ctrl-C, or on SIGTERM once the requests have finished, leaving no process behind.
+
+    If Ray dies or blocks the clean-up, or at a second signal, it ends this process instead of returning.
+    """
+    if not config.api_key and not config.api_key_file:
+        refuse_key_variables("give api_key or api_key_file, or unset the variable")
+    stop_seconds = _LEAVE_SECONDS if config.address else _STOP_SECONDS
+    with (
+        Guard("tandem serve", stop_seconds, config.drain_timeout + _CLOSING_SECONDS) as guard,
+        until_interrupted() as interrupts,
+        tempfile.TemporaryDirectory(prefix="tandem-") as private,
+        _key_file(config, Path(private)) as key_file,
+    ):
+        guard.cleanups.callback(shutil.rmtree, private, ignore_errors=True)
         listener.bind(config.host, config.port).close()
         if config.dashboard_port:
             listener.bind("127.0.0.1", config.dashboard_port).close()
-        app_config = _for_replica(config, Path(private))
+        app_config = _for_replica(config, key_file)
         journal = Path(private) / "journal"
         with closing(JournalView(journal)) as view, ThreadPoolExecutor(1) as pool:
+            guard.cleanups.callback(view.close)
             view.say(f"Joining Ray at {config.address}." if config.address else "Starting Ray.")
             _import_ray(config.address)
             checking = pool.submit(_check_models, app_config)
-            with _joined(config.address) if config.address else _embedded(config) as logs:
+            with _joined(config.address) if config.address else _embedded(config, guard) as logs:
                 interrupts.install()
                 checking.result()
                 with (
@@ -68,13 +85,30 @@ def serve(config: ServerConfig) -> None:
                             _drain(name, view, interrupts, config.drain_timeout)
 
 
-def _for_replica(config: ServerConfig, private: Path) -> AppConfig:
+@contextmanager
+def _key_file(config: ServerConfig, private: Path) -> Iterator[Path | None]:
+    """Yields the file from which the replica reads --api-key."""
+    if not config.api_key:
+        yield None
+        return
+    path = private / "api-key"
+    path.touch(0o600)
+    with path.open("w", encoding="utf-8") as file:
+        descriptor = Path(f"/proc/{os.getpid()}/fd/{file.fileno()}")
+        # After SIGKILL, a replica on the user's Ray deletes the file. Our own Ray dies too, so the file has no name.
+        if not config.address and descriptor.exists():
+            path.unlink()
+            path = descriptor
+        file.write(config.api_key.get_secret_value())
+        file.flush()
+        yield path
+
+
+def _for_replica(config: ServerConfig, key_file: Path | None) -> AppConfig:
     """Downloads the models here, where the user sees the progress, and refuses bad files before Ray starts."""
     settings = {name: getattr(config, name) for name in Config.model_fields}
     settings |= {"alias": config.model_name, "listen": (config.host, config.port)}
-    if config.api_key:
-        key_file = private / "api-key"
-        key_file.write_text(config.api_key.get_secret_value())
+    if key_file:
         settings["api_key_file"] = key_file
     elif config.api_key_file:
         settings["api_key_file"] = Path(config.api_key_file).absolute()
@@ -105,13 +139,19 @@ def _check_models(config: Config) -> None:
 
 
 @contextmanager
-def _embedded(config: ServerConfig) -> Iterator[Path]:
+def _embedded(config: ServerConfig, guard: Guard) -> Iterator[Path]:
     # Ray starts this many workers ahead of need: Serve's controller, the replica and the actors.
     workers = 2 + (len(config.device) if config.device else 1) + bool(config.model_draft)
     environment = dict(SERVE_ENVIRONMENT)
     if (os.cpu_count() or 1) >= _CORES_TO_PRELOAD:  # They do their slow imports at once, not each after the last.
         environment[_PRELOAD] = os.environ.get(_PRELOAD, "ray.serve,torch")
-    with local_ray(num_cpus=workers, dashboard_port=config.dashboard_port, environment=environment) as cluster:
+    guard.ray_folder = folder = make_folder()
+    with (
+        local_ray(
+            num_cpus=workers, dashboard_port=config.dashboard_port, environment=environment, folder=folder
+        ) as cluster,
+        guard.watching_ray(cluster.logs),
+    ):
         try:
             yield cluster.logs
         except StartFailed as failure:

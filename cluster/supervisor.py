@@ -15,9 +15,10 @@ from tandem.cluster.api.engine_client import EngineClient
 from tandem.cluster.api.service import Service
 from tandem.cluster.chat_template import choose_template
 from tandem.cluster.config import Config
+from tandem.cluster.file_versions import FileChanged, FileVersions
 from tandem.cluster.journal import Journal
 from tandem.cluster.lifeline import has_lifeline, lifeline_cut
-from tandem.cluster.member import ActorFailed
+from tandem.cluster.member import ActorFailed, Member
 from tandem.cluster.model_defaults import request_defaults
 from tandem.cluster.models import Models
 from tandem.cluster.placing import place
@@ -28,6 +29,7 @@ from tandem.placement.plan import Plan
 from tandem.placement.turns import Seat
 from tandem.workers.actors import usable_cores
 from tandem.workers.link import Link
+from tandem.workers.stamps import stamps_of
 
 _MOST_FAILED_RESTARTS = 5  # in a row; then the requests fail, and Serve replaces the replica
 _POLL_SECONDS = 0.1
@@ -54,15 +56,16 @@ class Supervisor:
 
     service: Service
 
-    def __init__(self, config: Config, journal: Journal, seat: Seat) -> None:
-        self._config, self._journal, self._seat = config, journal, seat
+    def __init__(self, config: Config, journal: Journal, seat: Seat, versions: FileVersions) -> None:
+        self._config, self._journal, self._seat, self._versions = config, journal, seat, versions
+        self._node = ray.get_runtime_context().get_node_id()
         self._placement: Placement | None = None
         self._engine: EngineClient | None = None
         self._group: ActorGroup | None = None
         self._watching: asyncio.Task[None] | None = None
         self._peer_access = True
         self._restarts = {"shard": 0, "draft": 0}
-        self._usage = Usage(ray.get_runtime_context().get_node_id(), usable_cores())
+        self._usage = Usage(self._node, usable_cores())
         self._following_launcher = None
         if journal.path and has_lifeline(journal.path):
             self._following_launcher = asyncio.create_task(self._leave_with_launcher(journal.path))
@@ -72,6 +75,8 @@ class Supervisor:
         config = self._config
         api_key = config.read_api_key()
         self._models = models = await asyncio.to_thread(Models, config)
+        self._paths = [each.path for each in models.checkpoints]
+        await asyncio.to_thread(self._versions.check_replica, self._node, models.checkpoints)
         plan, text = await asyncio.gather(self._place(), asyncio.to_thread(models.load_text))
         if config.spec_synth_len:
             self._journal.warn(
@@ -134,7 +139,8 @@ class Supervisor:
             await asyncio.to_thread(placement.release)
 
     async def _launch(self) -> ActorGroup:
-        self._group = group = ActorGroup(self.service.plan, self._options, self._config, self._journal)
+        group = ActorGroup(self.service.plan, self._options, self._config, self._journal, self._check_files)
+        self._group = group
         try:
             await group.load(self._peer_access, needs_draft=self._engine is None)
             link = await group.shards[self.service.plan.leader].unless_it_fails(
@@ -154,6 +160,15 @@ class Supervisor:
             self._engine = self.service.engine = EngineClient(link)
         return group
 
+    async def _check_files(self, member: Member) -> None:
+        """A changed file only keeps the draft actor from starting, since the shards still hold the old weights."""
+        try:
+            await asyncio.to_thread(self._versions.check, *await member.call("stamps", self._paths))
+        except FileChanged as change:
+            if self._group and member is self._group.draft:
+                raise ActorFailed(member.name, str(change)) from None
+            raise
+
     async def _watch(self, group: ActorGroup) -> None:
         backoff, engine, metrics = Backoff(), self._engine, self.service.metrics
         assert engine
@@ -168,6 +183,13 @@ class Supervisor:
                 group = await self._relaunch(backoff)
                 self._restarts["shard"] += 1
                 self._journal.note("Serving again.")
+        except FileChanged as change:
+            engine.close()
+            if self._group:
+                await self._group.kill()
+            await asyncio.sleep(_LINK_SECONDS)  # The clients hear their errors before the command exits.
+            self._journal.fail(change)
+            raise
         finally:
             engine.close()
 
@@ -190,11 +212,14 @@ class Supervisor:
         """On the devices that are held. If one has gone, or that fails, on a new plan for what there is now."""
         for attempt in range(_MOST_FAILED_RESTARTS):
             try:
+                await asyncio.to_thread(lambda: self._versions.check(self._node, stamps_of(self._paths)))
                 gone = await asyncio.to_thread(dead_nodes, self.service.plan)
                 if attempt or gone:
                     await self._release()
                     self.service.plan = await self._place()
                 return await self._launch()
+            except FileChanged:
+                raise
             except Exception as failure:
                 self._journal.warn(f"The restart failed: {failure}")
                 if self._group:
@@ -230,8 +255,7 @@ class Supervisor:
         assert self._placement
         options = self._placement.draft_options() if rank is None else self._placement.shard_options(rank)
         # Ray's waiting workers have their imports done, but take no actor that asks for an environment.
-        here = ray.get_runtime_context().get_node_id()
-        is_local = all(device.node == here for device in self.service.plan.devices)
+        is_local = all(device.node == self._node for device in self.service.plan.devices)
         if is_local and options["runtime_env"]["env_vars"].items() <= os.environ.items():
             del options["runtime_env"]
         return options

@@ -9,13 +9,15 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from tandem.kernels.folders import keep_private
+
 log = logging.getLogger(__name__)
 
 
 def cache_folder() -> Path:
     folder = Path(os.environ.get("TANDEM_CACHE") or "~/.cache/tandem").expanduser() / "kernels"
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        keep_private(folder)
         if os.access(folder, os.W_OK):
             return folder
     except OSError:

@@ -21,6 +21,7 @@ try:
     from tandem.workers.link import Rendezvous
     from tandem.workers.pulse import PULSE, Vitals
     from tandem.workers.shard import Shard
+    from tandem.workers.stamps import Stamps, stamps_of
 finally:
     gc.freeze()
     gc.enable()
@@ -81,6 +82,10 @@ class _Actor:
 
     def vitals(self) -> Vitals:
         return PULSE.read()
+
+    def stamps(self, checkpoints: list[Path]) -> tuple[str, Stamps]:
+        """Returns this node's id, and the versions of its copies of the files."""
+        return ray.get_runtime_context().get_node_id(), stamps_of(checkpoints)
 
     def memory(self) -> dict[str, int]:
         return self._worker.memory()

@@ -8,7 +8,7 @@ from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.responses import HTMLResponse, PlainTextResponse, RedirectResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from tandem.cluster.api.access import RequireKey, allowing_origins
+from tandem.cluster.api.access import restrict
 from tandem.cluster.api.body import JsonRoute
 from tandem.cluster.api.chat import ChatRequest, chat
 from tandem.cluster.api.completions import CompletionRequest, Tokens, complete
@@ -33,7 +33,8 @@ class DetokenizeRequest(Fields):
     tokens: Tokens
 
 
-def create_api(service: Service) -> FastAPI:
+def create_api(service: Service, host: str | None = "127.0.0.1") -> FastAPI:
+    """`host` is the address that clients connect to, or None behind the router."""
     # FastAPI's documentation pages load scripts from outside; /openapi.json stays.
     app = FastAPI(title="Tandem", docs_url=None, redoc_url=None)
     app.router.route_class = JsonRoute
@@ -41,10 +42,7 @@ def create_api(service: Service) -> FastAPI:
     _add_operator_routes(app.router, service)
     handle_errors(app)
     app.openapi = functools.cache(lambda: description_of(app, bool(service.api_key)))  # type: ignore[method-assign]
-    if service.api_key:
-        app.add_middleware(RequireKey, key=service.api_key)
-    if service.cors_origins:  # outside the key, which a browser's preflight does not carry
-        app.add_middleware(allowing_origins, origins=service.cors_origins)
+    restrict(app, service.api_key, service.cors_origins, host)
     return app
 
 

@@ -10,6 +10,7 @@ import torch
 from tandem.cluster.doctor.finding import Finding, fault, ok, warning
 from tandem.cluster.local_ray import cache_folder
 from tandem.kernels.cpu.backend import CpuKernels, NoCompiler
+from tandem.kernels.folders import make_private
 from tandem.placement.devices import GIB, MIB, format_bytes
 from tandem.placement.gauges import driver_versions, make_of
 from tandem.placement.host import available_host_bytes
@@ -116,7 +117,7 @@ def peer_access(cards: Sequence[Card]) -> Finding:
 def _cache() -> Finding:
     folder = cache_folder()
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        make_private(folder)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         text = f"cannot write to {folder}: {error.strerror}"

@@ -11,12 +11,14 @@ from ray.serve.handle import DeploymentHandle
 from starlette.applications import Starlette
 from starlette.types import ASGIApp
 
-from tandem.cluster.api.access import RequireKey, allowing_origins
+from tandem.cluster.api.access import restrict
 from tandem.cluster.config import AppConfig
+from tandem.cluster.exposure import proxy_host
 from tandem.cluster.journal import Journal
 from tandem.cluster.listener import Listener
 from tandem.cluster.router.relay import Relay
 from tandem.cluster.router.roster import REPORT_SECONDS, Report, Roster
+from tandem.cluster.takeover import free_port_for_replica
 
 ROUTER = "Router"
 
@@ -27,21 +29,25 @@ _LAST_WORDS_SECONDS = 2  # for the errors that end the requests which a replica 
 
 class Router:
     async def __init__(  # type: ignore[misc]
-        self, config: AppConfig, journal_path: Path | None, replicas: DeploymentHandle
+        self, config: AppConfig, journal_path: Path | None, replicas: DeploymentHandle, behind_proxy: bool = False
     ) -> None:
         """`replicas` only makes them part of the application: through a handle, each chunk would be a Ray message."""
         self._drain_seconds, self._roster = config.drain_timeout + _LAST_WORDS_SECONDS, Roster()
         self._relay = Relay(self._roster)
         self._listener: Listener | None = None
-        self._api = Starlette()
-        self._api.router.default = self._relay
+
+        def create_api(key: str | None, host: str) -> ASGIApp:
+            api = Starlette()
+            api.router.default = self._relay
+            restrict(api, key, config.cors_origins, host)  # A stranger's body is not even read.
+            return api
+
         try:
-            if key := config.read_api_key():  # A stranger's body is not even read.
-                self._api.add_middleware(RequireKey, key=key)
-            if config.cors_origins:
-                self._api.add_middleware(allowing_origins, origins=config.cors_origins)
+            key = config.read_api_key()
+            self._api = create_api(key, await asyncio.to_thread(proxy_host, behind_proxy))
             if config.listen:
-                self._listener = Listener(self._api, *config.listen)
+                await free_port_for_replica(config)
+                self._listener = Listener(create_api(key, config.listen[0]), *config.listen)
         except Exception as error:
             Journal(journal_path).fail(error)
             raise

@@ -25,6 +25,7 @@ class _Body(msgspec.Struct):
     messages: list[_Turn] | None = None
     input: str | list[_Turn] | None = None
     prompt: str | list[int] | None = None
+    cache_salt: str | None = None
 
 
 def prefixes(body: bytes) -> list[bytes]:
@@ -33,7 +34,8 @@ def prefixes(body: bytes) -> list[bytes]:
         request = msgspec.json.decode(body, type=_Body)
     except (ValueError, RecursionError):
         return []
-    digest, found = hashlib.blake2b(digest_size=16), []
+    # Without the salt, the choice of replica would tell one client that another had sent the same prompt.
+    digest, found = hashlib.blake2b(msgspec.json.encode(request.cache_salt), digest_size=16), []
     for piece in islice(_pieces(request), _MOST_PIECES):
         digest.update(msgspec.json.encode(piece))
         found.append(digest.digest())

@@ -193,6 +193,37 @@ def test_a_later_turn_begins_with_the_earlier_one_however_a_client_wraps_it():
         assert len(short) == 2 and long[:2] == short
 
 
+@pytest.mark.parametrize(
+    "body", [{"prompt": "x" * 600}, {"prompt": [7] * 150}, {"input": "hi"}, {"messages": [{"content": "hi"}]}]
+)
+def test_the_choice_of_replica_tells_one_salt_nothing_of_anothers_prompts(body):
+    def route(salt):
+        beginnings = prefixes(json.dumps(body | {"cache_salt": salt}).encode())
+        with roster.working(peer := roster.for_work(beginnings)[0], beginnings):
+            return peer.report.seat
+
+    roster = Roster(lambda: 0)
+    for seat in range(3):
+        roster.hear(report(seat))
+    assert [route(salt) for salt in ("alice", "bob", None, "bob", "alice", "alice")] == [0, 1, 2, 1, 0, 0]
+
+
+def test_a_router_without_a_key_refuses_other_pages(on_loop):
+    router = object.__new__(Router)
+
+    async def start():
+        await router.__init__(AppConfig.parse({"model": "m"}), None, None)
+        return Listener(router.__serve_build_asgi_app__(), "127.0.0.1", 0)
+
+    listener = on_loop(start())
+    with httpx.Client(base_url=f"http://127.0.0.1:{listener.port}", timeout=60, trust_env=False) as http:
+        for path in ("/v1/completions", "/replicas/0/v1/completions"):
+            sent = [{}, {"Origin": "https://other.example"}, {"Host": "other.example"}]
+            assert [http.post(path, json=HELLO, headers=each).status_code for each in sent] == [503, 403, 403]
+    on_loop(listener.close())
+    on_loop(router.__del__())
+
+
 @pytest.mark.parametrize("body", [b"", b"[]", b"\xff", b'{"messages": [1]}', b'{"prompt": "\xff"}', b'{"a":' * 10**5])
 def test_a_body_of_another_shape_has_no_prefix(body):
     assert prefixes(body) == []

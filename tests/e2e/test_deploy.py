@@ -102,18 +102,13 @@ def test_every_metric_and_label_that_grafana_queries_is_served(cluster):
 
 
 @pytest.mark.conformance
-def test_a_refused_plan_shows_in_serve_status(cluster):
+def test_a_refused_plan_is_explained_and_the_previous_config_is_served_again(cluster):
     done = cluster.deploy(device_memory="600MiB")
     assert done.returncode == 1
-    assert "--device-memory" in done.stderr
+    assert "--device-memory" in done.stderr and "being served again" in done.stderr
     assert "Traceback" not in done.stderr
-    application = yaml.safe_load(cluster.serve("status"))["applications"]["tandem"]
-    for _ in range(20):  # The command may have heard of the refusal before Serve's controller did.
-        if application["status"] != "DEPLOYING":
-            break
-        application = yaml.safe_load(cluster.serve("status"))["applications"]["tandem"]
-    assert application["status"] == "DEPLOY_FAILED"
-    assert "--device-memory" in application["deployments"]["Tandem"]["message"]
+    assert eventually(cluster.endpoint.healthy)
+    assert cluster.endpoint.get("/status")["load"]["cache_tokens"] == 1000
 
 
 @pytest.mark.conformance

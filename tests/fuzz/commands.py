@@ -8,12 +8,12 @@ from pathlib import Path
 from unittest import mock
 
 from fuzz.mutation import parsed, spelled
-from tandem.cluster import deploy
 from tandem.cluster.config import AppConfig, Config, ServerConfig
 from tandem.cluster.described_gpus import offers_without_ray, parse_gpus
 from tandem.cluster.errors import ConfigError
 from tandem.cluster.flags import ds4, llama_cpp, vllm
 from tandem.cluster.flags.reading import flag_of, read
+from tandem.cluster.serve_config import read_serve_config
 from tandem.placement.wishes import PlanRefused
 from tandem.workers.checkpoint import hub
 from tandem.workers.checkpoint.base import CheckpointError
@@ -84,8 +84,8 @@ def run(data):
         elif isinstance(case.get("gpus"), str):
             _describe(case["gpus"])
         elif case.get("deploy"):
-            host, port = deploy._read_config(str(_FILE))
-            assert isinstance(host, str) and 0 < port < 2**16
+            proxy = read_serve_config(str(_FILE))["http_options"]
+            assert isinstance(proxy["host"], str) and 0 < proxy["port"] < 2**16
         elif isinstance(case.get("listing"), list):
             names, quant = [str(name) for name in case["listing"]], case.get("quant")
             hub._gather("a/b", quant and str(quant), names, lambda name: _FILE)  # Nothing is downloaded.

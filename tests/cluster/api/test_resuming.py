@@ -155,7 +155,7 @@ def test_a_client_that_stops_reading_is_dropped_and_its_request_cancelled(api, s
             client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
             client.connect(("127.0.0.1", port))
             client.sendall(
-                f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+                f"POST /v1/completions HTTP/1.1\r\nHost: [::1]\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
             )
             request = script.hear()
             script.say(request, [70] * 20000)

@@ -1,0 +1,35 @@
+"""Finds and ends the processes that Tandem has started."""
+
+import time
+from collections.abc import Collection
+from contextlib import suppress
+
+import psutil
+
+_EXIT_SECONDS = 20
+
+
+def is_alive(process: psutil.Process) -> bool:
+    """A process shows as a zombie while its last threads still hold a GPU or a port."""
+    try:
+        return process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)
+    except psutil.NoSuchProcess:
+        return False
+
+
+def with_descendants(parents: Collection[psutil.Process]) -> set[psutil.Process]:
+    found = set(parents)
+    for parent in parents:
+        with suppress(psutil.NoSuchProcess):
+            found.update(parent.children(recursive=True))
+    return found
+
+
+def kill_all(processes: Collection[psutil.Process]) -> None:
+    """Returns once they have ended, so that their ports and GPU memory are free."""
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    deadline = time.monotonic() + _EXIT_SECONDS
+    while any(map(is_alive, processes)) and time.monotonic() < deadline:
+        time.sleep(0.01)
