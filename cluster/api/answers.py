@@ -124,7 +124,7 @@ class ChatCompletion(_Generated):
 
 class OutputItem(TypedDict):
     id: str
-    type: Literal["message", "reasoning", "function_call", "custom_tool_call"]
+    type: Literal["message", "reasoning", "function_call", "custom_tool_call", "tool_search_call"]
     status: Literal["completed", "incomplete"]
     role: NotRequired[Literal["assistant"]]
     content: NotRequired[list[dict[str, Any]]]
@@ -132,7 +132,8 @@ class OutputItem(TypedDict):
     call_id: NotRequired[str]
     namespace: NotRequired[str]
     name: NotRequired[str]
-    arguments: NotRequired[str]
+    arguments: NotRequired[str | dict[str, Any]]  # an object in a tool search
+    execution: NotRequired[Literal["client"]]
     input: NotRequired[str]
 
 

@@ -35,7 +35,7 @@ class BlocksShape(ABC):
     def _opened(self, block: Block) -> list[Event]: ...
 
     @abstractmethod
-    def _grown(self, block: Block, text: str) -> Event: ...
+    def _grown(self, block: Block, text: str) -> list[Event]: ...
 
     @abstractmethod
     def _closed(self, block: Block) -> list[Event]: ...
@@ -70,7 +70,7 @@ class BlocksShape(ABC):
                     yield from self._opened(blocks[-1])
                 if kind != "call":
                     blocks[-1].parts.append(text)
-                    yield self._grown(blocks[-1], text)
+                    yield from self._grown(blocks[-1], text)
             if delta.finish:
                 self._last = delta
                 yield from self._closed(blocks[-1]) if blocks else ()

@@ -82,6 +82,7 @@ class Part(Fields):
     type: str
     text: str | None = None
     refusal: str | None = None
+    tool_name: str = ""  # of a tool_reference
 
 
 Content = Annotated[str | list[Part], expecting('a string, or parts like {"type": "text", "text": "..."}')]
@@ -97,10 +98,12 @@ def result_of(content: str | Sequence[Part], param: str) -> str:
     """A tool's screenshot stays in an agent's history, so refusing it would fail every later turn."""
     if isinstance(content, str):
         return content
-    shown = [
-        part if part.type in _TEXT_TYPES else Part(type="text", text=_UNSEEN.format(part.type)) for part in content
-    ]
-    return text_of(shown, param)
+    return text_of([part if part.type in _TEXT_TYPES else _stand_in(part) for part in content], param)
+
+
+def _stand_in(part: Part) -> Part:
+    found = part.type == "tool_reference"  # Claude Code's tool search returns these.
+    return Part(type="text", text=f"Tool found: {part.tool_name}" if found else _UNSEEN.format(part.type))
 
 
 def part_text(part: Part, param: str) -> str:

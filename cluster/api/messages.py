@@ -175,13 +175,13 @@ class _MessageShape(BlocksShape):
     def _opened(self, block: Block) -> list[Event]:
         return [{"type": "content_block_start", "index": block.index, "content_block": _content_block(block)}]
 
-    def _grown(self, block: Block, text: str) -> Event:
+    def _grown(self, block: Block, text: str) -> list[Event]:
         kind, key = {
             "reasoning": ("thinking_delta", "thinking"),
             "content": ("text_delta", "text"),
             "arguments": ("input_json_delta", "partial_json"),
         }[block.kind]
-        return {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: text}}
+        return [{"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: text}}]
 
     def _closed(self, block: Block) -> list[Event]:
         stop: Event = {"type": "content_block_stop", "index": block.index}

@@ -1,6 +1,5 @@
 """POST /v1/responses. Nothing is stored, so each request carries the whole conversation."""
 
-from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
@@ -12,32 +11,29 @@ from tandem.cluster.api.conversing import (
     ConversationFields,
     Mode,
     ReasoningOptions,
-    ToolName,
     Verbosity,
     continuing,
     conversation_job,
     ends_with_reply,
-    make_tool,
     result_of,
     text_of,
     tool_settings,
     with_verbosity,
 )
 from tandem.cluster.api.errors import invalid, unsupported
-from tandem.cluster.api.fields import Fields, LimitedSchema, ResponseFormat, expecting
+from tandem.cluster.api.fields import Fields, ResponseFormat, expecting
 from tandem.cluster.api.generation import Generation
 from tandem.cluster.api.job import with_defaults
 from tandem.cluster.api.reply import Reply
-from tandem.cluster.api.responses_shape import Callee, ResponseShape
+from tandem.cluster.api.responses_shape import ResponseShape
+from tandem.cluster.api.responses_tools import SEARCH, Callee, ResponsesTool, callees, full_name
 from tandem.cluster.api.service import Service
 from tandem.cluster.text import history
 from tandem.cluster.text.calls import free_form
-from tandem.cluster.text.calls.base import Tool
 from tandem.cluster.text.calls.values import arguments_object
 from tandem.cluster.text.dialect import Conversation
 
-# OpenAI's servers would run these. Agents list them unasked, so they are left out rather than refused.
-_HOSTED_TOOLS = ("web_search", "file_search", "code_interpreter", "image_generation")
+_ITEMS_WITH_TOOLS = ("additional_tools", "tool_search_output")
 
 
 class Item(Fields):
@@ -48,28 +44,13 @@ class Item(Fields):
     call_id: str = ""
     namespace: str = ""
     name: str = ""
-    arguments: str = "{}"
+    arguments: Annotated[str | dict[str, Any], expecting("JSON in a string")] = "{}"
     input: str = ""
     output: Content = ""
+    tools: list[ResponsesTool] = Field(default_factory=list, max_length=MAX_TOOLS)
 
 
 _Items = Annotated[list[Item], Field(min_length=1, max_length=MAX_MESSAGES)]
-
-
-class InputFormat(Fields):
-    type: str = "text"
-    syntax: str | None = None
-    definition: str | None = None
-
-
-class ResponsesTool(Fields):
-    type: str
-    name: ToolName | None = None
-    description: str | None = None
-    parameters: LimitedSchema | None = None
-    strict: bool = False
-    format: InputFormat = InputFormat()  # of a custom tool
-    tools: list["ResponsesTool"] = Field(default_factory=list, max_length=MAX_TOOLS)  # of a namespace
 
 
 class NamedFunction(Fields):
@@ -118,31 +99,26 @@ async def respond(service: Service, request: ResponsesRequest) -> Reply:
         raise unsupported("prompt", "A stored prompt")
     if "message.output_text.logprobs" in request.include:
         raise unsupported("include", "Including log-probabilities")
-    functions = list(_functions(request.tools, "tools"))
-    if len(functions) > MAX_TOOLS:
-        raise invalid("tools", f"There are more than {MAX_TOOLS} tools.")
+    offered = _callees(request)
     conversation = Conversation(
         messages=with_verbosity(_messages(request), request.text.verbosity),
         schema=request.text.format.answer_schema(),
         thinks=request.thinks(),
         effort=request.reasoning.effort,
         variables=request.chat_template_kwargs,
-        **_tool_settings(request, functions),
+        **_tool_settings(request, offered),
     )
     if service.defaults.get("prefill_assistant") and ends_with_reply(conversation):
         conversation = continuing(conversation)
     job = await conversation_job(service, request, conversation, param="input", format_param="text.format")
-    names = {
-        _full_name(space, str(each.name)): Callee(space, str(each.name), each.type == "custom")
-        for space, each in functions
-    }
+    names = {each.tool.name: each for each in offered}
     return Reply(Generation(service, job), ResponseShape(_settings_in_force(service, request), names), request.stream)
 
 
 def _settings_in_force(service: Service, request: ResponsesRequest) -> dict[str, Any]:
     echoed = {"instructions", "tool_choice", "parallel_tool_calls", "temperature", "top_p", "metadata", "reasoning"}
     used = with_defaults(service, request)
-    offered = [tool for tool in request.tools if not tool.type.startswith(_HOSTED_TOOLS)]
+    offered = [tool for tool in request.tools if not tool.hosted]
     return used.model_dump(include=echoed) | {
         "model": service.model_name,
         "max_output_tokens": None if used.max_tokens == -1 else used.max_tokens,
@@ -150,33 +126,23 @@ def _settings_in_force(service: Service, request: ResponsesRequest) -> dict[str,
     }
 
 
-def _functions(tools: list[ResponsesTool], param: str, namespace: str = "") -> Iterator[tuple[str, ResponsesTool]]:
-    for index, tool in enumerate(tools):
-        place = f"{param}[{index}]"
-        if tool.type.startswith(_HOSTED_TOOLS):
-            continue
-        if tool.type not in ("function", "custom") and (tool.type != "namespace" or namespace):
-            raise unsupported(place, f"A tool of type `{tool.type}`")
-        if tool.name is None:
-            raise invalid(f"{place}.name", f"`{place}` has no `name`.")
-        yield from (
-            [(namespace, tool)] if tool.type != "namespace" else _functions(tool.tools, f"{place}.tools", tool.name)
-        )
+def _callees(request: ResponsesRequest) -> list[Callee]:
+    """Items add tools too. Two searches may find the same one."""
+    listed = list(callees(request.tools, "tools"))
+    added = {
+        callee.tool.name: callee
+        for index, item in enumerate(request.input)
+        if item.type in _ITEMS_WITH_TOOLS
+        for callee in callees(item.tools, f"input[{index}].tools")
+    }
+    offered = [callee for callee in listed if callee.tool.name not in added] + list(added.values())
+    if len(offered) > MAX_TOOLS:
+        raise invalid("tools", f"There are more than {MAX_TOOLS} tools.")
+    return offered
 
 
-def _full_name(namespace: str, name: str) -> str:
-    return f"{namespace}.{name}" if namespace else name
-
-
-def _tool(namespace: str, given: ResponsesTool) -> Tool:
-    name = _full_name(namespace, str(given.name))
-    if given.type == "custom":
-        return free_form.free_form_tool(name, given.description, given.format.syntax, given.format.definition)
-    return make_tool(name, given.description, given.parameters, given.strict)
-
-
-def _tool_settings(request: ResponsesRequest, functions: list[tuple[str, ResponsesTool]]) -> dict[str, Any]:
-    tools = [_tool(space, each) for space, each in functions]
+def _tool_settings(request: ResponsesRequest, offered: list[Callee]) -> dict[str, Any]:
+    tools = [callee.tool for callee in offered]
     choice, parallel = request.tool_choice, request.parallel_tool_calls
     if isinstance(choice, NamedFunction):
         return tool_settings(tools, "required", [choice.name], parallel=False)
@@ -205,15 +171,20 @@ def _messages(request: ResponsesRequest) -> list[history.Message]:
         elif item.type == "reasoning":
             if text := text_of(item.content or item.summary, f"{param}.content"):
                 assistants("reasoning_content", "content", "tool_calls")["reasoning_content"] = text
-        elif item.type in ("function_call", "custom_tool_call"):
-            name = _full_name(item.namespace, item.name)
-            arguments = (
-                arguments_object(item.arguments) if item.type == "function_call" else {free_form.KEY: item.input}
-            )
-            assistants().setdefault("tool_calls", []).append(history.call_entry(item.call_id, name, arguments))
+        elif item.type in ("function_call", "custom_tool_call", "tool_search_call"):
+            assistants().setdefault("tool_calls", []).append(_past_call(item))
+        elif item.type == "tool_search_output":
+            found = ", ".join(callee.tool.name for callee in callees(item.tools, f"{param}.tools")) or "none"
+            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": f"Tools found: {found}"})
         elif item.type in ("function_call_output", "custom_tool_call_output"):
             output = result_of(item.output, f"{param}.output")
             messages.append({"role": "tool", "tool_call_id": item.call_id, "content": output})
-        else:
+        elif item.type != "additional_tools":
             raise unsupported(param, f"An item of type `{item.type}`")
     return messages
+
+
+def _past_call(item: Item) -> dict[str, Any]:
+    name = SEARCH if item.type == "tool_search_call" else full_name(item.namespace, item.name)
+    given = {free_form.KEY: item.input} if item.type == "custom_tool_call" else item.arguments
+    return history.call_entry(item.call_id, name, arguments_object(given) if isinstance(given, str) else given)

@@ -3,22 +3,18 @@
 import itertools
 import time
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from tandem.cluster.api.blocks import Block, BlocksShape, Event
 from tandem.cluster.api.errors import ApiError
 from tandem.cluster.api.generation import Generation
 from tandem.cluster.api.job import Delta
+from tandem.cluster.api.responses_tools import SEARCH, Callee
 from tandem.cluster.api.spelling import new_id
+from tandem.cluster.text.calls.values import arguments_object
 
 _ID_PREFIXES = {"reasoning": "rs_", "content": "msg_", "arguments": "fc_"}
 _TEXT_EVENTS = {"reasoning": "reasoning_text", "content": "output_text", "arguments": "function_call_arguments"}
-
-
-class Callee(NamedTuple):
-    namespace: str
-    name: str
-    custom: bool = False  # It takes raw text.
 
 
 class ResponseShape(BlocksShape):
@@ -59,14 +55,17 @@ class ResponseShape(BlocksShape):
             return [added | {"item": item}]
         return [added | {"item": item | {"content": []}}, _about(block, "content_part.added", part=_part(block))]
 
-    def _grown(self, block: Block, text: str) -> Event:
-        name = "custom_tool_call_input" if self._callee(block).custom else _TEXT_EVENTS[block.kind]
-        return _about(block, f"{name}.delta", delta=text)
+    def _grown(self, block: Block, text: str) -> list[Event]:
+        kind = self._tool_type(block)
+        name = "custom_tool_call_input" if kind == "custom" else _TEXT_EVENTS[block.kind]
+        return [] if kind == SEARCH else [_about(block, f"{name}.delta", delta=text)]
 
     def _closed(self, block: Block) -> list[Event]:
         item, name = self._item(block), f"{_TEXT_EVENTS[block.kind]}.done"
         done = {"type": "response.output_item.done", "output_index": block.index, "item": item}
-        if self._callee(block).custom:
+        if self._tool_type(block) == SEARCH:
+            return [done]
+        if self._tool_type(block) == "custom":
             return [_about(block, "custom_tool_call_input.done", input=block.text), done]
         if block.kind == "arguments":
             return [_about(block, name, name=item["name"], arguments=block.text), done]
@@ -93,18 +92,24 @@ class ResponseShape(BlocksShape):
 
     def _item(self, block: Block) -> dict[str, Any]:
         cut_short = block is self._blocks[-1] and self._last is not None and self._last.finish == "length"
-        item = {"id": _item_id(block), "status": "incomplete" if cut_short else "completed"}
+        item: dict[str, Any] = {"id": _item_id(block), "status": "incomplete" if cut_short else "completed"}
         if block.kind == "reasoning":
             return item | {"type": "reasoning", "summary": [], "content": [_part(block)]}
         if block.kind == "content":
             return item | {"type": "message", "role": "assistant", "content": [_part(block)]}
-        namespace, name, custom = self._callee(block)
-        kind, key = ("custom_tool_call", "input") if custom else ("function_call", "arguments")
-        call = {"type": kind, "call_id": f"call_{block.id}", "name": name, key: block.text}
-        return item | call | ({"namespace": namespace} if namespace else {})
+        callee, kind = self._names.get(block.name), self._tool_type(block)
+        item["call_id"] = f"call_{block.id}"
+        if kind == SEARCH:
+            return item | {"type": "tool_search_call", "execution": "client", "arguments": arguments_object(block.text)}
+        item["name"] = callee.name if callee else block.name
+        if callee and callee.namespace:
+            item["namespace"] = callee.namespace
+        if kind == "custom":
+            return item | {"type": "custom_tool_call", "input": block.text}
+        return item | {"type": "function_call", "arguments": block.text}
 
-    def _callee(self, block: Block) -> Callee:
-        return self._names.get(block.name) or Callee("", block.name)
+    def _tool_type(self, block: Block) -> str:
+        return self._names[block.name].type if block.name in self._names else "function"
 
 
 def _item_id(block: Block) -> str:
