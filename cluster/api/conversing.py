@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, ValidationInfo
 
 from tandem.cluster.api.errors import ApiError, invalid, unsupported
 from tandem.cluster.api.fields import Fields, GenerationFields, expecting
@@ -33,6 +33,15 @@ Mode = Literal["none", "auto", "required"]
 Verbosity = Literal["low", "medium", "high"]
 
 
+def _refuse(value: Any, field: ValidationInfo) -> Any:
+    if value:
+        raise unsupported(str(field.field_name))
+    return value
+
+
+Refused = Annotated[Any, AfterValidator(_refuse), Field(description="Refused, unless it is empty.")]
+
+
 class Thinking(Fields):
     """Anthropic's field, which DeepSeek's API has in chat too."""
 
@@ -45,30 +54,10 @@ class ReasoningOptions(Fields):
 
 
 class ConversationFields(GenerationFields):
-    # Fields that would change the answer, with the values at which they do not. Null and empty values never do.
-    refused: ClassVar[dict[str, tuple[Any, ...]]] = {
-        # llama.cpp's
-        "reasoning_format": ("auto", "deepseek"),
-        "parse_tool_calls": (True,),
-        # vLLM's
-        "add_special_tokens": (False,),
-        "chat_template": (),
-        "documents": (),
-        "echo": (False,),
-        "include_reasoning": (True,),
-    }
-
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     enable_thinking: bool | None = None
     thinking: Annotated[bool | Thinking, expecting('true, false, or a `type` such as "enabled"')] = Thinking()
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_own_fields(cls, data: Any) -> Any:
-        for name, harmless in cls.refused.items():
-            if name in data and data[name] not in (None, "", [], {}, *harmless):
-                raise unsupported(name)
-        return data
+    parse_tool_calls: Literal[True] = True
 
     def thinks(self) -> bool | None:
         if self.enable_thinking is not None:
@@ -82,6 +71,7 @@ class Part(Fields):
     type: str
     text: str | None = None
     refusal: str | None = None
+    encrypted_content: str | None = None
     tool_name: str = ""  # of a tool_reference
 
 

@@ -14,6 +14,7 @@ from tandem.cluster.api.conversing import (
     ConversationFields,
     Mode,
     Part,
+    Refused,
     ToolName,
     continuing,
     conversation_job,
@@ -52,9 +53,14 @@ class ContentBlock(Part):
     is_error: bool = False
 
 
+class TurnConfig(Fields):
+    effort: Effort | None = None  # It holds from this turn on.
+
+
 class Turn(Fields):
     role: Literal["user", "assistant", "system"]
     content: Annotated[str | list[ContentBlock], expecting("a string or content blocks")]
+    output_config: TurnConfig = TurnConfig()
 
 
 class MessagesTool(Fields):
@@ -82,14 +88,10 @@ class ContextManagement(Fields):
 class OutputConfig(Fields):
     effort: Effort | None = None
     format: ResponseFormat | None = None
-    task_budget: None = Field(None, description="Refused.")
+    task_budget: Refused = None
 
 
 class MessagesRequest(ConversationFields):
-    refused = ConversationFields.refused | dict.fromkeys(
-        ["compaction", "container", "mcp_servers", "resumption", "thread"], ()
-    )
-
     messages: list[Turn] = Field(min_length=1, max_length=MAX_MESSAGES)
     system: Content = ""
     tools: list[MessagesTool] = Field(default_factory=list, max_length=MAX_TOOLS)
@@ -99,6 +101,11 @@ class MessagesRequest(ConversationFields):
     output_format: ResponseFormat = ResponseFormat()
     stop: list[Stop] = Field(default_factory=list, alias="stop_sequences", max_length=MAX_STOPS)
     n: Literal[1] = 1
+    compaction: Refused = None
+    container: Refused = None
+    mcp_servers: Refused = None
+    resumption: Refused = None
+    thread: Refused = None
 
 
 async def create_message(service: Service, request: MessagesRequest) -> Reply:
@@ -125,12 +132,13 @@ def _conversation(request: MessagesRequest) -> Conversation:
     tools = [make_tool(tool.name, tool.description, tool.input_schema, tool.strict) for tool in request.tools]
     choice = request.tool_choice
     only = [choice.name] if choice.type == "tool" else None
+    efforts = (turn.output_config.effort for turn in reversed(request.messages))
     conversation = Conversation(
         messages=messages,
         schema=(request.output_config.format or request.output_format).answer_schema(),
         thinks=request.thinks(),
         thinks_by_default=False,
-        effort=request.output_config.effort,
+        effort=next(filter(None, efforts), request.output_config.effort),
         variables=request.chat_template_kwargs,
         **tool_settings(tools, _MODES[choice.type], only, parallel=not (only or choice.disable_parallel_tool_use)),
     )
@@ -191,7 +199,7 @@ class _MessageShape(BlocksShape):
     def _answer(self, last: Delta, generation: Generation) -> dict[str, Any]:
         by_string = last.finish == "stop" and last.stop_string
         return self._envelope | {
-            "content": list(map(_content_block, self._blocks)),
+            "content": [_content_block(block, cut_short=last.finish == "length") for block in self._blocks],
             "stop_reason": "stop_sequence" if by_string else _STOP_REASONS[str(last.finish)],
             "stop_sequence": by_string or None,
             "usage": _usage(generation),
@@ -204,12 +212,14 @@ class _MessageShape(BlocksShape):
         return [{"type": "message_delta", "delta": delta, **totals}, {"type": "message_stop"}]
 
 
-def _content_block(block: Block) -> dict[str, Any]:
+def _content_block(block: Block, cut_short: bool = False) -> dict[str, Any]:
     if block.kind == "content":
         return {"type": "text", "text": block.text}
     if block.kind == "reasoning":  # Clients drop a block that has no signature. Nothing checks it.
         return {"type": "thinking", "thinking": block.text, "signature": block.id if block.parts else ""}
-    return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": arguments_object(block.text)}
+    # Nothing tells the client that the model broke a call off, so it must not get a part of the input to run.
+    given = arguments_object(block.text, partial=cut_short)
+    return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": given}
 
 
 def _usage(generation: Generation) -> dict[str, int]:

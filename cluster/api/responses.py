@@ -10,7 +10,9 @@ from tandem.cluster.api.conversing import (
     Content,
     ConversationFields,
     Mode,
+    Part,
     ReasoningOptions,
+    Refused,
     Verbosity,
     continuing,
     conversation_job,
@@ -70,8 +72,6 @@ class TextOptions(Fields):
 
 
 class ResponsesRequest(ConversationFields):
-    refused = ConversationFields.refused | {"context_management": ()}
-
     input: _Items = Field(description="A string is one message from the user.")
     instructions: str | None = None
     tools: list[ResponsesTool] = Field(default_factory=list, max_length=MAX_TOOLS)
@@ -85,6 +85,7 @@ class ResponsesRequest(ConversationFields):
     metadata: dict[str, str] = Field(default_factory=dict)
     prompt: Any = Field(None, description="Refused: prompts are not stored.")
     include: list[str] = Field(default_factory=list, description="Log-probabilities are refused; the rest is ignored.")
+    context_management: Refused = None
     top_logprobs: Literal[0] = 0
     n: Literal[1] = 1
 
@@ -168,6 +169,8 @@ def _messages(request: ResponsesRequest) -> list[history.Message]:
         elif item.type == "message":
             role = "user" if item.role == "user" else "system"
             messages.append({"role": role, "content": text_of(item.content, f"{param}.content")})
+        elif item.type == "agent_message":
+            messages.append({"role": "user", "content": _agents_text(item, f"{param}.content")})
         elif item.type == "reasoning":
             if text := text_of(item.content or item.summary, f"{param}.content"):
                 assistants("reasoning_content", "content", "tool_calls")["reasoning_content"] = text
@@ -182,6 +185,16 @@ def _messages(request: ResponsesRequest) -> list[history.Message]:
         elif item.type != "additional_tools":
             raise unsupported(param, f"An item of type `{item.type}`")
     return messages
+
+
+def _agents_text(item: Item, param: str) -> str:
+    """Codex marks what one agent writes to another as encrypted. This server encrypts nothing, so it is plain text."""
+    if isinstance(item.content, str):
+        return item.content
+    parts = [
+        Part(type="text", text=each.encrypted_content) if each.encrypted_content else each for each in item.content
+    ]
+    return text_of(parts, param)
 
 
 def _past_call(item: Item) -> dict[str, Any]:

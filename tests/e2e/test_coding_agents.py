@@ -23,6 +23,7 @@ from tandem.workers.messages import Generate
 pytestmark = pytest.mark.conformance
 
 TASK, NOTE, ANSWER = "Do the task.", "The code is 7341.", "All is done."
+SUBTASK = {"task_name": "sub", "message": "Help.", "fork_turns": "none"}
 PATCH = '*** Begin Patch\n*** Add File: made.txt\n+Zürich "ZH"\n*** End Patch\n'
 
 
@@ -107,6 +108,7 @@ def round_trip(_, program, model, folder, tool, arguments):
             NOTE,
         ),
         ("codex", "gpt-5.5", "tool_search", {"query": "goal"}, "goals.create_goal"),
+        ("codex", "gpt-6-sol", "collaboration.spawn_agent", SUBTASK, "/root/sub"),
         ("claude", "tiny", "Read", {"file_path": "WORK/note.txt"}, NOTE),
         ("claude", "opus", "ToolSearch", {"query": "select:NotebookEdit"}, "Tool found: NotebookEdit"),
         ("opencode", "tiny", "read", {"filePath": "WORK/note.txt"}, NOTE),

@@ -20,6 +20,7 @@ ARGUMENTS = {"city": 'a"b\\é', "days": 3, "unit": None, "near": [{"name": "x"}]
 
 MARKUP = [marker for family in dialects.FAMILIES.values() for marker in family.markers]
 MARKUP += ["\\u", "\\ud83d", "\\", "1e999", "NaN", "{", "[", "}", "]", '"', ":", ",", "</parameter>", "</function>"]
+MARKUP += ["\n```\n", "\n<function=weather>\n", "\n<parameter=city>\n", "\ncall:weather{", ",city:", "'", "("]
 KEYWORDS = ["$ref", "$id", "#", "allOf", "oneOf", "not", "format", "date", "maxLength", "minItems", "multipleOf"]
 KEYWORDS += [
     "propertyNames",

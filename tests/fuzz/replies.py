@@ -27,7 +27,7 @@ def seeds():
         {"family": family, "options": options, "cut": 3, "stop": 'x"}', "schema": SCHEMA}
         | dict.fromkeys(["text", "more text"], reply_of(family))
         for family in dialects.ONE_OF_EACH_SYNTAX
-        for options in (1, 3, 12, 48)
+        for options in (1, 3, 12, 48, 65)
     )
 
 
@@ -41,7 +41,7 @@ def run(data):
         reasoning=dialect.reasoning,
         begins_reasoning=bool(begins_reasoning and dialect.reasoning),
         syntax=dialect.syntax,
-        tools=(Tool("weather", None, case["schema"], bool(strict)),),
+        tools=(Tool("weather", None, case["schema"], bool(strict), free_form=bool(case["options"] >> 6 & 1)),),
         must_call=bool(must_call),
         parallel=bool(parallel),
         schema={} if answers else None,

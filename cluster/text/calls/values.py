@@ -46,10 +46,10 @@ def python_literal(text: str) -> str | None:
         return None
 
 
-def arguments_object(text: str) -> dict[str, Any]:
-    """Of a call that was cut short or garbled, as much as can be read."""
+def arguments_object(text: str, partial: bool = True) -> dict[str, Any]:
+    """Empty if the text is garbled. With `partial`, a text that was cut short gives as much as can be read."""
     try:
-        value = pydantic_core.from_json(text, allow_inf_nan=False, allow_partial=True)
+        value = pydantic_core.from_json(text, allow_inf_nan=False, allow_partial=partial)
     except ValueError:
         return {}
     return value if isinstance(value, dict) else {}

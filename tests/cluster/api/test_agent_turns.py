@@ -173,6 +173,35 @@ def test_a_free_form_tool_in_chat(model_of):
     assert text in model.sees(ROUTES[0], messages=[QUESTION, whole["choices"][0]["message"]], **fields)
 
 
+def test_codexs_tool_search_added_tools_and_messages_between_agents(model_of):
+    model, found = model_of("qwen3"), [{"type": "namespace", "name": "files", "tools": tools_for("responses")}]
+    search = {"type": "tool_search", "execution": "client", "parameters": {"properties": {"query": TEXT}}}
+    task = [{"type": "input_text", "text": "Payload:"}, {"type": "encrypted_content", "encrypted_content": "TASK"}]
+    items = [{"type": "additional_tools", "tools": [search]}, {"type": "agent_message", "content": task}]
+    text = model.call("tool_search", {"query": "save"})
+    streamed = events(model.post("responses", text, items, stream=True).text)
+    (call,) = openai.types.responses.Response.model_validate(streamed[-1]["response"]).output
+    assert (call.type, call.execution, call.arguments) == ("tool_search_call", "client", {"query": "save"})
+    assert "user\nPayload:\nTASK" in model.prompt
+
+    items += [call.to_dict(), {"type": "tool_search_output", "call_id": call.call_id, "tools": found}] * 2
+    (call,) = model.post("responses", model.call("files.save", PATH), items).json()["output"]
+    assert (call["namespace"], call["name"], json.loads(call["arguments"])) == ("files", "save", PATH)
+    assert "Tools found: files.save" in model.prompt.partition(text)[2]
+
+
+def test_claude_codes_tool_references_and_effort_for_a_turn(model_of):
+    result = {"type": "tool_result", "content": [{"type": "tool_reference", "tool_name": "save"}]}
+    messages = [QUESTION, {"role": "user", "content": [result], "output_config": {"effort": "max"}}]
+    prompt = model_of("deepseek4").sees("messages", messages=messages, thinking={"type": "adaptive"})
+    assert ("Tool found: save" in prompt, prompt.startswith("Reasoning Effort: Absolute maximum")) == (True, True)
+
+
+def test_messages_gives_no_part_of_a_call_that_the_model_broke_off(model_of):
+    text = '<tool_call>{"name": "save", "arguments": {"tags": ["a", "b'
+    assert gist("messages", model_of("qwen3").post("messages", text, tools=tools_for("messages")), False)[2] == {}
+
+
 @pytest.mark.parametrize("route", ROUTES)
 def test_gemma_sees_parameters_that_are_named_like_keywords(model_of, route):
     model, names = model_of("gemma4"), ("description", "type", "properties", "required", "nullable")
@@ -298,7 +327,6 @@ def test_verbosity_reaches_the_model(model_of):
         ("chat/completions", "documents", [{"text": "A."}], []),
         ("chat/completions", "add_special_tokens", True, False),
         ("chat/completions", "echo", True, False),
-        ("chat/completions", "include_reasoning", False, True),
         ("chat/completions", "reasoning_format", "none", "auto"),
         ("chat/completions", "parse_tool_calls", False, True),
         ("chat/completions", "chat_template_kwargs", {"enable_thinking": "false"}, {"enable_thinking": None}),
@@ -306,7 +334,6 @@ def test_verbosity_reaches_the_model(model_of):
         ("responses", "reasoning", {"mode": "pro"}, {"mode": "standard", "summary": "auto"}),
         ("messages", "mcp_servers", [{"type": "url", "name": "files"}], []),
         ("messages", "container", "container_1", None),
-        ("messages", "output_config", {"task_budget": {"type": "tokens", "total": 9}}, {}),
         (
             "messages",
             "context_management",
