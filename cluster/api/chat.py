@@ -37,7 +37,8 @@ from tandem.cluster.text.calls.values import arguments_object
 from tandem.cluster.text.dialect import Conversation, Effort
 from tandem.cluster.text.reply_parser import calls_in, joined
 
-_Function, _Custom = TypeVar("_Function"), TypeVar("_Custom")
+_Function = TypeVar("_Function")
+_Custom = TypeVar("_Custom")
 
 
 class FunctionOrCustom(Fields, Generic[_Function, _Custom]):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from tandem.cluster.text.calls.base import CallSyntax, Listener, Tool
 from tandem.cluster.text.scanner import SPACE, Malformed, Reading, Scanner, discard
 
-_MOST_REREADS = 8  # times the reply's length
+_MOST_REREADS = 4  # times the reply's length
 
 
 @dataclass
