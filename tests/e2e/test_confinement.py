@@ -91,7 +91,7 @@ def start_exposed(packets, model, command):
             return server.output
     application = {"import_path": "tandem.cluster.app:build", "args": {"model": model}}
     config = Path.home() / "serve.yaml"
-    config.write_text(yaml.safe_dump({"applications": [application]}))  # Serve's default is every interface.
+    config.write_text(yaml.safe_dump({"http_options": {"host": "0.0.0.0"}, "applications": [application]}))
     done = tandem("deploy", config)
     tandem("undeploy")
     return done.stdout + done.stderr

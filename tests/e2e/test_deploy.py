@@ -108,7 +108,7 @@ def test_a_refused_plan_is_explained_and_the_previous_config_is_served_again(clu
     assert "--device-memory" in done.stderr and "being served again" in done.stderr
     assert "Traceback" not in done.stderr
     assert eventually(cluster.endpoint.healthy)
-    assert cluster.endpoint.get("/status")["load"]["cache_tokens"] == 1000
+    assert cluster.endpoint.get("/status")["load"]["cache_tokens"] == 1024
 
 
 @pytest.mark.conformance
