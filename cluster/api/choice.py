@@ -21,7 +21,6 @@ class Choice:
         self._decoder = service.tokenizer.stream(
             keep_special=not job.skip_special_tokens, continues=job.continues, shown=shown
         )
-        self._include_reasoning = job.include_reasoning
         self._stops = StopFilter(job.stop_strings)
         self._by_token = bool(job.stop_strings or self._parser) or job.logprobs is not None
         self._decoded = 0  # characters, held ones included
@@ -72,7 +71,7 @@ class Choice:
                 return
             if piece.kind == "content":
                 delta.pieces += _content(self._stops.push(piece.text))
-            elif piece.kind != "reasoning" or self._include_reasoning:
+            else:
                 delta.pieces += [*_content(self._stops.finish()), piece]
                 self._called |= piece.kind == "call"
 

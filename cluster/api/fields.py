@@ -138,7 +138,6 @@ class GenerationFields(Fields):
     logit_bias: dict[int, _Bias] = Field(default_factory=dict, max_length=MAX_BIASES)
     ignore_eos: bool = False
     skip_special_tokens: bool = True
-    include_reasoning: bool = True
     cache_prompt: bool = Field(True, description="If false, the whole prompt is computed.")
     cache_salt: str = Field(
         "", min_length=1, max_length=MAX_SALT_LENGTH, description="Only equal salts share cached prefixes."

@@ -51,7 +51,6 @@ class Job(Struct, frozen=True, kw_only=True):
     cache_salt: str = ""
     cache_prompt: bool = True
     skip_special_tokens: bool = True
-    include_reasoning: bool = True
 
 
 class Delta(Struct):
@@ -117,7 +116,6 @@ def make_job(
         cache_salt=fields.cache_salt,
         cache_prompt=fields.cache_prompt,
         skip_special_tokens=fields.skip_special_tokens,
-        include_reasoning=fields.include_reasoning,
     )
 
 

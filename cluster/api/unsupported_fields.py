@@ -38,6 +38,7 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "t_max_predict_ms": (0,),
     "preserved_tokens": (),
     "reasoning_format": ("auto", "deepseek"),
+    "parse_tool_calls": (True,),
     "reasoning_budget_tokens": (),
     "thinking_budget_tokens": (),
     # vLLM's
@@ -52,6 +53,7 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "bad_words": (),
     "repetition_detection": (),
     "thinking_token_budget": (),
+    "include_reasoning": (True,),
     "truncate_prompt_tokens": (),
     "prompt_embeds": (),
     "prompt_logprobs": (),

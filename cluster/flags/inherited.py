@@ -46,7 +46,6 @@ def config_file_flags(environment: Mapping[str, str]) -> Iterator[tuple[str, str
     own = Path(environment.get("XDG_CONFIG_HOME") or f"{user_home()}/.config")
     for path in filter(os.path.isfile, (folder / "llama.cpp/config.ini" for folder in (Path("/etc"), own))):
         parser = configparser.ConfigParser(interpolation=None, strict=False, inline_comment_prefixes=";#")
-        parser.optionxform = str  # type: ignore[assignment, method-assign]
         try:
             parser.read_string("\n".join(["[default]", *map(str.strip, read_text(path, downloaded=False).split("\n"))]))
         except configparser.Error:  # Its message quotes the line, which could hold the API key.
@@ -54,7 +53,7 @@ def config_file_flags(environment: Mapping[str, str]) -> Iterator[tuple[str, str
         for section in filter(parser.has_section, ("*", "default")):
             for key, value in parser.items(section):
                 if key != "version":
-                    yield f"{path}: {key}", _flag_of(key), value
+                    yield f"{path}: {key}", _flag_of(key), value.strip('"')
 
 
 def refuse_other_sources(line: Line, environment: Mapping[str, str]) -> None:
@@ -66,8 +65,7 @@ def refuse_other_sources(line: Line, environment: Mapping[str, str]) -> None:
 
 
 def _flag_of(key: str) -> str:
-    if not key.startswith("LLAMA_"):
-        return f"--{key}"
-    name = key.removeprefix(_PREFIX).removeprefix("LLAMA_")
+    """A key of config.ini may be a flag's name or a variable's."""
+    name = key.upper().replace("-", "_").removeprefix(_PREFIX).removeprefix("LLAMA_")
     negation, name = ("no-", name[3:]) if name.startswith("NO_") else ("", name)
     return f"--{negation}{_IRREGULAR.get(name, name.lower().replace('_', '-'))}"

@@ -144,11 +144,15 @@ def words_of_file(path: str) -> list[str]:
         name = str(key).strip().lower().replace("_", "-").removeprefix("--")
         if name in ("api-key", "hf-token") and isinstance(value, list):
             raise ValueError(f"{path}: {name} takes one key, not a list")
+        if name in ("api-key", "api-key-file") and (value is None or isinstance(value, bool)):
+            raise ValueError(f"{path}: {name} is empty, or is a word that needs quotes")
         if isinstance(value, dict):
             words += [f"--{name}", json.dumps(value, default=str, skipkeys=True)]
         elif isinstance(value, list):
             words += [f"--{name}", *map(str, value)]
-        elif value is True or (value is False and name in ("enable-prefix-caching", "prefill-assistant")):
+        elif value is True or (
+            value is False and name in ("enable-prefix-caching", "cache-prompt", "prefill-assistant")
+        ):
             words.append(f"--{name}" if value else f"--no-{name}")
         elif value is not False and value is not None:
             words.append(f"--{name}={value}")

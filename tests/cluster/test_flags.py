@@ -249,6 +249,8 @@ def test_other_programs_values_in_capitals(line):
     [
         ("model: m\napi-key: hunter2: x", "is not YAML: line 2"),
         ("model: " + "[" * 600, "recursion"),
+        ("model: m\napi-key:", "api-key is empty"),
+        ("model: m\napi-key: off", "needs quotes"),
         ("model: 2001-13-45", "month"),
         ("model: !!bool m", "as YAML"),
     ],

@@ -69,7 +69,7 @@ def test_a_variable_that_cannot_be_honoured_is_refused_by_name(serve, program, v
 
 def test_llama_cpps_config_file_yields_to_variables_and_flags(serve, tmp_path):
     (tmp_path / "llama.cpp").mkdir()
-    text = "version = 1\n[*]\nc = 512 ; short\n  api-key = hunter2\ntop-k = 1\ntop-p = 0.1\ncolor = on\n[big]\nnp = 9\n"
+    text = "version = 1\n[*]\nc = 512 ; short\n  API-Key = hunter2\ntop-k = 1\ntop-p = 0.1\ncolor = on\n[big]\nnp = 9\n"
     (tmp_path / "llama.cpp/config.ini").write_text(text)
     config = serve("llama-server -m m --top-p 0.5", LLAMA_ARG_TOP_K="2")
     assert (config.ctx_size, config.top_k, config.top_p, config.parallel) == (512, 2, 0.5, None)

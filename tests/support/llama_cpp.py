@@ -1,12 +1,17 @@
 """llama.cpp as an oracle: its converter, tokenizer cases and chat templates, and its binaries."""
 
+import contextlib
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import tarfile
 import tempfile
+import time
 from pathlib import Path
+
+import httpx
 
 from support.cache import cached
 
@@ -29,6 +34,25 @@ def binary(name: str) -> Path:
     if not (found := shutil.which(name, path=os.path.expanduser(folder) if folder else None)):
         raise FileNotFoundError(f"{name} not found: set LLAMA_CPP_BIN to the folder of llama.cpp's binaries")
     return Path(found)
+
+
+@contextlib.contextmanager
+def server(model, *flags):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [binary("llama-server"), "-m", model, "--host", "127.0.0.1", "--port", str(port), "-t", "1"]
+    process = subprocess.Popen([*command, *flags])
+    try:
+        with httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False) as client:
+            while process.poll() is None:
+                with contextlib.suppress(httpx.TransportError):
+                    if client.get("/health").is_success:
+                        break
+                time.sleep(0.1)
+            yield client
+    finally:
+        process.kill()
+        process.wait()
 
 
 def vocabulary(name: str) -> Path:

@@ -1,11 +1,5 @@
 """Every pre-tokenizer that we name, against llama.cpp's server on the same file."""
 
-import contextlib
-import socket
-import subprocess
-import time
-
-import httpx
 import numpy as np
 import pytest
 
@@ -31,32 +25,13 @@ def model_with(pre, path):
     return write_gguf(path, keys, tensors)
 
 
-@contextlib.contextmanager
-def llama_server(model):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    command = [llama_cpp.binary("llama-server"), "-m", model, "--host", "127.0.0.1", "--port", str(port), "-t", "1"]
-    server = subprocess.Popen(command)
-    try:
-        with httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False) as client:
-            while server.poll() is None:
-                with contextlib.suppress(httpx.TransportError):
-                    if client.get("/health").is_success:
-                        break
-                time.sleep(0.1)
-            yield client
-    finally:
-        server.kill()
-        server.wait()
-
-
 @pytest.mark.conformance
 @pytest.mark.parametrize("pre", SPLITTINGS)
 def test_ids_are_llama_servers(pre, tmp_path):
     model = model_with(pre, tmp_path / "model.gguf")
     ours = load_tokenizer(open_checkpoint(model))
     texts = [text for text, _ in llama_cpp.tokenizer_cases("llama-bpe")]
-    with llama_server(model) as client:
+    with llama_cpp.server(model) as client:
         for text in [*texts, "getHTTPResponse();\n// I'M done/\n/x <|eot_id|> 12345.678"]:
             theirs = client.post("/tokenize", json={"content": text, "add_special": True}).json()["tokens"]
             assert ours.encode(text, add_special=True) == theirs, text
