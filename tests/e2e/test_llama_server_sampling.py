@@ -41,7 +41,7 @@ def test_penalties_give_the_same_greedy_tokens(generate):
 
 def test_the_cuts_come_before_the_temperature(generate):
     ours, theirs = zip(
-        *(generate(temperature=100, min_p=0.1, n_predict=1, seed=seed) for seed in range(150)), strict=True
+        *(generate(temperature=100, min_p=0.022, n_predict=1, seed=seed) for seed in range(60)), strict=True
     )
     assert {tokens[0] for tokens in ours} == {tokens[0] for tokens in theirs}
-    assert 1 < len({tokens[0] for tokens in ours}) < 40
+    assert len({tokens[0] for tokens in ours}) == 3  # transformers puts three tokens above that min-p.
