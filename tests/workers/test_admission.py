@@ -63,6 +63,18 @@ def test_a_busy_chat_does_not_evict_the_newest_checkpoint_of_an_idle_one(keeps_r
     assert engine.ask(idle + [3] * 10) == 576
 
 
+@pytest.mark.parametrize("keeps_reply", [False, True])
+def test_every_chat_keeps_one_checkpoint_before_any_keeps_two(keeps_reply):
+    engine, chats = Engine(caching(9), 32768), [[chat] * 600 for chat in range(8)]
+    earlier = 0
+    for turn in range(3):
+        for chat in chats:
+            assert engine.ask(list(chat), 330) >= earlier - 72
+            length = len(chat)
+            chat += plain(Generate(id=0, prompt=list(chat), max_tokens=330)) * keeps_reply + [turn] * 300
+        earlier = length
+
+
 def test_long_reasoning_that_is_dropped_does_not_evict_the_checkpoint_in_the_prompt():
     engine = Engine(caching(2), 16384)
     assert [engine.ask([1] * (600 + turn), 330) for turn in range(4)] == [0, 576, 576, 576]

@@ -17,6 +17,7 @@ class _Checkpoint:
     index: int
     shared: bool = False  # Several chats begin with this prefix, so no chat supersedes it.
     superseded: bool = False  # Its chat has a newer checkpoint.
+    spare: bool = False  # Its chat has another checkpoint to resume from, and no request has used this one.
     partner: bytes = b""  # A turn's checkpoints in the prompt and in the reply name each other.
 
 
@@ -35,8 +36,8 @@ class Checkpoints:
     A sequence leaves one where its prompt parts from the known pages, one near the prompt's end, and one that moves
     along with its reply. With a count of 0 the pages are all the state there is, and any known prefix is reused.
 
-    Eviction takes a checkpoint whose page is gone, then a superseded one, and only then the least recently used.
-    So a busy chat replaces its own checkpoints, and not the newest of another chat.
+    Eviction takes a checkpoint whose page is gone, then a superseded one, then a spare one, and only then the least
+    recently used. So every chat keeps one checkpoint before any chat keeps two.
     """
 
     def __init__(self, count: int, pages: PagePool) -> None:
@@ -60,13 +61,15 @@ class Checkpoints:
         if not self._count:
             return pauses[0]
         end = _page_start(length - _UNSURE_TOKENS)
-        for position in (min(len(known) * PAGE_TOKENS, end), end):
+        # Known pages after a chat's own newest checkpoint hold its reply, which no other chat will share.
+        own_chat = bool(names) and not self._touch(names[-1]).shared
+        for position in (end if own_chat else min(len(known) * PAGE_TOKENS, end), end):
             if position - pauses[-1] >= LEAST_GAIN:
                 pauses.append(position)
         self._schedules[slot] = _Schedule(pauses[1:], end, _page_start(length + LEAST_GAIN + PAGE_TOKENS - 1))
         if names:
             self._schedules[slot].last_in_prompt = names[-1]
-            self._copies.append(Copy(slot, self._touch(names[-1]).index, restore=True))
+            self._copies.append(Copy(slot, self._named[names[-1]].index, restore=True))
         return pauses[0]
 
     def pause(self, slot: int, end: int) -> int:
@@ -95,22 +98,24 @@ class Checkpoints:
         if (prompt := self._named.get(schedule.last_in_prompt)) and not prompt.shared:
             self._supersede(prompt.partner)
             prompt.partner = name
-        self._save(slot, name).partner = schedule.last_in_prompt
+        self._save(slot, name, spare=prompt is not None).partner = schedule.last_in_prompt
 
     def take_copies(self) -> list[Copy]:
         copies, self._copies = self._copies, []
         return copies
 
-    def _save(self, slot: int, name: bytes) -> _Checkpoint:
-        if name not in self._named:
-            self._named[name] = _Checkpoint(self._unused.pop() if self._unused else self._evict())
-            self._copies.append(Copy(slot, self._named[name].index, restore=False))
-        return self._touch(name)
+    def _save(self, slot: int, name: bytes, spare: bool = False) -> _Checkpoint:
+        if name in self._named:
+            return self._touch(name)
+        self._named[name] = _Checkpoint(self._unused.pop() if self._unused else self._evict(), spare=spare)
+        self._copies.append(Copy(slot, self._named[name].index, restore=False))
+        return self._named[name]
 
     def _touch(self, name: bytes) -> _Checkpoint:
         """A superseded checkpoint that is wanted again serves more than one chat."""
         self._named.move_to_end(name)
         checkpoint = self._named[name]
+        checkpoint.spare = False
         if checkpoint.superseded:
             checkpoint.shared, checkpoint.superseded = True, False
         return checkpoint
@@ -120,8 +125,10 @@ class Checkpoints:
             checkpoint.superseded = not checkpoint.shared
 
     def _evict(self) -> int:
-        name = min(self._named, key=lambda name: (self._pages.knows(name), not self._named[name].superseded))
-        return self._named.pop(name).index
+        def value(name: bytes) -> tuple[bool, ...]:
+            return self._pages.knows(name), not self._named[name].superseded, not self._named[name].spare
+
+        return self._named.pop(min(self._named, key=value)).index
 
 
 def _page_start(position: int) -> int:
