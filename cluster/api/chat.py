@@ -11,7 +11,6 @@ from tandem.cluster.api.conversing import (
     Content,
     ConversationFields,
     Mode,
-    ReasoningOptions,
     ToolName,
     Verbosity,
     continuing,
@@ -34,7 +33,7 @@ from tandem.cluster.text import history
 from tandem.cluster.text.calls import free_form
 from tandem.cluster.text.calls.base import Tool
 from tandem.cluster.text.calls.values import arguments_object
-from tandem.cluster.text.dialect import Conversation, Effort
+from tandem.cluster.text.dialect import Conversation
 from tandem.cluster.text.reply_parser import calls_in, joined
 
 _Function = TypeVar("_Function")
@@ -132,8 +131,6 @@ class ChatRequest(ConversationFields):
     ] = "auto"
     parallel_tool_calls: bool = True
     response_format: ResponseFormat = ResponseFormat()
-    reasoning_effort: Effort | None = None
-    reasoning: ReasoningOptions = ReasoningOptions()
     verbosity: Verbosity = "medium"
     continue_final_message: bool | None = Field(None, description="The default is the server's --prefill-assistant.")
     add_generation_prompt: bool = True
@@ -158,7 +155,7 @@ def _conversation(request: ChatRequest, prefills: bool) -> Conversation:
         messages=with_verbosity(messages, request.verbosity),
         schema=request.response_format.answer_schema(),
         thinks=request.thinks(),
-        effort=request.reasoning_effort or request.reasoning.effort,
+        effort=request.effort(),
         variables=request.chat_template_kwargs,
         **_tool_settings(request),
     )

@@ -50,6 +50,7 @@ class Thinking(Fields):
 
 class ReasoningOptions(Fields):
     effort: Effort | None = None
+    enabled: bool | None = None  # OpenRouter's spelling
     mode: Literal["standard"] = "standard"
 
 
@@ -57,6 +58,8 @@ class ConversationFields(GenerationFields):
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     enable_thinking: bool | None = None
     thinking: Annotated[bool | Thinking, expecting('true, false, or a `type` such as "enabled"')] = Thinking()
+    reasoning_effort: Effort | None = None
+    reasoning: ReasoningOptions = ReasoningOptions()
     parse_tool_calls: Literal[True] = True
 
     def thinks(self) -> bool | None:
@@ -64,7 +67,10 @@ class ConversationFields(GenerationFields):
             return self.enable_thinking
         if isinstance(self.thinking, bool):
             return self.thinking
-        return None if self.thinking.type is None else self.thinking.type != "disabled"
+        return self.reasoning.enabled if self.thinking.type is None else self.thinking.type != "disabled"
+
+    def effort(self) -> Effort | None:
+        return self.reasoning_effort or self.reasoning.effort
 
 
 class Part(Fields):

@@ -137,8 +137,8 @@ def _conversation(request: MessagesRequest) -> Conversation:
         messages=messages,
         schema=(request.output_config.format or request.output_format).answer_schema(),
         thinks=request.thinks(),
-        thinks_by_default=False,
-        effort=next(filter(None, efforts), request.output_config.effort),
+        thinks_by_default=None if request.effort() else False,  # Anthropic's own effort only sets the level.
+        effort=request.effort() or next(filter(None, efforts), request.output_config.effort),
         variables=request.chat_template_kwargs,
         **tool_settings(tools, _MODES[choice.type], only, parallel=not (only or choice.disable_parallel_tool_use)),
     )

@@ -11,7 +11,6 @@ from tandem.cluster.api.conversing import (
     ConversationFields,
     Mode,
     Part,
-    ReasoningOptions,
     Refused,
     Verbosity,
     continuing,
@@ -80,7 +79,6 @@ class ResponsesRequest(ConversationFields):
         expecting('"none", "auto", "required", a function by name, or `allowed_tools`'),
     ] = "auto"
     parallel_tool_calls: bool = True
-    reasoning: ReasoningOptions = ReasoningOptions()
     text: TextOptions = TextOptions()
     metadata: dict[str, str] = Field(default_factory=dict)
     prompt: Any = Field(None, description="Refused: prompts are not stored.")
@@ -105,7 +103,7 @@ async def respond(service: Service, request: ResponsesRequest) -> Reply:
         messages=with_verbosity(_messages(request), request.text.verbosity),
         schema=request.text.format.answer_schema(),
         thinks=request.thinks(),
-        effort=request.reasoning.effort,
+        effort=request.effort(),
         variables=request.chat_template_kwargs,
         **_tool_settings(request, offered),
     )

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from tandem.cluster.text.calls.base import CallSyntax, Listener, Tool
+from tandem.cluster.text.lines import LaterFences, Lines
 from tandem.cluster.text.scanner import SPACE, Malformed, Reading, Scanner, discard
 
 _MOST_REREADS = 4  # times the reply's length
@@ -38,11 +39,22 @@ class Trial:
         listener.end_call()
 
 
+def _without_calls(text: str, syntax: CallSyntax) -> str:
+    """Overwrites each call, so that a fence in its values does not count. The length is kept."""
+    first, *parts = text.split(syntax.opener)
+    for index, part in enumerate(parts):
+        if part.lstrip().startswith(syntax.block_start) and (end := part.find(syntax.closer)) > 0:
+            parts[index] = "x" * end + part[end:]
+    return syntax.opener.join([first, *parts])
+
+
 class Lookahead:
     def __init__(self, scanner: Scanner, tools: Mapping[str, Tool]) -> None:
         self.in_call = False
         self._scanner, self._tools = scanner, tools
         self._reread = self._furthest = 0
+        self._calls_end_reply = False
+        self._fences: LaterFences | None = None
 
     @property
     def affordable(self) -> bool:
@@ -62,29 +74,63 @@ class Lookahead:
         self.go_back(start)
         return None
 
-    def text_in_tags(self, syntax: CallSyntax) -> Reading[str | None]:
-        """Takes the text through the closer, if that comes before any other call."""
+    def example(self, syntax: CallSyntax) -> Reading[str]:
+        """Takes calls as text if prose follows them. In a syntax with no opener, nothing else marks an example."""
         scanner, start = self._scanner, self._scanner.position
-        yield from scanner.skip()
-        if (
-            yield from scanner.pass_on(discard, syntax.closer, syntax.opener, "\n" + syntax.block_start)
-        ) == syntax.closer:
-            text = scanner.since(start)
-            yield from scanner.take(syntax.closer)
-            return text
-        scanner.rewind(start)
-        return None
-
-    def quoted_calls(self, syntax: CallSyntax) -> Reading[str]:
-        """Takes calls in code as text, unless they end the reply: then the model has only left its code open."""
-        scanner, start = self._scanner, self._scanner.position
-        called = self.affordable and (yield from self._calls(syntax)).closed
-        if called and scanner.exhausted and not scanner.cut_short:
-            self.go_back(start)
+        if self._calls_end_reply or not self.affordable:
             return ""
-        length = scanner.position - start if called else len(syntax.opener)
+        called = (yield from self._calls(syntax)).closed
+        self._calls_end_reply = called and scanner.exhausted
+        if called and not self._calls_end_reply:
+            return scanner.since(start)
         self.go_back(start)
-        return (yield from scanner.characters(length))
+        return ""
+
+    def skip_to_closer(self, syntax: CallSyntax) -> Reading[None]:
+        """Drops the text before the closer, if that comes before any other call."""
+        scanner, start = self._scanner, self._scanner.position
+        found = yield from scanner.pass_on(discard, syntax.closer, syntax.opener, "\n" + syntax.block_start)
+        if found != syntax.closer:
+            scanner.rewind(start)
+
+    def quoted_calls(self, syntax: CallSyntax, lines: Lines) -> Reading[str | None]:
+        """Takes calls in code as text. Takes none if the model has only left its code open, and is calling.
+
+        Returns None if no whole call begins here.
+        """
+        scanner, start = self._scanner, self._scanner.position
+        if not (self.affordable and (yield from self._calls(syntax)).closed):
+            self.go_back(start)
+            return None
+        if lines.fence:
+            length = len(scanner.since(start).rstrip(SPACE))
+            quoted = yield from self._fence_closes(syntax, lines.fence)
+        else:
+            quoted = yield from self._span_closes(lines.span, scanner.since(start).rstrip(" ").endswith("\n"))
+            length = scanner.position - start
+        self.go_back(start)
+        return (yield from scanner.characters(length if quoted else 0))
+
+    def _fence_closes(self, syntax: CallSyntax, fence: str) -> Reading[bool]:
+        scanner, start = self._scanner, self._scanner.position
+        if (yield from scanner.sees(fence + "\n")):
+            return True
+        if self._fences is None:
+            self._fences = LaterFences(_without_calls((yield from scanner.rest()), syntax), start)
+        return scanner.cut_short or self._fences.close(fence, start)
+
+    def _span_closes(self, backticks: int, line_ended: bool) -> Reading[bool]:
+        """Reads through the backticks that close inline code. Those that begin a word open other code."""
+        scanner, before = self._scanner, self._scanner.position - 1
+        if line_ended and not (yield from scanner.sees("`")):
+            return scanner.exhausted and scanner.cut_short
+        while (found := (yield from scanner.pass_on(discard, "`", "\n"))) == "`":
+            spaced, start = scanner.since(before)[-1] in SPACE, scanner.position
+            yield from scanner.skip("`")
+            before = scanner.position - 1
+            if scanner.position - start == backticks:
+                return not spaced or scanner.exhausted or bool((yield from scanner.sees(*SPACE, *",.;:!?)")))
+        return found is None and scanner.cut_short
 
     def thought_at_call(self, syntax: CallSyntax, closer: str) -> Reading[str]:
         """Takes text that is still reasoning, though it begins like a call. Takes none if a real call begins here."""

@@ -148,7 +148,7 @@ class ReplyParser:
         """Stops before an opener, or a block that begins a line. Returns False at an ending, or the end."""
         scanner, markers = self._scanner, ("\n", *endings, *filter(None, [syntax.opener]))
         while True:
-            if self._lines.at_start and not self._lines.in_code and (yield from scanner.sees(syntax.block_start)):
+            if self._lines.at_start and not self._lines.fence and (yield from scanner.sees(syntax.block_start)):
                 return True
             found = yield from scanner.pass_on(self._say, *markers)
             if found != "\n":
@@ -156,20 +156,25 @@ class ReplyParser:
             self._say((yield from scanner.characters(1)))
 
     def _read_call_or_text(self, syntax: CallSyntax) -> Reading[None]:
-        scanner, ahead = self._scanner, self._ahead
-        if not (syntax.opener and (yield from scanner.peek(syntax.opener))):
+        scanner, ahead, lines = self._scanner, self._ahead, self._lines
+        if not syntax.opener and (example := (yield from ahead.example(syntax))):
+            self._say(example)
+        elif not (syntax.opener and (yield from scanner.peek(syntax.opener))):
             if trial := (yield from ahead.bare_call(syntax)):
                 trial.replay(self)
                 yield from self._drop_closers(syntax)
             else:
                 self._say((yield from scanner.characters(1)))
-        elif self._lines.in_code and not self.constrained and (quoted := (yield from ahead.quoted_calls(syntax))):
-            self._say(quoted)
         else:
+            in_code = (lines.fence or lines.span) and not self.constrained
+            quoted = (yield from ahead.quoted_calls(syntax, lines)) if in_code else ""
+            if quoted:
+                lines.pass_quote()
+                self._emit(quoted)
+                return
             yield from scanner.take(syntax.opener)
-            if not (ahead.affordable and (yield from self._read_blocks(syntax))):
-                inside = (yield from ahead.text_in_tags(syntax)) if self._lines.at_start else None
-                self._say(syntax.opener if inside is None else inside)
+            if quoted is None or not (ahead.affordable and (yield from self._read_blocks(syntax))):
+                self._say(syntax.opener)
 
     def _read_blocks(self, syntax: CallSyntax) -> Reading[bool]:
         """Reads the calls after one opener. Returns False, with nothing read, if no call begins there."""
@@ -191,7 +196,7 @@ class ReplyParser:
             if not (yield from scanner.peek(syntax.block_start)):
                 break
         if syntax.opener:
-            yield from self._ahead.text_in_tags(syntax)  # Stray characters before the closer are dropped.
+            yield from self._ahead.skip_to_closer(syntax)
         yield from self._drop_closers(syntax)
         return True
 
@@ -202,6 +207,9 @@ class ReplyParser:
 
     def _say(self, text: str) -> None:
         self._lines.feed(text)
+        self._emit(text)
+
+    def _emit(self, text: str) -> None:
         if words := text.rstrip(SPACE):
             self._pieces.append(Piece("reasoning" if self._in_reasoning else "content", "".join(self._space) + words))
             self._space = []

@@ -101,7 +101,7 @@ def property_types(key: str, root: Schema) -> set[str] | None:
     of_value = _TypeSearch(root, _own_types, silent_branch_allows_all=True)
     for schema_in in (
         lambda each: _mapping(each, "properties").get(key),
-        lambda each: each.get("additionalProperties"),
+        lambda each: None if each.get("patternProperties") else each.get("additionalProperties"),
     ):
         search = _TypeSearch(root, lambda each, pick=schema_in: of_value(pick(each)), silent_branch_allows_all=False)
         if types := search(root):

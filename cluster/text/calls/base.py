@@ -36,6 +36,11 @@ class Listener(Protocol):
     def end_call(self) -> None: ...
 
 
+def schema_to_fit(listener: Listener, name: str) -> Schema | None:
+    """The schema that mends the types of a call's values. Under a grammar they are right already."""
+    return listener.tools[name].parameters if name in listener.tools and not listener.constrained else None
+
+
 class CallSyntax(ABC):
     opener = ""  # The opener and the closer wrap a block, or several.
     closer = ""

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from tandem.cluster.text.calls.base import CallSyntax, Listener, Tool
+from tandem.cluster.text.calls.base import CallSyntax, Listener, Tool, schema_to_fit
 from tandem.cluster.text.calls.values import ValueReader, escaping, quoted
 from tandem.cluster.text.rules import Rules, either, literal
 from tandem.cluster.text.scanner import Malformed, Reading, Scanner, Sink, discard
@@ -35,7 +35,8 @@ class GemmaCalls(CallSyntax):
         name = "".join(parts).strip()
         listener.begin_call(name)
         keys = property_names(listener.tools.get(name, Tool(name)).parameters)
-        yield from _GemmaValues(scanner, None if listener.constrained else keys).value(listener.add_arguments)
+        values = _GemmaValues(scanner, None if listener.constrained else keys)
+        yield from values.value(listener.add_arguments, schema=schema_to_fit(listener, name))
         listener.end_call()
 
     def grammar(self, rules: Rules, tools: Sequence[Tool], parallel: bool) -> str:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tandem.cluster.text.calls.base import CallSyntax, Listener, Tool
-from tandem.cluster.text.calls.values import ValueReader, python_literal, quoted
+from tandem.cluster.text.calls.base import CallSyntax, Listener, Tool, schema_to_fit
+from tandem.cluster.text.calls.values import ValueReader, fitted_arguments, python_literal, quoted
 from tandem.cluster.text.rules import Rules, either, literal
 from tandem.cluster.text.scanner import Malformed, Reading, Scanner, discard
 from tandem.cluster.text.schemas import Schema, plain_members, standing_alone
@@ -62,6 +62,7 @@ def _read_object(
 ) -> Reading[None]:
     reader = ValueReader(scanner, closer)
     named = argued = False
+    schema: Schema | None = None
     early: list[str] = []  # arguments that come before the name
     yield from scanner.expect("{")
     while (yield from reader.has_more("}")):
@@ -73,16 +74,17 @@ def _read_object(
             if offered_only and name not in listener.tools:
                 raise Malformed
             listener.begin_call(name)
-            listener.add_arguments("".join(early))
+            schema = schema_to_fit(listener, name)
+            listener.add_arguments(fitted_arguments("".join(early), schema))
             named = True
         elif key in _ARGUMENT_KEYS and not argued:
             sink = listener.add_arguments if named else early.append
             yield from scanner.skip()
             if (yield from scanner.peek('"')):  # JSON in a string, as the API has it
                 text = yield from reader.text()
-                sink(python_literal(text) or text)
+                sink(fitted_arguments(python_literal(text) or text, schema))
             else:
-                yield from reader.value(sink)
+                yield from reader.value(sink, schema=schema)
             argued = True
         elif offered_only and not named and key != "type":
             raise Malformed

@@ -1,8 +1,11 @@
 """Finds the end of an unquoted value between tags, where the model may omit or repeat the closing tag."""
 
+import re
 from typing import NamedTuple
 
 from tandem.cluster.text.scanner import SPACE, Malformed, Reading, Scanner, Sink, discard
+
+_PLAIN_KEY = re.compile(r"[\w.$-]+")
 
 
 class Tags(NamedTuple):
@@ -23,6 +26,12 @@ class RawValues:
         self._listed = keys
         self._given: set[str] = set()
         self._own_lines = False  # this value's tags stand on lines of their own
+        self._stem = tags.parameter_end.replace("/", "").removesuffix(">")
+        self._tail = ""  # of this value
+        self._holds_opener = False  # this value holds a tag that a closer may belong to
+        self._surveyed = 0  # the position up to which the next two are known
+        self._after_closer: dict[str, int] = {}  # where a key last follows a closer
+        self._in_example: set[int] = set()  # where keys stand among tags that cannot be the call's own
 
     def key(self) -> Reading[str]:
         key = yield from self._scanner.line_before(self._tags.name_end)
@@ -38,10 +47,11 @@ class RawValues:
         """The line breaks around a `padded` value belong to its tags."""
         scanner, tags = self._scanner, self._tags
         self._own_lines = padded and bool((yield from scanner.sees("\n")))
-        first = self._own_lines
+        first, self._tail, self._holds_opener = self._own_lines, "", False
 
         def emit(text: str) -> None:
             nonlocal first
+            self._note(text)
             sink(text[1:] if first else text)
             first = False
 
@@ -63,6 +73,11 @@ class RawValues:
             emit((yield from scanner.characters(end - start)))
         raise Malformed
 
+    def _note(self, text: str) -> None:
+        text = self._tail + text
+        self._holds_opener |= self._stem in text
+        self._tail = text[-len(self._stem) :]
+
     def _ends_value(self, found: str) -> Reading[bool]:
         """Takes the marker. If the value ends there, the scanner is left where the call's structure resumes."""
         scanner, tags = self._scanner, self._tags
@@ -71,15 +86,16 @@ class RawValues:
         if found == "\n" + tags.parameter:
             yield from scanner.pass_on(discard, tags.name_end, "\n")
             key = scanner.since(end)
-            is_next = key not in self._given and (key in self._listed or not self._listed)
-            resumes = is_next and bool((yield from scanner.sees(tags.name_end)))
+            resumes = bool((yield from scanner.sees(tags.name_end))) and (yield from self._is_next(key, end))
             scanner.rewind(end - len(tags.parameter) if resumes else end)
             return resumes
         if not found.endswith(tags.parameter_end):
             return False
         in_line = self._own_lines and found == tags.parameter_end
         yield from scanner.skip()
-        while self._mends and not in_line and (yield from scanner.take(tags.parameter_end)):
+        # Before another closer, this one is text if it is a word of a sentence or closes a tag in the value.
+        is_text = self._holds_opener or (in_line and self._tail.endswith(" "))
+        while self._mends and not is_text and (yield from scanner.take(tags.parameter_end)):
             end = scanner.position
             yield from scanner.skip()
         others = (tags.closer, tags.opener, tags.call) if self._mends else ()
@@ -88,6 +104,47 @@ class RawValues:
             return True
         scanner.rewind(end)
         return False
+
+    def _is_next(self, key: str, position: int) -> Reading[bool]:
+        """A parameter's tag begins a line of an open value. It is text if the call gives that key elsewhere."""
+        unlisted = bool(self._listed) and key not in self._listed
+        if key in self._given or (unlisted and not _PLAIN_KEY.fullmatch(key)):
+            return False
+        if position >= self._surveyed:
+            self._scanner.rewind(position - len(self._tags.parameter) - 1)
+            yield from self._survey()
+        return self._after_closer.get(key, 0) <= position and not (unlisted and position in self._in_example)
+
+    def _survey(self) -> Reading[None]:
+        """Notes the keys in the rest of the call, in one pass."""
+        scanner, tags = self._scanner, self._tags
+        unclosed: list[int] = []
+        while found := (yield from scanner.pass_on(discard, tags.parameter_end, "\n" + tags.parameter, tags.call)):
+            if found == tags.call:
+                if (yield from self._begins_call_with_parameter()):
+                    break
+                continue
+            yield from scanner.take(found)
+            closed = found == tags.parameter_end
+            if closed:
+                yield from scanner.skip_all(found)
+                if (yield from scanner.sees(tags.call_end, tags.closer, tags.opener, tags.call)) or scanner.exhausted:
+                    break
+                if not (yield from scanner.take(tags.parameter)):
+                    self._in_example.update(unclosed)
+                    unclosed = []
+                    continue
+            start = scanner.position
+            yield from scanner.pass_on(discard, tags.name_end, "\n")
+            key = scanner.since(start)
+            if closed:
+                self._after_closer[key], unclosed = start, []
+            elif key in self._given:
+                self._in_example.update(unclosed)
+                unclosed = []
+            else:
+                unclosed.append(start)
+        self._surveyed = scanner.position
 
     def _is_in_sentence(self, start: int, tag: str) -> Reading[bool]:
         """Tags that end the call are text if words follow them on the same line."""
@@ -123,7 +180,7 @@ class RawValues:
         """
         scanner, tags, start = self._scanner, self._tags, self._scanner.position
         call_end, in_next_call = None, False
-        while found := (yield from scanner.pass_on(discard, *markers, tags.call)):
+        while found := (yield from scanner.pass_on(self._note, *markers, tags.call)):
             here = scanner.position
             if found == tags.call:
                 in_next_call = True

@@ -10,6 +10,7 @@ import msgspec
 import pydantic_core
 
 from tandem.cluster.text.scanner import SPACE, Malformed, Reading, Scanner, Sink
+from tandem.cluster.text.schemas import Schema, property_types, type_name
 
 _DEEPEST = 200  # Each level is a Python frame.
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
@@ -17,6 +18,7 @@ _WORDS = {"true": "true", "false": "false", "null": "null", "True": "true", "Fal
 _ESCAPE = re.compile(r'["\\/bfnrt]|u[0-9a-fA-F]{4}')
 _BRACKETS = {"{": "}", "[": "]", "(": ")"}
 _ESCAPE_LENGTHS = {"x": 3, "u": 5, "U": 9}
+CONTAINERS = ("array", "object")
 
 
 def quoted(text: str) -> str:
@@ -46,6 +48,52 @@ def python_literal(text: str) -> str | None:
         return None
 
 
+def as_json(text: str, python: bool) -> tuple[str, str]:
+    """The JSON that `text` spells, or else `text` as a string; and its type."""
+    spelled = scalar(text.strip()) or (python and python_literal(text)) or text.strip()
+    try:
+        return spelled, type_name(msgspec.json.Decoder(float_hook=float).decode(spelled))
+    except (msgspec.DecodeError, RecursionError):
+        return quoted(text), "string"
+
+
+def wants_container(types: set[str]) -> bool:
+    return "string" not in types and not types.isdisjoint(CONTAINERS)
+
+
+def fitted(spelled: str, written: str, types: set[str]) -> str:
+    """Mends a JSON value whose type the schema does not allow. A null is kept, since it means no value."""
+    try:
+        value = msgspec.json.Decoder(float_hook=float).decode(spelled)
+    except (msgspec.DecodeError, RecursionError):
+        return spelled
+    kind = "integer" if isinstance(value, float) and value.is_integer() else type_name(value)
+    if kind in types or value is None:
+        return spelled
+    if "string" in types:
+        return quoted(written)
+    if kind == "string":
+        inner, inner_kind = as_json(value, python=True)
+        if inner_kind in CONTAINERS and inner_kind in types:
+            return inner
+    return spelled
+
+
+def fitted_arguments(json_text: str, schema: Schema | None) -> str:
+    """Mends the types in arguments that were read before their schema could be applied."""
+    if schema is None or not arguments_object(json_text, partial=False):
+        return json_text
+    scanner = Scanner()
+    scanner.push(json_text)
+    scanner.ended = True
+    parts: list[str] = []
+    try:
+        next(ValueReader(scanner, "").value(parts.append, schema=schema), None)
+    except Malformed:
+        return json_text
+    return "".join(parts)
+
+
 def arguments_object(text: str, partial: bool = True) -> dict[str, Any]:
     """Empty if the text is garbled. With `partial`, a text that was cut short gives as much as can be read."""
     try:
@@ -66,7 +114,8 @@ class ValueReader:
     def __init__(self, scanner: Scanner, closer: str) -> None:
         self._scanner, self._closer = scanner, closer
 
-    def value(self, sink: Sink, depth: int = 0, closing: str = "}") -> Reading[None]:
+    def value(self, sink: Sink, depth: int = 0, closing: str = "}", schema: Schema | None = None) -> Reading[None]:
+        """An object's `schema` gives its members their types."""
         scanner = self._scanner
         yield from scanner.skip()
         opening = yield from scanner.take(*_BRACKETS, *self.quotes)
@@ -78,12 +127,39 @@ class ValueReader:
             closing, separator = _BRACKETS[opening], ""
             sink("{" if opening == "{" else "[")
             while (yield from self.has_more(closing)):
-                sink(separator + (f"{quoted((yield from self.key()))}: " if opening == "{" else ""))
-                yield from self.value(sink, depth + 1, closing)
+                key = (yield from self.key()) if opening == "{" else None
+                sink(separator + ("" if key is None else f"{quoted(key)}: "))
+                if schema and key is not None and (types := property_types(key, schema)):
+                    yield from self._member(sink, types)
+                else:
+                    yield from self.value(sink, depth + 1, closing)
                 separator = ", "
             sink("}" if opening == "{" else "]")
         else:
             raise Malformed
+
+    def _member(self, sink: Sink, types: set[str]) -> Reading[None]:
+        """Holds only a value that may need mending, so strings and containers stream where they are due."""
+        scanner = self._scanner
+        yield from scanner.skip()
+        start, opening = scanner.position, (yield from scanner.sees(*_BRACKETS, *self.quotes))
+        if opening in self.quotes:
+            in_doubt = wants_container(types)
+        else:
+            kind = opening and ("object" if opening == "{" else "array")
+            in_doubt = "string" in types and kind not in types
+        if not in_doubt:
+            yield from self.value(sink, 1)
+            return
+        parts: list[str] = []
+        try:
+            yield from self.value(parts.append, 1)
+        except Malformed:
+            sink("".join(parts))
+            raise
+        spelled, written = "".join(parts), scanner.since(start).strip()
+        has_markup = any(quote in written for quote in self.quotes if quote not in ValueReader.quotes)
+        sink(fitted(spelled, spelled if has_markup else written, types))
 
     def has_more(self, closing: str) -> Reading[bool]:
         scanner = self._scanner

@@ -4,11 +4,9 @@ import re
 from abc import abstractmethod
 from collections.abc import Sequence
 
-import msgspec
-
 from tandem.cluster.text.calls.base import CallSyntax, Listener, Tool
 from tandem.cluster.text.calls.raw_values import RawValues, Tags
-from tandem.cluster.text.calls.values import escaping, python_literal, quoted, scalar
+from tandem.cluster.text.calls.values import CONTAINERS, as_json, escaping, fitted, quoted, wants_container
 from tandem.cluster.text.rules import Rules, either, literal
 from tandem.cluster.text.scanner import Malformed, Reading, Scanner
 from tandem.cluster.text.schemas import (
@@ -21,11 +19,9 @@ from tandem.cluster.text.schemas import (
     property_names,
     property_types,
     standing_alone,
-    type_name,
 )
 
 _KEY = r'[^<>"\n]{1,128}'
-_CONTAINERS = ("array", "object")
 
 
 class _XmlSyntax(CallSyntax):
@@ -167,11 +163,17 @@ class DeepSeekXml(_XmlSyntax):
         self, scanner: Scanner, values: RawValues, listener: Listener, tool: Tool, key: str
     ) -> Reading[None]:
         attribute = yield from scanner.expect(self._AS_TEXT, self._AS_JSON, ">")
-        types = {"string"} if attribute == self._AS_TEXT else property_types(key, tool.parameters)
+        types = property_types(key, tool.parameters)
+        due = None if listener.constrained else types
         if attribute == self._AS_JSON:
-            listener.add_arguments(_declared_json((yield from values.whole(padded=False)), types))
+            text = yield from values.whole(padded=False)
+            spelled = _declared_json(text, types)
+            listener.add_arguments(fitted(spelled, text, due) if due else spelled)
+        elif attribute == self._AS_TEXT and due and wants_container(due):
+            text = yield from values.whole(padded=False)
+            listener.add_arguments(fitted(quoted(text), text, due))
         else:
-            yield from _read_untyped(values, listener, types, padded=False)
+            yield from _read_untyped(values, listener, {"string"} if attribute == self._AS_TEXT else types, False)
 
 
 def _members(tool: Tool) -> list[Member] | None:
@@ -188,23 +190,10 @@ def _read_untyped(values: RawValues, listener: Listener, types: set[str] | None,
         listener.add_arguments('"')
         return
     text = yield from values.whole(padded)
-    spelled, kind = _as_json(text, python=types is not None and _wants_container(types))
+    spelled, kind = as_json(text, python=types is not None and wants_container(types))
     fits = kind != "string" and (types is None or "string" not in types or kind in types)
     listener.add_arguments(spelled if fits else quoted(text))
 
 
 def _declared_json(text: str, types: set[str] | None) -> str:
-    return _as_json(text, python=types is None or not types.isdisjoint(_CONTAINERS))[0]
-
-
-def _wants_container(types: set[str]) -> bool:
-    return "string" not in types and not types.isdisjoint(_CONTAINERS)
-
-
-def _as_json(text: str, python: bool) -> tuple[str, str]:
-    """The JSON that `text` spells, or else `text` as a string; and its type."""
-    spelled = scalar(text.strip()) or (python and python_literal(text)) or text.strip()
-    try:
-        return spelled, type_name(msgspec.json.Decoder(float_hook=float).decode(spelled))
-    except (msgspec.DecodeError, RecursionError):
-        return quoted(text), "string"
+    return as_json(text, python=types is None or not types.isdisjoint(CONTAINERS))[0]

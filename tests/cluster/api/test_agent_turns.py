@@ -277,6 +277,8 @@ def switches(route, on):
     return [
         own,
         {"enable_thinking": on},
+        {"reasoning": {"enabled": on}},
+        {"reasoning_effort": "high" if on else "none"},
         *({"chat_template_kwargs": {key: on}} for key in ("thinking", "enable_thinking")),
     ]
 

@@ -138,7 +138,7 @@ XML_CALL = "<tool_call>\n<function=write>\n<parameter=text>\n{}\n</parameter>\n<
         ("qwen3", '<tool_call>{"name": "f", "arguments": "{\\"n\\": 1}"}</tool_call>', ("", "", [("f", '{"n": 1}')])),
         ("qwen3", '<tool_call>{"name": "f", "arguments": {"a": "\n"}\n</tool_call>', ("", "", [("f", '{"a": "\\n"}')])),
         ("qwen3", 'A\n<tool_call>{"name": "f"}</tool_call>\nB\n', ("", "A\nB", [("f", "{}")])),
-        ("qwen3", "<tool_call>no call</tool_call>!\n", ("", "no call!\n", [])),
+        ("qwen3", "<tool_call>no call</tool_call>!\n", ("", "<tool_call>no call</tool_call>!\n", [])),
         ("qwen3", " Write <think> to think.", ("", " Write <think> to think.", [])),
         ("qwen3", "<think>Use <tool_call>.</think>No.", ("Use <tool_call>.", "No.", [])),
         ("qwen3.5", "Hm.\n" + XML_CALL.format("007"), ("Hm.", "", [("write", '{"text": "007"}')])),

@@ -87,6 +87,7 @@ def test_any_closing_tag_may_be_missing_or_repeated(name, copies):
         "End it with </parameter> or </function>.",
         "It ends in </parameter></function> as a rule.",
         "It ends in </parameter>",
+        "<parameter>x</parameter>",
         "a\n</function>\n</tool_call>",
         "a\n</function>\n</tool_call>\nUse <function=save> and <parameter=path>.",
         f"a\n</{DSML}invoke>\n</{DSML}tool_calls>\nb",
@@ -140,7 +141,16 @@ def test_a_windows_path_in_json_keeps_its_backslash():
 def test_a_block_without_its_opener_is_a_call(name, closed):
     text = f"Saving.\n\n{block(name)}\n" + WRAPPERS[name][1] * closed
     assert read(name, text) == ("", "Saving.", CALL)
-    assert read(name, f"```\nx\n```\n{block(name)}\n{block(name)}\nDone.") == ("", "```\nx\n```\nDone.", CALL * 2)
+    after = "Done." if WRAPPERS[name][0] else ""
+    text = f"```\nx\n```\n{block(name)}\n{block(name)}\n{after}"
+    assert read(name, text) == ("", f"```\nx\n```\n{after}".strip(), CALL * 2)
+
+
+@pytest.mark.parametrize("copies", [1, 2])
+def test_llamas_json_inside_prose_is_an_example(copies):
+    text = "Here is an example:\n" + (written("llama3.1") + "\n") * copies + "You could send that."
+    assert read("llama3.1", text) == ("", text, [])
+    assert read("llama3.1", text + "\n" + written("llama3.1")) == ("", text, CALL)
 
 
 @pytest.mark.parametrize("name", ONE_OF_EACH_SYNTAX)
@@ -156,6 +166,12 @@ def test_a_mention_stays_whole_in_the_content(name):
         f"Write {opener}<function=save> to begin.",
         f"Write {opener} and then {closer} around it.",
         f"{opener} is the tag.",
+        f"{opener} opens a call and {closer} closes it.",
+        f"The format is:\n{opener}\nyour call\n{closer}\nOK?",
+        f"Write `x {written(name)} y` or `{written(name)}` or ``a ` {written(name)} ``.",
+        f"1. ```\n{block(name)}\n```",
+        f"- ```xml\n  {written(name)}\n  more\n  ```\nOr:\n```\n{written(name)}\nmore```",
+        f"So:\n```\n{written(name, {'text': '```'})}\nor\n{written(name)}\n```\n" * 20 + "See?",
         f"Write {block(name)} to save.",
         f"So:\n```xml\n{block(name)}\n```",
         f"So:\n````\n```\n{block(name)}\n````\nSee?",
@@ -173,6 +189,54 @@ def test_a_mention_stays_whole_in_the_content(name):
 @pytest.mark.parametrize("name", THOUGHTS)
 def test_a_fence_left_open_does_not_hide_the_last_calls(name):
     assert read(name, f"```\nx\n{written(name)}{written(name)}") == ("", "```\nx", CALL * 2)
+
+
+@pytest.mark.parametrize("name", THOUGHTS)
+@pytest.mark.parametrize(
+    "before", ["I will edit `a.txt`", "``a`b``", "A ` b ", "```\nx\n", "```py\nx```\n", "```\nx```", "```\nx\n```"]
+)
+@pytest.mark.parametrize("after", ["OK", "See `b`.", "Then:\n```\ny\n```", "```py\ny\n```"])
+def test_code_that_does_not_enclose_a_call_does_not_hide_it(name, before, after):
+    assert read(name, f"{before}{written(name)}\n{after}") == ("", before + after, CALL)
+
+
+@pytest.mark.parametrize("name", INNER_CLOSERS)
+def test_a_parameters_tag_in_an_open_value(name):
+    closer = INNER_CLOSERS[name][0]
+    given = {"path": "a.txt", "mode": "w"}
+    unclosed = written(name, given).replace("\n" + closer, closer).replace(closer, "", 1)
+    assert read(name, unclosed) == ("", "", [("save", given)])
+    tag = written(name).partition("a.txt")[0].strip().rpartition("\n")[2]
+    for text in (f"See:\n{tag}\nx", f"See:\n{tag}\nx\n{closer}\nend", f"See:\n{tag}\nx\n{closer}"):
+        given = {"text": text, "path": "doc.md"}
+        assert read(name, written(name, given)) == ("", "", [("save", given)])
+
+
+@pytest.mark.parametrize("gap", ["", "\n"])
+def test_a_closer_on_the_values_line_may_be_repeated(gap):
+    assert read("qwen3.5", written("qwen3.5").replace("a.txt\n", "a.txt</parameter>" + gap)) == ("", "", CALL)
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH_SYNTAX)
+def test_the_schema_mends_types_in_every_syntax(name):
+    for given, meant in [
+        ({"path": 42, "tags": "['a', 'b']"}, {"path": "42", "tags": ["a", "b"]}),
+        ({"path": "['a']", "tags": '["a"]'}, {"path": "['a']", "tags": ["a"]}),
+        ({"tags": "a, b", "other": 42}, {"tags": "a, b", "other": 42}),
+    ]:
+        assert read(name, written(name, given)) == ("", "", [("save", meant)])
+    either = (Tool("save", "", {"type": "object", "additionalProperties": {"type": ["string", "integer", "array"]}}),)
+    given = {"a": 42, "b": "['a']", "c": ["a"]}
+    assert read(name, written(name, given), tools=either) == ("", "", [("save", given)])
+    begun = written(name, {"text": "word " * 50 + "end"}).partition("end")[0]
+    assert joined(parser_of(name).push(begun), "arguments").count("word") == 50
+
+
+@pytest.mark.parametrize(
+    "body", ['"arguments": {"path": 1.10}, "name": "save"', '"name": "save", "arguments": "{\\"path\\": 1.10}"']
+)
+def test_early_or_quoted_arguments_are_mended_too(body):
+    assert read("qwen3", f"<tool_call>{{{body}}}</tool_call>") == ("", "", [("save", {"path": "1.10"})])
 
 
 @pytest.mark.parametrize("name", THOUGHTS)
@@ -288,6 +352,9 @@ def test_false_starts_are_reread_a_bounded_number_of_times(name, thinks, monkeyp
         "\n" + block(name).partition("hi")[0],
         call + "x",
         "`" + call,
+        f"```\n{call}\nx\n```\n",
+        f"`x {call} y` ",
+        "\n<parameter=other>\nx",
     ]:
         for lead in ("", call.partition("hi")[0]):
             text = THOUGHTS.get(name, [""])[0] * thinks + lead + unit * 150
