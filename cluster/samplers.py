@@ -19,6 +19,8 @@ _LETTERS = {
 }
 _SPELLINGS = {spelling: name for name, letter in _LETTERS.items() for spelling in (name.replace("_", ""), letter)}
 _SPELLINGS |= {"nucleus": "top_p", "temp": "temperature", "typ": "typ_p"}
+# Clients still send these names from older llama.cpp versions. Today's llama.cpp skips them.
+_SPELLINGS |= {"typicalp": "typ_p", "typical": "typ_p"}
 _FIXED_ORDER = ("penalties", "top_k", "top_p", "min_p")
 
 TEMPERATURE_FIRST = ("penalties", "temperature", "top_k", "top_p", "min_p")

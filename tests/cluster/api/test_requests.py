@@ -49,6 +49,11 @@ def test_sampling_fields_reach_the_engine(api, script, path):
         ({"sampling_style": "llama.cpp"}, {"presence_penalty": 1, "repeat_last_n": 0}, {}),
         ({"top_k": 5, "top_p": 0.5}, {"samplers": ["top-p", "dry", "temp"]}, {"top_p": 0.5, "temperature_last": True}),
         ({"top_k": 5, "min_p": 0.5}, {"samplers": "ktm"}, {"top_k": 5, "min_p": 0.5}),
+        (
+            {"top_k": 5, "top_p": 0.5},
+            {"samplers": ["top_k", "typical_p", "top_p", "min_p", "temperature"]},
+            {"top_k": 5, "top_p": 0.5, "temperature_last": True},
+        ),
         ({"top_k": 5}, {"samplers": []}, {"top_k": 5}),
     ],
 )
