@@ -16,18 +16,18 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tandem.kernels.blocks import Blocks
-from tandem.kernels.cuda.backend import CudaKernels
-from tandem.kernels.cuda.launch import Launcher
-from tandem.kernels.cuda.matmul import Matrix
-from tandem.kernels.cuda.packing import Packed, pack
-from tandem.kernels.cuda.searches import Times, decode_search, prefill_search, run_searches
-from tandem.kernels.cuda.tilings import Tiling
-from tandem.kernels.cuda.timing import Stopwatch
-from tandem.kernels.cuda.trials import Bench, Group, Trial
-from tandem.kernels.formats import FORMATS
-from tandem.kernels.interface import SamplerState
-from tandem.kernels.sampling import sample
+from tandem.kernels.backends.cuda import CudaKernels
+from tandem.kernels.ops.matmul.config import MatmulConfig
+from tandem.kernels.ops.matmul.cuda_matrix import CudaMatrix
+from tandem.kernels.ops.sampling.interface import SamplerState
+from tandem.kernels.ops.sampling.reference import ReferenceSampling
+from tandem.kernels.quant.cuda_packing import Packed, pack
+from tandem.kernels.quant.formats import FORMATS
+from tandem.kernels.quant.tensor import QuantTensor
+from tandem.kernels.runtime.launch import Launcher
+from tandem.kernels.runtime.timing import GpuTimer
+from tandem.kernels.tuning.matmul_search import Times, decode_search, prefill_search, run_searches
+from tandem.kernels.tuning.trials import Benchmark, MatrixGroup, Trial
 
 
 class Shape(NamedTuple):
@@ -67,53 +67,53 @@ def some_tiles(name: str, columns: int, device: torch.device) -> Packed:
     data = torch.randint(256, (256 * columns // form.block, form.block_bytes), dtype=torch.uint8)
     for place, size in _FACTORS[name].items():
         data.view(torch.float16)[:, place] = size * (0.5 + torch.rand(len(data)))
-    return pack(Blocks(form, data.view(256, -1)), device)
+    return pack(QuantTensor(form, data.view(256, -1)), device)
 
 
-def random_matrix(launch: Launcher, shape: Shape) -> Matrix:
+def random_matrix(launch: Launcher, shape: Shape) -> CudaMatrix:
     parts = []
     for name, rows in shape.rows.items():
         few = some_tiles(name, shape.columns, launch.device)
         picks = torch.randint(len(few.data), (-(-rows // 16),), device=launch.device)
         parts.append(dataclasses.replace(few, data=few.data[picks], rows=rows))
-    return Matrix(launch, parts, shape.gated)
+    return CudaMatrix(launch, parts, shape.gated)
 
 
-def family(tiling: Tiling) -> str:
-    return f"{tiling.kind} {tiling.ring}"
+def family(config: MatmulConfig) -> str:
+    return f"{config.kind} {config.ring}"
 
 
-class WatchedBench(Bench):
+class WatchedBenchmark(Benchmark):
     """Keeps every time, and tells the parent which variant is running."""
 
-    def __init__(self, launch: Launcher, weights: list[Matrix], running: Any, banned: list[str]) -> None:
-        super().__init__(launch, weights, Stopwatch())
-        self.times: dict[Group, Times] = defaultdict(dict)
+    def __init__(self, launch: Launcher, weights: list[CudaMatrix], running: Any, banned: list[str]) -> None:
+        super().__init__(launch, weights, GpuTimer())
+        self.times: dict[MatrixGroup, Times] = defaultdict(dict)
         self._running, self._banned = running, banned
 
-    def run(self, wanted: dict[Group, list[Trial]], deadline: float = math.inf) -> dict[Group, Times]:
+    def run(self, wanted: dict[MatrixGroup, list[Trial]], deadline: float = math.inf) -> dict[MatrixGroup, Times]:
         results = super().run(wanted, deadline)
         self._running.value = b""
         for group, times in results.items():
             self.times[group] |= times
         return results
 
-    def passes(self, group: Group, tiling: Tiling | None) -> bool:
-        self._running.value = f"{family(tiling)}: {tiling}".encode() if tiling else b""
-        return not (tiling and family(tiling) in self._banned) and super().passes(group, tiling)
+    def passes(self, group: MatrixGroup, config: MatmulConfig | None) -> bool:
+        self._running.value = f"{family(config)}: {config}".encode() if config else b""
+        return not (config and family(config) in self._banned) and super().passes(group, config)
 
 
 def time_products(launch: Launcher, running: Any, banned: list[str], seconds: float, every_time: Path | None) -> None:
     started, groups, weights = time.monotonic(), {}, []
     for name, shape in SHAPES.items():
         alike = [random_matrix(launch, shape) for _ in range(min(shape.count, 8))]
-        groups[name], weights = Group(launch, alike), weights + alike
-    bench = WatchedBench(launch, weights, running, banned)
+        groups[name], weights = MatrixGroup(launch, alike), weights + alike
+    bench = WatchedBenchmark(launch, weights, running, banned)
     searches = {group: decode_search(launch, group.first) for group in groups.values()}
     for group, choices in run_searches(bench, searches, started + 0.8 * seconds).items():
         group.first.decode_choices = choices
     prefilled = [group for name, group in groups.items() if name != "head"]
-    searches = {group: prefill_search(group.first, group.first.decode_tiling(2048), 2048) for group in prefilled}
+    searches = {group: prefill_search(group.first, group.first.decode_config(2048), 2048) for group in prefilled}
     for group, choices in run_searches(bench, searches, started + seconds).items():
         group.first.prefill_choices = choices
 
@@ -130,46 +130,46 @@ def time_products(launch: Launcher, running: Any, banned: list[str], seconds: fl
         default, chosen = (times.get(trial, math.nan) for trial in pair)
         totals[tokens][0] += SHAPES[name].count * default
         totals[tokens][1] += SHAPES[name].count * chosen
-        own = [(trial.tiling.kind, took) for trial, took in times.items() if trial.tiling and trial.tokens == tokens]
+        own = [(trial.config.kind, took) for trial, took in times.items() if trial.config and trial.tokens == tokens]
         best = [min((took for each, took in own if each == kind), default=None) for kind in KINDS]
         cells = [f"{took:7.1f}" if took else f"{'':7}" for took in (*best, chosen)]
         rate = groups[name].first.bytes / chosen / 1000
-        print(f"{name:<12} {tokens:6} {default:8.1f}", *cells, f"{rate:7.0f}", pair[1].tiling or "cuBLAS")
+        print(f"{name:<12} {tokens:6} {default:8.1f}", *cells, f"{rate:7.0f}", pair[1].config or "cuBLAS")
     for tokens, (default, chosen) in totals.items():
         ratio = f"{chosen / totals[1][1]:.2f} times one token"
         print(f"{'all of them':<12} {tokens:6} {default:8.0f} {chosen:39.0f}   {ratio}")
 
     names = {group: name for name, group in groups.items()}
-    passed = {(group, trial.tiling) for group, times in bench.times.items() for trial in times if trial.tiling}
+    passed = {(group, trial.config) for group, times in bench.times.items() for trial in times if trial.config}
     print(f"{len(passed)} variants passed and {len(bench.failures)} failed, in {time.monotonic() - started:.0f} s")
-    for (group, tiling), reason in list(bench.failures.items())[:10]:
-        print(f"FAILED {names[group]}, {tiling}: {reason[:150]}")
+    for (group, config), reason in list(bench.failures.items())[:10]:
+        print(f"FAILED {names[group]}, {config}: {reason[:150]}")
     if every_time:
         lines = [
-            f"{names[group]},{trial.tokens},{trial.tiling or 'cuBLAS'},{took:.2f}\n"
+            f"{names[group]},{trial.tokens},{trial.config or 'cuBLAS'},{took:.2f}\n"
             for group, times in bench.times.items()
             for trial, took in times.items()
         ]
         every_time.write_text("".join(["matrix,tokens,variant,microseconds\n", *lines]))
 
 
-def default_and_chosen(matrix: Matrix, tokens: int) -> list[Trial]:
+def default_and_chosen(matrix: CudaMatrix, tokens: int) -> list[Trial]:
     if tokens in DECODE_TOKENS:
-        return [Trial(matrix.usual_tiling(tokens), tokens), Trial(matrix.decode_tiling(tokens), tokens)]
-    return [Trial(None, tokens), Trial(matrix.prefill_tiling(tokens), tokens)]
+        return [Trial(matrix.default_config(tokens), tokens), Trial(matrix.decode_config(tokens), tokens)]
+    return [Trial(None, tokens), Trial(matrix.prefill_config(tokens), tokens)]
 
 
 def time_sampling(launch: Launcher) -> None:
     """Over logits with a few likely tokens, as a trained model's have."""
-    logits, rows, stopwatch = 2 * torch.randn(8, VOCABULARY), torch.arange(8, dtype=torch.int32), Stopwatch()
+    logits, rows, timer = 2 * torch.randn(8, VOCABULARY), torch.arange(8, dtype=torch.int32), GpuTimer()
     logits.scatter_(1, torch.randint(VOCABULARY, (8, 30)), 18 + 2 * torch.randn(8, 30))
     for name, (temperature, top_p, top_k) in SAMPLING.items():
         integers = torch.tensor([[top_k, 0, 1, 2, 0, 0, 0]]).int()
         state = torch.tensor([[temperature, top_p, 0.0, 0, 0, 1]]), integers, rows[None]
         inputs = [each.to(launch.device) for each in (logits, 0 * rows, rows, *state)]
         draw = functools.partial(CudaKernels(launch).sample, *inputs[:3], SamplerState(*inputs[3:]))
-        right = draw().cpu().equal(sample(logits, 0 * rows, rows, SamplerState(*state)))
-        took = stopwatch.graphed(lambda: [draw() for _ in range(10)], draw) / 10  # noqa: B023
+        right = draw().cpu().equal(ReferenceSampling().sample(logits, 0 * rows, rows, SamplerState(*state)))
+        took = timer.graphed(lambda: [draw() for _ in range(10)], draw) / 10  # noqa: B023
         print(
             f"{'sampling':<12} {8:6} {took:8.1f} {name}{'' if right else ': FAILED, other tokens than the reference'}"
         )

@@ -15,12 +15,13 @@ sys.path.insert(0, str(Path(__file__).parent))
 
 from kernel_variants import SHAPES, random_matrix
 
-from tandem.kernels import paged_cache
-from tandem.kernels.cuda import w8a8
-from tandem.kernels.cuda.attention import attend
-from tandem.kernels.cuda.delta_rule import delta_rule
-from tandem.kernels.cuda.launch import Launcher
-from tandem.kernels.interface import PAGE_TOKENS, Batch, DeltaHeads, DeltaState, Reach
+from tandem.kernels.backends.cuda import CudaKernels
+from tandem.kernels.batch import PAGE_TOKENS, Batch
+from tandem.kernels.ops.attention import kv_cache
+from tandem.kernels.ops.attention.interface import AttentionMask
+from tandem.kernels.ops.delta_rule.interface import DeltaRuleParams, DeltaRuleState
+from tandem.kernels.ops.matmul import w8a8
+from tandem.kernels.runtime.launch import Launcher
 
 ATTENTION = {  # query heads, KV heads, head size, window
     "qwen": (24, 4, 256, 0),
@@ -60,32 +61,32 @@ def time_matmuls(launch: Launcher, tokens: int) -> None:
             "activations": functools.partial(w8a8.quantise_activations, launch, x),
             "weights": functools.partial(w8a8.quantise_weights, weight, shape.gated),
             "int8": functools.partial(w8a8.multiply, weight, *inputs, codes, tokens, shape.gated),
-            "cuBLAS f16": functools.partial(torch.mm, x, weight.expand().T),
+            "cuBLAS f16": functools.partial(torch.mm, x, weight.dequantise().T),
         }
         times = {part: milliseconds(work) for part, work in parts.items()}
         rate = 2 * tokens * weight.rows * weight.columns / times["int8"] / 1e9
         print(f"{name:<9} {tokens:5}", *(f"{part} {took:.3f}" for part, took in times.items()), f"ms, {rate:.0f} TOPS")
 
 
-def time_attention(launch: Launcher, name: str, start: int, tokens: int, cache_type: str = "f16") -> None:
+def time_attention(kernels: CudaKernels, name: str, start: int, tokens: int, cache_type: str = "f16") -> None:
     (heads, key_heads, size, window), batch = ATTENTION[name], one_sequence(start, tokens)
-    some = paged_cache.CACHE_TYPES[cache_type].zeros(16, key_heads, size, torch.device("cpu"))
+    some = kv_cache.CACHE_TYPES[cache_type].zeros(16, key_heads, size, torch.device("cpu"))
     places = torch.arange(16 * PAGE_TOKENS)
-    paged_cache.write(some, places // PAGE_TOKENS, places % PAGE_TOKENS, torch.randn(len(places), 2, key_heads, size))
+    kv_cache.write(some, places // PAGE_TOKENS, places % PAGE_TOKENS, torch.randn(len(places), 2, key_heads, size))
     cache = some.cuda()[torch.randint(16, (batch.page_table.shape[1],))]
     queries = torch.randn(tokens, heads * size, device="cuda").half()
-    took = milliseconds(lambda: attend(launch, queries, cache, batch, size**-0.5, Reach(window)))
+    took = milliseconds(lambda: kernels.paged_attention(queries, cache, batch, size**-0.5, AttentionMask(window)))
     pairs = int((batch.positions + 1).clamp(max=window or start + tokens).sum())
     rate = 4 * pairs * heads * size / took / 1e9
     print(f"{name}, {cache_type}, {tokens} after {start}: {took:.3f} ms, {rate:.0f} TFLOPS")
 
 
-def time_delta_rule(launch: Launcher, tokens: int) -> None:
+def time_delta_rule(kernels: CudaKernels, tokens: int) -> None:
     taps, rates, biases, norm = (torch.randn(shape, device="cuda") for shape in ((4, 80 * 128), 48, 48, 128))
-    heads = DeltaHeads(16, 48, 128, taps, -rates.abs() / 20, biases, norm)
-    inputs = torch.randn(tokens, heads.width, device="cuda"), heads, DeltaState.zeros(heads, 1, 1)
+    heads = DeltaRuleParams(16, 48, 128, taps, -rates.abs() / 20, biases, norm)
+    inputs = torch.randn(tokens, heads.width, device="cuda"), heads, DeltaRuleState.zeros(heads, 1, 1)
     batch = one_sequence(0, tokens)
-    print(f"delta rule, {tokens}: {milliseconds(lambda: delta_rule(launch, *inputs, batch)):.3f} ms")
+    print(f"delta rule, {tokens}: {milliseconds(lambda: kernels.delta_rule(*inputs, batch)):.3f} ms")
 
 
 def main() -> None:
@@ -96,14 +97,14 @@ def main() -> None:
         if "matmul" in wanted:
             time_matmuls(launch, tokens)
         if "delta_rule" in wanted:
-            time_delta_rule(launch, tokens)
+            time_delta_rule(CudaKernels(launch), tokens)
     if "attention" in wanted:
         for start, tokens in ((0, 8192), (50_000, 8192), (100_000, 200)):
-            time_attention(launch, "qwen", start, tokens)
+            time_attention(CudaKernels(launch), "qwen", start, tokens)
         for cache_type in ("q8_0", "q4_0"):
-            time_attention(launch, "qwen", 50_000, 2048, cache_type)
+            time_attention(CudaKernels(launch), "qwen", 50_000, 2048, cache_type)
         for name in ("gemma global", "gemma sliding"):
-            time_attention(launch, name, 12_000, 8192)
+            time_attention(CudaKernels(launch), name, 12_000, 8192)
 
 
 if __name__ == "__main__":

@@ -1,1 +1,4 @@
-"""Tensor operations: one interface, a plain torch reference, and tuned CPU and CUDA versions."""
+"""Tensor operations, each with a plain torch reference and tuned CPU and CUDA kernels.
+
+Each of these imports only later ones: backends, tuning, ops, runtime, quant, batch.
+"""

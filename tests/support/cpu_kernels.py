@@ -4,13 +4,17 @@ from pathlib import Path
 
 import pytest
 
-from tandem.kernels.cpu.build import THIS_CPU
-from tandem.kernels.interface import Reach
+from tandem.kernels.ops.attention.interface import AttentionMask
+from tandem.kernels.runtime.cpu_build import THIS_CPU
 
-REACHES = [Reach(window=5), Reach(window=2048, first=1), Reach(causal=False), Reach(window=130, causal=False)]
+REACHES = [
+    AttentionMask(window=5),
+    AttentionMask(window=2048, first=1),
+    AttentionMask(causal=False),
+    AttentionMask(window=130, causal=False),
+]
 
-_INFO = Path("/proc/cpuinfo")
-_FEATURES = set(_INFO.read_text().split()) if _INFO.exists() else set()
+_FEATURES = set(Path("/proc/cpuinfo").read_text().split())
 
 # Compiler flags, and the CPU feature that makes them worth testing here.
 _TARGETS = {

@@ -7,10 +7,10 @@ import torch
 
 from support.emulator import EmulatedKernels
 from support.tiny import dequantised, random_blocks
-from tandem.kernels.blocks import Blocks
-from tandem.kernels.cuda.launch import Launcher
-from tandem.kernels.cuda.searches import candidates
-from tandem.kernels.formats import FORMATS
+from tandem.kernels.quant.formats import FORMATS
+from tandem.kernels.quant.tensor import QuantTensor
+from tandem.kernels.runtime.launch import Launcher
+from tandem.kernels.tuning.matmul_search import candidates
 
 DEVICES = ["emulated", pytest.param("gpu", marks=pytest.mark.gpu)]
 
@@ -29,7 +29,7 @@ def weights(name, rows, columns, seed=0, spread=None):
     """The blocks, and what the gguf package makes of them."""
     data = random_blocks(name, rows, columns, seed, spread=spread or columns**-0.5)
     expected = dequantised(name, data)
-    return Blocks(FORMATS[name], torch.from_numpy(data)), torch.from_numpy(expected)
+    return QuantTensor(FORMATS[name], torch.from_numpy(data)), torch.from_numpy(expected)
 
 
 def error(ours, expected):
@@ -37,6 +37,6 @@ def error(ours, expected):
 
 
 def offered(matrix, ring):
-    like = matrix.usual_tiling(1)._replace(ring=ring, lean=matrix.suits_lean)
+    like = matrix.default_config(1)._replace(ring=ring, lean=matrix.suits_lean)
     decode = [each for tokens in (2, 8, 16, 32, 64) for each in candidates(matrix, like, tokens)]
     return list(dict.fromkeys(decode))

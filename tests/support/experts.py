@@ -4,9 +4,10 @@ import torch
 from torch.nn.functional import silu
 
 from support.tiny import dequantised, random_blocks
-from tandem.kernels.blocks import Blocks
-from tandem.kernels.formats import FORMATS
-from tandem.kernels.interface import SILU, Experts, Routes
+from tandem.kernels.ops.activation.interface import SILU
+from tandem.kernels.ops.moe.interface import LocalExperts, Routes
+from tandem.kernels.quant.formats import FORMATS
+from tandem.kernels.quant.tensor import QuantTensor
 
 # Each variant costs a run of the compiler, so most tests share this one. Its sides have pieces of unequal widths, and
 # the last piece of a row of down is partly padding.
@@ -24,10 +25,10 @@ class Layer:
             zip(types, [(inner, width)] * 2 + [(width, inner)], strict=True)
         ):
             data = random_blocks(name, held * rows, columns, seed, spread=columns**-0.5)
-            matrices.append(kernels.matrix([Blocks(FORMATS[name], torch.from_numpy(data))]))
+            matrices.append(kernels.matrix([QuantTensor(FORMATS[name], torch.from_numpy(data))]))
             values = torch.from_numpy(dequantised(name, data)).view(held, rows, columns)
             self.dense.append(values * scales[seed, :, None, None])
-        self.experts = Experts(range(1, count), *matrices, activation, *scales.to(kernels.device))
+        self.experts = LocalExperts(range(1, count), *matrices, activation, *scales.to(kernels.device))
 
     def inputs(self, rows, chosen=2):
         x = torch.randn(rows, self.width, generator=self.random).to(self.kernels.activation_dtype)
@@ -36,7 +37,7 @@ class Layer:
 
     def ours(self, x, choices, weights, invariant=True):
         x, *routes = (each.to(self.kernels.device) for each in (x, choices, weights))
-        return self.kernels.mix_experts(x, Routes(*routes), self.experts, invariant).cpu()
+        return self.kernels.fused_moe(x, Routes(*routes), self.experts, invariant).cpu()
 
     def expected(self, x, choices, weights, activate=lambda gate, up: silu(gate) * up):
         shares = torch.zeros(len(x), self.count).scatter(1, choices.long(), weights)[:, 1:]

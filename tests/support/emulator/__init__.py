@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 
 from support.cache import cached
-from tandem.kernels.cuda.backend import CudaKernels
-from tandem.kernels.cuda.launch import Launcher, source_files
+from tandem.kernels.backends.cuda import CudaKernels
+from tandem.kernels.runtime.launch import Launcher, source_files
 
 _HEADER = Path(__file__).with_name("device.cuh")
 _FLAGS = ["-std=c++17", "-O1", "-fPIC", "-fno-strict-aliasing", "-fno-gnu-unique", "-ffp-contract=off", "-w"]
@@ -47,7 +47,7 @@ def _sources():
 
 
 class EmulatedLauncher(Launcher):
-    processors, l2_bytes, rings = 4, 1 << 10, ("LaneRing", "BulkRing")
+    num_sms, l2_bytes, rings = 4, 1 << 10, ("LaneRing", "BulkRing")
 
     def __init__(self):
         super().__init__(torch.device("cpu"))
@@ -80,5 +80,5 @@ class EmulatedKernels(CudaKernels):
         self.launcher = EmulatedLauncher()
         super().__init__(self.launcher)
 
-    def _dense_product(self, x, dense):
+    def _dense_matmul(self, x, dense):
         return x.float() @ dense.float().T  # Only CUDA's matmul takes an output type.

@@ -1,0 +1,1 @@
+"""The backends, each of which combines all operations for one kind of device."""

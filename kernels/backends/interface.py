@@ -1,0 +1,26 @@
+"""The operations that a model is written in."""
+
+from tandem.kernels.ops.activation.interface import ActivationOps
+from tandem.kernels.ops.attention.interface import AttentionOps
+from tandem.kernels.ops.block_conv.interface import BlockConvOps
+from tandem.kernels.ops.delta_rule.interface import DeltaRuleOps
+from tandem.kernels.ops.hyper_connection.interface import HyperConnectionOps
+from tandem.kernels.ops.latent.interface import LatentOps
+from tandem.kernels.ops.matmul.interface import Matrix
+from tandem.kernels.ops.moe.interface import MoEOps
+from tandem.kernels.ops.norm.interface import NormOps
+from tandem.kernels.ops.sampling.interface import SamplingOps
+
+
+class Kernels(
+    ActivationOps,
+    AttentionOps,
+    BlockConvOps,
+    DeltaRuleOps,
+    HyperConnectionOps,
+    LatentOps,
+    NormOps,
+    SamplingOps,
+    MoEOps[Matrix],
+):
+    """A backend implements every operation for one kind of device. `MoEOps` includes the matmuls."""

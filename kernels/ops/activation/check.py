@@ -1,0 +1,25 @@
+"""Compares a backend's gated activations with the reference."""
+
+import torch
+
+from tandem.kernels.ops.activation.interface import SILU, ActivationOps
+from tandem.kernels.ops.activation.reference import ReferenceActivation
+from tandem.kernels.ops.check import require_close
+
+_REFERENCE = ReferenceActivation()
+
+
+def check_act_and_mul(kernels: ActivationOps) -> None:
+    both, clamped = 2 * torch.randn(3, 2 * 288), SILU._replace(limit=1.5)
+    ours = kernels.act_and_mul(both.to(kernels.device), clamped)
+    require_close("the clamped activation", ours, _REFERENCE.act_and_mul(both, clamped))
+
+
+def check_sigmoid_gate(kernels: ActivationOps) -> None:
+    x, gates = torch.randn(3, 336).to(kernels.activation_dtype), 4 * torch.randn(3, 336)
+    gates[0, :2] = torch.tensor([-200, 200])
+    require_close(
+        "the gate",
+        kernels.sigmoid_gate(x.to(kernels.device), gates.to(kernels.device)),
+        _REFERENCE.sigmoid_gate(x.float(), gates),
+    )

@@ -1,0 +1,25 @@
+"""Launches `csrc/activation.cu`."""
+
+import torch
+from torch import Tensor
+
+from tandem.kernels.ops.activation.interface import Activation, ActivationOps
+from tandem.kernels.runtime.launch import Kernel, Launcher
+
+_ACT_AND_MUL = Kernel("activation.cu", "act_and_mul<128>", 4)
+_SIGMOID_GATE = Kernel("activation.cu", "sigmoid_gate<128>", warps=4)
+
+
+class CudaActivation(ActivationOps):
+    _launch: Launcher
+
+    def act_and_mul(self, both: Tensor, activation: Activation) -> Tensor:
+        rows, width = len(both), both.shape[1] // 2
+        out = both.new_empty(rows, width, dtype=torch.float16)
+        self._launch(_ACT_AND_MUL, (rows, -(-width // (2 * 128)), 1), both, out, width, *map(float, activation))
+        return out
+
+    def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        out = torch.empty_like(x)
+        self._launch(_SIGMOID_GATE, (-(-x.numel() // (4 * 128)), 1, 1), x, gates, out, x.numel())
+        return out

@@ -1,0 +1,1 @@
+"""A low-latency all-reduce between the GPUs of one machine."""

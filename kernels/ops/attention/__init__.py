@@ -1,0 +1,1 @@
+"""RoPE and attention over a paged KV cache."""

@@ -1,0 +1,80 @@
+"""Launches `csrc/rope.cu` and `csrc/attention.cu`."""
+
+import torch
+from torch import Tensor
+
+from tandem.kernels.batch import Batch
+from tandem.kernels.ops.attention import attention_hopper, kv_cache
+from tandem.kernels.ops.attention.interface import (
+    CAUSAL,
+    AttentionMask,
+    AttentionOps,
+    AttentionParams,
+    attention_splits,
+)
+from tandem.kernels.runtime.launch import Kernel, Launcher
+
+_PREFILL_WARPS = 4
+_BLOCKS_A_PROCESSOR = 6
+_NO_WINDOW = 1 << 30
+_WARP_DIMENSIONS = 256  # the most dimensions whose queries and sums fit one warp's registers
+
+
+class CudaAttention(AttentionOps):
+    _launch: Launcher
+
+    def rope_and_cache(self, qkv: Tensor, heads: AttentionParams, cache: Tensor, batch: Batch) -> Tensor:
+        queries = qkv.new_empty(len(qkv), heads.num_heads * heads.head_dim, dtype=torch.float16)
+        shape = f"{heads.head_dim}, {kv_cache.type_of(cache).bits}, {int(heads.interleaved)}"
+        values = f"{int(heads.value_mode != 'plain')}, {int(heads.value_mode == 'normed keys')}"
+        self._launch(
+            Kernel("rope.cu", f"rope_and_cache<{shape}, 4, {values}>", 4, 4 * 4 * heads.head_dim),
+            (len(qkv), -(-(heads.num_heads + 2 * heads.num_kv_heads) // 4), 1),
+            *(qkv, queries, cache, batch.positions, batch.slots, batch.page_table),
+            *(heads.inv_freq, heads.bias, heads.query_norm, heads.key_norm),
+            *(batch.page_table.shape[1], heads.num_heads, heads.num_kv_heads, len(heads.inv_freq)),
+            *(float(heads.rope_scale), float(heads.epsilon)),
+        )
+        return queries
+
+    def paged_attention(
+        self, queries: Tensor, cache: Tensor, batch: Batch, scale: float, reach: AttentionMask = CAUSAL
+    ) -> Tensor:
+        key_heads, size, kind = cache.shape[2], kv_cache.head_size(cache), kv_cache.type_of(cache)
+        if self._launch.is_hopper and not batch.invariant and size in attention_hopper.TILES:
+            return attention_hopper.attend(self._launch, queries, cache, batch, scale, reach)
+        rows, heads, sequences = len(queries), queries.shape[1] // size, len(batch.spans)
+        group, keys = heads // key_heads, 64 if size <= 128 else 32 if size <= _WARP_DIMENSIONS else 16
+        query_warps, key_warps, splits = (
+            (1, keys // 16, attention_splits(key_heads)) if batch.invariant else (_PREFILL_WARPS, 1, 1)
+        )
+        depth_warps = 1 if size <= _WARP_DIMENSIONS else 4 if batch.invariant else 2
+        warps = query_warps * key_warps * depth_warps
+        tiles = -(-batch.longest * group // (16 * query_warps))
+        strands = min(splits, -(-_BLOCKS_A_PROCESSOR * self._launch.num_sms // (tiles * key_heads * sequences)))
+
+        out = torch.empty_like(queries)
+        parts = torch.empty(rows, heads, splits, size + 4, device=out.device) if batch.invariant else out
+        stage = 2 * keys * (size + 8) * 2
+        shared_bytes = stage + (2 * 2 * keys * kind.entry_bytes(size) if kind.quantised else stage)
+        shared_bytes += (depth_warps > 1) * warps * 4 * 16 * keys  # each warp's part of the scores
+        limited = bool(reach.window or reach.first)
+        shape = size, kind.bits, keys, query_warps, key_warps, splits, int(limited), depth_warps
+        self._launch(
+            Kernel("attention.cu", f"paged_attention<{', '.join(map(str, shape))}>", warps, shared_bytes),
+            (tiles * strands, key_heads, sequences),
+            *(queries, cache, parts, batch.positions, batch.slots, batch.spans, batch.page_table),
+            *(
+                batch.page_table.shape[1],
+                group,
+                strands,
+                float(scale),
+                reach.window or _NO_WINDOW,
+                int(reach.causal),
+                reach.first,
+            ),
+        )
+        if batch.invariant:
+            join = Kernel("attention.cu", f"join_splits<{size}, {keys}, {splits}, 4>", 4, 4 * 512 * -(-size // 128))
+            self._launch(join, (rows, heads, 1), parts, out, batch.positions, int(reach.causal))
+        return out

@@ -1,0 +1,71 @@
+"""RoPE and paged attention in plain torch."""
+
+import torch
+from torch import Tensor
+
+from tandem.kernels.batch import PAGE_TOKENS, Batch
+from tandem.kernels.ops.attention import kv_cache
+from tandem.kernels.ops.attention.interface import CAUSAL, AttentionMask, AttentionOps, AttentionParams
+from tandem.kernels.ops.norm.reference import rms_norm
+
+
+class ReferenceAttention(AttentionOps):
+    def rope_and_cache(self, qkv: Tensor, heads: AttentionParams, cache: Tensor, batch: Batch) -> Tensor:
+        if heads.bias is not None:
+            qkv = qkv + heads.bias
+        projected = qkv.view(len(qkv), heads.width // heads.head_dim, heads.head_dim)
+        queries, keys = (
+            projected[:, : heads.num_heads],
+            projected[:, heads.num_heads : heads.num_heads + heads.num_kv_heads],
+        )
+        queries = _turn(queries, heads.query_norm, heads, batch.positions)
+        if not heads.num_kv_heads:
+            return queries.flatten(1)
+        values = projected[:, -heads.num_kv_heads :]
+        if heads.value_mode != "plain":
+            values = rms_norm(values, heads.epsilon)
+        keys = _turn(keys, heads.key_norm, heads, batch.positions)
+        real = batch.positions >= 0
+        positions = batch.positions[real].long()
+        pages = batch.page_table[batch.slots[real].long(), positions // PAGE_TOKENS].long()
+        kv_cache.write(cache, pages, positions % PAGE_TOKENS, torch.stack([keys, values], 1)[real])
+        return queries.flatten(1)
+
+    def paged_attention(
+        self, queries: Tensor, cache: Tensor, batch: Batch, scale: float, reach: AttentionMask = CAUSAL
+    ) -> Tensor:
+        out = torch.zeros_like(queries)
+        for first, count in batch.spans.tolist():
+            together = 1 if batch.invariant else max(count, 1)
+            for row in range(first, first + count, together):
+                rows = slice(row, row + together)
+                pages, own = batch.page_table[int(batch.slots[row])], batch.positions[rows]
+                lowest = ((own + 1 - reach.window) * bool(reach.window)).clamp(min=reach.first)
+                highest = own if reach.causal else batch.positions[first + count - 1].expand_as(own)
+                out[rows] = _attend(queries[rows], cache, pages, lowest, highest, scale)
+        return out
+
+
+def _turn(x: Tensor, norm: Tensor | None, heads: AttentionParams, positions: Tensor) -> Tensor:
+    x = x.clone() if norm is None else rms_norm(x, heads.epsilon) * norm
+    pairs = len(heads.inv_freq)
+    angles = (positions[:, None, None] * heads.inv_freq).double()
+    cos, sin = (angles.cos() * heads.rope_scale).float(), (angles.sin() * heads.rope_scale).float()
+    if heads.interleaved:
+        first, second = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
+    else:
+        first, second = slice(0, pairs), slice(pairs, 2 * pairs)
+    a, b = x[..., first], x[..., second]
+    x[..., first], x[..., second] = a * cos - b * sin, b * cos + a * sin
+    return x
+
+
+def _attend(queries: Tensor, cache: Tensor, pages: Tensor, lowest: Tensor, highest: Tensor, scale: float) -> Tensor:
+    length = int(highest[-1]) + 1
+    held = kv_cache.read(cache[pages[: -(-length // PAGE_TOKENS)].long()])
+    keys, values = held.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :length].contiguous()
+    grouped = queries.clone().view(len(queries), len(keys), -1, held.shape[-1])
+    scores = torch.einsum("rkgd,knd->kgrn", grouped, keys) * scale
+    positions = torch.arange(length)
+    scores.masked_fill_((positions < lowest[:, None]) | (positions > highest[:, None]), -torch.inf)
+    return torch.einsum("kgrn,knd->rkgd", scores.softmax(-1), values).flatten(1)

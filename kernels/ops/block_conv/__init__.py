@@ -1,0 +1,1 @@
+"""A causal convolution along each block of draft tokens."""

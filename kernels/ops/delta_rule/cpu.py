@@ -1,0 +1,43 @@
+"""Calls `csrc/delta_rule.h`."""
+
+from ctypes import byref
+
+import torch
+from torch import Tensor, float32, int32
+
+from tandem.kernels.batch import Batch
+from tandem.kernels.ops.delta_rule.interface import DeltaRuleOps, DeltaRuleParams, DeltaRuleState
+from tandem.kernels.runtime.cpu_library import CpuLibrary, address_of, c_batch, c_struct
+
+CDeltaRuleParams = c_struct(p="convolution rates biases norm", i="keys values size taps", d="epsilon")
+CDeltaRuleState = c_struct(p="matrices committed inputs keys updates decays", i="slots longest input_ring record_ring")
+
+
+class CpuDeltaRule(DeltaRuleOps, CpuLibrary):
+    signatures = "delta_rule pppppbp>b"
+
+    def delta_rule(self, projected: Tensor, heads: DeltaRuleParams, state: DeltaRuleState, batch: Batch) -> Tensor:
+        rows, slots, taps = projected.shape[0], state.matrices.shape[0], heads.conv_weight.shape[0]
+        if heads.head_dim % 32 or heads.num_v_heads % heads.num_k_heads:
+            raise ValueError(
+                f"No delta rule for {heads.num_k_heads} key and {heads.num_v_heads} value heads of {heads.head_dim}."
+            )
+        sizes = heads.num_k_heads, heads.num_v_heads, heads.head_dim, taps
+        described = CDeltaRuleParams(
+            address_of(heads.conv_weight, float32, taps, heads.channels),
+            address_of(heads.decay_rates, float32, heads.num_v_heads),
+            address_of(heads.dt_bias, float32, heads.num_v_heads),
+            address_of(heads.norm, float32, heads.head_dim),
+            *sizes,
+            heads.epsilon,
+        )
+        fields = zip(vars(state).values(), DeltaRuleState.shapes(slots, state.longest, *sizes), strict=True)
+        addresses = [address_of(each, int32 if each is state.committed else float32, *shape) for each, shape in fields]
+        held = CDeltaRuleState(*addresses, slots, state.longest, state.inputs.shape[1], state.keys.shape[1])
+        out = torch.zeros(rows, heads.num_v_heads * heads.head_dim, dtype=float32)
+        inputs, runs = address_of(projected, float32, rows, heads.width), c_batch(batch, rows)
+        if not self._library.delta_rule(
+            self._pool, inputs, byref(described), byref(held), byref(runs), batch.invariant, out.data_ptr()
+        ):
+            raise IndexError("A span is outside the batch or the state, or does not follow its slot's last run.")
+        return out

@@ -1,0 +1,1 @@
+"""Matmuls and embeddings with quantised weights."""

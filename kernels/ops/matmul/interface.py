@@ -1,0 +1,63 @@
+"""The interface of the matmuls with quantised weights."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from tandem.kernels.ops.activation.interface import SILU, Activation
+from tandem.kernels.ops.base import Ops
+from tandem.kernels.quant.tensor import QuantTensor
+
+MAX_ROUTER_ROWS = 1024  # A matrix with at most this many rows could be an MoE router.
+
+Matrix = TypeVar("Matrix")
+
+
+class MatmulOps(Ops, Generic[Matrix]):
+    """`Matrix` is the backend's own form of a weight."""
+
+    int8_prefill = False  # If set, a GPU rounds both operands of a long prefill's matmuls to 8 bits.
+
+    @abstractmethod
+    def matrix(self, parts: Sequence[QuantTensor]) -> Matrix:
+        """Stack the rows of `parts`, which may be unread, and may differ in type. Weights stay quantised."""
+
+    @abstractmethod
+    def gated_matrix(self, gate: QuantTensor, up: QuantTensor, activation: Activation = SILU) -> Matrix:
+        """The weight of `gated_linear`. The activation is SILU or TANH_GELU."""
+
+    @abstractmethod
+    def packed(self, matrix: Matrix) -> Tensor:
+        """The bytes of a one-part matrix, on the device."""
+
+    @abstractmethod
+    def matrix_from_packed(self, packed: Tensor, like: QuantTensor) -> Matrix:
+        """Undo `packed`, without a copy. Only the type, shape and scale of `like` are read."""
+
+    @abstractmethod
+    def embed(self, table: Matrix, tokens: Tensor, first: int) -> Tensor:
+        """Row `token - first` of a one-part matrix for each token, in float32; zeros where it has no such row."""
+
+    @abstractmethod
+    def linear(self, x: Tensor, weight: Matrix, invariant: bool) -> Tensor:
+        """x @ weight.T in float32."""
+
+    @abstractmethod
+    def gated_linear(self, x: Tensor, weight: Matrix, invariant: bool) -> Tensor:
+        """activation(x @ gate.T, x @ up.T) in the activation type."""
+
+    def grouped_matrix(self, weight: QuantTensor, groups: int) -> Any:
+        """Return the weight of `grouped_linear`: `groups` stacked matrices, each with a multiple of 32 rows."""
+        weight = weight.in_memory()
+        return [self.matrix([replace(weight, data=rows)]) for rows in weight.data.chunk(groups)]
+
+    def grouped_linear(self, x: Tensor, weight: Any, invariant: bool) -> Tensor:
+        """Multiply each group of x [groups, tokens, width] by its own matrix, and concatenate the results' columns.
+
+        The result has the activation type.
+        """
+        return torch.cat([self.linear(own, each, invariant) for own, each in zip(x, weight, strict=True)], 1)

@@ -1,0 +1,56 @@
+"""The MoE operations in plain torch."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from tandem.kernels.batch import Batch
+from tandem.kernels.ops.activation.reference import activate
+from tandem.kernels.ops.matmul.reference import Parts, ReferenceMatmul
+from tandem.kernels.ops.moe.interface import LocalExperts, MoEOps, Routes, ScoredRouting
+from tandem.kernels.quant.tensor import QuantTensor
+
+
+class ReferenceMoE(MoEOps[Parts], ReferenceMatmul):
+    def topk_softmax(self, logits: Tensor, chosen: int, positions: Tensor) -> Routes:
+        best, choices = (each[:, :chosen] for each in logits.sort(dim=1, descending=True, stable=True))
+        weights, padding = torch.stack([row.softmax(0) for row in best]), positions[:, None] < 0
+        return Routes(choices.int().masked_fill(padding, -1), weights.masked_fill(padding, 0))
+
+    def topk_sqrt_softplus(self, logits: Tensor, scoring: ScoredRouting, batch: Batch) -> Routes:
+        return topk_sqrt_softplus(logits, scoring, batch)
+
+    def fused_moe(self, x: Tensor, routes: Routes, experts: LocalExperts[Parts], invariant: bool) -> Tensor:
+        def product(inputs: Tensor, stack: Sequence[QuantTensor], scales: Tensor | None, index: int) -> Tensor:
+            (blocks,) = stack
+            own = replace(blocks, data=blocks.data.chunk(len(experts.held))[index])
+            return self.linear(inputs, (own,), invariant) * (1 if scales is None else scales[index])
+
+        out = torch.zeros_like(x)
+        for index, expert in enumerate(experts.held):
+            rows, places = (routes.choices == expert).nonzero().unbind(1)
+            if len(rows):
+                gates = product(x[rows], experts.gate, experts.gate_scales, index)
+                ups = product(x[rows], experts.up, experts.up_scales, index)
+                hidden = torch.stack([activate(*row, experts.activation) for row in zip(gates, ups, strict=True)])
+                terms = product(hidden, experts.down, experts.down_scales, index)
+                out.index_add_(0, rows, routes.weights[rows, places, None] * terms)
+        return out
+
+    def add_shared_expert(self, total: Tensor, term: Tensor, x: Tensor, gate: Tensor) -> None:
+        total += term * torch.stack([(row * gate).sum().sigmoid() for row in x])[:, None]
+
+
+def topk_sqrt_softplus(logits: Tensor, scoring: ScoredRouting, batch: Batch) -> Routes:
+    scores = torch.stack([torch.nn.functional.softplus(row).sqrt() for row in logits])
+    padding = batch.positions[:, None] < 0
+    if scoring.biases is not None:
+        choices = (scores + scoring.biases).argsort(dim=1, descending=True, stable=True)[:, : scoring.chosen]
+    else:
+        assert scoring.table is not None and batch.tokens is not None
+        choices = scoring.table[batch.tokens.long()].long()
+    weights = scores.gather(1, choices)
+    weights = scoring.total * weights / (sum(weights.split(1, 1)) + 1e-20)
+    return Routes(choices.int().masked_fill(padding, -1), weights.masked_fill(padding, 0))

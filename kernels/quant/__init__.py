@@ -1,0 +1,1 @@
+"""The quantised weight formats, and their layouts on each kind of device."""

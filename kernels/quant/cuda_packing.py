@@ -1,0 +1,75 @@
+"""Brings a file's blocks onto a GPU, in the layouts of `csrc/formats.cuh`."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tandem.kernels.quant.cuda_layouts import LAYOUTS, Tiles
+from tandem.kernels.quant.formats import CUDA_TILE_ROWS, Format
+from tandem.kernels.quant.streaming import LazyQuantTensor, pieces, stacked
+from tandem.kernels.quant.tensor import QuantTensor
+
+
+@dataclass(frozen=True)
+class Packed:
+    layout: str  # its name in formats.cuh
+    data: Tensor  # uint8 [tiles, pieces, bytes a piece]
+    rows: int
+    columns: int
+
+
+def layout_of(form: Format) -> str:
+    return form.name if form.name in LAYOUTS else "F16"
+
+
+def pack(blocks: QuantTensor, device: torch.device) -> Packed:
+    return _pack(blocks, _row_scales(blocks), device)
+
+
+def pack_stacked(parts: Sequence[QuantTensor], device: torch.device) -> list[Packed]:
+    """Neighbours of one type become one part."""
+    packed = []
+    for _, neighbours in itertools.groupby(parts, lambda part: part.format):
+        run = list(neighbours)
+        packed.append(_pack(stacked(run), torch.cat([_row_scales(part) for part in run]), device))
+    return packed
+
+
+def pack_interleaved(first: QuantTensor, second: QuantTensor, run: int, device: torch.device) -> Packed:
+    """`run` rows of each in turn. They have one type and shape."""
+
+    def side_by_side(top: int, into: Tensor) -> None:
+        for part, half in zip((first, second), into.chunk(2), strict=True):
+            part.copy_rows(top // 2, half)
+
+    def in_turn(halves: Tensor) -> Tensor:
+        return halves.unflatten(0, (2, -1, run)).transpose(0, 1).flatten(0, 2)
+
+    # Each piece is read as two plain runs of the file, and shuffled on the device.
+    both = LazyQuantTensor.of(first.format, 2 * first.rows, first.columns, side_by_side)
+    return _pack(both, in_turn(torch.cat([_row_scales(first), _row_scales(second)])), device, in_turn)
+
+
+def _row_scales(blocks: QuantTensor) -> Tensor:
+    return torch.full((blocks.rows,), blocks.scale, dtype=torch.float32)
+
+
+def _pack(
+    blocks: QuantTensor, row_scales: Tensor, device: torch.device, arrange: Callable[[Tensor], Tensor] = lambda raw: raw
+) -> Packed:
+    form = blocks.format
+    _, piece_columns, bits = form.storage("cuda")
+    layout = layout_of(form)
+    tiles, across = -(-blocks.rows // CUDA_TILE_ROWS), -(-blocks.columns // piece_columns)
+    data = torch.empty(tiles, across, int(CUDA_TILE_ROWS * piece_columns * bits / 8), dtype=torch.uint8, device=device)
+    for top, raw in pieces(blocks, pinned=device.type == "cuda"):
+        into = data[top // CUDA_TILE_ROWS : -(-(top + len(raw)) // CUDA_TILE_ROWS)]
+        padded = data.new_zeros(len(into) * CUDA_TILE_ROWS, form.row_bytes(across * piece_columns))
+        padded[: len(raw), : raw.shape[1]] = arrange(raw.to(device))  # It waits for the copy, so `raw` may be reused.
+        scales = torch.nn.functional.pad(row_scales[top : top + len(raw)], (0, len(padded) - len(raw)))
+        planes = LAYOUTS[layout](Tiles(QuantTensor(form, padded), across, scales))
+        torch.cat([plane.reshape(len(into), across, -1) for plane in planes], 2, out=into)
+    return Packed(layout, data, blocks.rows, blocks.columns)

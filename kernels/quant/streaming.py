@@ -1,0 +1,77 @@
+"""Brings a matrix from its file a few rows at a time, so that host memory never holds it whole."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from tandem.kernels.quant.formats import Format
+from tandem.kernels.quant.tensor import QuantTensor
+
+READERS = 8  # one thread cannot keep up with a fast disk, or with the link to a GPU
+PIECE_BYTES = 8 << 20
+PIECE_WEIGHTS = 1 << 23  # repacking takes a few bytes of scratch for each
+ROW_MULTIPLE = 16  # every device's tiles divide this
+
+Fill = Callable[[int, Tensor], None]
+
+
+@dataclass(frozen=True)
+class LazyQuantTensor(QuantTensor):
+    """Blocks whose `data` has a shape but no bytes. `fill` does the work of `copy_rows`, on any thread."""
+
+    fill: Fill = field(kw_only=True)
+
+    @classmethod
+    def of(cls, form: Format, rows: int, columns: int, fill: Fill, scale: float = 1.0) -> "LazyQuantTensor":
+        return cls(form, torch.empty(rows, form.row_bytes(columns), dtype=torch.uint8, device="meta"), scale, fill=fill)
+
+    def copy_rows(self, top: int, into: Tensor) -> None:
+        self.fill(top, into)
+
+    def in_memory(self) -> QuantTensor:
+        data = torch.empty(self.data.shape, dtype=torch.uint8)
+        self.fill(0, data)
+        return QuantTensor(self.format, data, self.scale)
+
+
+def stacked(parts: Sequence[QuantTensor]) -> QuantTensor:
+    """The rows of parts of one type and width, one after another, without their scales."""
+
+    def fill(top: int, into: Tensor) -> None:
+        for part in parts:
+            if len(own := into[max(-top, 0) : max(part.rows - top, 0)]):
+                part.copy_rows(max(top, 0), own)
+            top -= part.rows
+
+    return LazyQuantTensor.of(parts[0].format, sum(part.rows for part in parts), parts[0].columns, fill)
+
+
+def pieces(blocks: QuantTensor, pinned: bool = False) -> Iterator[tuple[int, Tensor]]:
+    """Each piece's first row and bytes, in order. They are overwritten as soon as the next piece is asked for."""
+    row_bytes = blocks.data.shape[1]
+    most = min(PIECE_BYTES // max(row_bytes, 1), PIECE_WEIGHTS // max(blocks.columns, 1))
+    step = max(most // ROW_MULTIPLE, 1) * ROW_MULTIPLE
+    # Of one size, so that torch's cache of pinned memory hands every matrix the same buffer.
+    slots = torch.empty(READERS, max(PIECE_BYTES, step * row_bytes), dtype=torch.uint8, pin_memory=pinned)
+
+    def read(top: int) -> tuple[int, Tensor]:
+        rows = min(step, blocks.rows - top)
+        piece = slots[top // step % READERS, : rows * row_bytes].view(rows, row_bytes)
+        blocks.copy_rows(top, piece)
+        return top, piece
+
+    if 0 < blocks.rows <= step:
+        yield read(0)
+        return
+    with ThreadPoolExecutor(READERS, "reader") as readers:
+        ahead: deque[Future[tuple[int, Tensor]]] = deque()
+        for top in range(0, blocks.rows, step):
+            if len(ahead) == READERS:
+                yield ahead.popleft().result()
+            ahead.append(readers.submit(read, top))
+        while ahead:
+            yield ahead.popleft().result()

@@ -1,0 +1,148 @@
+"""A matrix as a GGUF file stores it, and the meaning of its bytes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tandem.kernels.quant.bits import fields, half
+from tandem.kernels.quant.codebooks import CODEBOOKS, FP4_LEVELS, IQ4_LEVELS, Codebook
+from tandem.kernels.quant.formats import Format
+
+FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F8_E4M3": torch.float8_e4m3fn}
+
+
+@dataclass(frozen=True)
+class QuantTensor:
+    format: Format
+    data: Tensor  # uint8 [rows, bytes a row], contiguous
+    scale: float = 1.0  # multiplies every weight
+
+    def __post_init__(self) -> None:
+        if self.scale != 1 and not self.format.scaled:
+            raise ValueError(f"a {self.format.name} matrix cannot have a scale")
+
+    @property
+    def rows(self) -> int:
+        return self.data.shape[0]
+
+    @property
+    def columns(self) -> int:
+        return self.data.shape[1] // self.format.block_bytes * self.format.block
+
+    def copy_rows(self, top: int, into: Tensor) -> None:
+        """Fill contiguous host memory with the rows from `top` on."""
+        into.copy_(self.data[top : top + len(into)])
+
+    def in_memory(self) -> "QuantTensor":
+        """A loader's blocks are still in their file (`streaming.py`), and only this and `copy_rows` read them."""
+        return self
+
+    def codes(self) -> Tensor:
+        """The unsigned integer stored for each weight of a quantised matrix: uint8 [rows, columns]."""
+        return _QUANTISED[self.format.name].codes(self._each_block()).reshape(self.rows, self.columns)
+
+    def dequantise(self) -> Tensor:
+        """float32 [rows, columns]."""
+        return self._unscaled() if self.scale == 1 else self._unscaled() * self.scale
+
+    def _unscaled(self) -> Tensor:
+        if self.format.name in FLOATS:
+            return self.data.view(FLOATS[self.format.name]).float()
+        kind, blocks = _QUANTISED[self.format.name], self._each_block()
+        scale, offset = kind.scales(blocks)
+        codes = kind.codes(blocks).reshape(*scale.shape, -1)
+        levels = torch.tensor(kind.levels)[codes.int()] if kind.levels else codes.float() - kind.zero
+        values = levels * scale[..., None]
+        return (values if offset is None else values + offset[..., None]).reshape(self.rows, self.columns)
+
+    def _each_block(self) -> Tensor:
+        return self.data.view(-1, self.format.block_bytes)
+
+
+@dataclass(frozen=True)
+class _Quantised:
+    """weight = (code - zero) * scale + offset, with a scale and an offset for each group of a block."""
+
+    codes: Callable[[Tensor], Tensor]
+    scales: Callable[[Tensor], tuple[Tensor, Tensor | None]]
+    zero: int = 0
+    levels: tuple[int, ...] = ()  # if given, levels[code] stands for code - zero
+
+
+def _scale_only(blocks: Tensor) -> tuple[Tensor, None]:
+    return half(blocks, 0), None
+
+
+def _scale_and_offset(blocks: Tensor) -> tuple[Tensor, Tensor]:
+    return half(blocks, 0), half(blocks, 2)
+
+
+def _five_bits(blocks: Tensor) -> Tensor:
+    return fields(blocks[:, -16:], 4, 16) | fields(blocks[:, -20:-16], 1) << 4
+
+
+def _six_bit_scales(blocks: Tensor) -> tuple[Tensor, Tensor]:
+    scales, minimums, rest = blocks[:, 4:8], blocks[:, 8:12], blocks[:, 12:16]
+    scales = torch.cat([scales & 63, rest & 15 | scales >> 6 << 4], 1)
+    minimums = torch.cat([minimums & 63, rest >> 4 | minimums >> 6 << 4], 1)
+    return half(blocks, 0) * scales, -half(blocks, 2) * minimums
+
+
+def q3_k_steps(blocks: Tensor) -> Tensor:
+    return fields(blocks[:, 96:104], 4, 8) | fields(blocks[:, 104:108], 2, 4) << 4
+
+
+def iq4_xs_steps(blocks: Tensor) -> Tensor:
+    return fields(blocks[:, 4:8], 4) | fields(blocks[:, 2:4], 2) << 4
+
+
+def nvfp4_steps(blocks: Tensor) -> Tensor:
+    """Unsigned E4M3 numbers. As in llama.cpp, NaN reads as zero and the top bit is ignored."""
+    return blocks[:, :4] * (blocks[:, :4] != 127) & 127
+
+
+def _nvfp4_scales(blocks: Tensor) -> tuple[Tensor, None]:
+    # In a half's exponent and mantissa, these bits mean 256 times less. The levels are doubled.
+    return (nvfp4_steps(blocks).short() << 7).view(torch.float16).float() * 128, None
+
+
+def _from_codebook(codebook: Codebook) -> _Quantised:
+    return _Quantised(lambda b: codebook.integers(b).view(torch.uint8) ^ 128, lambda b: (codebook.scales(b), None), 128)
+
+
+_QUANTISED = {
+    "Q4_0": _Quantised(lambda b: fields(b[:, 2:], 4, 16), _scale_only, zero=8),
+    "Q4_1": _Quantised(lambda b: fields(b[:, 4:], 4, 16), _scale_and_offset),
+    "Q5_0": _Quantised(_five_bits, _scale_only, zero=16),
+    "Q5_1": _Quantised(_five_bits, _scale_and_offset),
+    "Q8_0": _Quantised(lambda b: b[:, 2:] ^ 128, _scale_only, zero=128),
+    "Q2_K": _Quantised(
+        lambda b: fields(b[:, 16:80], 2, 32),
+        lambda b: (half(b, 80) * (b[:, :16] & 15), -half(b, 82) * (b[:, :16] >> 4)),
+    ),
+    "Q3_K": _Quantised(
+        lambda b: fields(b[:, 32:96], 2, 32) | fields(b[:, :32], 1, 32) << 2,
+        lambda b: (half(b, 108) * (q3_k_steps(b) - 32.0), None),
+        zero=4,
+    ),
+    "Q4_K": _Quantised(lambda b: fields(b[:, 16:], 4, 32), _six_bit_scales),
+    "Q5_K": _Quantised(lambda b: fields(b[:, 48:], 4, 32) | fields(b[:, 16:48], 1, 32) << 4, _six_bit_scales),
+    "Q6_K": _Quantised(
+        lambda b: fields(b[:, :128], 4, 64) | fields(b[:, 128:192], 2, 32) << 4,
+        lambda b: (half(b, 208) * b[:, 192:208].view(torch.int8), None),
+        zero=32,
+    ),
+    "IQ4_NL": _Quantised(lambda b: fields(b[:, 2:], 4, 16), _scale_only, levels=IQ4_LEVELS),
+    "IQ4_XS": _Quantised(
+        lambda b: fields(b[:, 8:], 4, 16), lambda b: (half(b, 0) * (iq4_xs_steps(b) - 32.0), None), levels=IQ4_LEVELS
+    ),
+    "MXFP4": _Quantised(
+        lambda b: fields(b[:, 1:], 4, 16),
+        lambda b: (torch.exp2(b[:, :1].double() - 128).float(), None),
+        levels=FP4_LEVELS,
+    ),
+    "NVFP4": _Quantised(lambda b: fields(b[:, 4:], 4, 8), _nvfp4_scales, levels=FP4_LEVELS),
+    **{name: _from_codebook(codebook) for name, codebook in CODEBOOKS.items()},
+}

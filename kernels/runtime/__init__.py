@@ -1,0 +1,1 @@
+"""Compiles, caches, launches and times kernels."""

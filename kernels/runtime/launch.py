@@ -1,0 +1,196 @@
+"""Compiles a kernel at its first use, through NVRTC, and launches it on torch's current stream."""
+
+import contextlib
+import ctypes
+import functools
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import torch
+from cuda.bindings import driver, nvrtc
+from torch import Tensor
+
+from tandem.kernels.quant.codebooks import tables_header
+from tandem.kernels.runtime.cache import cached
+
+SOURCES = Path(__file__).parents[1]
+MIN_CAPABILITY = (8, 0)
+
+Argument = Tensor | int | float | None
+Grid = tuple[int, int, int]
+Launch = Callable[[Grid, bytes], None]
+
+_C_TYPES = {"P": "Pointer", "i": "int", "f": "float"}
+
+
+class Kernel(NamedTuple):
+    file: str
+    function: str  # with its template arguments
+    warps: int
+    shared_bytes: int = 0
+    # A Hopper kernel that moves registers between its warpgroups fills a multiprocessor, and gives its cluster's size.
+    cluster: int = 0
+
+    @property
+    def symbol(self) -> str:
+        """As a profiler shows it."""
+        return f"tandem_{self.function.partition('<')[0]}"
+
+    def source(self, signature: str) -> str:
+        """A translation unit whose `symbol` takes the arguments as one struct, laid out as `struct.pack` does."""
+        fields = " ".join(f"{_C_TYPES[code]} a{i};" for i, code in enumerate(signature))
+        values = ", ".join(f"arguments.a{i}" for i in range(len(signature)))
+        bounds = f"__launch_bounds__({32 * self.warps}{', 1' if self.cluster else ''})"
+        cluster = f" __cluster_dims__({self.cluster})" if self.cluster > 1 else ""
+        return (
+            f"#include <{self.file}>\n"
+            f"struct Arguments {{ {fields} }};\n"
+            f'extern "C" __global__ void {bounds}{cluster}\n'
+            f"{self.symbol}(const Arguments arguments) {{\n"
+            f"  {self.function}({values});\n"
+            "}\n"
+        )
+
+
+def signature_of(arguments: Sequence[Argument]) -> str:
+    return "".join({int: "i", float: "f"}.get(type(each), "P") for each in arguments)
+
+
+class Launcher:
+    """For one card, which need not be the thread's current one."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._loaded: dict[Kernel, tuple[struct.Struct, Launch]] = {}
+        self._modules: dict[Kernel, Any] = {}
+
+    def __call__(self, kernel: Kernel, grid: Grid, *arguments: Argument) -> None:
+        if kernel not in self._loaded:
+            self.load(kernel, signature_of(arguments))
+        layout, launch = self._loaded[kernel]
+        launch(grid, layout.pack(*[each.data_ptr() if isinstance(each, Tensor) else each or 0 for each in arguments]))
+
+    def compile(self, kernel: Kernel, signature: str) -> object:
+        """Into the cache. Any thread may call it."""
+        return compile_for(kernel.source(signature), self.capability)
+
+    def load(self, kernel: Kernel, signature: str) -> None:
+        if kernel not in self._loaded:
+            with self.current():
+                self._loaded[kernel] = struct.Struct(signature + "0P"), self._load(kernel, signature)
+
+    @contextlib.contextmanager
+    def temporary_modules(self) -> Iterator[None]:
+        """Kernels first loaded in here give their memory back at the end. No graph that holds one may run again."""
+        before = set(self._modules)
+        yield
+        self.synchronize()
+        for kernel in self._modules.keys() - before:
+            self._loaded.pop(kernel, None)
+            driver.cuModuleUnload(self._modules.pop(kernel))
+
+    def current(self) -> contextlib.AbstractContextManager:
+        return torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext()
+
+    def synchronize(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+    @property
+    def rings(self) -> Sequence[Literal["LaneRing", "BulkRing"]]:
+        """Those of `csrc/ring.cuh` that the card has."""
+        return ("LaneRing", "BulkRing") if self.capability >= (9, 0) else ("LaneRing",)
+
+    @property
+    def is_hopper(self) -> bool:
+        """Only compute capability 9.0 has the instructions of `csrc/hopper.cuh`."""
+        return self.capability == (9, 0)
+
+    @functools.cached_property
+    def l2_bytes(self) -> int:
+        return torch.cuda.get_device_properties(self.device).L2_cache_size
+
+    @functools.cached_property
+    def capability(self) -> tuple[int, int]:
+        return torch.cuda.get_device_capability(self.device) if self.device.type == "cuda" else MIN_CAPABILITY
+
+    @functools.cached_property
+    def num_sms(self) -> int:
+        return torch.cuda.get_device_properties(self.device).multi_processor_count
+
+    def _load(self, kernel: Kernel, signature: str) -> Launch:
+        module = self._modules[kernel] = checked(driver.cuModuleLoadData(self.compile(kernel, signature)))
+        function = checked(driver.cuModuleGetFunction(module, kernel.symbol.encode()))
+        attribute = driver.CUfunction_attribute
+        for key, value in (
+            (attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel.shared_bytes),
+            # Kernels share a multiprocessor only if they divide its memory alike.
+            (attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100),
+        ):
+            checked(driver.cuFuncSetAttribute(function, key, value))
+        config = driver.CUlaunchConfig()
+        config.blockDimX, config.blockDimY, config.blockDimZ = 32 * kernel.warps, 1, 1
+        config.sharedMemBytes = kernel.shared_bytes
+        if self.capability >= (9, 0):
+            overlap = driver.CUlaunchAttribute()
+            overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            overlap.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [overlap], 1
+        parameters, index = (ctypes.c_char_p * 1)(), self.device.index
+
+        def launch(grid: Grid, arguments: bytes) -> None:
+            if index is not None and torch.cuda.current_device() != index:
+                with self.current():
+                    return launch(grid, arguments)
+            config.gridDimX, config.gridDimY, config.gridDimZ = grid
+            config.hStream = torch._C._cuda_getCurrentRawStream(index)
+            parameters[0] = arguments
+            (status,) = driver.cuLaunchKernelEx(config, function, ctypes.addressof(parameters), 0)
+            if status:
+                raise RuntimeError(f"launching {kernel.function} on a grid of {grid} failed with {status.name}")
+
+        return launch
+
+
+@functools.cache
+def source_files() -> dict[str, str]:
+    """Return the CUDA sources of every `csrc` folder. Their names are unique, so an include needs no path."""
+    return {path.name: path.read_text() for path in sorted(SOURCES.rglob("csrc/*.cu*"))} | {
+        "tables.cuh": tables_header()
+    }
+
+
+def compile_for(source: str, capability: tuple[int, int], portable: bool = False) -> bytes:
+    """The cubin; or, if `portable`, PTX, which later cards run too. Needs no GPU."""
+    target = b"--gpu-architecture=%s_%d%d" % (b"compute" if portable else b"sm", *capability)
+    if capability == (9, 0) and not portable:
+        target += b"a"
+    options, files = [target, b"--std=c++17", b"--device-as-default-execution-space"], source_files()
+    size, get = (
+        (nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX) if portable else (nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+    )
+
+    def make() -> bytes:
+        names, texts = [name.encode() for name in files], [text.encode() for text in files.values()]
+        program = checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", len(files), texts, names))
+        try:
+            (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+            if status:
+                log = bytearray(checked(nvrtc.nvrtcGetProgramLogSize(program)))
+                checked(nvrtc.nvrtcGetProgramLog(program, log))
+                raise RuntimeError(f"a kernel did not compile ({status.name}):\n{log.decode().rstrip(chr(0))}")
+            code = bytearray(checked(size(program)))
+            checked(get(program, code))
+            return bytes(code)
+        finally:
+            nvrtc.nvrtcDestroyProgram(program)
+
+    return cached("cubin", repr((source, options, files, nvrtc.nvrtcVersion())), make)
+
+
+def checked(result: tuple) -> Any:
+    if result[0]:
+        raise RuntimeError(f"CUDA failed with {result[0].name}")
+    return result[-1]

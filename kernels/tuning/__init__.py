@@ -1,0 +1,1 @@
+"""The autotuner, which chooses the GPU matmuls' configs by timing them."""

@@ -1,0 +1,142 @@
+"""Chooses each matrix's configs by timing them on the card in use, once."""
+
+import functools
+import json
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+from tandem.kernels.ops.check import KernelError
+from tandem.kernels.ops.matmul.config import MatmulConfig
+from tandem.kernels.ops.matmul.cuda_matrix import Choices, CudaMatrix
+from tandem.kernels.ops.moe.expert_matmul import ExpertMatmul
+from tandem.kernels.ops.moe.interface import LocalExperts
+from tandem.kernels.runtime import cache
+from tandem.kernels.runtime.launch import Launcher
+from tandem.kernels.runtime.timing import GpuTimer
+from tandem.kernels.tuning.matmul_search import Search, decode_search, prefill_search, run_searches
+from tandem.kernels.tuning.moe_search import ExpertGroup, few_search, many_search
+from tandem.kernels.tuning.trials import Benchmark, MatrixGroup, Tunable, rows_of
+
+log = logging.getLogger(__name__)
+
+# How far through the time each stage may run, and what it gets however late it begins.
+_FEW_END, _MANY_END, _DECODE_END, _LEAST_SHARE = 0.25, 0.3, 0.7, 0.15
+_MOST_ROWS = 300_000  # Above every vocabulary. The outputs of anything taller would not fit the scratch.
+_PREFILL_ROWS = 5120  # Prefill is timed on so many, for the same reason.
+
+Member = TypeVar("Member")
+
+
+class Tuner:
+    """`setting` names the card, driver and code. A choice, once stored under it, never changes."""
+
+    def __init__(self, launch: Launcher, setting: str, seconds: float, timer: Callable[[], GpuTimer]) -> None:
+        self._launch, self._setting, self._seconds, self._timer = launch, setting, seconds, timer
+
+    def tune(
+        self,
+        matrices: Iterable[CudaMatrix],
+        prefill_tokens: int,
+        mixtures: Sequence[tuple[LocalExperts[CudaMatrix], int]] = (),
+    ) -> None:
+        """`mixtures` has each layer's experts, and how many a row takes."""
+        self._matrices, self._started = [each for each in matrices if each.rows <= _MOST_ROWS], time.monotonic()
+        with self._launch.temporary_modules():
+            chosen = [*self._tune_experts(mixtures, prefill_tokens), *self._tune_matrices(prefill_tokens)]
+        self._report()
+        for group, matrix in chosen:  # So that no request waits for a kernel.
+            for _, config in [*matrix.decode_choices, *matrix.prefill_choices]:
+                for kernel, signature in group.kernels(config).items() if config else ():
+                    self._launch.load(kernel, signature)
+
+    def _tune_experts(
+        self, mixtures: Sequence[tuple[LocalExperts[CudaMatrix], int]], prefill_tokens: int
+    ) -> list[tuple[Tunable, CudaMatrix]]:
+        shapes, chosen = defaultdict(list), min((count for _, count in mixtures), default=0)
+        for product in (ExpertMatmul(experts, gated) for experts, _ in mixtures for gated in (True, False)):
+            shapes[repr((product.shape, chosen))].append(product)
+
+        def few(alike: Sequence[ExpertMatmul]) -> tuple[Tunable, Search]:
+            return ExpertGroup(self._launch, alike, chosen), few_search(self._launch, alike[0])
+
+        def many(alike: Sequence[ExpertMatmul]) -> tuple[Tunable, Search]:
+            return ExpertGroup(self._launch, alike, chosen), many_search(alike[0], prefill_tokens)
+
+        for product, choices in self._choose("few", shapes, few, _FEW_END):
+            product.matrix.decode_choices = choices
+        for product, choices in self._choose(f"many {prefill_tokens}", shapes, many, _MANY_END):
+            product.matrix.prefill_choices = choices
+        return [(ExpertGroup(self._launch, alike, chosen), alike[0].matrix) for alike in shapes.values()]
+
+    def _tune_matrices(self, prefill_tokens: int) -> list[tuple[Tunable, CudaMatrix]]:
+        found = defaultdict(list)
+        for matrix in self._matrices:
+            layouts = [(part.layout, part.rows) for part in matrix.parts]
+            found[repr((layouts, matrix.columns, matrix.interleaved, matrix.gelu, matrix.suits_lean))].append(matrix)
+        # The heaviest first, in case time runs out.
+        shapes = dict(sorted(found.items(), key=lambda item: (-len(item[1]) * item[1][0].bytes, item[0])))
+
+        def decode(alike: Sequence[CudaMatrix]) -> tuple[Tunable, Search]:
+            return MatrixGroup(self._launch, alike), decode_search(self._launch, alike[0])
+
+        def prefill(alike: Sequence[CudaMatrix]) -> tuple[Tunable, Search]:
+            group = MatrixGroup(self._launch, [self._top_of(each) for each in alike[:2]])
+            return group, prefill_search(group.first, alike[0].decode_config(prefill_tokens), prefill_tokens)
+
+        for matrix, choices in self._choose("decode", shapes, decode, _DECODE_END):
+            matrix.decode_choices = choices
+        for matrix, choices in self._choose(f"prefill {prefill_tokens}", shapes, prefill, 1):
+            matrix.prefill_choices = choices
+        return [(MatrixGroup(self._launch, alike), alike[0]) for alike in shapes.values()]
+
+    @functools.cached_property
+    def _bench(self) -> Benchmark:
+        log.warning("Timing kernels on this card, once, for about %.0f s.", self._seconds)
+        return Benchmark(self._launch, self._matrices, self._timer())
+
+    def _choose(
+        self,
+        purpose: str,
+        shapes: dict[str, list[Member]],
+        begin: Callable[[Sequence[Member]], tuple[Tunable, Search]],
+        end: float,
+    ) -> list[tuple[Member, Choices]]:
+        deadline = max(self._started + end * self._seconds, time.monotonic() + _LEAST_SHARE * self._seconds)
+        keys = {shape: repr((purpose, shape, self._seconds, self._setting)) for shape in shapes}
+        new = {shape: begin(shapes[shape]) for shape in shapes if cache.stored("tuned", keys[shape]) is None}
+        try:
+            chosen = run_searches(self._bench, dict(new.values()), deadline) if new else {}
+        except RuntimeError as error:
+            for shape in new:
+                cache.store("tuned", keys[shape], b"[]")
+            try:
+                self._launch.synchronize()
+            except RuntimeError:
+                raise KernelError(
+                    f"a kernel faulted while it was timed; the next start leaves it out: {error}"
+                ) from error
+            log.warning("The kernels could not be timed, so they keep their defaults: %s", error)
+        else:
+            for shape, (group, _) in new.items():
+                cache.store("tuned", keys[shape], json.dumps(chosen[group]).encode())
+        # Read back: a process on another card of this kind may have stored its own first.
+        stored = {shape: _parsed(cache.stored("tuned", key) or b"[]") for shape, key in keys.items()}
+        return [(member, stored[shape]) for shape, alike in shapes.items() for member in alike]
+
+    def _top_of(self, matrix: CudaMatrix) -> CudaMatrix:
+        """About `_PREFILL_ROWS` rows, with each part's share of them."""
+        counts = [16 * -(-len(part.data) * _PREFILL_ROWS // matrix.rows) for part in matrix.parts]
+        parts = [rows_of(part, 0, count) for part, count in zip(matrix.parts, counts, strict=True)]
+        return CudaMatrix(self._launch, parts, matrix.interleaved, matrix.gelu)
+
+    def _report(self) -> None:
+        if "_bench" in vars(self) and (failures := self._bench.failures):
+            (_, config), reason = next(iter(failures.items()))
+            log.warning("%d kernel variants are left out. The first is %s: %s", len(failures), config, reason)
+
+
+def _parsed(stored: bytes) -> Choices:
+    return [(tokens, fields and MatmulConfig(*fields)) for tokens, fields in json.loads(stored)]

@@ -1,0 +1,114 @@
+"""Every way to run a product: emulated on the CPU, and on the GPU where there is one."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from support.cuda_kernels import DEVICES, error, launcher, offered, weights
+from tandem.kernels.ops.matmul.config import MatmulConfig
+from tandem.kernels.ops.matmul.cuda_matrix import CudaMatrix
+from tandem.kernels.runtime.launch import compile_for
+from tandem.kernels.tuning.trials import MatrixGroup
+
+CARDS = [(8, 6), (8, 9), (9, 0), (12, 0)]
+
+
+@pytest.fixture(params=DEVICES)
+def launch(request):
+    return launcher(request.param)
+
+
+def inputs(tokens, columns):
+    return torch.randn(tokens, columns, generator=torch.Generator().manual_seed(0)).half()
+
+
+def stack(launch, columns, **rows):
+    parts, dense = zip(*(weights(name, count, columns) for name, count in rows.items()), strict=True)
+    return CudaMatrix.stacked(launch, parts), torch.cat(dense)
+
+
+def product(matrix, config, x):
+    if config.ring not in matrix.launch.rings:
+        config = config._replace(ring="LaneRing")
+    return matrix.product(config)(matrix.launch, x.to(matrix.launch.device)).cpu()
+
+
+def test_tilings_of_one_order_give_the_same_bits(launch):
+    matrix, dense = stack(launch, 2816, Q4_K=40, Q6_K=19)
+    x = inputs(11, 2816)
+    first = product(matrix, MatmulConfig("split", "LaneRing", 4, 1, 1, 1, 4, lean=True), x)
+    assert error(first, x.float() @ dense.T) < 1e-3
+    for config in (
+        MatmulConfig("split", "BulkRing", 4, 1, 1, 2, 4, lean=True, ahead=2),
+        MatmulConfig("staged", "LaneRing", 3, 1, 1, 3, 4, lean=True, ahead=8),
+        MatmulConfig("apart", "BulkRing", 2, 1, 1, 2, 4, lean=True),
+    ):
+        assert product(matrix, config, x).equal(first), config
+
+
+@pytest.mark.conformance
+@pytest.mark.parametrize("columns", [288, 1184])
+def test_a_staged_gated_product_keeps_the_bits_where_rows_end_inside_a_piece(launch, columns):
+    """The shorter rows have fewer pieces than the sum has splits."""
+    matrix = CudaMatrix.gated(launch, weights("Q8_0", 24, columns)[0], weights("Q8_0", 24, columns, seed=1)[0])
+    x = inputs(11, columns)
+    usual = matrix.default_config(11)
+    assert product(matrix, MatmulConfig("staged", "BulkRing", 2, 1, 2, 2, usual.splits), x).equal(
+        product(matrix, usual, x)
+    )
+
+
+@pytest.mark.parametrize(
+    "name", ["Q4_K", *(pytest.param(each, marks=pytest.mark.conformance) for each in ("Q5_K", "Q6_K"))]
+)
+def test_lean_arithmetic_is_right_wherever_it_is_allowed(launch, name):
+    x, allowed = inputs(2, 256), []
+    for power in range(-16, 3):
+        blocks, dense = weights(name, 16, 256, spread=2.0**power)
+        matrix = CudaMatrix.stacked(launch, [blocks])
+        allowed.append(matrix.suits_lean)
+        if matrix.suits_lean:
+            lean = product(matrix, MatmulConfig("split", "LaneRing", 4, 1, 1, 1, 4, lean=True), x)
+            assert error(lean, x.float() @ dense.T) < (1e-3 if power >= -8 else 5e-3), power
+    assert not allowed[0] and all(allowed[9:13]) and not allowed[-1]
+
+
+def compiles(jobs):
+    with ThreadPoolExecutor(2) as pool:
+        return all(cubin.startswith(b"\x7fELF") for cubin in pool.map(compile_for, *zip(*jobs, strict=True)))
+
+
+def sources(matrix, config):
+    return [
+        kernel.source(signature) for kernel, signature in MatrixGroup(matrix.launch, [matrix]).kernels(config).items()
+    ]
+
+
+def test_each_kind_compiles_for_users_cards():
+    matrix, _ = stack(launcher("emulated"), 256, Q4_K=16)
+    jobs = []
+    for kind, card in zip(("staged", "split", "split", "apart"), CARDS, strict=True):
+        config = MatmulConfig(kind, "BulkRing" if card >= (9, 0) else "LaneRing", 4, 1, 1, 2, 4, lean=card != (8, 9))
+        jobs += [(source, card) for source in sources(matrix, config)]
+    assert compiles(jobs)
+
+
+@pytest.mark.conformance
+@pytest.mark.parametrize("card", CARDS, ids=str)
+def test_every_candidate_compiles_in_the_shared_memory_of_users_cards(card):
+    matrix, _ = stack(launcher("emulated"), 256, Q4_K=512, Q6_K=16)
+    configs = offered(matrix, "BulkRing" if card >= (9, 0) else "LaneRing")
+    kernels = [kernel for config in configs for kernel in MatrixGroup(matrix.launch, [matrix]).kernels(config)]
+    assert max(kernel.shared_bytes for kernel in kernels) <= 99 << 10
+    assert compiles({(source, card) for config in configs for source in sources(matrix, config)})
+
+
+@pytest.mark.conformance
+def test_every_candidate_passes_the_tuners_check(launch, monkeypatch):
+    monkeypatch.setattr(CudaMatrix, "is_tall", True)
+    matrix, _ = stack(launch, 1536, Q4_K=40, Q6_K=19)
+    group, configs = MatrixGroup(launch, [matrix]), offered(matrix, "LaneRing")
+    assert {config.kind for config in configs} == {"split", "staged", "apart"}
+    for i, config in enumerate(configs):
+        group.check(config._replace(ring=launch.rings[i % len(launch.rings)]))
