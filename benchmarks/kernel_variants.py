@@ -1,6 +1,6 @@
-"""Checks and times the tuner's variants, and sampling, on the shapes of Qwen3.8-27B in Q4_K_M. Needs a GPU.
+"""Checks and times the tuner's variants, and sampling, on the shapes of Qwen3.8-27B in Q4_K_M. It needs a GPU.
 
-Prints one table. A variant that faults or hangs ends only a child process, and the next one goes on without its kind.
+It prints one table. A variant that faults or hangs ends only a child process, and the next child skips its kind.
 """
 
 import argparse
@@ -31,9 +31,9 @@ from tandem.kernels.tuning.trials import Benchmark, MatrixGroup, Trial
 
 
 class Shape(NamedTuple):
-    rows: dict[str, int]  # of each type
+    rows: dict[str, int]  # This gives the rows of each format.
     columns: int
-    count: int  # in a step
+    count: int  # A step runs this many matmuls of the shape.
     gated: bool = False
 
 
@@ -50,14 +50,15 @@ SHAPES = {
     "head": Shape({"Q6_K": VOCABULARY}, 5120, 1),
 }
 DECODE_TOKENS, PREFILL_TOKENS = (1, 8, 16, 32, 64), (128, 256)
-KINDS = "split", "staged", "apart"
-SAMPLING = {  # temperature, top-p, top-k
+KINDS = "split", "staged", "split_k"
+SAMPLING = {  # Each value is (temperature, top-p, top-k).
     "greedy": (0, 1, 0),
     "top-k 20, top-p 0.95": (1, 0.95, 20),
     "top-p 0.95": (1, 0.95, 0),
     "temperature 1": (1, 1, 0),
 }
-_FACTORS = {"Q4_K": {0: 1e-4, 1: 7.5e-4}, "Q6_K": {104: 1.5e-5}}  # by their place among a block's halves
+# The key is the factor's index among a block's float16 values.
+_FACTORS = {"Q4_K": {0: 1e-4, 1: 7.5e-4}, "Q6_K": {104: 1.5e-5}}
 _QUIET_SECONDS = 30  # A child that has been on one variant for so long has hung.
 
 
@@ -84,7 +85,7 @@ def family(config: MatmulConfig) -> str:
 
 
 class WatchedBenchmark(Benchmark):
-    """Keeps every time, and tells the parent which variant is running."""
+    """This benchmark keeps every timing, and tells the parent process which variant is running."""
 
     def __init__(self, launch: Launcher, weights: list[CudaMatrix], running: Any, banned: list[str]) -> None:
         super().__init__(launch, weights, GpuTimer())
@@ -103,7 +104,7 @@ class WatchedBenchmark(Benchmark):
         return not (config and family(config) in self._banned) and super().passes(group, config)
 
 
-def time_products(launch: Launcher, running: Any, banned: list[str], seconds: float, every_time: Path | None) -> None:
+def time_matmuls(launch: Launcher, running: Any, banned: list[str], seconds: float, every_time: Path | None) -> None:
     started, groups, weights = time.monotonic(), {}, []
     for name, shape in SHAPES.items():
         alike = [random_matrix(launch, shape) for _ in range(min(shape.count, 8))]
@@ -120,7 +121,8 @@ def time_products(launch: Launcher, running: Any, banned: list[str], seconds: fl
     rows = [(name, tokens) for tokens in DECODE_TOKENS for name in groups]
     rows += [(name, tokens) for tokens in PREFILL_TOKENS for name in groups if name != "head"]
     pairs = {(name, tokens): default_and_chosen(groups[name].first, tokens) for name, tokens in rows}
-    for tokens in (*DECODE_TOKENS, *PREFILL_TOKENS):  # Side by side, and afresh: a winner's first time is flattering.
+    # Both are timed again side by side, because a winner's first time is biased.
+    for tokens in (*DECODE_TOKENS, *PREFILL_TOKENS):
         bench.run({groups[name]: pair for (name, count), pair in pairs.items() if count == tokens})
 
     print(f"{'microseconds':<12} {'tokens':>6} {'default':>8}", *(f"{each:>7}" for each in (*KINDS, "chosen", "GB/s")))
@@ -160,7 +162,7 @@ def default_and_chosen(matrix: CudaMatrix, tokens: int) -> list[Trial]:
 
 
 def time_sampling(launch: Launcher) -> None:
-    """Over logits with a few likely tokens, as a trained model's have."""
+    """Time sampling on logits with a few likely tokens, as a trained model gives."""
     logits, rows, timer = 2 * torch.randn(8, VOCABULARY), torch.arange(8, dtype=torch.int32), GpuTimer()
     logits.scatter_(1, torch.randint(VOCABULARY, (8, 30)), 18 + 2 * torch.randn(8, 30))
     for name, (temperature, top_p, top_k) in SAMPLING.items():
@@ -180,7 +182,7 @@ def child(running: Any, banned: list[str], seconds: float, every_time: Path | No
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
     launch = Launcher(torch.device("cuda", 0))
     print(torch.cuda.get_device_name(launch.device))
-    time_products(launch, running, banned, seconds, every_time)
+    time_matmuls(launch, running, banned, seconds, every_time)
     sys.stdout.flush()
     time_sampling(launch)
 

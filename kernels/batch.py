@@ -12,16 +12,20 @@ Record = TypeVar("Record", bound=Any)
 
 @dataclass(frozen=True)
 class Batch:
-    """The tokens of one forward pass, one a row. A sequence's rows are adjacent and in order. All are int32."""
+    """The tokens of one forward pass. All tensors are int32.
 
-    positions: Tensor  # [rows]; -1 marks padding, whose results are undefined and which writes no state
-    slots: Tensor  # [rows]: whose row it is
-    spans: Tensor  # [sequences, 2]: first row and row count; padding has a count of 0
-    page_table: Tensor  # [slots, pages]: the cache page of each PAGE_TOKENS positions
-    longest: int  # no span has more rows
-    # Decode and verify: a row's result must be bit-identical whatever else is in the batch.
+    A span is one sequence's tokens in the batch, which are adjacent and in order. A slot is a running sequence's index
+    in the page table and in all other per-sequence state.
+    """
+
+    positions: Tensor  # [tokens]. Padding has position -1. Its results are undefined, and it writes no state.
+    slots: Tensor  # [tokens]. This is the slot of each token's sequence.
+    spans: Tensor  # [sequences, 2]. Each span has its first token's index and its length, which is 0 for padding.
+    page_table: Tensor  # [slots, pages]. Each entry is the KV cache page of PAGE_TOKENS positions.
+    longest: int  # No span has more tokens than this.
+    # Decode and verification set this. A token's result must then be bit-identical whatever else is in the batch.
     invariant: bool
-    tokens: Tensor | None = field(default=None, kw_only=True)  # [rows], where a layer chooses its experts by them
+    tokens: Tensor | None = field(default=None, kw_only=True)  # [tokens]. Hash routing needs these token ids.
 
 
 def to_device(record: Record, device: torch.device) -> Record:

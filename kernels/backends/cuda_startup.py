@@ -1,4 +1,4 @@
-"""Holds the GPU kernels back until they are known to be right on this kind of card, and tunes them for it."""
+"""Opens the CUDA backend. On the first start with a kind of GPU, it also checks and tunes the kernels."""
 
 import functools
 import hashlib
@@ -24,19 +24,19 @@ log = logging.getLogger(__name__)
 def open_kernels(device: torch.device) -> CudaKernels:
     launch = Launcher(device)
     if launch.capability < MIN_CAPABILITY:
-        card = torch.cuda.get_device_name(device)
-        raise RuntimeError(f"{card} is too old: the kernels need compute capability 8.0 (Ampere) or later")
+        gpu = torch.cuda.get_device_name(device)
+        raise RuntimeError(f"{gpu} is too old: the kernels need compute capability 8.0 (Ampere) or later")
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
     return CudaKernels(launch)
 
 
 def check_once(kernels: Kernels, checks: Iterable[Check]) -> None:
-    """Run those that have not yet passed with this card, driver and code."""
-    card, setting = torch.cuda.get_device_name(kernels.device), _setting(kernels.device)
+    """Run the checks that have not yet passed with this GPU, driver and code."""
+    gpu, setting = torch.cuda.get_device_name(kernels.device), _setting(kernels.device)
 
     @functools.cache
     def announce() -> None:
-        log.warning("First start on %s: compiling the kernels and checking them against the reference.", card)
+        log.warning("First start on %s: compiling the kernels and checking them against the reference.", gpu)
 
     def run(check: Check) -> bytes:
         announce()
@@ -50,23 +50,22 @@ def check_once(kernels: Kernels, checks: Iterable[Check]) -> None:
 def tune_once(kernels: Kernels[CudaMatrix], prefill_tokens: int) -> None:
     """Tune the matrices that `kernels` has made since the last call. None of them may be in a CUDA graph yet."""
     assert isinstance(kernels, CudaKernels)
-    device, matrices, mixtures = kernels.device, list(kernels.untuned_matrices), kernels.untuned_experts
+    device, matrices, moe_layers = kernels.device, list(kernels.untuned_matrices), kernels.untuned_experts
     kernels.untuned_matrices, kernels.untuned_experts = WeakSet(), []
     seconds = tuning_seconds()
-    if (matrices or mixtures) and seconds:
-        launch = (matrices[0] if matrices else mixtures[0][0].gate).launch
-        # Processes that share a card would disturb each other's timings.
-        with launch.current(), locked(f"card-{torch.cuda.get_device_properties(device).uuid}"):
-            # cuBLAS keeps its workspace, which must not be cut from the memory of a trial.
+    if (matrices or moe_layers) and seconds:
+        # Processes that share a GPU would disturb each other's timings.
+        with kernels.launch.current(), locked(f"gpu-{torch.cuda.get_device_properties(device).uuid}"):
+            # cuBLAS keeps its workspace for good. It allocates it here, so that it does not pin a trial's memory.
             torch.ones(8, 8, device=device) @ torch.ones(8, 8, device=device)
-            Tuner(launch, _setting(device), seconds, GpuTimer).tune(matrices, prefill_tokens, mixtures)
+            Tuner(kernels.launch, _setting(device), seconds, GpuTimer).tune(matrices, prefill_tokens, moe_layers)
             torch.cuda.empty_cache()
 
 
 def _setting(device: torch.device) -> str:
-    """The card, the driver and the code."""
-    card = torch.cuda.get_device_properties(device)
-    launchers = [path.read_text() for path in sorted(SOURCES.rglob("*.py"))]
+    """Return a hash of the GPU's kind, the driver and the code, which keys the cached results."""
+    gpu = torch.cuda.get_device_properties(device)
+    python_sources = [path.read_text() for path in sorted(SOURCES.rglob("*.py"))]
     versions = torch.__version__, driver.cuDriverGetVersion(), nvrtc.nvrtcVersion()
-    setting = repr((card.name, card.multi_processor_count, versions, source_files(), launchers))
+    setting = repr((gpu.name, gpu.multi_processor_count, versions, source_files(), python_sources))
     return hashlib.sha256(setting.encode()).hexdigest()

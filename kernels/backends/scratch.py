@@ -10,37 +10,37 @@ from tandem.kernels.quant.formats import DeviceKind
 
 @dataclass(frozen=True)
 class Scratch:
-    """For a batch of so many rows."""
+    """Each method returns the bytes that an operation needs for a batch of `tokens` tokens."""
 
     kind: DeviceKind
     tokens: int
     invariant: bool
 
     def matmul(self, outputs: int, inputs: int) -> int:
-        """The result and what is made from it; in a GPU's prefill, also the weight in half precision."""
+        """Count the result and its activation. A GPU's prefill also needs the weight in float16."""
         expanded = self.kind == "cuda" and not self.invariant
         return 6 * self.tokens * outputs + expanded * 2 * outputs * inputs
 
     def delta_rule(self, keys: int, values: int, size: int) -> int:
-        """The outputs before their norm; in prefill, also the convolved rows."""
+        """Count the outputs before their norm. Prefill also needs the convolution's outputs."""
         return 4 * self.tokens * (values * size + (not self.invariant) * ((2 * keys + values) * size + 4 * values))
 
-    def moe(self, count: int, chosen: int, width: int, inner: int) -> int:
-        """Logits, routes and the result; on a GPU also the jobs, and each choice's activations and term."""
-        pairs = self.tokens * chosen
+    def moe(self, count: int, top_k: int, width: int, inner: int) -> int:
+        """Count the logits, routes and result. A GPU also needs the jobs, and each pair's activations and output."""
+        pairs = self.tokens * top_k
         routes = 4 * self.tokens * (count + width) + 8 * pairs
-        if self.kind == "cpu":  # It takes 128 choices at a time.
+        if self.kind == "cpu":  # The CPU takes 128 (token, expert) pairs at a time.
             return routes + 24 * pairs + 128 * 6 * (width + inner)
         return routes + 5 * (pairs + count * EXPERT_JOB_TOKENS) + pairs * (2 * inner + 4 * width)
 
-    def attention(self, heads: int, key_heads: int, size: int) -> int:
-        """For any share of the heads."""
+    def attention(self, heads: int, kv_heads: int, size: int) -> int:
+        """Count the partial results, for whichever slice of the heads needs the most."""
         split = self.kind == "cuda" and self.invariant
-        most = max(keys * (attention_splits(keys) if split else 1) for keys in range(1, key_heads + 1))
-        return 4 * self.tokens * heads // key_heads * most * (size + 4)
+        limit = max(keys * (attention_splits(keys) if split else 1) for keys in range(1, kv_heads + 1))
+        return 4 * self.tokens * heads // kv_heads * limit * (size + 4)
 
-    def latent(self, heads: int, size: int, selected: int, most_entries: int) -> int:
-        """The result, and a GPU's parts of it in decode; a selection, and the scores that it is made from."""
+    def latent(self, heads: int, size: int, selected: int, max_entries: int) -> int:
+        """Count the result, a GPU's partial results in decode, and the indexer's scores and selection."""
         split = self.kind == "cuda" and self.invariant
-        scores = min(4 * self.tokens * most_entries, max(INDEX_SCORE_BYTES, 4 * most_entries)) if selected else 0
+        scores = min(4 * self.tokens * max_entries, max(INDEX_SCORE_BYTES, 4 * max_entries)) if selected else 0
         return 4 * self.tokens * (heads * (size + split * LATENT_SPLITS * (size + 4)) + selected) + scores

@@ -5,7 +5,7 @@
 
 constexpr int PAGE_TOKENS = 64;
 
-// A launch argument, which becomes whichever pointer the kernel asks for.
+// A pointer argument of a launch. It converts to whichever pointer type the kernel takes.
 struct Pointer {
   void* address;
   template <class T>
@@ -21,13 +21,13 @@ DEVICE int lane_index() { return threadIdx.x % 32; }
 DEVICE int warp_index() { return threadIdx.x / 32; }
 DEVICE float minus_infinity() { return __uint_as_float(0xff800000u); }
 
-// The offset of a 16-byte unit in a stack of 128-byte lines. Eight lines keep the same unit in different banks.
+// Returns the offset of a 16-byte unit among 128-byte lines. Eight lines keep the same unit in different banks.
 DEVICE u32 swizzled(u32 line, u32 unit) { return 128 * line + 16 * (unit ^ line % 8); }
 
 template <class T>
 DEVICE T from_lane(T v, int lane) { return __shfl_sync(~0u, v, lane); }
 
-// Over each run of LANES lanes; all of them get the result.
+// Reduces over each group of LANES lanes. Every lane of the group gets the result.
 template <int LANES = 32, class T, class Combine>
 DEVICE T warp_reduce(T v, Combine combine) {
   UNROLLED for (int distance = LANES / 2; distance; distance /= 2) v = combine(v, __shfl_xor_sync(~0u, v, distance));
@@ -51,7 +51,7 @@ DEVICE T block_reduce(T v, T identity, Combine combine, T* scratch) {
   return warp_reduce(lane_index() < WARPS ? scratch[lane_index()] : identity, combine);
 }
 
-// SiLU, or GELU by its tanh formula.
+// Returns SiLU(gate) * up, or the same with GELU's tanh approximation.
 template <bool GELU = false>
 DEVICE float gated(float gate, float up) {
   const float inner = GELU ? gate * (1.59576912f + 0.0713548163f * gate * gate) : gate;

@@ -64,7 +64,7 @@ INLINE void store(void* to, T value, int64_t count = LANES) {
     else memcpy(to, &value, count * sizeof(T) / LANES);
 }
 
-// For a value used several times, which GCC would otherwise fetch from memory for each.
+// Keeps a value in a register. GCC would otherwise load it from memory for each use.
 INLINE Floats in_register(Floats value) {
 #if defined(X86)
     asm("" : "+v"(value));
@@ -78,7 +78,7 @@ INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Fl
 INLINE Floats to_floats(Words values) { return to_floats((Ints)values); }
 INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 
-// The compiler may not fuse these itself: it could choose differently for different batch sizes.
+// The compiler must not fuse these by itself, because it could choose differently for different batch sizes.
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #if defined(X86)
     return X86(fmadd_ps)(a, b, c);
@@ -109,7 +109,7 @@ INLINE Words widen(Bytes values) {
 #endif
 }
 
-// For each byte of `indices`, which is below 16, that byte of the table.
+// Replaces each byte of `indices`, which is below 16, by that byte of the table.
 #if defined(X86) || defined(USE_NEON)
 INLINE Words look_up(const uint32_t (&table)[4], Words indices) {
     Words repeated;
@@ -170,7 +170,7 @@ INLINE Halves to_halves(Floats values) {
 }
 
 // add_dot adds to each lane the dot product of its four signed bytes of `codes` with the four bytes of `x`, which lie
-// within ±127. Unless SIGNED, no code is negative. If so, each is taken as DOT_BIAS more than it is.
+// within ±127. Unless SIGNED, no code is negative. If SIGNED, each code counts as DOT_BIAS more than it is.
 #if defined(X86) && (defined(__AVX512VNNI__) || (defined(USE_AVX2) && defined(__AVXVNNI__)))
 constexpr int DOT_BIAS = 128;
 template <bool SIGNED>
@@ -207,7 +207,7 @@ INLINE Ints add_dot(Ints sums, Words codes, int32_t x) {
 }
 #endif
 
-// Alternate lanes of `a` and `b`, starting from lane FIRST of each.
+// Interleaves the lanes of `a` and `b`, starting from lane FIRST of each.
 template <int FIRST, int... I>
 INLINE Floats zip(Floats a, Floats b, std::integer_sequence<int, I...>) {
 #if defined(__clang__)
@@ -243,11 +243,11 @@ INLINE float largest(Floats values) { return reduce(values, [](Floats a, Floats 
 // Adding this to a small float rounds it to an integer, which is left in the sum's low bits.
 constexpr float ROUNDER = 0x1.8p23f;
 
-// e^x to a few units in the last place; zero below -87, and no larger above 88.
+// Returns e^x to a few units in the last place. The result is zero below -87, and stops growing above 88.
 INLINE Floats exponential(Floats x) {
     x = x > 88.0f ? splat(88.0f) : x;
     Floats shifted = multiply_add(x, splat(1.44269504f), splat(ROUNDER)), twos = shifted - ROUNDER;
-    // ln 2 in two parts, the first short enough for its product to be exact.
+    // ln 2 is split in two parts. The first is short enough for its product to be exact.
     Floats rest = multiply_add(twos, splat(-1.42860677e-6f), multiply_add(twos, splat(-0x1.62e4p-1f), x));
     constexpr float TAYLOR[] = {1 / 720.0f, 1 / 120.0f, 1 / 24.0f, 1 / 6.0f, 0.5f, 1, 1};
     Floats series = splat(1 / 5040.0f);

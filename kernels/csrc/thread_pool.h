@@ -1,5 +1,5 @@
-// Threads that help the caller with a loop. The caller never waits for one to wake, and idle ones soon sleep,
-// so several processes can share few cores.
+// A pool of threads that share a loop with the caller. The caller never waits for one to wake, and idle ones soon
+// sleep, so several processes can share few cores.
 #pragma once
 
 #include <algorithm>
@@ -18,19 +18,19 @@ public:
     const int threads;
 
     explicit Pool(int threads) : threads(threads) {
-        for (int i = 1; i < threads; i++) helpers.emplace_back([this] { help(); });
+        for (int i = 1; i < threads; i++) workers.emplace_back([this] { serve(); });
     }
 
     ~Pool() {
         closing = true;
         wake();
-        for (auto& helper : helpers) helper.join();
+        for (auto& worker : workers) worker.join();
     }
 
     // Calls body(first, last) on ranges that cover [0, count). One item takes about `cycles`.
     template <class Body>
     void run(int64_t count, int64_t cycles, const Body& body) {
-        if (threads == 1 || count < 2 || count * cycles < WORTH_SHARING) return body(int64_t(0), count);
+        if (threads == 1 || count < 2 || count * cycles < MIN_PARALLEL_CYCLES) return body(int64_t(0), count);
         std::lock_guard<std::mutex> one_loop_at_a_time(running);
         loop = {count, &body, [](const void* body, int64_t first, int64_t last) { (*(const Body*)body)(first, last); }};
         unfinished = count;
@@ -41,9 +41,10 @@ public:
     }
 
 private:
-    static constexpr int64_t WORTH_SHARING = 10000;
-    // Long enough to bridge the Python between two kernels, which runs slowly once weights have flushed the caches.
-    static constexpr std::chrono::microseconds PATIENCE{250};
+    static constexpr int64_t MIN_PARALLEL_CYCLES = 10000;
+    // A worker spins long enough to bridge the Python between two kernels, which is slow once weights have flushed the
+    // caches.
+    static constexpr std::chrono::microseconds SPIN_TIME{250};
 
     struct {
         int64_t count;
@@ -55,8 +56,8 @@ private:
     alignas(64) std::atomic<int> sleepers{0};
     std::atomic<bool> closing{false};
     std::mutex running, sleeping;
-    std::condition_variable alarm;
-    std::vector<std::thread> helpers;
+    std::condition_variable wakeup;
+    std::vector<std::thread> workers;
 
     // Ranges start long, for streaming memory, and end short, so that all threads finish together.
     void work() {
@@ -69,23 +70,23 @@ private:
         }
     }
 
-    void help() {
+    void serve() {
         while (!closing) {
             work();
-            auto bedtime = std::chrono::steady_clock::now() + PATIENCE;
-            for (int spins = 1; !unclaimed && std::chrono::steady_clock::now() < bedtime; spins++) relax(spins);
+            auto sleep_at = std::chrono::steady_clock::now() + SPIN_TIME;
+            for (int spins = 1; !unclaimed && std::chrono::steady_clock::now() < sleep_at; spins++) relax(spins);
             if (unclaimed) continue;
             std::unique_lock<std::mutex> lock(sleeping);
             sleepers++;
-            if (!unclaimed && !closing) alarm.wait(lock);
+            if (!unclaimed && !closing) wakeup.wait(lock);
             sleepers--;
         }
     }
 
     void wake() {
-        sleeping.lock();  // A helper that saw no work is waiting by the time this is free.
+        sleeping.lock();  // A worker that saw no work is waiting by the time this is free.
         sleeping.unlock();
-        alarm.notify_all();
+        wakeup.notify_all();
     }
 
     static void relax(int spins) {

@@ -1,4 +1,4 @@
-"""What the checks share. A check compares a backend with the reference, on small random inputs of awkward sizes."""
+"""Helpers for the checks. A check compares a backend with the reference, on small random inputs of awkward sizes."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -17,7 +17,7 @@ class KernelError(RuntimeError):
 
 
 class Check(NamedTuple):
-    """One of the functions below, and the sizes that a model calls for."""
+    """A check function, and the sizes that a model needs it to run with."""
 
     function: Callable[..., None]
     arguments: tuple = ()
@@ -28,22 +28,22 @@ class Check(NamedTuple):
             self.function(kernels, *self.arguments)
 
 
-def make_batch(runs: list[tuple[int, int, int]], page_table: Tensor, invariant: bool) -> Batch:
-    """Runs are (slot, start, count). A row and a span of padding follow them."""
+def make_batch(spans: list[tuple[int, int, int]], page_table: Tensor, invariant: bool) -> Batch:
+    """Return a batch of (slot, start, count) spans, followed by one token and one span of padding."""
     positions: list[int] = []
-    slots, spans = [], []
-    for slot, start, count in runs:
-        spans.append((len(positions), count))
+    slots, ranges = [], []
+    for slot, start, count in spans:
+        ranges.append((len(positions), count))
         positions += range(start, start + count)
         slots += [slot] * count
-    tensors = [torch.tensor(each, dtype=torch.int32) for each in ([*positions, -1], [*slots, 0], [*spans, (0, 0)])]
-    return Batch(tensors[0], tensors[1], tensors[2], page_table, max(count for _, count in spans), invariant)
+    tensors = [torch.tensor(each, dtype=torch.int32) for each in ([*positions, -1], [*slots, 0], [*ranges, (0, 0)])]
+    return Batch(tensors[0], tensors[1], tensors[2], page_table, max(count for _, count in ranges), invariant)
 
 
 def require_close(what: str, ours: Tensor, expected: Tensor, tolerance: float = _TOLERANCE) -> None:
     error = float((ours.cpu().float() - expected.float()).norm() / expected.float().norm())
     if not error < tolerance:
-        raise KernelError(f"{what} differs from the reference by {error:.2g} of its size")
+        raise KernelError(f"{what} differs from the reference by a relative error of {error:.2g}")
 
 
 def require_invariant(what: str, alone: Tensor, batched: Tensor) -> None:

@@ -1,11 +1,11 @@
-"""Reads fields out of uint8 [blocks, bytes]."""
+"""Reads bit fields from uint8 tensors of [blocks, bytes]."""
 
 import torch
 from torch import Tensor
 
 
 def fields(packed: Tensor, bits: int, run: int = 1) -> Tensor:
-    """Each `run` bytes hold `run` values in their lowest `bits`, the next `run` values above those, and so on."""
+    """Unpack bit fields. Each `run` bytes hold `run` values in their lowest `bits`, the next `run` above, and so on."""
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=packed.device)[:, None]
     return (packed.unflatten(1, (-1, 1, run)) >> shifts & (1 << bits) - 1).flatten(1)
 

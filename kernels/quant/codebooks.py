@@ -1,4 +1,4 @@
-"""The types whose codes point into a table. The tables are the gguf package's."""
+"""The formats whose codes index a table. The tables come from the gguf package."""
 
 import functools
 from collections.abc import Callable
@@ -13,30 +13,30 @@ from torch import Tensor
 from tandem.kernels.quant.bits import fields, half
 
 IQ4_LEVELS: tuple[int, ...] = quants.IQ4_NL.kvalues
-FP4_LEVELS: tuple[int, ...] = quants.MXFP4.kvalues  # E2M1, doubled
+FP4_LEVELS: tuple[int, ...] = quants.MXFP4.kvalues  # These are the E2M1 values, doubled.
 
 
 class Lookups(NamedTuple):
-    """uint8 [blocks, ...]. An entry of the grid holds the magnitudes of four or eight weights."""
+    """The fields of a codebook format, as uint8 [blocks, ...]. A grid entry holds four or eight weights' magnitudes."""
 
-    low: Tensor  # the first eight bits of each entry's index
+    low: Tensor  # These are the low eight bits of each entry's index.
     high: Tensor
-    signs: Tensor  # one for each weight
-    steps: Tensor  # one for each 16 or 32 weights
+    signs: Tensor  # Each weight has one.
+    steps: Tensor  # Each 16 or 32 weights have one.
 
 
 @dataclass(frozen=True)
 class Codebook:
-    """weight = ±magnitude * (step + 1/2) * unit * the half that starts the block"""
+    """A weight is ±magnitude * (step + 1/2) * unit * d, where d is the float16 that starts the block."""
 
     name: str
     read: Callable[[Tensor], Lookups]
     unit: float
-    even_signs: bool  # The file has seven signs in eight: the last makes their count even.
+    even_signs: bool  # If set, the file stores seven signs of eight, and the last makes their parity even.
 
     @functools.cached_property
     def grid(self) -> np.ndarray:
-        """uint8 [entries, weights]"""
+        """The magnitudes, as uint8 [entries, weights]."""
         kind = getattr(quants, self.name)
         kind.init_grid()
         return kind.grid.reshape(kind.grid_shape).astype(np.uint8)
@@ -96,10 +96,10 @@ CODEBOOKS = {
 
 @functools.cache
 def tables_header() -> str:
-    """The tables as C++, four bytes to a word, for both kinds of device. The includer defines TABLE.
+    """Return the tables as C++ for CPU and CUDA, with four bytes in a word. The including file defines TABLE.
 
-    Byte j of an entry of four is weight j's magnitude. In an entry of eight, its two nibbles say which of
-    IQ2_LEVELS weights j and j + 4 have.
+    In an entry of four weights, byte j is weight j's magnitude. In an entry of eight, the two nibbles of byte j are the
+    indices in IQ2_LEVELS of weights j and j + 4.
     """
     iq2_levels = quants.IQ2_XXS.grid_map
 

@@ -1,6 +1,7 @@
-"""The planes of bytes that make up a piece of each type, as `csrc/formats.cuh` reads them.
+"""Reorders each format's blocks into the GPU layout that `csrc/formats.cuh` reads.
 
-Each function gives uint8 tensors of [tiles, pieces, ...]. Their structs in `csrc/` describe the layouts.
+A tile is 16 rows, and a piece is 64 to 256 columns of a tile. A piece is stored as planes of bytes. Each function
+returns planes as uint8 tensors of [tiles, pieces, ...], and the matching struct in `csrc/` describes them.
 """
 
 import itertools
@@ -18,7 +19,7 @@ _LARGEST_HALF = torch.finfo(torch.float16).max
 
 @dataclass(frozen=True)
 class Tiles:
-    """Rows padded to whole tiles and pieces."""
+    """The rows of a matrix, padded to whole tiles and pieces."""
 
     blocks: QuantTensor
     pieces: int
@@ -26,15 +27,15 @@ class Tiles:
 
     @property
     def raw(self) -> Tensor:
-        """[blocks, bytes a block]"""
+        """The bytes, as [blocks, bytes per block]."""
         return self.blocks.data.view(-1, self.blocks.format.block_bytes)
 
     def by_row(self, values: Tensor) -> Tensor:
-        """From the file's order to [tiles, pieces, 16 rows, values]."""
+        """Reorder from the file's order to [tiles, pieces, 16 rows, values]."""
         return values.reshape(self.blocks.rows // 16, 16, self.pieces, -1).transpose(1, 2)
 
     def by_lane(self, values: Tensor) -> Tensor:
-        """From the file's order to [tiles, pieces, chunk, lane, group, row half, values of a run of eight columns]."""
+        """Reorder from the file's order to [tiles, pieces, chunk, lane, group, row half, values of eight columns]."""
         chunks = self.blocks.columns // self.pieces // 64
         values = values.reshape(self.blocks.rows // 16, 2, 8, self.pieces, chunks, 2, 4, -1)
         return values.permute(0, 3, 4, 2, 6, 5, 1, 7).flatten(3, 4)
@@ -49,13 +50,13 @@ class Tiles:
 
 
 def _in_lane(values: Tensor, order: str) -> Tensor:
-    """Reorders a lane's 32 values of a chunk: g is the group, r the row half, abc the column's bits, high to low."""
+    """Reorder a lane's 32 values of a chunk. In `order`, g is the group, r the row half, and abc the column's bits."""
     values = values.reshape(*values.shape[:4], 2, 2, 2, 2, 2)
     return values.permute(0, 1, 2, 3, *(4 + "grabc".index(axis) for axis in order)).flatten(4)
 
 
 def _into_bytes(fields: Tensor, bits: int) -> Tensor:
-    """[tiles, pieces, n, ...] to [tiles, pieces, n, bytes], each byte filled from its low end."""
+    """Pack [tiles, pieces, n, ...] into [tiles, pieces, n, bytes]. Each byte fills from its low end."""
     packed, *rest = fields.reshape(*fields.shape[:3], -1, 8 // bits).unbind(-1)
     for i, field in enumerate(rest, 1):
         packed = packed | field << bits * i
@@ -63,7 +64,7 @@ def _into_bytes(fields: Tensor, bits: int) -> Tensor:
 
 
 def _28_bit_words(fields: Tensor, bits: int) -> list[Tensor]:
-    """From [tiles, pieces, holders, four words, a word's fields]."""
+    """Pack [tiles, pieces, holders, 4 words, fields] into the planes that `read_28_bit_words` reads."""
     shifts = torch.arange(0, 28, bits, dtype=torch.int32, device=fields.device)
     words = (fields.int() << shifts).sum(-1, dtype=torch.int32)
     last = words[..., 3:]
@@ -74,7 +75,7 @@ def _28_bit_words(fields: Tensor, bits: int) -> list[Tensor]:
 def _halves(tiles: Tiles) -> list[Tensor]:
     values = tiles.blocks.data.view(FLOATS[tiles.blocks.format.name]).half()
     tiles.require(values.isfinite())
-    # tile, row half, g, piece, group, t, operand, pair, element
+    # The axes are tile, row half, g, piece, group, t, operand, pair and element.
     values = values.view(-1, 2, 8, tiles.pieces, 2, 4, 2, 2, 2).permute(0, 3, 4, 6, 2, 5, 7, 1, 8)
     return [values.contiguous().view(torch.uint8)]
 
@@ -87,7 +88,7 @@ def _nibbles(tiles: Tiles, high: int = 0) -> Tensor:
     return torch.cat(planes, 3)
 
 
-def _crumbs(tiles: Tiles, high: int = 0) -> Tensor:
+def _two_bits(tiles: Tiles, high: int = 0) -> Tensor:
     codes = tiles.codes()
     planes = [_into_bytes(_in_lane(codes & 3, "gcrab"), 2)]
     if high:
@@ -103,7 +104,7 @@ def _levels(tiles: Tiles) -> Tensor:
     return _into_bytes(tiles.codes(), 4)
 
 
-def _tiny_floats(tiles: Tiles) -> Tensor:
+def _fp4(tiles: Tiles) -> Tensor:
     codes = tiles.codes()
     return _into_bytes(codes & 7 | _in_lane(codes & 8, "grbca"), 4)
 
@@ -137,7 +138,10 @@ def _signed_steps(tiles: Tiles, steps: Tensor, factor_at: int) -> list[Tensor]:
 
 
 def _power_scales(tiles: Tiles) -> Tensor:
-    """With codes 256 times too small, a half's high byte spans scales of 2^-24 to 2^7. Smaller ones become zero."""
+    """Return each scale as a float16's high byte. It spans 2^-24 to 2^7, because the codes are 256 times too small.
+
+    Smaller scales become zero.
+    """
     exponents = _file_bytes(tiles, 0, 1).short() - 127 + 8 + 15
     tiles.require(exponents < 31)
     return torch.where(exponents > 0, exponents * 4, exponents + 2).clamp(min=0).byte()
@@ -156,10 +160,10 @@ def _largest_e4m3(tiles: Tiles, sizes: Tensor) -> Tensor:
 
 def _nvfp4(tiles: Tiles) -> list[Tensor]:
     steps = nvfp4_steps(tiles.raw)
-    # tile, piece, row half, g, chunk, group, side
+    # The axes are tile, piece, row half, g, chunk, group and side.
     words = tiles.by_row(steps).reshape(-1, tiles.pieces, 2, 8, 4, 2, 2).permute(0, 1, 3, 6, 4, 5, 2)
     planes = _28_bit_words(words.reshape(-1, tiles.pieces, 16, 4, 4), 7)
-    return [_tiny_floats(tiles), *planes, _matrix_scale(tiles, 6 * _largest_e4m3(tiles, steps))]
+    return [_fp4(tiles), *planes, _matrix_scale(tiles, 6 * _largest_e4m3(tiles, steps))]
 
 
 def _fp8(tiles: Tiles) -> list[Tensor]:
@@ -173,7 +177,7 @@ def _lookups(tiles: Tiles) -> list[Tensor]:
     codebook = CODEBOOKS[tiles.blocks.format.name]
     low, high, signs, steps = codebook.read(tiles.raw)
     (entries, weights), high = codebook.grid.shape, tiles.by_lane(high)
-    planes = [tiles.by_lane(low).permute(0, 1, 6, 3, 2, 4, 5)]  # entry, lane, chunk, run
+    planes = [tiles.by_lane(low).permute(0, 1, 6, 3, 2, 4, 5)]  # The inner axes are entry, lane, chunk and run.
     if high_bits := entries.bit_length() - 9:
         run = (5, 4) if (high_bits, weights) == (1, 8) else (4, 5)
         planes.append(_into_bytes(high.permute(0, 1, 3, *run, 2, 6), high_bits))
@@ -194,26 +198,27 @@ LAYOUTS: dict[str, Callable[[Tiles], list[Tensor]]] = {
     "Q5_0": lambda t: [_nibbles(t, 1), _half_scales(t)],
     "Q5_1": lambda t: [_nibbles(t, 1), _half_scales(t, offsets=True)],
     "Q8_0": lambda t: [_bytes(t.codes()), _half_scales(t)],
-    "Q2_K": lambda t: [_crumbs(t), *_nibble_scales(t)],
-    "Q3_K": lambda t: [_crumbs(t, 1), *_signed_steps(t, q3_k_steps(t.raw), 108)],
+    "Q2_K": lambda t: [_two_bits(t), *_nibble_scales(t)],
+    "Q3_K": lambda t: [_two_bits(t, 1), *_signed_steps(t, q3_k_steps(t.raw), 108)],
     "Q4_K": lambda t: [_nibbles(t), _file_bytes(t, 0, 16)],
     "Q5_K": lambda t: [_nibbles(t, 1), _file_bytes(t, 0, 16)],
     "Q6_K": lambda t: [_nibbles(t, 2), *_byte_scales(t)],
     "IQ4_NL": lambda t: [_levels(t), _half_scales(t)],
     "IQ4_XS": lambda t: [_levels(t), *_signed_steps(t, iq4_xs_steps(t.raw), 0)],
-    "MXFP4": lambda t: [_tiny_floats(t), _power_scales(t)],
+    "MXFP4": lambda t: [_fp4(t), _power_scales(t)],
     "NVFP4": _nvfp4,
     "F8_E4M3": _fp8,
     **dict.fromkeys(CODEBOOKS, _lookups),
 }
 
 
-# Those of `csrc/lean.cuh`: where the rows' factors lie among a piece's halves, and the most that multiplies one.
+# These formats have a version in `csrc/lean.cuh`. Each has the places of the rows' factors among a piece's float16
+# values, and the largest step that multiplies a factor.
 LEAN_LAYOUTS = {"Q4_K": (slice(-128, None, 8), 63), "Q5_K": (slice(-128, None, 8), 63), "Q6_K": (slice(-16, None), 128)}
 
 
 def suits_lean(layout: str, data: Tensor) -> bool:
-    """No scale overflows there, and the weights are not so small that they would lose precision."""
+    """Return whether lean dequantisation is safe: no scale overflows, and the weights are not too small for it."""
     factors, largest_step = LEAN_LAYOUTS[layout]
     peak = torch.stack([run.view(torch.float16)[..., factors].abs().max() for run in data.split(1024)]).max()
     return 2**-12 < largest_step * float(peak) < 0.249

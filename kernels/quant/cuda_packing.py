@@ -1,4 +1,4 @@
-"""Brings a file's blocks onto a GPU, in the layouts of `csrc/formats.cuh`."""
+"""Copies a quantised matrix to a GPU, in the layouts of `csrc/formats.cuh`."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -15,8 +15,8 @@ from tandem.kernels.quant.tensor import QuantTensor
 
 @dataclass(frozen=True)
 class Packed:
-    layout: str  # its name in formats.cuh
-    data: Tensor  # uint8 [tiles, pieces, bytes a piece]
+    layout: str  # This is the layout's name in formats.cuh.
+    data: Tensor  # uint8 [tiles, pieces, bytes per piece]
     rows: int
     columns: int
 
@@ -30,7 +30,7 @@ def pack(blocks: QuantTensor, device: torch.device) -> Packed:
 
 
 def pack_stacked(parts: Sequence[QuantTensor], device: torch.device) -> list[Packed]:
-    """Neighbours of one type become one part."""
+    """Pack the parts. Neighbours of one format become one part."""
     packed = []
     for _, neighbours in itertools.groupby(parts, lambda part: part.format):
         run = list(neighbours)
@@ -39,7 +39,7 @@ def pack_stacked(parts: Sequence[QuantTensor], device: torch.device) -> list[Pac
 
 
 def pack_interleaved(first: QuantTensor, second: QuantTensor, run: int, device: torch.device) -> Packed:
-    """`run` rows of each in turn. They have one type and shape."""
+    """Pack two matrices of one format and shape as one, which alternates `run` rows of each."""
 
     def side_by_side(top: int, into: Tensor) -> None:
         for part, half in zip((first, second), into.chunk(2), strict=True):
@@ -48,7 +48,7 @@ def pack_interleaved(first: QuantTensor, second: QuantTensor, run: int, device: 
     def in_turn(halves: Tensor) -> Tensor:
         return halves.unflatten(0, (2, -1, run)).transpose(0, 1).flatten(0, 2)
 
-    # Each piece is read as two plain runs of the file, and shuffled on the device.
+    # Each piece is read as two contiguous ranges of the file, and interleaved on the device.
     both = LazyQuantTensor.of(first.format, 2 * first.rows, first.columns, side_by_side)
     return _pack(both, in_turn(torch.cat([_row_scales(first), _row_scales(second)])), device, in_turn)
 
@@ -68,7 +68,7 @@ def _pack(
     for top, raw in pieces(blocks, pinned=device.type == "cuda"):
         into = data[top // CUDA_TILE_ROWS : -(-(top + len(raw)) // CUDA_TILE_ROWS)]
         padded = data.new_zeros(len(into) * CUDA_TILE_ROWS, form.row_bytes(across * piece_columns))
-        padded[: len(raw), : raw.shape[1]] = arrange(raw.to(device))  # It waits for the copy, so `raw` may be reused.
+        padded[: len(raw), : raw.shape[1]] = arrange(raw.to(device))  # The copy blocks, so `raw` may be reused.
         scales = torch.nn.functional.pad(row_scales[top : top + len(raw)], (0, len(padded) - len(raw)))
         planes = LAYOUTS[layout](Tiles(QuantTensor(form, padded), across, scales))
         torch.cat([plane.reshape(len(into), across, -1) for plane in planes], 2, out=into)

@@ -1,4 +1,4 @@
-"""The weight types that the kernels serve, and the room each takes on a device."""
+"""The supported weight formats, and the memory that each takes on a device."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -11,7 +11,7 @@ CUDA_TILE_ROWS = 16
 
 
 class Storage(NamedTuple):
-    """A matrix on a device is padded to these multiples and then takes `bits` a weight."""
+    """On a device, a matrix is padded to these multiples and then takes `bits` per weight."""
 
     row_multiple: int
     column_multiple: int
@@ -20,7 +20,7 @@ class Storage(NamedTuple):
 
 @dataclass(frozen=True)
 class Format:
-    """A GGUF tensor type: each row is a run of blocks of `block` weights."""
+    """A GGUF tensor type. Each row is a sequence of blocks, which hold `block` weights in `block_bytes` bytes."""
 
     name: str
     block: int
@@ -36,7 +36,7 @@ class Format:
             return Storage(1, self.block, bits)
         if self.scaled:  # Each row repeats the factor every 256 columns. NVFP4's blocks have 16 unused bits for it.
             return Storage(CUDA_TILE_ROWS, 256, bits + (self.block == 1) * 16 / 256)
-        if self.block == 1:  # Tensor cores take half precision, so wider floats are narrowed at load.
+        if self.block == 1:  # Tensor cores take float16, so wider floats are narrowed at load.
             return Storage(CUDA_TILE_ROWS, 64, 16)
         return Storage(CUDA_TILE_ROWS, max(self.block, 128), bits)
 

@@ -1,4 +1,4 @@
-"""Brings a matrix from its file a few rows at a time, so that host memory never holds it whole."""
+"""Reads a matrix from its file a few rows at a time, so that host memory never holds all of it."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -11,17 +11,17 @@ from torch import Tensor
 from tandem.kernels.quant.formats import Format
 from tandem.kernels.quant.tensor import QuantTensor
 
-READERS = 8  # one thread cannot keep up with a fast disk, or with the link to a GPU
+READERS = 8  # One thread cannot keep up with a fast disk, or with the link to a GPU.
 PIECE_BYTES = 8 << 20
-PIECE_WEIGHTS = 1 << 23  # repacking takes a few bytes of scratch for each
-ROW_MULTIPLE = 16  # every device's tiles divide this
+PIECE_WEIGHTS = 1 << 23  # Repacking takes a few bytes of scratch for each weight.
+ROW_MULTIPLE = 16  # The tile height of every device divides this.
 
 Fill = Callable[[int, Tensor], None]
 
 
 @dataclass(frozen=True)
 class LazyQuantTensor(QuantTensor):
-    """Blocks whose `data` has a shape but no bytes. `fill` does the work of `copy_rows`, on any thread."""
+    """A tensor that is still in its file, so `data` has a shape but no bytes. Any thread may call `fill` for rows."""
 
     fill: Fill = field(kw_only=True)
 
@@ -39,7 +39,7 @@ class LazyQuantTensor(QuantTensor):
 
 
 def stacked(parts: Sequence[QuantTensor]) -> QuantTensor:
-    """The rows of parts of one type and width, one after another, without their scales."""
+    """Concatenate the rows of parts that have one format and width. Their scales are left out."""
 
     def fill(top: int, into: Tensor) -> None:
         for part in parts:
@@ -51,11 +51,11 @@ def stacked(parts: Sequence[QuantTensor]) -> QuantTensor:
 
 
 def pieces(blocks: QuantTensor, pinned: bool = False) -> Iterator[tuple[int, Tensor]]:
-    """Each piece's first row and bytes, in order. They are overwritten as soon as the next piece is asked for."""
+    """Yield each piece's first row and bytes, in order. The bytes are overwritten once the next piece is requested."""
     row_bytes = blocks.data.shape[1]
-    most = min(PIECE_BYTES // max(row_bytes, 1), PIECE_WEIGHTS // max(blocks.columns, 1))
-    step = max(most // ROW_MULTIPLE, 1) * ROW_MULTIPLE
-    # Of one size, so that torch's cache of pinned memory hands every matrix the same buffer.
+    limit = min(PIECE_BYTES // max(row_bytes, 1), PIECE_WEIGHTS // max(blocks.columns, 1))
+    step = max(limit // ROW_MULTIPLE, 1) * ROW_MULTIPLE
+    # The buffer has the same size for most matrices, so torch's cache of pinned memory reuses it.
     slots = torch.empty(READERS, max(PIECE_BYTES, step * row_bytes), dtype=torch.uint8, pin_memory=pinned)
 
     def read(top: int) -> tuple[int, Tensor]:

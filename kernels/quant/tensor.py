@@ -1,4 +1,4 @@
-"""A matrix as a GGUF file stores it, and the meaning of its bytes."""
+"""A quantised matrix as a GGUF file stores it, and its dequantisation."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,8 +16,8 @@ FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F
 @dataclass(frozen=True)
 class QuantTensor:
     format: Format
-    data: Tensor  # uint8 [rows, bytes a row], contiguous
-    scale: float = 1.0  # multiplies every weight
+    data: Tensor  # contiguous uint8 [rows, bytes per row]
+    scale: float = 1.0  # This multiplies every weight.
 
     def __post_init__(self) -> None:
         if self.scale != 1 and not self.format.scaled:
@@ -36,15 +36,15 @@ class QuantTensor:
         into.copy_(self.data[top : top + len(into)])
 
     def in_memory(self) -> "QuantTensor":
-        """A loader's blocks are still in their file (`streaming.py`), and only this and `copy_rows` read them."""
+        """Return the tensor with its bytes loaded. Only this and `copy_rows` read a `LazyQuantTensor` from its file."""
         return self
 
     def codes(self) -> Tensor:
-        """The unsigned integer stored for each weight of a quantised matrix: uint8 [rows, columns]."""
+        """Return the unsigned integer that is stored for each weight, as uint8 [rows, columns]."""
         return _QUANTISED[self.format.name].codes(self._each_block()).reshape(self.rows, self.columns)
 
     def dequantise(self) -> Tensor:
-        """float32 [rows, columns]."""
+        """Return the weights as float32 [rows, columns]."""
         return self._unscaled() if self.scale == 1 else self._unscaled() * self.scale
 
     def _unscaled(self) -> Tensor:
@@ -63,12 +63,12 @@ class QuantTensor:
 
 @dataclass(frozen=True)
 class _Quantised:
-    """weight = (code - zero) * scale + offset, with a scale and an offset for each group of a block."""
+    """A weight is (code - zero) * scale + offset. Each group of a block has its own scale and offset."""
 
     codes: Callable[[Tensor], Tensor]
     scales: Callable[[Tensor], tuple[Tensor, Tensor | None]]
     zero: int = 0
-    levels: tuple[int, ...] = ()  # if given, levels[code] stands for code - zero
+    levels: tuple[int, ...] = ()  # If these are given, levels[code] replaces code - zero.
 
 
 def _scale_only(blocks: Tensor) -> tuple[Tensor, None]:
@@ -99,12 +99,12 @@ def iq4_xs_steps(blocks: Tensor) -> Tensor:
 
 
 def nvfp4_steps(blocks: Tensor) -> Tensor:
-    """Unsigned E4M3 numbers. As in llama.cpp, NaN reads as zero and the top bit is ignored."""
+    """Return the block scales, which are unsigned E4M3. As in llama.cpp, NaN is zero and the top bit is ignored."""
     return blocks[:, :4] * (blocks[:, :4] != 127) & 127
 
 
 def _nvfp4_scales(blocks: Tensor) -> tuple[Tensor, None]:
-    # In a half's exponent and mantissa, these bits mean 256 times less. The levels are doubled.
+    # Read as a float16's exponent and mantissa, these bits are 256 times too small. The levels are doubled.
     return (nvfp4_steps(blocks).short() << 7).view(torch.float16).float() * 128, None
 
 

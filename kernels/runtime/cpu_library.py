@@ -43,11 +43,11 @@ def c_struct(**fields: str) -> type[ctypes.Structure]:
     return type("Struct", (ctypes.Structure,), {"_fields_": layout})
 
 
-CBatch = c_struct(p="positions slots spans page_table", i="rows span_count slot_count pages_a_slot")
+CBatch = c_struct(p="positions slots spans page_table", i="rows span_count slot_count pages_per_slot")
 
 
 def address_of(tensor: Tensor | None, dtype: torch.dtype, *shape: int) -> int | None:
-    """The library trusts its pointers, so each is checked here."""
+    """Return the tensor's address after checking its type and shape, because the library trusts its pointers."""
     if tensor is None:
         return None
     if tensor.dtype is dtype and tensor.shape == shape and tensor.is_contiguous() and tensor.is_cpu:
@@ -58,15 +58,12 @@ def address_of(tensor: Tensor | None, dtype: torch.dtype, *shape: int) -> int | 
     )
 
 
-def c_batch(batch: Batch, rows: int) -> ctypes.Structure:
+def c_batch(batch: Batch, tokens: int) -> ctypes.Structure:
     spans, (slots, pages) = batch.spans.shape[0], batch.page_table.shape
     return CBatch(
-        address_of(batch.positions, int32, rows),
-        address_of(batch.slots, int32, rows),
+        address_of(batch.positions, int32, tokens),
+        address_of(batch.slots, int32, tokens),
         address_of(batch.spans, int32, spans, 2),
         address_of(batch.page_table, int32, slots, pages),
-        rows,
-        spans,
-        slots,
-        pages,
+        *(tokens, spans, slots, pages),
     )

@@ -27,19 +27,19 @@ _C_TYPES = {"P": "Pointer", "i": "int", "f": "float"}
 
 class Kernel(NamedTuple):
     file: str
-    function: str  # with its template arguments
+    function: str  # This includes the template arguments.
     warps: int
     shared_bytes: int = 0
-    # A Hopper kernel that moves registers between its warpgroups fills a multiprocessor, and gives its cluster's size.
+    # A Hopper kernel that moves registers between warpgroups fills an SM. Such a kernel gives its cluster size here.
     cluster: int = 0
 
     @property
     def symbol(self) -> str:
-        """As a profiler shows it."""
+        """The kernel's name in a profiler."""
         return f"tandem_{self.function.partition('<')[0]}"
 
     def source(self, signature: str) -> str:
-        """A translation unit whose `symbol` takes the arguments as one struct, laid out as `struct.pack` does."""
+        """Return a source file whose `symbol` takes the arguments as one struct, in the layout of `struct.pack`."""
         fields = " ".join(f"{_C_TYPES[code]} a{i};" for i, code in enumerate(signature))
         values = ", ".join(f"arguments.a{i}" for i in range(len(signature)))
         bounds = f"__launch_bounds__({32 * self.warps}{', 1' if self.cluster else ''})"
@@ -59,7 +59,7 @@ def signature_of(arguments: Sequence[Argument]) -> str:
 
 
 class Launcher:
-    """For one card, which need not be the thread's current one."""
+    """A launcher serves one GPU, which need not be the thread's current device."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -73,7 +73,7 @@ class Launcher:
         launch(grid, layout.pack(*[each.data_ptr() if isinstance(each, Tensor) else each or 0 for each in arguments]))
 
     def compile(self, kernel: Kernel, signature: str) -> object:
-        """Into the cache. Any thread may call it."""
+        """Compile the kernel into the cache. Any thread may call this."""
         return compile_for(kernel.source(signature), self.capability)
 
     def load(self, kernel: Kernel, signature: str) -> None:
@@ -83,7 +83,7 @@ class Launcher:
 
     @contextlib.contextmanager
     def temporary_modules(self) -> Iterator[None]:
-        """Kernels first loaded in here give their memory back at the end. No graph that holds one may run again."""
+        """At the end, unload the kernels that were first loaded inside. No CUDA graph that holds one may run again."""
         before = set(self._modules)
         yield
         self.synchronize()
@@ -100,12 +100,12 @@ class Launcher:
 
     @property
     def rings(self) -> Sequence[Literal["LaneRing", "BulkRing"]]:
-        """Those of `csrc/ring.cuh` that the card has."""
+        """The ring buffers of `ring.cuh` that this GPU can run."""
         return ("LaneRing", "BulkRing") if self.capability >= (9, 0) else ("LaneRing",)
 
     @property
     def is_hopper(self) -> bool:
-        """Only compute capability 9.0 has the instructions of `csrc/hopper.cuh`."""
+        """Only compute capability 9.0 has the instructions of `hopper.cuh`."""
         return self.capability == (9, 0)
 
     @functools.cached_property
@@ -126,7 +126,7 @@ class Launcher:
         attribute = driver.CUfunction_attribute
         for key, value in (
             (attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel.shared_bytes),
-            # Kernels share a multiprocessor only if they divide its memory alike.
+            # Kernels can share an SM only if they ask for the same shared memory carveout.
             (attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100),
         ):
             checked(driver.cuFuncSetAttribute(function, key, value))
@@ -163,7 +163,7 @@ def source_files() -> dict[str, str]:
 
 
 def compile_for(source: str, capability: tuple[int, int], portable: bool = False) -> bytes:
-    """The cubin; or, if `portable`, PTX, which later cards run too. Needs no GPU."""
+    """Return the cubin. If `portable`, return PTX, which later GPUs can run too. This needs no GPU."""
     target = b"--gpu-architecture=%s_%d%d" % (b"compute" if portable else b"sm", *capability)
     if capability == (9, 0) and not portable:
         target += b"a"

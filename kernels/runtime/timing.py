@@ -13,14 +13,14 @@ _WARM_UP_SECONDS = 0.05
 
 
 class GpuTimer:
-    """Gives the shortest of a few runs, in microseconds. `before` is queued ahead of each run, and is not counted."""
+    """The timer returns the shortest of a few runs, in microseconds. `before` precedes each run and is not timed."""
 
     def __init__(self) -> None:
         self._stream = torch.cuda.Stream()
-        self._last: torch.cuda.CUDAGraph | None = None  # keeps its memory for the next graph
+        self._last: torch.cuda.CUDAGraph | None = None  # The next graph reuses this one's memory pool.
 
     def warm_up(self, work: Work) -> None:
-        """An idle card lowers its clocks."""
+        """Keep the GPU busy for a moment, because an idle GPU lowers its clocks."""
         until = time.monotonic() + _WARM_UP_SECONDS
         while time.monotonic() < until:
             work()
@@ -37,7 +37,7 @@ class GpuTimer:
         return 1000 * min(start.elapsed_time(end) for start, end in runs)
 
     def graphed(self, work: Work, before: Work) -> float:
-        """As a CUDA graph. Its kernels must have run before."""
+        """Time the work as a CUDA graph. Its kernels must have run before."""
         graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
         with torch.cuda.stream(self._stream):  # torch.cuda.graph would also empty the allocator's cache each time.
@@ -53,6 +53,6 @@ class GpuTimer:
         return self.eager(graph.replay, before)
 
     def release(self) -> None:
-        """Gives the graphs' memory back."""
+        """Free the graphs' memory."""
         self._last = None
         torch.cuda.empty_cache()

@@ -1,4 +1,4 @@
-"""Which configs to try for a matrix, and which to keep.
+"""The searches for a matrix's best matmul configs.
 
 A search is a generator: it yields a round of trials, is sent the times of those that passed, and returns its choice.
 Times are compared only within a round. A round's first trial is the one to beat.
@@ -16,11 +16,12 @@ Times = dict[Trial, float]
 Search = Generator[list[Trial], Times, Choices]
 
 _MARGIN = 1.01  # A smaller gain may be noise.
-_AHEAD = 0, 1, 2, 4, 8
-_MOST_SPLIT_BYTES = 24 << 20  # of the partial sums of an "apart" config
+_PREFETCH = 0, 1, 2, 4, 8
+_MAX_SPLIT_BYTES = 24 << 20  # This limits the partial sums of a "split_k" config.
 _PREFILL_COUNTS = 128, 256
 
-# By token count: tiles, octets and stages of "split"; warps, tiles, octets and stages of "staged" and "apart".
+# These are the candidates for each token count. "split" lists (tiles, token tiles, stages). "staged" and "split_k" list
+# (warps, tiles, token tiles, stages).
 _SPLIT = {
     2: [(1, 1, 1), (1, 1, 2), (1, 1, 3), (2, 1, 1), (2, 1, 2)],
     8: [(1, 1, 2), (2, 1, 1), (2, 1, 2), (3, 1, 1), (4, 1, 1)],
@@ -38,7 +39,7 @@ _STAGED = {
 
 
 def run_searches(bench: Benchmark, searches: dict[Tunable, Search], deadline: float) -> dict[Tunable, Choices]:
-    """All take each round together, so that there is enough to compile in parallel."""
+    """Run the searches round by round together, so that there is enough to compile in parallel."""
     chosen: dict[Tunable, Choices] = {}
     wanted = {group: next(search) for group, search in searches.items()}
     while wanted:
@@ -52,14 +53,14 @@ def run_searches(bench: Benchmark, searches: dict[Tunable, Search], deadline: fl
 
 
 def decode_search(launch: Launcher, matrix: CudaMatrix) -> Search:
-    """First the order of the sums, which then holds for every token count."""
-    usual = matrix.default_config(1)
+    """Choose the summation order first, and then a config of that order for each token count."""
+    default = matrix.default_config(1)
     leans = {False, matrix.suits_lean}
-    ways = [usual._replace(ring=ring, lean=lean) for ring in launch.rings for lean in sorted(leans)]
-    best = best_of((yield _trials(matrix, [usual, *ways], 1)))
+    ways = [default._replace(ring=ring, lean=lean) for ring in launch.rings for lean in sorted(leans)]
+    best = best_of((yield _trials(matrix, [default, *ways], 1)))
     if best is None:
         return []
-    best = yield from _best_ahead(matrix, best, 1)
+    best = yield from _best_prefetch(matrix, best, 1)
 
     splits = [
         k for k in ((2, 4, 8) if matrix.is_tall else (4, 6, 8, 12)) if k <= max(p.data.shape[1] for p in matrix.parts)
@@ -71,24 +72,24 @@ def decode_search(launch: Launcher, matrix: CudaMatrix) -> Search:
     if best is None:
         return []
 
-    chosen = {2: (yield from _best_ahead(matrix, best, 1))}
+    chosen = {2: (yield from _best_prefetch(matrix, best, 1))}
     for tokens in (8, 32, 16, 24, 64):
         if tokens == 24:
-            others = [chosen[32]._replace(octets=3)]
+            others = [chosen[32]._replace(token_tiles=3)]
         else:
             others = candidates(matrix, best, tokens) + ([best] if tokens == 8 else [])
         plain = matrix.default_config(tokens, best.splits)._replace(ring=best.ring, lean=best.lean)
         times = yield _trials(matrix, [plain, *others], tokens)
         if (winner := best_of(times)) is None:
             return []
-        chosen[tokens] = (yield from _best_ahead(matrix, winner, tokens)) if tokens <= 32 else winner
-    # Beyond that, the partial sums of "apart" would outgrow their memory.
-    beyond = best_of({trial: took for trial, took in times.items() if trial.config and trial.config.kind != "apart"})
+        chosen[tokens] = (yield from _best_prefetch(matrix, winner, tokens)) if tokens <= 32 else winner
+    # With more tokens, the partial sums of "split_k" would outgrow their memory.
+    beyond = best_of({trial: took for trial, took in times.items() if trial.config and trial.config.kind != "split_k"})
     return [*sorted(chosen.items()), (sys.maxsize, beyond)] if beyond else []
 
 
 def of_best_order(times: Times) -> MatmulConfig | None:
-    """For one token. Plain decode and the verification of several count alike."""
+    """Return the one-token config of the best order. Plain decode and verification weigh equally in the choice."""
     costs: Times = {}
     for order in dict.fromkeys(each.order for each, _ in times if each):
         own = {trial: took for trial, took in times.items() if trial.config and trial.config.order == order}
@@ -98,32 +99,34 @@ def of_best_order(times: Times) -> MatmulConfig | None:
     return best_of(costs)
 
 
-def _best_ahead(matrix: CudaMatrix, config: MatmulConfig, tokens: int) -> Generator[list[Trial], Times, MatmulConfig]:
-    if "BulkRing" not in matrix.launch.rings:  # The copy engine does the prefetching.
+def _best_prefetch(
+    matrix: CudaMatrix, config: MatmulConfig, tokens: int
+) -> Generator[list[Trial], Times, MatmulConfig]:
+    if "BulkRing" not in matrix.launch.rings:  # Only GPUs with TMA can prefetch.
         return config
-    return best_of((yield _trials(matrix, [config._replace(ahead=each) for each in _AHEAD], tokens))) or config
+    return best_of((yield _trials(matrix, [config._replace(ahead=each) for each in _PREFETCH], tokens))) or config
 
 
 def candidates(matrix: CudaMatrix, like: MatmulConfig, tokens: int) -> list[MatmulConfig]:
-    """Tilings for so many tokens that give the bits of `like`."""
+    """Return the configs for this token count that give the same bits as `like`."""
     ring, splits, lean = like.ring, like.splits, like.lean
     configs = [MatmulConfig("split", ring, splits, *sizes, splits, lean) for sizes in _SPLIT[tokens]]
     if matrix.is_tall:
         configs += [MatmulConfig("staged", ring, *sizes, splits, lean) for sizes in _STAGED[tokens]]
-    if not matrix.interleaved and 4 * splits * tokens * matrix.rows <= _MOST_SPLIT_BYTES:
-        configs += [MatmulConfig("apart", ring, *sizes, splits, lean) for sizes in _STAGED[tokens]]
-    return [each._replace(ahead=like.ahead) for each in configs if matrix.product(each).fits]
+    if not matrix.interleaved and 4 * splits * tokens * matrix.rows <= _MAX_SPLIT_BYTES:
+        configs += [MatmulConfig("split_k", ring, *sizes, splits, lean) for sizes in _STAGED[tokens]]
+    return [each._replace(ahead=like.ahead) for each in configs if matrix.matmul(each).fits]
 
 
-def prefill_search(matrix: CudaMatrix, fused: MatmulConfig, most_tokens: int) -> Search:
-    """Dequantising for cuBLAS costs the same for any count of tokens, so the fused kernel may win on short prompts."""
-    counts = [count for count in _PREFILL_COUNTS if count <= most_tokens]
+def prefill_search(matrix: CudaMatrix, fused: MatmulConfig, max_tokens: int) -> Search:
+    """Time the fused kernel against cuBLAS. Dequantising has a fixed cost, so the former may win on short prompts."""
+    counts = [count for count in _PREFILL_COUNTS if count <= max_tokens]
     times = yield [trial for count in counts for trial in _trials(matrix, [None, fused], count)]
     return [(count, best_of({t: took for t, took in times.items() if t.tokens == count})) for count in counts]
 
 
 def _trials(matrix: CudaMatrix, configs: Iterable[MatmulConfig | None], tokens: int) -> list[Trial]:
-    return [Trial(each, tokens) for each in dict.fromkeys(configs) if each is None or matrix.product(each).fits]
+    return [Trial(each, tokens) for each in dict.fromkeys(configs) if each is None or matrix.matmul(each).fits]
 
 
 def best_of(times: Times) -> MatmulConfig | None:

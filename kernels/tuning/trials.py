@@ -23,67 +23,69 @@ from tandem.kernels.runtime.timing import GpuTimer, Work
 
 _TOLERANCE = 3e-3
 _DISTINCT_TOKENS = 11  # The inputs repeat, which keeps the reference small. No tile size shares a factor with this.
-_REFERENCE_WEIGHTS = 1 << 23  # expanded at a time
-_MOST_IN_A_GRAPH, _MOST_BYTES_IN_A_GRAPH = 12, 512 << 20
+_REFERENCE_WEIGHTS = 1 << 23  # The reference dequantises this many weights at a time.
+_MAX_GRAPH_MATRICES, _MAX_GRAPH_BYTES = 12, 512 << 20
 _PAUSE, _PAUSE_CYCLES = Kernel("pause.cu", "pause_for", 1), 2000
 
 
 class Trial(NamedTuple):
-    config: MatmulConfig | None  # None expands the matrix and calls cuBLAS
+    config: MatmulConfig | None  # None dequantises the matrix and calls cuBLAS.
     tokens: int
 
 
 class Tunable(Protocol):
-    """What configs are tried on."""
+    """A group of matmuls that get one config."""
 
     def kernels(self, config: MatmulConfig) -> dict[Kernel, str]:
-        """Those that a product launches, with their signatures."""
+        """Return the kernels that the config launches, with their signatures."""
 
     def check(self, config: MatmulConfig) -> None:
-        """Raises if the config's results are wrong."""
+        """Raise an error if the config's results are wrong."""
 
-    def products(self, trial: Trial) -> list[Work]:
-        """To be timed, one after another."""
+    def matmuls(self, trial: Trial) -> list[Work]:
+        """Return the matmuls to time, which run one after another."""
 
 
-def kernels_of(product: Callable[[Callable[..., None]], object]) -> dict[Kernel, str]:
+def kernels_of(matmul: Callable[[Callable[..., None]], object]) -> dict[Kernel, str]:
     found = {}
 
     def note(kernel: Kernel, _: Grid, *arguments: Argument) -> None:
         found[kernel] = signature_of(arguments)
 
-    product(note)
+    matmul(note)
     return found
 
 
 def require_rows_close(out: Tensor, expected: Tensor) -> None:
     error = float(((out - expected).norm(dim=1) / expected.norm(dim=1)).max())
     if not error < _TOLERANCE:
-        raise KernelError(f"it differs from the reference by {error:.2g} of its size")
+        raise KernelError(f"it differs from the reference by a relative error of {error:.2g}")
 
 
 class MatrixGroup:
-    """Matrices of one shape and layout."""
+    """A group of matrices that have one shape and layout."""
 
     def __init__(self, launch: Launcher, matrices: Sequence[CudaMatrix]) -> None:
         self.first, self._launch = matrices[0], launch
-        self.timed = matrices[: max(1, min(_MOST_IN_A_GRAPH, _MOST_BYTES_IN_A_GRAPH // self.first.bytes))]
+        self.timed = matrices[: max(1, min(_MAX_GRAPH_MATRICES, _MAX_GRAPH_BYTES // self.first.bytes))]
         self._fingerprints: dict[tuple[int, bool], Tensor] = {}
 
     def kernels(self, config: MatmulConfig) -> dict[Kernel, str]:
-        return kernels_of(lambda note: self.first.product(config)(note, self._distinct[:1]))
+        return kernels_of(lambda note: self.first.matmul(config)(note, self._distinct[:1]))
 
-    def products(self, trial: Trial) -> list[Work]:
-        products = [matrix.product(trial.config) if trial.config else _dense(matrix) for matrix in self.timed]
+    def matmuls(self, trial: Trial) -> list[Work]:
+        matmuls = [matrix.matmul(trial.config) if trial.config else _dense(matrix) for matrix in self.timed]
         x = self.inputs(trial.tokens)
-        return [functools.partial(product, self._launch, x) for product in products]
+        return [functools.partial(matmul, self._launch, x) for matmul in matmuls]
 
     def inputs(self, tokens: int) -> Tensor:
         return self._distinct.repeat(-(-tokens // _DISTINCT_TOKENS), 1)[:tokens]
 
     def check(self, config: MatmulConfig) -> None:
-        """Over more than a block of tokens: close to the reference, and the bits that its order has given so far."""
-        out = self.first.product(config)(self._launch, self.inputs(8 * config.octets + _DISTINCT_TOKENS))
+        """Run more than a block of tokens. Require results near the reference, and the bits that this order gave
+        before.
+        """
+        out = self.first.matmul(config)(self._launch, self.inputs(8 * config.token_tiles + _DISTINCT_TOKENS))
         require_rows_close(out[:_DISTINCT_TOKENS], self._expected)
         prints = out.add_(0.0).view(torch.int32).sum(1, dtype=torch.int32).cpu()  # Adding turns -0 into 0.
         known = self._fingerprints.get(config.order, prints)
@@ -98,7 +100,7 @@ class MatrixGroup:
 
     @functools.cached_property
     def _expected(self) -> Tensor:
-        """In float32, from weights expanded as the start-up check has verified."""
+        """The float32 result, from the dequantisation kernel that the start-up check has verified."""
         x, rows = self._distinct.float(), 16 * max(1, _REFERENCE_WEIGHTS // 16 // self.first.columns)
         runs = [rows_of(part, start, rows) for part in self.first.parts for start in range(0, part.rows, rows)]
         sums = torch.cat([x @ CudaMatrix(self._launch, [run]).dequantise().float().T for run in runs], 1)
@@ -109,13 +111,13 @@ class MatrixGroup:
 
 
 def rows_of(part: Packed, start: int, count: int) -> Packed:
-    """A view. Both numbers are multiples of 16."""
+    """Return a view of some rows. `start` and `count` are multiples of 16."""
     data = part.data[start // 16 : (start + count) // 16]
     return dataclasses.replace(part, data=data, rows=min(count, part.rows - start))
 
 
 class Benchmark:
-    """`weights` are read between timings, to push the timed matrices out of L2 without taking any memory."""
+    """A benchmark checks and times trials. It reads `weights` between timings, which flushes L2 with no allocation."""
 
     def __init__(self, launch: Launcher, weights: Iterable[CudaMatrix], timer: GpuTimer) -> None:
         self.failures: dict[tuple[Tunable, MatmulConfig], str] = {}
@@ -130,9 +132,9 @@ class Benchmark:
                 missing -= data.numel()
 
     def run(self, wanted: dict[Tunable, list[Trial]], deadline: float = math.inf) -> dict[Tunable, dict[Trial, float]]:
-        """Microseconds a product, with its pause, of the trials that passed.
+        """Return the microseconds per matmul, with its pause, of each trial that passed its check.
 
-        Past the deadline, only each group's first is compiled.
+        After the deadline, only each group's first trial is compiled.
         """
         self._compile(wanted, deadline)
         times: dict[Tunable, dict[Trial, float]] = {group: {} for group in wanted}
@@ -177,24 +179,24 @@ class Benchmark:
                 raise self._broken[kernel]
             group.check(config)
         except Exception as error:
-            self._launch.synchronize()  # Raises if the kernel has faulted, after which nothing can run.
+            self._launch.synchronize()  # This raises if the kernel has faulted, after which nothing can run.
             self.failures[group, config] = str(error)
             return False
         self._passed.add((group, config))
         return True
 
     def _time(self, group: Tunable, trial: Trial) -> float:
-        products, in_a_graph = group.products(trial), trial.tokens <= FUSED_PREFILL_TOKENS
+        matmuls, in_a_graph = group.matmuls(trial), trial.tokens <= FUSED_PREFILL_TOKENS
         pause = functools.partial(self._launch, _PAUSE, (1, 1, 1), _PAUSE_CYCLES)
-        pause()  # It cannot be loaded inside a graph.
+        pause()  # The kernel cannot be loaded inside a graph.
 
         def work() -> None:
-            for product in products:
+            for matmul in matmuls:
                 if in_a_graph:
                     pause()
-                product()
+                matmul()
 
-        return (self._timer.graphed if in_a_graph else self._timer.eager)(work, self._flush) / len(products)
+        return (self._timer.graphed if in_a_graph else self._timer.eager)(work, self._flush) / len(matmuls)
 
     def _flush(self) -> None:
         for each in self._flushed:

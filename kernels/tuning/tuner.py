@@ -1,4 +1,4 @@
-"""Chooses each matrix's configs by timing them on the card in use, once."""
+"""Chooses each matrix's configs by timing them once on the GPU in use."""
 
 import functools
 import json
@@ -22,16 +22,16 @@ from tandem.kernels.tuning.trials import Benchmark, MatrixGroup, Tunable, rows_o
 
 log = logging.getLogger(__name__)
 
-# How far through the time each stage may run, and what it gets however late it begins.
-_FEW_END, _MANY_END, _DECODE_END, _LEAST_SHARE = 0.25, 0.3, 0.7, 0.15
-_MOST_ROWS = 300_000  # Above every vocabulary. The outputs of anything taller would not fit the scratch.
-_PREFILL_ROWS = 5120  # Prefill is timed on so many, for the same reason.
+# Each stage must end by this fraction of the time limit. It gets at least `_MIN_SHARE`, however late it begins.
+_FEW_END, _MANY_END, _DECODE_END, _MIN_SHARE = 0.25, 0.3, 0.7, 0.15
+_MAX_ROWS = 300_000  # This exceeds every vocabulary. A taller matrix's outputs would not fit the scratch memory.
+_PREFILL_ROWS = 5120  # Prefill is timed on this many rows, for the same reason.
 
 Member = TypeVar("Member")
 
 
 class Tuner:
-    """`setting` names the card, driver and code. A choice, once stored under it, never changes."""
+    """`setting` names the GPU, driver and code. A choice never changes once it is stored under that name."""
 
     def __init__(self, launch: Launcher, setting: str, seconds: float, timer: Callable[[], GpuTimer]) -> None:
         self._launch, self._setting, self._seconds, self._timer = launch, setting, seconds, timer
@@ -40,43 +40,43 @@ class Tuner:
         self,
         matrices: Iterable[CudaMatrix],
         prefill_tokens: int,
-        mixtures: Sequence[tuple[LocalExperts[CudaMatrix], int]] = (),
+        moe_layers: Sequence[tuple[LocalExperts[CudaMatrix], int]] = (),
     ) -> None:
-        """`mixtures` has each layer's experts, and how many a row takes."""
-        self._matrices, self._started = [each for each in matrices if each.rows <= _MOST_ROWS], time.monotonic()
+        """Set the configs of these matrices and experts. `moe_layers` holds each layer's experts and its top-k."""
+        self._matrices, self._started = [each for each in matrices if each.rows <= _MAX_ROWS], time.monotonic()
         with self._launch.temporary_modules():
-            chosen = [*self._tune_experts(mixtures, prefill_tokens), *self._tune_matrices(prefill_tokens)]
+            chosen = [*self._tune_experts(moe_layers, prefill_tokens), *self._tune_matrices(prefill_tokens)]
         self._report()
-        for group, matrix in chosen:  # So that no request waits for a kernel.
+        for group, matrix in chosen:  # The kernels are loaded now, so that no request waits for one.
             for _, config in [*matrix.decode_choices, *matrix.prefill_choices]:
                 for kernel, signature in group.kernels(config).items() if config else ():
                     self._launch.load(kernel, signature)
 
     def _tune_experts(
-        self, mixtures: Sequence[tuple[LocalExperts[CudaMatrix], int]], prefill_tokens: int
+        self, moe_layers: Sequence[tuple[LocalExperts[CudaMatrix], int]], prefill_tokens: int
     ) -> list[tuple[Tunable, CudaMatrix]]:
-        shapes, chosen = defaultdict(list), min((count for _, count in mixtures), default=0)
-        for product in (ExpertMatmul(experts, gated) for experts, _ in mixtures for gated in (True, False)):
-            shapes[repr((product.shape, chosen))].append(product)
+        shapes, top_k = defaultdict(list), min((count for _, count in moe_layers), default=0)
+        for matmul in (ExpertMatmul(experts, gated) for experts, _ in moe_layers for gated in (True, False)):
+            shapes[repr((matmul.shape, top_k))].append(matmul)
 
         def few(alike: Sequence[ExpertMatmul]) -> tuple[Tunable, Search]:
-            return ExpertGroup(self._launch, alike, chosen), few_search(self._launch, alike[0])
+            return ExpertGroup(self._launch, alike, top_k), few_search(self._launch, alike[0])
 
         def many(alike: Sequence[ExpertMatmul]) -> tuple[Tunable, Search]:
-            return ExpertGroup(self._launch, alike, chosen), many_search(alike[0], prefill_tokens)
+            return ExpertGroup(self._launch, alike, top_k), many_search(alike[0], prefill_tokens)
 
-        for product, choices in self._choose("few", shapes, few, _FEW_END):
-            product.matrix.decode_choices = choices
-        for product, choices in self._choose(f"many {prefill_tokens}", shapes, many, _MANY_END):
-            product.matrix.prefill_choices = choices
-        return [(ExpertGroup(self._launch, alike, chosen), alike[0].matrix) for alike in shapes.values()]
+        for matmul, choices in self._choose("few", shapes, few, _FEW_END):
+            matmul.matrix.decode_choices = choices
+        for matmul, choices in self._choose(f"many {prefill_tokens}", shapes, many, _MANY_END):
+            matmul.matrix.prefill_choices = choices
+        return [(ExpertGroup(self._launch, alike, top_k), alike[0].matrix) for alike in shapes.values()]
 
     def _tune_matrices(self, prefill_tokens: int) -> list[tuple[Tunable, CudaMatrix]]:
         found = defaultdict(list)
         for matrix in self._matrices:
             layouts = [(part.layout, part.rows) for part in matrix.parts]
             found[repr((layouts, matrix.columns, matrix.interleaved, matrix.gelu, matrix.suits_lean))].append(matrix)
-        # The heaviest first, in case time runs out.
+        # The shapes with the most bytes come first, in case time runs out.
         shapes = dict(sorted(found.items(), key=lambda item: (-len(item[1]) * item[1][0].bytes, item[0])))
 
         def decode(alike: Sequence[CudaMatrix]) -> tuple[Tunable, Search]:
@@ -94,7 +94,7 @@ class Tuner:
 
     @functools.cached_property
     def _bench(self) -> Benchmark:
-        log.warning("Timing kernels on this card, once, for about %.0f s.", self._seconds)
+        log.warning("Timing kernels on this GPU, once, for about %.0f s.", self._seconds)
         return Benchmark(self._launch, self._matrices, self._timer())
 
     def _choose(
@@ -104,7 +104,7 @@ class Tuner:
         begin: Callable[[Sequence[Member]], tuple[Tunable, Search]],
         end: float,
     ) -> list[tuple[Member, Choices]]:
-        deadline = max(self._started + end * self._seconds, time.monotonic() + _LEAST_SHARE * self._seconds)
+        deadline = max(self._started + end * self._seconds, time.monotonic() + _MIN_SHARE * self._seconds)
         keys = {shape: repr((purpose, shape, self._seconds, self._setting)) for shape in shapes}
         new = {shape: begin(shapes[shape]) for shape in shapes if cache.stored("tuned", keys[shape]) is None}
         try:
@@ -122,12 +122,12 @@ class Tuner:
         else:
             for shape, (group, _) in new.items():
                 cache.store("tuned", keys[shape], json.dumps(chosen[group]).encode())
-        # Read back: a process on another card of this kind may have stored its own first.
+        # The choices are read back, because a process on another GPU of this kind may have stored its own first.
         stored = {shape: _parsed(cache.stored("tuned", key) or b"[]") for shape, key in keys.items()}
         return [(member, stored[shape]) for shape, alike in shapes.items() for member in alike]
 
     def _top_of(self, matrix: CudaMatrix) -> CudaMatrix:
-        """About `_PREFILL_ROWS` rows, with each part's share of them."""
+        """Return a matrix of about `_PREFILL_ROWS` rows, which takes a proportional share of each part."""
         counts = [16 * -(-len(part.data) * _PREFILL_ROWS // matrix.rows) for part in matrix.parts]
         parts = [rows_of(part, 0, count) for part, count in zip(matrix.parts, counts, strict=True)]
         return CudaMatrix(self._launch, parts, matrix.interleaved, matrix.gelu)

@@ -7,7 +7,7 @@ import pytest
 from tandem.kernels.ops.attention.interface import AttentionMask
 from tandem.kernels.runtime.cpu_build import THIS_CPU
 
-REACHES = [
+MASKS = [
     AttentionMask(window=5),
     AttentionMask(window=2048, first=1),
     AttentionMask(causal=False),
@@ -16,7 +16,7 @@ REACHES = [
 
 _FEATURES = set(Path("/proc/cpuinfo").read_text().split())
 
-# Compiler flags, and the CPU feature that makes them worth testing here.
+# Each build has its compiler flags, and the CPU feature that it needs to be worth testing here.
 _TARGETS = {
     "native": (THIS_CPU, None),
     "avx512-without-vnni": (("-march=skylake-avx512",), "avx512_vnni"),

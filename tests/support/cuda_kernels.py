@@ -1,4 +1,4 @@
-"""What the tests of the CUDA kernels share."""
+"""Helpers for the tests of the CUDA kernels."""
 
 import functools
 
@@ -9,7 +9,7 @@ from support.emulator import EmulatedKernels
 from support.tiny import dequantised, random_blocks
 from tandem.kernels.quant.formats import FORMATS
 from tandem.kernels.quant.tensor import QuantTensor
-from tandem.kernels.runtime.launch import Launcher
+from tandem.kernels.runtime.launch import Launcher, signature_of
 from tandem.kernels.tuning.matmul_search import candidates
 
 DEVICES = ["emulated", pytest.param("gpu", marks=pytest.mark.gpu)]
@@ -22,11 +22,11 @@ def emulated():
 
 @functools.cache
 def launcher(device):
-    return emulated().launcher if device == "emulated" else Launcher(torch.device("cuda", 0))
+    return emulated().launch if device == "emulated" else Launcher(torch.device("cuda", 0))
 
 
 def weights(name, rows, columns, seed=0, spread=None):
-    """The blocks, and what the gguf package makes of them."""
+    """Return a random quantised matrix, and the gguf package's dequantisation of it."""
     data = random_blocks(name, rows, columns, seed, spread=spread or columns**-0.5)
     expected = dequantised(name, data)
     return QuantTensor(FORMATS[name], torch.from_numpy(data)), torch.from_numpy(expected)
@@ -40,3 +40,17 @@ def offered(matrix, ring):
     like = matrix.default_config(1)._replace(ring=ring, lean=matrix.suits_lean)
     decode = [each for tokens in (2, 8, 16, 32, 64) for each in candidates(matrix, like, tokens)]
     return list(dict.fromkeys(decode))
+
+
+class Recorder(Launcher):
+    """This launcher runs nothing. It keeps each kernel's source, to be compiled for a GPU that is not there."""
+
+    num_sms = 132
+
+    def __init__(self, capability):
+        super().__init__(torch.device("cpu"))
+        self.capability, self.sources = capability, {}
+
+    def __call__(self, kernel, grid, *arguments):
+        assert kernel.shared_bytes <= (227 if kernel.cluster else 99) << 10
+        self.sources[kernel] = kernel.source(signature_of(arguments))

@@ -1,4 +1,4 @@
-"""A layer of random experts, and what it should give."""
+"""A layer of random experts, and its expected output."""
 
 import torch
 from torch.nn.functional import silu
@@ -9,13 +9,13 @@ from tandem.kernels.ops.moe.interface import LocalExperts, Routes
 from tandem.kernels.quant.formats import FORMATS
 from tandem.kernels.quant.tensor import QuantTensor
 
-# Each variant costs a run of the compiler, so most tests share this one. Its sides have pieces of unequal widths, and
+# Each variant costs a run of the compiler, so most tests share this one. Gate and up have pieces of unequal widths, and
 # the last piece of a row of down is partly padding.
 TYPES, WIDTH, INNER = ("Q4_K", "Q8_0", "Q5_0"), 256, 96
 
 
 class Layer:
-    """Random experts, of which those from 1 on are held, and what the gguf package makes of their blocks."""
+    """Random experts, with the gguf package's dequantisation of them. All but expert 0 are local."""
 
     def __init__(self, kernels, activation=SILU, types=TYPES, width=WIDTH, inner=INNER, count=4):
         self.kernels, self.count, self.width, held = kernels, count, width, count - 1
@@ -46,5 +46,5 @@ class Layer:
 
 
 def error(ours, expected):
-    """Of the worst row."""
+    """Return the relative error of the worst token."""
     return float((ours - expected).norm(dim=1).max() / expected.norm(dim=1).mean())

@@ -19,7 +19,7 @@ def check_sigmoid_gate(kernels: ActivationOps) -> None:
     x, gates = torch.randn(3, 336).to(kernels.activation_dtype), 4 * torch.randn(3, 336)
     gates[0, :2] = torch.tensor([-200, 200])
     require_close(
-        "the gate",
+        "the sigmoid gate",
         kernels.sigmoid_gate(x.to(kernels.device), gates.to(kernels.device)),
         _REFERENCE.sigmoid_gate(x.float(), gates),
     )

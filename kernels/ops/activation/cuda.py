@@ -11,15 +11,15 @@ _SIGMOID_GATE = Kernel("activation.cu", "sigmoid_gate<128>", warps=4)
 
 
 class CudaActivation(ActivationOps):
-    _launch: Launcher
+    launch: Launcher
 
     def act_and_mul(self, both: Tensor, activation: Activation) -> Tensor:
-        rows, width = len(both), both.shape[1] // 2
-        out = both.new_empty(rows, width, dtype=torch.float16)
-        self._launch(_ACT_AND_MUL, (rows, -(-width // (2 * 128)), 1), both, out, width, *map(float, activation))
+        tokens, width = len(both), both.shape[1] // 2
+        out = both.new_empty(tokens, width, dtype=torch.float16)
+        self.launch(_ACT_AND_MUL, (tokens, -(-width // (2 * 128)), 1), both, out, width, *map(float, activation))
         return out
 
     def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
         out = torch.empty_like(x)
-        self._launch(_SIGMOID_GATE, (-(-x.numel() // (4 * 128)), 1, 1), x, gates, out, x.numel())
+        self.launch(_SIGMOID_GATE, (-(-x.numel() // (4 * 128)), 1, 1), x, gates, out, x.numel())
         return out

@@ -10,7 +10,10 @@ from tandem.kernels.ops.base import Ops
 
 
 class Activation(NamedTuple):
-    """gate * sigmoid(slope * gate + cubic * gate^3) * up. First the gate is capped at `limit`, and up at both signs."""
+    """The activation is gate * sigmoid(slope * gate + cubic * gate^3) * up.
+
+    Before that, gate is clamped to at most `limit`, and up to ±`limit`.
+    """
 
     slope: float
     cubic: float
@@ -26,8 +29,11 @@ TANH_GELU = Activation(math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi)
 class ActivationOps(Ops):
     @abstractmethod
     def act_and_mul(self, both: Tensor, activation: Activation) -> Tensor:
-        """Float32 rows of gates and then ups, to the activation type. Unlike `gated_linear`, it allows a limit."""
+        """Return activation(gate, up) in the activation type. Each float32 row of `both` holds gate and then up.
+
+        Unlike `gated_linear`, this supports an activation with a limit.
+        """
 
     @abstractmethod
     def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
-        """x * sigmoid(gates), in the activation type as x is. The gates are float32."""
+        """Return x * sigmoid(gates). The gates are float32, and x and the result have the activation type."""

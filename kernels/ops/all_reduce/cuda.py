@@ -1,4 +1,4 @@
-"""Sums of small tensors over the ranks of one machine, without NCCL. `csrc/all_reduce.cu` has the protocol."""
+"""An all-reduce of small tensors between one machine's GPUs, without NCCL. `csrc/all_reduce.cu` has the protocol."""
 
 import contextlib
 import ctypes
@@ -14,75 +14,75 @@ from torch import Tensor
 
 from tandem.kernels.runtime.launch import Kernel, Launcher, checked
 
-_BLOCK_FLOATS, _LETTER_BYTES = 1024, 4608
-# So few that all are resident on any card: a block waits for its twin on the other ranks.
-_MOST_BLOCKS = 256
-MAX_FLOATS = _MOST_BLOCKS * _BLOCK_FLOATS
+_BLOCK_FLOATS, _MESSAGE_BYTES = 1024, 4608
+# A block waits for the same block on the other ranks, so all blocks must be resident at once on any GPU.
+_MAX_BLOCKS = 256
+MAX_FLOATS = _MAX_BLOCKS * _BLOCK_FLOATS
 
 _IPC_HANDLE_BYTES = 64
 
 
 def mailbox_bytes(ranks: int) -> int:
-    return _MOST_BLOCKS * 2 * (ranks - 1) * _LETTER_BYTES
+    return _MAX_BLOCKS * 2 * (ranks - 1) * _MESSAGE_BYTES
 
 
 class AllReduce:
     """Every rank must make the same calls in the same order, on one stream."""
 
     def __init__(self, launch: Launcher, rank: int, mailboxes: Sequence[int]) -> None:
-        """`mailboxes` are the addresses, on this device, of each rank's."""
-        self._launch, self._rank = launch, rank
+        """`mailboxes` holds the address of each rank's mailbox on this device."""
+        self.launch, self._rank = launch, rank
         self._kernel = Kernel("all_reduce.cu", f"all_reduce<{len(mailboxes)}>", 4)
         self._mailboxes = torch.tensor(mailboxes, dtype=torch.int64, device=launch.device)
-        self._turns = torch.zeros(_MOST_BLOCKS, dtype=torch.int32, device=launch.device)
+        self._rounds = torch.zeros(_MAX_BLOCKS, dtype=torch.int32, device=launch.device)
         self._failed = torch.zeros(1, dtype=torch.int32, device=launch.device)
         launch.load(self._kernel, "PPPPiiii")
 
-    def __call__(self, term: Tensor, seconds: float, fatal: bool) -> Tensor:
-        """Overwrites `term`. After waiting `seconds` in vain it halts the device if `fatal`, or sets `failed`."""
-        if not takes(term):
-            raise ValueError(f"cannot add up {term.numel()} values of {term.dtype}")
-        if not term.is_contiguous() or term.data_ptr() % 16:
-            term = term.clone(memory_format=torch.contiguous_format)
-        self._launch(
+    def __call__(self, tensor: Tensor, seconds: float, fatal: bool) -> Tensor:
+        """Sum `tensor` in place. After a timeout of `seconds`, halt the device if `fatal`, or else set `failed`."""
+        if not takes(tensor):
+            raise ValueError(f"cannot all-reduce {tensor.numel()} values of {tensor.dtype}")
+        if not tensor.is_contiguous() or tensor.data_ptr() % 16:
+            tensor = tensor.clone(memory_format=torch.contiguous_format)
+        self.launch(
             self._kernel,
-            (-(-term.numel() // _BLOCK_FLOATS), 1, 1),
-            *(term, self._mailboxes, self._turns, self._failed),
-            *(term.numel() // 4, self._rank, int(1000 * seconds), int(fatal)),
+            (-(-tensor.numel() // _BLOCK_FLOATS), 1, 1),
+            *(tensor, self._mailboxes, self._rounds, self._failed),
+            *(tensor.numel() // 4, self._rank, int(1000 * seconds), int(fatal)),
         )
-        return term
+        return tensor
 
     @property
     def failed(self) -> bool:
-        """Waits for the device."""
+        """Whether a sum has timed out. Reading this synchronises with the device."""
         return bool(self._failed.item())
 
 
-def takes(term: Tensor) -> bool:
-    return term.dtype == torch.float32 and 0 < term.numel() <= MAX_FLOATS and term.numel() % 4 == 0
+def takes(tensor: Tensor) -> bool:
+    return tensor.dtype == torch.float32 and 0 < tensor.numel() <= MAX_FLOATS and tensor.numel() % 4 == 0
 
 
 class Mailboxes(Protocol):
-    """One rank's mailbox, zeroed, and its view of the others'."""
+    """A mailbox is the buffer that the other ranks write to. This owns one rank's, and maps all the others."""
 
     def create(self, size: int) -> bytes:
-        """The name by which the other ranks open it."""
+        """Allocate this rank's zeroed mailbox, and return the name by which the other ranks open it."""
 
     def open(self, names: Sequence[bytes], rank: int) -> list[int]:
-        """Each rank's address."""
+        """Map every rank's mailbox, and return their addresses."""
 
     def unlist(self) -> None:
-        """No rank will open it any more."""
+        """Remove the mailbox's name. Call this once every rank has opened it."""
 
     def close(self) -> None:
-        """No rank's kernel uses any of them any more."""
+        """Unmap the mailboxes. Call this once no rank's kernel uses them."""
 
     def free(self) -> None:
-        """Every rank has closed."""
+        """Free this rank's mailbox. Call this once every rank has closed."""
 
 
 class PeerMailboxes:
-    """In each rank's own card, which the others write through peer access."""
+    """Each mailbox is in its rank's GPU memory, which the others write through CUDA IPC."""
 
     def __init__(self) -> None:
         self._undo, self._allocation = contextlib.ExitStack(), contextlib.ExitStack()
@@ -118,7 +118,7 @@ class PeerMailboxes:
 
 
 class HostMailboxes:
-    """In shared memory that every rank pins: for cards without peer access."""
+    """The mailboxes are in shared host memory that every rank pins. This serves GPUs without peer access."""
 
     def __init__(self) -> None:
         self._undo, self._listing = contextlib.ExitStack(), contextlib.ExitStack()

@@ -25,17 +25,15 @@ class Tile(NamedTuple):
 TILES = {64: Tile(64, 128, 1, 4), 128: Tile(128, 128, 2, 3), 256: Tile(256, 64, 1, 2), 512: Tile(256, 32, 2, 2)}
 
 
-def attend(
-    launch: Launcher, queries: Tensor, cache: Tensor, batch: Batch, scale: float, reach: AttentionMask
-) -> Tensor:
-    key_heads, size, bits = cache.shape[2], kv_cache.head_size(cache), kv_cache.type_of(cache).bits
+def attend(launch: Launcher, queries: Tensor, cache: Tensor, batch: Batch, scale: float, mask: AttentionMask) -> Tensor:
+    kv_heads, size, bits = cache.shape[2], kv_cache.head_size(cache), kv_cache.type_of(cache).bits
     rows, heads, sequences = len(queries), queries.shape[1] // size, len(batch.spans)
-    group, (outputs, keys, held, stages, turns) = heads // key_heads, TILES[size]
+    group, (outputs, keys, held, stages, turns) = heads // kv_heads, TILES[size]
     if bits < 16:
         held, stages = 0, 2  # The registers go to the warpgroup that dequantises.
-    if reach.window or reach.first:
+    if mask.window or mask.first:
         keys = min(keys, PAGE_TOKENS)  # A longer step could read a page that is out of reach.
-    across, tiles = key_heads * size // outputs, -(-batch.longest * group // _ROWS)
+    across, tiles = kv_heads * size // outputs, -(-batch.longest * group // _ROWS)
     # A short turn after a long context has too few query rows to fill the GPU, so the keys are split too.
     splits = min(_MAX_SPLITS, max(1, launch.num_sms // (across * -(-rows * group // _ROWS))))
 
@@ -48,7 +46,7 @@ def attend(
         (across * splits, tiles, sequences),
         *(queries, cache, parts, batch.positions, batch.slots, batch.spans, batch.page_table),
         *(batch.page_table.shape[1], group, splits, float(scale)),
-        *(reach.window or _NO_WINDOW, int(reach.causal), reach.first),
+        *(mask.window or _NO_WINDOW, int(mask.causal), mask.first),
     )
     if splits > 1:
         join = Kernel("attention_hopper.cu", f"join_prefill_splits<{size}>", 1)

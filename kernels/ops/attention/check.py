@@ -20,12 +20,12 @@ def check_attention(
     size: int = 128,
     adjacent_pairs: bool = False,
     cache_type: str = "f16",
-    reach: AttentionMask = CAUSAL,
+    mask: AttentionMask = CAUSAL,
     values: ValueMode = "plain",
     group: int = 3,
     start: int = 2110,
 ) -> None:
-    """Two sequences, one of them new, through prefill and then through verification with padding."""
+    """Run an old and a new sequence through prefill, and then through verification with padding."""
     keys, pages = 2, start // PAGE_TOKENS + 2
     bias, norms = torch.randn((group + 2) * keys * size), torch.randn(2, size)
     heads = AttentionParams(
@@ -42,19 +42,19 @@ def check_attention(
     def ours(qkv: Tensor, batch: Batch) -> Tensor:
         batch = to_device(batch, kernels.device)
         queries = kernels.rope_and_cache(qkv.to(kernels.device), our_heads, our_cache, batch)
-        return kernels.paged_attention(queries, our_cache, batch, size**-0.5, reach)
+        return kernels.paged_attention(queries, our_cache, batch, size**-0.5, mask)
 
     for invariant, counts in ((False, (3, 30)), (True, (7, 2))):
-        batch = make_batch([(1, start, counts[0]), (0, reach.first, counts[1])], page_table, invariant)
+        batch = make_batch([(1, start, counts[0]), (0, mask.first, counts[1])], page_table, invariant)
         qkv, real = torch.randn(len(batch.slots), heads.width), slice(sum(counts))
         queries = _REFERENCE.rope_and_cache(qkv, heads, cache, batch)
         attended = ours(qkv, batch)
-        require_close("the cache", kv_cache.read(our_cache.cpu()), kv_cache.read(cache))
-        cache.copy_(our_cache)  # A value on the edge between two codes may have gone either way.
+        require_close("the KV cache", kv_cache.read(our_cache.cpu()), kv_cache.read(cache))
+        cache.copy_(our_cache)  # A value halfway between two codes may have been rounded either way.
         require_close(
-            "attention", attended[real], _REFERENCE.paged_attention(queries, cache, batch, size**-0.5, reach)[real]
+            "attention", attended[real], _REFERENCE.paged_attention(queries, cache, batch, size**-0.5, mask)[real]
         )
-    for row in (1, 6) if reach.causal else ():
+    for row in (1, 6) if mask.causal else ():
         require_invariant(
             "attention", ours(qkv[[row, row]], make_batch([(1, start + row, 1)], page_table, True))[0], attended[row]
         )
@@ -67,4 +67,4 @@ def check_query_rope(kernels: AttentionOps, size: int, cache_type: str, values: 
     batch, projected = make_batch([(0, 41, 2)], torch.zeros(1, 1, dtype=torch.int32), True), torch.randn(3, heads.width)
     cache, device = CACHE_TYPES[cache_type].zeros(1, 0, size, kernels.device), kernels.device
     ours = kernels.rope_and_cache(projected.to(device), to_device(heads, device), cache, to_device(batch, device))
-    require_close("turning queries alone", ours[:2], _REFERENCE.rope_and_cache(projected, heads, cache, batch)[:2])
+    require_close("RoPE without keys", ours[:2], _REFERENCE.rope_and_cache(projected, heads, cache, batch)[:2])

@@ -13,7 +13,7 @@ from tandem.kernels.runtime.cpu_library import CpuLibrary, address_of, c_batch, 
 
 CCache = c_struct(p="data", i="pages heads size bits entry_bytes")
 CAttentionParams = c_struct(
-    p="frequencies bias query_norm key_norm", i="queries pairs adjacent_pairs norms_values width", d="magnitude epsilon"
+    p="inv_freq bias query_norm key_norm", i="queries pairs interleaved norms_values width", d="rope_scale epsilon"
 )
 
 
@@ -21,40 +21,35 @@ class CpuAttention(AttentionOps, CpuLibrary):
     signatures = "rope_and_cache pppppp>b, paged_attention ppippfibip>b"
 
     def rope_and_cache(self, qkv: Tensor, heads: AttentionParams, cache: Tensor, batch: Batch) -> Tensor:
-        rows, width, size, pairs = qkv.shape[0], heads.width, heads.head_dim, heads.inv_freq.shape[0]
+        tokens, width, size, pairs = qkv.shape[0], heads.width, heads.head_dim, heads.inv_freq.shape[0]
         if 2 * pairs > size:
-            raise ValueError(f"A head of {size} has no room for {pairs} turned pairs.")
+            raise ValueError(f"A head of {size} has no room for {pairs} RoPE pairs.")
         described = CAttentionParams(
             address_of(heads.inv_freq, float32, pairs),
             address_of(heads.bias, float32, width),
             address_of(heads.query_norm, float32, size),
             address_of(heads.key_norm, float32, size),
-            heads.num_heads,
-            pairs,
-            heads.interleaved,
-            heads.value_mode != "plain",
-            width,
-            heads.rope_scale,
-            heads.epsilon,
+            *(heads.num_heads, pairs, heads.interleaved, heads.value_mode != "plain", width),
+            *(heads.rope_scale, heads.epsilon),
         )
-        out = torch.empty(rows, heads.num_heads * size, dtype=float32)
-        inputs, pages = address_of(qkv, float32, rows, width), _cache(cache, heads.num_kv_heads, size)
+        out = torch.empty(tokens, heads.num_heads * size, dtype=float32)
+        inputs, pages = address_of(qkv, float32, tokens, width), _cache(cache, heads.num_kv_heads, size)
         if not self._library.rope_and_cache(
-            self._pool, inputs, byref(described), byref(pages), byref(c_batch(batch, rows)), out.data_ptr()
+            self._pool, inputs, byref(described), byref(pages), byref(c_batch(batch, tokens)), out.data_ptr()
         ):
-            raise IndexError("A row's slot, position or page is outside the cache.")
+            raise IndexError("A token's slot, position or page is outside the cache.")
         return out
 
     def paged_attention(
-        self, queries: Tensor, cache: Tensor, batch: Batch, scale: float, reach: AttentionMask = CAUSAL
+        self, queries: Tensor, cache: Tensor, batch: Batch, scale: float, mask: AttentionMask = CAUSAL
     ) -> Tensor:
-        rows, width = queries.shape
+        tokens, width = queries.shape
         keys, size = cache.shape[2], kv_cache.head_size(cache)
         heads = width // size // keys * keys if keys else 0
         out = torch.empty_like(queries)
-        inputs, pages = address_of(queries, float32, rows, heads * size), _cache(cache, keys, size)
+        inputs, pages = address_of(queries, float32, tokens, heads * size), _cache(cache, keys, size)
         if not self._library.paged_attention(
-            self._pool, inputs, heads, byref(pages), byref(c_batch(batch, rows)), scale, *reach, out.data_ptr()
+            self._pool, inputs, heads, byref(pages), byref(c_batch(batch, tokens)), scale, *mask, out.data_ptr()
         ):
             raise IndexError("A span is outside the batch or the cache, or is not one sequence in order.")
         return out

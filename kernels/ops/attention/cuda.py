@@ -15,19 +15,19 @@ from tandem.kernels.ops.attention.interface import (
 from tandem.kernels.runtime.launch import Kernel, Launcher
 
 _PREFILL_WARPS = 4
-_BLOCKS_A_PROCESSOR = 6
+_BLOCKS_PER_SM = 6
 _NO_WINDOW = 1 << 30
-_WARP_DIMENSIONS = 256  # the most dimensions whose queries and sums fit one warp's registers
+_WARP_DIMENSIONS = 256  # The queries and sums of at most this many dimensions fit in one warp's registers.
 
 
 class CudaAttention(AttentionOps):
-    _launch: Launcher
+    launch: Launcher
 
     def rope_and_cache(self, qkv: Tensor, heads: AttentionParams, cache: Tensor, batch: Batch) -> Tensor:
         queries = qkv.new_empty(len(qkv), heads.num_heads * heads.head_dim, dtype=torch.float16)
         shape = f"{heads.head_dim}, {kv_cache.type_of(cache).bits}, {int(heads.interleaved)}"
         values = f"{int(heads.value_mode != 'plain')}, {int(heads.value_mode == 'normed keys')}"
-        self._launch(
+        self.launch(
             Kernel("rope.cu", f"rope_and_cache<{shape}, 4, {values}>", 4, 4 * 4 * heads.head_dim),
             (len(qkv), -(-(heads.num_heads + 2 * heads.num_kv_heads) // 4), 1),
             *(qkv, queries, cache, batch.positions, batch.slots, batch.page_table),
@@ -38,43 +38,36 @@ class CudaAttention(AttentionOps):
         return queries
 
     def paged_attention(
-        self, queries: Tensor, cache: Tensor, batch: Batch, scale: float, reach: AttentionMask = CAUSAL
+        self, queries: Tensor, cache: Tensor, batch: Batch, scale: float, mask: AttentionMask = CAUSAL
     ) -> Tensor:
-        key_heads, size, kind = cache.shape[2], kv_cache.head_size(cache), kv_cache.type_of(cache)
-        if self._launch.is_hopper and not batch.invariant and size in attention_hopper.TILES:
-            return attention_hopper.attend(self._launch, queries, cache, batch, scale, reach)
-        rows, heads, sequences = len(queries), queries.shape[1] // size, len(batch.spans)
-        group, keys = heads // key_heads, 64 if size <= 128 else 32 if size <= _WARP_DIMENSIONS else 16
+        kv_heads, size, kind = cache.shape[2], kv_cache.head_size(cache), kv_cache.type_of(cache)
+        if self.launch.is_hopper and not batch.invariant and size in attention_hopper.TILES:
+            return attention_hopper.attend(self.launch, queries, cache, batch, scale, mask)
+        tokens, heads, sequences = len(queries), queries.shape[1] // size, len(batch.spans)
+        group, keys = heads // kv_heads, 64 if size <= 128 else 32 if size <= _WARP_DIMENSIONS else 16
         query_warps, key_warps, splits = (
-            (1, keys // 16, attention_splits(key_heads)) if batch.invariant else (_PREFILL_WARPS, 1, 1)
+            (1, keys // 16, attention_splits(kv_heads)) if batch.invariant else (_PREFILL_WARPS, 1, 1)
         )
         depth_warps = 1 if size <= _WARP_DIMENSIONS else 4 if batch.invariant else 2
         warps = query_warps * key_warps * depth_warps
         tiles = -(-batch.longest * group // (16 * query_warps))
-        strands = min(splits, -(-_BLOCKS_A_PROCESSOR * self._launch.num_sms // (tiles * key_heads * sequences)))
+        split_blocks = min(splits, -(-_BLOCKS_PER_SM * self.launch.num_sms // (tiles * kv_heads * sequences)))
 
         out = torch.empty_like(queries)
-        parts = torch.empty(rows, heads, splits, size + 4, device=out.device) if batch.invariant else out
+        parts = torch.empty(tokens, heads, splits, size + 4, device=out.device) if batch.invariant else out
         stage = 2 * keys * (size + 8) * 2
         shared_bytes = stage + (2 * 2 * keys * kind.entry_bytes(size) if kind.quantised else stage)
-        shared_bytes += (depth_warps > 1) * warps * 4 * 16 * keys  # each warp's part of the scores
-        limited = bool(reach.window or reach.first)
+        shared_bytes += (depth_warps > 1) * warps * 4 * 16 * keys  # Each warp stores its partial scores.
+        limited = bool(mask.window or mask.first)
         shape = size, kind.bits, keys, query_warps, key_warps, splits, int(limited), depth_warps
-        self._launch(
+        self.launch(
             Kernel("attention.cu", f"paged_attention<{', '.join(map(str, shape))}>", warps, shared_bytes),
-            (tiles * strands, key_heads, sequences),
+            (tiles * split_blocks, kv_heads, sequences),
             *(queries, cache, parts, batch.positions, batch.slots, batch.spans, batch.page_table),
-            *(
-                batch.page_table.shape[1],
-                group,
-                strands,
-                float(scale),
-                reach.window or _NO_WINDOW,
-                int(reach.causal),
-                reach.first,
-            ),
+            *(batch.page_table.shape[1], group, split_blocks, float(scale)),
+            *(mask.window or _NO_WINDOW, int(mask.causal), mask.first),
         )
         if batch.invariant:
             join = Kernel("attention.cu", f"join_splits<{size}, {keys}, {splits}, 4>", 4, 4 * 512 * -(-size // 128))
-            self._launch(join, (rows, heads, 1), parts, out, batch.positions, int(reach.causal))
+            self.launch(join, (tokens, heads, 1), parts, out, batch.positions, int(mask.causal))
         return out

@@ -1,8 +1,8 @@
-"""How keys and values are stored.
+"""The layout of the paged KV cache.
 
-A cache is [pages, 2 (keys, values), KV heads, PAGE_TOKENS, items a token], and its dtype tells its type.
-The quantised types round as GGUF's do, with a half-precision scale for each 32 values. They keep each head's part of
-a page as all its codes and then all its scales, so that both can be read in wide, aligned pieces.
+A cache is [pages, 2 (keys, values), KV heads, PAGE_TOKENS, items per token], and its dtype identifies its type. The
+quantised types round as GGUF's do, with a float16 scale for each 32 values. They store each head's part of a page as
+all its codes and then all its scales, so that both can be read with wide, aligned loads.
 """
 
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from torch import Tensor
 from tandem.kernels.batch import PAGE_TOKENS
 
 CACHE_BLOCK = 32
-# Where each of eight values lies in a word of four-bit codes. One mask then yields two neighbours, as halves.
+# These are the bit offsets of eight 4-bit codes in a word. One mask then extracts two neighbours as a float16 pair.
 _NIBBLE_SHIFTS = torch.tensor([0, 16, 4, 20, 8, 24, 12, 28], dtype=torch.int32)
 
 
@@ -52,7 +52,7 @@ def head_size(cache: Tensor) -> int:
 
 
 def write(cache: Tensor, pages: Tensor, places: Tensor, entries: Tensor) -> None:
-    """Store float32 [rows, 2, heads, size], each row at a place of a page."""
+    """Store float32 `entries` [tokens, 2, heads, head_dim], each token at its offset `places` in its page."""
     kind = type_of(cache)
     if not kind.quantised:
         cache[pages, :, :, places] = entries.to(cache.dtype)
@@ -71,7 +71,7 @@ def write(cache: Tensor, pages: Tensor, places: Tensor, entries: Tensor) -> None
 
 
 def read(pages: Tensor) -> Tensor:
-    """float32 [pages, 2, heads, PAGE_TOKENS, size]."""
+    """Return the pages as float32 [pages, 2, heads, PAGE_TOKENS, head_dim]."""
     kind = type_of(pages)
     if not kind.quantised:
         return pages.float()

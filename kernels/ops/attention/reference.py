@@ -18,13 +18,13 @@ class ReferenceAttention(AttentionOps):
             projected[:, : heads.num_heads],
             projected[:, heads.num_heads : heads.num_heads + heads.num_kv_heads],
         )
-        queries = _turn(queries, heads.query_norm, heads, batch.positions)
+        queries = _rope(queries, heads.query_norm, heads, batch.positions)
         if not heads.num_kv_heads:
             return queries.flatten(1)
         values = projected[:, -heads.num_kv_heads :]
         if heads.value_mode != "plain":
             values = rms_norm(values, heads.epsilon)
-        keys = _turn(keys, heads.key_norm, heads, batch.positions)
+        keys = _rope(keys, heads.key_norm, heads, batch.positions)
         real = batch.positions >= 0
         positions = batch.positions[real].long()
         pages = batch.page_table[batch.slots[real].long(), positions // PAGE_TOKENS].long()
@@ -32,7 +32,7 @@ class ReferenceAttention(AttentionOps):
         return queries.flatten(1)
 
     def paged_attention(
-        self, queries: Tensor, cache: Tensor, batch: Batch, scale: float, reach: AttentionMask = CAUSAL
+        self, queries: Tensor, cache: Tensor, batch: Batch, scale: float, mask: AttentionMask = CAUSAL
     ) -> Tensor:
         out = torch.zeros_like(queries)
         for first, count in batch.spans.tolist():
@@ -40,13 +40,13 @@ class ReferenceAttention(AttentionOps):
             for row in range(first, first + count, together):
                 rows = slice(row, row + together)
                 pages, own = batch.page_table[int(batch.slots[row])], batch.positions[rows]
-                lowest = ((own + 1 - reach.window) * bool(reach.window)).clamp(min=reach.first)
-                highest = own if reach.causal else batch.positions[first + count - 1].expand_as(own)
+                lowest = ((own + 1 - mask.window) * bool(mask.window)).clamp(min=mask.first)
+                highest = own if mask.causal else batch.positions[first + count - 1].expand_as(own)
                 out[rows] = _attend(queries[rows], cache, pages, lowest, highest, scale)
         return out
 
 
-def _turn(x: Tensor, norm: Tensor | None, heads: AttentionParams, positions: Tensor) -> Tensor:
+def _rope(x: Tensor, norm: Tensor | None, heads: AttentionParams, positions: Tensor) -> Tensor:
     x = x.clone() if norm is None else rms_norm(x, heads.epsilon) * norm
     pairs = len(heads.inv_freq)
     angles = (positions[:, None, None] * heads.inv_freq).double()

@@ -14,4 +14,4 @@ def check_block_conv(kernels: BlockConvOps, taps: int = 2) -> None:
     for dtype in (kernels.activation_dtype, torch.float32):
         x = torch.randn(10, 304).to(dtype)
         ours = kernels.block_conv(x.to(kernels.device), base.to(kernels.device), both.to(kernels.device)[:, 1], 5)
-        require_close("a convolution along a block", ours, _REFERENCE.block_conv(x.float(), base, both[:, 1], 5))
+        require_close("the block convolution", ours, _REFERENCE.block_conv(x.float(), base, both[:, 1], 5))

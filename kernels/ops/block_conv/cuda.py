@@ -8,12 +8,11 @@ from tandem.kernels.runtime.launch import Kernel, Launcher
 
 
 class CudaBlockConv(BlockConvOps):
-    _launch: Launcher
+    launch: Launcher
 
     def block_conv(self, x: Tensor, base: Tensor, added: Tensor, block: int) -> Tensor:
-        (rows, width), (taps, groups), out = x.shape, added.shape[1:], torch.empty_like(x)
+        (tokens, width), (taps, groups), out = x.shape, added.shape[1:], torch.empty_like(x)
         kernel = Kernel("block_conv.cu", f"block_conv<256, {taps}, {int(x.dtype == torch.float16)}>", 8)
-        self._launch(
-            kernel, (rows, -(-width // 256), 1), x, base, added, out, width, width // groups, added.stride(0), block
-        )
+        grid = tokens, -(-width // 256), 1
+        self.launch(kernel, grid, x, base, added, out, width, width // groups, added.stride(0), block)
         return out

@@ -14,7 +14,7 @@ _REFERENCE = ReferenceDeltaRule()
 def check_delta_rule(
     kernels: DeltaRuleOps, size: int = 128, keys: int = 2, values: int = 4, longest: int = 4, prompt: int = 34
 ) -> None:
-    """Two slots through prefill, drafts of which some, all or none are accepted, and a new sequence."""
+    """Run two slots through prefill, drafts that are partly, wholly or not accepted, and a new sequence."""
     channels = (2 * keys + values) * size
     rates, biases = -torch.empty(values).uniform_(-3, 1).exp(), torch.randn(values)
     heads = DeltaRuleParams(keys, values, size, torch.randn(4, channels) / 2, rates, biases, torch.randn(size))
@@ -34,13 +34,13 @@ def check_delta_rule(
         (True, [(0, 2, longest)]),
         (True, [(0, 3, 1)]),
     ]
-    for invariant, runs in steps:
-        batch = make_batch(runs, no_pages, invariant)
+    for invariant, spans in steps:
+        batch = make_batch(spans, no_pages, invariant)
         projected = torch.randn(len(batch.slots), heads.width)
-        if invariant:  # Row by row, from the same state.
+        if invariant:  # Decoding token by token from the same state must give the same bits.
             for copy, original in zip(vars(plain_state).values(), vars(our_state).values(), strict=True):
                 copy.copy_(original)
-            slot, start, count = runs[0]
+            slot, start, count = spans[0]
             for row in range(count):
                 alone = ours(projected[[row, row]], make_batch([(slot, start + row, 1)], no_pages, True), plain_state)
         out = ours(projected, batch, our_state)

@@ -17,81 +17,59 @@ _WARPS, _LINES, _TILE = 4, 32, 16
 
 
 class CudaDeltaRule(DeltaRuleOps):
-    _launch: Launcher
+    launch: Launcher
 
     def delta_rule(self, projected: Tensor, heads: DeltaRuleParams, state: DeltaRuleState, batch: Batch) -> Tensor:
         if batch.invariant and batch.longest > state.longest:
-            raise ValueError(f"the state has room for decode runs of {state.longest} rows, not {batch.longest}")
+            raise ValueError(f"the state has room for decode spans of {state.longest} tokens, not {batch.longest}")
         sizes = heads.num_k_heads, heads.num_v_heads, heads.head_dim, len(heads.conv_weight), state.longest
-        shape = "Delta<{}, {}, {}, {}, {}>".format(*sizes)
-        rows = len(projected)
-        read = projected.new_empty(rows, heads.num_v_heads * heads.head_dim)
-        (_decode if batch.invariant else _prefill)(self._launch, shape, projected, read, heads, state, batch)
+        shape, tokens = "Delta<{}, {}, {}, {}, {}>".format(*sizes), len(projected)
+        read = projected.new_empty(tokens, heads.num_v_heads * heads.head_dim)
+        (self._decode if batch.invariant else self._prefill)(shape, projected, read, heads, state, batch)
         out = torch.empty_like(read, dtype=torch.float16)
-        self._launch(
+        self.launch(
             Kernel("delta_rule.cu", f"delta_finish<{shape}>", _WARPS),
-            (rows, -(-heads.num_v_heads // _WARPS), 1),
+            (tokens, -(-heads.num_v_heads // _WARPS), 1),
             *(projected, read, out, heads.norm, state.inputs, state.committed, batch.positions, batch.slots),
-            *(rows, int(batch.invariant), float(heads.epsilon)),
+            *(tokens, int(batch.invariant), float(heads.epsilon)),
         )
         return out
 
-
-def _decode(
-    launch: Launcher,
-    shape: str,
-    projected: Tensor,
-    read: Tensor,
-    heads: DeltaRuleParams,
-    state: DeltaRuleState,
-    batch: Batch,
-) -> None:
-    launch(
-        Kernel("delta_rule.cu", f"delta_decode<{shape}>", _WARPS, _TILE * 4 * (2 * heads.head_dim + _LINES + 4)),
-        (heads.head_dim // _LINES, heads.num_v_heads, len(batch.spans)),
-        *(
-            projected,
-            read,
-            heads.conv_weight,
-            heads.decay_rates,
-            heads.dt_bias,
-            state.inputs,
+    def _decode(
+        self, shape: str, x: Tensor, read: Tensor, heads: DeltaRuleParams, state: DeltaRuleState, batch: Batch
+    ) -> None:
+        self.launch(
+            Kernel("delta_rule.cu", f"delta_decode<{shape}>", _WARPS, _TILE * 4 * (2 * heads.head_dim + _LINES + 4)),
+            (heads.head_dim // _LINES, heads.num_v_heads, len(batch.spans)),
+            *(x, read, heads.conv_weight, heads.decay_rates, heads.dt_bias, state.inputs),
             *_scan_arguments(state, batch),
-        ),
-    )
+        )
 
-
-def _prefill(
-    launch: Launcher,
-    shape: str,
-    projected: Tensor,
-    read: Tensor,
-    heads: DeltaRuleParams,
-    state: DeltaRuleState,
-    batch: Batch,
-) -> None:
-    file, shape, sequences = "delta_rule_chunked.cu", f"Chunked{shape}", len(batch.spans)
-    chunks, all_chunks = -(-batch.longest // DELTA_CHUNK), len(projected) // DELTA_CHUNK + sequences
-    convolved = projected.new_empty(len(projected), heads.channels, dtype=torch.float16)
-    solved = projected.new_empty(all_chunks, heads.num_v_heads, DELTA_SOLVED_BYTES, dtype=torch.uint8)
-    launch(
-        Kernel(file, f"delta_convolve<{shape}>", 4),
-        (2 * heads.num_k_heads + heads.num_v_heads, chunks, sequences),
-        *(projected, convolved, heads.conv_weight, state.inputs, batch.positions, batch.slots, batch.spans),
-    )
-    query_key_bytes = 2 * 2 * DELTA_CHUNK * (heads.head_dim + 8)
-    launch(
-        Kernel(file, f"delta_solve<{shape}>", 4, query_key_bytes + 6 * 4 * DELTA_CHUNK * (DELTA_CHUNK + 4)),
-        (heads.num_k_heads, chunks, sequences),
-        *(projected, convolved, solved, heads.decay_rates, heads.dt_bias, batch.spans),
-    )
-    warps, stages = 2 if heads.head_dim % 64 else 4, 3 if heads.head_dim <= 128 else 2
-    stage_bytes = query_key_bytes + 2 * DELTA_CHUNK * (16 * warps + 8) + DELTA_SOLVED_BYTES
-    launch(
-        Kernel(file, f"delta_scan<{shape}, {warps}, {stages}>", warps, stages * stage_bytes),
-        (heads.head_dim // (16 * warps), heads.num_v_heads, sequences),
-        *(convolved, solved, read, *_scan_arguments(state, batch)),
-    )
+    def _prefill(
+        self, shape: str, x: Tensor, read: Tensor, heads: DeltaRuleParams, state: DeltaRuleState, batch: Batch
+    ) -> None:
+        file, shape, sequences = "delta_rule_chunked.cu", f"Chunked{shape}", len(batch.spans)
+        chunks, all_chunks = -(-batch.longest // DELTA_CHUNK), len(x) // DELTA_CHUNK + sequences
+        convolved = x.new_empty(len(x), heads.channels, dtype=torch.float16)
+        solved = x.new_empty(all_chunks, heads.num_v_heads, DELTA_SOLVED_BYTES, dtype=torch.uint8)
+        self.launch(
+            Kernel(file, f"delta_convolve<{shape}>", 4),
+            (2 * heads.num_k_heads + heads.num_v_heads, chunks, sequences),
+            *(x, convolved, heads.conv_weight, state.inputs, batch.positions, batch.slots, batch.spans),
+        )
+        query_key_bytes = 2 * 2 * DELTA_CHUNK * (heads.head_dim + 8)
+        self.launch(
+            Kernel(file, f"delta_solve<{shape}>", 4, query_key_bytes + 6 * 4 * DELTA_CHUNK * (DELTA_CHUNK + 4)),
+            (heads.num_k_heads, chunks, sequences),
+            *(x, convolved, solved, heads.decay_rates, heads.dt_bias, batch.spans),
+        )
+        warps, stages = 2 if heads.head_dim % 64 else 4, 3 if heads.head_dim <= 128 else 2
+        stage_bytes = query_key_bytes + 2 * DELTA_CHUNK * (16 * warps + 8) + DELTA_SOLVED_BYTES
+        self.launch(
+            Kernel(file, f"delta_scan<{shape}, {warps}, {stages}>", warps, stages * stage_bytes),
+            (heads.head_dim // (16 * warps), heads.num_v_heads, sequences),
+            *(convolved, solved, read, *_scan_arguments(state, batch)),
+        )
 
 
 def _scan_arguments(state: DeltaRuleState, batch: Batch) -> tuple[Tensor, ...]:

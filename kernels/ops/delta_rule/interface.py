@@ -10,20 +10,20 @@ from tandem.kernels.batch import Batch
 from tandem.kernels.ops.base import Ops
 
 DELTA_CHUNK = 32  # A GPU's prefill takes this many tokens of the delta rule at a time.
-DELTA_SOLVED_BYTES = 2 * DELTA_CHUNK * (2 * (DELTA_CHUNK + 8) + 4)  # `Solved` in delta_rule_chunked.cu
+DELTA_SOLVED_BYTES = 2 * DELTA_CHUNK * (2 * (DELTA_CHUNK + 8) + 4)  # This is sizeof(Solved) in delta_rule_chunked.cu.
 
 
 @dataclass(frozen=True)
 class DeltaRuleParams:
-    """One rank's Gated DeltaNet heads. Tensors are float32. A channel is one value of a query, key or value head."""
+    """One rank's Gated DeltaNet heads. Tensors are float32. A channel is one dimension of a query, key or value."""
 
     num_k_heads: int
-    num_v_heads: int  # a multiple of `num_k_heads`: value head h goes with query and key head h % keys
-    head_dim: int  # a multiple of 32
-    conv_weight: Tensor  # [taps, channels], the oldest position's tap first
-    decay_rates: Tensor  # [values], negative: a row's decay is exp(rate * softplus(alpha + bias))
-    dt_bias: Tensor  # [values]
-    norm: Tensor  # [size]
+    num_v_heads: int  # This is a multiple of `num_k_heads`. Value head h uses query and key head h % num_k_heads.
+    head_dim: int  # This is a multiple of 32.
+    conv_weight: Tensor  # [taps, channels]. The oldest position's tap comes first.
+    decay_rates: Tensor  # [num_v_heads], negative. A token's decay is exp(rate * softplus(alpha + dt_bias)).
+    dt_bias: Tensor  # [num_v_heads]
+    norm: Tensor  # [head_dim]
     epsilon: float = 1e-6
 
     @property
@@ -32,31 +32,32 @@ class DeltaRuleParams:
 
     @property
     def width(self) -> int:
-        """Of a projected row: queries, keys, values, the values' gates, then each value head's beta, then alpha."""
+        """The width of the input projection: queries, keys, values, output gates, betas and alphas."""
         return self.channels + self.num_v_heads * (self.head_dim + 2)
 
 
 @dataclass(frozen=True)
 class DeltaRuleState:
-    """What each slot remembers of its sequence. All but `committed` are float32.
+    """The recurrent state of every slot. All tensors but `committed` are float32.
 
-    A matrix cannot be wound back, so it takes only rows that are certain: a prefill's, and a decode run's first.
-    The run's other rows are drafts, and leave a record. The slot's next run shows by its start how many of them were
-    accepted, and begins by applying those records. Position p is at index p % length of a ring.
+    A state matrix cannot be rolled back, so it takes in only accepted tokens: those of a prefill, and the first of a
+    decode span. The span's other tokens are drafts, and each leaves a record. The start position of the slot's next
+    span shows how many were accepted, and that span first applies their records. Position p is at index p % length of a
+    ring buffer.
     """
 
-    matrices: Tensor  # [slots, values, size (value), size (key)]
-    committed: Tensor  # int32 [slots, keys]: the matrices hold the positions before this one
-    inputs: Tensor  # [slots, ring, channels]: before the convolution
-    # The records, [slots, ring, ...]: matrix = decay * matrix + outer(update, key)
+    matrices: Tensor  # [slots, value heads, value dimension, key dimension]
+    committed: Tensor  # int32 [slots, key heads]. The matrices include every position before this one.
+    inputs: Tensor  # [slots, ring, channels]. These are the convolution's latest inputs.
+    # The records are [slots, ring, ...]. Applying one sets matrix = decay * matrix + outer(update, key).
     keys: Tensor
     updates: Tensor
     decays: Tensor
 
     @staticmethod
     def shapes(slots: int, longest: int, keys: int, values: int, size: int, taps: int) -> list[tuple[int, ...]]:
-        """Of the fields, for decode runs of up to `longest` rows."""
-        records = 2 * longest - 1  # One run's are still being read while the next one's are written.
+        """Return the fields' shapes, for decode spans of up to `longest` tokens."""
+        records = 2 * longest - 1  # One span's records are still being read while the next span's are written.
         return [
             (slots, values, size, size),
             (slots, keys),
@@ -82,8 +83,8 @@ class DeltaRuleState:
 class DeltaRuleOps(Ops):
     @abstractmethod
     def delta_rule(self, projected: Tensor, heads: DeltaRuleParams, state: DeltaRuleState, batch: Batch) -> Tensor:
-        """Gated DeltaNet between its projections: float32 [rows, heads.width] to [rows, values * size] activations.
+        """Map the float32 input projection [tokens, heads.width] to activations [tokens, num_v_heads * head_dim].
 
-        A run starts at position 0, which clears its slot, or after a row of the slot's last run: after the last row,
-        if that was a prefill.
+        A span that starts at position 0 clears its slot. Any other span must follow a token of the slot's last span. If
+        that span was a prefill, it must follow its last token.
         """

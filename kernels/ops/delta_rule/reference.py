@@ -15,12 +15,12 @@ class ReferenceDeltaRule(DeltaRuleOps):
         for first, count in batch.spans.tolist():
             if count:
                 slot = DeltaRuleState(*(each[int(batch.slots[first])] for each in vars(state).values()))
-                rows, certain = slice(first, first + count), 1 if batch.invariant else count
-                out[rows] = _run(projected[rows], heads, slot, int(batch.positions[first]), certain)
+                rows, accepted = slice(first, first + count), 1 if batch.invariant else count
+                out[rows] = _run_span(projected[rows], heads, slot, int(batch.positions[first]), accepted)
         return out
 
 
-def _run(rows: Tensor, heads: DeltaRuleParams, slot: DeltaRuleState, start: int, certain: int) -> Tensor:
+def _run_span(rows: Tensor, heads: DeltaRuleParams, slot: DeltaRuleState, start: int, accepted: int) -> Tensor:
     matrices, outputs = slot.matrices if start else torch.zeros_like(slot.matrices), []
     for position in range(int(slot.committed[0]), start):
         at = position % len(slot.keys)
@@ -37,16 +37,16 @@ def _run(rows: Tensor, heads: DeltaRuleParams, slot: DeltaRuleState, start: int,
         read = _read(matrices, queries)
         normed = rms_norm(read, heads.epsilon) * heads.norm
         outputs.append(normed.flatten() * silu(gates))
-        if position == start + certain - 1:
+        if position == start + accepted - 1:
             slot.matrices[:], slot.committed[:] = matrices, position + 1
-        elif position >= start + certain:
+        elif position >= start + accepted:
             at = position % len(slot.keys)
             slot.decays[at], slot.updates[at], slot.keys[at] = decays, updates, keys
     return torch.stack(outputs)
 
 
 def _convolved(inputs: Tensor, heads: DeltaRuleParams, ring: Tensor, position: int) -> tuple[Tensor, Tensor, Tensor]:
-    """A row's queries, keys and values. Its inputs join the ring."""
+    """Return a token's queries, keys and values, and add its inputs to the ring."""
     total = inputs * heads.conv_weight[-1]
     for back in range(1, min(len(heads.conv_weight), position + 1)):
         total += ring[(position - back) % len(ring)] * heads.conv_weight[-1 - back]

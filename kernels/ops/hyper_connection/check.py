@@ -11,30 +11,28 @@ from tandem.kernels.ops.hyper_connection.reference import ReferenceHyperConnecti
 _REFERENCE = ReferenceHyperConnection()
 
 
-def check_hyper_connection(kernels: HyperConnectionOps, width: int = 1120) -> None:
-    """Two branches and the head, as a model runs them; and then what ends a tier."""
-    rows = 11
-    start, terms, norm = torch.randn(rows, NUM_STREAMS * width), torch.randn(2, rows, width), torch.rand(width) + 0.5
+def check_hyper_connection(kernels: HyperConnectionOps, hidden_size: int = 1120) -> None:
+    """Run two sublayers and the LM head as a model does, and then the `hc_post` that ends a pipeline stage."""
+    tokens, width = 11, NUM_STREAMS * hidden_size
+    start, outputs = torch.randn(tokens, width), torch.randn(2, tokens, hidden_size)
+    norm = torch.rand(hidden_size) + 0.5
 
-    def mixing(weights: int, scales: int) -> HyperConnectionWeights:
-        projection = torch.randn(weights, NUM_STREAMS * width) * width**-0.5
-        return HyperConnectionWeights(
-            projection, torch.rand(scales) + 0.5, torch.randn(weights), rounds=3, floor=0.01, epsilon=0.1
-        )
+    def random_layer(weights: int, scales: int) -> HyperConnectionWeights:
+        tensors = torch.randn(weights, width) * hidden_size**-0.5, torch.rand(scales) + 0.5, torch.randn(weights)
+        return HyperConnectionWeights(*tensors, sinkhorn_iters=3, hc_epsilon=0.01, epsilon=0.1)
 
-    mixings = mixing(24, 3), mixing(24, 3), mixing(4, 1)
+    layers = random_layer(24, 3), random_layer(24, 3), random_layer(4, 1)
 
     def run(on: HyperConnectionOps, part: slice) -> list[Tensor]:
-        streams, added, results = start[part].to(on.device, copy=True), [each[part].to(on.device) for each in terms], []
-        shares = None
-        for count, each in enumerate(mixings):
-            x, shares = on.hc_pre(streams, added[:count], shares, to_device(each, on.device), norm.to(on.device))
-            results += [x, shares] if count < 2 else [x]
+        streams, added = start[part].to(on.device, copy=True), [each[part].to(on.device) for each in outputs]
+        mixes, results = None, []
+        for count, each in enumerate(layers):
+            x, mixes = on.hc_pre(streams, added[:count], mixes, to_device(each, on.device), norm.to(on.device))
+            results += [x, mixes] if count < 2 else [x]
         on.hc_post(streams, added[:1], results[1])
         return [*results, streams]
 
-    for ours, alone, expected in zip(
-        run(kernels, slice(rows)), run(kernels, slice(9, 10)), run(_REFERENCE, slice(rows)), strict=True
-    ):
+    results = run(kernels, slice(tokens)), run(kernels, slice(9, 10)), run(_REFERENCE, slice(tokens))
+    for ours, alone, expected in zip(*results, strict=True):
         require_close("a hyper-connection", ours, expected)
         require_invariant("a hyper-connection", alone, ours[9:10])

@@ -13,34 +13,34 @@ NUM_STREAMS = 4
 
 @dataclass(frozen=True)
 class HyperConnectionWeights:
-    """How a branch reads STREAMS residuals, and writes to them. Tensors are float32.
+    """The weights that decide how a sublayer reads and writes the residual streams. Tensors are float32.
 
-    A projection of all streams gives a weight for reading each; then, unless the head is the reader, one for writing to
-    each, and a matrix [from, to] by which they are mixed meanwhile.
+    A projection of all streams gives a weight for reading each stream. For every reader but the LM head, it also gives
+    a weight for writing to each stream, and a matrix [from, to] that mixes the streams.
     """
 
-    projection: Tensor  # [weights, STREAMS * width]
-    scales: Tensor  # [3], one for each kind of weight; the head has [1]
+    projection: Tensor  # [weights, NUM_STREAMS * hidden_size]
+    scales: Tensor  # [3], one for each kind of weight. The LM head has [1].
     biases: Tensor  # [weights]
-    rounds: int  # of Sinkhorn's balancing of the matrix
-    floor: float  # keeps weights and divisors above zero
-    epsilon: float  # of both norms: the one before the projection, and the one of what is read
+    sinkhorn_iters: int  # Sinkhorn's normalisation of the matrix runs this many times.
+    hc_epsilon: float  # This keeps weights and divisors above zero.
+    epsilon: float  # Both RMS norms use this: the one before the projection, and the one of the sublayer's input.
 
 
 class HyperConnectionOps(Ops):
     @abstractmethod
     def hc_pre(
-        self,
-        streams: Tensor,
-        terms: Sequence[Tensor],
-        shares: Tensor | None,
-        mixing: HyperConnectionWeights,
-        norm: Tensor,
+        self, streams: Tensor, outputs: Sequence[Tensor], mixes: Tensor | None, hc: HyperConnectionWeights, norm: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """`hc_post`, if there are terms. Then the norm of what a branch reads, in the activation type; and its
-        `shares`: float32 [rows, 1 + STREAMS, STREAMS], the weights for writing and the matrix; undefined for a head.
+        """Run `hc_post` for the previous sublayer, if there is one. Return the next sublayer's input and mixes.
+
+        The input is RMS-normed and has the activation type. The mixes are float32 [tokens, 1 + NUM_STREAMS,
+        NUM_STREAMS], and hold the write weights and the mixing matrix. They are undefined for the LM head.
         """
 
     @abstractmethod
-    def hc_post(self, streams: Tensor, terms: Sequence[Tensor], shares: Tensor) -> None:
-        """Mix float32 [rows, STREAMS * width] in place, and add the sum of one or two terms, as `hc_pre` said."""
+    def hc_post(self, streams: Tensor, outputs: Sequence[Tensor], mixes: Tensor) -> None:
+        """Mix the streams in place, and add the sum of a sublayer's one or two outputs, as `mixes` says.
+
+        `streams` is float32 [tokens, NUM_STREAMS * hidden_size], and `mixes` comes from `hc_pre`.
+        """

@@ -11,39 +11,31 @@ from tandem.kernels.ops.norm.reference import rms_norm
 
 class ReferenceHyperConnection(HyperConnectionOps):
     def hc_pre(
-        self,
-        streams: Tensor,
-        terms: Sequence[Tensor],
-        shares: Tensor | None,
-        mixing: HyperConnectionWeights,
-        norm: Tensor,
+        self, streams: Tensor, outputs: Sequence[Tensor], mixes: Tensor | None, hc: HyperConnectionWeights, norm: Tensor
     ) -> tuple[Tensor, Tensor]:
-        if shares is not None:
-            self.hc_post(streams, terms, shares)
-        return _read(streams, mixing, norm)
+        if mixes is not None:
+            self.hc_post(streams, outputs, mixes)
+        x = streams.new_empty(len(streams), len(norm))
+        mixes = streams.new_ones(len(streams), 1 + NUM_STREAMS, NUM_STREAMS)
+        scales = hc.scales[(torch.arange(len(hc.biases)) // NUM_STREAMS).clamp(max=2)]
+        # The loop takes one token at a time, because torch's summation order and exponential depend on the shape.
+        for row, flat in enumerate(streams):
+            logits = (hc.projection @ rms_norm(flat, hc.epsilon) * scales + hc.biases).view(-1, NUM_STREAMS)
+            weights = logits[0].sigmoid() + hc.hc_epsilon
+            x[row] = rms_norm((weights[:, None] * flat.view(NUM_STREAMS, -1)).sum(0), hc.epsilon) * norm
+            if len(logits) > 1:
+                mixes[row, 0], mixes[row, 1:] = 2 * logits[1].sigmoid(), logits[2:].softmax(1) + hc.hc_epsilon
+        matrices = mixes[:, 1:]
+        for step in range(2 * hc.sinkhorn_iters - 1):  # The columns are normalised first and last.
+            matrices /= _total(matrices.split(1, 1 + step % 2)) + hc.hc_epsilon
+        return x, mixes
 
-    def hc_post(self, streams: Tensor, terms: Sequence[Tensor], shares: Tensor) -> None:
+    def hc_post(self, streams: Tensor, outputs: Sequence[Tensor], mixes: Tensor) -> None:
         each = streams.unflatten(1, (NUM_STREAMS, -1))
-        sources = sum(terms[1:], terms[0]), *each.unbind(1)
-        each.copy_(_total([shares[:, i, :, None] * source[:, None] for i, source in enumerate(sources)]))
-
-
-def _read(streams: Tensor, mixing: HyperConnectionWeights, norm: Tensor) -> tuple[Tensor, Tensor]:
-    """A row at a time, since torch picks its order of sums, and its exponential, by shape."""
-    x, shares = streams.new_empty(len(streams), len(norm)), streams.new_ones(len(streams), 1 + NUM_STREAMS, NUM_STREAMS)
-    scales = mixing.scales[(torch.arange(len(mixing.biases)) // NUM_STREAMS).clamp(max=2)]
-    for row, flat in enumerate(streams):
-        logits = (mixing.projection @ rms_norm(flat, mixing.epsilon) * scales + mixing.biases).view(-1, NUM_STREAMS)
-        weights = logits[0].sigmoid() + mixing.floor
-        x[row] = rms_norm((weights[:, None] * flat.view(NUM_STREAMS, -1)).sum(0), mixing.epsilon) * norm
-        if len(logits) > 1:
-            shares[row, 0], shares[row, 1:] = 2 * logits[1].sigmoid(), logits[2:].softmax(1) + mixing.floor
-    matrices = shares[:, 1:]
-    for turn in range(2 * mixing.rounds - 1):  # Columns come first and last.
-        matrices /= _total(matrices.split(1, 1 + turn % 2)) + mixing.floor
-    return x, shares
+        sources = sum(outputs[1:], outputs[0]), *each.unbind(1)
+        each.copy_(_total([mixes[:, i, :, None] * source[:, None] for i, source in enumerate(sources)]))
 
 
 def _total(terms: Sequence[Tensor]) -> Tensor:
-    """In one order, at every shape."""
+    """Add the terms in the same order at every shape."""
     return sum(terms[1:], terms[0])

@@ -7,7 +7,7 @@ from tandem.kernels.batch import Batch
 from tandem.kernels.ops.latent.interface import INDEX_SCORE_BYTES, LATENT_SPLITS, LatentOps, LatentParams, LatentState
 from tandem.kernels.runtime.launch import Kernel, Launcher
 
-_KEYS, _TEAM = 32, 4  # as in latent_attention.cu
+_KEYS, _TEAM = 32, 4  # These match latent_attention.cu.
 _PREFILL_TILES = 2  # Twice as many would spill registers.
 _SCORE_WARPS, _SELECT_WARPS = 4, 16
 _WRITE_RING = Kernel("latent_store.cu", "write_ring", 8)
@@ -15,18 +15,18 @@ _SELECT = Kernel("latent_index.cu", f"index_top_k<{_SELECT_WARPS}>", _SELECT_WAR
 
 
 class CudaLatent(LatentOps):
-    _launch: Launcher
+    launch: Launcher
 
     def store_latent(
         self, projected: Tensor, latent: LatentParams, state: LatentState, batch: Batch
     ) -> tuple[Tensor, Tensor]:
-        (rows, width), (rank, size, inputs, _), compressors = projected.shape, latent.sections, latent.compressors
-        for_queries, entries = (projected.new_empty(rows, each, dtype=torch.float16) for each in (rank, size))
+        (tokens, width), (rank, size, inputs, _), compressors = projected.shape, latent.sections, latent.compressors
+        for_queries, entries = (projected.new_empty(tokens, each, dtype=torch.float16) for each in (rank, size))
         ratio, span = (compressors[0].ratio, compressors[0].span) if compressors else (0, 0)
         index_size, absent = len(compressors[1].norm) if latent.index_topk else 0, (None,) * (2 - len(compressors))
-        self._launch(
+        self.launch(
             Kernel("latent_store.cu", f"store_latent<{rank}, {size}, {index_size}, {ratio}, {span}>", 8, 4 * 8),
-            (rows, 2 + bool(compressors) + len(compressors), 1),
+            (tokens, 2 + bool(compressors) + len(compressors), 1),
             *(projected, for_queries, entries, state.inputs, *state.pooled, *absent),
             *(latent.query_norm, latent.norm, latent.inv_freq),
             *(*(tensor for each in compressors for tensor in (each.offsets, each.norm)), *absent, *absent),
@@ -34,7 +34,7 @@ class CudaLatent(LatentOps):
             *(width, state.inputs.shape[1], len(latent.inv_freq), int(batch.invariant), float(latent.epsilon)),
         )
         if compressors and not batch.invariant:
-            _write_ring(self._launch, projected[:, rank + size : rank + size + inputs], state.inputs, batch)
+            _write_ring(self.launch, projected[:, rank + size : rank + size + inputs], state.inputs, batch)
         return for_queries, entries
 
     def index_top_k(
@@ -47,15 +47,15 @@ class CudaLatent(LatentOps):
         function = f"score_entries<{heads}, {size}, {_SCORE_WARPS}>"
         score = Kernel("latent_index.cu", function, _SCORE_WARPS, 2 * heads * (size + 32) + 4 * size)
         for first in range(0, len(queries), together):
-            rows, positions = min(together, len(queries) - first), batch.positions[first:]
-            self._launch(
+            tokens, positions = min(together, len(queries) - first), batch.positions[first:]
+            self.launch(
                 score,
-                (rows, min(-(-self._launch.num_sms // rows), -(-pages // _SCORE_WARPS)), 1),
+                (tokens, min(-(-self.launch.num_sms // tokens), -(-pages // _SCORE_WARPS)), 1),
                 *(queries[first:, -heads * size :], projected[first:, -heads:], state.pooled[1], scores),
                 *(latent.inv_freq, positions, batch.slots[first:], batch.page_table, pages),
                 *(queries.shape[1], projected.shape[1], len(latent.inv_freq), latent.index_topk),
             )
-            self._launch(_SELECT, (rows, 1, 1), scores, selected[first:], positions, pages, latent.index_topk)
+            self.launch(_SELECT, (tokens, 1, 1), scores, selected[first:], positions, pages, latent.index_topk)
         return selected
 
     def latent_attention(
@@ -67,10 +67,10 @@ class CudaLatent(LatentOps):
         state: LatentState,
         batch: Batch,
     ) -> Tensor:
-        rows, heads, size, group_heads = len(queries), latent.heads, latent.size, latent.heads // latent.groups
+        tokens, heads, size, group_heads = len(queries), latent.heads, latent.size, latent.heads // latent.groups
         tiles, splits = (1, LATENT_SPLITS) if batch.invariant else (min(_PREFILL_TILES, -(-heads // 16)), 1)
-        out = entries.new_empty(latent.groups, rows, group_heads * size)
-        parts = queries.new_empty(rows, heads, splits, size + 4) if batch.invariant else None
+        out = entries.new_empty(latent.groups, tokens, group_heads * size)
+        parts = queries.new_empty(tokens, heads, splits, size + 4) if batch.invariant else None
         pooled, ratio = (state.pooled[0], latent.compressors[0].ratio) if latent.compressors else (None, 0)
         arguments = (
             *(queries, entries, state.window, pooled, selected, parts, out, latent.sinks, latent.inv_freq),
@@ -79,18 +79,19 @@ class CudaLatent(LatentOps):
             *(ratio, latent.index_topk, int(latent.causal), float(latent.epsilon)),
         )
         warps = _TEAM * tiles
-        shared_bytes = 2 * 2 * _KEYS * (size + 8) + 4 * warps * 16 * _KEYS + 4 * size  # two stages, scores and angles
+        # Shared memory holds two stages, the scores and the angles.
+        shared_bytes = 2 * 2 * _KEYS * (size + 8) + 4 * warps * 16 * _KEYS + 4 * size
         kernel = Kernel("latent_attention.cu", f"latent_attention<{size}, {tiles}, {splits}>", warps, shared_bytes)
-        self._launch(kernel, (rows, -(-heads // (16 * tiles)), splits), *arguments)
+        self.launch(kernel, (tokens, -(-heads // (16 * tiles)), splits), *arguments)
         if batch.invariant:
             join = Kernel("latent_attention.cu", f"join_latent<{size}, {splits}>", size // 64)
-            self._launch(join, (rows, heads + latent.causal, 1), *arguments)
+            self.launch(join, (tokens, heads + latent.causal, 1), *arguments)
         elif latent.causal:
-            _write_ring(self._launch, entries, state.window, batch)
+            _write_ring(self.launch, entries, state.window, batch)
         return out
 
     def store_window(self, entries: Tensor, state: LatentState, batch: Batch) -> None:
-        _write_ring(self._launch, entries, state.window, batch)
+        _write_ring(self.launch, entries, state.window, batch)
 
 
 def _write_ring(launch: Launcher, lines: Tensor, rings: Tensor, batch: Batch) -> None:

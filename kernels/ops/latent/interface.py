@@ -8,19 +8,19 @@ from torch import Tensor
 from tandem.kernels.batch import Batch
 from tandem.kernels.ops.base import Ops
 
-LATENT_SPLITS = 8  # the parts that a GPU cuts a row's entries into for decode
-INDEX_SCORE_BYTES = 64 << 20  # A GPU scores as many rows at a time as fit in this.
+LATENT_SPLITS = 8  # In decode, a GPU cuts a token's entries into this many splits.
+INDEX_SCORE_BYTES = 64 << 20  # A GPU scores as many tokens at a time as fit in this.
 
 
 @dataclass(frozen=True)
 class Compressor:
-    """Pools each finished run of `ratio` positions into one entry, by a softmax over positions for each channel.
+    """A compressor pools each complete group of `ratio` positions into one entry, by a softmax for each channel.
 
-    A position's inputs are values and then their logits. Where these are twice as wide as an entry, their first
-    halves go to the next run's entry, and their second halves to their own. Tensors are float32.
+    A position's inputs are values and then their logits. If these are twice as wide as an entry, their first halves go
+    to the next group's entry, and their second halves to their own group's. Tensors are float32.
     """
 
-    offsets: Tensor  # [ratio, size or 2 * size]: added to the logits, by place in the run
+    offsets: Tensor  # [ratio, size or 2 * size]. A position adds the row for its place in the group to its logits.
     norm: Tensor  # [size]
 
     @property
@@ -29,7 +29,7 @@ class Compressor:
 
     @property
     def span(self) -> int:
-        """The positions that one entry pools."""
+        """The number of positions that one entry pools."""
         return self.offsets.numel() // len(self.norm)
 
     @property
@@ -39,24 +39,25 @@ class Compressor:
 
 @dataclass(frozen=True)
 class LatentParams:
-    """One rank's heads of an attention whose entries are both key and value, for all heads. Tensors are float32.
+    """One rank's heads of latent attention, in which an entry is both key and value for all heads.
 
-    A row attends to the entries of the last `window` positions, and to the first compressor's. A second compressor
-    makes an index of those, by which a row selects `index_topk` of them. A projected row is the queries' input, the
-    position's entry, each compressor's inputs, and a weight for each index head.
+    A token attends to the entries of the last `window` positions, and to the first compressor's entries. A second
+    compressor makes the indexer's keys, by which a token selects `index_topk` of the compressed entries. The input
+    projection holds the query latent, the token's entry, each compressor's inputs, and a weight for each indexer head.
+    Tensors are float32.
     """
 
-    query_norm: Tensor  # [rank], of the queries' input
-    norm: Tensor  # [size], of a position's entry
-    sinks: Tensor  # [heads]: one more score in each head's softmax, which has no value
-    inv_freq: Tensor  # adjacent pairs turn, at the end of each head and entry; results are turned back
-    groups: int  # of heads, whose results are projected apart
+    query_norm: Tensor  # [rank]. This norms the query latent.
+    norm: Tensor  # [size]. This norms a token's entry.
+    sinks: Tensor  # [heads]. An attention sink is an extra score in the softmax that has no value.
+    inv_freq: Tensor  # Interleaved RoPE rotates the end of each head and entry. Its inverse is applied to the results.
+    groups: int  # The heads form this many groups, and each group has its own output projection.
     window: int
     epsilon: float
     compressors: tuple[Compressor, ...] = ()
     index_heads: int = 0
     index_topk: int = 0
-    causal: bool = True  # Otherwise each row sees its whole run and the window before it, and no entry is kept.
+    causal: bool = True  # If false, a token sees its whole span and the window before it, and no entry is stored.
 
     @property
     def heads(self) -> int:
@@ -68,19 +69,21 @@ class LatentParams:
 
     @property
     def sections(self) -> tuple[int, int, int, int]:
-        """The widths of a projected row's parts."""
+        """The widths of the input projection's parts."""
         return len(self.query_norm), self.size, sum(each.inputs for each in self.compressors), self.index_heads
 
 
 @dataclass(frozen=True)
 class LatentState:
-    """Position p is at index p % length of a ring. A ring has room for a decode run beside all that the run reads, and
-    a pooled entry lies in the page of its last position. So what a rejected row wrote is replaced before it is read.
+    """The KV cache of latent attention. Position p is at index p % length of a ring buffer.
+
+    A ring has room for a decode span beside everything that the span reads, and a pooled entry lies in the page of its
+    last position. So whatever a rejected draft token wrote is overwritten before it is read.
     """
 
-    window: Tensor  # [slots, ring, size], in the cache's type
+    window: Tensor  # [slots, ring, size], in the KV cache's type
     inputs: Tensor  # float32 [slots, ring, all compressors' inputs]
-    pooled: tuple[Tensor, ...]  # for each compressor, [pages, entries a page, size], in the cache's type
+    pooled: tuple[Tensor, ...]  # Each compressor has [pages, entries per page, size], in the KV cache's type.
 
 
 class LatentOps(Ops):
@@ -88,19 +91,20 @@ class LatentOps(Ops):
     def store_latent(
         self, projected: Tensor, latent: LatentParams, state: LatentState, batch: Batch
     ) -> tuple[Tensor, Tensor]:
-        """Keep the compressors' inputs, and pool the runs that these rows finish.
+        """Store the compressors' inputs, and pool the groups that these tokens complete.
 
-        Returns the queries' input in the activation type, and the rows' own entries in the cache's.
+        Return the normed query latent in the activation type, and the tokens' own entries in the KV cache's type.
         """
 
     @abstractmethod
     def index_top_k(
         self, queries: Tensor, projected: Tensor, latent: LatentParams, state: LatentState, batch: Batch
     ) -> Tensor:
-        """int32 [rows, latent.index_topk]: the pooled entries with the largest weighted sum over the index heads of
-        relu(query . index), in rising order. A tie goes to the first. Undefined for a row that sees no more than that.
+        """Return int32 [tokens, latent.index_topk], the indices of each token's best pooled entries in ascending order.
 
-        A row of `queries` is float32: the attention's heads, and then the index's.
+        An entry's score is the weighted sum of relu(query . key) over the indexer's heads, and a tie goes to the first.
+        The result is undefined for a token that sees no more than `index_topk` entries. Each float32 row of `queries`
+        holds the attention heads and then the indexer's heads.
         """
 
     @abstractmethod
@@ -113,8 +117,8 @@ class LatentOps(Ops):
         state: LatentState,
         batch: Batch,
     ) -> Tensor:
-        """Norm and turn the queries, attend, and keep the rows' entries. The result is for `grouped_linear`."""
+        """Norm and rotate the queries, attend, and store the entries. The result goes to `grouped_linear`."""
 
     @abstractmethod
     def store_window(self, entries: Tensor, state: LatentState, batch: Batch) -> None:
-        """Put the rows' entries into the window, without attending."""
+        """Write the tokens' entries to the sliding window, without attending."""

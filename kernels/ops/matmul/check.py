@@ -23,19 +23,19 @@ def check_matmul(kernels: MatmulOps[Any], name: str) -> None:
     on_device, weight, both = x.to(kernels.device), kernels.matrix([gate]), kernels.gated_matrix(gate, up)
     expected = _REFERENCE.linear(x.float(), (gate,), False)
     few = kernels.linear(on_device[:7], weight, True)
-    require_close(f"a {name} product", few, expected[:7])
-    require_invariant(f"a {name} product", kernels.linear(on_device[5:6], weight, True), few[5:6])
-    require_close(f"a {name} product in prefill", kernels.linear(on_device, weight, False), expected)
+    require_close(f"a {name} matmul", few, expected[:7])
+    require_invariant(f"a {name} matmul", kernels.linear(on_device[5:6], weight, True), few[5:6])
+    require_close(f"a {name} matmul in prefill", kernels.linear(on_device, weight, False), expected)
     expected = _REFERENCE.gated_linear(x.float(), (gate, up), False)
-    require_close(f"a gated {name} product", kernels.gated_linear(on_device[:11], both, True), expected[:11])
-    require_close(f"a gated {name} product in prefill", kernels.gated_linear(on_device, both, False), expected)
+    require_close(f"a gated {name} matmul", kernels.gated_linear(on_device[:11], both, True), expected[:11])
+    require_close(f"a gated {name} matmul in prefill", kernels.gated_linear(on_device, both, False), expected)
     tokens = torch.tensor([3, 100, 109, 123, 124], dtype=torch.int32)
     embedded = kernels.embed(weight, tokens.to(kernels.device), 100)
     require_close(f"a {name} embedding", embedded, _REFERENCE.embed((gate,), tokens, 100))
 
 
 def check_int8_matmul(kernels: MatmulOps[Any], name: str) -> None:
-    """The sizes are just above those that keep 16-bit operands."""
+    """Use sizes just above those that keep 16-bit operands."""
     gate, up = random_weight(name, 520, 512), random_weight(name, 520, 512)
     x = (torch.randn(257, 512) / gate.dequantise().norm(dim=1).mean()).to(kernels.activation_dtype)
     ours = kernels.linear(x.to(kernels.device), kernels.matrix([gate, up]), False)
@@ -47,10 +47,10 @@ def check_int8_matmul(kernels: MatmulOps[Any], name: str) -> None:
 
 
 def check_gated_matmul(kernels: MatmulOps[Any], types: tuple[str, str], activation: Activation) -> None:
-    """`types` are the gate's and up's."""
+    """`types` names the formats of gate and up."""
     gate, up = (random_weight(name, 24, 512) for name in types)
     x = (torch.randn(65, 512) / gate.dequantise().norm(dim=1).mean()).to(kernels.activation_dtype)
-    both, what = kernels.gated_matrix(gate, up, activation), f"the activation of a {'/'.join(types)} product"
+    both, what = kernels.gated_matrix(gate, up, activation), f"the activation of a {'/'.join(types)} matmul"
     expected = _REFERENCE.gated_linear(x.float(), _REFERENCE.gated_matrix(gate, up, activation), False)
     require_close(what, kernels.gated_linear(x[:11].to(kernels.device), both, True), expected[:11])
     require_close(f"{what} in prefill", kernels.gated_linear(x.to(kernels.device), both, False), expected)
@@ -60,7 +60,7 @@ def check_grouped_matmul(kernels: MatmulOps[Any], name: str, columns: int = 2304
     groups = 3
     blocks = random_weight(name, groups * 64, columns)
     x = (torch.randn(groups, 65, columns) / blocks.dequantise().norm(dim=1).mean()).to(kernels.activation_dtype)
-    weight, what = kernels.grouped_matrix(blocks, groups), f"a grouped {name} product"
+    weight, what = kernels.grouped_matrix(blocks, groups), f"a grouped {name} matmul"
     expected = _REFERENCE.grouped_linear(x.float(), _REFERENCE.grouped_matrix(blocks, groups), False)
 
     def ours(part: slice, invariant: bool) -> Tensor:
@@ -77,7 +77,7 @@ def random_weight(name: str, rows: int, columns: int) -> QuantTensor:
     scale = float(torch.rand(())) + 0.1 if form.scaled else 1.0
     if name in FLOATS:
         return QuantTensor(form, torch.randn(rows, columns).to(FLOATS[name]).view(torch.uint8), scale)
-    # Keep the blocks whose scales happen to be moderate, rather than know where each type has them.
+    # Random blocks whose scales are moderate are kept. So this need not know where each format stores its scales.
     draws = QuantTensor(form, torch.randint(256, (4096, form.block_bytes), dtype=torch.uint8))
     peaks = draws.dequantise().abs().amax(1)
     moderate = draws.data[(peaks > 0.5) & (peaks < 8)]

@@ -1,4 +1,4 @@
-"""The ways to run one product with a packed matrix, and their launches."""
+"""The configs of the fused GPU matmul, and the launch of each."""
 
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
@@ -11,37 +11,38 @@ from tandem.kernels.quant.cuda_packing import Packed
 from tandem.kernels.quant.formats import FORMATS
 from tandem.kernels.runtime.launch import Kernel
 
-SHARED_BYTES = 99 << 10  # what every supported card gives a block
+SHARED_BYTES = 99 << 10  # Every supported GPU gives a block this much shared memory.
 
 
 class MatmulConfig(NamedTuple):
-    """`csrc/matmul.cu` explains the sizes. "split" is its kernel, "staged" and "apart" are `matmul_staged.cu`'s.
+    """A choice of kernel and tile sizes. `csrc/matmul.cu` explains the sizes.
 
-    "few" and "many" are for experts. The stages of "many" are the chunks that it fetches early.
+    The kind "split" is in `matmul.cu`, and "staged" and "split_k" are in `matmul_staged.cu`. "few" and "many" are the
+    MoE kernels for few and many tokens. For "many", `stages` counts the chunks that it fetches early.
     """
 
-    kind: Literal["split", "staged", "apart", "few", "many"]
+    kind: Literal["split", "staged", "split_k", "few", "many"]
     ring: Literal["LaneRing", "BulkRing"]
     warps: int
     tiles: int
-    octets: int
+    token_tiles: int
     stages: int
-    splits: int = 1  # of a row's sum; in "split", also the warps
-    lean: bool = False  # see `csrc/lean.cuh`
-    ahead: int = 0  # from sm_90 on; the one field that needs no kernel of its own
+    splits: int = 1  # A row's sum is cut into this many parts. In "split", each warp takes one.
+    lean: bool = False  # This selects the cheaper dequantisation of `lean.cuh`.
+    ahead: int = 0  # From sm_90 on, a warp prefetches this many pieces into L2. Changing it needs no new kernel.
 
     @property
     def order(self) -> tuple[int, bool]:
-        """Tilings that agree in this give the same bits."""
+        """The summation order. Configs with the same order give the same bits."""
         return self.splits, self.lean
 
     def __str__(self) -> str:
-        sizes = f"w{self.warps} t{self.tiles} o{self.octets} s{self.stages} k{self.splits}"
+        sizes = f"w{self.warps} t{self.tiles} o{self.token_tiles} s{self.stages} k{self.splits}"
         return f"{self.kind} {self.ring[:4].lower()} {sizes}{' lean' * self.lean}{f' a{self.ahead}' * bool(self.ahead)}"
 
 
 class FusedMatmul:
-    """Of one config with one stack. If `gated`, its one part alternates runs of gate rows and up rows."""
+    """The launch of one config for one matrix. If `gated`, its one part alternates runs of gate rows and up rows."""
 
     def __init__(self, config: MatmulConfig, parts: Sequence[Packed], gated: bool, gelu: bool = False) -> None:
         self._tiling, self._gated, self._columns = config, 2 if gated and gelu else gated, parts[0].columns
@@ -56,11 +57,11 @@ class FusedMatmul:
         return self.kernel.shared_bytes <= SHARED_BYTES
 
     def __call__(self, launch: Callable[..., None], x: Tensor) -> Tensor:
-        """In float32; or, if gated, the activation in half precision."""
+        """Return the result in float32. If the matrix is gated, return the activation in float16."""
         config, tokens = self._tiling, len(x)
         out = x.new_empty(tokens, self._width, dtype=torch.float16 if self._gated else torch.float32)
-        token_blocks, sizes = -(-tokens // (8 * config.octets)), (tokens, self._columns, self._width)
-        if config.kind == "apart":
+        token_blocks, sizes = -(-tokens // (8 * config.token_tiles)), (tokens, self._columns, self._width)
+        if config.kind == "split_k":
             splits = out.new_empty(config.splits, out.numel())
             launch(self.kernel, (token_blocks, self._blocks, config.splits), x, splits, *sizes, *self._rest)
             add = Kernel("matmul_staged.cu", f"add_splits<{config.splits}, 256>", 8)
@@ -72,15 +73,15 @@ class FusedMatmul:
     def _kernel(self, parts: Sequence[Packed]) -> Kernel:
         config = self._tiling
         warp_bytes = config.tiles * config.stages * max(part.data.shape[2] for part in parts)
-        chunks = config.octets * max(map(piece_chunks, parts))
+        chunks = config.token_tiles * max(map(piece_chunks, parts))
         if config.kind == "split":
             file, shape, slot_bytes = "matmul.cu", "Matmul", 0
-            warp_bytes = max(warp_bytes, 512 * config.tiles * config.octets)
+            warp_bytes = max(warp_bytes, 512 * config.tiles * config.token_tiles)
             rest: tuple[int, ...] = self._gated, self._columns % 256 != 0
         else:
             file, shape, slot_bytes = "matmul_staged.cu", "Staged", 1024 * chunks
-            rest = slot_bytes, self._gated, config.splits, config.kind == "apart"
-        sizes = config.warps, config.tiles, config.octets, config.stages, warp_bytes, *rest
+            rest = slot_bytes, self._gated, config.splits, config.kind == "split_k"
+        sizes = config.warps, config.tiles, config.token_tiles, config.stages, warp_bytes, *rest
         layouts = [f"Lean<{p.layout}>" if config.lean and p.layout in LEAN_LAYOUTS else p.layout for p in parts]
         function = f"matmul<{shape}<{config.ring}, {', '.join(map(str, sizes)).lower()}>, {', '.join(layouts)}>"
         return Kernel(file, function, config.warps, 2 * slot_bytes + config.warps * (warp_bytes + 8 * config.stages))

@@ -19,13 +19,13 @@ CPart = c_struct(p="format data", i="rows columns row_bytes", f="scale")
 
 @dataclass(frozen=True)
 class CpuMatrix:
-    """The bytes of each part, reordered into tiles (formats.h)."""
+    """A stack of parts, each with its bytes reordered into the tiles of `formats.h`."""
 
     parts: ctypes.Array[ctypes.Structure]
-    data: tuple[Tensor, ...]  # what `parts` point to
+    data: tuple[Tensor, ...]  # `parts` points into these tensors.
     rows: int
     columns: int
-    activation: Activation = SILU  # of a gated one
+    activation: Activation = SILU  # Only a gated matrix uses this.
 
 
 class CpuMatmul(MatmulOps[CpuMatrix], CpuLibrary):
@@ -58,20 +58,20 @@ class CpuMatmul(MatmulOps[CpuMatrix], CpuLibrary):
         return out
 
     def linear(self, x: Tensor, weight: CpuMatrix, invariant: bool) -> Tensor:
-        rows = x.shape[0]
-        out = torch.empty(rows, weight.rows, dtype=float32)
-        inputs = address_of(x, float32, rows, weight.columns)
-        self._library.linear(self._pool, weight.parts, len(weight.parts), inputs, rows, out.data_ptr())
+        tokens = x.shape[0]
+        out = torch.empty(tokens, weight.rows, dtype=float32)
+        inputs = address_of(x, float32, tokens, weight.columns)
+        self._library.linear(self._pool, weight.parts, len(weight.parts), inputs, tokens, out.data_ptr())
         return out
 
     def gated_linear(self, x: Tensor, weight: CpuMatrix, invariant: bool) -> Tensor:
         gate, up = weight.data
-        rows, width = x.shape[0], gate.shape[0]
+        tokens, width = x.shape[0], gate.shape[0]
         if up.shape[0] != width:
             raise ValueError(f"The gate has {width} rows, but up has {up.shape[0]}.")
-        out = torch.empty(rows, width, dtype=float32)
-        inputs = address_of(x, float32, rows, weight.columns)
-        self._library.gated_linear(self._pool, weight.parts, inputs, rows, *weight.activation, out.data_ptr())
+        out = torch.empty(tokens, width, dtype=float32)
+        inputs = address_of(x, float32, tokens, weight.columns)
+        self._library.gated_linear(self._pool, weight.parts, inputs, tokens, *weight.activation, out.data_ptr())
         return out
 
     def _pack(self, part: QuantTensor, into: Tensor) -> ctypes.Structure:

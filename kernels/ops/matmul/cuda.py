@@ -21,20 +21,20 @@ _ACTIVATE = {gelu: Kernel("activation.cu", f"act_and_mul_half<128, {int(gelu)}>"
 
 class CudaMatmul(MatmulOps[CudaMatrix]):
     def __init__(self, launch: Launcher) -> None:
-        self._launch = launch
+        self.launch = launch
         # The tuner gets these next. The set is weak so that the matrices of a finished check drop out.
         self.untuned_matrices: WeakSet[CudaMatrix] = WeakSet()
 
     def matrix(self, parts: Sequence[QuantTensor]) -> CudaMatrix:
-        return self._tuned_later(CudaMatrix.stacked(self._launch, parts))
+        return self._tuned_later(CudaMatrix.stacked(self.launch, parts))
 
     def gated_matrix(self, gate: QuantTensor, up: QuantTensor, activation: Activation = SILU) -> CudaMatrix:
         if activation not in (SILU, TANH_GELU):
             raise ValueError(f"the GPU kernels have no gated matmul with {activation}")
-        return self._tuned_later(CudaMatrix.gated(self._launch, gate, up, gelu=activation == TANH_GELU))
+        return self._tuned_later(CudaMatrix.gated(self.launch, gate, up, gelu=activation == TANH_GELU))
 
     def grouped_matrix(self, weight: QuantTensor, groups: int) -> CudaMatrix:
-        return CudaMatrix.stacked(self._launch, [weight])
+        return CudaMatrix.stacked(self.launch, [weight])
 
     def packed(self, matrix: CudaMatrix) -> Tensor:
         (part,) = matrix.parts
@@ -42,10 +42,14 @@ class CudaMatmul(MatmulOps[CudaMatrix]):
 
     def matrix_from_packed(self, packed: Tensor, like: QuantTensor) -> CudaMatrix:
         part = Packed(layout_of(like.format), packed, like.rows, like.columns)
-        return self._tuned_later(CudaMatrix(self._launch, [part]))
+        return self._tuned_later(CudaMatrix(self.launch, [part]))
 
     def embed(self, table: CudaMatrix, tokens: Tensor, first: int) -> Tensor:
-        return table.embed(tokens, first)
+        (part,) = table.parts
+        out = torch.empty(len(tokens), table.columns, device=tokens.device)
+        kernel = Kernel("dequantise.cu", f"embed<{part.layout}, 16>", 16)
+        self.launch(kernel, (len(tokens), 1, 1), part.data, tokens, out, first, table.rows, table.columns)
+        return out
 
     def linear(self, x: Tensor, weight: CudaMatrix, invariant: bool) -> Tensor:
         if invariant or weight.fuses(len(x)):
@@ -66,7 +70,7 @@ class CudaMatmul(MatmulOps[CudaMatrix]):
         width = weight.rows // 2
         out = x.new_empty(len(x), width)
         run = GATE_RUN if weight.interleaved else width
-        self._launch(_ACTIVATE[weight.gelu], (len(x), -(-width // (8 * 128)), 1), both.half(), out, width, run)
+        self.launch(_ACTIVATE[weight.gelu], (len(x), -(-width // (8 * 128)), 1), both.half(), out, width, run)
         return out
 
     def grouped_linear(self, x: Tensor, weight: CudaMatrix, invariant: bool) -> Tensor:
@@ -74,10 +78,9 @@ class CudaMatmul(MatmulOps[CudaMatrix]):
         out, group_rows = x.new_empty(tokens, weight.rows), weight.rows // groups
         if invariant or tokens <= FUSED_PREFILL_TOKENS:
             config = weight.default_config(tokens)
-            grid = -(-tokens // (8 * config.octets)), group_rows // (16 * config.tiles), groups
-            weight.launch(
-                _grouped(weight.product(config).kernel, config), grid, x, out, part.data, tokens, columns, group_rows
-            )
+            grid = -(-tokens // (8 * config.token_tiles)), group_rows // (16 * config.tiles), groups
+            kernel = _grouped(weight.matmul(config).kernel, config)
+            self.launch(kernel, grid, x, out, part.data, tokens, columns, group_rows)
         else:
             dense = weight.dequantise().view(groups, group_rows, columns)
             out.view(tokens, groups, group_rows).copy_(torch.bmm(x, dense.mT).transpose(0, 1))
@@ -94,5 +97,5 @@ class CudaMatmul(MatmulOps[CudaMatrix]):
 @functools.cache
 def _grouped(kernel: Kernel, config: MatmulConfig) -> Kernel:
     shape_and_format = kernel.function.partition("<")[2]
-    function = f"grouped_matmul<{config.warps}, {config.octets}, {shape_and_format}"
+    function = f"grouped_matmul<{config.warps}, {config.token_tiles}, {shape_and_format}"
     return kernel._replace(file="matmul_grouped.cu", function=function)

@@ -1,4 +1,4 @@
-"""Products with quantised matrices: fused for few tokens, through cuBLAS for many."""
+"""A quantised matrix on a GPU, with the matmul configs that the tuner chose for it."""
 
 import functools
 from collections.abc import Sequence
@@ -13,18 +13,18 @@ from tandem.kernels.quant.cuda_packing import Packed, pack_interleaved, pack_sta
 from tandem.kernels.quant.tensor import QuantTensor
 from tandem.kernels.runtime.launch import Kernel, Launcher
 
-# Above this many tokens of a prompt, the weights are written out in half precision, unless a timing says otherwise.
+# A prefill of more tokens than this dequantises the weights for cuBLAS, unless the tuner chose otherwise.
 FUSED_PREFILL_TOKENS = 64
 GATE_RUN = 8
 
-# For up to so many tokens, this config; in rising order.
+# Each pair gives the config for up to that many tokens. The counts ascend.
 Choices = list[tuple[int, MatmulConfig | None]]
 
 
 class CudaMatrix:
     """A stack of packed parts. If `interleaved`, the one part alternates runs of gate rows and up rows.
 
-    A gated one's activation is SiLU, unless `gelu`.
+    A gated matrix's activation is GELU if `gelu`, and otherwise SiLU.
     """
 
     def __init__(
@@ -35,11 +35,11 @@ class CudaMatrix:
         if self.columns % 8:
             raise ValueError(f"the GPU kernels need matrix widths that are multiples of 8, not {self.columns}")
         self.bytes = sum(part.data.numel() for part in parts)
-        self.decode_choices: Choices = []  # all of one `MatmulConfig.order`
+        self.decode_choices: Choices = []  # They all have one `MatmulConfig.order`.
         self.prefill_choices: Choices = []
         self.launch = launch
         self.row_peaks: Tensor | None = None  # `w8a8.py` measures them at the first long prefill.
-        self._products: dict[MatmulConfig, FusedMatmul] = {}
+        self._matmuls: dict[MatmulConfig, FusedMatmul] = {}
 
     @classmethod
     def stacked(cls, launch: Launcher, parts: Sequence[QuantTensor]) -> "CudaMatrix":
@@ -54,35 +54,28 @@ class CudaMatrix:
         return cls(launch, [pack_interleaved(gate, up, GATE_RUN, launch.device)], interleaved=True, gelu=gelu)
 
     def fuses(self, tokens: int) -> bool:
-        """Whether a prefill should call `fused_matmul` rather than `dequantise`."""
+        """Return whether a prefill should call `fused_matmul` rather than `dequantise`."""
         return tokens <= FUSED_PREFILL_TOKENS or self.prefill_config(tokens) is not None
 
     def fused_matmul(self, x: Tensor, invariant: bool = True) -> Tensor:
-        """In float32; or, if interleaved, the gated activation in half precision."""
+        """Return the result in float32. If the matrix is interleaved, return the gated activation in float16."""
         tokens = len(x)
         for_prefill = None if invariant else self.prefill_config(tokens)
-        return self.product(for_prefill or self.decode_config(tokens))(self.launch, x)
+        return self.matmul(for_prefill or self.decode_config(tokens))(self.launch, x)
 
-    def product(self, config: MatmulConfig) -> FusedMatmul:
-        if config not in self._products:
-            self._products[config] = FusedMatmul(config, self.parts, self.interleaved, self.gelu)
-        return self._products[config]
+    def matmul(self, config: MatmulConfig) -> FusedMatmul:
+        if config not in self._matmuls:
+            self._matmuls[config] = FusedMatmul(config, self.parts, self.interleaved, self.gelu)
+        return self._matmuls[config]
 
     def dequantise(self) -> Tensor:
-        """Half precision [rows, columns]."""
+        """Return the weights as float16 [rows, columns]."""
         dense = torch.empty(self.rows, self.columns, dtype=torch.float16, device=self.launch.device)
         for part, into in zip(self.parts, dense.split([part.rows for part in self.parts]), strict=True):
             blocks = -(-part.data.shape[0] * part.data.shape[1] // 4)
             kernel = Kernel("dequantise.cu", f"dequantise<{part.layout}, 4>", 4)
             self.launch(kernel, (blocks, 1, 1), part.data, into, part.rows, part.columns)
         return dense
-
-    def embed(self, tokens: Tensor, first: int) -> Tensor:
-        (part,) = self.parts
-        out = torch.empty(len(tokens), self.columns, device=tokens.device)
-        kernel = Kernel("dequantise.cu", f"embed<{part.layout}, 16>", 16)
-        self.launch(kernel, (len(tokens), 1, 1), part.data, tokens, out, first, self.rows, self.columns)
-        return out
 
     @property
     def is_tall(self) -> bool:
@@ -104,13 +97,13 @@ class CudaMatrix:
         return chosen_config(self.prefill_choices, tokens) if tokens > FUSED_PREFILL_TOKENS else None
 
     def default_config(self, tokens: int, splits: int | None = None) -> MatmulConfig:
-        """From timings on an H100. The warp count must not depend on the token count."""
-        warps, octets = splits or (4 if self.is_tall else 8), min(-(-tokens // 8), 4)
+        """Return the config that timings on an H100 favour. Its warp count must not depend on the token count."""
+        warps, token_tiles = splits or (4 if self.is_tall else 8), min(-(-tokens // 8), 4)
         long_rows = not self.is_tall and self.parts[0].data.shape[1] > 3 * warps
-        tiles, stages = 1 if octets == 1 else 2, 2 if long_rows or octets > 1 else 1
-        config = MatmulConfig("split", self.default_ring, warps, tiles, octets, stages, warps)
-        return config if self.product(config).fits else config._replace(stages=1)
+        tiles, stages = 1 if token_tiles == 1 else 2, 2 if long_rows or token_tiles > 1 else 1
+        config = MatmulConfig("split", self.default_ring, warps, tiles, token_tiles, stages, warps)
+        return config if self.matmul(config).fits else config._replace(stages=1)
 
 
 def chosen_config(choices: Choices, tokens: int) -> MatmulConfig | None:
-    return next((config for most, config in choices if tokens <= most), None)
+    return next((config for limit, config in choices if tokens <= limit), None)

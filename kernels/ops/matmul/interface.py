@@ -24,31 +24,31 @@ class MatmulOps(Ops, Generic[Matrix]):
 
     @abstractmethod
     def matrix(self, parts: Sequence[QuantTensor]) -> Matrix:
-        """Stack the rows of `parts`, which may be unread, and may differ in type. Weights stay quantised."""
+        """Stack the rows of `parts`, which may be lazy and may differ in format. The weights stay quantised."""
 
     @abstractmethod
     def gated_matrix(self, gate: QuantTensor, up: QuantTensor, activation: Activation = SILU) -> Matrix:
-        """The weight of `gated_linear`. The activation is SILU or TANH_GELU."""
+        """Return the weight of `gated_linear`. The activation must be SILU or TANH_GELU."""
 
     @abstractmethod
     def packed(self, matrix: Matrix) -> Tensor:
-        """The bytes of a one-part matrix, on the device."""
+        """Return the device bytes of a one-part matrix."""
 
     @abstractmethod
     def matrix_from_packed(self, packed: Tensor, like: QuantTensor) -> Matrix:
-        """Undo `packed`, without a copy. Only the type, shape and scale of `like` are read."""
+        """Wrap the result of `packed` without a copy. Only the format, shape and scale of `like` are read."""
 
     @abstractmethod
     def embed(self, table: Matrix, tokens: Tensor, first: int) -> Tensor:
-        """Row `token - first` of a one-part matrix for each token, in float32; zeros where it has no such row."""
+        """Return row `token - first` of a one-part matrix for each token, in float32. A missing row gives zeros."""
 
     @abstractmethod
     def linear(self, x: Tensor, weight: Matrix, invariant: bool) -> Tensor:
-        """x @ weight.T in float32."""
+        """Return x @ weight.T in float32. If `invariant`, a token's bits must not depend on the other tokens."""
 
     @abstractmethod
     def gated_linear(self, x: Tensor, weight: Matrix, invariant: bool) -> Tensor:
-        """activation(x @ gate.T, x @ up.T) in the activation type."""
+        """Return activation(x @ gate.T, x @ up.T) in the activation type."""
 
     def grouped_matrix(self, weight: QuantTensor, groups: int) -> Any:
         """Return the weight of `grouped_linear`: `groups` stacked matrices, each with a multiple of 32 rows."""

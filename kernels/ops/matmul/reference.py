@@ -41,7 +41,7 @@ class ReferenceMatmul(MatmulOps[Parts]):
 
     def linear(self, x: Tensor, weight: Parts, invariant: bool) -> Tensor:
         dense = torch.cat([part.dequantise() for part in weight])
-        if invariant:  # BLAS picks its order of sums by shape and alignment.
+        if invariant:  # BLAS picks its summation order by shape and alignment.
             return torch.stack([dense @ row.clone() for row in x])
         return x @ dense.T
 

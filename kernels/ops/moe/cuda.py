@@ -9,7 +9,7 @@ from tandem.kernels.ops.moe.expert_matmul import FEW_TOKENS, ExpertMatmul, assig
 from tandem.kernels.ops.moe.interface import LocalExperts, MoEOps, Routes, ScoredRouting
 from tandem.kernels.runtime.launch import Kernel, Launcher
 
-_ADD_GATED = Kernel("routing.cu", "add_shared_expert<8>", 8, 4 * 8)
+_ADD_SHARED_EXPERT = Kernel("routing.cu", "add_shared_expert<8>", 8, 4 * 8)
 
 
 class CudaMoE(MoEOps[CudaMatrix], CudaMatmul):
@@ -17,47 +17,42 @@ class CudaMoE(MoEOps[CudaMatrix], CudaMatmul):
         super().__init__(launch)
         self.untuned_experts: list[tuple[LocalExperts[CudaMatrix], int]] = []
 
-    def topk_softmax(self, logits: Tensor, chosen: int, positions: Tensor) -> Routes:
-        rows, experts = logits.shape
-        routes = Routes(positions.new_empty(rows, chosen), logits.new_empty(rows, chosen))
-        kernel = Kernel("routing.cu", f"topk_softmax<{experts}, {chosen}>", -(-experts // 32), 4 * (experts + chosen))
-        self._launch(kernel, (rows, 1, 1), logits, positions, *routes)
+    def topk_softmax(self, logits: Tensor, top_k: int, positions: Tensor) -> Routes:
+        tokens, experts = logits.shape
+        routes = Routes(positions.new_empty(tokens, top_k), logits.new_empty(tokens, top_k))
+        kernel = Kernel("routing.cu", f"topk_softmax<{experts}, {top_k}>", -(-experts // 32), 4 * (experts + top_k))
+        self.launch(kernel, (tokens, 1, 1), logits, positions, *routes)
         return routes
 
     def topk_sqrt_softplus(self, logits: Tensor, scoring: ScoredRouting, batch: Batch) -> Routes:
         assert scoring.table is None or batch.tokens is not None
-        (rows, experts), chosen = logits.shape, scoring.chosen
-        routes, warps = (
-            Routes(batch.positions.new_empty(rows, chosen), logits.new_empty(rows, chosen)),
-            -(-experts // 32),
-        )
-        self._launch(
-            Kernel(
-                "scored_routing.cu", f"topk_sqrt_softplus<{experts}, {chosen}>", warps, 4 * (2 * 32 * warps + chosen)
-            ),
-            (rows, 1, 1),
+        (tokens, experts), top_k, warps = logits.shape, scoring.top_k, -(-logits.shape[1] // 32)
+        routes = Routes(batch.positions.new_empty(tokens, top_k), logits.new_empty(tokens, top_k))
+        self.launch(
+            Kernel("routing.cu", f"topk_sqrt_softplus<{experts}, {top_k}>", warps, 4 * (2 * 32 * warps + top_k)),
+            (tokens, 1, 1),
             *(logits, scoring.biases, scoring.table, batch.tokens, batch.positions, *routes, float(scoring.total)),
         )
         return routes
 
-    def register_experts(self, experts: LocalExperts[CudaMatrix], chosen: int) -> LocalExperts[CudaMatrix]:
+    def register_experts(self, experts: LocalExperts[CudaMatrix], top_k: int) -> LocalExperts[CudaMatrix]:
         self.untuned_matrices -= [experts.gate, experts.up, experts.down]
-        self.untuned_experts.append((experts, chosen))
+        self.untuned_experts.append((experts, top_k))
         return experts
 
     def fused_moe(self, x: Tensor, routes: Routes, experts: LocalExperts[CudaMatrix], invariant: bool) -> Tensor:
-        (rows, width), held = x.shape, experts.held
-        up, down, few = ExpertMatmul(experts, True), ExpertMatmul(experts, False), invariant or rows <= FEW_TOKENS
-        config = up.config(rows, few)
-        jobs = assign_jobs(self._launch, routes.choices, held, 8 * config.octets)
-        terms = down(self._launch, down.config(rows, few), up(self._launch, config, x, jobs), jobs)
-        out = terms.new_empty(rows, width)
-        self._launch(
-            Kernel("routing.cu", f"combine<{routes.choices.shape[1]}, 128>", 4),
-            (rows, -(-width // (4 * 128)), 1),
-            *(terms, *routes, out, width, held.start, len(held)),
+        (tokens, width), local = x.shape, experts.local
+        up, down, few = ExpertMatmul(experts, True), ExpertMatmul(experts, False), invariant or tokens <= FEW_TOKENS
+        config = up.config(tokens, few)
+        jobs = assign_jobs(self.launch, routes.expert_ids, local, 8 * config.token_tiles)
+        outputs = down(self.launch, down.config(tokens, few), up(self.launch, config, x, jobs), jobs)
+        out = outputs.new_empty(tokens, width)
+        self.launch(
+            Kernel("routing.cu", f"combine<{routes.expert_ids.shape[1]}, 128>", 4),
+            (tokens, -(-width // (4 * 128)), 1),
+            *(outputs, *routes, out, width, local.start, len(local)),
         )
         return out
 
-    def add_shared_expert(self, total: Tensor, term: Tensor, x: Tensor, gate: Tensor) -> None:
-        self._launch(_ADD_GATED, (len(x), 1, 1), total, term, x, gate, x.shape[1])
+    def add_shared_expert(self, total: Tensor, shared: Tensor, x: Tensor, gate: Tensor) -> None:
+        self.launch(_ADD_SHARED_EXPERT, (len(x), 1, 1), total, shared, x, gate, x.shape[1])

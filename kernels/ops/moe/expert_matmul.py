@@ -9,35 +9,34 @@ from torch import Tensor
 from tandem.kernels.ops.matmul.config import SHARED_BYTES, MatmulConfig, piece_chunks
 from tandem.kernels.ops.matmul.cuda_matrix import CudaMatrix, chosen_config
 from tandem.kernels.ops.moe.interface import EXPERT_JOB_TOKENS, LocalExperts
-from tandem.kernels.quant.cuda_packing import Packed
 from tandem.kernels.quant.formats import CUDA_TILE_ROWS
 from tandem.kernels.runtime.launch import Kernel, Launcher
 
-# Up to this many rows of a prompt, an expert has so few tokens that large jobs would be mostly empty.
+# In a prefill of up to this many tokens, each expert gets so few that large jobs would be mostly empty.
 FEW_TOKENS = 192
 
 _UNSHARED_PIECES, _RING_BYTES = 3, 7 << 10
 
 
 class Jobs(NamedTuple):
-    owners: Tensor
-    members: Tensor
+    job_experts: Tensor
+    job_pairs: Tensor
     pairs: int
 
 
-def assign_jobs(launch: Launcher, choices: Tensor, held: range, size: int) -> Jobs:
-    pairs = choices.numel()
-    count = min(pairs, len(held) + pairs // size)
-    owners, members = choices.new_empty(count), choices.new_empty(count, size)
-    kernel = Kernel("routing.cu", "assign_jobs<512>", 16, 4 * (len(held) + 1))
-    launch(kernel, (1, 1, 1), choices, owners, members, pairs, held.start, len(held), count, size)
-    return Jobs(owners, members, pairs)
+def assign_jobs(launch: Launcher, ids: Tensor, local: range, size: int) -> Jobs:
+    pairs = ids.numel()
+    count = min(pairs, len(local) + pairs // size)
+    job_experts, job_pairs = ids.new_empty(count), ids.new_empty(count, size)
+    kernel = Kernel("routing.cu", "assign_jobs<512>", 16, 4 * (len(local) + 1))
+    launch(kernel, (1, 1, 1), ids, job_experts, job_pairs, pairs, local.start, len(local), count, size)
+    return Jobs(job_experts, job_pairs, pairs)
 
 
 class ExpertMatmul:
-    """Of a layer's experts: gate and up with their activation if `gated`, or else down.
+    """One matmul of a layer's experts. It is gate and up with their activation if `gated`, and otherwise down.
 
-    `matrix` keeps the tuner's choices, by the rows in a batch.
+    `matrix` stores the tuner's choices for each token count.
     """
 
     def __init__(self, experts: LocalExperts[CudaMatrix], gated: bool) -> None:
@@ -52,47 +51,44 @@ class ExpertMatmul:
     def shape(self) -> tuple[object, ...]:
         return self.gated, self._first.layout, self._second.layout, self.matrix.rows, self.matrix.columns
 
-    def config(self, rows: int, few: bool) -> MatmulConfig:
+    def config(self, tokens: int, few: bool) -> MatmulConfig:
         choices = self.matrix.decode_choices if few else self.matrix.prefill_choices
-        return chosen_config(choices, rows) or self.default_config(rows, few)
+        return chosen_config(choices, tokens) or self.default_config(tokens, few)
 
-    def default_config(self, rows: int, few: bool, splits: int | None = None) -> MatmulConfig:
-        """On an H100, all blocks of one token's step are then resident at once. Rows have no say in the splits."""
+    def default_config(self, tokens: int, few: bool, splits: int | None = None) -> MatmulConfig:
+        """On an H100, this makes all blocks of a one-token step resident at once. The splits ignore `tokens`."""
         if not few:
             return MatmulConfig("many", "LaneRing", 4, 1, EXPERT_JOB_TOKENS // 8, 2)
         splits = splits or (1 if self.pieces <= _UNSHARED_PIECES else 2)
         stages = min(-(-self.pieces // splits), max(2, _RING_BYTES // self._piece_bytes))
-        return MatmulConfig(
-            "few", self.matrix.default_ring, max(4, 2 * splits), 1, 1 if rows <= 8 else 2, stages, splits
-        )
+        warps, token_tiles = max(4, 2 * splits), 1 if tokens <= 8 else 2
+        return MatmulConfig("few", self.matrix.default_ring, warps, 1, token_tiles, stages, splits)
 
     def fits(self, config: MatmulConfig) -> bool:
         return self._kernel(config).shared_bytes <= SHARED_BYTES
 
-    def __call__(self, launch: Callable[..., None], config: MatmulConfig, lines: Tensor, jobs: Jobs) -> Tensor:
-        width = self.matrix.rows // len(self.experts.held)
-        out = lines.new_empty(jobs.pairs, width, dtype=torch.float16 if self.gated else torch.float32)
+    def __call__(self, launch: Callable[..., None], config: MatmulConfig, x: Tensor, jobs: Jobs) -> Tensor:
+        width = self.matrix.rows // len(self.experts.local)
+        out = x.new_empty(jobs.pairs, width, dtype=torch.float16 if self.gated else torch.float32)
         units = width // (CUDA_TILE_ROWS * (1 if self.gated else 2))
         block_units = config.warps // (2 * config.splits if config.kind == "few" else 1)
         launch(
             self._kernel(config),
-            (-(-units // block_units), len(jobs.owners), 1),
-            *(lines, out, jobs.owners, jobs.members, self._first.data, self._second.data, *self._scales),
-            *(width, lines.shape[1], jobs.pairs // len(lines), *map(float, self.experts.activation)),
+            (-(-units // block_units), len(jobs.job_experts), 1),
+            *(x, out, jobs.job_experts, jobs.job_pairs, self._first.data, self._second.data, *self._scales),
+            *(width, x.shape[1], jobs.pairs // len(x), *map(float, self.experts.activation)),
         )
         return out
 
     def _kernel(self, config: MatmulConfig) -> Kernel:
-        warps, octets, stages = config.warps, config.octets, config.stages
+        warps, token_tiles, stages = config.warps, config.token_tiles, config.stages
         sides = f"{int(self.gated)}, {self._first.layout}, {self._second.layout}"
         if config.kind == "few":
-            warp_bytes = max(stages * self._piece_bytes, 512 * octets)
-            method = f"FewTokens<{sides}, {config.ring}, {warps}, {config.splits}, {octets}, {stages}, {warp_bytes}>"
-            return Kernel("moe_few_tokens.cu", f"expert_matmul<{method}>", warps, warps * (warp_bytes + 8 * stages))
-
-        def stream_bytes(side: Packed) -> int:
-            return (-(-stages // piece_chunks(side)) + 1) * side.data.shape[2]
-
-        shared_bytes = (stages + 1) * 1024 * octets + warps * (stream_bytes(self._first) + stream_bytes(self._second))
-        method = f"ManyTokens<{sides}, {warps}, {octets}, {stages}, {shared_bytes}>"
+            warp_bytes = max(stages * self._piece_bytes, 512 * token_tiles)
+            sizes = f"{warps}, {config.splits}, {token_tiles}, {stages}, {warp_bytes}"
+            function = f"expert_matmul<FewTokens<{sides}, {config.ring}, {sizes}>>"
+            return Kernel("moe_few_tokens.cu", function, warps, warps * (warp_bytes + 8 * stages))
+        streams = ((-(-stages // piece_chunks(side)) + 1) * side.data.shape[2] for side in (self._first, self._second))
+        shared_bytes = (stages + 1) * 1024 * token_tiles + warps * sum(streams)
+        method = f"ManyTokens<{sides}, {warps}, {token_tiles}, {stages}, {shared_bytes}>"
         return Kernel("moe_many_tokens.cu", f"expert_matmul<{method}>", warps, shared_bytes)

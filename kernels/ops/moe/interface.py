@@ -16,62 +16,62 @@ EXPERT_JOB_TOKENS = 64  # In a GPU's prefill, a job holds at most this many toke
 
 
 class Routes(NamedTuple):
-    """Where each row goes, as [rows, chosen]."""
+    """The experts that each token goes to. Both tensors are [tokens, top_k]."""
 
-    choices: Tensor  # int32: an expert of the whole layer, or -1 for none
+    expert_ids: Tensor  # int32. An id counts among all experts of the layer, and -1 means none.
     weights: Tensor  # float32
 
 
 @dataclass(frozen=True)
 class ScoredRouting:
-    """Routing by score = sqrt(softplus(logit)). It has either `biases` or `table`."""
+    """The parameters of routing by score = sqrt(softplus(logit)). Exactly one of `biases` and `table` is set."""
 
-    chosen: int
-    total: float  # what the chosen experts' scores are scaled to add up to
-    biases: Tensor | None = None  # float32 [experts]: the best of score + bias are chosen, and a tie goes to the first
-    table: Tensor | None = None  # int32 [vocabulary, chosen]: each token's experts
+    top_k: int
+    total: float  # The chosen experts' scores are scaled to add up to this.
+    biases: Tensor | None = None  # float32 [experts]. The highest score + bias wins, and a tie goes to the first.
+    table: Tensor | None = None  # int32 [vocabulary, top_k]. Hash routing looks up each token's experts here.
 
 
 @dataclass(frozen=True)
 class LocalExperts(Generic[Matrix]):
-    """One rank's experts. Each matrix has one part, with the rows of one expert after another.
+    """One rank's experts. Each matrix has one part, which stacks the experts' rows in order.
 
-    An expert's inner and outer widths are multiples of EXPERT_WIDTH_MULTIPLE.
+    The hidden size and the intermediate size are multiples of EXPERT_WIDTH_MULTIPLE.
     """
 
-    held: range  # never empty
+    local: range  # These are the experts' ids. There is at least one.
     gate: Matrix
     up: Matrix
     down: Matrix
     activation: Activation = SILU
-    gate_scales: Tensor | None = None  # float32 [held]: multiplies that expert's weights
+    gate_scales: Tensor | None = None  # float32 [local experts]. Each multiplies one expert's weights.
     up_scales: Tensor | None = None
     down_scales: Tensor | None = None
 
 
 class MoEOps(MatmulOps[Matrix]):
     @abstractmethod
-    def topk_softmax(self, logits: Tensor, chosen: int, positions: Tensor) -> Routes:
-        """Each row's largest of up to MAX_EXPERTS logits, in order, and their softmax. A tie goes to the first.
+    def topk_softmax(self, logits: Tensor, top_k: int, positions: Tensor) -> Routes:
+        """Route each token to its `top_k` highest of up to MAX_EXPERTS logits, in order, weighted by their softmax.
 
-        Padding goes nowhere, so no weights are read for it.
+        A tie goes to the first. Padding gets no expert, so no weights are read for it.
         """
 
     @abstractmethod
     def topk_sqrt_softplus(self, logits: Tensor, scoring: ScoredRouting, batch: Batch) -> Routes:
-        """As `topk_softmax`, by another rule."""
+        """Route each token as `scoring` says. Padding gets no expert."""
 
-    def register_experts(self, experts: LocalExperts[Matrix], chosen: int) -> LocalExperts[Matrix]:
-        """Note that only `fused_moe` will read these matrices, with so many choices a row."""
+    def register_experts(self, experts: LocalExperts[Matrix], top_k: int) -> LocalExperts[Matrix]:
+        """Tell the backend that only `fused_moe` reads these matrices, with `top_k` experts for each token."""
         return experts
 
     @abstractmethod
     def fused_moe(self, x: Tensor, routes: Routes, experts: LocalExperts[Matrix], invariant: bool) -> Tensor:
-        """Each row's weighted sum of down(activation(gate(x), up(x))) over those of its choices that are held.
+        """Return each token's weighted sum of down(activation(gate(x), up(x))) over its local experts.
 
-        In float32; zeros where none is.
+        The result is float32. It is zero for a token that has no local expert.
         """
 
     @abstractmethod
-    def add_shared_expert(self, total: Tensor, term: Tensor, x: Tensor, gate: Tensor) -> None:
-        """total += term * sigmoid(x @ gate), with one factor a row. All but x are float32."""
+    def add_shared_expert(self, total: Tensor, shared: Tensor, x: Tensor, gate: Tensor) -> None:
+        """Add shared * sigmoid(x @ gate) to `total`, with one factor for each token. All tensors but x are float32."""

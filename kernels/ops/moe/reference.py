@@ -8,49 +8,48 @@ from torch import Tensor
 
 from tandem.kernels.batch import Batch
 from tandem.kernels.ops.activation.reference import activate
+from tandem.kernels.ops.matmul.interface import Matrix
 from tandem.kernels.ops.matmul.reference import Parts, ReferenceMatmul
 from tandem.kernels.ops.moe.interface import LocalExperts, MoEOps, Routes, ScoredRouting
 from tandem.kernels.quant.tensor import QuantTensor
 
 
-class ReferenceMoE(MoEOps[Parts], ReferenceMatmul):
-    def topk_softmax(self, logits: Tensor, chosen: int, positions: Tensor) -> Routes:
-        best, choices = (each[:, :chosen] for each in logits.sort(dim=1, descending=True, stable=True))
+class ReferenceRouting(MoEOps[Matrix]):
+    def topk_softmax(self, logits: Tensor, top_k: int, positions: Tensor) -> Routes:
+        best, ids = (each[:, :top_k] for each in logits.sort(dim=1, descending=True, stable=True))
         weights, padding = torch.stack([row.softmax(0) for row in best]), positions[:, None] < 0
-        return Routes(choices.int().masked_fill(padding, -1), weights.masked_fill(padding, 0))
+        return Routes(ids.int().masked_fill(padding, -1), weights.masked_fill(padding, 0))
 
     def topk_sqrt_softplus(self, logits: Tensor, scoring: ScoredRouting, batch: Batch) -> Routes:
-        return topk_sqrt_softplus(logits, scoring, batch)
+        scores = torch.stack([torch.nn.functional.softplus(row).sqrt() for row in logits])
+        padding = batch.positions[:, None] < 0
+        if scoring.biases is not None:
+            ids = (scores + scoring.biases).argsort(dim=1, descending=True, stable=True)[:, : scoring.top_k]
+        else:
+            assert scoring.table is not None and batch.tokens is not None
+            ids = scoring.table[batch.tokens.long()].long()
+        weights = scores.gather(1, ids)
+        weights = scoring.total * weights / (sum(weights.split(1, 1)) + 1e-20)
+        return Routes(ids.int().masked_fill(padding, -1), weights.masked_fill(padding, 0))
 
+
+class ReferenceMoE(ReferenceRouting[Parts], ReferenceMatmul):
     def fused_moe(self, x: Tensor, routes: Routes, experts: LocalExperts[Parts], invariant: bool) -> Tensor:
-        def product(inputs: Tensor, stack: Sequence[QuantTensor], scales: Tensor | None, index: int) -> Tensor:
+        def matmul(inputs: Tensor, stack: Sequence[QuantTensor], scales: Tensor | None, index: int) -> Tensor:
             (blocks,) = stack
-            own = replace(blocks, data=blocks.data.chunk(len(experts.held))[index])
+            own = replace(blocks, data=blocks.data.chunk(len(experts.local))[index])
             return self.linear(inputs, (own,), invariant) * (1 if scales is None else scales[index])
 
         out = torch.zeros_like(x)
-        for index, expert in enumerate(experts.held):
-            rows, places = (routes.choices == expert).nonzero().unbind(1)
+        for index, expert in enumerate(experts.local):
+            rows, places = (routes.expert_ids == expert).nonzero().unbind(1)
             if len(rows):
-                gates = product(x[rows], experts.gate, experts.gate_scales, index)
-                ups = product(x[rows], experts.up, experts.up_scales, index)
+                gates = matmul(x[rows], experts.gate, experts.gate_scales, index)
+                ups = matmul(x[rows], experts.up, experts.up_scales, index)
                 hidden = torch.stack([activate(*row, experts.activation) for row in zip(gates, ups, strict=True)])
-                terms = product(hidden, experts.down, experts.down_scales, index)
-                out.index_add_(0, rows, routes.weights[rows, places, None] * terms)
+                outputs = matmul(hidden, experts.down, experts.down_scales, index)
+                out.index_add_(0, rows, routes.weights[rows, places, None] * outputs)
         return out
 
-    def add_shared_expert(self, total: Tensor, term: Tensor, x: Tensor, gate: Tensor) -> None:
-        total += term * torch.stack([(row * gate).sum().sigmoid() for row in x])[:, None]
-
-
-def topk_sqrt_softplus(logits: Tensor, scoring: ScoredRouting, batch: Batch) -> Routes:
-    scores = torch.stack([torch.nn.functional.softplus(row).sqrt() for row in logits])
-    padding = batch.positions[:, None] < 0
-    if scoring.biases is not None:
-        choices = (scores + scoring.biases).argsort(dim=1, descending=True, stable=True)[:, : scoring.chosen]
-    else:
-        assert scoring.table is not None and batch.tokens is not None
-        choices = scoring.table[batch.tokens.long()].long()
-    weights = scores.gather(1, choices)
-    weights = scoring.total * weights / (sum(weights.split(1, 1)) + 1e-20)
-    return Routes(choices.int().masked_fill(padding, -1), weights.masked_fill(padding, 0))
+    def add_shared_expert(self, total: Tensor, shared: Tensor, x: Tensor, gate: Tensor) -> None:
+        total += shared * torch.stack([(row * gate).sum().sigmoid() for row in x])[:, None]

@@ -10,28 +10,30 @@ from tandem.kernels.ops.norm.reference import ReferenceNorm
 _REFERENCE = ReferenceNorm()
 
 
-def check_norm(kernels: NormOps, width: int = 1120) -> None:
-    residual, delta, weight = torch.randn(3, width), torch.randn(3, width), torch.randn(width)
+def check_norm(kernels: NormOps, hidden_size: int = 1120) -> None:
+    residual, delta, weight = torch.randn(3, hidden_size), torch.randn(3, hidden_size), torch.randn(hidden_size)
     ours = residual.to(kernels.device, copy=True)
     normed = kernels.add_rms_norm(ours, delta.to(kernels.device), weight.to(kernels.device), 0.1)
     require_close("the norm", normed, _REFERENCE.add_rms_norm(residual, delta, weight, 0.1))
     require_close("the residual", ours, residual)
-    taps = ours.new_zeros(3, 2, width, dtype=kernels.activation_dtype)
-    kernels.copy_scaled(ours, 0.25, taps[:, 1])
-    require_close("a tap", taps, torch.stack([0 * residual, residual / 4], 1))
+    copies = ours.new_zeros(3, 2, hidden_size, dtype=kernels.activation_dtype)
+    kernels.copy_scaled(ours, 0.25, copies[:, 1])
+    require_close("the scaled copy", copies, torch.stack([0 * residual, residual / 4], 1))
 
 
-def check_post_norm(kernels: NormOps, width: int = 1120) -> None:
-    """A dense layer's, and both of a layer with experts."""
+def check_post_norm(kernels: NormOps, hidden_size: int = 1120) -> None:
+    """Run the post-norm of a dense layer, and both post-norms of an MoE layer."""
     for count, stack, scaled in ((1, (), True), (1, (3,), False), (2, (), True)):
-        residual, weights = torch.randn(3, width), torch.randn(*stack, width)
-        terms = [size * torch.randn(3, width) for size in (5, 0.4)[:count]]
-        closing = PostNormWeights(
-            torch.randn(width), torch.randn(2, width) if count == 2 else None, torch.tensor([0.7]) if scaled else None
+        residual, weights = torch.randn(3, hidden_size), torch.randn(*stack, hidden_size)
+        outputs = [size * torch.randn(3, hidden_size) for size in (5, 0.4)[:count]]
+        post_norm = PostNormWeights(
+            torch.randn(hidden_size),
+            torch.randn(2, hidden_size) if count == 2 else None,
+            torch.tensor([0.7]) if scaled else None,
         )
-        ours, our_weights, *our_terms = (each.to(kernels.device, copy=True) for each in (residual, weights, *terms))
-        normed = kernels.post_norm_add(ours, our_terms, to_device(closing, kernels.device), our_weights, 0.1)
+        ours, our_weights, *our_outputs = (each.to(kernels.device, copy=True) for each in (residual, weights, *outputs))
+        normed = kernels.post_norm_add(ours, our_outputs, to_device(post_norm, kernels.device), our_weights, 0.1)
         require_close(
-            "the norm after a branch", normed, _REFERENCE.post_norm_add(residual, terms, closing, weights, 0.1)
+            "the norm after a post-norm", normed, _REFERENCE.post_norm_add(residual, outputs, post_norm, weights, 0.1)
         )
-        require_close("the residual after a branch", ours, residual)
+        require_close("the residual after a post-norm", ours, residual)

@@ -17,37 +17,30 @@ class CpuNorm(ReferenceNorm, CpuLibrary):
     signatures = "add_rms_norm ppppiifp>, post_norm_add ppppppiiifp>"
 
     def add_rms_norm(self, residual: Tensor, delta: Tensor | None, weight: Tensor, epsilon: float) -> Tensor:
-        rows, width = residual.shape
+        tokens, hidden_size = residual.shape
         out = torch.empty_like(residual)
-        self._library.add_rms_norm(
-            self._pool,
-            address_of(residual, float32, rows, width),
-            address_of(delta, float32, rows, width),
-            address_of(weight, float32, width),
-            rows,
-            width,
-            epsilon,
-            out.data_ptr(),
-        )
+        inputs = (address_of(each, float32, tokens, hidden_size) for each in (residual, delta))
+        norm = address_of(weight, float32, hidden_size)
+        self._library.add_rms_norm(self._pool, *inputs, norm, tokens, hidden_size, epsilon, out.data_ptr())
         return out
 
     def post_norm_add(
-        self, residual: Tensor, terms: Sequence[Tensor], closing: PostNormWeights, weights: Tensor, epsilon: float
+        self, residual: Tensor, outputs: Sequence[Tensor], post_norm: PostNormWeights, weights: Tensor, epsilon: float
     ) -> Tensor:
-        (rows, width), stack = residual.shape, weights.shape[:-1]
-        if len(terms) != (1 if closing.output_norms is None else 2):
-            raise ValueError(f"Two terms go with their norms, and one without; these are {len(terms)}.")
+        (tokens, hidden_size), stack = residual.shape, weights.shape[:-1]
+        if len(outputs) != (1 if post_norm.output_norms is None else 2):
+            raise ValueError(f"Expected two outputs with `output_norms` or one without, not {len(outputs)}.")
         described = CPostNormWeights(
-            address_of(closing.norm, float32, width),
-            address_of(closing.output_norms, float32, 2, width),
-            address_of(closing.scale, float32, 1),
+            address_of(post_norm.norm, float32, hidden_size),
+            address_of(post_norm.output_norms, float32, 2, hidden_size),
+            address_of(post_norm.scale, float32, 1),
         )
-        out = torch.empty(*stack, rows, width, dtype=float32)
+        out = torch.empty(*stack, tokens, hidden_size, dtype=float32)
         self._library.post_norm_add(
             self._pool,
-            *(address_of(each, float32, rows, width) for each in (residual, terms[0], terms[-1])),
+            *(address_of(each, float32, tokens, hidden_size) for each in (residual, outputs[0], outputs[-1])),
             byref(described),
-            address_of(weights, float32, *stack, width),
-            *(stack.numel(), rows, width, epsilon, out.data_ptr()),
+            address_of(weights, float32, *stack, hidden_size),
+            *(stack.numel(), tokens, hidden_size, epsilon, out.data_ptr()),
         )
         return out

@@ -11,13 +11,13 @@ from tandem.kernels.ops.base import Ops
 
 @dataclass(frozen=True)
 class PostNormWeights:
-    """How a branch's one or two terms join the residual: residual = scale * (residual + norm(their sum)).
+    """The weights of a post-norm, which sets residual = scale * (residual + norm(the sum of a sublayer's outputs)).
 
-    Tensors are float32.
+    A sublayer has one or two outputs. Tensors are float32.
     """
 
-    norm: Tensor  # [width]
-    output_norms: Tensor | None = None  # [2, width]: two terms are each normed before they are added
+    norm: Tensor  # [hidden_size]
+    output_norms: Tensor | None = None  # [2, hidden_size]. Two outputs are each normed before they are summed.
     scale: Tensor | None = None  # [1]
 
 
@@ -28,11 +28,12 @@ class NormOps(Ops):
 
     @abstractmethod
     def post_norm_add(
-        self, residual: Tensor, terms: Sequence[Tensor], closing: PostNormWeights, weights: Tensor, epsilon: float
+        self, residual: Tensor, outputs: Sequence[Tensor], post_norm: PostNormWeights, weights: Tensor, epsilon: float
     ) -> Tensor:
-        """As `add_rms_norm`, for terms that are normed on their way in, and for one norm or a stack of them.
+        """Add the post-normed `outputs` to `residual` in place, and return one or several RMS norms of the sum.
 
-        `weights` is [width] or [norms, width], and the result [rows, width] or [norms, rows, width].
+        If `weights` is [hidden_size], the result is [tokens, hidden_size]. If it is [norms, hidden_size], the result is
+        [norms, tokens, hidden_size].
         """
 
     @abstractmethod

@@ -15,15 +15,15 @@ class ReferenceNorm(NormOps):
         return rms_norm(residual, epsilon) * weight
 
     def post_norm_add(
-        self, residual: Tensor, terms: Sequence[Tensor], closing: PostNormWeights, weights: Tensor, epsilon: float
+        self, residual: Tensor, outputs: Sequence[Tensor], post_norm: PostNormWeights, weights: Tensor, epsilon: float
     ) -> Tensor:
-        if closing.output_norms is None:
-            (delta,) = terms
+        if post_norm.output_norms is None:
+            (delta,) = outputs
         else:
-            delta = (rms_norm(torch.stack(list(terms)), epsilon) * closing.output_norms[:, None]).sum(0)
-        residual += rms_norm(delta, epsilon) * closing.norm
-        if closing.scale is not None:
-            residual *= closing.scale
+            delta = (rms_norm(torch.stack(list(outputs)), epsilon) * post_norm.output_norms[:, None]).sum(0)
+        residual += rms_norm(delta, epsilon) * post_norm.norm
+        if post_norm.scale is not None:
+            residual *= post_norm.scale
         return rms_norm(residual, epsilon) * weights[..., None, :]
 
     def copy_scaled(self, residual: Tensor, scale: float, into: Tensor) -> None:

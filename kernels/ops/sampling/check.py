@@ -11,7 +11,8 @@ _REFERENCE = ReferenceSampling()
 
 
 def check_sampling(kernels: SamplingOps, vocabulary: int = 3001, positions: int = 2) -> None:
-    rules = [  # temperature, top-p, min-p, presence, frequency, repetition, top-k, two windows, temperature last
+    # The columns are temperature, top-p, min-p, presence, frequency, repetition, top-k, two windows, temperature last.
+    rules = [
         (0, 1, 0, 0, 0, 1, 0, 0, 0, 0),
         (0, 1, 0, 0.5, 0.5, 1.3, 0, 0, 0, 0),
         (0, 1, 0, 0.5, 0.5, 1.3, 0, 3, 0, 0),
@@ -37,11 +38,13 @@ def check_sampling(kernels: SamplingOps, vocabulary: int = 3001, positions: int 
     penalised = kernels.apply_penalties(
         inputs[0][:, 3:].contiguous(), 3, inputs[1], inputs[2], to_device(state, kernels.device)
     )
-    require_close("penalising", penalised[:, :8], _REFERENCE.apply_penalties(logits, 0, slots, places, state)[:, 3:11])
+    require_close(
+        "the penalised output", penalised[:, :8], _REFERENCE.apply_penalties(logits, 0, slots, places, state)[:, 3:11]
+    )
 
 
 def check_top_k(kernels: SamplingOps, count: int = 16, size: int = 3001) -> None:
     logits = torch.randperm(2 * size).view(2, size) / 64 - 9
     ours = kernels.top_k(logits.to(kernels.device), count)
     if not all(each.cpu().equal(right) for each, right in zip(ours, _REFERENCE.top_k(logits, count), strict=True)):
-        raise KernelError("the highest logits differ from the reference's")
+        raise KernelError("top-k differs from the reference")

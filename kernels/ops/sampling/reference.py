@@ -36,7 +36,7 @@ def _draw(logits: Tensor, slot: int, position: int, state: SamplerState) -> int:
     scores = (logits - logits.max()) / temperature
     ranked = logits - logits.max() if temperature_last else scores
     kept = (ranked >= _lowest_kept(ranked, top_k, top_p, min_p)).nonzero()[:, 0]
-    if not len(kept):  # Only logits that are not numbers leave nothing.
+    if not len(kept):  # Only NaN logits leave no candidate.
         return 0
     seed = seed_low & _WORD | (seed_high & _WORD) << 32
     return int(kept[(scores[kept] + gumbel_noise(seed, torch.tensor(position), kept)).argmax()])
@@ -65,16 +65,16 @@ def _lowest_kept(scores: Tensor, top_k: int, top_p: float, min_p: float) -> floa
 
 
 def _mix(word: Tensor) -> Tensor:
-    """MurmurHash3's 32-bit finaliser, on int64."""
+    """Apply MurmurHash3's 32-bit finaliser to int64 values."""
     word = (word ^ word >> 16) * 0x85EBCA6B & _WORD
     word = (word ^ word >> 13) * 0xC2B2AE35 & _WORD
     return word ^ word >> 16
 
 
 def gumbel_noise(seed: int, positions: Tensor, tokens: Tensor) -> Tensor:
-    """The Gumbel noise that a draw after each position adds to each token's score. Both are int64, and broadcast."""
+    """Return the noise that the draw after each position adds to each token's score. Both are int64, and broadcast."""
     stream = _mix(_mix(_mix(torch.tensor(seed & _WORD)) ^ seed >> 32) ^ positions)
     bits = _mix(_mix(tokens + 0x9E3779B9 & _WORD) ^ stream)
-    # Small values win, and floats are dense near zero: so unlikely tokens get their true, tiny chance.
+    # Small values win, and floats are dense near zero. So unlikely tokens get their true, tiny probability.
     uniform = ((bits.float() + 0.5) * 2.0**-32).clamp(max=1 - 2.0**-24)
     return -(-(-uniform).log1p()).log()

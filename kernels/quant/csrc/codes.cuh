@@ -1,16 +1,16 @@
-// A chunk's codes as half-precision numbers, before scaling. `formats.cuh` describes chunks.
+// Converts a chunk's codes to float16, before scaling. `formats.cuh` describes chunks.
 #pragma once
 #include <common.cuh>
 
 #define TABLE static __device__ const
-#include <tables.cuh>  // Written by codebooks.py.
+#include <tables.cuh>  // codebooks.py generates this.
 
-using Fragment = Half2[2][2][4];  // group, row g or g + 8, pair of columns
+using Fragment = Half2[2][2][4];  // The axes are the group, row g or g + 8, and the pair of columns.
 
-// An integer written into the mantissa of 1024.0 reads as 1024 plus itself; four bits up, 64.0 does the same.
+// An integer in the mantissa of 1024.0 reads as 1024 plus itself. The same holds for 64.0, four bits up.
 constexpr Half2 TWO_1024 = 0x64006400, TWO_64 = 0x54005400;
 
-// Two bytes of a word as halves, less `zero`.
+// Returns two bytes of a word as halves, minus `zero`.
 DEVICE Half2 byte_pair(u32 word, int pair, int zero) {
   return subtract(__byte_perm(TWO_1024, word, pair ? 0x1716 : 0x1514), TWO_1024 + zero * 0x10001);
 }
@@ -21,10 +21,10 @@ DEVICE u32 moved(u32 word, int from, int to) { return from < to ? word << (to - 
 // Blocks have one dimension, so this adds zero. Without it, the compiler copies the constant afresh for every use.
 DEVICE u32 in_register(u32 constant) { return constant + threadIdx.y; }
 
-// Two bytes of a word as the high bytes of halves.
+// Returns two bytes of a word as the high bytes of halves.
 DEVICE Half2 high_bytes(u32 word, int pair) { return __byte_perm(word, 0, pair ? 0x3424 : 0x1404); }
 
-// Four bits, and HIGH more in a plane of their own.
+// These codes have four bits, and HIGH more in a plane of their own.
 template <int HIGH>
 struct Nibbles {
   static constexpr int CHUNK_BYTES = 512 + 128 * HIGH;
@@ -40,10 +40,10 @@ struct Nibbles {
     if (HIGH == 2) both.high = at<uint2>(chunk + 512, lane_index());
     return both;
   }
-  // Where the high bits start that go with the low nibble of a word's first byte, or of its second.
+  // Returns the offset of the high bits that go with the low nibble of a word's first or second byte.
   static DEVICE int high_bit(int group, int row, int second) { return HIGH == 1 ? 8 * group + 2 * row + second : 8 * row + 2 * second; }
 
-  // Even pairs in the lowest bits of `base`, and odd pairs four bits up in `raised_base`.
+  // Puts even pairs in the lowest bits of `base`, and odd pairs four bits up in `raised_base`.
   static DEVICE void masked(const char* chunk, Half2 base, Half2 raised_base, Fragment& out) {
     const auto [low, high] = planes(chunk);
     const u32 words[4] = {low.x, low.y, low.z, low.w};
@@ -79,9 +79,9 @@ struct Bytes {
   }
 };
 
-// Two bits, and HIGH more in a plane of their own.
+// These codes have two bits, and HIGH more in a plane of their own.
 template <int HIGH>
-struct Crumbs {
+struct TwoBits {
   static constexpr int CHUNK_BYTES = 256 + 128 * HIGH;
 
   static DEVICE void read(const char* chunk, int zero, Fragment& out) {
@@ -97,8 +97,8 @@ struct Crumbs {
   }
 };
 
-// Four bits that choose one of IQ4_LEVELS: eight negative, then eight positive. Each eight are a table of magnitudes
-// below 128, from which a pick with its fourth bit set draws zero.
+// These four-bit codes index IQ4_LEVELS, which has eight negative levels and then eight positive ones. Each eight form
+// a table of magnitudes below 128, from which a pick with its fourth bit set reads zero.
 struct Levels {
   static constexpr int CHUNK_BYTES = 512;
 
@@ -116,10 +116,10 @@ struct Levels {
   }
 };
 
-// E2M1 floats, divided by 2^DOWN. A half's high byte holds any of them. Nibble j has the magnitude of column j,
-// and the nibbles of byte j have the signs of columns j and j + 4.
+// These codes are E2M1 floats, divided by 2^DOWN. A half's high byte holds any of them. Nibble j has the magnitude of
+// column j, and the nibbles of byte j have the signs of columns j and j + 4.
 template <int DOWN>
-struct TinyFloats {
+struct Fp4 {
   static constexpr int CHUNK_BYTES = 512;
 
   static DEVICE void read(const char* chunk, int, Fragment& out) {
@@ -134,8 +134,8 @@ struct TinyFloats {
   }
 };
 
-// E4M3 floats. In a half's sign, exponent and mantissa, their bits mean 256 times less.
-struct ByteFloats {
+// These codes are E4M3 floats. Read as a half's sign, exponent and mantissa, they are 256 times too small.
+struct Fp8 {
   static constexpr int CHUNK_BYTES = 1024;
 
   static DEVICE void read(const char* chunk, int, Fragment& out) {
@@ -151,8 +151,8 @@ struct ByteFloats {
   }
 };
 
-// Four numbers of 28 bits for each of HOLDERS, in planes of 8, 4 and 2 bytes. The last fills the others' top nibbles,
-// which are left as they are.
+// Reads four 28-bit numbers for one of HOLDERS, from planes of 8, 4 and 2 bytes. Part of the last number is stored in
+// the others' top nibbles, which are not cleared.
 template <int HOLDERS>
 DEVICE void read_28_bit_words(const char* planes, int holder, u32 (&words)[4]) {
   const uint2 first = at<uint2>(planes, holder);

@@ -1,14 +1,14 @@
-// How each weight type turns into tensor-core operands. `layouts.py` writes these layouts.
+// Turns each weight format into tensor core operands. `cuda_layouts.py` writes these layouts.
 //
-// A matrix is tiles of 16 rows, each a run of pieces. A piece is its codes, then its rows' scales, and has
-// exactly the file's bits (FP8 adds its MatrixScale). Codes come in chunks of two groups of 32 columns. Of each
-// group, lane (g, t) holds columns 8t to 8t + 7 of rows g and g + 8; activations are read in the same order, so no
-// data changes lanes.
+// A matrix is cut into tiles of 16 rows, and a tile into pieces of 64 to 256 columns. A piece holds its codes and then
+// its rows' scales, in exactly as many bits as the file (FP8 adds its MatrixScale). Codes come in chunks of two groups
+// of 32 columns. In each group, lane (g, t) holds columns 8t to 8t + 7 of rows g and g + 8. Activations are read in the
+// same order, so no data changes lanes.
 #pragma once
 #include <grids.cuh>
 #include <scales.cuh>
 
-// The codes of a piece that is a run of chunks, less ZERO.
+// Reads the codes of a piece that is a sequence of chunks, minus ZERO.
 template <class Codes, int CHUNKS, int ZERO>
 struct Chunks {
   static constexpr int BYTES = CHUNKS * Codes::CHUNK_BYTES;
@@ -18,7 +18,7 @@ struct Chunks {
   DEVICE void read(int chunk, Fragment& out) const { Codes::read(piece + chunk * Codes::CHUNK_BYTES, ZERO, out); }
 };
 
-// weight = code * scale + offset
+// A weight is code * scale + offset.
 template <class Codes, class Scales>
 struct Scaled {
   static constexpr int CHUNKS = Scales::CHUNKS, BYTES = Codes::BYTES + 16 * Scales::ROW_BYTES;
@@ -64,16 +64,16 @@ using Q4_1 = Quantised<Nibbles<0>, HalfScales<true>>;
 using Q5_0 = Quantised<Nibbles<1>, HalfScales<false>, 16>;
 using Q5_1 = Quantised<Nibbles<1>, HalfScales<true>>;
 using Q8_0 = Quantised<Bytes, HalfScales<false>, 128>;
-using Q2_K = Quantised<Crumbs<0>, NibbleScales>;
-using Q3_K = Quantised<Crumbs<1>, SignedSteps<2>, 4>;
+using Q2_K = Quantised<TwoBits<0>, NibbleScales>;
+using Q3_K = Quantised<TwoBits<1>, SignedSteps<2>, 4>;
 using Q4_K = Quantised<Nibbles<0>, SixBitScales>;
 using Q5_K = Quantised<Nibbles<1>, SixBitScales>;
 using Q6_K = Quantised<Nibbles<2>, ByteScales, 32>;
 using IQ4_NL = Quantised<Levels, HalfScales<false>>;
 using IQ4_XS = Quantised<Levels, SignedSteps<1>>;
-using MXFP4 = Quantised<TinyFloats<8>, PowerScales>;
-using NVFP4 = Quantised<TinyFloats<0>, FloatSteps>;
-using F8_E4M3 = Quantised<ByteFloats, MatrixScale>;
+using MXFP4 = Quantised<Fp4<8>, PowerScales>;
+using NVFP4 = Quantised<Fp4<0>, FloatSteps>;
+using F8_E4M3 = Quantised<Fp8, MatrixScale>;
 using IQ2_XXS = Scaled<Lookups<GridOfEight<IQ2_XXS_GRID>, 0, 7>, HalfSteps<1, -2>>;
 using IQ2_XS = Scaled<Lookups<GridOfEight<IQ2_XS_GRID>, 1, 7>, HalfSteps<2, -2>>;
 using IQ2_S = Scaled<Lookups<GridOfEight<IQ2_S_GRID>, 2, 8>, HalfSteps<2, -2>>;

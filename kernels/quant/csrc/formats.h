@@ -1,4 +1,4 @@
-// The weight types. To add one, describe it here and list it in FORMATS (matmul.h).
+// The weight formats. To add one, describe it here and list it in FORMATS (matmul.h).
 //
 // A tile is LANES rows of a matrix, with their bytes interleaved field by field. So one load fetches the same field of
 // every row, a row stays in its own lane from unpacking to result, and a tile is exactly as large as its rows were.
@@ -7,7 +7,7 @@
 #include "simd.h"
 
 #define TABLE const
-#include "tables.h"  // Written by codebooks.py.
+#include "tables.h"  // codebooks.py generates this.
 
 // The same block of every row of a tile. Offsets are those of the block in a GGUF file.
 struct Block {
@@ -17,11 +17,11 @@ struct Block {
     INLINE Halves half(int at) const { return load<Halves>(bytes + at * LANES); }
     INLINE Words byte(int at) const { return widen(load<Bytes>(bytes + at * LANES)); }
     INLINE Floats real(int at) const { return to_floats(half(at)); }
-    // `bits` bits from each byte of a word, starting at bit `shift`.
+    // Returns `bits` bits from each byte of a word, starting at bit `shift`.
     INLINE Words fields(int at, int shift, int bits) const {
         return word(at) >> shift & 0x01010101u * ((1 << bits) - 1);
     }
-    // Number `index` of the numbers of `bits` bits that fill the words from `at` on.
+    // Returns element `index` of an array of `bits`-bit numbers, which starts at `at`.
     INLINE Words number(int at, unsigned index, int bits) const {
         return word(at + index * bits / 32 * 4) >> index * bits % 32 & ((1 << bits) - 1);
     }
@@ -32,9 +32,9 @@ struct Block {
 template <int SIZE_, int BYTES_, int WORDS_FROM_, int WORDS_TO_ = BYTES_>
 struct Layout {
     static constexpr int SIZE = SIZE_, BYTES = BYTES_, WORDS_FROM = WORDS_FROM_, WORDS_TO = WORDS_TO_;
-    static constexpr int GROUP = SIZE < 32 ? SIZE : 32;  // weights that share a scale: 16 or 32, or 1 if not quantised
-    static constexpr bool SIGNED = false;  // whether codes can be negative
-    static constexpr bool GATHERS = false;  // whether look-ups in memory, not shifts, set the pace of unpacking
+    static constexpr int GROUP = SIZE < 32 ? SIZE : 32;  // This many weights share a scale: 16 or 32, or 1 for floats.
+    static constexpr bool SIGNED = false;  // If set, codes can be negative.
+    static constexpr bool GATHERS = false;  // If set, table lookups and not shifts limit the speed of unpacking.
 };
 
 struct F32 : Layout<1, 4, 0> {
@@ -49,7 +49,7 @@ struct BF16 : Layout<1, 2, 2> {
     static INLINE Floats value(Block b) { return (Floats)(widen(b.half(0)) << 16); }
 };
 
-// Seven bits: the exponent and mantissa.
+// `bits` holds the seven bits of exponent and mantissa.
 INLINE Floats e4m3(Words bits) {
     return (Ints)bits < 8 ? to_floats(bits) * 0x1p-9f : (Floats)((bits << 20) + (120 << 23));
 }
@@ -209,7 +209,7 @@ struct Gridded : Layout<256, BYTES, 2> {
     static INLINE Words of_eight(Words entry, Words signs, int i) {
         return with_signs(look_up(IQ2_LEVELS, entry >> i % 8 & 0x03030303), signs, i);
     }
-    // Seven signs, and an eighth that makes their count even.
+    // Returns seven stored signs, and an eighth that makes their parity even.
     static INLINE Words completed(Words signs) {
         Words seven = signs & 127, parity = seven ^ seven << 4;
         parity ^= parity << 2;

@@ -1,7 +1,7 @@
-// Codes that point into a grid of magnitudes, with the signs apart.
+// Codes that index a grid of magnitudes. Their signs are stored separately.
 //
-// In a chunk, a lane has four runs of eight weights: run 2 * group + row. Its word of signs has a bit for each run
-// in each nibble, and the nibbles of byte j belong to columns j and j + 4.
+// In a chunk, a lane has four runs of eight weights: run 2 * group + row. Its word of signs has a bit for each run in
+// each nibble, and the nibbles of byte j belong to columns j and j + 4.
 #pragma once
 #include <codes.cuh>
 
@@ -35,8 +35,9 @@ struct GridOfFour {
   }
 };
 
-// A whole piece's codes, as planes: the indices' low bytes, their HIGH further bits, and SIGNS bits for each run.
-// With seven, a run has an even count of signs. Nibble j then has the parity of signs 0 to j; the last is zero.
+// Reads a whole piece's codes. Its planes hold the indices' low bytes, their HIGH further bits, and SIGNS bits for each
+// run. With seven, a run's signs have even parity. Nibble j then holds the parity of signs 0 to j, and the last is
+// zero.
 template <class Grid, int HIGH, int SIGNS>
 struct Lookups {
   static constexpr int LOW_BYTES = 512 * Grid::ENTRIES, HIGH_BYTES = 64 * Grid::ENTRIES * HIGH;
@@ -49,7 +50,7 @@ struct Lookups {
       words[0] = v.x, words[1] = v.y, words[2] = v.z, words[3] = v.w;
     };
     UNROLLED for (int e = 0; e < Grid::ENTRIES; ++e) read_words(piece + 512 * e, low[e]);
-    // A byte for each run. Where a nibble is enough, they come in the order 0, 2, 1, 3.
+    // Each run has a byte. Where a nibble is enough, the runs come in the order 0, 2, 1, 3.
     high = HIGH_BYTES == 128 ? at<u32>(piece + LOW_BYTES, lane_index()) : 0;
     if (HIGH_BYTES == 64) high = at<u16>(piece + LOW_BYTES, lane_index()), high |= high << 12;
     if (SIGNS == 8) read_words(piece + LOW_BYTES + HIGH_BYTES, signs);

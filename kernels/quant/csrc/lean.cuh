@@ -1,12 +1,12 @@
-// Q4_K, Q5_K and Q6_K in fewer instructions, from the same bytes.
+// Lean dequantisation reads the same bytes of Q4_K, Q5_K and Q6_K in fewer instructions.
 //
 // Masked out of its word, a code already is a subnormal half: itself times 2^-24, or 2^-20 from four bits up. So one
-// multiply-add makes a weight, with no bias to subtract first. To keep the scale in range the weights come out 64
-// times too small, and even so every scale must be below 1/4: `suits_lean` in `layouts.py` sees to that.
+// multiply-add makes a weight, with no bias to subtract first. To keep the scale in range the weights come out 64 times
+// too small, and even so every scale must be below 1/4. `suits_lean` in `cuda_layouts.py` checks that.
 #pragma once
 #include <formats.cuh>
 
-// A chunk's two scales, for codes four bits up, and its two offsets.
+// `of` gives a chunk's two scales, for codes four bits up, and its two offsets.
 template <class Scales>
 struct LeanScales;
 

@@ -1,4 +1,4 @@
-// The scales of one row of a piece. `of` gives those of a chunk's two groups.
+// Each struct reads the scales of one row of a piece. Its `of` gives the scales of a chunk's two groups.
 #pragma once
 #include <codes.cuh>
 
@@ -18,14 +18,14 @@ struct HalfScales {
   }
 };
 
-// Two halves, then eight six-bit scales and eight minimums, as in the file.
+// A row has two halves, then eight six-bit scales and eight minimums, as in the file.
 struct SixBitScales {
   static constexpr int CHUNKS = 4, ROW_BYTES = 16;
   static constexpr bool OFFSETS = true;
   uint4 h;
 
   DEVICE void read(const char* all, int row) { h = at<uint4>(all, row); }
-  // Four groups', two of which are the chunk's.
+  // These return the bytes of four groups, two of which are the chunk's.
   DEVICE u32 scale_bytes(int chunk) const { return chunk < 2 ? h.y & 0x3f3f3f3f : (h.w & 0x0f0f0f0f) | (h.y >> 2 & 0x30303030); }
   DEVICE u32 minimum_bytes(int chunk) const { return chunk < 2 ? h.z & 0x3f3f3f3f : (h.w >> 4 & 0x0f0f0f0f) | (h.z >> 2 & 0x30303030); }
   DEVICE void of(int chunk, Half2& scale, Half2& offset) const {
@@ -34,7 +34,7 @@ struct SixBitScales {
   }
 };
 
-// A byte for each 16 columns (a row's even ones, then its odd ones), and after all rows a half for each row.
+// Each 16 columns have a byte, with a row's even ones before its odd ones. After all rows comes a half for each row.
 struct ByteScales {
   static constexpr int CHUNKS = 4, ROW_BYTES = 18;
   static constexpr bool OFFSETS = false;
@@ -54,10 +54,11 @@ struct ByteScales {
 template <int SIDES>
 DEVICE int side_of(int row) { return SIDES * row + lane_index() / 2 % SIDES; }
 
-// 64 more than a chunk's two steps. A word of steps has a half for each group, and in it a nibble for each chunk.
+// Returns a chunk's two steps plus 64. A step is an integer scale. A word of steps has 16 bits for each group, with a
+// nibble for each chunk.
 DEVICE Half2 step_pair(u32 steps, int chunk) { return mask_or(moved(steps, 4 * chunk, 4), 0x00f000f0, TWO_64); }
 
-// Planes of four-bit scales, four-bit minimums, and the two halves that multiply them.
+// The planes hold four-bit scales, four-bit minimums, and the two halves that multiply them.
 struct NibbleScales {
   static constexpr int CHUNKS = 4, ROW_BYTES = 20;
   static constexpr bool OFFSETS = true;
@@ -74,7 +75,7 @@ struct NibbleScales {
   }
 };
 
-// (step - 32) * factor. Planes of the steps' low four bits, their high two, and the factors.
+// The scale is (step - 32) * factor. The planes hold the steps' low four bits, their high two, and the factors.
 template <int SIDES>
 struct SignedSteps {
   static constexpr int CHUNKS = 4, ROW_BYTES = 6 * SIDES + 2;
@@ -93,7 +94,7 @@ struct SignedSteps {
   }
 };
 
-// (step + 1/2) * 2^UP * factor. Planes of four-bit steps and of factors.
+// The scale is (step + 1/2) * 2^UP * factor. The planes hold the four-bit steps and the factors.
 template <int SIDES, int UP>
 struct HalfSteps {
   static constexpr int CHUNKS = 4, ROW_BYTES = 4 * SIDES + 2;
@@ -110,7 +111,7 @@ struct HalfSteps {
   }
 };
 
-// Powers of two, each as the high byte of a half.
+// The scales are powers of two, each stored as the high byte of a half.
 struct PowerScales {
   static constexpr int CHUNKS = 2, ROW_BYTES = 4;
   static constexpr bool OFFSETS = false;
@@ -120,7 +121,7 @@ struct PowerScales {
   DEVICE void of(int chunk, Half2& scale, Half2&) const { scale = high_bytes(bytes, chunk); }
 };
 
-// 256 times the matrix's own scale. Rows of different matrices may share a tile, so each row has it.
+// This is 256 times the matrix's own scale. Rows of different matrices may share a tile, so each row stores it.
 struct MatrixScale {
   static constexpr int CHUNKS = 4, ROW_BYTES = 2;
   static constexpr bool OFFSETS = false;
@@ -130,7 +131,8 @@ struct MatrixScale {
   DEVICE void of(int, Half2& scale, Half2&) const { scale = factor; }
 };
 
-// A seven-bit E4M3 float for each 16 columns, then the MatrixScale. Rows g and g + 8 share a word for each chunk.
+// Each 16 columns have a seven-bit E4M3 float, and the MatrixScale follows. Rows g and g + 8 share a word for each
+// chunk.
 struct FloatSteps {
   static constexpr int CHUNKS = 4, ROW_BYTES = 16;
   static constexpr bool OFFSETS = false;

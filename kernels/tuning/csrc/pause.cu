@@ -1,4 +1,5 @@
-// For timing: what lies between two products of a step, such as a norm. The next product may start meanwhile.
+// The tuner runs this between two matmuls, in place of a small kernel such as a norm. The next matmul may start
+// meanwhile.
 #include <common.cuh>
 
 DEVICE void pause_for(int cycles) {

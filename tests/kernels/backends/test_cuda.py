@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from support.cpu_kernels import REACHES
+from support.cpu_kernels import MASKS
 from support.cuda_kernels import emulated, error, weights
 from support.emulator import EmulatedKernels
 from support.tiny import tiny_model
@@ -27,7 +27,7 @@ from tandem.workers.checkpoint.opening import open_checkpoint
 from tandem.workers.models.registry import describe
 
 # Each variant of a kernel costs a run of the compiler, so the emulator gives the whole start-up check to only some
-# types. The others differ only in how a piece is read, which the tests of expansion and of stacks show.
+# types. The others differ only in how a piece is read, which the tests of dequantisation and of stacks show.
 CHECKED_WHEN_EMULATED = ("F32", "F16", "BF16", "Q4_0", "Q5_1", "Q8_0", "Q4_K", "Q6_K", "IQ3_XXS", "NVFP4")
 
 
@@ -37,7 +37,7 @@ def kernels(request):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_each_type_expands_to_the_gguf_packages_values_and_takes_the_planned_bytes(kernels, name):
+def test_each_type_dequantises_to_the_gguf_packages_values_and_takes_the_planned_bytes(kernels, name):
     blocks, expected = weights(name, 21, {256: 768, 64: 448}.get(FORMATS[name].block, 416))
     matrix = kernels.matrix([blocks])
     torch.testing.assert_close(matrix.dequantise().cpu().float(), expected, rtol=2e-3, atol=float(expected.std()) / 100)
@@ -46,7 +46,7 @@ def test_each_type_expands_to_the_gguf_packages_values_and_takes_the_planned_byt
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_products_match_the_reference(kernels, name):
+def test_matmuls_match_the_reference(kernels, name):
     if isinstance(kernels, EmulatedKernels) and name not in CHECKED_WHEN_EMULATED:
         pytest.skip("only on a GPU")
     check_matmul(kernels, name)
@@ -95,10 +95,10 @@ def test_attention_matches_the_reference(kernels, size, group, start, adjacent):
     check_attention(kernels, size, adjacent, "f16", group=group, start=start)
 
 
-@pytest.mark.parametrize("reach", REACHES, ids=str)
-def test_attention_keeps_within_its_reach(kernels, reach):
+@pytest.mark.parametrize("mask", MASKS, ids=str)
+def test_attention_keeps_within_its_mask(kernels, mask):
     torch.manual_seed(0)
-    check_attention(kernels, 128, False, "f16", reach, start=2109)
+    check_attention(kernels, 128, False, "f16", mask, start=2109)
 
 
 @pytest.mark.parametrize("width", [96, 1120, 5120])
@@ -146,22 +146,22 @@ def test_sampling_skips_nothing_that_matters_in_a_long_row(kernels, size):
 
 def test_the_start_up_check_catches_a_wrong_kernel(monkeypatch):
     kernels = emulated()
-    monkeypatch.setattr(kernels, "embed", lambda table, tokens, first: table.embed(tokens, first + 1))
+    monkeypatch.setattr(kernels, "embed", lambda *args: CudaKernels.embed(kernels, *args[:2], args[2] + 1))
     with pytest.raises(KernelError, match="embedding differs"):
         for each in describe(open_checkpoint(tiny_model("llama").gguf)).checks(Limits(parallel=1, prefill_chunk=1)):
             each.run(kernels)
 
 
-def test_the_kernels_compile_for_users_cards():
-    """The emulator has held each to 99 KB of shared memory. Each card gets a third of the variants of each kernel."""
+def test_the_kernels_compile_for_users_gpus():
+    """The emulator has held each kernel to 99 KB of shared memory. Each GPU gets a third of the variants."""
     others = check_norm, check_attention, check_sampling, check_sigmoid_gate, check_delta_rule
     for each in [*(Check(check_matmul, (name,)) for name in CHECKED_WHEN_EMULATED), *map(Check, others)]:
         each.run(emulated())
     stack_of_the_other_types(emulated())
-    cards, turns, jobs = [(8, 6), (8, 9), (12, 0)], {}, []
-    for kernel, source in sorted(emulated().launcher.sources.items()):
+    gpus, turns, jobs = [(8, 6), (8, 9), (12, 0)], {}, []
+    for kernel, source in sorted(emulated().launch.sources.items()):
         turns.setdefault(kernel.function.split("<")[0], []).append(source)
     for sources in turns.values():
-        jobs += [(sources[i % len(sources)], cards[i % 3]) for i in range(max(3, len(sources)))]
+        jobs += [(sources[i % len(sources)], gpus[i % 3]) for i in range(max(3, len(sources)))]
     with ThreadPoolExecutor(2) as pool:
         assert all(cubin.startswith(b"\x7fELF") for cubin in pool.map(compile_for, *zip(*jobs, strict=True)))

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from support.cuda_kernels import DEVICES, emulated, launcher
+from support.cuda_kernels import DEVICES, Recorder, emulated, launcher
 from tandem.kernels.backends.cuda import CudaKernels
 from tandem.kernels.backends.reference import ReferenceKernels
 from tandem.kernels.batch import PAGE_TOKENS, to_device
@@ -17,7 +17,7 @@ from tandem.kernels.ops.latent.check import LatentSizes, check_latent
 from tandem.kernels.ops.latent.interface import Compressor, LatentParams, LatentState
 from tandem.kernels.ops.matmul.check import check_grouped_matmul
 from tandem.kernels.ops.moe.check import check_scored_routing
-from tandem.kernels.runtime.launch import Launcher, compile_for, signature_of
+from tandem.kernels.runtime.launch import compile_for
 
 SMALL = [
     Check(check_latent, (LatentSizes(40, 64, 4, 24, 32),)),
@@ -58,8 +58,8 @@ def test_the_real_models_sizes_match_the_reference(check, device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_selection_is_exact_among_ties_and_when_rows_are_scored_a_few_at_a_time(device, monkeypatch):
-    """Small whole numbers leave nothing to rounding. One row's scores are all zero, and one's none above it."""
+def test_selection_is_exact_among_ties_and_when_tokens_are_scored_a_few_at_a_time(device, monkeypatch):
+    """Small integers need no rounding. One token's scores are all zero, and another's are all at most zero."""
     kernels, pages, heads, size = kernels_on(device), 140, 24, 32
     monkeypatch.setattr("tandem.kernels.ops.latent.cuda.INDEX_SCORE_BYTES", 2 * pages * PAGE_TOKENS)
     torch.manual_seed(0)
@@ -85,24 +85,12 @@ def test_selection_is_exact_among_ties_and_when_rows_are_scored_a_few_at_a_time(
     assert select(kernels) == select(ReferenceKernels())
 
 
-class Recorder(Launcher):
-    num_sms = 132
-
-    def __init__(self, capability):
-        super().__init__(torch.device("cpu"))
-        self.capability, self.sources = capability, set()
-
-    def __call__(self, kernel, grid, *arguments):
-        assert kernel.shared_bytes <= 99 << 10
-        self.sources.add(kernel.source(signature_of(arguments)))
-
-
 @pytest.mark.parametrize(
     "capability",
     [(12, 0), *(pytest.param(each, marks=pytest.mark.conformance) for each in [(8, 6), (8, 9), (9, 0)])],
     ids=str,
 )
-def test_the_real_models_kernels_compile_for_users_cards(capability, monkeypatch):
+def test_the_real_models_kernels_compile_for_users_gpus(capability, monkeypatch):
     for module in ("latent", "hyper_connection", "moe", "matmul"):  # Nothing runs, so there is nothing to compare.
         for name in ("require_close", "require_invariant", "_check_selection"):
             monkeypatch.setattr(f"tandem.kernels.ops.{module}.check.{name}", lambda *_: None, raising=False)
@@ -114,5 +102,5 @@ def test_the_real_models_kernels_compile_for_users_cards(capability, monkeypatch
     kernels.act_and_mul(torch.zeros(1, 4096), SILU)
     assert len(recorder.sources) > 15
     with ThreadPoolExecutor(2) as pool:
-        cubins = pool.map(compile_for, recorder.sources, [capability] * len(recorder.sources))
+        cubins = pool.map(compile_for, recorder.sources.values(), [capability] * len(recorder.sources))
         assert all(cubin.startswith(b"\x7fELF") for cubin in cubins)

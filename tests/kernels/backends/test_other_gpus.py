@@ -1,4 +1,4 @@
-"""What users' cards would run, on whatever GPU is here: their code, as PTX, and their choice of variants."""
+"""Runs the code of users' GPUs as PTX, with their choice of variants, on whatever GPU is here."""
 
 import runpy
 from pathlib import Path
@@ -23,7 +23,7 @@ write = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks/shaped_gguf.p
 
 
 class StandIn(Launcher):
-    """A later card's code cannot run here, so it gets this card's, with its own defaults."""
+    """A newer GPU's code cannot run here, so it gets this GPU's code with its own defaults."""
 
     def __init__(self, capability):
         super().__init__(torch.device("cuda", 0))
@@ -34,10 +34,10 @@ class StandIn(Launcher):
         return compile_for(kernel.source(signature), min(self.capability, self._here), portable=True)
 
 
-@pytest.fixture(params=[(8, 6), (8, 9), (12, 0)], ids=lambda card: "sm_{}{}".format(*card))
+@pytest.fixture(params=[(8, 6), (8, 9), (12, 0)], ids=lambda gpu: "sm_{}{}".format(*gpu))
 def launch(request):
     if request.param >= (9, 0) > torch.cuda.get_device_capability(0):
-        pytest.skip("this card has no copy engine")
+        pytest.skip("this GPU has no TMA")
     return StandIn(request.param)
 
 
@@ -55,16 +55,16 @@ def test_every_candidate_passes_the_tuners_check(launch, monkeypatch):
     monkeypatch.setattr(CudaMatrix, "is_tall", True)
     matrix = CudaMatrix.stacked(launch, [weights("Q4_K", 40, 1536)[0], weights("Q6_K", 19, 1536)[0]])
     group, configs = MatrixGroup(launch, [matrix]), offered(matrix, "LaneRing")
-    assert {config.kind for config in configs} == {"split", "staged", "apart"}
+    assert {config.kind for config in configs} == {"split", "staged", "split_k"}
     for i, config in enumerate(configs):
         group.check(config._replace(ring=launch.rings[i % len(launch.rings)], ahead=i % 3))
 
 
 def test_every_candidate_for_experts_passes_the_tuners_check(launch):
-    product = ExpertMatmul(Layer(CudaKernels(launch), width=2816).experts, gated=True)
-    group, orders = ExpertGroup(launch, [product], 2), [product.default_config(1, True, splits) for splits in (1, 2, 4)]
-    for i, config in enumerate(each for order in orders for each in few_candidates(product, order)):
-        if product.fits(config := config._replace(ring=launch.rings[i % len(launch.rings)], octets=1 + i // 2 % 2)):
+    matmul = ExpertMatmul(Layer(CudaKernels(launch), width=2816).experts, gated=True)
+    group, orders = ExpertGroup(launch, [matmul], 2), [matmul.default_config(1, True, splits) for splits in (1, 2, 4)]
+    for i, config in enumerate(each for order in orders for each in few_candidates(matmul, order)):
+        if matmul.fits(config := config._replace(ring=launch.rings[i % len(launch.rings)], token_tiles=1 + i // 2 % 2)):
             group.check(config)
-    for config in filter(product.fits, many_candidates(product)):
+    for config in filter(matmul.fits, many_candidates(matmul)):
         group.check(config)

@@ -30,7 +30,7 @@ def test_a_graph_of_sums_can_be_replayed(tmp_path, transport):
 
 
 @pytest.mark.parametrize("transport", ["emulated", ON_A_GPU[0]])
-def test_a_rank_that_waits_in_vain_stops_with_the_cause_and_no_result(tmp_path, capfd, transport):
+def test_a_rank_that_times_out_stops_with_the_cause_and_no_result(tmp_path, capfd, transport):
     waiting, _ = ranks.run(ranks.abandon, tmp_path, transport, gpu=transport != "emulated")
     assert waiting == 1 if transport == "emulated" else "device-side assert" in waiting
     assert "another rank did not send its part" in "".join(capfd.readouterr())
@@ -48,6 +48,6 @@ def test_the_ranks_agree_on_a_transport_that_works_and_wins_on_all(tmp_path, off
     assert ranks.run(ranks.choose, tmp_path, offered, usual_time) == [chosen] * 2
 
 
-@pytest.mark.parametrize("card", [(8, 6), (8, 9), (9, 0), (12, 0)], ids=str)
-def test_it_compiles_for_users_cards(card):
-    assert compile_for(Kernel("all_reduce.cu", "all_reduce<2>", 4).source("PPPPiiii"), card).startswith(b"\x7fELF")
+@pytest.mark.parametrize("gpu", [(8, 6), (8, 9), (9, 0), (12, 0)], ids=str)
+def test_the_kernel_compiles_for_users_gpus(gpu):
+    assert compile_for(Kernel("all_reduce.cu", "all_reduce<2>", 4).source("PPPPiiii"), gpu).startswith(b"\x7fELF")

@@ -1,9 +1,9 @@
-"""Norm, rotary and attention, against the reference."""
+"""The CPU's RMS norm, RoPE and attention, compared with the reference."""
 
 import pytest
 import torch
 
-from support.cpu_kernels import REACHES, each_target
+from support.cpu_kernels import MASKS, each_target
 from tandem.kernels.backends.cpu import CpuKernels
 from tandem.kernels.backends.reference import ReferenceKernels
 from tandem.kernels.batch import PAGE_TOKENS, Batch
@@ -27,7 +27,7 @@ def seeded_on_one_thread():
 
 
 def batch_of(*runs, padding=0):
-    """Each run is a slot, a first position and a row count."""
+    """Each run is a slot, a first position and a token count."""
     positions, slots, spans = [], [], []
     for slot, first, count in runs:
         spans.append([len(slots), count])
@@ -52,7 +52,7 @@ def heads_of(queries, keys, size, plain):
 @each_target
 @pytest.mark.parametrize("width", [3, 960, 1001])
 @pytest.mark.parametrize("adds", [False, True])
-def test_add_norm(target, width, adds):
+def test_add_rms_norm(target, width, adds):
     start, weight = torch.randn(40, width), torch.randn(width)
     delta = torch.randn(40, width) if adds else None
     ours, theirs = start.clone(), start.clone()
@@ -66,7 +66,7 @@ def test_add_norm(target, width, adds):
 @each_dtype
 @each_shape
 @pytest.mark.parametrize("plain", [False, True])
-def test_rotate_and_store(target, dtype, queries, keys, size, plain):
+def test_rope_and_cache(target, dtype, queries, keys, size, plain):
     heads, batch = heads_of(queries, keys, size, plain), batch_of((2, 50, 30), (0, 255, 1), padding=2)
     qkv, ours = torch.randn(33, (queries + 2 * keys) * size), random_cache(keys, size, dtype)
     theirs, original = ours.clone(), qkv.clone()
@@ -95,10 +95,10 @@ def test_cached_values_round_to_the_nearest_half(target):
 @each_target
 @each_dtype
 @each_shape
-def test_attend(target, dtype, queries, keys, size):
+def test_paged_attention(target, dtype, queries, keys, size):
     batch = batch_of((1, 0, 140), (0, 255, 1), (2, 61, 5), padding=3)
     x, cache = 3 * torch.randn(149, queries * size), random_cache(keys, size, dtype)
-    x[140] *= 40  # Scores whose exponentials overflow.
+    x[140] *= 40  # These scores' exponentials overflow.
     ours = CpuKernels(3, target).paged_attention(x, cache, batch, size**-0.5)
     torch.testing.assert_close(
         ours[:146], REFERENCE.paged_attention(x, cache, batch, size**-0.5)[:146], atol=1e-4, rtol=1e-5
@@ -108,7 +108,7 @@ def test_attend(target, dtype, queries, keys, size):
 @each_target
 @each_dtype
 @each_shape
-def test_a_row_attends_alike_in_any_batch_and_whatever_follows_it(target, dtype, queries, keys, size):
+def test_a_token_attends_identically_in_any_batch_and_whatever_follows_it(target, dtype, queries, keys, size):
     batch, cache = batch_of((0, 9, 2), (1, 100, 60)), random_cache(keys, size, dtype)
     x, alone, shared = torch.randn(62, queries * size), CpuKernels(1, target), CpuKernels(3, target)
     expected = torch.cat(
@@ -120,7 +120,7 @@ def test_a_row_attends_alike_in_any_batch_and_whatever_follows_it(target, dtype,
 
 
 @pytest.mark.parametrize("run", [(SLOTS, 0, 1), (-1, 0, 1), (0, PAGES * PAGE_TOKENS, 1), (0, 2 * PAGE_TOKENS, 1)])
-def test_rows_outside_the_cache_are_refused(run):
+def test_tokens_outside_the_cache_are_refused(run):
     kernels, cache = CpuKernels(1), random_cache(1, 8, torch.float16)[:10]
     with pytest.raises(IndexError, match="outside"):
         kernels.rope_and_cache(torch.ones(1, 24), heads_of(1, 1, 8, True), cache, batch_of(run))
@@ -128,6 +128,6 @@ def test_rows_outside_the_cache_are_refused(run):
         kernels.paged_attention(torch.ones(1, 8), cache, batch_of(run), 1.0)
 
 
-@pytest.mark.parametrize("reach", REACHES, ids=str)
-def test_attention_keeps_within_its_reach(reach):
-    check_attention(CpuKernels(2), 64, False, "f16", reach, start=2109)
+@pytest.mark.parametrize("mask", MASKS, ids=str)
+def test_attention_keeps_within_its_mask(mask):
+    check_attention(CpuKernels(2), 64, False, "f16", mask, start=2109)

@@ -1,4 +1,4 @@
-"""Gated DeltaNet and the attention gate, on every kind of kernels."""
+"""Gated DeltaNet and the attention gate, on every backend."""
 
 import dataclasses
 import functools
@@ -50,7 +50,7 @@ class Layer:
         return self.kernels.delta_rule(rows, self.heads, self.state, batch)
 
     def memory(self, slot, length):
-        """All that a later row can depend on, after a run without drafts."""
+        """Return all the state that a later token can depend on, after a span without drafts."""
         window = self.state.inputs[slot, torch.arange(length - 3, length) % self.state.inputs.shape[1]]
         return torch.cat([each.flatten() for each in (self.state.matrices[slot], self.state.committed[slot], window)])
 
@@ -80,7 +80,7 @@ def test_the_gate_matches_the_reference(kind):
 
 
 @pytest.mark.parametrize("kind", ["reference", "cpu", "emulated", GPU])
-def test_whatever_share_of_a_draft_is_accepted_state_and_output_are_plain_decodings_to_the_bit(kind):
+def test_state_and_output_equal_plain_decoding_for_every_accepted_length(kind):
     """The longest draft is more than the GPU kernel stages at once."""
     longest, layer = 19, Layer(KINDS[kind](), 19)
     accepted = [*range(longest), longest - 1, 0]
@@ -100,7 +100,7 @@ def test_whatever_share_of_a_draft_is_accepted_state_and_output_are_plain_decodi
 
 
 @pytest.mark.parametrize("kind", ["reference", "cpu", "emulated", GPU])
-def test_position_0_forgets_even_nans_and_padding_writes_nothing(kind):
+def test_position_0_clears_even_nans_and_padding_writes_nothing(kind):
     layer = Layer(KINDS[kind](), 19)
     for field in vars(layer.state).values():
         field[0] = torch.nan if field.is_floating_point() else 77
@@ -117,7 +117,7 @@ def test_position_0_forgets_even_nans_and_padding_writes_nothing(kind):
 
 
 @pytest.mark.parametrize(("slot", "start", "count"), [(0, 4, 1), (0, 8, 1), (0, 5, 4), (2, 0, 1)])
-def test_the_cpu_refuses_a_run_that_the_state_cannot_serve(slot, start, count):
+def test_the_cpu_refuses_a_span_that_the_state_cannot_serve(slot, start, count):
     layer = Layer(CpuKernels(1), 3)
     layer.run(0, 0, layer.rows(5), decode=False)
     with pytest.raises(IndexError, match="does not follow"):

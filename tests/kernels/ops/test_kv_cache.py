@@ -1,4 +1,4 @@
-"""The quantised cache types, on every set of kernels."""
+"""The quantised KV cache types, on every backend."""
 
 import gguf
 import numpy as np
@@ -36,8 +36,8 @@ def test_entries_are_rounded_as_the_gguf_package_rounds_them_and_take_as_many_by
 
 @pytest.mark.parametrize("device", ["cpu", "emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(("name", "size"), [("q8_0", 96), ("q4_0", 256)])
-def test_attention_reads_and_writes_them_as_the_reference_does(device, name, size):
+def test_attention_reads_and_writes_a_quantised_cache_as_the_reference_does(device, name, size):
     kernels = MAKERS[device]()
     Check(check_attention, (size, False, name, CAUSAL, "plain", 2, 2110 if device == "gpu" else 125)).run(kernels)
     if device == "emulated":
-        assert all(compile_for(source, (8, 6)) for source in kernels.launcher.sources.values())
+        assert all(compile_for(source, (8, 6)) for source in kernels.launch.sources.values())

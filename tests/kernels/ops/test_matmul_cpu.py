@@ -1,3 +1,5 @@
+"""The CPU's matmuls and embeddings, compared with the gguf package's dequantisation."""
+
 import numpy as np
 import pytest
 import torch
@@ -12,7 +14,7 @@ each_type = pytest.mark.parametrize("name", FORMATS)
 
 
 def weights(name, rows, columns, seed=0):
-    """Random blocks, and the gguf package's reading of them."""
+    """Return a random quantised matrix, and the gguf package's dequantisation of it."""
     data = random_blocks(name, rows, columns, seed, spread=columns**-0.5)
     dense = dequantised(name, data)
     return QuantTensor(FORMATS[name], torch.from_numpy(data)), torch.from_numpy(dense.astype(np.float64))
@@ -27,7 +29,7 @@ def normal(*shape):
 
 
 def whole_codes(rows, columns):
-    """Activations that rounding to 8 bits leaves as they are, so that only the weights' reading is tested."""
+    """Return activations that rounding to 8 bits does not change, so that only the weights are tested."""
     rng = np.random.default_rng(2)
     codes = rng.integers(-127, 128, (rows, -(-columns // 32), 32))
     codes[..., 5] = 127
@@ -51,7 +53,7 @@ def test_embedding_is_the_gguf_packages_dequantisation(target, name):
 @each_target
 @each_type
 @pytest.mark.parametrize(("outputs", "rows"), [(1, 1), (16, 2), (53, 15), (35, 131)])
-def test_products_match_the_gguf_packages_dequantisation(target, name, outputs, rows):
+def test_matmuls_match_the_gguf_packages_dequantisation(target, name, outputs, rows):
     kernels, (blocks, dense) = CpuKernels(2, target), weights(name, outputs, odd_width(name))
     x = whole_codes(rows, blocks.columns)
     assert_close(kernels.linear(x, kernels.matrix([blocks]), False), x.double() @ dense.T)
@@ -98,27 +100,27 @@ def test_parts_of_different_types_stack_in_the_files_bytes(target):
 
 @each_target
 @pytest.mark.parametrize("names", [("Q4_K", "Q6_K"), ("F32", "Q8_0"), ("BF16", "F16")])
-def test_gated_product(target, names):
+def test_gated_matmul(target, names):
     (gate, dense_gate), (up, dense_up) = (weights(name, 45, 512, i) for i, name in enumerate(names))
     kernels, x = CpuKernels(2, target), whole_codes(140, 512)
-    x[0] *= 64  # Far enough out for e^x to overflow.
+    x[0] *= 64  # This makes e^x overflow.
     expected = torch.nn.functional.silu(x.double() @ dense_gate.T) * (x.double() @ dense_up.T)
     assert_close(kernels.gated_linear(x, kernels.gated_matrix(gate, up), False), expected, 2e-4)
 
 
 @each_target
 @each_type
-def test_a_row_has_the_same_bits_in_any_batch_and_on_any_threads(target, name):
+def test_a_token_has_the_same_bits_in_any_batch_and_on_any_threads(target, name):
     parts = [weights(name, 150, odd_width(name), seed)[0] for seed in (0, 1)]
     alone, shared, x = CpuKernels(1, target), CpuKernels(3, target), normal(135, odd_width(name))
     matrix = shared.gated_matrix(*parts)
-    for product in (CpuKernels.linear, CpuKernels.gated_linear):
-        expected = torch.cat([product(alone, row[None], matrix, True) for row in x])
+    for matmul in (CpuKernels.linear, CpuKernels.gated_linear):
+        expected = torch.cat([matmul(alone, row[None], matrix, True) for row in x])
         for rows in (1, 2, 3, 7, 13, 135):
-            assert torch.equal(product(shared, x[-rows:], matrix, True), expected[-rows:])
+            assert torch.equal(matmul(shared, x[-rows:], matrix, True), expected[-rows:])
 
 
-def test_a_nan_spoils_its_own_row_only():
+def test_a_nan_affects_only_its_own_token():
     kernels, x = CpuKernels(1), normal(3, 64)
     x[1, 40] = torch.nan
     out = kernels.linear(x, kernels.matrix([weights("Q4_0", 20, 64)[0]]), True)
@@ -126,7 +128,7 @@ def test_a_nan_spoils_its_own_row_only():
 
 
 @pytest.mark.parametrize(("outputs", "columns", "rows"), [(0, 64, 2), (20, 0, 2), (20, 64, 0)])
-def test_empty_shares(outputs, columns, rows):
+def test_an_empty_slice_gives_zeros(outputs, columns, rows):
     kernels = CpuKernels(2)
     blocks = QuantTensor(FORMATS["Q8_0"], torch.zeros(outputs, columns // 32 * 34, dtype=torch.uint8))
     x, zeros = torch.ones(rows, columns), torch.zeros(rows, outputs)

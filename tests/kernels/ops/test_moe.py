@@ -1,4 +1,4 @@
-"""The operations of a mixture of experts: on the CPU, on the emulated GPU, and on a GPU where there is one."""
+"""The MoE operations: on the CPU, on the emulated GPU, and on a GPU where there is one."""
 
 import functools
 from concurrent.futures import ThreadPoolExecutor
@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.nn.functional import gelu, silu
 
+from support.cuda_kernels import Recorder
 from support.emulator import EmulatedKernels
 from support.experts import INNER, TYPES, WIDTH, Layer, error
 from tandem.kernels.backends.cpu import CpuKernels
@@ -43,11 +44,11 @@ def test_routing_is_a_softmax_over_all_then_the_best_few_renormalised(kind):
 
 
 @each_kind
-def test_logits_that_are_not_numbers_still_name_distinct_experts(kind):
+def test_nan_logits_still_name_distinct_experts(kind):
     kernels, logits = kernels_of(kind), torch.tensor([torch.nan, -torch.nan, torch.inf, -torch.inf, 0]).repeat(1, 14)
     (choices,) = kernels.topk_softmax(
         logits.to(kernels.device), 6, torch.zeros(1).int().to(kernels.device)
-    ).choices.tolist()
+    ).expert_ids.tolist()
     assert len(set(choices) & set(range(70))) == 6
 
 
@@ -61,14 +62,14 @@ def test_logits_that_are_not_numbers_still_name_distinct_experts(kind):
     ],
     ids=["silu", "gelu", "clamped"],
 )
-def test_a_mixture_equals_the_gguf_packages_weights_under_torchs_activation(kind, activation, meaning):
+def test_the_moe_equals_the_gguf_packages_weights_under_torchs_activation(kind, activation, meaning):
     layer = Layer(kernels_of(kind), activation)
     inputs = layer.inputs(5)
     assert error(layer.ours(*inputs), layer.expected(*inputs, meaning)) < TOLERANCE[kind]
 
 
 @each_kind
-def test_a_row_gets_the_same_bits_in_every_batch(kind):
+def test_a_token_gets_the_same_bits_in_every_batch(kind):
     layer = Layer(kernels_of(kind))
     inputs = layer.inputs(37 if kind == "emulated" else 250)
     everything = layer.ours(*inputs)
@@ -133,28 +134,15 @@ def test_real_widths_give_the_right_sums_for_new_routes_in_a_graph(rows):
         assert error(out.cpu(), layer.expected(*inputs, lambda gate, up: gelu(gate, approximate="tanh") * up)) < 6e-3
 
 
-class Compiler(Launcher):
-    """Notes what it is asked to launch, for a card that is not there."""
-
-    def __init__(self, capability):
-        super().__init__(torch.device("cpu"))
-        self.capability, self.sources = capability, []
-
-    def _load(self, kernel, signature):
-        assert kernel.shared_bytes <= 99 << 10
-        self.sources.append(kernel.source(signature))
-        return lambda grid, arguments: None
-
-
 def sources_for(capability, types, inner=INNER):
-    launcher = Compiler(capability)
+    launcher = Recorder(capability)
     layer = Layer(CudaKernels(launcher), types=types, inner=inner)
     for rows in (1, 9, FEW_TOKENS + 1):
         x, choices, weights = layer.inputs(rows)
         layer.ours(x, choices, weights, invariant=False)
     layer.kernels.topk_softmax(weights, 2, choices)
     layer.kernels.add_shared_expert(weights, weights, x, weights)
-    return launcher.sources
+    return list(launcher.sources.values())
 
 
 def assert_compiles(jobs):
@@ -162,21 +150,21 @@ def assert_compiles(jobs):
         assert all(cubin.startswith(b"\x7fELF") for cubin in pool.map(compile_for, *zip(*jobs, strict=True)))
 
 
-CARDS = [(8, 6), (8, 9), (9, 0), (12, 0)]
+GPUS = [(8, 6), (8, 9), (9, 0), (12, 0)]
 
 
-def test_the_kernels_compile_for_users_cards():
-    """The cards share the variants out."""
-    assert_compiles([(source, card) for i, card in enumerate(CARDS) for source in sources_for(card, TYPES)[i::4]])
+def test_the_kernels_compile_for_users_gpus():
+    """Each GPU gets a quarter of the variants."""
+    assert_compiles([(source, gpu) for i, gpu in enumerate(GPUS) for source in sources_for(gpu, TYPES)[i::4]])
 
 
 @pytest.mark.conformance
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_type_fits_in_shared_memory(name):
-    assert sum("expert_matmul" in source for source in sources_for(CARDS[0], [name] * 3, 256)) == 6
+    assert sum("expert_matmul" in source for source in sources_for(GPUS[0], [name] * 3, 256)) == 6
 
 
 @pytest.mark.conformance
-@pytest.mark.parametrize("card", CARDS, ids=str)
-def test_every_kernel_compiles_for_every_card(card):
-    assert_compiles([(source, card) for source in sources_for(card, ("NVFP4", "IQ2_XXS", "Q6_K"), 256)])
+@pytest.mark.parametrize("gpu", GPUS, ids=str)
+def test_every_kernel_compiles_for_every_gpu(gpu):
+    assert_compiles([(source, gpu) for source in sources_for(gpu, ("NVFP4", "IQ2_XXS", "Q6_K"), 256)])

@@ -21,7 +21,7 @@ SHAPES = {  # query heads, KV heads, head size
 RUNS = {"long": [(4001, 700), (0, 333)], "short turn": [(9000, 21)], "first tokens": [(0, 3)]}  # start, count
 
 
-def worst_error(shape, runs, cache_type="f16", reach=AttentionMask()):  # noqa: B008
+def worst_error(shape, runs, cache_type="f16", mask=AttentionMask()):  # noqa: B008
     (heads, key_heads, size), pages = SHAPES[shape], max(map(sum, runs)) // PAGE_TOKENS + 1
     torch.manual_seed(0)
     table = torch.randperm(len(runs) * pages, dtype=torch.int32).view(len(runs), pages)
@@ -40,7 +40,7 @@ def worst_error(shape, runs, cache_type="f16", reach=AttentionMask()):  # noqa: 
     queries = (2 * torch.randn(len(positions), heads, size)).half().cuda()
     ours = (
         CudaKernels(launcher("gpu"))
-        .paged_attention(queries.flatten(1), cache.cuda(), batch, size**-0.5, reach)
+        .paged_attention(queries.flatten(1), cache.cuda(), batch, size**-0.5, mask)
         .view_as(queries)
     )
 
@@ -48,7 +48,7 @@ def worst_error(shape, runs, cache_type="f16", reach=AttentionMask()):  # noqa: 
     for own, (start, count), query, out in zip(table, runs, queries.split(counts), ours.split(counts), strict=True):
         keys, values = kv_cache.read(cache[own]).cuda().permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, : start + count]
         ahead = torch.arange(start + count) - torch.arange(start, start + count)[:, None]
-        seen = ((ahead <= 0) | (not reach.causal)) & (-ahead < (reach.window or 1 << 30))
+        seen = ((ahead <= 0) | (not mask.causal)) & (-ahead < (mask.window or 1 << 30))
         query = query.float().transpose(0, 1)
         expected = scaled_dot_product_attention(query, keys, values, seen.cuda(), enable_gqa=True).transpose(0, 1)
         errors.append(((out - expected).norm(dim=2) / expected.norm(dim=2)).max())
@@ -57,7 +57,7 @@ def worst_error(shape, runs, cache_type="f16", reach=AttentionMask()):  # noqa: 
 
 @pytest.mark.parametrize("runs", RUNS)
 @pytest.mark.parametrize("shape", SHAPES)
-def test_every_row_and_head_matches_torch(shape, runs):
+def test_every_token_and_head_matches_torch(shape, runs):
     assert worst_error(shape, RUNS[runs]) < 3e-3
 
 
@@ -67,8 +67,8 @@ def test_a_quantised_cache_is_read_in_place(shape, cache_type):
     assert worst_error(shape, RUNS["long"], cache_type) < 1e-2
 
 
-@pytest.mark.parametrize("reach", [AttentionMask(window=1024), AttentionMask(window=100, causal=False)], ids=str)
+@pytest.mark.parametrize("mask", [AttentionMask(window=1024), AttentionMask(window=100, causal=False)], ids=str)
 @pytest.mark.parametrize("runs", RUNS)
 @pytest.mark.parametrize("shape", ["qwen3.8-27b", "qwen3-8b"])
-def test_a_window_is_kept(shape, runs, reach):
-    assert worst_error(shape, RUNS[runs], reach=reach) < 3e-3
+def test_a_sliding_window_is_applied(shape, runs, mask):
+    assert worst_error(shape, RUNS[runs], mask=mask) < 3e-3

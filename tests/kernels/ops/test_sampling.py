@@ -1,3 +1,5 @@
+"""The reference's sampling, compared with transformers' and llama.cpp's rules."""
+
 import pytest
 import torch
 
@@ -10,7 +12,7 @@ HISTORY = LOGITS.topk(3).indices.tolist()
 
 
 def draws(count, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, repetition_penalty=1.0, temperature_last=False):
-    """Half of them differ in seed, and half in position."""
+    """Return sampled tokens. Half of them differ in seed, and half in position."""
     half = count // 2
     integers = torch.tensor([[top_k, 0, seed, 7, 0, 0, temperature_last] for seed in range(half)], dtype=torch.int32)
     reals = torch.tensor([temperature, top_p, min_p, 0, 0, repetition_penalty]).expand(half, 6)
@@ -36,7 +38,7 @@ def test_draws_follow_transformers_distribution(rule):
     assert chance_of_fit(draws(4000, **rule), transformers_chances(LOGITS, HISTORY, **rule)) > 0.001
 
 
-def test_that_test_fails_on_a_planted_bias():
+def test_the_distribution_test_fails_on_a_planted_bias():
     assert chance_of_fit(draws(4000, temperature=1.15), transformers_chances(LOGITS, HISTORY)) < 1e-6
 
 

@@ -1,3 +1,5 @@
+"""The CPU's sampling, compared with the reference."""
+
 import pytest
 import torch
 
@@ -44,9 +46,9 @@ def state_of(
     ],
     ids=str,
 )
-def test_draws_the_tokens_that_the_definition_draws(target, size, settings):
+def test_draws_the_tokens_that_the_reference_draws(target, size, settings):
     torch.manual_seed(0)
-    logits = (torch.randn(ROWS, size) * 16).round() / 8  # Coarse, so that there are ties.
+    logits = (torch.randn(ROWS, size) * 16).round() / 8  # Coarse values give ties.
     logits[:, :20] += 3
     logits[:, 3] = -torch.inf
     slots, positions = (torch.arange(ROWS) % 8 > 0).int(), torch.arange(-1, ROWS - 1, dtype=torch.int32)
@@ -58,7 +60,7 @@ def test_draws_the_tokens_that_the_definition_draws(target, size, settings):
 
 @pytest.mark.parametrize("settings", [{}, {"temperature": 0}, {"top_p": 0.5}, {"top_k": 3}], ids=str)
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
-def test_broken_logits_still_give_a_token(settings, value):
+def test_non_finite_logits_still_give_a_token(settings, value):
     logits, ones = torch.zeros(2, 50), torch.ones(2, dtype=torch.int32)
     logits[0], logits[1, ::3] = value, value
     assert all(0 <= token < 50 for token in CpuKernels(1).sample(logits, ones, ones, state_of(50, **settings)))

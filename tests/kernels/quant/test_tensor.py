@@ -1,3 +1,5 @@
+"""Dequantisation, compared with the gguf package's."""
+
 import numpy as np
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""What is peculiar to some weight types: side scales, and numbers at the edge of a type's range."""
+"""The weight formats' special cases: per-matrix scales, and numbers at the edge of a format's range."""
 
 import functools
 
@@ -36,7 +36,7 @@ def both(name, data, scale=1.0):
 
 
 def scaled(name, rows, scale):
-    """As converters make them: the blocks use their type's whole range, and the scale is tiny."""
+    """Return a matrix as converters make it. The blocks use their format's whole range, and the scale is tiny."""
     return both(name, random_blocks(name, rows, 512, rows, spread=600 if name == "NVFP4" else 100), scale)
 
 
@@ -54,7 +54,7 @@ def with_each_scale_byte(name, scale_bytes):
 
 
 def assert_close(ours, expected, kind):
-    """Output by output, so that a part with a small scale counts as much as any."""
+    """Compare each output separately, so that a part with a small scale counts as much as any."""
     errors = (ours.cpu().float() - expected).norm(dim=0) / expected.norm(dim=0)
     assert errors.max() < (0.05 if kind == "cpu" else 0.004)  # The CPU rounds activations to 8 bits.
 
@@ -104,7 +104,7 @@ def test_every_fp8_number_is_read_exactly(kind):
 
 
 @anywhere
-def test_mxfp4_exponents_are_exact_as_far_as_the_devices_numbers_reach(kind):
+def test_mxfp4_exponents_are_exact_as_far_as_the_devices_numbers_mask(kind):
     narrow = kind in ("emulated", "gpu")
     blocks, expected = both("MXFP4", with_each_scale_byte("MXFP4", range(135 if narrow else 252)))
     torch.testing.assert_close(values(kind, blocks), expected, rtol=0, atol=6 * 2**-25 if narrow else 0)

@@ -1,4 +1,4 @@
-"""Building the library, and its threads."""
+"""The build of the CPU library, and its thread pool."""
 
 import os
 import time
@@ -19,7 +19,7 @@ def library_returning(answer):
 
 @pytest.fixture
 def source(tmp_path, monkeypatch):
-    """A library small enough to build often, in a cache of its own."""
+    """Return the source of a library that is small enough to build often, and give it its own cache."""
     monkeypatch.setenv("TANDEM_CACHE", str(tmp_path / "my cache"))
     monkeypatch.setattr(cpu_build, "SOURCES", tmp_path)
     path = tmp_path / "csrc/answer.h"
@@ -72,7 +72,7 @@ def eventually(condition):
 
 
 @pytest.mark.parametrize("count", [1, 3])
-def test_helper_threads_sleep_when_idle_and_end_with_their_owner(count):
+def test_worker_threads_sleep_when_idle_and_end_with_their_owner(count):
     x, weight, before = torch.ones(500, 1000), torch.ones(1000), threads()
     kernels = CpuKernels(count)
     kernels.add_rms_norm(x, None, weight, 0.1)

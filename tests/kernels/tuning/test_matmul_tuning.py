@@ -31,21 +31,21 @@ def own_cache(tmp_path, monkeypatch):
 
 @pytest.fixture
 def tune(monkeypatch):
-    """Tunes a new matrix, as if each config took `cost(config, tokens)`."""
+    """Return a function that tunes a new matrix, as if each config took `cost(config, tokens)`."""
     monkeypatch.setattr(matmul_search, "_SPLIT", {tokens: [] for tokens in matmul_search._SPLIT})
     monkeypatch.setattr(
         matmul_search, "_STAGED", {tokens: [(2, 1, 1, 2)] * (tokens in (16, 64)) for tokens in matmul_search._STAGED}
     )
-    monkeypatch.setattr(type(emulated().launcher), "rings", ("LaneRing",))
-    usual = CudaMatrix.default_config  # One size of it is enough, and each costs a run of the compiler.
-    monkeypatch.setattr(CudaMatrix, "default_config", lambda self, tokens, splits=None: usual(self, 1, splits))
+    monkeypatch.setattr(type(emulated().launch), "rings", ("LaneRing",))
+    default = CudaMatrix.default_config  # One size of it is enough, and each costs a run of the compiler.
+    monkeypatch.setattr(CudaMatrix, "default_config", lambda self, tokens, splits=None: default(self, 1, splits))
     monkeypatch.setattr(
-        matmul_search.MatmulConfig, "_replace", lambda self, octets=0, **new: type(self)(**self._asdict() | new)
+        matmul_search.MatmulConfig, "_replace", lambda self, token_tiles=0, **new: type(self)(**self._asdict() | new)
     )
 
-    def run(cost, seconds=600, setting="a card"):
+    def run(cost, seconds=600, setting="a GPU"):
         monkeypatch.setattr(trials.Benchmark, "_time", lambda self, group, trial: cost(*trial))
-        matrix = CudaMatrix.stacked(emulated().launcher, [weights("Q4_K", 19, 512)[0]])
+        matrix = CudaMatrix.stacked(emulated().launch, [weights("Q4_K", 19, 512)[0]])
         Tuner(matrix.launch, setting, seconds, NoTimer).tune([matrix], prefill_tokens=512)
         return matrix
 
@@ -55,13 +55,13 @@ def tune(monkeypatch):
 def favouring_the_new(config, tokens):
     if config is None:
         return 1 if tokens > 256 else 20
-    return 10 - config.lean - 2 * (config.kind == "apart")
+    return 10 - config.lean - 2 * (config.kind == "split_k")
 
 
-def test_the_fastest_are_chosen_and_every_batch_size_keeps_its_bits(tune):
+def test_the_fastest_configs_are_chosen_and_every_batch_size_keeps_its_bits(tune):
     matrix = tune(favouring_the_new)
     kinds = [matrix.decode_config(tokens).kind for tokens in (1, 8, 16, 64, 65)]
-    assert kinds == ["split", "split", "apart", "apart", "split"] and matrix.decode_config(1).lean
+    assert kinds == ["split", "split", "split_k", "split_k", "split"] and matrix.decode_config(1).lean
     assert [matrix.fuses(tokens) for tokens in (64, 200, 257, 5000)] == [True, True, False, False]
     x = torch.randn(70, 512, generator=torch.Generator().manual_seed(0)).half()
     everything, expected = matrix.fused_matmul(x), x.float() @ weights("Q4_K", 19, 512)[1].T
@@ -70,23 +70,21 @@ def test_the_fastest_are_chosen_and_every_batch_size_keeps_its_bits(tune):
     assert emulated().linear(x, matrix, False).equal(everything)  # A timing never chooses a coarser rounding.
 
 
-def test_prefetching_is_timed_only_on_cards_that_can(tune, monkeypatch):
+def test_prefetching_is_timed_only_on_gpus_that_can(tune, monkeypatch):
     def cost(config, tokens):
         return 10 + (abs(config.ahead - (4 if tokens == 1 else 1)) if config else 0)
 
     assert {config.ahead for _, config in tune(cost).decode_choices} == {0}
-    monkeypatch.setattr(type(emulated().launcher), "rings", ("BulkRing",))
-    matrix = tune(cost, setting="a newer card")
+    monkeypatch.setattr(type(emulated().launch), "rings", ("BulkRing",))
+    matrix = tune(cost, setting="a newer GPU")
     assert [matrix.decode_config(tokens).ahead for tokens in (1, 8, 32)] == [4, 1, 1]
 
 
-def test_a_choice_outlives_a_restart_but_not_a_change_of_card(tune):
+def test_a_choice_outlives_a_restart_but_not_a_change_of_gpu(tune):
     first = tune(favouring_the_new)
     again = tune(lambda config, tokens: pytest.fail("timed again"))
     assert (again.decode_choices, again.prefill_choices) == (first.decode_choices, first.prefill_choices)
-    other = tune(
-        lambda config, tokens: 3000 + favouring_the_new(config, 1), setting="a card where all gains are slight"
-    )
+    other = tune(lambda config, tokens: 3000 + favouring_the_new(config, 1), setting="a GPU where all gains are slight")
     assert {config for _, config in other.decode_choices} == {other.default_config(1)} and not other.fuses(100)
 
 
@@ -98,7 +96,7 @@ def test_without_time_only_the_defaults_are_tried(tune):
 
 @pytest.mark.parametrize("fault", ["does not compile", "differs from the reference", "its bits depend"])
 def test_a_faulty_variant_is_left_out_with_one_warning(tune, monkeypatch, caplog, fault):
-    call, build = FusedMatmul.__call__, type(emulated().launcher).compile
+    call, build = FusedMatmul.__call__, type(emulated().launch).compile
 
     def compile_(self, kernel, signature):
         if fault == "does not compile" and "Staged" in kernel.function:
@@ -107,9 +105,9 @@ def test_a_faulty_variant_is_left_out_with_one_warning(tune, monkeypatch, caplog
 
     def spoiled(self, launch, x):
         factor = {"differs from the reference": 1.01, "its bits depend": 1 + 1e-6}.get(fault, 1)
-        return call(self, launch, x) * (factor if self._tiling.kind == "apart" else 1)
+        return call(self, launch, x) * (factor if self._tiling.kind == "split_k" else 1)
 
-    monkeypatch.setattr(type(emulated().launcher), "compile", compile_)
+    monkeypatch.setattr(type(emulated().launch), "compile", compile_)
     monkeypatch.setattr(FusedMatmul, "__call__", spoiled)
     with caplog.at_level(logging.WARNING):
         matrix = tune(favouring_the_new)
@@ -132,7 +130,7 @@ def test_the_first_value_stored_stays():
     assert cache.stored("tuned", "key") == b"first"
 
 
-def test_tuning_can_be_turned_off(monkeypatch):
+def test_tuning_can_be_rotated_off(monkeypatch):
     monkeypatch.setenv("TANDEM_TUNE", "0")
     matrix = emulated().matrix([weights("Q4_K", 16, 256)[0]])
     tune_once(emulated(), 512)
@@ -143,7 +141,7 @@ def test_tuning_can_be_turned_off(monkeypatch):
 
 
 @pytest.mark.gpu
-def test_tuning_on_a_card_leaves_no_variant_out(caplog, monkeypatch):
+def test_tuning_on_a_gpu_leaves_no_variant_out(caplog, monkeypatch):
     monkeypatch.setenv("TANDEM_TUNE", "600")
     kernels, (blocks, dense) = CudaKernels(Launcher(launcher("gpu").device)), weights("Q4_K", 2048, 4096)
     matrix, x = kernels.matrix([blocks]), torch.randn(300, 4096).half()

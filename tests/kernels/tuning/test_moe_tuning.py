@@ -1,4 +1,4 @@
-"""Tuning the experts' products: on the emulator with made-up times, and on the GPU where there is one."""
+"""Tuning the experts' matmuls: on the emulator with made-up times, and on the GPU where there is one."""
 
 import pytest
 
@@ -28,38 +28,38 @@ def assert_right_in_every_batch(layer, rows):
 
 
 @pytest.mark.conformance
-def test_the_fastest_are_chosen_and_every_batch_keeps_its_bits(monkeypatch):
+def test_the_fastest_configs_are_chosen_and_every_batch_keeps_its_bits(monkeypatch):
     class NoTimer:
         warm_up = release = lambda *_: None
 
     def cost(self, group, trial):
-        assert len(group.products(trial)) == 1
+        assert len(group.matmuls(trial)) == 1
         return 100 - 10 * (trial.config.splits == 2) + trial.config.warps * (1 if trial.tokens == 1 else -1)
 
     monkeypatch.setattr(trials.Benchmark, "_time", cost)
-    monkeypatch.setattr(type(emulated().launcher), "rings", ("LaneRing",))
+    monkeypatch.setattr(type(emulated().launch), "rings", ("LaneRing",))
     layer = Layer(emulated(), inner=288)
-    Tuner(emulated().launcher, "a card", 600, NoTimer).tune([], 512, [(layer.experts, 2)])
-    for product in (ExpertMatmul(layer.experts, gated) for gated in (True, False)):
-        configs = [product.config(rows, True) for rows in (1, 8, 9)]
-        assert [(each.splits, each.warps, each.octets) for each in configs] == [(2, 4, 1), (2, 8, 1), (2, 8, 2)]
-        assert product.config(500, False).warps == 8
+    Tuner(emulated().launch, "a GPU", 600, NoTimer).tune([], 512, [(layer.experts, 2)])
+    for matmul in (ExpertMatmul(layer.experts, gated) for gated in (True, False)):
+        configs = [matmul.config(rows, True) for rows in (1, 8, 9)]
+        assert [(each.splits, each.warps, each.token_tiles) for each in configs] == [(2, 4, 1), (2, 8, 1), (2, 8, 2)]
+        assert matmul.config(500, False).warps == 8
     assert_right_in_every_batch(layer, 200)
 
 
 @pytest.mark.parametrize(("factor", "fault"), [(1.01, "differs from the reference"), (1 + 1e-6, "its bits depend")])
 def test_a_faulty_variant_fails_its_check(monkeypatch, factor, fault):
-    product, call = ExpertMatmul(Layer(emulated()).experts, gated=False), ExpertMatmul.__call__
-    group = ExpertGroup(emulated().launcher, [product], 2)
+    matmul, call = ExpertMatmul(Layer(emulated()).experts, gated=False), ExpertMatmul.__call__
+    group = ExpertGroup(emulated().launch, [matmul], 2)
     for rows in (1, 9):
-        group.check(product.default_config(rows, few=True))
+        group.check(matmul.default_config(rows, few=True))
     monkeypatch.setattr(ExpertMatmul, "__call__", lambda *arguments: call(*arguments) * factor)
     with pytest.raises(KernelError, match=fault):
-        group.check(product.default_config(9, few=True))
+        group.check(matmul.default_config(9, few=True))
 
 
 @pytest.mark.gpu
-def test_tuning_on_a_card_leaves_no_variant_out(caplog, monkeypatch):
+def test_tuning_on_a_gpu_leaves_no_variant_out(caplog, monkeypatch):
     monkeypatch.setenv("TANDEM_TUNE", "600")
     kernels = CudaKernels(Launcher(launcher("gpu").device))
     layer = Layer(kernels, types=("Q4_K", "Q4_K", "Q5_0"), width=2816, inner=704, count=17)

@@ -77,8 +77,7 @@ class EmulatedLauncher(Launcher):
 
 class EmulatedKernels(CudaKernels):
     def __init__(self):
-        self.launcher = EmulatedLauncher()
-        super().__init__(self.launcher)
+        super().__init__(EmulatedLauncher())
 
     def _dense_matmul(self, x, dense):
         return x.float() @ dense.float().T  # Only CUDA's matmul takes an output type.

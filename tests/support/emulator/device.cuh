@@ -1,6 +1,6 @@
-// Stands in for the kernels' own device.cuh, so that a C++ compiler can run them on the CPU.
-// Blocks run one after another; a block's threads are coroutines that change over at barriers.
-// Instructions follow NVIDIA's PTX manual. This shows indexing and logic; it cannot show races between kernels.
+// This replaces the kernels' own device.cuh, so that a C++ compiler can run them on the CPU. Blocks run one after
+// another; a block's threads are coroutines that switch at barriers. Instructions follow NVIDIA's PTX manual. This
+// shows indexing and logic; it cannot show races between kernels.
 #pragma once
 #include <sched.h>
 #include <ucontext.h>
@@ -74,7 +74,7 @@ inline void wait(Barrier& barrier) {
   swapcontext(&self().context, &scheduler);
 }
 
-// Every lane offers a value; the result reads any lane's.
+// Every lane offers a value, and the result can read any lane's.
 template <class T>
 auto exchange(const T& value) {
   const int side = self().exchanges++ % 2, first = threadIdx.x / 32 * 32;
@@ -93,7 +93,7 @@ inline void thread_main() {
   for (Barrier* barrier : {&block_barrier, &warp_barriers[threadIdx.x / 32]}) --barrier->members, open_if_full(*barrier);
 }
 
-// False on a deadlock. A warp runs as far as it can before the next one starts, which exposes missing barriers.
+// Returns false on a deadlock. A warp runs as far as it can before the next one starts, which exposes missing barriers.
 inline bool run_block() {
   block_barrier = {int(threads.size())};
   copy_barriers.clear();
@@ -209,7 +209,7 @@ uint4 load_matrices(const void* row) {
   return {v[0], v[1], v[2], v[3]};
 }
 
-// A copy spoils its target at once, and lands as late as it may.
+// A copy overwrites its target with garbage at once, and completes as late as it may.
 inline void copy_async(void* to, const void* from, bool real = true) {
   if ((size_t(to) | size_t(from)) % 16) std::abort();
   std::memset(to, 0xff, 16);
@@ -241,7 +241,7 @@ void copy_bulk(u32 to, const void* from, u32 barrier, u64) {
   std::memset(shared_memory + to, 0xff, BYTES);
   emulator::copy_barriers.at(barrier).copies.push_back({to, from, BYTES});
 }
-// Aborts where a card would hang: on a lap whose bytes were never asked for, or a barrier that was overwritten.
+// Aborts where a GPU would hang: on a lap whose bytes were never asked for, or a barrier that was overwritten.
 inline void await_lap(u32 address, u32 parity) {
   __syncwarp();
   auto& barrier = emulator::copy_barriers.at(address);
@@ -259,7 +259,7 @@ inline void post(uint4* to, uint4 v) { post(&to->w, v.w), post(&to->x, v.x), pos
 inline u32 peek(const u32* from) { return __atomic_load_n(from, __ATOMIC_RELAXED); }
 inline uint4 peek(const uint4* from) { return {peek(&from->x), peek(&from->y), peek(&from->z), peek(&from->w)}; }
 inline long long nanoseconds() {
-  sched_yield();  // Only a thread that waits for another process asks.
+  sched_yield();  // Only a thread that waits for another process reads the clock.
   return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 inline void halt(const char* reason) { std::fprintf(stderr, "%s\n", reason), std::_Exit(1); }

@@ -1,7 +1,7 @@
 // The gated activations.
-#include <common.cuh>
+#include <activation.cuh>
 
-// Grid: (rows, width / (2 * THREADS)). See `Activation` in interface.py.
+// The grid is (tokens, width / (2 * THREADS)). Each row of `both` holds gate and then up.
 template <int THREADS>
 DEVICE void act_and_mul(const float* both, Half* out, int width, float slope, float cubic, float limit) {
   let_next_kernel_start();
@@ -9,15 +9,11 @@ DEVICE void act_and_mul(const float* both, Half* out, int width, float slope, fl
   const size_t row = blockIdx.x;
   const int pair = blockIdx.y * THREADS + threadIdx.x;
   if (pair >= width / 2) return;
-  const auto activate = [&](float gate, float up) {
-    gate = fminf(gate, limit), up = fmaxf(fminf(up, limit), -limit);
-    return __fdividef(gate, 1 + power_of_two(-1.44269504f * gate * (slope + cubic * gate * gate))) * up;
-  };
   const float2 gates = at<float2>(both + 2 * row * width, pair), ups = at<float2>(both + (2 * row + 1) * width, pair);
-  at<Half2>(out + row * width, pair) = narrow(activate(gates.x, ups.x), activate(gates.y, ups.y));
+  at<Half2>(out + row * width, pair) = narrow(activate(gates.x, ups.x, slope, cubic, limit), activate(gates.y, ups.y, slope, cubic, limit));
 }
 
-// Each row of `both` is `run` gate values, their `run` up values, and so on. A thread makes eight outputs.
+// Each row of `both` alternates `run` gate values with their `run` up values. A thread makes eight outputs.
 template <int THREADS, bool GELU>
 DEVICE void act_and_mul_half(const Half* both, Half* out, int width, int run) {
   await_earlier_kernels();
@@ -31,7 +27,7 @@ DEVICE void act_and_mul_half(const Half* both, Half* out, int width, int run) {
   at<uint4>(out + size_t(blockIdx.x) * width + column) = {pair(gate.x, up.x), pair(gate.y, up.y), pair(gate.z, up.z), pair(gate.w, up.w)};
 }
 
-// A sigmoid gate on each value. A thread takes four.
+// Multiplies each value by the sigmoid of its gate. A thread takes four values.
 template <int THREADS>
 DEVICE void sigmoid_gate(const Half* x, const float* gates, Half* out, int count) {
   let_next_kernel_start();

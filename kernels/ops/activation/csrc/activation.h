@@ -1,4 +1,4 @@
-// A sigmoid gate on each value.
+// The gated activations.
 #pragma once
 
 #include "thread_pool.h"

@@ -1,62 +1,63 @@
-// Adds up a small float32 tensor over RANKS processes, in place and in rank order.
+// Sums a small float32 tensor over RANKS processes, in place and in rank order.
 //
-// Each rank writes its term into every other's mailbox and watches its own. The lowest bit of every word says which
-// turn it belongs to, so no fence or flag is needed, and words may arrive in any order. The displaced bits travel in
-// a word of their own, so nothing is rounded. A block counts its own turns, since small tensors leave some blocks out.
-// Turns alternate between two letters: a rank can be one turn ahead of another, but not two.
+// Each rank writes its tensor into every other rank's mailbox, and polls its own. The lowest bit of every word says
+// which round it belongs to, so no fence or flag is needed, and words may arrive in any order. The displaced bits
+// travel in a word of their own, so nothing is rounded. Each block counts its own rounds, because small tensors leave
+// some blocks out. Rounds alternate between two message buffers, because a rank can be one round ahead of another, but
+// not two.
 #include <common.cuh>
 
 constexpr int THREADS = 128, VECTORS = 2, WORDS = 4 * VECTORS;
 
-struct Letter {
+struct Message {
   uint4 words[VECTORS][THREADS];
   u32 low_bits[THREADS];
 
-  DEVICE void write(const u32 (&term)[WORDS], u32 mark) {
+  DEVICE void write(const u32 (&part)[WORDS], u32 mark) {
     u32 marked[WORDS], low = mark;
-    UNROLLED for (int i = 0; i < WORDS; ++i) marked[i] = term[i] & ~1u | mark, low |= (term[i] & 1) << i + 1;
+    UNROLLED for (int i = 0; i < WORDS; ++i) marked[i] = part[i] & ~1u | mark, low |= (part[i] & 1) << i + 1;
     UNROLLED for (int v = 0; v < VECTORS; ++v)
       post(&words[v][threadIdx.x], uint4{marked[4 * v], marked[4 * v + 1], marked[4 * v + 2], marked[4 * v + 3]});
     post(&low_bits[threadIdx.x], low);
   }
 
-  // Whether all of this thread's part has come.
-  DEVICE bool read(u32 (&term)[WORDS], u32 mark) const {
+  // Returns whether all of this thread's words have arrived.
+  DEVICE bool read(u32 (&part)[WORDS], u32 mark) const {
     UNROLLED for (int v = 0; v < VECTORS; ++v) {
       const uint4 got = peek(&words[v][threadIdx.x]);
-      term[4 * v] = got.x, term[4 * v + 1] = got.y, term[4 * v + 2] = got.z, term[4 * v + 3] = got.w;
+      part[4 * v] = got.x, part[4 * v + 1] = got.y, part[4 * v + 2] = got.z, part[4 * v + 3] = got.w;
     }
     const u32 low = peek(&low_bits[threadIdx.x]);
     u32 stale = low ^ mark;
-    UNROLLED for (int i = 0; i < WORDS; ++i) stale |= term[i] ^ mark, term[i] = term[i] & ~1u | low >> i + 1 & 1;
+    UNROLLED for (int i = 0; i < WORDS; ++i) stale |= part[i] ^ mark, part[i] = part[i] & ~1u | low >> i + 1 & 1;
     return !(stale & 1);
   }
 
-  // Gives up at the deadline, or when another thread has.
-  DEVICE bool await(u32 (&term)[WORDS], u32 mark, int milliseconds, const u32* failed) const {
-    if (read(term, mark)) return true;
-    // Watching one word leaves the link free for the letter itself.
+  // Returns false at the deadline, or when another thread has timed out.
+  DEVICE bool await(u32 (&part)[WORDS], u32 mark, int milliseconds, const u32* failed) const {
+    if (read(part, mark)) return true;
+    // Polling one word leaves the link free for the message itself.
     for (const long long deadline = nanoseconds() + 1000000ll * milliseconds;;) {
       const bool late = nanoseconds() > deadline;
       const u32 given_up = peek(failed), low = peek(&low_bits[threadIdx.x]);
-      if ((low & 1) == mark && read(term, mark)) return true;
+      if ((low & 1) == mark && read(part, mark)) return true;
       if (late || given_up) return false;
     }
   }
 };
 
-// A mailbox is [blocks, 2, the other ranks] letters, and starts as zeros. So do `turns`, one a block, and `failed`.
-// A rank that has waited in vain halts if `fatal`. Otherwise it sets `failed`, and its later sums do nothing.
+// A mailbox is [blocks, 2, other ranks] messages. The mailboxes, each block's entry of `rounds`, and `failed` start as
+// zeros. A rank that times out halts if `fatal`. Otherwise it sets `failed`, and its later sums do nothing.
 template <int RANKS>
-DEVICE void all_reduce(uint4* tensor, Letter* const* mailboxes, u32* turns, u32* failed, int vectors, int rank,
+DEVICE void all_reduce(uint4* tensor, Message* const* mailboxes, u32* rounds, u32* failed, int vectors, int rank,
                        int milliseconds, int fatal) {
   let_next_kernel_start();
-  Letter* boxes[RANKS];
+  Message* boxes[RANKS];
   UNROLLED for (int r = 0; r < RANKS; ++r) boxes[r] = mailboxes[r];
-  const Letter* const own_box = mailboxes[rank];
+  const Message* const own_box = mailboxes[rank];
   await_earlier_kernels();
-  const u32 turn = turns[blockIdx.x], mark = ~turn >> 1 & 1, given_up = peek(failed);
-  const auto letter = [&](int from, int to) { return (blockIdx.x * 2 + turn % 2) * (RANKS - 1) + from - (from > to); };
+  const u32 round = rounds[blockIdx.x], mark = ~round >> 1 & 1, given_up = peek(failed);
+  const auto message = [&](int from, int to) { return (blockIdx.x * 2 + round % 2) * (RANKS - 1) + from - (from > to); };
   const auto index = [](int v) { return int((blockIdx.x * VECTORS + v) * THREADS + threadIdx.x); };
   u32 own[WORDS];
   UNROLLED for (int v = 0; v < VECTORS; ++v) {
@@ -64,20 +65,20 @@ DEVICE void all_reduce(uint4* tensor, Letter* const* mailboxes, u32* turns, u32*
     own[4 * v] = got.x, own[4 * v + 1] = got.y, own[4 * v + 2] = got.z, own[4 * v + 3] = got.w;
   }
   UNROLLED for (int r = 0; r < RANKS; ++r)
-    if (r != rank && !given_up) boxes[r][letter(rank, r)].write(own, mark);
+    if (r != rank && !given_up) boxes[r][message(rank, r)].write(own, mark);
   __syncthreads();
   if (given_up) return;
-  if (threadIdx.x == 0) turns[blockIdx.x] = turn + 1;
+  if (threadIdx.x == 0) rounds[blockIdx.x] = round + 1;
 
   float total[WORDS];
   UNROLLED for (int r = 0; r < RANKS; ++r) {
-    u32 term[WORDS];
-    UNROLLED for (int i = 0; i < WORDS; ++i) term[i] = own[i];
-    if (r != rank && !own_box[letter(r, rank)].await(term, mark, milliseconds, failed)) {
+    u32 part[WORDS];
+    UNROLLED for (int i = 0; i < WORDS; ++i) part[i] = own[i];
+    if (r != rank && !own_box[message(r, rank)].await(part, mark, milliseconds, failed)) {
       if (!atomicOr(failed, 1u) && fatal) halt("another rank did not send its part of a sum in time");
       return;
     }
-    UNROLLED for (int i = 0; i < WORDS; ++i) total[i] = r ? total[i] + __uint_as_float(term[i]) : __uint_as_float(term[i]);
+    UNROLLED for (int i = 0; i < WORDS; ++i) total[i] = r ? total[i] + __uint_as_float(part[i]) : __uint_as_float(part[i]);
   }
   UNROLLED for (int v = 0; v < VECTORS; ++v)
     if (index(v) < vectors) at<float4>(tensor, index(v)) = {total[4 * v], total[4 * v + 1], total[4 * v + 2], total[4 * v + 3]};

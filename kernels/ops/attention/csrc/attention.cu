@@ -1,13 +1,13 @@
-// Attention over the paged cache, with an online softmax.
+// Attention over the paged KV cache, with an online softmax.
 //
-// A block takes one KV head of one sequence. Its query rows are tokens times the heads that share that KV head,
-// so the cache is read once for all of them. In prefill (SPLITS = 1) the warps divide the query rows. In decode
-// they divide each step's keys, and step i belongs to split i % SPLITS whatever the batch or the length:
-// so a token's sums always have the same order. Only a LIMITED kernel leaves out early positions.
-// A head that is too large for one warp's registers is divided among a team of DEPTH_WARPS, which add up their scores.
+// A block takes one KV head of one sequence. Its query rows are tokens times the heads that share that KV head, so the
+// cache is read once for all of them. In prefill (SPLITS = 1) the warps divide the query rows. In decode they divide
+// each step's keys, and step i belongs to split i % SPLITS whatever the batch or the length. So a token's sums always
+// have the same order. Only a LIMITED kernel masks early positions, as a sliding window does. A head that is too large
+// for one warp's registers is divided among a team of DEPTH_WARPS, which add up their scores.
 #include <kv_cache.cuh>
 
-constexpr float NO_SCORE_YET = -1e30f;
+constexpr float MIN_SCORE = -1e30f;
 
 template <int SIZE, int CACHE_BITS, int KEYS, int QUERY_WARPS, int KEY_WARPS, int SPLITS, bool LIMITED, int DEPTH_WARPS>
 struct Attention {
@@ -15,21 +15,21 @@ struct Attention {
   static constexpr int OWN_KEYS = KEYS / KEY_WARPS, OWN_SIZE = SIZE / DEPTH_WARPS;
   static constexpr int LINE = SIZE + 8;  // Padding spreads a matrix's rows over the banks.
   static constexpr int STAGE = 2 * KEYS * LINE;
-  // A quantised cache is fetched into two stages of its own, which lie after the one that it is expanded into.
+  // A quantised cache is fetched into two stages of its own, which lie after the one that it is dequantised into.
   using Side = CacheSide<SIZE, CACHE_BITS>;
   static constexpr bool QUANTISED = CACHE_BITS < 16;
   static constexpr int STEP_CODES = KEYS * Side::CODE_BYTES, STEP_BYTES = STEP_CODES + KEYS * Side::SCALE_BYTES;
   static constexpr int SCORES_AT = STAGE * sizeof(Half) + (QUANTISED ? 4 * STEP_BYTES : STAGE * sizeof(Half));
 
-  const char* cache;  // at this block's KV head
+  const char* cache;  // This points at the block's KV head.
   const int* pages;
-  int key_heads, length, first_step;
-  float scale;  // to base 2
+  int kv_heads, length, first_step;
+  float scale;  // This includes log2(e).
 
   Half2 queries[OWN_SIZE / 16][4];
-  int positions[2], earliest[2];  // the last and first that rows g and g + 8 see
-  u32 heads[2];                   // theirs, among all rows' heads
-  float sums[OWN_SIZE / 8][4], best[2], weight[2];
+  int positions[2], earliest[2];  // These are the last and first positions that rows g and g + 8 see.
+  u32 heads[2];  // These are those rows' indices among all tokens' heads.
+  float sums[OWN_SIZE / 8][4], max_score[2], weight[2];
 
   static DEVICE int team() { return warp_index() / DEPTH_WARPS; }
   static DEVICE int first_dimension() { return warp_index() % DEPTH_WARPS * OWN_SIZE; }
@@ -39,7 +39,7 @@ struct Attention {
   DEVICE void fetch(int step, int stage) const {
     if (step * KEYS >= length) return;
     const u32 first = step * KEYS;
-    const char* side = cache + size_t(pages[first / PAGE_TOKENS]) * 2 * key_heads * Side::BYTES;
+    const char* side = cache + size_t(pages[first / PAGE_TOKENS]) * 2 * kv_heads * Side::BYTES;
     if constexpr (QUANTISED) fetch_codes(side, first % PAGE_TOKENS, stage);
     else fetch_halves(side, first, stage);
     close_copy_group();
@@ -48,18 +48,18 @@ struct Attention {
   DEVICE char* codes_in(int stage, int side) const { return shared_memory + STAGE * sizeof(Half) + (2 * stage + side) * STEP_BYTES; }
 
   DEVICE void fetch_codes(const char* keys, int token, int stage) const {
-    UNROLLED for (int turn = 0; turn < STEP_BYTES; turn += 16 * THREADS) {
-      const int i = turn + 16 * threadIdx.x;
+    UNROLLED for (int iter = 0; iter < STEP_BYTES; iter += 16 * THREADS) {
+      const int i = iter + 16 * threadIdx.x;
       const int from = i + (i < STEP_CODES ? token * Side::CODE_BYTES : Side::SCALES_AT + token * Side::SCALE_BYTES - STEP_CODES);
       if (i < STEP_BYTES)
-        UNROLLED for (int side = 0; side < 2; ++side) copy_async(codes_in(stage, side) + i, keys + side * key_heads * Side::BYTES + from);
+        UNROLLED for (int side = 0; side < 2; ++side) copy_async(codes_in(stage, side) + i, keys + side * kv_heads * Side::BYTES + from);
     }
   }
 
   DEVICE void expand_codes(int stage, int held) const {
     static_assert(KEYS * SIZE / 8 % THREADS == 0);
-    UNROLLED for (int side = 0; side < 2; ++side) UNROLLED for (u32 turn = 0; turn < KEYS * SIZE / 8; turn += THREADS) {
-      const u32 i = turn + threadIdx.x, key = i / (SIZE / 8);
+    UNROLLED for (int side = 0; side < 2; ++side) UNROLLED for (u32 iter = 0; iter < KEYS * SIZE / 8; iter += THREADS) {
+      const u32 i = iter + threadIdx.x, key = i / (SIZE / 8);
       const uint4 values = Side::read(codes_in(stage, side), codes_in(stage, side) + STEP_CODES, i);
       at<uint4>(&at<Half>(shared_memory, (side * KEYS + key) * LINE), i % (SIZE / 8)) = int(key) < held ? values : uint4{};
     }
@@ -67,10 +67,11 @@ struct Attention {
   }
 
   DEVICE void fetch_halves(const char* side, u32 first, int stage) const {
-    constexpr u32 ACROSS = SIZE / 8, DOWN = THREADS / ACROSS;  // threads along a key, and keys a turn
+    // ACROSS threads copy one key, and the block copies DOWN keys at a time.
+    constexpr u32 ACROSS = SIZE / 8, DOWN = THREADS / ACROSS;
     const u32 key = threadIdx.x / ACROSS, column = threadIdx.x % ACROSS * 8;
     const Half* keys = reinterpret_cast<const Half*>(side) + (first % PAGE_TOKENS + key) * SIZE + column;
-    const Half* values = keys + key_heads * PAGE_TOKENS * SIZE;
+    const Half* values = keys + kv_heads * PAGE_TOKENS * SIZE;
     Half* staged = &at<Half>(shared_memory, stage * STAGE + key * LINE + column);
     const int left = length - first - key;
     UNROLLED for (int i = 0; i < KEYS; i += DOWN) {
@@ -83,19 +84,19 @@ struct Attention {
   // The split's first step must have been fetched into stage 0.
   DEVICE void run_split(int split) {
     UNROLLED for (int i = 0; i < OWN_SIZE / 2; ++i) sums[i / 4][i % 4] = 0;
-    best[0] = best[1] = NO_SCORE_YET, weight[0] = weight[1] = 0;
+    max_score[0] = max_score[1] = MIN_SCORE, weight[0] = weight[1] = 0;
     for (int step = opening_step(split), stage = 0; step * KEYS < length; step += SPLITS, stage ^= 1) {
       await_copy_groups<0>();
       __syncthreads();
       fetch(step + SPLITS, stage ^ 1);
       if constexpr (QUANTISED) expand_codes(stage, length - step * KEYS);
       const int own = team() % KEY_WARPS * OWN_KEYS;
-      absorb(&at<Half>(shared_memory, (QUANTISED ? 0 : stage * STAGE) + own * LINE + first_dimension()), step * KEYS + own);
+      accumulate(&at<Half>(shared_memory, (QUANTISED ? 0 : stage * STAGE) + own * LINE + first_dimension()), step * KEYS + own);
     }
     UNROLLED for (int row = 0; row < 2; ++row) weight[row] = warp_reduce<4>(weight[row], Sum());
   }
 
-  // In one order, so that the whole team gets the same bits. The next step's barrier guards the next write.
+  // Adds in one order, so that the whole team gets the same bits. The next step's barrier guards the next write.
   static DEVICE void add_up_in_team(float (&scores)[OWN_KEYS / 8][4]) {
     const auto place = [](int warp, int k) -> float4& {
       return at<float4>(shared_memory + SCORES_AT, (warp * (OWN_KEYS / 8) + k) * 32 + lane_index());
@@ -109,7 +110,7 @@ struct Attention {
     }
   }
 
-  DEVICE void absorb(const Half* keys, int first_key) {
+  DEVICE void accumulate(const Half* keys, int first_key) {
     const int lane = lane_index();
     float scores[OWN_KEYS / 8][4] = {};
     UNROLLED for (int d = 0; d < OWN_SIZE / 16; ++d) UNROLLED for (int k = 0; k < OWN_KEYS / 16; ++k) {
@@ -126,35 +127,35 @@ struct Attention {
       UNROLLED for (int k = 0; k < OWN_KEYS / 8; ++k) UNROLLED for (int c = 0; c < 4; ++c)
         if (first_key + 8 * k + lane % 4 * 2 + c % 2 < earliest[c / 2]) scores[k][c] = minus_infinity();
 
-    Half2 chances[OWN_KEYS / 8][2];
+    Half2 probs[OWN_KEYS / 8][2];
     UNROLLED for (int row = 0; row < 2; ++row) {
       float highest = minus_infinity();
       UNROLLED for (int k = 0; k < OWN_KEYS / 8; ++k) highest = fmaxf(highest, fmaxf(scores[k][2 * row], scores[k][2 * row + 1]));
-      highest = fmaxf(best[row], warp_reduce<4>(highest, Max()) * scale);
-      const float fade = power_of_two(best[row] - highest);
-      best[row] = highest;
-      weight[row] *= fade;
-      if (DEPTH_WARPS == 1 || fade != 1)  // A team's steps are short, and most bring no better score.
-        UNROLLED for (int d = 0; d < OWN_SIZE / 8; ++d) sums[d][2 * row] *= fade, sums[d][2 * row + 1] *= fade;
+      highest = fmaxf(max_score[row], warp_reduce<4>(highest, Max()) * scale);
+      const float rescale = power_of_two(max_score[row] - highest);
+      max_score[row] = highest;
+      weight[row] *= rescale;
+      if (DEPTH_WARPS == 1 || rescale != 1)  // A team's steps are short, and most do not raise the maximum.
+        UNROLLED for (int d = 0; d < OWN_SIZE / 8; ++d) sums[d][2 * row] *= rescale, sums[d][2 * row + 1] *= rescale;
       UNROLLED for (int k = 0; k < OWN_KEYS / 8; ++k) {
         const float a = power_of_two(fmaf(scores[k][2 * row], scale, -highest));
         const float b = power_of_two(fmaf(scores[k][2 * row + 1], scale, -highest));
         weight[row] += a + b;
-        chances[k][row] = narrow(a, b);
+        probs[k][row] = narrow(a, b);
       }
     }
     UNROLLED for (int k = 0; k < OWN_KEYS / 16; ++k) UNROLLED for (int d = 0; d < OWN_SIZE / 16; ++d) {
       const uint4 b = load_matrices<true>(keys + (KEYS + 16 * k + lane % 16) * LINE + 16 * d + lane / 16 * 8);
-      const Half2 *low = chances[2 * k], *high = chances[2 * k + 1];
+      const Half2 *low = probs[2 * k], *high = probs[2 * k + 1];
       mma(sums[2 * d], low[0], low[1], high[0], high[1], b.x, b.y);
       mma(sums[2 * d + 1], low[0], low[1], high[0], high[1], b.z, b.w);
     }
   }
 
-  // Joins the warps' results for `rows` query rows, and calls `take(head, column, four sums, best score, weight)`.
+  // Merges the warps' results for `rows` query rows, and calls `take(head, column, four sums, max score, weight)`.
   template <class Take>
   DEVICE void join_warps(int rows, Take take) const {
-    constexpr int WIDE = SIZE + 8;  // sums, best score, weight, head, padding
+    constexpr int WIDE = SIZE + 8;  // A line holds the sums, the max score, the weight, the head and padding.
     static_assert(KEY_WARPS * 16 * WIDE * sizeof(float) <= STAGE * sizeof(Half));
     float* lines = &at<float>(shared_memory);
     __syncthreads();
@@ -164,20 +165,20 @@ struct Attention {
       float* line = lines + (team() * 16 + row) * WIDE;
       UNROLLED for (int d = 0; d < OWN_SIZE / 8; ++d)
         at<float2>(line + first_dimension(), 4 * d + lane_index() % 4) = {sums[d][2 * half], sums[d][2 * half + 1]};
-      if (lane_index() % 4 == 0 && !first_dimension()) at<float4>(line + SIZE) = {best[half], weight[half], __uint_as_float(heads[half]), 0};
+      if (lane_index() % 4 == 0 && !first_dimension()) at<float4>(line + SIZE) = {max_score[half], weight[half], __uint_as_float(heads[half]), 0};
     }
     __syncthreads();
     _Pragma("unroll 2") for (u32 i = 4 * threadIdx.x; i < rows * SIZE; i += 4 * THREADS) {
       const float* line = lines + i / SIZE * WIDE;
       const u32 head = __float_as_uint(line[SIZE + 2]);
-      float highest = NO_SCORE_YET, total = 0;
+      float highest = MIN_SCORE, total = 0;
       UNROLLED for (int warp = 0; warp < KEY_WARPS; ++warp) highest = fmaxf(highest, line[warp * 16 * WIDE + SIZE]);
       float4 sum = {};
       UNROLLED for (int warp = 0; warp < KEY_WARPS; ++warp, line += 16 * WIDE) {
-        const float fade = power_of_two(line[SIZE] - highest);
+        const float rescale = power_of_two(line[SIZE] - highest);
         const float4 v = at<float4>(line + i % SIZE);
-        sum = {fmaf(fade, v.x, sum.x), fmaf(fade, v.y, sum.y), fmaf(fade, v.z, sum.z), fmaf(fade, v.w, sum.w)};
-        total = fmaf(fade, line[SIZE + 1], total);
+        sum = {fmaf(rescale, v.x, sum.x), fmaf(rescale, v.y, sum.y), fmaf(rescale, v.z, sum.z), fmaf(rescale, v.w, sum.w)};
+        total = fmaf(rescale, line[SIZE + 1], total);
       }
       take(head, i % SIZE, sum, highest, total);
     }
@@ -185,24 +186,25 @@ struct Attention {
   }
 };
 
-// Grid: (query tiles x `strands`, KV heads, sequences). A strand takes every `strands`th split.
-// A graph's grid is for the most sequences that its rows could be, so padding's blocks are more strands of the others.
-// With splits, `out` is float [rows, heads, SPLITS, SIZE + 4]: sums, best score, weight.
+// The grid is (query tiles x `split_blocks`, KV heads, sequences). A block takes every `split_blocks`th split. A CUDA
+// graph's grid is sized for the most sequences that it could hold, so the blocks of padding take splits of the real
+// sequences. With splits, `out` is float [tokens, heads, SPLITS, SIZE + 4], and holds the sums, the max score and the
+// weight.
 template <int SIZE, int CACHE_BITS, int KEYS, int QUERY_WARPS, int KEY_WARPS, int SPLITS, bool LIMITED, int DEPTH_WARPS>
 DEVICE void paged_attention(const Half* queries, const char* cache, void* out, const int* positions, const int* slots, const int* spans,
-                   const int* page_table, int table_width, int group, int strands, float scale, int window, int causal, int earliest) {
+                            const int* page_table, int table_width, int group, int split_blocks, float scale, int window, int causal, int earliest) {
   using State = Attention<SIZE, CACHE_BITS, KEYS, QUERY_WARPS, KEY_WARPS, SPLITS, LIMITED, DEPTH_WARPS>;
   let_next_kernel_start();
-  const int tile = (gridDim.x - 1 - blockIdx.x) / strands;  // the longest work first
-  int sequence = blockIdx.z, strand = blockIdx.x % strands;
+  const int tile = (gridDim.x - 1 - blockIdx.x) / split_blocks;  // The longest work starts first.
+  int sequence = blockIdx.z, split_block = blockIdx.x % split_blocks;
   if (SPLITS > 1 && gridDim.z > 1) {
     int sequences = 1;
     for (int i = lane_index(); i < gridDim.z; i += 32) sequences = spans[2 * i + 1] ? i + 1 : sequences;
     sequences = warp_reduce(sequences, Max());
-    sequence %= sequences, strand += blockIdx.z / sequences * strands;
-    strands *= (gridDim.z - 1 - sequence) / sequences + 1;
+    sequence %= sequences, split_block += blockIdx.z / sequences * split_blocks;
+    split_blocks *= (gridDim.z - 1 - sequence) / sequences + 1;
   }
-  const int key_heads = gridDim.y, first_row = spans[2 * sequence], span_rows = spans[2 * sequence + 1] * group;
+  const int kv_heads = gridDim.y, first_row = spans[2 * sequence], span_rows = spans[2 * sequence + 1] * group;
   const int first = tile * State::ROWS, rows = min(State::ROWS, span_rows - first);
   if (rows <= 0) return;
   const int start = positions[first_row];
@@ -210,13 +212,13 @@ DEVICE void paged_attention(const Half* queries, const char* cache, void* out, c
   State state;
   state.cache = cache + blockIdx.y * State::Side::BYTES;
   state.pages = page_table + size_t(slots[first_row]) * table_width;
-  state.key_heads = key_heads;
+  state.kv_heads = kv_heads;
   state.length = start + ((causal ? first + rows : span_rows) - 1) / group + 1;
   state.first_step = max(earliest, start + first / group + 1 - window) / KEYS;
   state.scale = scale * 1.44269504f;
-  const int splits = causal ? min(SPLITS, (state.length - 1) / KEYS + 1) : SPLITS;  // that `join_splits` may read
-  if (strand >= splits) return;
-  const int opening = state.opening_step(strand);
+  const int splits = causal ? min(SPLITS, (state.length - 1) / KEYS + 1) : SPLITS;  // `join_splits` may read this many.
+  if (split_block >= splits) return;
+  const int opening = state.opening_step(split_block);
   const bool cached_before = (opening + 1) * KEYS <= start;
   if (cached_before) state.fetch(opening, 0);
 
@@ -226,7 +228,7 @@ DEVICE void paged_attention(const Half* queries, const char* cache, void* out, c
     const int position = start + (first + row) / group;
     state.positions[half] = causal ? position : state.length - 1;
     state.earliest[half] = max(earliest, position + 1 - window);
-    state.heads[half] = ((first_row + (first + row) / group) * key_heads + blockIdx.y) * group + (first + row) % group;
+    state.heads[half] = ((first_row + (first + row) / group) * kv_heads + blockIdx.y) * group + (first + row) % group;
   }
   await_earlier_kernels();
   if (!cached_before) state.fetch(opening, 0);
@@ -243,22 +245,22 @@ DEVICE void paged_attention(const Half* queries, const char* cache, void* out, c
         at<Half2>(line, 4 * d + lane_index() % 4) = narrow(state.sums[d][2 * half] * norm, state.sums[d][2 * half + 1] * norm);
     }
   } else {
-    for (int split = strand; split < splits; split += strands) {
-      if (split != strand) state.fetch(state.opening_step(split), 0);
+    for (int split = split_block; split < splits; split += split_blocks) {
+      if (split != split_block) state.fetch(state.opening_step(split), 0);
       state.run_split(split);
-      state.join_warps(rows, [&](size_t head, int column, float4 sums, float best, float weight) {
+      state.join_warps(rows, [&](size_t head, int column, float4 sums, float max_score, float weight) {
         float* line = static_cast<float*>(out) + (head * SPLITS + split) * (SIZE + 4);
         at<float4>(line + column) = sums;
-        if (column == 0) at<float2>(line + SIZE) = {best, weight};
+        if (column == 0) at<float2>(line + SIZE) = {max_score, weight};
       });
     }
   }
 }
 
-// A block for each row and head. Its warps take the splits in turn, TOGETHER at a time.
+// Merges the splits, with a block for each token and head. Its warps take the splits in turn, TOGETHER at a time.
 template <int SIZE, int KEYS, int SPLITS, int WARPS>
 DEVICE void join_splits(const float* parts, Half* out, const int* positions, int causal) {
-  constexpr int TOGETHER = 8, TURNS = (SIZE + 127) / 128, LINE = SIZE + 4;
+  constexpr int TOGETHER = 8, ITERS = (SIZE + 127) / 128, LINE = SIZE + 4;
   let_next_kernel_start();
   const int lane = lane_index(), position = positions[blockIdx.x];
   if (position < 0) return;
@@ -267,37 +269,37 @@ DEVICE void join_splits(const float* parts, Half* out, const int* positions, int
   parts += head * SPLITS * LINE;
   await_earlier_kernels();
   float2 own[SPLITS / 32];
-  float highest = NO_SCORE_YET, total = 0;
+  float highest = MIN_SCORE, total = 0;
   UNROLLED for (int i = 0; i < SPLITS / 32; ++i) {
-    own[i] = 32 * i + lane < splits ? at<float2>(parts + (32 * i + lane) * LINE + SIZE) : float2{NO_SCORE_YET, 0};
+    own[i] = 32 * i + lane < splits ? at<float2>(parts + (32 * i + lane) * LINE + SIZE) : float2{MIN_SCORE, 0};
     highest = fmaxf(highest, own[i].x);
   }
-  float4 sums[TURNS] = {};
+  float4 sums[ITERS] = {};
   UNROLLED for (int i = 0; i < SPLITS / 32; ++i) {
     static_assert(WARPS * TOGETHER == 32);
     if (i && 32 * i >= splits) break;
     const int first = 32 * i + TOGETHER * warp_index();
-    float4 terms[TURNS][TOGETHER] = {};
-    UNROLLED for (int turn = 0; turn < TURNS; ++turn) UNROLLED for (int j = 0; j < TOGETHER; ++j)
-      if (first + j < splits) terms[turn][j] = at<float4>(parts + (first + j) * LINE + min(128 * turn + 4 * lane, SIZE - 4));
-    if (i == 0) highest = warp_reduce(highest, Max());  // while the terms are on their way
-    const float fade = power_of_two(own[i].x - highest);
-    total = fmaf(fade, own[i].y, total);
+    float4 terms[ITERS][TOGETHER] = {};
+    UNROLLED for (int iter = 0; iter < ITERS; ++iter) UNROLLED for (int j = 0; j < TOGETHER; ++j)
+      if (first + j < splits) terms[iter][j] = at<float4>(parts + (first + j) * LINE + min(128 * iter + 4 * lane, SIZE - 4));
+    if (i == 0) highest = warp_reduce(highest, Max());  // This overlaps the loads above.
+    const float rescale = power_of_two(own[i].x - highest);
+    total = fmaf(rescale, own[i].y, total);
     UNROLLED for (int j = 0; j < TOGETHER; ++j) {
-      const float share = from_lane(fade, (first + j) % 32);
-      UNROLLED for (int turn = 0; turn < TURNS; ++turn) {
-        const float4 term = terms[turn][j], sum = sums[turn];
-        sums[turn] = {fmaf(share, term.x, sum.x), fmaf(share, term.y, sum.y), fmaf(share, term.z, sum.z), fmaf(share, term.w, sum.w)};
+      const float share = from_lane(rescale, (first + j) % 32);
+      UNROLLED for (int iter = 0; iter < ITERS; ++iter) {
+        const float4 term = terms[iter][j], sum = sums[iter];
+        sums[iter] = {fmaf(share, term.x, sum.x), fmaf(share, term.y, sum.y), fmaf(share, term.z, sum.z), fmaf(share, term.w, sum.w)};
       }
     }
   }
   const float norm = 1 / warp_reduce(total, Sum());
-  UNROLLED for (int turn = 0; turn < TURNS; ++turn) at<float4>(shared_memory, (warp_index() * TURNS + turn) * 32 + lane) = sums[turn];
+  UNROLLED for (int iter = 0; iter < ITERS; ++iter) at<float4>(shared_memory, (warp_index() * ITERS + iter) * 32 + lane) = sums[iter];
   __syncthreads();
   for (int i = threadIdx.x; i < SIZE / 2; i += 32 * WARPS) {
     float2 sum = {};
     UNROLLED for (int warp = 0; warp < WARPS; ++warp) {
-      const float2 term = at<float2>(shared_memory, warp * TURNS * 64 + i);
+      const float2 term = at<float2>(shared_memory, warp * ITERS * 64 + i);
       sum = {sum.x + term.x, sum.y + term.y};
     }
     at<Half2>(out + head * SIZE, i) = narrow(sum.x * norm, sum.y * norm);

@@ -1,5 +1,5 @@
-// Paged attention. Queries that read the same KV head share the work of unpacking each page, but a query's
-// sums have one order, page by page, whichever others it is with.
+// Paged attention. Queries that read the same KV head share the work of unpacking each page. A query's sums still have
+// one order, page by page, whichever queries it runs with.
 #pragma once
 
 #include <cmath>
@@ -11,21 +11,21 @@
 #include "simd.h"
 
 constexpr int PAGE_VECTORS = PAGE_TOKENS / LANES;
-constexpr int MOST_QUERIES = 96;  // that share a page
+constexpr int MAX_QUERIES = 96;  // At most this many queries share an unpacked page.
 
-// One head of one row, and its softmax so far.
+// One head of one token, and the state of its online softmax.
 struct Query {
     const float* values;
     float* out;
-    int64_t first, length;  // it sees the positions between these
-    Floats* sums;  // of values, weighted relative to `highest`
+    int64_t first, length;  // The query sees the positions in [first, length).
+    Floats* sums;  // These are the weighted sums of values, relative to `highest`.
     float highest, weight;
 };
 
-// One KV head's part of a page in float32: keys by dimension and values by token.
+// One KV head's part of a page, in float32. The keys are stored by dimension, and the values by token.
 struct Page {
     Floats *keys, *values;
-    int64_t size, vectors;  // of a head
+    int64_t size, vectors;  // A head has `size` dimensions, which fill this many vectors.
 
     template <class Stored>
     void unpack(const uint8_t* stored_keys, const uint8_t* stored_values, int64_t tokens) const {
@@ -36,7 +36,7 @@ struct Page {
         }
     }
 
-    // LANES tokens from `first`, by the `width` dimensions in vector v.
+    // Unpacks LANES tokens from `first` on, for the `width` dimensions of vector v.
     template <class Stored>
     INLINE void unpack_square(const uint8_t* stored_keys, const uint8_t* stored_values, int64_t first, int64_t v,
                               int64_t width) const {
@@ -52,7 +52,7 @@ struct Page {
     }
 };
 
-// sums[q][v] += factors[q][i] * rows[i][v] for each i in [first, last), for v from `v` up to `width`.
+// Computes sums[q][v] += factors[q][i] * rows[i][v] for each i in [first, last), and for v from `v` up to `width`.
 template <int QUERIES, int VECTORS = REGISTERS / 8>
 void accumulate(Floats* const* sums, const float* const* factors, const Floats* rows, int64_t width, int64_t first,
                 int64_t last, int64_t v = 0) {
@@ -73,7 +73,7 @@ void accumulate(Floats* const* sums, const float* const* factors, const Floats* 
         if (width % VECTORS) accumulate<QUERIES, 1>(sums, factors, rows, width, first, last, v);
 }
 
-// Turns a page's scores into weights, of which those from `past` to `seen` count, and rescales the query's sums.
+// Turns a page's scores into softmax weights, masks those outside [past, seen), and rescales the query's sums.
 INLINE void weigh(Query& query, Floats* scores, int64_t past, int64_t seen, float scale, int64_t vectors) {
     UNROLL for (int v = 0; v < PAGE_VECTORS; v++) scores[v] *= scale;
     for (int64_t token = 0; token < past; token++) scores[token / LANES][token % LANES] = -INFINITY;
@@ -113,12 +113,12 @@ void attend_page(Query* queries, int64_t count, const Page& page, int64_t start,
         if (count) attend_page<QUERIES - 1>(queries, count, page, start, scale);
 }
 
-// The queries are of one sequence, in order, and read the same KV head.
+// The queries must belong to one sequence, be in order, and read the same KV head.
 inline void attend_together(Query* queries, int64_t count, const Cache& cache, const int32_t* pages, int64_t head,
                             float scale) {
     int64_t vectors = divide_up(cache.size, LANES), length = queries[count - 1].length;
     thread_local std::vector<Floats> scratch;
-    scratch.resize((2 * PAGE_TOKENS + MOST_QUERIES) * vectors);
+    scratch.resize((2 * PAGE_TOKENS + MAX_QUERIES) * vectors);
     Page page{scratch.data(), scratch.data() + PAGE_TOKENS * vectors, cache.size, vectors};
     Floats* sums = page.values + PAGE_TOKENS * vectors;
     std::fill_n(sums, count * vectors, Floats{});
@@ -132,8 +132,8 @@ inline void attend_together(Query* queries, int64_t count, const Cache& cache, c
             thread_local std::vector<float> plain;
             plain.resize(2 * PAGE_TOKENS * cache.size);
             float *plain_keys = plain.data(), *plain_values = plain_keys + PAGE_TOKENS * cache.size;
-            QuantisedSide{keys, cache.size, cache.bits}.read(tokens, plain_keys);
-            QuantisedSide{values, cache.size, cache.bits}.read(tokens, plain_values);
+            QuantisedPage{keys, cache.size, cache.bits}.read(tokens, plain_keys);
+            QuantisedPage{values, cache.size, cache.bits}.read(tokens, plain_values);
             keys = (uint8_t*)plain_keys, values = (uint8_t*)plain_values;
         }
         if (cache.bits == 16) page.unpack<Halves>(keys, values, tokens);
@@ -149,14 +149,14 @@ inline void attend_together(Query* queries, int64_t count, const Cache& cache, c
 
 // Returns false, and does nothing, if a span lies outside the batch or the cache, or is out of order.
 EXPORT bool paged_attention(Pool* pool, const float* queries, int64_t heads, const Cache* cache, const Batch* batch,
-                   float scale, int64_t window, bool causal, int64_t earliest, float* out) {
-    // A KV head's queries are numbered row by row, `group` to a row.
+                            float scale, int64_t window, bool causal, int64_t earliest, float* out) {
+    // A KV head's queries are numbered token by token, with `group` for each token.
     struct Task {
         int64_t head, first, last, span_end;
     };
     std::vector<Task> tasks;
     int64_t group = cache->heads ? heads / cache->heads : 0, size = cache->size, longest = 0;
-    int64_t share = std::clamp<int64_t>(batch->rows * heads / pool->threads, 1, MOST_QUERIES);
+    int64_t share = std::clamp<int64_t>(batch->rows * heads / pool->threads, 1, MAX_QUERIES);
     for (const int32_t* span = batch->spans; span < batch->spans + 2 * batch->span_count; span += 2) {
         int64_t first = span[0], last = first + span[1];
         if (span[1] && (first < 0 || last > batch->rows)) return false;
@@ -174,7 +174,7 @@ EXPORT bool paged_attention(Pool* pool, const float* queries, int64_t heads, con
     std::fill_n(out, batch->rows * heads * size, 0.0f);
     pool->run(tasks.size(), longest * size, [&](int64_t first, int64_t last) {
         for (const Task* task = tasks.data() + first; task < tasks.data() + last; task++) {
-            Query together[MOST_QUERIES];
+            Query together[MAX_QUERIES];
             for (int64_t q = task->first; q < task->last; q++) {
                 int64_t row = q / group, at = (row * heads + task->head * group + q % group) * size;
                 int64_t next = batch->positions[row] + 1, from = std::max(earliest, window ? next - window : 0);

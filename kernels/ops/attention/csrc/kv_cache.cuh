@@ -1,14 +1,14 @@
-// Entries of a q8_0 or q4_0 cache, laid out as `kv_cache.py` describes.
+// Reads and writes a q8_0 or q4_0 KV cache, in the layout that `kv_cache.py` describes.
 #pragma once
 #include <formats.cuh>
 
 // One KV head's keys, or its values, in one page.
 template <int SIZE, int BITS>
 struct CacheSide {
-  static constexpr int CODE_BYTES = SIZE * BITS / 8, SCALE_BYTES = BITS < 16 ? SIZE / 16 : 0;  // a token
+  static constexpr int CODE_BYTES = SIZE * BITS / 8, SCALE_BYTES = BITS < 16 ? SIZE / 16 : 0;  // Both are per token.
   static constexpr int SCALES_AT = PAGE_TOKENS * CODE_BYTES, BYTES = SCALES_AT + PAGE_TOKENS * SCALE_BYTES;
 
-  // By a whole warp.
+  // The whole warp must call this.
   static DEVICE void write(char* side, int token, const float* entry) {
     const int lane = lane_index();
     char* codes = side + token * CODE_BYTES;

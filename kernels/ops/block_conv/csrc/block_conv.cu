@@ -1,4 +1,4 @@
-// `block_conv` of interface.py. A thread takes one channel of one row.
+// The convolution that `block_conv` in interface.py defines. A thread takes one channel of one token.
 #include <common.cuh>
 
 template <int THREADS, int TAPS, bool HALF>

@@ -1,9 +1,9 @@
-// Gated DeltaNet in decode, in float32. `DeltaState` says what the state holds.
+// The gated delta rule in decode, in float32. `DeltaRuleState` describes the state.
 //
-// Each value of a head has its own line of the matrix, and lines never meet. So a block of `scan` takes 32 lines of one
-// head of one sequence, and walks through the run's rows with them in registers. It also convolves its own
-// inputs. `finish` joins a head's blocks in the gated norm, after prefill too.
-// Multiply-adds are spelt out, so that a row gets the same bits wherever it stands in a run, and when replayed.
+// Each value dimension of a head has its own line of the state matrix, and lines are independent. So a block of the
+// scan keeps 32 lines of one head of one sequence in registers, and walks through the span's tokens. It also convolves
+// its own inputs. `finish` joins a head's blocks in the gated norm, after prefill too. Multiply-adds are explicit, so
+// that a token gets the same bits wherever it lies in a span, and when it is replayed.
 #include <common.cuh>
 
 template <int KEYS, int VALUES, int SIZE, int TAPS, int LONGEST>
@@ -11,13 +11,13 @@ struct Delta {
   static constexpr int HEADS = 2 * KEYS + VALUES, CHANNELS = HEADS * SIZE, OUTPUTS = VALUES * SIZE;
   static constexpr int BETAS = CHANNELS + OUTPUTS, ALPHAS = BETAS + VALUES, WIDTH = ALPHAS + VALUES;
   static constexpr int INPUT_RING = LONGEST + TAPS - 2, RECORD_RING = 2 * LONGEST - 1;
-  static constexpr int WARPS = 4, LINES = 32, TILE = 16, TURNS = SIZE / 32;
-  // A row in shared memory: query, key, the block's values (or their updates), decay, beta, padding.
+  static constexpr int WARPS = 4, LINES = 32, TILE = 16, ITERS = SIZE / 32;
+  // In shared memory, a token has its query, its key, the block's values (or their updates), decay, beta and padding.
   static constexpr int KEY = SIZE, VALUE = 2 * SIZE, DECAY = VALUE + LINES, STAGED = DECAY + 4;
 
-  // A row's inputs and those before it: in the batch as far as `in_batch` rows back, and then in the slot's ring.
+  // A token's convolution inputs. They come from the batch up to `in_batch` tokens back, and then from the slot's ring.
   struct Window {
-    const float* rows[TAPS];  // null before position 0
+    const float* rows[TAPS];  // An entry is null before position 0.
 
     DEVICE Window(const float* row, const float* ring, int position, int in_batch) {
       UNROLLED for (int tap = 0; tap < TAPS; ++tap) {
@@ -27,7 +27,7 @@ struct Delta {
     }
   };
 
-  // The convolution of 32 * COUNT adjacent channels, by a warp.
+  // A warp's convolution of 32 * COUNT adjacent channels.
   template <int COUNT>
   struct Filter {
     int channel;
@@ -42,7 +42,7 @@ struct Delta {
       UNROLLED for (int i = 0; i < COUNT; ++i) UNROLLED for (int tap = 0; tap < TAPS; ++tap)
         inputs[i][tap] = window.rows[tap] ? window.rows[tap][channel + 32 * i] : 0;
     }
-    // Scaled to `length`, unless that is 0.
+    // Writes the outputs, scaled to an L2 norm of `length` unless that is 0.
     DEVICE void write(float* out, float length) const {
       float values[COUNT] = {}, squares = 0;
       UNROLLED for (int i = 0; i < COUNT; ++i) {
@@ -60,30 +60,30 @@ struct Delta {
     return {__expf(rate * (alpha > 20 ? alpha : log1pf(__expf(alpha)))), __fdividef(1, 1 + __expf(-beta))};
   }
 
-  // A thread's part of the matrix: an eighth of two lines. Lanes 4 apart share those lines.
+  // A thread's part of the matrix, which is an eighth of two lines. Lanes 4 apart share those lines.
   struct Lines {
-    float4 cells[2][TURNS];
+    float4 cells[2][ITERS];
 
     static DEVICE int first() { return 8 * warp_index() + lane_index() % 4 * 2; }
-    static DEVICE int quad(int turn) { return 8 * turn + lane_index() / 4; }
+    static DEVICE int quad(int iter) { return 8 * iter + lane_index() / 4; }
 
     template <class Visit>
     DEVICE void each(Visit visit) {
-      UNROLLED for (int turn = 0; turn < TURNS; ++turn) UNROLLED for (int line = 0; line < 2; ++line) visit(cells[line][turn], line, turn);
+      UNROLLED for (int iter = 0; iter < ITERS; ++iter) UNROLLED for (int line = 0; line < 2; ++line) visit(cells[line][iter], line, iter);
     }
     DEVICE void load(const float* matrix, bool fresh) {
-      each([&](float4& c, int line, int turn) { c = fresh ? float4{} : at<float4>(matrix + (first() + line) * SIZE, quad(turn)); });
+      each([&](float4& c, int line, int iter) { c = fresh ? float4{} : at<float4>(matrix + (first() + line) * SIZE, quad(iter)); });
     }
     DEVICE void store(float* matrix) {
-      each([&](float4& c, int line, int turn) { at<float4>(matrix + (first() + line) * SIZE, quad(turn)) = c; });
+      each([&](float4& c, int line, int iter) { at<float4>(matrix + (first() + line) * SIZE, quad(iter)) = c; });
     }
-    // Two products at once take little longer than one, whose every step waits for the last.
+    // Two dot products take little longer than one, because each step of one waits for the step before.
     template <int COUNT>
     DEVICE void times(const float* const (&vectors)[COUNT], float2 (&products)[COUNT]) {
       float sums[COUNT][2][2] = {};
-      each([&](float4& c, int line, int turn) {
+      each([&](float4& c, int line, int iter) {
         UNROLLED for (int i = 0; i < COUNT; ++i) {
-          const float4 v = at<float4>(vectors[i], quad(turn));
+          const float4 v = at<float4>(vectors[i], quad(iter));
           sums[i][line][0] = fmaf(c.z, v.z, fmaf(c.x, v.x, sums[i][line][0]));
           sums[i][line][1] = fmaf(c.w, v.w, fmaf(c.y, v.y, sums[i][line][1]));
         }
@@ -94,13 +94,14 @@ struct Delta {
     }
     DEVICE void apply(const float* staged, float2 updates) {
       const float decay = staged[DECAY];
-      each([&](float4& c, int line, int turn) {
-        const float4 k = at<float4>(staged + KEY, quad(turn));
+      each([&](float4& c, int line, int iter) {
+        const float4 k = at<float4>(staged + KEY, quad(iter));
         const float by = line ? updates.y : updates.x;
         c = {fmaf(by, k.x, decay * c.x), fmaf(by, k.y, decay * c.y), fmaf(by, k.z, decay * c.z), fmaf(by, k.w, decay * c.w)};
       });
     }
-    // Takes staged rows in, and writes what each one's query then reads. Calls `taken(row, its updates)` after each.
+    // Applies the staged tokens, and writes what each one's query then reads. Calls `taken(token, its updates)` after
+    // each.
     template <class Taken>
     DEVICE void advance(const float* staged, int rows, float* out, Taken taken) {
       float2 known[1];
@@ -118,10 +119,11 @@ struct Delta {
     }
   };
 
-  // A block's share of a run. Grid: (SIZE / LINES, value heads, sequences).
+  // A block's part of a span. The grid is (SIZE / LINES, value heads, sequences).
   struct Scan {
     int first_row, count, slot, start;
-    float *matrix, *keys, *updates, *decays;  // the block's own parts, in the first record
+    // These point at the block's own parts. The last three are in the first record.
+    float *matrix, *keys, *updates, *decays;
     Lines lines;
 
     static DEVICE int head() { return blockIdx.y; }
@@ -129,7 +131,8 @@ struct Delta {
     static DEVICE int output() { return blockIdx.y * SIZE + blockIdx.x * LINES; }
     static DEVICE float* staged(int row) { return &at<float>(shared_memory, row * STAGED); }
 
-    // Brings the matrix up to the run's start. This needs nothing from the step's earlier kernels. False for padding.
+    // Brings the matrix up to the span's start, which needs nothing from the step's earlier kernels. Returns false for
+    // padding.
     DEVICE bool open(const int* positions, const int* slots, const int* spans, float* matrices, const int* committed,
                      float* all_keys, float* all_updates, float* all_decays) {
       first_row = spans[2 * blockIdx.z], count = spans[2 * blockIdx.z + 1];
@@ -147,8 +150,9 @@ struct Delta {
 
     DEVICE void replay(int position, int rows) {
       const int lane = lane_index();
-      UNROLLED for (int turn = 0; turn < TILE && turn < LONGEST - 1; turn += WARPS) {  // No branch, so all loads fly at once.
-        const int i = min(turn + warp_index(), rows - 1), record = (position + i) % RECORD_RING;
+      // Without a branch, all loads are in flight at once.
+      UNROLLED for (int iter = 0; iter < TILE && iter < LONGEST - 1; iter += WARPS) {
+        const int i = min(iter + warp_index(), rows - 1), record = (position + i) % RECORD_RING;
         UNROLLED for (int j = 0; j < SIZE; j += 32) staged(i)[KEY + j + lane] = keys[record * KEYS * SIZE + j + lane];
         staged(i)[VALUE + lane] = updates[record * OUTPUTS + lane];
         staged(i)[DECAY] = decays[record * VALUES];
@@ -172,9 +176,9 @@ struct Delta {
     let_next_kernel_start();
     Scan run;
     if (!run.open(state...)) return;
-    Filter<TURNS> query, key;
+    Filter<ITERS> query, key;
     Filter<1> value;
-    if (warp_index() < run.count) {  // The warps take rows in turn.
+    if (warp_index() < run.count) {  // The warps take tokens in turn.
       query.open(convolution, run.key_head() * SIZE);
       key.open(convolution, (KEYS + run.key_head()) * SIZE);
       value.open(convolution, 2 * KEYS * SIZE + run.output());
@@ -204,7 +208,7 @@ struct Delta {
     }
   }
 
-  // A warp for each row and value head. It also writes the state that several blocks of the scan were reading.
+  // Each token and value head has a warp. This also writes the state that several blocks of the scan were reading.
   static DEVICE void finish(const float* projected, const float* read, Half* out, const float* norm, float* inputs, int* committed,
                             const int* positions, const int* slots, int rows, int decoding, float epsilon) {
     let_next_kernel_start();
@@ -213,22 +217,23 @@ struct Delta {
     const int slot = slots[row];
     const auto in_run = [&](int other) { return other >= 0 && other < rows && slots[other] == slot && positions[other] >= 0; };
     const bool last_certain = !in_run(decoding ? row - 1 : row + 1), kept = !in_run(row + INPUT_RING);
-    float weights[TURNS], values[TURNS], gates[TURNS], own_inputs[3][TURNS], squares = 0;
-    UNROLLED for (int i = 0; i < TURNS; ++i) weights[i] = norm[32 * i + lane];
+    float weights[ITERS], values[ITERS], gates[ITERS], own_inputs[3][ITERS], squares = 0;
+    UNROLLED for (int i = 0; i < ITERS; ++i) weights[i] = norm[32 * i + lane];
     projected += size_t(row) * WIDTH + lane;
     inputs += (size_t(slot) * INPUT_RING + position % INPUT_RING) * CHANNELS + lane;
     const size_t line = size_t(row) * OUTPUTS + head * SIZE + lane;
-    const auto each_input = [&](auto visit) {  // of its value head and, for the first KEYS of them, of its query and key
+    // This visits the value head's inputs. The first KEYS heads also visit a query's and a key's.
+    const auto each_input = [&](auto visit) {
       UNROLLED for (int part = 0; part < 3; ++part)
         if (kept && (part == 2 || head < KEYS))
-          UNROLLED for (int i = 0; i < TURNS; ++i) visit(own_inputs[part][i], (part * KEYS + head) * SIZE + 32 * i);
+          UNROLLED for (int i = 0; i < ITERS; ++i) visit(own_inputs[part][i], (part * KEYS + head) * SIZE + 32 * i);
     };
     await_earlier_kernels();
-    UNROLLED for (int i = 0; i < TURNS; ++i) values[i] = read[line + 32 * i], gates[i] = projected[CHANNELS + head * SIZE + 32 * i];
+    UNROLLED for (int i = 0; i < ITERS; ++i) values[i] = read[line + 32 * i], gates[i] = projected[CHANNELS + head * SIZE + 32 * i];
     each_input([&](float& input, int channel) { input = projected[channel]; });
-    UNROLLED for (int i = 0; i < TURNS; ++i) squares = fmaf(values[i], values[i], squares);
+    UNROLLED for (int i = 0; i < ITERS; ++i) squares = fmaf(values[i], values[i], squares);
     const float scale = rsqrtf(warp_reduce(squares, Sum()) / SIZE + epsilon);
-    UNROLLED for (int i = 0; i < TURNS; ++i) out[line + 32 * i] = Half(narrow(gated(gates[i], values[i] * scale * weights[i]), 0));
+    UNROLLED for (int i = 0; i < ITERS; ++i) out[line + 32 * i] = Half(narrow(gated(gates[i], values[i] * scale * weights[i]), 0));
     each_input([&](float& input, int channel) { inputs[channel] = input; });
     if (last_certain && head < KEYS && lane == 0) committed[slot * KEYS + head] = position + 1;
   }

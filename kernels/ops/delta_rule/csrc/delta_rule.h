@@ -1,4 +1,4 @@
-// Gated DeltaNet. The structures mirror those in library.py, and interface.py says what they hold.
+// The gated delta rule. The structs mirror those in cpu.py, and interface.py describes their fields.
 #pragma once
 
 #include <cmath>
@@ -24,21 +24,21 @@ struct DeltaRuleState {
     int64_t slots, longest, input_ring, record_ring;
 };
 
-// One run's work on one key head and its value heads, which touches no other's state.
-class DeltaRun {
+// One span's work on one key head and its value heads. It touches no other head's state.
+class DeltaSpan {
 public:
-    DeltaRun(const DeltaRuleParams& heads, const DeltaRuleState& state, int64_t slot, int64_t key_head)
+    DeltaSpan(const DeltaRuleParams& heads, const DeltaRuleState& state, int64_t slot, int64_t key_head)
         : heads(heads), state(state), slot(slot), key_head(key_head), size(heads.size), vectors(4 * size) {}
 
-    void run(const float* projected, int64_t start, int64_t count, int64_t certain, float* out) {
+    void run(const float* projected, int64_t start, int64_t count, int64_t num_accepted, float* out) {
         int32_t& committed = state.committed[slot * heads.keys + key_head];
         for (int64_t head = key_head; head < heads.values; head += heads.keys) {
             if (start == 0) std::fill_n(matrix(head), size * size, 0.0f);
             for (int64_t position = committed; position < start; position++) replay(head, record(position));
         }
-        committed = start + certain;
+        committed = start + num_accepted;
         for (int64_t i = 0; i < count; i++) {
-            if (i == certain) move_to_drafts();
+            if (i == num_accepted) move_to_drafts();
             advance(projected + i * heads.width(), start + i, out + i * heads.values * size);
         }
     }
@@ -47,7 +47,7 @@ private:
     const DeltaRuleParams& heads;
     const DeltaRuleState& state;
     const int64_t slot, key_head, size;
-    std::vector<float> vectors, drafts;  // Drafted rows work on a copy of the matrices.
+    std::vector<float> vectors, drafts;  // Draft tokens work on a copy of the matrices.
 
     int64_t record(int64_t position) const { return slot * state.record_ring + position % state.record_ring; }
 
@@ -99,7 +99,7 @@ private:
         }
     }
 
-    // `head` counts through queries, keys and values. Its inputs join the ring.
+    // `head` counts through queries, keys and values. This also adds the head's inputs to the ring.
     void convolve(const float* row, int64_t position, int64_t head, float* out) const {
         auto kept = [&](int64_t at) { return state.inputs + (slot * state.input_ring + at % state.input_ring) * heads.channels(); };
         std::fill_n(out, size, 0.0f);
@@ -129,7 +129,8 @@ private:
     }
 };
 
-// Returns false, and does nothing, if a span lies outside the batch or the state, or cannot follow its slot's last run.
+// Returns false, and does nothing, if a span lies outside the batch or the state, or cannot follow its slot's last
+// span.
 EXPORT bool delta_rule(Pool* pool, const float* projected, const DeltaRuleParams* heads, const DeltaRuleState* state,
                        const Batch* batch, bool invariant, float* out) {
     for (int64_t span = 0; span < batch->span_count; span++) {
@@ -146,7 +147,7 @@ EXPORT bool delta_rule(Pool* pool, const float* projected, const DeltaRuleParams
         for (int64_t item = first_item; item < last_item; item++) {
             int64_t span = item % batch->span_count, first = batch->spans[2 * span], count = batch->spans[2 * span + 1];
             if (count == 0) continue;
-            DeltaRun(*heads, *state, batch->slots[first], item / batch->span_count)
+            DeltaSpan(*heads, *state, batch->slots[first], item / batch->span_count)
                 .run(projected + first * heads->width(), batch->positions[first], count, invariant ? 1 : count,
                      out + first * heads->values * heads->size);
         }

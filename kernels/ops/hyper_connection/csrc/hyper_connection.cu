@@ -1,12 +1,12 @@
-// A hyper-connected residual, between two branches. See `Mixing` in interface.py.
+// The hyper-connection between two sublayers. See `HyperConnectionWeights` in interface.py.
 //
-// The projection's weights are too many for one block to read quickly. So the first kernel takes a row in slices of
-// columns, and leaves a record of partial sums for each. The second adds those up in order, and acts on them.
+// The projection has too many weights for one block to read quickly. So the first kernel takes a token in slices of
+// columns, and leaves a record of partial sums for each slice. The second kernel adds those in order, and applies them.
 #include <common.cuh>
 
-constexpr int NUM_STREAMS = 4, SHARES = (1 + NUM_STREAMS) * NUM_STREAMS;
-constexpr int SLICE = 128, SLICE_ROWS = 8;  // what a block takes: a warp writes a row
-constexpr int RECORD = 32;                  // a sum for each weight, and then the sum of squares
+constexpr int NUM_STREAMS = 4, MIXES = (1 + NUM_STREAMS) * NUM_STREAMS;
+constexpr int SLICE = 128, SLICE_ROWS = 8;  // A block takes this many columns and tokens, with a warp for each token.
+constexpr int RECORD = 32;  // A record holds a sum for each weight, and then the sum of squares.
 
 DEVICE float dot(float4 a, float4 b) { return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; }
 DEVICE float4 plus(float4 sum, float factor, float4 v) {
@@ -14,10 +14,11 @@ DEVICE float4 plus(float4 sum, float factor, float4 v) {
 }
 DEVICE float sigmoid(float x) { return 1 / (1 + power_of_two(-1.44269504f * x)); }
 
-// Grid: (rows / SLICE_ROWS, slices). Without `shares` nothing is written, and with no WEIGHTS nothing is projected.
+// The grid is (tokens / SLICE_ROWS, slices). Without `mixes` nothing is written, and with no WEIGHTS nothing is
+// projected.
 template <int WIDTH, int WEIGHTS>
-DEVICE void hc_post(float* streams, const float* term, const float* other_term, const float* shares,
-                          const float* projection, float* records, int rows) {
+DEVICE void hc_post(float* streams, const float* term, const float* other_term, const float* mixes,
+                    const float* projection, float* records, int rows) {
   constexpr int OWN = WEIGHTS ? (WEIGHTS + SLICE_ROWS - 1) / SLICE_ROWS : 1;
   let_next_kernel_start();
   const int lane = lane_index(), warp = warp_index(), column = blockIdx.y * SLICE + 4 * lane;
@@ -34,11 +35,11 @@ DEVICE void hc_post(float* streams, const float* term, const float* other_term, 
     const size_t row = first + warp;
     float* const line = streams + row * NUM_STREAMS * WIDTH + column;
     UNROLLED for (int s = 0; s < NUM_STREAMS; ++s) values[s] = at<float4>(line + s * WIDTH);
-    if (shares) {
+    if (mixes) {
       float4 added = at<float4>(term + row * WIDTH + column), mixed[NUM_STREAMS] = {};
       if (other_term) added = plus(added, 1, at<float4>(other_term + row * WIDTH + column));
       UNROLLED for (int source = 0; source <= NUM_STREAMS; ++source) {
-        const float4 to = at<float4>(shares + row * SHARES, source), from = source ? values[source - 1] : added;
+        const float4 to = at<float4>(mixes + row * MIXES, source), from = source ? values[source - 1] : added;
         const float factors[NUM_STREAMS] = {to.x, to.y, to.z, to.w};
         UNROLLED for (int s = 0; s < NUM_STREAMS; ++s) mixed[s] = plus(mixed[s], factors[s], from);
       }
@@ -66,8 +67,9 @@ DEVICE void hc_post(float* streams, const float* term, const float* other_term, 
   }
 }
 
-// For one warp, whose lanes hold the logits. Each lane balances the whole matrix, which is quicker than shuffling.
-DEVICE void write_shares(float logit, float* shares, int rounds, float floor) {
+// One warp calls this, with a logit in each lane. Each lane runs Sinkhorn on the whole matrix, which is quicker than
+// shuffling.
+DEVICE void write_mixes(float logit, float* mixes, int sinkhorn_iters, float floor) {
   float m[NUM_STREAMS][NUM_STREAMS];
   UNROLLED for (int from = 0; from < NUM_STREAMS; ++from) {
     float best = minus_infinity(), total = 0;
@@ -79,52 +81,52 @@ DEVICE void write_shares(float logit, float* shares, int rounds, float floor) {
     const float factor = __fdividef(1, (a + b) + (c + d) + floor);
     a *= factor, b *= factor, c *= factor, d *= factor;
   };
-  for (int round = 0; round < rounds; ++round) {
+  for (int round = 0; round < sinkhorn_iters; ++round) {
     if (round) UNROLLED for (int i = 0; i < NUM_STREAMS; ++i) balance(m[i][0], m[i][1], m[i][2], m[i][3]);
     UNROLLED for (int i = 0; i < NUM_STREAMS; ++i) balance(m[0][i], m[1][i], m[2][i], m[3][i]);
   }
-  if (lane_index() / NUM_STREAMS == 1) shares[lane_index() - NUM_STREAMS] = 2 * sigmoid(logit);
+  if (lane_index() / NUM_STREAMS == 1) mixes[lane_index() - NUM_STREAMS] = 2 * sigmoid(logit);
   if (lane_index() == 0)
-    UNROLLED for (int i = 0; i < NUM_STREAMS; ++i) at<float4>(shares, 1 + i) = {m[i][0], m[i][1], m[i][2], m[i][3]};
+    UNROLLED for (int i = 0; i < NUM_STREAMS; ++i) at<float4>(mixes, 1 + i) = {m[i][0], m[i][1], m[i][2], m[i][3]};
 }
 
-// Grid: (rows, 1 or 2). A row's first block reads the streams; its second, meanwhile, works out the shares.
+// The grid is (tokens, 1 or 2). A token's first block reads the streams, while its second computes the mixes.
 template <int WIDTH, int WEIGHTS, int WARPS>
 DEVICE void hc_pre(const float* streams, const float* records, const float* scales, const float* biases,
-                         const float* norm, Half* out, float* shares, int rounds, float floor, float epsilon) {
-  constexpr int SLICES = (WIDTH + SLICE - 1) / SLICE, THREADS = 32 * WARPS, TURNS = (WIDTH / 4 + THREADS - 1) / THREADS;
+                   const float* norm, Half* out, float* mixes, int sinkhorn_iters, float floor, float epsilon) {
+  constexpr int SLICES = (WIDTH + SLICE - 1) / SLICE, THREADS = 32 * WARPS, ITERS = (WIDTH / 4 + THREADS - 1) / THREADS;
   let_next_kernel_start();
   const bool reads = blockIdx.y == 0;
   if (!reads && warp_index()) return;
   const auto each = [&](auto visit) {
-    UNROLLED for (int turn = 0; turn < TURNS; ++turn)
-      if (const int i = turn * THREADS + threadIdx.x; reads && i < WIDTH / 4) visit(turn, i);
+    UNROLLED for (int iter = 0; iter < ITERS; ++iter)
+      if (const int i = iter * THREADS + threadIdx.x; reads && i < WIDTH / 4) visit(iter, i);
   };
   const size_t row = blockIdx.x;
   const int weight = min(lane_index(), WEIGHTS - 1);
   const float scale = scales[min(weight / NUM_STREAMS, 2)], bias = biases[weight];
-  float4 norms[TURNS] = {}, values[TURNS][NUM_STREAMS] = {}, sums[TURNS] = {};
-  each([&](int turn, int i) { norms[turn] = at<float4>(norm, i); });
+  float4 norms[ITERS] = {}, values[ITERS][NUM_STREAMS] = {}, sums[ITERS] = {};
+  each([&](int iter, int i) { norms[iter] = at<float4>(norm, i); });
   await_earlier_kernels();
 
-  each([&](int turn, int i) {
-    UNROLLED for (int s = 0; s < NUM_STREAMS; ++s) values[turn][s] = at<float4>(streams + (row * NUM_STREAMS + s) * WIDTH, i);
+  each([&](int iter, int i) {
+    UNROLLED for (int s = 0; s < NUM_STREAMS; ++s) values[iter][s] = at<float4>(streams + (row * NUM_STREAMS + s) * WIDTH, i);
   });
   float sum = 0;
   UNROLLED for (int slice = 0; slice < SLICES; ++slice) sum += records[(row * SLICES + slice) * RECORD + min(lane_index(), WEIGHTS)];
   const float logit = sum * rsqrtf(from_lane(sum, WEIGHTS) / (NUM_STREAMS * WIDTH) + epsilon) * scale + bias;
-  if (!reads) return write_shares(logit, shares + row * SHARES, rounds, floor);
+  if (!reads) return write_mixes(logit, mixes + row * MIXES, sinkhorn_iters, floor);
 
   const float own = sigmoid(logit) + floor;
   UNROLLED for (int s = 0; s < NUM_STREAMS; ++s) {
     const float factor = from_lane(own, s);
-    UNROLLED for (int turn = 0; turn < TURNS; ++turn) sums[turn] = plus(sums[turn], factor, values[turn][s]);
+    UNROLLED for (int iter = 0; iter < ITERS; ++iter) sums[iter] = plus(sums[iter], factor, values[iter][s]);
   }
   float squares = 0;
-  UNROLLED for (int turn = 0; turn < TURNS; ++turn) squares += dot(sums[turn], sums[turn]);
+  UNROLLED for (int iter = 0; iter < ITERS; ++iter) squares += dot(sums[iter], sums[iter]);
   const float inverse = rsqrtf(block_reduce<WARPS>(squares, 0.f, Sum(), &at<float>(shared_memory)) / WIDTH + epsilon);
-  each([&](int turn, int i) {
-    const float4 v = sums[turn], w = norms[turn];
+  each([&](int iter, int i) {
+    const float4 v = sums[iter], w = norms[iter];
     at<uint2>(out + row * WIDTH, i) = {narrow(v.x * inverse * w.x, v.y * inverse * w.y), narrow(v.z * inverse * w.z, v.w * inverse * w.w)};
   });
 }

@@ -1,13 +1,13 @@
-// What the kernels of latent attention share. See `Latent` and `LatentState` in interface.py.
+// Helpers for the kernels of latent attention. See `LatentParams` and `LatentState` in interface.py.
 #pragma once
 #include <common.cuh>
 
-// A row's place in its sequence and in its run.
+// A token's place in its sequence and in its span.
 struct Row {
   int index, position, slot;
-  int before, after;  // the run's other rows
+  int before, after;  // The span has this many tokens before and after it.
 
-  // For the whole warp. Padding has a position of -1.
+  // The whole warp must call this. Padding gets a position of -1.
   DEVICE Row(int index, const int* positions, const int* slots, const int* spans, int sequences)
       : index(index), position(positions[index]), slot(slots[index]), before(-1), after(-1) {
     for (int i = lane_index(); i < sequences; i += 32)
@@ -19,7 +19,8 @@ struct Row {
 
   DEVICE size_t in_ring(int length, int back = 0) const { return size_t(slot) * length + (position - back) % length; }
 
-  // For the whole block: copies a line to the row's place in its ring, unless a later row of the run has that place.
+  // Copies a line to the token's place in its ring, unless a later token of the span has that place. The whole block
+  // must call this.
   template <int THREADS>
   DEVICE void keep(const void* line, void* rings, int length, int bytes) const {
     if (after >= length) return;
@@ -28,20 +29,20 @@ struct Row {
   }
 };
 
-// Where a pooled entry lies among all pages' entries. `pages` are its sequence's.
+// Returns a pooled entry's index among all pages' entries. `pages` is its sequence's page table.
 DEVICE size_t pooled_place(const int* pages, int entry, int ratio) {
   const int last = (entry + 1) * ratio - 1;
   return size_t(pages[last / PAGE_TOKENS]) * ((PAGE_TOKENS + ratio - 1) / ratio) + last % PAGE_TOKENS / ratio;
 }
 
-// The cosine and sine for one pair of a head of `size`, whose last `turned` pairs turn.
-DEVICE float2 angle_of(int pair, int size, int position, const float* frequencies, int turned) {
+// Returns RoPE's cosine and sine for one pair of a head of `size`. Only the last `rope_pairs` pairs rotate.
+DEVICE float2 angle_of(int pair, int size, int position, const float* inv_freq, int rope_pairs) {
   float2 angle = {1, 0};
-  if (const int i = pair - (size / 2 - turned); i >= 0 && i < turned) {
-    const double half_turns = position * frequencies[i] * 0.31830988618379067;
-    sincospif(float(half_turns - 2 * rint(half_turns / 2)), &angle.y, &angle.x);
+  if (const int i = pair - (size / 2 - rope_pairs); i >= 0 && i < rope_pairs) {
+    const double over_pi = position * inv_freq[i] * 0.31830988618379067;
+    sincospif(float(over_pi - 2 * rint(over_pi / 2)), &angle.y, &angle.x);
   }
   return angle;
 }
-DEVICE Half2 turn(float a, float b, float2 angle) { return narrow(a * angle.x - b * angle.y, b * angle.x + a * angle.y); }
-DEVICE Half2 turn_back(float a, float b, float2 angle) { return turn(a, b, {angle.x, -angle.y}); }
+DEVICE Half2 rotate(float a, float b, float2 angle) { return narrow(a * angle.x - b * angle.y, b * angle.x + a * angle.y); }
+DEVICE Half2 unrotate(float a, float b, float2 angle) { return rotate(a, b, {angle.x, -angle.y}); }

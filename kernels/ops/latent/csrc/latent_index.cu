@@ -1,41 +1,41 @@
-// Selects a row's pooled entries by their index. A row that sees no more than it may select needs neither kernel.
+// The indexer, which selects a token's pooled entries. A token that sees no more than `top_k` needs neither kernel.
 #include <latent.cuh>
 #include <ordered.cuh>
 
 constexpr int RATIO = 4, PAGE_ENTRIES = PAGE_TOKENS / RATIO;
 
-// Grid: (rows, strands). A warp holds all the heads, and takes a page at a time, whose entries are one tile.
-// Both sides of the product are read eight dimensions to a lane, which changes only the order of a sum.
+// The grid is (tokens, blocks per token). A warp holds all the heads, and takes one page at a time, whose entries are
+// one tile. A lane reads eight dimensions of both operands, which changes only the order of a sum.
 template <int HEADS, int SIZE, int WARPS>
 DEVICE void score_entries(const float* queries, const float* head_weights, const Half* index, float* scores,
-                          const float* frequencies, const int* positions, const int* slots, const int* page_table,
-                          int table_width, int query_width, int weights_width, int turned, int most_selected) {
+                          const float* inv_freq, const int* positions, const int* slots, const int* page_table,
+                          int table_width, int query_width, int weights_width, int rope_pairs, int top_k) {
   static_assert(PAGE_ENTRIES == 16);
   constexpr int THREADS = 32 * WARPS, LINE = SIZE + 32;  // Padding spreads the heads over the banks.
   let_next_kernel_start();
   const size_t row = blockIdx.x;
   const int lane = lane_index(), position = positions[row], count = (position + 1) / RATIO;
-  const int pages = count > most_selected ? (count + PAGE_ENTRIES - 1) / PAGE_ENTRIES : 0;
+  const int pages = count > top_k ? (count + PAGE_ENTRIES - 1) / PAGE_ENTRIES : 0;
   if (blockIdx.y * WARPS >= pages) {
     if (blockIdx.y == 0) await_earlier_kernels();  // The next kernel waits only for this one.
     return;
   }
   float2* const angles = &at<float2>(shared_memory + HEADS * LINE * sizeof(Half));
-  for (int pair = threadIdx.x; pair < SIZE / 2; pair += THREADS) angles[pair] = angle_of(pair, SIZE, position, frequencies, turned);
+  for (int pair = threadIdx.x; pair < SIZE / 2; pair += THREADS) angles[pair] = angle_of(pair, SIZE, position, inv_freq, rope_pairs);
   const int* const table = page_table + size_t(slots[row]) * table_width;
   __syncthreads();
   await_earlier_kernels();
 
-  constexpr int TURNS = (HEADS * SIZE / 4 + THREADS - 1) / THREADS;
+  constexpr int ITERS = (HEADS * SIZE / 4 + THREADS - 1) / THREADS;
   const auto own = [](int step) { return min(int(step * THREADS + threadIdx.x), HEADS * SIZE / 4 - 1); };
-  float4 raw[TURNS];
-  UNROLLED for (int step = 0; step < TURNS; ++step) raw[step] = at<float4>(queries + row * query_width, own(step));
+  float4 raw[ITERS];
+  UNROLLED for (int step = 0; step < ITERS; ++step) raw[step] = at<float4>(queries + row * query_width, own(step));
   float2 weights[HEADS / 8];
   UNROLLED for (int h = 0; h < HEADS / 8; ++h) weights[h] = at<float2>(head_weights + row * weights_width, 4 * h + lane % 4);
-  UNROLLED for (int step = 0; step < TURNS; ++step) {
+  UNROLLED for (int step = 0; step < ITERS; ++step) {
     const int head = own(step) / (SIZE / 4), pair = own(step) % (SIZE / 4) * 2;
     const float4 v = raw[step];
-    at<uint2>(&at<Half>(shared_memory, head * LINE + 2 * pair)) = {turn(v.x, v.y, angles[pair]), turn(v.z, v.w, angles[pair + 1])};
+    at<uint2>(&at<Half>(shared_memory, head * LINE + 2 * pair)) = {rotate(v.x, v.y, angles[pair]), rotate(v.z, v.w, angles[pair + 1])};
   }
   __syncthreads();
   uint4 heads[HEADS / 8][SIZE / 32];
@@ -64,7 +64,7 @@ DEVICE void score_entries(const float* queries, const float* head_weights, const
   }
 }
 
-// The sum over the threads before this one. `scratch` is as in `block_reduce`.
+// Returns the sum over the threads before this one. `scratch` is as in `block_reduce`.
 DEVICE int sum_before(int own, int* scratch) {
   const int lane = lane_index();
   int sum = own;
@@ -77,15 +77,16 @@ DEVICE int sum_before(int own, int* scratch) {
   return sum - own + warp_reduce(lane < warp_index() ? scratch[lane] : 0, Sum());
 }
 
-// A block for each row. It finds the lowest score to be taken, eleven bits at a time, and then lists the entries.
+// Each token has a block. A radix select finds the lowest score to take, eleven bits at a time, and then lists the
+// entries.
 template <int WARPS>
-DEVICE void index_top_k(const float* scores, int* selected, const int* positions, int table_width, int most_selected) {
+DEVICE void index_top_k(const float* scores, int* selected, const int* positions, int table_width, int top_k) {
   constexpr int THREADS = 32 * WARPS, BINS = 2048, OWN_BINS = BINS / THREADS;
   let_next_kernel_start();
   const int count = (positions[blockIdx.x] + 1) / RATIO;
   await_earlier_kernels();
-  if (count <= most_selected) return;
-  scores += size_t(blockIdx.x) * table_width * PAGE_ENTRIES, selected += size_t(blockIdx.x) * most_selected;
+  if (count <= top_k) return;
+  scores += size_t(blockIdx.x) * table_width * PAGE_ENTRIES, selected += size_t(blockIdx.x) * top_k;
   const auto visit_four = [&](int quad, auto visit) {
     const float4 v = at<float4>(scores, quad);
     const float values[4] = {v.x, v.y, v.z, v.w};
@@ -98,7 +99,7 @@ DEVICE void index_top_k(const float* scores, int* selected, const int* positions
   const int quads = (count + 3) / 4;
 
   u32 lowest = 0, known = 0;
-  int ties = most_selected;  // how many are wanted of those that agree with `lowest` in the known bits
+  int ties = top_k;  // This many are wanted of the scores that agree with `lowest` in the known bits.
   for (int shift = 21; shift > -11; shift -= 11) {
     const int low = max(shift, 0);
     UNROLLED for (int j = 0; j < OWN_BINS; ++j) bins[j * THREADS + threadIdx.x] = 0;

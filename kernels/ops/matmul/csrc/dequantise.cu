@@ -1,4 +1,4 @@
-// Packed weights back into plain rows.
+// Dequantises packed weights into plain rows.
 #include <formats.cuh>
 
 // Calls `take(row of the tile, column, eight halves)` for this lane's part of a piece.
@@ -15,7 +15,7 @@ DEVICE void each_run(const char* weights, int tile, int piece, int columns, Take
   }
 }
 
-// The whole matrix in half precision: a warp for each piece.
+// Writes the whole matrix in float16. Each piece has a warp.
 template <class Format, int WARPS>
 DEVICE void dequantise(const char* weights, Half* out, int rows, int columns) {
   const int pieces = pieces_in<Format>(columns), index = blockIdx.x * WARPS + warp_index(), tile = index / pieces;
@@ -25,7 +25,7 @@ DEVICE void dequantise(const char* weights, Half* out, int rows, int columns) {
   });
 }
 
-// A block for each token.
+// Each token has a block.
 template <class Format, int WARPS>
 DEVICE void embed(const char* weights, const int* tokens, float* out, int first, int rows, int columns) {
   let_next_kernel_start();

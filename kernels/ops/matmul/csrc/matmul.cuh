@@ -1,4 +1,4 @@
-// What the kernels that multiply by a packed matrix have in common.
+// Helpers for the kernels that multiply by a packed matrix.
 #pragma once
 #include <formats.cuh>
 
@@ -9,15 +9,15 @@ DEVICE void multiply_group(float (&c)[4], const Half2 (&rows)[2][4], const uint4
   mma(c, top[2], bottom[2], top[3], bottom[3], x.z, x.w);
 }
 
-// Where the results of one part of a stack go.
+// The destination of one part's results.
 struct Outputs {
   void* start;
   int tokens, stride, first, rows;
 
   DEVICE int tiles() const { return (rows + 15) / 16; }
 
-  // A tile for eight tokens, as `mma` leaves it.
-  // GATED: a tile is 8 gate rows and their 8 up rows, and the output is half precision. 1 is SiLU, 2 GELU.
+  // Stores a tile for eight tokens, in the layout of `mma`. If GATED, a tile is 8 gate rows and their 8 up rows, and
+  // the output is float16. GATED is 1 for SiLU and 2 for GELU.
   template <int GATED>
   DEVICE void store(const float (&c)[4], float factor, int tile, int first_token) const {
     const int lane = lane_index(), row = 16 * tile + lane / 4;
@@ -36,7 +36,7 @@ struct Outputs {
   }
 };
 
-// Matrices of different types are stacked: each is followed by its row count, and has blocks of its own.
+// Runs a stack of matrices of different formats. Each is followed by its row count, and has blocks of its own.
 template <class Format, class... Others, class Shape, class... Rest>
 DEVICE void stacked(const Shape& shape, int block, Outputs out, const char* weights, int rows, Rest... rest) {
   out.first += out.rows, out.rows = rows;

@@ -1,4 +1,4 @@
-// Whole matrices: packing, look-up and products.
+// Packing, embedding lookup and matmuls for whole matrices.
 #pragma once
 
 #include <vector>
@@ -23,7 +23,8 @@ const Format FORMATS[] = {
     FORMAT(IQ2_XXS), FORMAT(IQ2_XS), FORMAT(IQ2_S),  FORMAT(IQ3_XXS), FORMAT(IQ3_S),
 };
 
-// Rows of one type: whole tiles, then the remaining rows as the file has them, since padding would take memory.
+// Rows of one format. Whole tiles come first. The remaining rows stay as the file has them, because padding would take
+// memory.
 struct Part {
     const Format* format;
     uint8_t* data;
@@ -32,7 +33,7 @@ struct Part {
 
     int64_t tiles() const { return divide_up(rows, LANES); }
 
-    // Valid until this thread's next call.
+    // The result is valid until this thread's next call.
     const uint8_t* tile(int64_t index) const {
         const uint8_t* start = data + index * LANES * row_bytes;
         if ((index + 1) * LANES <= rows) return start;
@@ -54,7 +55,7 @@ struct Part {
 };
 
 // Rows of x go in batches that stay in a core's own cache, but are long enough to repay reading the weights again.
-constexpr int64_t BATCH_BYTES = 512 << 10, SHORTEST_BATCH = 32, LONGEST_BATCH = 128;
+constexpr int64_t BATCH_BYTES = 512 << 10, MIN_BATCH = 32, MAX_BATCH = 128;
 
 // Calls body(inputs, first row, row count) for each batch.
 template <class Body>
@@ -62,7 +63,7 @@ void each_batch(Pool& pool, const Part* parts, int64_t part_count, const float* 
     int64_t columns = parts->columns, blocks = columns / 32;
     bool quantised = std::any_of(parts, parts + part_count, [](const Part& part) { return part.format->quantised; });
     int64_t row_bytes = std::max<int64_t>(1, quantised ? blocks * sizeof(Rounded) : columns * sizeof(float));
-    int64_t batch = std::clamp(BATCH_BYTES / row_bytes / TOGETHER * TOGETHER, SHORTEST_BATCH, LONGEST_BATCH);
+    int64_t batch = std::clamp(BATCH_BYTES / row_bytes / TOGETHER * TOGETHER, MIN_BATCH, MAX_BATCH);
     thread_local std::vector<Rounded> scratch;
     scratch.resize(std::max<size_t>(scratch.size(), std::min(batch, rows) * blocks));
     Rounded* rounded = scratch.data();
@@ -105,7 +106,7 @@ EXPORT void linear(Pool* pool, const Part* parts, int64_t part_count, const floa
     for (int64_t i = 0; i < part_count; i++) tiles += parts[i].tiles(), width += parts[i].rows;
     each_batch(*pool, parts, part_count, x, rows, [&](Inputs inputs, int64_t row, int64_t count) {
         pool->run(tiles, count * inputs.columns, [&](int64_t first, int64_t last) {
-            Floats sums[LONGEST_BATCH];
+            Floats sums[MAX_BATCH];
             for (int64_t index = first; index < last; index++) {
                 const Part* part = parts;
                 int64_t tile = index;
@@ -125,7 +126,7 @@ EXPORT void gated_linear(Pool* pool, const Part* parts, const float* x, int64_t 
     const Activation activate{slope, cubic, limit};
     each_batch(*pool, parts, 2, x, rows, [&](Inputs inputs, int64_t row, int64_t count) {
         pool->run(gate.tiles(), 2 * count * inputs.columns, [&](int64_t first, int64_t last) {
-            Floats gates[LONGEST_BATCH], ups[LONGEST_BATCH];
+            Floats gates[MAX_BATCH], ups[MAX_BATCH];
             for (int64_t tile = first; tile < last; tile++) {
                 gate.multiply(tile, inputs, count, gates);
                 up.multiply(tile, inputs, count, ups);

@@ -1,13 +1,13 @@
-// `matmul.cu`'s product, bit for bit, for more tokens: a block reads its inputs once for WARPS * TILES tiles.
+// This gives the bits of `matmul.cu`, for more tokens. A block reads its inputs once for WARPS * TILES tiles.
 //
-// There, each of SPLITS warps sums every SPLITS-th piece of a row, and those sums are added in turn. Here one warp
-// makes them one after another. Or, if APART, each has a block and an output of its own, and `add_splits` follows.
+// In `matmul.cu`, each of SPLITS warps sums every SPLITS-th piece of a row, and those sums are added in order. Here one
+// warp makes them one after another. With SPLIT_K, each sum has its own block and output, and `add_splits` follows.
 #include <lean.cuh>
 #include <matmul.cuh>
 #include <sweep.cuh>
 
-template <template <int, int, int> class Ring, int WARPS, int TILES, int OCTETS, int STAGES, int WARP_BYTES, int SLOT_BYTES,
-          int GATED, int SPLITS, bool APART>
+template <template <int, int, int> class Ring, int WARPS, int TILES, int TOKEN_TILES, int STAGES, int WARP_BYTES, int SLOT_BYTES,
+          int GATED, int SPLITS, bool SPLIT_K>
 struct Staged {
   static constexpr int BLOCK_TILES = WARPS * TILES;
   const Half* x;
@@ -15,17 +15,17 @@ struct Staged {
 
   template <class Format>
   DEVICE void run(const char* weights, int first_tile, Outputs out) const {
-    static_assert(!(GATED && APART));
-    constexpr int RUNS = 8 * Format::CHUNKS, TOKENS = 8 * OCTETS;  // A token's inputs to a piece are runs of eight.
+    static_assert(!(GATED && SPLIT_K));
+    constexpr int RUNS = 8 * Format::CHUNKS, TOKENS = 8 * TOKEN_TILES;  // A token's inputs to a piece are runs of eight.
     static_assert(TOKENS * RUNS * 16 <= SLOT_BYTES);
     const int lane = lane_index(), pieces = pieces_in<Format>(columns), first_token = blockIdx.x * TOKENS;
     // Odd tokens swap their groups, so that two tokens' runs of one group lie in different banks.
     const auto place = [](int token, int run) { return token * RUNS + (run ^ token % 2 * 4); };
     first_tile += warp_index() * TILES;
-    float sums[TILES][OCTETS][4] = {}, totals[TILES][OCTETS][4] = {};
+    float sums[TILES][TOKEN_TILES][4] = {}, totals[TILES][TOKEN_TILES][4] = {};
 
     const auto next = [&](int piece) {
-      if (APART || piece + SPLITS < pieces) return piece + SPLITS;
+      if (SPLIT_K || piece + SPLITS < pieces) return piece + SPLITS;
       return piece % SPLITS + 1 < SPLITS ? piece % SPLITS + 1 : pieces;
     };
     const auto copy_inputs = [&](char* slot, int piece) {
@@ -40,21 +40,21 @@ struct Staged {
       UNROLLED for (int chunk = 0; chunk < Format::CHUNKS; ++chunk) {
         Fragment a[TILES];
         UNROLLED for (int r = 0; r < TILES; ++r) held[r].read(chunk, a[r]);
-        UNROLLED for (int group = 0; group < 2; ++group) UNROLLED for (int o = 0; o < OCTETS; ++o) {
+        UNROLLED for (int group = 0; group < 2; ++group) UNROLLED for (int o = 0; o < TOKEN_TILES; ++o) {
           const uint4 b = at<uint4>(slot, 8 * (o * RUNS + chunk) + place(lane / 4, 4 * group + lane % 4));
           UNROLLED for (int r = 0; r < TILES; ++r) multiply_group(sums[r][o], a[r][group], b);
         }
       }
-      if (!APART && piece + SPLITS >= pieces)
-        UNROLLED for (int r = 0; r < TILES; ++r) UNROLLED for (int o = 0; o < OCTETS; ++o) UNROLLED for (int i = 0; i < 4; ++i)
+      if (!SPLIT_K && piece + SPLITS >= pieces)
+        UNROLLED for (int r = 0; r < TILES; ++r) UNROLLED for (int o = 0; o < TOKEN_TILES; ++o) UNROLLED for (int i = 0; i < 4; ++i)
           totals[r][o][i] += sums[r][o][i], sums[r][o][i] = 0;
     };
     Sweep<Ring, WARPS, TILES, STAGES, WARP_BYTES, SLOT_BYTES>::template along<Format>(
         weights, first_tile, out.tiles(), pieces, blockIdx.z, ahead, next, copy_inputs, use);
 
-    if (APART) out.start = static_cast<float*>(out.start) + size_t(blockIdx.z) * out.tokens * out.stride;
-    UNROLLED for (int r = 0; r < TILES; ++r) UNROLLED for (int o = 0; o < OCTETS; ++o)
-      out.store<GATED>(APART ? sums[r][o] : totals[r][o], SHRUNK_BY<Format>, first_tile + r, first_token + 8 * o);
+    if (SPLIT_K) out.start = static_cast<float*>(out.start) + size_t(blockIdx.z) * out.tokens * out.stride;
+    UNROLLED for (int r = 0; r < TILES; ++r) UNROLLED for (int o = 0; o < TOKEN_TILES; ++o)
+      out.store<GATED>(SPLIT_K ? sums[r][o] : totals[r][o], SHRUNK_BY<Format>, first_tile + r, first_token + 8 * o);
   }
 };
 

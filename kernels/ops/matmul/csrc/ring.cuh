@@ -1,12 +1,12 @@
-// A warp's ring of weights in shared memory: STAGES stages of COUNT pieces, filled in the background.
-// Stages are filled and awaited in turn. Both calls are for the whole warp.
+// A warp's ring buffer of weights in shared memory. It has STAGES stages of COUNT pieces, which are filled
+// asynchronously and awaited in order. The whole warp must call `fill` and `await`.
 #pragma once
 #include <common.cuh>
 
-// Each lane copies 16 bytes at a time.
+// Each lane copies 16 bytes at a time with cp.async.
 template <int STAGES, int COUNT, int BYTES>
 struct LaneRing {
-  static constexpr int COPY_GROUPS = 1;  // that a fill closes
+  static constexpr int COPY_GROUPS = 1;  // A fill closes this many groups.
   char* stages;
 
   DEVICE LaneRing(char* stages, char*) : stages(stages) {}
@@ -26,7 +26,7 @@ struct LaneRing {
 };
 
 #ifdef BULK_COPIES
-// From sm_90 on, the copy engine takes a whole piece in one instruction.
+// From sm_90 on, TMA copies a whole piece in one instruction.
 template <int STAGES, int COUNT, int BYTES>
 struct BulkRing {
   static constexpr int COPY_GROUPS = 0;

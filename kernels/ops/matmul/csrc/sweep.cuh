@@ -1,5 +1,5 @@
-// A block whose warps have TILES tiles each and pass along the rows together, so that they share their inputs.
-// Shared memory holds two slots of inputs, then each warp's ring of weights, then the rings' barriers.
+// A block's loop over K. Its warps have TILES tiles each and advance together, so that they share their inputs. Shared
+// memory holds two slots of inputs, then each warp's ring of weights, then the rings' barriers.
 #pragma once
 #include <formats.cuh>
 #include <ring.cuh>

@@ -1,15 +1,15 @@
-// What can be done with one tile of any weight type.
+// Operations on one tile of any weight format.
 #pragma once
 
 #include <algorithm>
 
 #include "formats.h"
 
-// Rows of x that share each unpacked weight. Each needs two registers.
+// This many tokens share each unpacked weight. Each needs two registers.
 constexpr int TOGETHER = REGISTERS / 4;
 constexpr int PREFETCH_BYTES = 8192;
 
-// 32 activations as 8-bit codes. The sums, of all and of each half, meet the weights' offsets.
+// 32 activations as 8-bit codes. The weights' offsets multiply the sum of all, or of each half.
 struct Rounded {
     int8_t codes[32];
     float scale, sum, half_sums[2];
@@ -31,7 +31,7 @@ INLINE void round_to_bytes(const float* __restrict x, Rounded* __restrict out) {
     out->half_sums[1] = scale * high;
 }
 
-// Rows of activations, in the forms that the two kinds of weight take.
+// Rows of activations, both exact for float weights and rounded for quantised ones.
 struct Inputs {
     const float* exact;
     const Rounded* rounded;
@@ -52,7 +52,7 @@ INLINE void prefetch_past(const uint8_t* reading) {
     UNROLL for (int at = 0; at < BYTES; at += 64) __builtin_prefetch(reading + PREFETCH_BYTES + at, 0, 2);
 }
 
-// Nothing in a row's sum depends on ROWS, here or below: that is what makes results independent of the batch.
+// Nothing in a token's sum depends on ROWS, here or below. That makes the results independent of the batch.
 template <class Type, int ROWS>
 INLINE void multiply_quantised(const uint8_t* tile, Inputs x, Floats* out) {
     constexpr int GROUPS = Type::SIZE / Type::GROUP, GROUP_BYTES = Type::BYTES * LANES / GROUPS;

@@ -1,25 +1,26 @@
-// What the two kernels for the experts' products share. `routing.cu` describes pairs and jobs.
+// Helpers for the two kernels of the experts' matmuls. `routing.cu` describes pairs and jobs.
 //
-// A block takes one job and a few units of its expert. A unit is two tiles, its sides: a tile of the gate and the same
-// tile of up, which may differ in type; or two neighbouring tiles of down.
+// A block takes one job and a few units of its expert. A unit is two tiles, which are called its sides. They are either
+// a tile of gate and the same tile of up, which may differ in format, or two neighbouring tiles of down.
 #pragma once
-#include <formats.cuh>
+#include <activation.cuh>
+#include <matmul.cuh>
 
 template <bool GATED>
-struct ExpertProduct {
-  const Half* x;  // GATED: a line for each row; otherwise for each pair
-  void* out;      // a line for each pair. GATED: activations in half precision; otherwise float32
-  const int *owners, *members;
+struct ExpertMatmul {
+  const Half* x;  // This has a row for each token if GATED, and otherwise for each pair.
+  void* out;  // This has a row for each pair. It holds float16 activations if GATED, and otherwise float32.
+  const int *job_experts, *job_pairs;
   const char *first_weights, *second_weights;
-  const float *first_scales, *second_scales;  // one for each expert, or null
-  int rows, columns;                          // of one expert
-  int pairs_a_line;
-  float slope, cubic, limit;  // of the activation
+  const float *first_scales, *second_scales;  // Each has a scale for every expert, or is null.
+  int rows, columns;  // This is one expert's shape.
+  int pairs_per_input;
+  float slope, cubic, limit;  // These define the activation.
 
   DEVICE int units() const { return rows / (GATED ? 16 : 32); }
-  DEVICE const Half* input(int pair) const { return x + size_t(pair / pairs_a_line) * columns; }
+  DEVICE const Half* input(int pair) const { return x + size_t(pair / pairs_per_input) * columns; }
 
-  // Past the last unit, any will do: `store` drops the result.
+  // Past the last unit any tile will do, because `store` drops the result.
   template <class Format>
   DEVICE const char* tile(int expert, int unit, int side) const {
     unit = min(unit, units() - 1);
@@ -31,38 +32,26 @@ struct ExpertProduct {
     return {first_scales ? first_scales[expert] : 1.f, second_scales ? second_scales[expert] : 1.f};
   }
 
-  // Both sides' sums for eight of the job's members, which begin at `octet`.
-  DEVICE void store(const float (&first)[4], const float (&second)[4], float2 scale, int unit, const int* octet) const {
+  // Stores both sides' sums for eight of the job's pairs, which begin at `token_tile`.
+  DEVICE void store(const float (&first)[4], const float (&second)[4], float2 scale, int unit, const int* token_tile) const {
     if (unit >= units()) return;
     UNROLLED for (int j = 0; j < 2; ++j) {
-      const int pair = octet[lane_index() % 4 * 2 + j];
+      const int pair = token_tile[lane_index() % 4 * 2 + j];
       if (pair >= 0) UNROLLED for (int lower = 0; lower < 2; ++lower) {
         const float a = first[2 * lower + j] * scale.x, b = second[2 * lower + j] * scale.y;
         const size_t place = size_t(pair) * rows + unit * (GATED ? 16 : 32) + 8 * lower + lane_index() / 4;
-        if (GATED) static_cast<Half*>(out)[place] = Half(narrow(activate(a, b), 0));
+        if (GATED) static_cast<Half*>(out)[place] = Half(narrow(activate(a, b, slope, cubic, limit), 0));
         else static_cast<float*>(out)[place] = a, static_cast<float*>(out)[place + 16] = b;
       }
     }
   }
-
-  DEVICE float activate(float gate, float up) const {
-    gate = fminf(gate, limit), up = fmaxf(fminf(up, limit), -limit);
-    return __fdividef(gate, 1 + power_of_two(-1.44269504f * gate * (slope + cubic * gate * gate))) * up;
-  }
 };
 
-// A group of 32 columns, of a tile and of eight inputs.
-DEVICE void multiply_group(float (&sums)[4], const Half2 (&weights)[2][4], uint4 inputs) {
-  const auto& [top, bottom] = weights;
-  mma(sums, top[0], bottom[0], top[1], bottom[1], inputs.x, inputs.y);
-  mma(sums, top[2], bottom[2], top[3], bottom[3], inputs.z, inputs.w);
-}
-
-// The launch arguments are the fields of ExpertProduct.
+// The launch arguments are the fields of ExpertMatmul.
 template <class Method, class... Fields>
 DEVICE void expert_matmul(Fields... fields) {
   let_next_kernel_start();
-  await_earlier_kernels();  // Until then it is not known which weights are wanted.
-  const typename Method::Product product{fields...};
-  Method::run(product);
+  await_earlier_kernels();  // The routing decides which weights to fetch.
+  const typename Method::Matmul matmul{fields...};
+  Method::run(matmul);
 }

@@ -1,4 +1,4 @@
-// A mixture of experts: choosing them, and their weighted sum.
+// MoE routing, and the weighted sum of the experts.
 #pragma once
 
 #include <cmath>
@@ -8,31 +8,31 @@
 #include "matmul.h"
 
 EXPORT void topk_softmax(Pool* pool, const float* logits, const int32_t* positions, int64_t rows, int64_t experts,
-                  int64_t chosen, int32_t* choices, float* weights) {
+                         int64_t top_k, int32_t* expert_ids, float* weights) {
     pool->run(rows, 10 * experts, [=](int64_t first, int64_t last) {
         std::vector<int32_t> order(experts);
         for (int64_t row = first; row < last; row++) {
-            int32_t* choice = choices + row * chosen;
-            float *weight = weights + row * chosen, total = 0;
+            int32_t* choice = expert_ids + row * top_k;
+            float *weight = weights + row * top_k, total = 0;
             if (positions[row] < 0) {
-                std::fill_n(choice, chosen, -1), std::fill_n(weight, chosen, 0.0f);
+                std::fill_n(choice, top_k, -1), std::fill_n(weight, top_k, 0.0f);
                 continue;
             }
             const float* logit = logits + row * experts;
             auto key = [=](int32_t e) { return std::pair(std::isnan(logit[e]) ? -INFINITY : -logit[e], e); };
             std::iota(order.begin(), order.end(), 0);
-            std::partial_sort_copy(order.begin(), order.end(), choice, choice + chosen,
+            std::partial_sort_copy(order.begin(), order.end(), choice, choice + top_k,
                                    [=](int32_t a, int32_t b) { return key(a) < key(b); });
-            for (int64_t i = 0; i < chosen; i++) total += weight[i] = std::exp(logit[choice[i]] - logit[choice[0]]);
-            for (int64_t i = 0; i < chosen; i++) weight[i] /= total;
+            for (int64_t i = 0; i < top_k; i++) total += weight[i] = std::exp(logit[choice[i]] - logit[choice[0]]);
+            for (int64_t i = 0; i < top_k; i++) weight[i] /= total;
         }
     });
 }
 
-// One matrix of every held expert. Each expert's rows are whole tiles.
+// One matrix of all local experts. Each expert's rows are whole tiles.
 struct ExpertMatrix {
     const Part* part;
-    const float* scales;  // or null
+    const float* scales;  // This may be null.
 
     void multiply(int64_t expert, int64_t tiles, int64_t tile, Inputs x, int64_t count, Floats* out) const {
         part->multiply(expert * tiles + tile, x, count, out);
@@ -42,11 +42,11 @@ struct ExpertMatrix {
 
 struct LocalExperts {
     ExpertMatrix gate, up, down;
-    int64_t first, held;
+    int64_t first, local;
     Activation activate;
 };
 
-// Room for a batch of inputs, in both forms.
+// A buffer for a batch of inputs, both exact and rounded.
 class InputBatch {
 public:
     float* resize(int64_t count, int64_t width) {
@@ -67,15 +67,15 @@ private:
     int64_t columns = 0;
 };
 
-// A row's choice of a held expert.
+// A token and one local expert that it goes to.
 struct Pair {
     int64_t expert, row;
     float weight;
 };
 
-// Adds the terms of at most LONGEST_BATCH pairs, which are in order of expert. Each expert's run of them is a job.
+// Adds the outputs of at most MAX_BATCH pairs, which are sorted by expert. One expert's pairs are a job.
 static void add_experts(Pool& pool, const LocalExperts& experts, const Pair* pairs, int64_t count, const float* x, float* out) {
-    int64_t width = experts.gate.part->columns, inner = experts.down.part->columns, starts[LONGEST_BATCH + 1], jobs = 0;
+    int64_t width = experts.gate.part->columns, inner = experts.down.part->columns, starts[MAX_BATCH + 1], jobs = 0;
     thread_local InputBatch gathered, activated;
     float *copies = gathered.resize(count, width), *hidden = activated.resize(count, inner);
     for (int64_t i = 0; i < count; i++) {
@@ -87,7 +87,7 @@ static void add_experts(Pool& pool, const LocalExperts& experts, const Pair* pai
     Inputs inputs = gathered.round(pool);
     int64_t tiles = inner / LANES;
     pool.run(jobs * tiles, 2 * width * count / jobs, [&](int64_t first, int64_t last) {
-        Floats gates[LONGEST_BATCH], ups[LONGEST_BATCH];
+        Floats gates[MAX_BATCH], ups[MAX_BATCH];
         for (int64_t index = first; index < last; index++) {
             int64_t tile = index % tiles, start = starts[index / tiles], length = starts[index / tiles + 1] - start;
             experts.gate.multiply(pairs[start].expert, tiles, tile, inputs.from(start), length, gates);
@@ -97,10 +97,10 @@ static void add_experts(Pool& pool, const LocalExperts& experts, const Pair* pai
         }
     });
 
-    // One thread adds all terms of a column, in the order of their experts.
+    // One thread adds all outputs of a column, in the order of their experts.
     inputs = activated.round(pool), tiles = width / LANES;
     pool.run(tiles, inner * count, [&](int64_t first, int64_t last) {
-        Floats terms[LONGEST_BATCH];
+        Floats terms[MAX_BATCH];
         for (int64_t job = 0; job < jobs; job++)
             for (int64_t tile = first, start = starts[job], length = starts[job + 1] - start; tile < last; tile++) {
                 experts.down.multiply(pairs[start].expert, tiles, tile, inputs.from(start), length, terms);
@@ -112,20 +112,20 @@ static void add_experts(Pool& pool, const LocalExperts& experts, const Pair* pai
     });
 }
 
-EXPORT void fused_moe(Pool* pool, const LocalExperts* experts, const float* x, const int32_t* choices, const float* weights,
-                        int64_t rows, int64_t chosen, float* out) {
+EXPORT void fused_moe(Pool* pool, const LocalExperts* experts, const float* x, const int32_t* expert_ids, const float* weights,
+                      int64_t rows, int64_t top_k, float* out) {
     std::vector<Pair> pairs;
-    for (int64_t i = 0; i < rows * chosen; i++)
-        if (int64_t expert = choices[i] - experts->first; expert >= 0 && expert < experts->held)
-            pairs.push_back({expert, i / chosen, weights[i]});
+    for (int64_t i = 0; i < rows * top_k; i++)
+        if (int64_t expert = expert_ids[i] - experts->first; expert >= 0 && expert < experts->local)
+            pairs.push_back({expert, i / top_k, weights[i]});
     std::stable_sort(pairs.begin(), pairs.end(), [](const Pair& a, const Pair& b) { return a.expert < b.expert; });
     std::fill_n(out, rows * experts->gate.part->columns, 0.0f);
-    for (int64_t done = 0, count = pairs.size(); done < count; done += LONGEST_BATCH)
-        add_experts(*pool, *experts, &pairs[done], std::min(LONGEST_BATCH, count - done), x, out);
+    for (int64_t done = 0, count = pairs.size(); done < count; done += MAX_BATCH)
+        add_experts(*pool, *experts, &pairs[done], std::min(MAX_BATCH, count - done), x, out);
 }
 
 EXPORT void add_shared_expert(Pool* pool, float* total, const float* term, const float* x, const float* gate, int64_t rows,
-                      int64_t width) {
+                              int64_t width) {
     pool->run(rows, 4 * width, [=](int64_t first, int64_t last) {
         for (int64_t line = first * width; line < last * width; line += width) {
             Floats dots = {};

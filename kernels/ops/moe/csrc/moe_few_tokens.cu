@@ -1,4 +1,4 @@
-// The experts' products where each has few tokens, and reading the weights is all the cost.
+// The experts' matmuls for few tokens, where reading the weights is all the cost.
 //
 // Half of a block's warps take each side. SPLIT warps share a tile and take its pieces in turn, each through a ring of
 // its own. Only SPLIT decides the order of a sum, so a pair's result is the same in any job of any batch.
@@ -10,48 +10,48 @@ constexpr bool SAME = false;
 template <class A>
 constexpr bool SAME<A, A> = true;
 
-template <bool GATED, class First, class Second, template <int, int, int> class Ring, int WARPS, int SPLIT, int OCTETS,
+template <bool GATED, class First, class Second, template <int, int, int> class Ring, int WARPS, int SPLIT, int TOKEN_TILES,
           int STAGES, int WARP_BYTES>
 struct FewTokens {
-  using Product = ExpertProduct<GATED>;
+  using Matmul = ExpertMatmul<GATED>;
   static constexpr int UNITS = WARPS / 2 / SPLIT;
 
-  static DEVICE void run(const Product& product) {
-    static_assert(OCTETS * 512 <= WARP_BYTES);
-    const int* const members = product.members + blockIdx.y * 8 * OCTETS;
-    const int expert = product.owners[blockIdx.y], lane = lane_index();
-    int pairs[OCTETS];
-    UNROLLED for (int o = 0; o < OCTETS; ++o) pairs[o] = members[8 * o + lane / 4];
+  static DEVICE void run(const Matmul& matmul) {
+    static_assert(TOKEN_TILES * 512 <= WARP_BYTES);
+    const int* const job_pairs = matmul.job_pairs + blockIdx.y * 8 * TOKEN_TILES;
+    const int expert = matmul.job_experts[blockIdx.y], lane = lane_index();
+    int pairs[TOKEN_TILES];
+    UNROLLED for (int o = 0; o < TOKEN_TILES; ++o) pairs[o] = job_pairs[8 * o + lane / 4];
     if (expert < 0) return;
-    const float2 scale = product.scales(expert);
+    const float2 scale = matmul.scales(expert);
     // An empty place repeats the job's first pair, and its result is dropped.
     const int filler = from_lane(pairs[0], 0);
-    const Half* inputs[OCTETS];
-    UNROLLED for (int o = 0; o < OCTETS; ++o) inputs[o] = product.input(pairs[o] < 0 ? filler : pairs[o]);
+    const Half* inputs[TOKEN_TILES];
+    UNROLLED for (int o = 0; o < TOKEN_TILES; ++o) inputs[o] = matmul.input(pairs[o] < 0 ? filler : pairs[o]);
 
-    float sums[OCTETS][4] = {};
+    float sums[TOKEN_TILES][4] = {};
     const int side = warp_index() / (WARPS / 2), unit = blockIdx.x * UNITS + warp_index() / SPLIT % UNITS;
     if (SAME<First, Second> || side == 0)
-      accumulate<First>(sums, product.template tile<First>(expert, unit, side), inputs, product.columns);
+      accumulate<First>(sums, matmul.template tile<First>(expert, unit, side), inputs, matmul.columns);
     else
-      accumulate<Second>(sums, product.template tile<Second>(expert, unit, side), inputs, product.columns);
+      accumulate<Second>(sums, matmul.template tile<Second>(expert, unit, side), inputs, matmul.columns);
 
-    UNROLLED for (int o = 0; o < OCTETS; ++o)
+    UNROLLED for (int o = 0; o < TOKEN_TILES; ++o)
       at<float4>(shared_memory + warp_index() * WARP_BYTES, 32 * o + lane) = {sums[o][0], sums[o][1], sums[o][2], sums[o][3]};
     __syncthreads();
-    for (int i = warp_index(); i < UNITS * OCTETS; i += WARPS) {
+    for (int i = warp_index(); i < UNITS * TOKEN_TILES; i += WARPS) {
       float sides[2][4] = {};
       UNROLLED for (int s = 0; s < 2; ++s) UNROLLED for (int part = 0; part < SPLIT; ++part) {
-        const int warp = (s * UNITS + i / OCTETS) * SPLIT + part;
-        const float4 term = at<float4>(shared_memory + warp * WARP_BYTES, i % OCTETS * 32 + lane);
+        const int warp = (s * UNITS + i / TOKEN_TILES) * SPLIT + part;
+        const float4 term = at<float4>(shared_memory + warp * WARP_BYTES, i % TOKEN_TILES * 32 + lane);
         sides[s][0] += term.x, sides[s][1] += term.y, sides[s][2] += term.z, sides[s][3] += term.w;
       }
-      product.store(sides[0], sides[1], scale, blockIdx.x * UNITS + i / OCTETS, members + i % OCTETS * 8);
+      matmul.store(sides[0], sides[1], scale, blockIdx.x * UNITS + i / TOKEN_TILES, job_pairs + i % TOKEN_TILES * 8);
     }
   }
 
   template <class Format>
-  static DEVICE void accumulate(float (&sums)[OCTETS][4], const char* tile, const Half* const (&inputs)[OCTETS], int columns) {
+  static DEVICE void accumulate(float (&sums)[TOKEN_TILES][4], const char* tile, const Half* const (&inputs)[TOKEN_TILES], int columns) {
     static_assert(STAGES * Format::BYTES <= WARP_BYTES);
     const int pieces = pieces_in<Format>(columns), first = warp_index() % SPLIT;
     char* const staged = shared_memory + warp_index() * WARP_BYTES;
@@ -61,11 +61,11 @@ struct FewTokens {
     UNROLLED for (int stage = 0; stage < STAGES; ++stage) fetch(first + stage * SPLIT, stage);
 
     for (int piece = first, stage = 0; piece < pieces; piece += SPLIT, stage = stage + 1 == STAGES ? 0 : stage + 1) {
-      uint4 b[2 * Format::CHUNKS][OCTETS];
+      uint4 b[2 * Format::CHUNKS][TOKEN_TILES];
       UNROLLED for (int group = 0; group < 2 * Format::CHUNKS; ++group) {
         // Past the last column the weights are zero, so any finite input will do.
         const int column = min((piece * 2 * Format::CHUNKS + group) * 32, columns - 32) + lane_index() % 4 * 8;
-        UNROLLED for (int o = 0; o < OCTETS; ++o) b[group][o] = at<uint4>(inputs[o] + column);
+        UNROLLED for (int o = 0; o < TOKEN_TILES; ++o) b[group][o] = at<uint4>(inputs[o] + column);
       }
       ring.await(stage);
       Format held;
@@ -73,7 +73,7 @@ struct FewTokens {
       UNROLLED for (int chunk = 0; chunk < Format::CHUNKS; ++chunk) {
         Fragment a;
         held.read(chunk, a);
-        UNROLLED for (int group = 0; group < 2; ++group) UNROLLED for (int o = 0; o < OCTETS; ++o)
+        UNROLLED for (int group = 0; group < 2; ++group) UNROLLED for (int o = 0; o < TOKEN_TILES; ++o)
           multiply_group(sums[o], a[group], b[2 * chunk + group][o]);
       }
       __syncwarp();

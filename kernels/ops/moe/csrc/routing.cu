@@ -1,82 +1,119 @@
-// The small steps around the experts' products. A pair is a row and one of its choices: row * chosen + choice.
-#include <common.cuh>
+// MoE routing, and the steps around the experts' matmuls. A pair is a token and one of its experts, and its index is
+// token * top_k + choice.
+#include <ordered.cuh>
 
-// A block for each row, and a thread for each expert, which counts the experts ahead of it.
-template <int EXPERTS, int CHOSEN>
-DEVICE void topk_softmax(const float* logits, const int* positions, int* choices, float* weights) {
+// Each token has a block. Each expert has a thread, which counts the experts that rank above it.
+template <int EXPERTS, int TOP_K>
+DEVICE void topk_softmax(const float* logits, const int* positions, int* expert_ids, float* weights) {
   let_next_kernel_start();
   await_earlier_kernels();
   u32* const keys = &at<u32>(shared_memory);
   float* const best = &at<float>(shared_memory, EXPERTS);
-  const int expert = threadIdx.x, first = blockIdx.x * CHOSEN;
+  const int expert = threadIdx.x, first = blockIdx.x * TOP_K;
   if (positions[blockIdx.x] < 0) {
-    if (expert < CHOSEN) choices[first + expert] = -1, weights[first + expert] = 0;
+    if (expert < TOP_K) expert_ids[first + expert] = -1, weights[first + expert] = 0;
     return;
   }
-  // As integers even NaNs have an order, so every choice is written, and names an expert.
   const float logit = expert < EXPERTS ? logits[size_t(blockIdx.x) * EXPERTS + expert] : 0;
-  const u32 bits = __float_as_uint(logit), key = logit == 0 ? 0x80000000 : bits >> 31 ? ~bits : bits | 0x80000000;
+  const u32 key = ordered(logit);
   if (expert < EXPERTS) keys[expert] = key;
   __syncthreads();
   int ahead = 0;
   _Pragma("unroll 32") for (int other = 0; other < EXPERTS; ++other)
     ahead += other < expert ? keys[other] >= key : keys[other] > key;
-  if (expert < EXPERTS && ahead < CHOSEN) best[ahead] = logit, choices[first + ahead] = expert;
+  if (expert < EXPERTS && ahead < TOP_K) best[ahead] = logit, expert_ids[first + ahead] = expert;
   __syncthreads();
-  if (expert >= CHOSEN) return;
+  if (expert >= TOP_K) return;
   const auto share = [&](int choice) { return power_of_two(1.44269504f * (best[choice] - best[0])); };
   float total = 0;
-  UNROLLED for (int choice = 0; choice < CHOSEN; ++choice) total += share(choice);
+  UNROLLED for (int choice = 0; choice < TOP_K; ++choice) total += share(choice);
   weights[first + expert] = share(expert) / total;
 }
 
-// One block deals the pairs of the held experts into jobs: an expert, its `owner`, and up to `size` pairs, its
-// `members`. Both end in -1s. Where a pair lands is left to chance, since no sum depends on it.
-template <int THREADS>
-DEVICE void assign_jobs(const int* choices, int* owners, int* members, int pairs, int first, int held, int jobs, int size) {
+// This works as `topk_softmax` does, on the scores that `ScoredRouting` in interface.py defines.
+template <int EXPERTS, int TOP_K>
+DEVICE void topk_sqrt_softplus(const float* logits, const float* biases, const int* table, const int* tokens,
+                               const int* positions, int* expert_ids, float* weights, float total) {
+  constexpr int PADDED = (EXPERTS + 31) / 32 * 32;
   let_next_kernel_start();
-  u32* const counts = &at<u32>(shared_memory);  // of each expert's pairs, then of jobs
+  u32* const keys = &at<u32>(shared_memory);
+  float* const scores = &at<float>(shared_memory, PADDED);
+  int* const chosen = &at<int>(shared_memory, 2 * PADDED);
+  const int expert = threadIdx.x, first = blockIdx.x * TOP_K, position = positions[blockIdx.x];
+  const float bias = biases && expert < EXPERTS ? biases[expert] : 0;
+  await_earlier_kernels();
+  if (position < 0) {
+    if (expert < TOP_K) expert_ids[first + expert] = -1, weights[first + expert] = 0;
+    return;
+  }
+  const float logit = logits[size_t(blockIdx.x) * EXPERTS + min(expert, EXPERTS - 1)];
+  if (table && expert < TOP_K) chosen[expert] = table[size_t(tokens[blockIdx.x]) * TOP_K + expert];
+  const float score = scores[expert] = sqrtf(logit > 20 ? logit : log1pf(expf(logit)));
+  const u32 key = keys[expert] = expert < EXPERTS ? ordered(score + bias) : 0;
+  __syncthreads();
+  if (!table) {
+    int ahead = 0;
+    _Pragma("unroll 16") for (int quad = 0; quad < PADDED / 4; ++quad) {
+      const uint4 v = at<uint4>(keys, quad);
+      const u32 others[4] = {v.x, v.y, v.z, v.w};
+      UNROLLED for (int j = 0; j < 4; ++j) ahead += 4 * quad + j < expert ? others[j] >= key : others[j] > key;
+    }
+    if (ahead < TOP_K) chosen[ahead] = expert;
+    __syncthreads();
+  }
+  if (expert >= TOP_K) return;
+  float sum = 1e-20f;
+  UNROLLED for (int choice = 0; choice < TOP_K; ++choice) sum += scores[chosen[choice]];
+  expert_ids[first + expert] = chosen[expert], weights[first + expert] = total * scores[chosen[expert]] / sum;
+}
+
+// One block groups the local experts' pairs into jobs. A job is one expert, in `job_experts`, and up to `size` pairs,
+// in `job_pairs`. Both lists are padded with -1. The order of the pairs is arbitrary, because no sum depends on it.
+template <int THREADS>
+DEVICE void assign_jobs(const int* expert_ids, int* job_experts, int* job_pairs, int pairs, int first, int local, int jobs, int size) {
+  let_next_kernel_start();
+  u32* const counts = &at<u32>(shared_memory);  // These count each expert's pairs, and the last counts the jobs.
   const auto each = [](int count, auto visit) {
     for (int i = threadIdx.x; i < count; i += THREADS) visit(i);
   };
-  const auto each_held_pair = [&](auto visit) {
+  const auto each_local_pair = [&](auto visit) {
     each(pairs, [&](int pair) {
-      if (const int expert = choices[pair] - first; expert >= 0 && expert < held) visit(pair, expert);
+      if (const int expert = expert_ids[pair] - first; expert >= 0 && expert < local) visit(pair, expert);
     });
   };
-  each(held + 1, [&](int i) { counts[i] = 0; });
+  each(local + 1, [&](int i) { counts[i] = 0; });
   __syncthreads();
   await_earlier_kernels();
-  each(jobs, [&](int job) { owners[job] = -1; });
-  each(jobs * size, [&](int i) { members[i] = -1; });
-  each_held_pair([&](int, int expert) { atomicAdd(counts + expert, 1u); });
+  each(jobs, [&](int job) { job_experts[job] = -1; });
+  each(jobs * size, [&](int i) { job_pairs[i] = -1; });
+  each_local_pair([&](int, int expert) { atomicAdd(counts + expert, 1u); });
   __syncthreads();
-  each(held, [&](int expert) {
+  each(local, [&](int expert) {
     const u32 needed = (counts[expert] + size - 1) / size;
     if (!needed) return;
-    const u32 job = atomicAdd(counts + held, needed);
-    for (u32 i = 0; i < needed; ++i) owners[job + i] = expert;
-    counts[expert] = job * size;  // from here on, its next free place
+    const u32 job = atomicAdd(counts + local, needed);
+    for (u32 i = 0; i < needed; ++i) job_experts[job + i] = expert;
+    counts[expert] = job * size;  // From here on, this is the expert's next free place.
   });
   __syncthreads();
-  each_held_pair([&](int pair, int expert) { members[atomicAdd(counts + expert, 1u)] = pair; });
+  each_local_pair([&](int pair, int expert) { job_pairs[atomicAdd(counts + expert, 1u)] = pair; });
 }
 
-// Each row's weighted sum of its held pairs' terms, in the order of its choices. A thread takes four columns.
-template <int CHOSEN, int THREADS>
-DEVICE void combine(const float* terms, const int* choices, const float* weights, float* out, int width, int first, int held) {
+// Computes each token's weighted sum of its local experts' outputs, in routing order. A thread takes four columns.
+template <int TOP_K, int THREADS>
+DEVICE void combine(const float* terms, const int* expert_ids, const float* weights, float* out, int width, int first, int local) {
   let_next_kernel_start();
   await_earlier_kernels();
   const int i = blockIdx.y * THREADS + threadIdx.x;
   if (i >= width / 4) return;
-  float4 values[CHOSEN] = {};
-  float factors[CHOSEN] = {};
-  UNROLLED for (int choice = 0; choice < CHOSEN; ++choice) {
-    const int pair = blockIdx.x * CHOSEN + choice, expert = choices[pair] - first;
-    if (expert >= 0 && expert < held) values[choice] = at<float4>(terms + size_t(pair) * width, i), factors[choice] = weights[pair];
+  float4 values[TOP_K] = {};
+  float factors[TOP_K] = {};
+  UNROLLED for (int choice = 0; choice < TOP_K; ++choice) {
+    const int pair = blockIdx.x * TOP_K + choice, expert = expert_ids[pair] - first;
+    if (expert >= 0 && expert < local) values[choice] = at<float4>(terms + size_t(pair) * width, i), factors[choice] = weights[pair];
   }
   float4 sum = {};
-  UNROLLED for (int choice = 0; choice < CHOSEN; ++choice) {
+  UNROLLED for (int choice = 0; choice < TOP_K; ++choice) {
     const float4 v = values[choice];
     const float w = factors[choice];
     sum = {sum.x + w * v.x, sum.y + w * v.y, sum.z + w * v.z, sum.w + w * v.w};
@@ -84,7 +121,7 @@ DEVICE void combine(const float* terms, const int* choices, const float* weights
   at<float4>(out + size_t(blockIdx.x) * width, i) = sum;
 }
 
-// A block for each row.
+// Each token has a block.
 template <int WARPS>
 DEVICE void add_shared_expert(float* total, const float* term, const Half* x, const float* gate, int width) {
   let_next_kernel_start();

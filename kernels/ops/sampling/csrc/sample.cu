@@ -1,19 +1,20 @@
-// `sampling.py` on the device: a block for each row, and nothing is sorted.
+// The sampling that `reference.py` defines. Each row of logits has a block, and nothing is sorted.
 //
-// A token's depth is how far its score lies below the best, in fixed point. Top-k and top-p each become a
-// greatest depth, found by two rounds of histograms. Those count in integers, so a draw can be repeated exactly.
+// A token's depth is how far its score lies below the best, in fixed point. Top-k and top-p each become a greatest
+// depth, found by two rounds of histograms. Those count in integers, so a draw can be repeated exactly.
 //
-// Only the first pass need read the whole row. It leaves the peak of each of a thread's bundles of tokens in shared
-// memory. The peaks alone bound a depth, and later passes skip the bundles that lie wholly below it.
+// Only the first pass need read the whole row. A thread's tokens form bundles of TOGETHER, and that pass leaves each
+// bundle's highest logit, its peak, in shared memory. The peaks alone bound a depth, and later passes skip the bundles
+// that lie wholly below it.
 #include <common.cuh>
 
 constexpr int WARPS = 32, THREADS = 32 * WARPS, BIN_BITS = 12, BINS = 1 << BIN_BITS;
 constexpr int TOGETHER = 16, BUNDLES = 16, SPAN = TOGETHER * THREADS;
-constexpr u32 DEEPEST = BINS * BINS - 1;  // a score of -32, or less
-constexpr float DEPTH_STEPS = BINS * BINS / 32, WHOLE_CHANCE = 1u << 31;
+constexpr u32 DEEPEST = BINS * BINS - 1;  // This stands for a score of -32 or less.
+constexpr float DEPTH_STEPS = BINS * BINS / 32, PROB_ONE = 1u << 31;
 
-// A row of SamplerState.integers.
-struct Integers {
+// A row of SamplerState.int_params.
+struct IntParams {
   int top_k, counted_from;
   u32 seed_low, seed_high;
   int repeat_window, count_window, temperature_last;
@@ -26,7 +27,7 @@ struct Shared {
   float peaks[BUNDLES][THREADS];
 };
 
-// Orders tokens by their values, and among equals puts the first highest.
+// Returns a key that orders tokens by value. Among equal values, the first token gets the highest key.
 DEVICE u64 key_of(float value, int token) {
   const u32 bits = __float_as_uint(value + 0.f);
   return u64(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | u32(~token);
@@ -37,10 +38,10 @@ struct Row {
   const float* logits;
   int size;
   Shared& shared;
-  float best = 0, coolness = 1;
-  u32 live = (1 << BUNDLES) - 1;  // this thread's bundles that still matter
+  float best = 0, inv_temperature = 1;
+  u32 live = (1 << BUNDLES) - 1;  // Each bit marks a bundle of this thread that still matters.
 
-  // In the order of the tokens. A very long row goes round the bundles again.
+  // Visits the live tokens in order. A very long row wraps around to the first bundle again.
   template <class Visit, class Close>
   DEVICE void each(Visit visit, Close close_bundle) const {
     for (int lap = threadIdx.x; lap < size; lap += BUNDLES * SPAN)
@@ -56,7 +57,7 @@ struct Row {
   }
 
   DEVICE float& peak(int bundle) const { return shared.peaks[bundle][threadIdx.x]; }
-  DEVICE float score_of(float logit) const { return logit == best ? 0 : (logit - best) * coolness; }
+  DEVICE float score_of(float logit) const { return logit == best ? 0 : (logit - best) * inv_temperature; }
   static DEVICE u32 depth_of(float score) { return u32(fminf(-score * DEPTH_STEPS, DEEPEST)); }
 
   template <class Visit>
@@ -80,8 +81,8 @@ struct Row {
     each_peak([&](int bundle, float, u32 depth) { live &= ~(u32(depth > greatest_depth) << bundle); });
   }
 
-  // The key of this thread's likeliest token. Notes the peaks on the way.
-  DEVICE u64 survey() const {
+  // Stores the peaks, and returns the key of this thread's likeliest token.
+  DEVICE u64 find_peaks() const {
     UNROLLED for (int bundle = 0; bundle < BUNDLES; ++bundle) peak(bundle) = minus_infinity();
     float highest = minus_infinity(), top = highest;
     int choice = threadIdx.x;
@@ -100,7 +101,7 @@ struct Row {
 
   DEVICE int winner(u64 own_key) const { return token_of(reduce(own_key, Max())); }
 
-  // The least depth down to which the weights add up to `wanted`. Drops the bundles below it.
+  // Returns the least depth down to which the weights add up to `wanted`, and drops the bundles below it.
   template <class Weigh>
   DEVICE u32 depth_reaching(u32 wanted, u32 greatest_depth, Weigh weigh) {
     u32 prefix = 0;
@@ -109,7 +110,7 @@ struct Row {
       if (depth <= min(greatest_depth, DEEPEST - 1) && depth >> shift >> BIN_BITS == prefix)
         if (const u32 weight = weigh(score)) atomicAdd(&shared.bins[depth >> shift & BINS - 1], weight);
     };
-    // The peaks are some of the tokens, so all the tokens get there no later.
+    // The peaks are a subset of the tokens, so all tokens reach `wanted` at no greater depth.
     if (histogram_reaches(wanted, [&] { each_peak(count); })) drop_below(shared.found << BIN_BITS | BINS - 1);
     _Pragma("unroll 1") for (; shift >= 0; shift -= BIN_BITS) {
       if (!histogram_reaches(wanted, [&] { each_within(DEEPEST, count); })) return greatest_depth;
@@ -160,14 +161,14 @@ DEVICE float uniform(u32 stream, u32 token) {
   return fminf((float(mix(mix(token + 0x9E3779B9) ^ stream)) + 0.5f) * 0x1p-32f, 1 - 0x1p-24f);
 }
 DEVICE float gumbel(float uniform) { return -logf(-log1pf(-uniform)); }
-// A little more than `gumbel`, and far cheaper.
+// Returns an upper bound of `gumbel` that is far cheaper.
 DEVICE float above_gumbel(float uniform) { return 0.01f - __logf(uniform); }
 
-// `copy` first counts each token, then takes its penalised logit.
-DEVICE void penalise(Row& row, float* copy, const int* seen, int length, const Integers& with, const float* penalties, int first = 0) {
+// `copy` first holds each token's count, and then its penalised logit.
+DEVICE void penalise(Row& row, float* copy, const int* seen, int length, const IntParams& ints, const float* penalties, int first = 0) {
   constexpr u32 REPEATED = 1u << 31;
   const auto start_of = [&](int window) { return window > 0 ? max(length - window, 0) : 0; };
-  const int repeated_from = start_of(with.repeat_window), counted_from = max(with.counted_from, start_of(with.count_window));
+  const int repeated_from = start_of(ints.repeat_window), counted_from = max(ints.counted_from, start_of(ints.count_window));
   u32* counts = reinterpret_cast<u32*>(copy);
   for (int token = threadIdx.x; token < row.size; token += THREADS) counts[token] = 0;
   __syncthreads();
@@ -187,58 +188,58 @@ DEVICE void penalise(Row& row, float* copy, const int* seen, int length, const I
   row.logits = copy;
 }
 
-DEVICE bool has_penalties(const float* reals) { return reals[3] != 0 || reals[4] != 0 || reals[5] != 1; }
+DEVICE bool has_penalties(const float* float_params) { return float_params[3] != 0 || float_params[4] != 0 || float_params[5] != 1; }
 
-// `copies` already holds the logits. It needs no shared memory.
-DEVICE void apply_penalties(const float* logits, float* copies, const int* slots, const int* positions, const float* reals,
-                          const int* integers, const int* history, int size, int history_width, int first) {
+// `copies` must already hold the logits. This kernel needs no shared memory.
+DEVICE void apply_penalties(const float* logits, float* copies, const int* slots, const int* positions, const float* float_params,
+                            const int* int_params, const int* history, int size, int history_width, int first) {
   await_earlier_kernels();
   const int slot = slots[blockIdx.x], position = positions[blockIdx.x];
-  if (position < 0 || !has_penalties(reals + 6 * slot)) return;
+  if (position < 0 || !has_penalties(float_params + 6 * slot)) return;
   Row row{logits + size_t(blockIdx.x) * size, size, at<Shared>(shared_memory)};
-  penalise(row, copies + size_t(blockIdx.x) * size, history + size_t(slot) * history_width, position + 1, at<Integers>(integers, slot), reals + 6 * slot + 3, first);
+  penalise(row, copies + size_t(blockIdx.x) * size, history + size_t(slot) * history_width, position + 1, at<IntParams>(int_params, slot), float_params + 6 * slot + 3, first);
 }
 
-DEVICE void sample(const float* logits, float* copies, int* out, const int* slots, const int* positions, const float* reals,
-                   const int* integers, const int* history, int size, int history_width) {
+DEVICE void sample(const float* logits, float* copies, int* out, const int* slots, const int* positions, const float* float_params,
+                   const int* int_params, const int* history, int size, int history_width) {
   await_earlier_kernels();
   const int slot = slots[blockIdx.x], position = positions[blockIdx.x];
   const auto answer = [&](int token) {
     if (threadIdx.x == 0) out[blockIdx.x] = token;
   };
   if (position < 0) return answer(0);
-  reals += 6 * slot;
-  const Integers with = at<Integers>(integers, slot);
-  const float temperature = reals[0], top_p = reals[1];
-  const int top_k = with.top_k;
+  float_params += 6 * slot;
+  const IntParams ints = at<IntParams>(int_params, slot);
+  const float temperature = float_params[0], top_p = float_params[1];
+  const int top_k = ints.top_k;
   Row row{logits + size_t(blockIdx.x) * size, size, at<Shared>(shared_memory)};
-  if (has_penalties(reals))
-    penalise(row, copies + size_t(blockIdx.x) * size, history + size_t(slot) * history_width, position + 1, with, reals + 3);
+  if (has_penalties(float_params))
+    penalise(row, copies + size_t(blockIdx.x) * size, history + size_t(slot) * history_width, position + 1, ints, float_params + 3);
 
-  int choice = row.winner(row.survey());
+  int choice = row.winner(row.find_peaks());
   if (temperature == 0) return answer(choice);
   // Depths end at a score of -32, so they use the flatter of two distributions: the one that is cut, and the one drawn from.
-  const float flattest = with.temperature_last ? fmaxf(temperature, 1) : temperature;
-  const float to_cut = with.temperature_last ? flattest : 1, to_draw = with.temperature_last ? flattest / temperature : 1;
-  const float lowest = logf(reals[2]) / to_cut;
-  row.best = row.logits[choice], row.coolness = 1 / flattest;
+  const float flattest = ints.temperature_last ? fmaxf(temperature, 1) : temperature;
+  const float to_cut = ints.temperature_last ? flattest : 1, to_draw = ints.temperature_last ? flattest / temperature : 1;
+  const float lowest = logf(float_params[2]) / to_cut;
+  row.best = row.logits[choice], row.inv_temperature = 1 / flattest;
 
   u32 depth = DEEPEST;
   if (0 < top_k && top_k < size) depth = row.depth_reaching(top_k, depth, [](float) { return 1u; });
   if (top_p < 1) {
     float total = 0;
     row.each_within(depth, [&](int, float score, u32) { total += __expf(score * to_cut); });
-    const float unit = WHOLE_CHANCE / row.reduce(total, Sum());
-    depth = row.depth_reaching(max(1u, u32(top_p * WHOLE_CHANCE)), depth, [&](float score) { return u32(__expf(score * to_cut) * unit + 0.5f); });
+    const float unit = PROB_ONE / row.reduce(total, Sum());
+    depth = row.depth_reaching(max(1u, u32(top_p * PROB_ONE)), depth, [&](float score) { return u32(__expf(score * to_cut) * unit + 0.5f); });
   }
-  const u32 stream = mix(mix(mix(with.seed_low) ^ with.seed_high) ^ position);
+  const u32 stream = mix(mix(mix(ints.seed_low) ^ ints.seed_high) ^ position);
   const float to_beat = gumbel(uniform(stream, choice));  // The likeliest token is always in the draw.
   float highest = minus_infinity();
   row.drop_below(Row::depth_of(fminf(lowest, 0)));
   row.each_within(depth, [&](int token, float score, u32) {
-    const float chance = uniform(stream, token);
-    if (score < lowest || score * to_draw + above_gumbel(chance) < to_beat) return;
-    if (const float noisy = score * to_draw + gumbel(chance); noisy > highest) highest = noisy, choice = token;
+    const float u = uniform(stream, token);
+    if (score < lowest || score * to_draw + above_gumbel(u) < to_beat) return;
+    if (const float noisy = score * to_draw + gumbel(u); noisy > highest) highest = noisy, choice = token;
   });
   answer(row.winner(key_of(highest, choice)));
 }

@@ -1,4 +1,4 @@
-// The draw that ../sampling.py defines, without sorting the vocabulary or making noise for tokens that cannot win.
+// The sampling that reference.py defines. It does not sort the vocabulary, or make noise for tokens that cannot win.
 #pragma once
 
 #include <cmath>
@@ -8,11 +8,11 @@
 #include "thread_pool.h"
 #include "simd.h"
 
-// Rows of SamplerState's tensors.
-struct Reals {
+// These two structs are the rows of SamplerState's tensors.
+struct FloatParams {
     float temperature, top_p, min_p, presence, frequency, repetition;
 };
-struct Integers {
+struct IntParams {
     int32_t top_k, counted_from;
     uint32_t seed_low, seed_high;
     int32_t repeat_window, count_window, temperature_last;
@@ -24,11 +24,11 @@ inline uint32_t mix(uint32_t word) {
     return word ^ word >> 16;
 }
 
-inline void penalise(float* logits, int64_t size, const int32_t* seen, int64_t length, const Reals& how,
-                     const Integers& with, int64_t first = 0) {
+inline void penalise(float* logits, int64_t size, const int32_t* seen, int64_t length, const FloatParams& floats,
+                     const IntParams& ints, int64_t first = 0) {
     auto start_of = [=](int64_t window) { return window > 0 ? std::max<int64_t>(length - window, 0) : 0; };
-    int64_t repeated_from = start_of(with.repeat_window);
-    int64_t counted_from = std::max<int64_t>(with.counted_from, start_of(with.count_window));
+    int64_t repeated_from = start_of(ints.repeat_window);
+    int64_t counted_from = std::max<int64_t>(ints.counted_from, start_of(ints.count_window));
     std::vector<int32_t> counts(size);
     std::vector<bool> done(size);
     auto known = [=](int32_t token) { return token >= 0 && token < size; };
@@ -40,12 +40,12 @@ inline void penalise(float* logits, int64_t size, const int32_t* seen, int64_t l
         if (!known(token) || done[token]) continue;
         done[token] = true;
         float logit = logits[token];
-        if (i >= repeated_from) logit = logit > 0 ? logit / how.repetition : logit * how.repetition;
-        logits[token] = logit - how.frequency * counts[token] - how.presence * (counts[token] > 0);
+        if (i >= repeated_from) logit = logit > 0 ? logit / floats.repetition : logit * floats.repetition;
+        logits[token] = logit - floats.frequency * counts[token] - floats.presence * (counts[token] > 0);
     }
 }
 
-// The first of the highest logits, ignoring NaNs.
+// Returns the first token with the highest logit, ignoring NaNs.
 inline int64_t best_token(const float* logits, int64_t size) {
     Floats tops = splat(-INFINITY);
     int64_t i = 0;
@@ -55,7 +55,7 @@ inline int64_t best_token(const float* logits, int64_t size) {
     return (std::find(logits, logits + size, top) - logits) % size;
 }
 
-// The sum of e^score.
+// Returns the sum of e^score.
 inline double mass(const float* scores, int64_t count) {
     double sum = 0;
     int64_t i = 0;
@@ -64,10 +64,10 @@ inline double mass(const float* scores, int64_t count) {
     return sum;
 }
 
-// The lowest of the fewest scores that hold `top_p` of the mass. Reorders them.
+// Returns the lowest score of the smallest set that holds `top_p` of the mass. This reorders the scores.
 inline float nucleus_edge(float* scores, int64_t count, float top_p) {
     double all = mass(scores, count), wanted = top_p * all;
-    float floor = std::min(0.0, std::log((all - wanted) / count));  // Those below hold too little to be needed.
+    float floor = std::min(0.0, std::log((all - wanted) / count));  // Lower scores hold too little mass to be needed.
     count = std::remove_if(scores, scores + count, [=](float score) { return score < floor; }) - scores;
     while (count > 1) {
         int64_t half = count / 2;
@@ -79,34 +79,34 @@ inline float nucleus_edge(float* scores, int64_t count, float top_p) {
     return scores[0];
 }
 
-// Some score is 0, and none is higher or a NaN.
-inline float lowest_kept(const std::vector<float>& scores, int64_t top_k, const Reals& how) {
-    float lowest = std::log(how.min_p);
+// The highest score must be 0, and none may be NaN.
+inline float lowest_kept(const std::vector<float>& scores, int64_t top_k, const FloatParams& floats) {
+    float lowest = std::log(floats.min_p);
     int64_t size = scores.size();
     if (top_k <= 0 || top_k > size) top_k = size;
-    if (top_k == size && !(how.top_p < 1)) return lowest;
+    if (top_k == size && !(floats.top_p < 1)) return lowest;
     std::vector<float> best(top_k);
     if (top_k == size) best = scores;
     else std::partial_sort_copy(scores.begin(), scores.end(), best.begin(), best.end(), std::greater<>());
-    return std::max(lowest, how.top_p < 1 ? nucleus_edge(best.data(), top_k, how.top_p) : best.back());
+    return std::max(lowest, floats.top_p < 1 ? nucleus_edge(best.data(), top_k, floats.top_p) : best.back());
 }
 
-inline int32_t draw(const float* logits, int64_t size, const Reals& how, const Integers& with, const int32_t* history,
+inline int32_t draw(const float* logits, int64_t size, const FloatParams& floats, const IntParams& ints, const int32_t* history,
                     int64_t seen, int32_t position) {
     std::vector<float> scores;
-    if (how.presence || how.frequency || how.repetition != 1) {
+    if (floats.presence || floats.frequency || floats.repetition != 1) {
         scores.assign(logits, logits + size);
-        penalise(scores.data(), size, history, seen, how, with);
+        penalise(scores.data(), size, history, seen, floats, ints);
         logits = scores.data();
     }
     int64_t winner = best_token(logits, size);
-    float top = logits[winner], temperature = how.temperature;
+    float top = logits[winner], temperature = floats.temperature;
     if (!(temperature > 0) || !std::isfinite(top)) return winner;
     scores.resize(size);
-    float early = with.temperature_last ? 1 : temperature, late = with.temperature_last ? temperature : 1;
+    float early = ints.temperature_last ? 1 : temperature, late = ints.temperature_last ? temperature : 1;
     for (int64_t i = 0; i < size; i++) scores[i] = std::max(-INFINITY, (logits[i] - top) / early);
-    float lowest = lowest_kept(scores, with.top_k, how), record = -INFINITY;
-    uint32_t stream = mix(mix(mix(with.seed_low) ^ with.seed_high) ^ position);
+    float lowest = lowest_kept(scores, ints.top_k, floats), record = -INFINITY;
+    uint32_t stream = mix(mix(mix(ints.seed_low) ^ ints.seed_high) ^ position);
     for (int64_t token = 0; token < size; token++) {
         if (scores[token] < lowest) continue;
         float score = scores[token] / late;
@@ -120,7 +120,7 @@ inline int32_t draw(const float* logits, int64_t size, const Reals& how, const I
     return winner;
 }
 
-inline bool seated(int64_t rows, const int32_t* slots, const int32_t* positions, int64_t slot_count) {
+inline bool slots_in_range(int64_t rows, const int32_t* slots, const int32_t* positions, int64_t slot_count) {
     for (int64_t row = 0; row < rows; row++)
         if (positions[row] >= 0 && (slots[row] < 0 || slots[row] >= slot_count)) return false;
     return true;
@@ -128,27 +128,27 @@ inline bool seated(int64_t rows, const int32_t* slots, const int32_t* positions,
 
 // Both return false, and do nothing, if a slot is outside the state.
 EXPORT bool apply_penalties(float* logits, int64_t rows, int64_t size, const int32_t* slots, const int32_t* positions,
-                          const Reals* reals, const Integers* integers, const int32_t* history, int64_t slot_count,
-                          int64_t history_length, int64_t first) {
-    if (!seated(rows, slots, positions, slot_count)) return false;
+                            const FloatParams* float_params, const IntParams* int_params, const int32_t* history, int64_t slot_count,
+                            int64_t history_length, int64_t first) {
+    if (!slots_in_range(rows, slots, positions, slot_count)) return false;
     for (int64_t row = 0; row < rows; row++) {
         int64_t slot = slots[row], seen = std::min<int64_t>(positions[row] + 1, history_length);
-        if (seen <= 0 || !(reals[slot].presence || reals[slot].frequency || reals[slot].repetition != 1)) continue;
-        penalise(logits + row * size, size, history + slot * history_length, seen, reals[slot], integers[slot], first);
+        if (seen <= 0 || !(float_params[slot].presence || float_params[slot].frequency || float_params[slot].repetition != 1)) continue;
+        penalise(logits + row * size, size, history + slot * history_length, seen, float_params[slot], int_params[slot], first);
     }
     return true;
 }
 
 EXPORT bool sample(Pool* pool, const float* logits, int64_t rows, int64_t size, const int32_t* slots,
-                       const int32_t* positions, const Reals* reals, const Integers* integers, const int32_t* history,
-                       int64_t slot_count, int64_t history_length, int32_t* out) {
-    if (!size || !seated(rows, slots, positions, slot_count)) return false;
+                   const int32_t* positions, const FloatParams* float_params, const IntParams* int_params, const int32_t* history,
+                   int64_t slot_count, int64_t history_length, int32_t* out) {
+    if (!size || !slots_in_range(rows, slots, positions, slot_count)) return false;
     pool->run(rows, size, [=](int64_t first, int64_t last) {
         for (int64_t row = first; row < last; row++) {
             int64_t slot = slots[row], position = positions[row];
             int64_t seen = std::min(position + 1, history_length);
             if (position < 0) out[row] = 0;
-            else out[row] = draw(logits + row * size, size, reals[slot], integers[slot],
+            else out[row] = draw(logits + row * size, size, float_params[slot], int_params[slot],
                                  history + slot * history_length, seen, position);
         }
     });

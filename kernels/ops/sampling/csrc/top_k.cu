@@ -1,7 +1,7 @@
-// Each row's few highest logits, in order: a block for each row.
+// Finds each row's few highest logits, in order. Each row has a block.
 //
-// The best token of every four threads is a candidate, and the last of the best `count` candidates is a bound that
-// hardly more than `count` tokens reach. Those are listed, and ranked by counting.
+// The best token of every four threads is a candidate. The `count`th best candidate is a bound that hardly more than
+// `count` tokens reach. Those tokens are listed, and ranked by counting.
 #include <sample.cu>
 
 constexpr int CANDIDATES = THREADS / 4, LIST_ROOM = sizeof(Shared::bins) / sizeof(u64);
@@ -25,7 +25,7 @@ DEVICE void top_k(const float* logits, float* values, int* tokens, int size, int
   Row row{logits + size_t(blockIdx.x) * size, size, at<Shared>(shared_memory)};
   u64 *const list = reinterpret_cast<u64*>(row.shared.bins), &bound = row.shared.scratch[0];
   u32& reached = row.shared.found;
-  const u64 candidate = warp_reduce<4>(row.survey(), Max());
+  const u64 candidate = warp_reduce<4>(row.find_peaks(), Max());
   if (threadIdx.x % 4 == 0) list[threadIdx.x / 4] = candidate;
 
   int listed = CANDIDATES;
