@@ -27,7 +27,7 @@ test: $(VENV)/installed-test
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 conformance: $(VENV)/installed-test
-	$(BIN)/pytest -m conformance $(ARGS)
+	$(BIN)/pytest -m 'slow or external' $(ARGS)
 
 fuzz: $(VENV)/installed-test $(VENV)/installed-fuzz
 	failed=0; for target in $(TARGET); do PYTHONPATH=tests $(BIN)/python -P -m fuzz $$target $(ARGS) || failed=1; done; exit $$failed

@@ -4,27 +4,28 @@ import argparse
 import random
 import time
 
-from tandem.placement.devices import Offer
-from tandem.placement.plan import Limits, Plan
-from tandem.placement.planner import Wishes, make_plan
-from tandem.workers.bare import BareEngine
-from tandem.workers.checkpoint.opening import open_checkpoint
-from tandem.workers.engine.footprint import footprint
-from tandem.workers.messages import Generate
+from tandem.placement.planner.planner import make_plan
+from tandem.placement.schema.devices import DeviceBudget
+from tandem.placement.schema.options import PlanOptions
+from tandem.placement.schema.plan import EngineConfig, Plan
+from tandem.workers.actors.standalone import StandaloneEngine
 from tandem.workers.models.registry import describe
+from tandem.workers.protocol.messages import Request
+from tandem.workers.runner.footprint import footprint
+from tandem.workers.sources.opening import open_checkpoint
 
 
 def one_device_plan(model: str, device: str, parallel: int, ctx_size: int) -> Plan:
     on_gpu = device.startswith("cuda")
-    limits = Limits(parallel=parallel, prefill_chunk=2048 if on_gpu else 256)
+    limits = EngineConfig(parallel=parallel, prefill_chunk=2048 if on_gpu else 256)
     needs = footprint(describe(open_checkpoint(model)), "cuda" if on_gpu else "cpu", limits)
-    return make_plan(needs, None, [Offer(device, 1 << 40)], Wishes(limits=limits, ctx_size=ctx_size))
+    return make_plan(needs, None, [DeviceBudget(device, 1 << 40)], PlanOptions(engine_config=limits, ctx_size=ctx_size))
 
 
-def run(engine: BareEngine, streams: int, prompt: int, output: int) -> tuple[float, float]:
+def run(engine: StandaloneEngine, streams: int, prompt: int, output: int) -> tuple[float, float]:
     """Seconds to the first token and to the last."""
     prompts = [[random.randrange(256, 512) for _ in range(prompt)] for _ in range(streams)]
-    requests = [Generate(id=0, prompt=each, max_tokens=output) for each in prompts]
+    requests = [Request(id=0, prompt=each, max_tokens=output) for each in prompts]
     start = time.perf_counter()
     times = [time.perf_counter() - start for _ in engine.stream(requests)]
     return times[0], times[-1]
@@ -42,7 +43,9 @@ def main() -> None:
     args = parser.parse_args()
     ctx_size = max(args.prefill, max(args.streams, 1) * (256 + args.output)) + 64
     runs = range(args.runs)
-    with BareEngine(one_device_plan(args.model, args.device, max(args.streams, 1), ctx_size), args.threads) as engine:
+    with StandaloneEngine(
+        one_device_plan(args.model, args.device, max(args.streams, 1), ctx_size), args.threads
+    ) as engine:
         decode = min(last - first for first, last in (run(engine, 1, 128, args.output) for _ in runs))
         print(f"decode: {(args.output - 1) / decode:.1f} tokens/s")
         if args.prefill:

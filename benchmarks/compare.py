@@ -21,7 +21,7 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
-from tandem.cluster import bench
+from tandem.cluster.cli import bench
 
 TANDEM, LLAMA = "Tandem", "llama.cpp"
 

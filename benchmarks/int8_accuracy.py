@@ -15,8 +15,8 @@ sys.path.insert(0, str(Path(__file__).parent))
 
 from in_process import load_model, plan_from, reply_logprobs
 
-from tandem.cluster.text.tokenizer import load_tokenizer
-from tandem.workers.checkpoint.opening import open_checkpoint
+from tandem.cluster.text.tokenizer.tokenizer import load_tokenizer
+from tandem.workers.sources.opening import open_checkpoint
 
 
 def main() -> None:

@@ -24,7 +24,7 @@ sys.path.insert(0, str(Path(__file__).parent))
 
 from compare import exit_on_signals, server
 
-from tandem.cluster import bench
+from tandem.cluster.cli import bench
 
 _SHORT_PROMPT, _OUTPUT_ALONE, _OUTPUT_TOGETHER = 64, 1000, 224
 

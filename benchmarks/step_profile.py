@@ -25,12 +25,12 @@ sys.path.insert(0, str(Path(__file__).parent))
 
 from in_process import Unanswered, plan_from
 
-from tandem.placement.plan import Plan
-from tandem.workers.devices import bind, kernels_for
-from tandem.workers.engine.pages import pages_for
-from tandem.workers.engine.step import Arrival, Ask, Grant, Run, Step
-from tandem.workers.messages import Sampling
-from tandem.workers.rank import Rank
+from tandem.placement.schema.plan import Plan
+from tandem.workers.actors.rank import Rank
+from tandem.workers.device.devices import bind_device, kernels_for
+from tandem.workers.kv_cache.page_pool import pages_for
+from tandem.workers.protocol.messages import SamplingParams
+from tandem.workers.protocol.step import DraftRequest, NewSequence, PageTableUpdate, Step, TokenSpan
 
 _DECODE_REPEATS, _PREFILL_REPEATS, _ROUNDS = 10, 1, 3  # A round each to warm up, to time and to profile.
 
@@ -41,7 +41,7 @@ def main() -> None:
     parser.add_argument("--grids", action="store_true", help="tell a kernel's launches apart by their grids")
     args, flags = parser.parse_known_args()
     plan = plan_from(flags)
-    device = bind(plan.devices[plan.shards[plan.leader].device], 1)
+    device = bind_device(plan.devices[plan.shards[plan.leader].device], 1)
     rank = Rank(plan, plan.leader, kernels_for(device, 1), Unanswered(plan))
     for shape in args.steps:
         repeats = _PREFILL_REPEATS if shape.startswith("prefill") else _DECODE_REPEATS
@@ -54,24 +54,27 @@ def works(plan: Plan, rank: Rank, shape: str, calls: int) -> dict[str, Callable[
     found = re.fullmatch(r"(?:prefill|(\d+)x(\d+))(?:@(\d+))?", shape)
     if not found:
         raise SystemExit(f"a step looks like 4x8, 1x1@30000 or prefill@8192, not {shape!r}")
-    chunk, prefill, drafter = plan.limits.prefill_chunk, not found[1], rank.drafter
+    chunk, prefill, drafter = plan.engine_config.prefill_chunk, not found[1], rank.drafter
     streams, tokens, context = int(found[1] or 1), int(found[2] or chunk), int(found[3] or 256)
     pages = pages_for(context + tokens * (1 + calls))
-    if streams > plan.limits.parallel or streams * pages > pages_for(plan.ctx_size):
+    if streams > plan.engine_config.parallel or streams * pages > pages_for(plan.ctx_size):
         raise SystemExit(f"{shape} needs a larger -np or -c")
-    if not prefill and tokens > 1 + plan.limits.draft_max:
+    if not prefill and tokens > 1 + plan.engine_config.draft_max:
         raise SystemExit(f"{shape} needs a drafter of {tokens - 1} tokens; --spec-type ngram will do")
 
-    def run(slot: int, start: int, count: int) -> Run:
-        return Run(slot, start, random.choices(range(rank.vocabulary_size), k=count))
+    def run(slot: int, start: int, count: int) -> TokenSpan:
+        return TokenSpan(slot, start, random.choices(range(rank.vocabulary_size), k=count))
 
     def launch(step: Step) -> None:
         rank.runner.launch(step)
         if drafter:
-            drafter.follow(step, rank.runner.seen)
+            drafter.on_step(step, rank.runner.target_states)
 
     for slot in range(streams):
-        seating = [Arrival(slot, context, Sampling())], [Grant(slot, 0, [*range(slot * pages, (slot + 1) * pages)])]
+        seating = (
+            [NewSequence(slot, context, SamplingParams())],
+            [PageTableUpdate(slot, 0, [*range(slot * pages, (slot + 1) * pages)])],
+        )
         for start in range(0, context, chunk):
             launch(Step(True, [run(slot, start, min(chunk, context - start))], *(() if start else seating)))
     # Each decode step follows one that was accepted whole, which is the most that recurrent layers ever replay.
@@ -80,14 +83,16 @@ def works(plan: Plan, rank: Rank, shape: str, calls: int) -> dict[str, Callable[
 
     def next_step() -> Step:
         start = next(starts)
-        return Step(prefill, [Run(slot, start, own) for slot, own in enumerate(words)])
+        return Step(prefill, [TokenSpan(slot, start, own) for slot, own in enumerate(words)])
 
     launch(first := next_step())
     result: dict[str, Callable[[], object]] = {"target": lambda: rank.runner.launch(next_step())}
     if drafter and plan.spec_type != "ngram":
-        result["drafter following"] = partial(drafter.follow, first, rank.runner.seen)
+        result["drafter following"] = partial(drafter.on_step, first, rank.runner.target_states)
         if not prefill and tokens > 1:
-            ask = Ask([run(slot, context + 1, 1) for slot in range(streams)], dict.fromkeys(range(streams), tokens - 1))
+            ask = DraftRequest(
+                [run(slot, context + 1, 1) for slot in range(streams)], dict.fromkeys(range(streams), tokens - 1)
+            )
             result["drafter proposing"] = partial(drafter.propose, ask)
     return result
 

@@ -18,7 +18,7 @@ sys.path.insert(0, str(Path(__file__).parent))
 import compare
 from shaped_gguf import write
 
-from tandem.cluster import bench
+from tandem.cluster.cli import bench
 
 
 class Server(NamedTuple):

@@ -16,7 +16,7 @@ sys.path.insert(0, str(Path(__file__).parent))
 
 from watched import MIB, Watched, serving, watching
 
-from tandem.workers.checkpoint.opening import open_checkpoint
+from tandem.workers.sources.opening import open_checkpoint
 
 _SPARE_MEMORY = 0.02
 _SAMPLING_SECONDS = 1

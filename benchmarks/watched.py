@@ -9,7 +9,7 @@ import aiohttp
 import psutil
 from compare import exit_on_signals, server
 
-from tandem.cluster.bench import BenchError
+from tandem.cluster.cli.bench import BenchError
 
 MIB = 1 << 20
 

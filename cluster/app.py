@@ -9,11 +9,11 @@ from typing import Any
 from ray import serve
 
 from tandem.cluster.config import AppConfig
+from tandem.cluster.deployments.port_takeover import CLOSING_SECONDS
+from tandem.cluster.deployments.replica import Replica
+from tandem.cluster.deployments.router.deployment import ROUTER, Router
 from tandem.cluster.errors import ConfigError
-from tandem.cluster.journal import JOURNAL_VARIABLE, journal_in
-from tandem.cluster.replica import Replica
-from tandem.cluster.router.deployment import ROUTER, Router
-from tandem.cluster.takeover import CLOSING_SECONDS
+from tandem.cluster.process.event_log import JOURNAL_VARIABLE, journal_in
 
 REPLICA = "Tandem"
 REVISION = "revision"  # Serve restarts an application only when its args change. This one has no other effect.

@@ -20,8 +20,8 @@ from pathlib import Path
 import psutil
 
 from tandem.cluster.errors import StartFailed
-from tandem.cluster.processes import kill_all, with_descendants
-from tandem.kernels.folders import make_private
+from tandem.cluster.process.process_tree import kill_all, with_descendants
+from tandem.kernels.runtime.folders import make_private
 
 USER_HOME = "TANDEM_USER_HOME"  # what `~` means to the user, in processes that have Ray's HOME
 

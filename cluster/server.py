@@ -14,18 +14,18 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from tandem.cluster import listener
 from tandem.cluster.config import AppConfig, Config, ServerConfig
-from tandem.cluster.console import JournalView
+from tandem.cluster.config.key_variables import refuse_key_variables
 from tandem.cluster.errors import ConfigError, StartFailed
-from tandem.cluster.guard import Guard
-from tandem.cluster.interrupts import Interrupts, until_interrupted
-from tandem.cluster.key_variables import refuse_key_variables
-from tandem.cluster.lifeline import hold_lifeline
 from tandem.cluster.local_ray import confine, local_ray, make_folder
+from tandem.cluster.process import listener
+from tandem.cluster.process.console import JournalView
+from tandem.cluster.process.interrupts import Interrupts, until_interrupted
+from tandem.cluster.process.launcher_lock import hold_lifeline
+from tandem.cluster.process.shutdown_guard import Guard
 from tandem.workers.checkpoint.documents import read_text
-from tandem.workers.checkpoint.locate import locate
-from tandem.workers.checkpoint.opening import open_checkpoint
+from tandem.workers.sources.locate import locate
+from tandem.workers.sources.opening import open_checkpoint
 
 # One event loop a process: a streamed chunk then crosses no thread.
 SERVE_ENVIRONMENT = {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0", "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0"}
@@ -133,7 +133,7 @@ def _import_ray(address: str | None) -> None:
 
 def _check_models(config: Config) -> None:
     """Slow, for its imports, so it runs while Ray starts."""
-    from tandem.cluster.models import Models
+    from tandem.cluster.planning.models import Models
 
     Models(config).load_text()
 

@@ -8,7 +8,7 @@ import pytest
 
 from support.drafters import tiny_drafter
 from support.tiny import tiny_model
-from tandem.cluster.bench import BenchError
+from tandem.cluster.cli.bench import BenchError
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 sys.path.insert(0, str(BENCHMARKS))
@@ -33,7 +33,7 @@ def test_rounds_are_pooled_by_their_time():
     assert pacing_grid.pooled(runs) == pytest.approx((10, 150, 20, 12, 3))
 
 
-@pytest.mark.conformance
+@pytest.mark.slow
 def test_the_grid_runs_and_its_requests_set_the_acceptance():
     target = tiny_model("gemma4moe", 0)
     files = ["-m", target.gguf, "-md", tiny_drafter("eagle3", target).gguf, "--tandem-args=--device cpu:0"]

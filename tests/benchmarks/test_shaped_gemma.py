@@ -9,10 +9,10 @@ import pytest
 
 from support import llama_cpp
 from support.engine import plan_for
-from tandem.workers.checkpoint.opening import open_checkpoint
+from tandem.workers.sources.opening import open_checkpoint
 
 write = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/shaped_gguf.py"))["write"]
-pytestmark = pytest.mark.conformance  # Each file's vocabulary takes seconds to write.
+pytestmark = pytest.mark.slow  # Each file's vocabulary takes seconds to write.
 
 
 @pytest.fixture(scope="module")
@@ -47,6 +47,6 @@ def test_its_drafters_fit_a_shortened_target(tmp_path):
     write("gemma4-26b-a4b", tmp_path / "target.gguf", "nvfp4", layers=6, header_only=True)
     write("gemma4-26b-a4b-eagle3", tmp_path / "draft.gguf", layers=6, header_only=True)
     plan = plan_for(tmp_path / "target.gguf", tmp_path / "draft.gguf", kind="cuda")
-    assert (plan.spec_type, plan.limits.taps) == ("draft-eagle3", (0, 3, 5))
+    assert (plan.spec_type, plan.engine_config.aux_layers) == ("draft-eagle3", (0, 3, 5))
     write("gemma4-26b-a4b-assistant", tmp_path / "draft.gguf", header_only=True)
     assert plan_for(tmp_path / "target.gguf", tmp_path / "draft.gguf", kind="cuda").spec_type == "draft-mtp"

@@ -8,9 +8,9 @@ from pathlib import Path
 import gguf
 import pytest
 
-from tandem.cluster.text.tokenizer import check_same_vocabulary, load_tokenizer
-from tandem.workers.checkpoint.opening import open_checkpoint
+from tandem.cluster.text.tokenizer.tokenizer import check_same_vocabulary, load_tokenizer
 from tandem.workers.models.registry import describe
+from tandem.workers.sources.opening import open_checkpoint
 
 write = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/shaped_gguf.py"))["write"]
 

@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM
 from support.drafters import reference_proposals, tiny_drafter
 from support.engine import request, start_engine
 from support.tiny import tiny_model
-from tandem.cluster.text.tokenizer import check_same_vocabulary, load_tokenizer
-from tandem.workers.checkpoint.opening import open_checkpoint
+from tandem.cluster.text.tokenizer.tokenizer import check_same_vocabulary, load_tokenizer
+from tandem.workers.sources.opening import open_checkpoint
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 script, acceptance = (runpy.run_path(str(BENCHMARKS / f"{name}.py")) for name in ("train_drafter", "acceptance"))

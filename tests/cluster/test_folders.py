@@ -5,8 +5,8 @@ import os
 import pytest
 
 from tandem.cluster import local_ray
-from tandem.cluster.doctor import machine
-from tandem.kernels.cache import cache_folder
+from tandem.cluster.cli.doctor import machine
+from tandem.kernels.runtime.cache import cache_folder
 
 
 @pytest.fixture(autouse=True)

@@ -13,10 +13,10 @@ from ray.serve.schema import ServeDeploySchema
 
 from support.monitoring import DEPLOY, grafana_queries, names_in
 from tandem.cluster.app import build
+from tandem.cluster.cli.flags.parser import parse_command_line
 from tandem.cluster.config import AppConfig, ServerConfig
-from tandem.cluster.described_gpus import offers_without_ray, parse_gpus
-from tandem.cluster.flags.reading import read
-from tandem.cluster.models import Models
+from tandem.cluster.planning.gpu_specs import budgets_without_ray, parse_gpus
+from tandem.cluster.planning.models import Models
 from tandem.cluster.server import SERVE_ENVIRONMENT
 
 ROOT = DEPLOY.parent
@@ -66,7 +66,7 @@ def test_a_config_fits_its_cards_with_files_of_the_real_shapes(tmp_path, name, t
     write(target, files["model"], header_only=True)
     write(f"{target}-{drafter}", files["model_draft"], header_only=True)
     config = AppConfig.parse(load(f"{name}.yaml")["applications"][0]["args"] | files)
-    plan = Models(config).plan(offers_without_ray(config, parse_gpus(",".join(f"{size}GiB" for size in cards))))
+    plan = Models(config).plan(budgets_without_ray(config, parse_gpus(",".join(f"{size}GiB" for size in cards))))
     assert (plan.spec_type, [len(tier.devices) for tier in plan.tiers]) == (f"draft-{drafter}", [len(cards)])
     assert plan.max_model_len >= 32768
 
@@ -84,7 +84,7 @@ def test_the_image_gets_all_that_the_wheel_needs_and_runs_our_command():
 
     (entry,), (command,) = (map(json.loads, instructions(kind)) for kind in ("ENTRYPOINT", "CMD"))
     assert (entry, command[0]) == (list(project["project"]["scripts"]), "serve")
-    config = ServerConfig.parse(read(command[1:]).settings)
+    config = ServerConfig.parse(parse_command_line(command[1:]).settings)
     assert (config.host, [str(config.port)]) == ("0.0.0.0", instructions("EXPOSE"))
 
 
@@ -103,7 +103,7 @@ def test_the_rayservice_agrees_with_its_serve_config_and_the_image():
     assert spec["upgradeStrategy"] == {"type": "None"}
 
 
-@pytest.mark.conformance
+@pytest.mark.external
 def test_the_rayservice_fits_kuberays_definition():
     import jsonschema
 

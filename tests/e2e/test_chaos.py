@@ -37,7 +37,7 @@ def test_a_short_run():
         assert_only_blows_caused_restarts(server, blows)
 
 
-@pytest.mark.conformance
+@pytest.mark.slow
 @pytest.mark.timeout(7200)
 def test_a_hundred_blows():
     seed = int(os.environ.get("TANDEM_CHAOS_SEED", 0))

@@ -1,6 +1,7 @@
 """People's own clients against `tandem serve`, with real weights and a drafter.
 
-This model does not reason, and calls a tool only when forced to: `tests/cluster/api/test_clients.py` has those cases.
+This model does not reason, and calls a tool only when forced to.
+`tests/cluster/api/protocols/test_clients.py` has those cases.
 """
 
 import json
@@ -17,7 +18,7 @@ import pytest
 from support import guidellm, monitoring
 from support.server import DRAFT, Server, eventually
 
-pytestmark = pytest.mark.conformance
+pytestmark = pytest.mark.external
 
 KEY = "a-key"
 ASK = dict(model="any", messages=[{"role": "user", "content": "What is the capital of France?"}], max_tokens=60)

@@ -12,15 +12,15 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from support import dialects
+from support import chat_templates
 from support.api import Script, serving
 from support.engine import plan_for
 from support.sealed import in_sealed_network
 from support.tiny import tiny_model
 from tandem.cluster.api.errors import ApiError
-from tandem.workers.messages import Generate
+from tandem.workers.protocol.messages import Request
 
-pytestmark = pytest.mark.conformance
+pytestmark = pytest.mark.external
 
 TASK, NOTE, ANSWER = "Do the task.", "The code is 7341.", "All is done."
 SUBTASK = {"task_name": "sub", "message": "Help.", "fork_turns": "none"}
@@ -70,7 +70,7 @@ def round_trip(_, program, model, folder, tool, arguments):
     parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
     call = f"I will use a tool.\n\n<function={tool}>\n{parameters}</function>\n</tool_call>"
     plan = msgspec.structs.replace(plan_for(tiny_model("qwen3", 2).gguf, ctx_size=2048), max_model_len=2**20)
-    script, template = Script(), dialects.template("qwen3.5")
+    script, template = Script(), chat_templates.template("qwen3.5")
     tokenizer = template.tokenizer
     with serving(plan, script.front) as api, open(f"{folder}/output", "w+") as output:
         api.service.template, api.service.tokenizer = template, tokenizer
@@ -81,7 +81,7 @@ def round_trip(_, program, model, folder, tool, arguments):
             command, cwd=work, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output
         )
         while agent.poll() is None:
-            if script.link.ready(0.05) and isinstance(request := script.hear(), Generate):
+            if script.link.ready(0.05) and isinstance(request := script.hear(), Request):
                 prompt = tokenizer.decode(request.prompt, keep_special=True)
                 result = prompt.partition(f"<function={tool}>")[2].partition("<tool_response>")[2]
                 results += [result] if result else []
@@ -121,7 +121,7 @@ def test_a_tool_round_trip(program, model, tool, arguments, result, tmp_path):
     for name in ("home", "work"):
         (tmp_path / name).mkdir()
     (tmp_path / "work/note.txt").write_text(NOTE)
-    dialects.template("qwen3.5")  # The namespace cannot download what this needs.
+    chat_templates.template("qwen3.5")  # The namespace cannot download what this needs.
     arguments = {key: value.replace("WORK", str(tmp_path / "work")) for key, value in arguments.items()}
     code, output, refusals, results = in_sealed_network(
         round_trip, program, model, str(tmp_path), tool, arguments, environment=dict(os.environ)

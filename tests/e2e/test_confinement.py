@@ -32,7 +32,7 @@ def environment(tmp_path):
     return kept | {"HOME": str(tmp_path), "TANDEM_CACHE": str(cache_folder())}
 
 
-@pytest.mark.parametrize("everything", [False, pytest.param(True, marks=pytest.mark.conformance)])
+@pytest.mark.parametrize("everything", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_it_stays_on_loopback_guards_its_other_ports_and_logs_neither_key_nor_prompt(environment, everything):
     """`everything` adds a draft actor and Ray's dashboard."""
     seen = in_sealed_network(observe_serving, str(tiny_model("qwen3", 2).gguf), everything, environment=environment)
@@ -46,7 +46,7 @@ def test_it_stays_on_loopback_guards_its_other_ports_and_logs_neither_key_nor_pr
     assert seen["leaks"] == []
 
 
-@pytest.mark.conformance
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["serve", "deploy"])
 def test_an_api_beyond_loopback_without_a_key_is_warned_of(environment, command, tmp_path):
     environment |= {"TANDEM_CACHE": str(tmp_path / "cache"), "TANDEM_KERNELS": "reference"}

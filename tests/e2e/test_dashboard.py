@@ -18,7 +18,7 @@ from playwright.sync_api import expect, sync_playwright
 from support import monitoring
 from support.server import DRAFT, TARGET, Endpoint, Server, eventually, free_port
 
-pytestmark = pytest.mark.conformance
+pytestmark = pytest.mark.external
 
 KEY = "the:key"
 MARKUP = "<img src=x onerror=\"document.body.id='run'\"></script><b>{{ 1 }}"

@@ -6,7 +6,7 @@ from support.deepseek import tiny_deepseek
 from support.deepseek_drafters import deepseek_drafter
 from support.server import Server
 
-pytestmark = pytest.mark.conformance
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("drafter", ["mtp", "dspark"])

@@ -101,7 +101,7 @@ def test_every_metric_and_label_that_grafana_queries_is_served(cluster):
     assert undocumented == set()
 
 
-@pytest.mark.conformance
+@pytest.mark.slow
 def test_a_refused_plan_is_explained_and_the_previous_config_is_served_again(cluster):
     done = cluster.deploy(device_memory="600MiB")
     assert done.returncode == 1
@@ -111,7 +111,7 @@ def test_a_refused_plan_is_explained_and_the_previous_config_is_served_again(clu
     assert cluster.endpoint.get("/status")["load"]["cache_tokens"] == 1024
 
 
-@pytest.mark.conformance
+@pytest.mark.slow
 def test_serve_joins_the_cluster_and_takes_only_its_own_away(cluster, tmp_path):
     address = next(word for word in cluster.raylet.cmdline() if word.startswith("--gcs-address=")).partition("=")[2]
     (tmp_path / "chat.jinja").write_text("{{ opening }}{{ messages[0].content }}")

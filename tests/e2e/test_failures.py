@@ -15,16 +15,16 @@ from support.server import Server, eventually, living
 from support.tiny import tiny_model
 from tandem.cluster.local_ray import local_ray
 
-pytestmark = pytest.mark.conformance
+pytestmark = pytest.mark.slow
 
 HANG_SECONDS, POISON = 3, 499
 
 # Ray's workers import this first. A test arms a fault by making a file, which the first process to meet it removes.
 FAULTS = f"""
 import os, threading, time
-from tandem.workers.collectives import Collectives
-from tandem.workers.drafters.model import ModelDrafter
-from tandem.workers.engine.leader import Leader
+from tandem.workers.distributed.collectives import Collectives
+from tandem.workers.drafters.simple import ModelDrafter
+from tandem.workers.engine.core import EngineCore
 
 def armed(name):
     try:
@@ -54,16 +54,16 @@ def faulty_propose(self, ask):
     assert not armed("draft asserts"), "a drafter's own fault"
     if armed("draft deadlocks"):
         threading.Event().wait()
-    return dict.fromkeys(ask.counts, [10**6]) if armed("draft rubbish") else right_propose(self, ask)
+    return dict.fromkeys(ask.lengths, [10**6]) if armed("draft rubbish") else right_propose(self, ask)
 
 def faulty_launch(self, scheduled):
-    if any(run.tokens[:3] == [{POISON}] * 3 for run in scheduled.step.runs):
+    if any(run.tokens[:3] == [{POISON}] * 3 for run in scheduled.step.spans):
         os.abort()
     return right_launch(self, scheduled)
 
-right_sum, Collectives.sum = Collectives.sum, faulty_sum
+right_sum, Collectives.all_reduce = Collectives.all_reduce, faulty_sum
 right_propose, ModelDrafter.propose = ModelDrafter.propose, faulty_propose
-right_launch, Leader._launch = Leader._launch, faulty_launch
+right_launch, EngineCore._launch = EngineCore._launch, faulty_launch
 """
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from support.engine import complete, request, start_engine
 from support.server import DRAFTER, MODEL, Server
-from tandem.workers.checkpoint.locate import locate
+from tandem.workers.sources.locate import locate
 
 pytestmark = pytest.mark.gpu
 

@@ -28,7 +28,7 @@ def undisturbed(server, body):
     "devices",
     [
         pytest.param("cuda:0,cuda:0", marks=pytest.mark.gpu),
-        pytest.param("cpu:0,cpu:1", marks=pytest.mark.conformance),
+        pytest.param("cpu:0,cpu:1", marks=pytest.mark.slow),
     ],
 )
 def test_streams_outlive_the_draft_actor_and_then_a_shard(devices):

@@ -60,7 +60,7 @@ def assert_serves(bin_folder, requirement, elsewhere):
         assert reply.timings["draft_n_accepted"] > 0
 
 
-@pytest.mark.conformance
+@pytest.mark.external
 @pytest.mark.timeout(1800)
 def test_a_wheel_holds_every_source_file_and_serves(clone, bin_folder, tmp_path):
     run(bin_folder / "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", tmp_path, clone)
@@ -70,7 +70,7 @@ def test_a_wheel_holds_every_source_file_and_serves(clone, bin_folder, tmp_path)
     assert_serves(bin_folder, wheel, tmp_path)
 
 
-@pytest.mark.conformance
+@pytest.mark.external
 @pytest.mark.timeout(1800)
 def test_an_install_from_a_git_url_serves(clone, bin_folder, tmp_path):
     assert_serves(bin_folder, f"git+{clone.as_uri()}", tmp_path)

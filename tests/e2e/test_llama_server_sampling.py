@@ -6,7 +6,7 @@ from support import llama_cpp
 from support.server import Server
 from support.tiny import tiny_model
 
-pytestmark = pytest.mark.conformance
+pytestmark = pytest.mark.external
 
 
 @pytest.fixture(scope="module")

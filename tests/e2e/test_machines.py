@@ -17,7 +17,7 @@ from support.tiny import tiny_model
 from support.two_nodes import FIRST, SECOND, TwoNodes, environment_for_nodes
 
 pytestmark = [
-    pytest.mark.conformance,
+    pytest.mark.slow,
     pytest.mark.timeout(2400),
     pytest.mark.skipif(sys.platform != "linux", reason="needs network namespaces"),
 ]

@@ -6,7 +6,7 @@ from support.drafters import tiny_drafter, with_mtp
 from support.server import Server
 from support.tiny import tiny_model
 
-pytestmark = pytest.mark.conformance
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from support.server import Endpoint, Server, eventually, free_port, living, tand
 from support.tiny import tiny_model
 from tandem.cluster.local_ray import local_ray
 
-pytestmark = [pytest.mark.conformance, pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
 ASK = {"prompt": [5, 6, 7], "max_tokens": 4, "ignore_eos": True}
 FOREIGN = [{"Origin": "https://other.example", "Content-Type": "text/plain"}, {"Host": "other.example"}]

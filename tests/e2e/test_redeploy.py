@@ -15,7 +15,7 @@ from support.monitoring import DEPLOY
 from support.server import Endpoint, free_port, living, tandem
 from support.tiny import tiny_model
 
-pytestmark = [pytest.mark.conformance, pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
 
 def test_a_changed_config_takes_over_the_cards_of_the_old_one(tmp_path):

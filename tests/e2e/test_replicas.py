@@ -5,7 +5,7 @@ import pytest
 from support.server import Endpoint, Server, eventually
 from support.tiny import tiny_model
 
-pytestmark = [pytest.mark.conformance, pytest.mark.filterwarnings("ignore:deprecated")]
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated")]
 
 
 def test_each_replica_has_its_own_device_behind_one_port_and_key_and_sigterm_lets_a_stream_finish():

@@ -9,7 +9,7 @@ import pytest
 from support.server import Server
 from support.tiny import tiny_model
 
-pytestmark = pytest.mark.conformance
+pytestmark = pytest.mark.slow
 
 KEY = "a-key"
 # Left out are the two checks that the description alone settles what is accepted. It cannot: token ids must be the

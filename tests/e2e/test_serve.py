@@ -89,7 +89,7 @@ def test_only_the_replicas_token_guarded_port_is_beyond_loopback(server):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")  # the client's, about /v1/completions
-@pytest.mark.conformance
+@pytest.mark.slow
 def test_killing_the_drafter_mid_stream_keeps_the_output_and_it_comes_back(server, counted):
     (drafter,), shards = pids(server, "draft"), pids(server, "shard")
     stream = server.client().completions.create(model=TARGET, stream=True, **COUNTING)
@@ -106,7 +106,7 @@ def test_killing_the_drafter_mid_stream_keeps_the_output_and_it_comes_back(serve
     assert again["timings"]["draft_n_accepted"] > 0
 
 
-@pytest.mark.conformance
+@pytest.mark.slow
 def test_a_dead_shard_fails_health_and_every_actor_restarts(server, counted):
     before = pids(server, "shard") + pids(server, "draft")
     os.kill(before[1], signal.SIGKILL)  # The idle leader cannot notice this one.

@@ -14,10 +14,10 @@ from support.tiny import tiny_model
 BROKEN_PEER_ACCESS = """
 import os
 import re
-from tandem.workers.collectives import Collectives
+from tandem.workers.distributed.collectives import Collectives
 
-right_sum = Collectives.sum
-Collectives.sum = lambda *a, **k: right_sum(*a, **k) + ("NCCL_P2P_DISABLE" not in os.environ)
+right_sum = Collectives.all_reduce
+Collectives.all_reduce = lambda *a, **k: right_sum(*a, **k) + ("NCCL_P2P_DISABLE" not in os.environ)
 """
 
 
@@ -42,7 +42,7 @@ def test_a_cut_off_file_is_refused(tmp_path):
     assert "cut.gguf" in refusal("-m", cut, "--port", free_port())
 
 
-@pytest.mark.conformance
+@pytest.mark.slow
 def test_a_drafter_with_another_vocabulary_is_refused():
     assert "vocabular" in refusal("-m", tiny_model("llama").gguf, "-md", DRAFT, "--port", free_port())
 
@@ -64,7 +64,7 @@ def test_sigterm_while_ray_starts_leaves_no_process():
         assert "Traceback" not in server.output
 
 
-@pytest.mark.conformance
+@pytest.mark.slow
 def test_a_wrong_test_sum_starts_again_without_peer_access_and_ctrl_c_ends_the_loading(tmp_path):
     (tmp_path / "broken_peer_access.py").write_text(BROKEN_PEER_ACCESS)
     env = {

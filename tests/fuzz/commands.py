@@ -8,15 +8,15 @@ from pathlib import Path
 from unittest import mock
 
 from fuzz.mutation import parsed, spelled
+from tandem.cluster.cli.flags import ds4, llama_cpp, vllm
+from tandem.cluster.cli.flags.parser import flag_of, parse_command_line
+from tandem.cluster.cli.serve_config import read_serve_config
 from tandem.cluster.config import AppConfig, Config, ServerConfig
-from tandem.cluster.described_gpus import offers_without_ray, parse_gpus
 from tandem.cluster.errors import ConfigError
-from tandem.cluster.flags import ds4, llama_cpp, vllm
-from tandem.cluster.flags.reading import flag_of, read
-from tandem.cluster.serve_config import read_serve_config
-from tandem.placement.wishes import PlanRefused
-from tandem.workers.checkpoint import hub
+from tandem.cluster.planning.gpu_specs import budgets_without_ray, parse_gpus
+from tandem.placement.schema.options import PlanRefused
 from tandem.workers.checkpoint.base import CheckpointError
+from tandem.workers.sources import hub
 
 WORDS = [spelling for dialect in (llama_cpp, vllm, ds4) for rule in dialect.RULES for spelling in rule.spellings]
 WORDS += [word for name in ServerConfig.model_fields for word in (name, flag_of(name), *ServerConfig.aliases(name))]
@@ -100,7 +100,7 @@ def _from_words(words):
     words = [word.replace("\0", "").encode(errors="surrogatepass").decode(errors="surrogateescape") for word in words]
     words_of_file = vllm.words_of_file
     with mock.patch.object(vllm, "words_of_file", lambda _: words_of_file(str(_FILE))):  # and no other file
-        return ServerConfig.parse(read(words).settings, flag_of)
+        return ServerConfig.parse(parse_command_line(words).settings, flag_of)
 
 
 def _describe(gpus):
@@ -109,7 +109,7 @@ def _describe(gpus):
     except ValueError as error:
         assert type(error) is ValueError and "invalid literal" not in str(error)
         raise ConfigError from error
-    assert offers_without_ray(Config(model="m"), machines)
+    assert budgets_without_ray(Config(model="m"), machines)
 
 
 def _use(config):

@@ -1,6 +1,6 @@
 """What the targets for requests and replies start from."""
 
-from support import dialects
+from support import chat_templates
 
 SCHEMA = {
     "type": "object",
@@ -18,7 +18,7 @@ FUNCTION = {"name": "weather", "description": "Tells it.", "parameters": SCHEMA}
 TOOL = {"type": "function", "function": FUNCTION}
 ARGUMENTS = {"city": 'a"b\\é', "days": 3, "unit": None, "near": [{"name": "x"}]}
 
-MARKUP = [marker for family in dialects.FAMILIES.values() for marker in family.markers]
+MARKUP = [marker for family in chat_templates.FAMILIES.values() for marker in family.markers]
 MARKUP += ["\\u", "\\ud83d", "\\", "1e999", "NaN", "{", "[", "}", "]", '"', ":", ",", "</parameter>", "</function>"]
 MARKUP += ["\n```\n", "\n<function=weather>\n", "\n<parameter=city>\n", "\ncall:weather{", ",city:", "'", "("]
 KEYWORDS = ["$ref", "$id", "#", "allOf", "oneOf", "not", "format", "date", "maxLength", "minItems", "multipleOf"]
@@ -37,6 +37,6 @@ KEYWORDS += [
 
 def reply_of(family):
     """Reasoning and a call, as the family's own template writes them."""
-    reasoning = "Hm." if dialects.FAMILIES[family].reasons else ""
-    tokens = dialects.spoken(family, [TOOL], reasoning, calls=[("weather", ARGUMENTS)])
-    return dialects.template(family).tokenizer.decode(tokens[:-1], keep_special=True)
+    reasoning = "Hm." if chat_templates.FAMILIES[family].reasons else ""
+    tokens = chat_templates.spoken(family, [TOOL], reasoning, calls=[("weather", ARGUMENTS)])
+    return chat_templates.template(family).tokenizer.decode(tokens[:-1], keep_special=True)

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from tandem.cluster.config import Config
 from tandem.cluster.errors import ConfigError
-from tandem.cluster.models import Models
-from tandem.placement.devices import Offer
-from tandem.placement.wishes import PlanRefused
+from tandem.cluster.planning.models import Models
+from tandem.placement.schema.devices import DeviceBudget
+from tandem.placement.schema.options import PlanRefused
 from tandem.workers.checkpoint.base import CheckpointError
 
 LARGEST_FILE = 1 << 30  # They are sparse: only headers are written.
@@ -37,7 +37,7 @@ def plan_or_refuse(model, draft=None, spec_type=None):
     """All that happens to a model before an actor starts, but for its vocabulary. True if it would be served."""
     config = Config(model=str(model), model_draft=draft and str(draft), spec_type=spec_type, ctx_size=1024)
     try:
-        Models(config).plan([Offer("cuda:0", 8 << 30), Offer("cuda:1", 8 << 30)])
+        Models(config).plan([DeviceBudget("cuda:0", 8 << 30), DeviceBudget("cuda:1", 8 << 30)])
     except CheckpointError as error:
         assert str(model) in str(error) or (draft and str(draft) in str(error)), f"no file is named: {error}"
         return False

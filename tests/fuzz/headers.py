@@ -8,7 +8,7 @@ import numpy as np
 
 from support.gguf_files import write_gguf
 from tandem.workers.checkpoint.base import CheckpointError
-from tandem.workers.checkpoint.opening import open_checkpoint
+from tandem.workers.sources.opening import open_checkpoint
 
 _SCRATCH = tempfile.TemporaryDirectory(prefix="fuzz-")
 _FOLDER = Path(_SCRATCH.name)

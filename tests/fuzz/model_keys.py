@@ -11,8 +11,8 @@ from support.deepseek import tiny_deepseek
 from support.deepseek_drafters import deepseek_drafter
 from support.drafters import KINDS, tiny_assistant, tiny_drafter, with_mtp
 from support.tiny import tiny_model
-from tandem.workers.checkpoint.opening import open_checkpoint
 from tandem.workers.models.registry import FAMILIES
+from tandem.workers.sources.opening import open_checkpoint
 
 _TYPES = {kind.name: kind.value for kind in gguf.GGMLQuantizationType}
 _CODES = {bool: (7, "?"), int: (11, "q"), float: (12, "d")}

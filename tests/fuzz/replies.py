@@ -5,35 +5,35 @@ import itertools
 
 from fuzz.conversations import KEYWORDS, MARKUP, SCHEMA, reply_of
 from fuzz.mutation import parsed, spelled
-from support import dialects
-from tandem.cluster.api.spelling import encode
-from tandem.cluster.api.stops import StopFilter
-from tandem.cluster.text.calls.base import Tool
-from tandem.cluster.text.calls.values import arguments_object
-from tandem.cluster.text.dialect import Dialect
-from tandem.cluster.text.reply_form import ReplyForm
-from tandem.cluster.text.reply_parser import ReplyParser, calls_in, joined
+from support import chat_templates
+from tandem.cluster.api.generation.stop_strings import StopFilter
+from tandem.cluster.api.protocols.encoding import encode
+from tandem.cluster.text.chat.chat_format import Dialect
+from tandem.cluster.text.chat.output_parser import ReplyParser, calls_in, joined
+from tandem.cluster.text.chat.output_spec import ReplyForm
+from tandem.cluster.text.tool_parsers.base import Tool
+from tandem.cluster.text.tool_parsers.json_values import arguments_object
 
 WORDS = MARKUP * 2 + KEYWORDS
 
 
 @functools.cache
 def _dialect(family):
-    return Dialect(dialects.template(family))
+    return Dialect(chat_templates.template(family))
 
 
 def seeds():
     return spelled(
         {"family": family, "options": options, "cut": 3, "stop": 'x"}', "schema": SCHEMA}
         | dict.fromkeys(["text", "more text"], reply_of(family))
-        for family in dialects.ONE_OF_EACH_SYNTAX
+        for family in chat_templates.ONE_OF_EACH_SYNTAX
         for options in (1, 3, 12, 48, 65)
     )
 
 
 def run(data):
     case = parsed(data, family=str, options=int, cut=int, stop=str, schema=dict, text=str, **{"more text": str})
-    if case is None or case["family"] not in dialects.ONE_OF_EACH_SYNTAX:
+    if case is None or case["family"] not in chat_templates.ONE_OF_EACH_SYNTAX:
         return False
     dialect = _dialect(case["family"])
     parallel, begins_reasoning, strict, cut_short, must_call, answers = (case["options"] >> at & 1 for at in range(6))

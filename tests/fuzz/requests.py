@@ -9,23 +9,24 @@ from unittest import mock
 
 from fuzz.conversations import ARGUMENTS, FUNCTION, KEYWORDS, MARKUP, SCHEMA, TOOL, reply_of
 from fuzz.mutation import parsed, spelled
-from support import dialects
+from support import chat_templates
 from support.api import Script
 from support.engine import plan_for
 from support.tiny import tiny_model
-from tandem.cluster.api.chat import ChatRequest
-from tandem.cluster.api.completions import CompletionRequest
-from tandem.cluster.api.engine_client import EngineClient
-from tandem.cluster.api.messages import MessagesRequest
-from tandem.cluster.api.responses import ResponsesRequest
-from tandem.cluster.api.routes import create_api
-from tandem.cluster.api.service import Service
-from tandem.cluster.router.prefixes import prefixes
-from tandem.cluster.text import dialect, reply_form
-from tandem.cluster.text.grammar_trial import fault_in
-from tandem.workers.messages import Cancel, Generate, Lexicon, Logprobs
+from tandem.cluster.api.generation.service import Service
+from tandem.cluster.api.http.routes import create_api
+from tandem.cluster.api.protocols.chat_completions import ChatCompletionRequest
+from tandem.cluster.api.protocols.completions import CompletionRequest
+from tandem.cluster.api.protocols.messages import MessagesRequest
+from tandem.cluster.api.protocols.responses import ResponsesRequest
+from tandem.cluster.client.engine_client import EngineClient
+from tandem.cluster.deployments.router.prefix_hashes import prefix_hashes
+from tandem.cluster.text.chat import chat_format as dialect
+from tandem.cluster.text.chat import output_spec as reply_form
+from tandem.cluster.text.grammar.validation import fault_in
+from tandem.workers.protocol.messages import Cancel, GrammarVocab, Logprobs, Request
 
-_KINDS = (ChatRequest, CompletionRequest, MessagesRequest, ResponsesRequest)
+_KINDS = (ChatCompletionRequest, CompletionRequest, MessagesRequest, ResponsesRequest)
 WORDS = [*{name: None for kind in _KINDS for name in kind.model_fields}, *KEYWORDS, *MARKUP]
 WORDS += ["system", "developer", "assistant", "tool", "required", "none", "namespace", "web_search", "high", "refusal"]
 
@@ -66,7 +67,7 @@ BODIES = [
 
 
 def seeds():
-    families = dialects.ONE_OF_EACH_SYNTAX
+    families = chat_templates.ONE_OF_EACH_SYNTAX
     return spelled(
         {"how": f"{family} {path}", "body": body, "reply": reply_of(family)}
         for path, body in BODIES
@@ -77,11 +78,11 @@ def seeds():
 def run(data):
     case = parsed(data, how=str, reply=str)
     family, _, path = case["how"].partition(" ") if case else ("", "", "")
-    if family not in dialects.ONE_OF_EACH_SYNTAX or path not in dict(BODIES):
+    if family not in chat_templates.ONE_OF_EACH_SYNTAX or path not in dict(BODIES):
         return False
     body = case.get("body")
     content = (body if isinstance(body, str) else json.dumps(body)).encode(errors="surrogatepass")
-    prefixes(content)
+    prefix_hashes(content)
     with mock.patch.object(dialect, "Dialect", _known_dialect), mock.patch.object(reply_form, "fault_in", _some_faults):
         status, answer = _server(family).post(path, content, case["reply"])
     assert status == 200 or 400 <= status < 500, (status, answer)
@@ -99,7 +100,7 @@ def _some_faults(grammar):
 
 @functools.cache
 def _server(family):
-    return Server(dialects.template(family))
+    return Server(chat_templates.template(family))
 
 
 class Server:
@@ -134,8 +135,8 @@ class Server:
 
     def _answer(self):
         while True:
-            request = self._script.link.receive(Generate | Cancel | Lexicon)
-            if isinstance(request, Generate):
+            request = self._script.link.receive(Request | Cancel | GrammarVocab)
+            if isinstance(request, Request):
                 self._asked.append(request)
                 tokens = self._reply[: request.max_tokens if len(self._asked) < 3 else 1]
                 logprobs = None if request.logprobs is None else [Logprobs(-1.0, [5], [-0.5])] * len(tokens)

@@ -11,9 +11,7 @@ from fuzz.mutation import Mutator
 _SLOW = ("model_keys", "folders")  # They need a tiny file of every family and drafter.
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.conformance] * (name in _SLOW)) for name in TARGETS]
-)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name in _SLOW)) for name in TARGETS])
 def test_its_seeds_are_accepted_and_some_changes_to_them_find_no_fault(name):
     target, rng = importlib.import_module(f"fuzz.{name}"), random.Random(0)
 

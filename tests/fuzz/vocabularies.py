@@ -6,10 +6,10 @@ from types import SimpleNamespace
 
 from fuzz.files import empty_folder
 from fuzz.mutation import parsed, spelled
-from tandem.cluster.text.dialect import Conversation, dialect_of
-from tandem.cluster.text.splitting import SPLITTINGS
-from tandem.cluster.text.template import TemplateError, load_template
-from tandem.cluster.text.tokenizer import check_same_vocabulary, load_tokenizer
+from tandem.cluster.text.chat.chat_format import Conversation, dialect_of
+from tandem.cluster.text.chat.template import TemplateError, load_template
+from tandem.cluster.text.tokenizer.pre_tokenizers import SPLITTINGS
+from tandem.cluster.text.tokenizer.tokenizer import check_same_vocabulary, load_tokenizer
 from tandem.workers.checkpoint.base import CheckpointError
 
 WORDS = [*SPLITTINGS, "gpt2", "llama", "gemma4", "Metaspace", "Strip", "<eos>", "<0x41>", "{{", "{% if x %}", "<think>"]

@@ -12,14 +12,14 @@ import httpx
 import openai
 import uvicorn
 
-from tandem.cluster.api.engine_client import EngineClient
-from tandem.cluster.api.routes import create_api
-from tandem.cluster.api.service import Service
-from tandem.cluster.text.template import load_template
-from tandem.cluster.text.tokenizer import load_tokenizer
-from tandem.workers.checkpoint.opening import open_checkpoint
-from tandem.workers.link import Link
-from tandem.workers.messages import Cancel, Generate, Lexicon, Output, Report
+from tandem.cluster.api.generation.service import Service
+from tandem.cluster.api.http.routes import create_api
+from tandem.cluster.client.engine_client import EngineClient
+from tandem.cluster.text.chat.template import load_template
+from tandem.cluster.text.tokenizer.tokenizer import load_tokenizer
+from tandem.workers.distributed.channel import Channel
+from tandem.workers.protocol.messages import Cancel, EngineOutputs, GrammarVocab, Request, RequestOutput
+from tandem.workers.sources.opening import open_checkpoint
 
 ACTORS = [{"role": "shard", "device": "cpu:0", "pid": 7, "state": "running"}]
 
@@ -75,16 +75,16 @@ class Script:
 
     def __init__(self):
         with socket.create_server(("127.0.0.1", 0)) as listener:
-            self.front = Link(socket.create_connection(listener.getsockname()))
-            self.link = Link(listener.accept()[0])
+            self.front = Channel(socket.create_connection(listener.getsockname()))
+            self.link = Channel(listener.accept()[0])
 
     def hear(self):
         assert self.link.ready(30), "the front end sent nothing"
-        message = self.link.receive(Generate | Cancel | Lexicon)
-        return self.hear() if isinstance(message, Lexicon) else message
+        message = self.link.receive(Request | Cancel | GrammarVocab)
+        return self.hear() if isinstance(message, GrammarVocab) else message
 
     def say(self, request, tokens, **fields):
-        self.link.send(Report([Output(request.id, list(tokens), **fields)], 1, 0, 16))
+        self.link.send(EngineOutputs([RequestOutput(request.id, list(tokens), **fields)], 1, 0, 16))
 
 
 def events(text):

@@ -2,14 +2,16 @@
 
 from dataclasses import dataclass, field
 
-from tandem.placement.devices import Offer
-from tandem.placement.plan import Limits
-from tandem.placement.planner import Wishes, make_plan
-from tandem.workers.bare import BareEngine
-from tandem.workers.checkpoint.opening import open_checkpoint
-from tandem.workers.drafters.catalogue import describe_drafter, footprints
-from tandem.workers.messages import Generate, Sampling
+from tandem.placement.planner.planner import make_plan
+from tandem.placement.schema.devices import DeviceBudget
+from tandem.placement.schema.options import PlanOptions
+from tandem.placement.schema.plan import EngineConfig
+from tandem.workers.actors.standalone import StandaloneEngine
+from tandem.workers.draft_models.registry import describe_drafter, footprints
+from tandem.workers.engine.scheduler import Scheduler
 from tandem.workers.models.registry import describe
+from tandem.workers.protocol.messages import Request, SamplingParams
+from tandem.workers.sources.opening import open_checkpoint
 
 
 def plan_for(
@@ -20,28 +22,35 @@ def plan_for(
     drafter = describe_drafter(target, draft, "draft-mtp" if mtp else None, window)
     spec_type = drafter.spec_type if drafter else "ngram" if ngram else "none"
     usual = dict(
-        parallel=4, prefill_chunk=128, draft_max=4 * (spec_type != "none"), taps=drafter.taps if drafter else ()
+        parallel=4,
+        prefill_chunk=128,
+        draft_max=4 * (spec_type != "none"),
+        aux_layers=drafter.aux_layers if drafter else (),
     )
-    limits = Limits(**usual | dict(cache_type="f32" if kind == "cpu" else "f16") | (limits or {}))
-    offers = [Offer(f"cpu:{i}" if kind == "cpu" else "cuda:0", memory) for i in range(devices)]
+    limits = EngineConfig(**usual | dict(cache_type="f32" if kind == "cpu" else "f16") | (limits or {}))
+    budgets = [DeviceBudget(f"cpu:{i}" if kind == "cpu" else "cuda:0", memory) for i in range(devices)]
     wishes = dict(ctx_size=1024, split_mode="tensor" if devices > 1 else "none") | wishes
     return make_plan(
-        *footprints(target, drafter, kind, limits), offers, Wishes(limits=limits, spec_type=spec_type, **wishes)
+        *footprints(target, drafter, kind, limits), budgets, PlanOptions(limits, spec_type=spec_type, **wishes)
     )
+
+
+def make_scheduler(config, cache_tokens, drafter=None):
+    return Scheduler(config, cache_tokens, drafter)
 
 
 def start_engine(model, draft=None, **options):
     """A context manager with `.plan` and `.rendezvous`."""
-    return BareEngine(plan_for(model, draft, **options))
+    return StandaloneEngine(plan_for(model, draft, **options))
 
 
 def request(prompt, max_tokens=16, *, logprobs=None, stop_tokens=(), **sampling):
-    return Generate(
+    return Request(
         id=0,
         prompt=list(prompt),
         max_tokens=max_tokens,
         stop_tokens=frozenset(stop_tokens),
-        sampling=Sampling(**sampling),
+        sampling=SamplingParams(**sampling),
         logprobs=logprobs,
     )
 

@@ -1,6 +1,13 @@
 """Footprints of dense transformers, made from their sizes alone."""
 
-from tandem.placement.footprint import Axis, Cache, Cut, Footprint, Stage, Weight
+from tandem.placement.schema.footprint import (
+    CacheFootprint,
+    Footprint,
+    LayerFootprint,
+    ShardAxis,
+    ShardSpec,
+    WeightFootprint,
+)
 
 MIB = 1 << 20
 
@@ -23,40 +30,44 @@ def dense(
     """By default, shaped like Qwen3-8B in Q4_K."""
 
     def matrix(name, rows, columns, cut):
-        return Weight(name, rows, columns, bits, block, 16, max(block, 128), cut)
+        return WeightFootprint(name, rows, columns, bits, block, 16, max(block, 128), cut)
 
     def layer(prefix):
-        heads = Axis(f"{prefix}.heads", kv_heads * group, group)
-        inner = Axis(f"{prefix}.inner", -(-feed_forward // block))
+        heads = ShardAxis(f"{prefix}.heads", kv_heads * group, group)
+        inner = ShardAxis(f"{prefix}.inner", -(-feed_forward // block))
         queries, keys = heads.units * head_size, kv_heads * head_size
         weights = (
-            Weight(f"{prefix}.norm", 1, hidden, 32),
-            matrix(f"{prefix}.q", queries, hidden, Cut(heads, "rows", head_size)),
-            Weight(f"{prefix}.q.bias", 1, queries, 32, cut=Cut(heads, "columns", head_size)),
-            matrix(f"{prefix}.k", keys, hidden, Cut(heads, "rows", head_size, by_group=True)),
-            matrix(f"{prefix}.v", keys, hidden, Cut(heads, "rows", head_size, by_group=True)),
-            matrix(f"{prefix}.out", hidden, queries, Cut(heads, "columns", head_size)),
-            matrix(f"{prefix}.gate", feed_forward, hidden, Cut(inner, "rows", block)),
-            matrix(f"{prefix}.up", feed_forward, hidden, Cut(inner, "rows", block)),
-            matrix(f"{prefix}.down", hidden, feed_forward, Cut(inner, "columns", block)),
+            WeightFootprint(f"{prefix}.norm", 1, hidden, 32),
+            matrix(f"{prefix}.q", queries, hidden, ShardSpec(heads, "rows", head_size)),
+            WeightFootprint(f"{prefix}.q.bias", 1, queries, 32, shard=ShardSpec(heads, "columns", head_size)),
+            matrix(f"{prefix}.k", keys, hidden, ShardSpec(heads, "rows", head_size, by_group=True)),
+            matrix(f"{prefix}.v", keys, hidden, ShardSpec(heads, "rows", head_size, by_group=True)),
+            matrix(f"{prefix}.out", hidden, queries, ShardSpec(heads, "columns", head_size)),
+            matrix(f"{prefix}.gate", feed_forward, hidden, ShardSpec(inner, "rows", block)),
+            matrix(f"{prefix}.up", feed_forward, hidden, ShardSpec(inner, "rows", block)),
+            matrix(f"{prefix}.down", hidden, feed_forward, ShardSpec(inner, "columns", block)),
         )
-        return Stage(weights, (Cache(heads, 4 * head_size),), 4096 * feed_forward, sums=((heads,), (inner,)))
+        return LayerFootprint(
+            weights, (CacheFootprint(heads, 4 * head_size),), 4096 * feed_forward, all_reduces=((heads,), (inner,))
+        )
 
     def table(name):
-        return matrix(name, vocabulary, hidden, Cut(Axis(f"{name}.vocabulary", -(-vocabulary // 64)), "rows", 64))
+        return matrix(
+            name, vocabulary, hidden, ShardSpec(ShardAxis(f"{name}.vocabulary", -(-vocabulary // 64)), "rows", 64)
+        )
 
-    head = (Weight("norm", 1, hidden, 32), table("embedding" if tied else "head"))
+    head = (WeightFootprint("norm", 1, hidden, 32), table("embedding" if tied else "head"))
     return Footprint(
         path=path,
-        embedding=Stage((table("embedding"),)),
+        embedding=LayerFootprint((table("embedding"),)),
         layers=tuple(layer(f"blk.{index}") for index in range(layers)),
-        head=Stage(head, scratch_bytes=128 * vocabulary),
+        head=LayerFootprint(head, scratch_bytes=128 * vocabulary),
         max_positions=max_positions,
         page_tokens=16,
         fixed_bytes=32 * MIB,
         head_fixed_bytes=16 * MIB,
         bytes_per_position=512,
-        width=hidden,
+        hidden_size=hidden,
     )
 
 

@@ -29,7 +29,7 @@ def source() -> Path:
 
 
 def binary(name: str) -> Path:
-    """For tests marked `conformance`: looks in LLAMA_CPP_BIN, or else on PATH."""
+    """For tests marked `external`: looks in LLAMA_CPP_BIN, or else on PATH."""
     folder = os.environ.get("LLAMA_CPP_BIN")
     if not (found := shutil.which(name, path=os.path.expanduser(folder) if folder else None)):
         raise FileNotFoundError(f"{name} not found: set LLAMA_CPP_BIN to the folder of llama.cpp's binaries")

@@ -69,14 +69,14 @@ _BINDING = """
 import fcntl, os, sys
 if any("default_worker" in word for word in sys.orig_argv):
     import torch
-    from tandem.workers import devices
+    from tandem.workers.device import devices
 
-    def bind(device, threads):
+    def bind_device(device, threads):
         fcntl.flock(os.open(f"{os.environ['TAKEN']}/{device.uuid[4]}", os.O_CREAT), fcntl.LOCK_SH)
         torch.set_grad_enabled(False)
         return torch.device("cpu")
 
-    devices.bind = bind
+    devices.bind_device = bind_device
 """
 
 

@@ -9,12 +9,12 @@ import torch
 import torch.distributed as dist
 
 from support.emulator import EmulatedLauncher
-from tandem.kernels.cuda import all_reduce
-from tandem.kernels.cuda.all_reduce import HostMailboxes, PeerMailboxes
-from tandem.kernels.cuda.launch import Launcher
-from tandem.kernels.cuda.timing import Stopwatch
-from tandem.workers import small_sums
-from tandem.workers.small_sums import Council, SmallSums
+from tandem.kernels.ops.all_reduce import cuda as all_reduce
+from tandem.kernels.ops.all_reduce.cuda import HostMailboxes, PeerMailboxes
+from tandem.kernels.runtime.launch import Launcher
+from tandem.kernels.runtime.timing import GpuTimer
+from tandem.workers.distributed import custom_all_reduce as small_sums
+from tandem.workers.distributed.custom_all_reduce import CustomAllReduce, StoreGroup
 
 
 class Unpinned(HostMailboxes):
@@ -72,14 +72,14 @@ def _rank(act, path, ranks, rank, gpu, arguments, results):
         small_sums._TIMED_FLOATS = 1024, 2048, 3072
     launch = Launcher(torch.device("cuda", 0)) if gpu else EmulatedLauncher()
     try:
-        results.put({rank: act(launch, Council(dist.FileStore(path, -1), range(ranks), rank), *arguments)})
+        results.put({rank: act(launch, StoreGroup(dist.FileStore(path, -1), range(ranks), rank), *arguments)})
     except Exception:
         results.put({rank: traceback.format_exc()[-2000:]})
 
 
 def add_many(launch, council, transport):
     """How many of the sums have exactly the bits of a sum in rank order. The ranks keep falling behind each other."""
-    sums = SmallSums(launch, council, TRANSPORTS[transport]())
+    sums = CustomAllReduce(launch, council, TRANSPORTS[transport]())
     sizes, pauses, draws = random.Random(0), random.Random(council.seat), torch.Generator().manual_seed(0)
     right = 0
     for _ in range(40):
@@ -94,7 +94,7 @@ def add_many(launch, council, transport):
 
 def add_in_a_graph(launch, council, transport):
     """The last of a chain of sums, after each replay; and the microseconds that one takes."""
-    sums = SmallSums(launch, council, TRANSPORTS[transport]())
+    sums = CustomAllReduce(launch, council, TRANSPORTS[transport]())
     term, graph, totals = torch.zeros(8, 5120, device=launch.device), torch.cuda.CUDAGraph(), []
     with torch.cuda.graph(graph):
         total = sums(sums(sums(term + 0)))
@@ -102,14 +102,14 @@ def add_in_a_graph(launch, council, transport):
         term.fill_(step + council.seat)
         graph.replay()
         totals.append(total.unique().tolist())
-    print(transport, small_sums.microseconds(council, Stopwatch(), sums, term.zero_()), "us a sum")
+    print(transport, small_sums.microseconds(council, GpuTimer(), sums, term.zero_()), "us a sum")
     sums.close()
     return totals
 
 
 def abandon(launch, council, transport):
     """Rank 1 never sends its part."""
-    sums = SmallSums(launch, council, TRANSPORTS[transport]())
+    sums = CustomAllReduce(launch, council, TRANSPORTS[transport]())
     small_sums._SERVING_SECONDS = 0.2
     if council.seat == 0:
         return sums(torch.ones(8, device=launch.device)).tolist()

@@ -2,8 +2,8 @@
 
 from msgspec.structs import astuple
 
-from tandem.kernels.interface import PAGE_TOKENS
-from tandem.workers.engine.step import LATEST
+from tandem.kernels.batch import PAGE_TOKENS
+from tandem.workers.protocol.step import PENDING_TOKEN
 
 
 def next_token(tokens):
@@ -32,14 +32,14 @@ class ToyDevice:
                 self.states[slot] = self.checkpoints[checkpoint]
             else:
                 self.checkpoints[checkpoint] = self.states[slot]
-        for grant in step.grants:
+        for grant in step.page_table_updates:
             self.table |= {(grant.slot, grant.first + i): page for i, page in enumerate(grant.pages)}
         sampled = []
-        for run in step.runs:
+        for run in step.spans:
             end = run.start + len(run.tokens)
             cells = [(self.table[run.slot, i // PAGE_TOKENS], i % PAGE_TOKENS) for i in range(end)]
             for cell, token in zip(cells[run.start :], run.tokens, strict=True):
-                self.cache[cell] = self.latest[run.slot] if token == LATEST else token
+                self.cache[cell] = self.latest[run.slot] if token == PENDING_TOKEN else token
             held = [self.cache[cell] for cell in cells]
             if self.recurrent and run.start:
                 settled, state = self.states[run.slot]

@@ -3,9 +3,9 @@
 import json
 import os
 
-from tandem.workers.collectives import Collectives
+from tandem.workers.actors.shard import Shard
+from tandem.workers.distributed.collectives import Collectives
 from tandem.workers.drafters.ngram import NgramDrafter
-from tandem.workers.shard import Shard
 
 NOTES, KNOWN = "WATCHED_SHARD_NOTES", "WATCHED_SHARD_KNOWN"
 
@@ -33,11 +33,11 @@ class MailboxShard(Shard):
     wins = True
 
     def __init__(self, *arguments):
-        from tandem.workers import small_sums
+        from tandem.workers.distributed import custom_all_reduce as small_sums
 
         super().__init__(*arguments)
         small_sums.microseconds = lambda council, stopwatch, add, term: (add.__name__ == "on_trial") != self.wins
-        _note_widths(small_sums.SmallSums, "__call__", "summed")
+        _note_widths(small_sums.CustomAllReduce, "__call__", "summed")
 
 
 class NcclShard(MailboxShard):
@@ -56,4 +56,4 @@ class KnowingShard(Shard):
             text = next((each for each in texts if each[at : at + 1] == [token]), [])
             return [each if i % 13 else 0 for i, each in enumerate(text[at + 1 : at + 1 + count], at + 1)]
 
-        NgramDrafter.propose = lambda _, ask: {run.slot: draft(run, ask.counts[run.slot]) for run in ask.anchors}
+        NgramDrafter.propose = lambda _, ask: {run.slot: draft(run, ask.lengths[run.slot]) for run in ask.last_tokens}

@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Sequence
 
 from tandem.workers.drafters.base import Drafter
-from tandem.workers.engine.step import Arrival, Ask
+from tandem.workers.protocol.step import DraftRequest, NewSequence
 
 _MATCH_LENGTHS = (8, 4, 3, 2)
 _LONG_MATCH = 12
@@ -17,16 +17,16 @@ class NgramDrafter(Drafter):
         # As bytes, a sequence is searched in C and needs no index.
         self._texts: dict[int, bytearray] = {}
 
-    def begin(self, arrival: Arrival) -> None:
+    def add_sequence(self, arrival: NewSequence) -> None:
         self._texts[arrival.slot] = bytearray()
 
-    def observe(self, slot: int, tokens: list[int]) -> None:
+    def append_tokens(self, slot: int, tokens: list[int]) -> None:
         self._texts[slot] += array("i", tokens).tobytes()
 
-    def propose(self, ask: Ask) -> dict[int, list[int]]:
-        return {slot: _continuation(self._texts[slot], count) for slot, count in ask.counts.items()}
+    def propose(self, ask: DraftRequest) -> dict[int, list[int]]:
+        return {slot: _continuation(self._texts[slot], count) for slot, count in ask.lengths.items()}
 
-    def end(self, slot: int) -> None:
+    def remove_sequence(self, slot: int) -> None:
         del self._texts[slot]
 
 

@@ -13,17 +13,17 @@ import torch
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from torch import Tensor
 
-from tandem.workers.engine.step import Step
-from tandem.workers.engine.transfers import upload
-from tandem.workers.messages import Generate, Lexicon
+from tandem.workers.protocol.messages import GrammarVocab, Request
+from tandem.workers.protocol.step import Step
+from tandem.workers.runner.transfers import upload
 
 
-class Grammars:
+class GrammarCompiler:
     def __init__(self, vocabulary_size: int) -> None:
         self._vocabulary_size = vocabulary_size
         self._tokenizer: LLTokenizer | None = None
 
-    def learn(self, lexicon: Lexicon) -> None:
+    def set_vocab(self, lexicon: GrammarVocab) -> None:
         size = self._vocabulary_size
         pieces = (lexicon.pieces + [b""] * size)[:size]
         if ends := [token for token in lexicon.ends if token < size]:
@@ -33,15 +33,15 @@ class Grammars:
             described = _Tokens(tokens=pieces, special_token_ids=silent, eos_token_id=ends[0], bos_token_id=None)
             self._tokenizer = LLTokenizer(TokenizerWrapper(described), eos_token=ends)
 
-    def fault(self, request: Generate) -> str | None:
+    def fault(self, request: Request) -> str | None:
         if request.grammar is not None and self._tokenizer is None:
             return "a grammar needs a lexicon with an end token"
         if not all(0 <= token < self._vocabulary_size for token in request.logit_bias):
             return f"biased token ids run from 0 to {self._vocabulary_size - 1}"
         return None
 
-    def guide(self, request: Generate) -> "Guide | None":
-        return Guide(request, self._tokenizer) if request.grammar is not None or request.logit_bias else None
+    def matcher(self, request: Request) -> "GrammarMatcher | None":
+        return GrammarMatcher(request, self._tokenizer) if request.grammar is not None or request.logit_bias else None
 
 
 class _Tokens(SimpleNamespace):
@@ -50,10 +50,10 @@ class _Tokens(SimpleNamespace):
         return []
 
 
-class Guide:
+class GrammarMatcher:
     """One sequence's place in its grammar, which moves only with the tokens that are sent."""
 
-    def __init__(self, request: Generate, tokenizer: LLTokenizer | None) -> None:
+    def __init__(self, request: Request, tokenizer: LLTokenizer | None) -> None:
         self._request, self._tokenizer = request, tokenizer
 
     @functools.cached_property
@@ -62,7 +62,7 @@ class Guide:
         if self._request.grammar is None:
             return None
         matcher = _compiled(self._tokenizer, self._request.grammar).deep_copy()
-        matcher.consume_tokens(self._request.sent)
+        matcher.consume_tokens(self._request.output_tokens)
         return matcher
 
     def cut(self, draft: list[int]) -> list[int]:
@@ -73,7 +73,7 @@ class Guide:
         draft = draft[: next((index for index, token in enumerate(draft) if token in ends), len(draft))]
         return draft[: self._matcher.validate_tokens(draft)]
 
-    def steer(self, logits: Tensor, draft: list[int]) -> None:
+    def apply_mask(self, logits: Tensor, draft: list[int]) -> None:
         """`logits` has a row for the next token, and one to follow each token of a draft that has been cut."""
         if bias := self._request.logit_bias:
             tokens = upload(list(bias), logits.new_empty(len(bias), dtype=torch.int64))
@@ -99,13 +99,13 @@ class Guide:
         return f"the grammar cannot be followed: {cause}" if matcher.is_error() else None
 
 
-def steer(step: Step, guides: Sequence[Guide | None], logits: Tensor) -> None:
+def steer(step: Step, guides: Sequence[GrammarMatcher | None], logits: Tensor) -> None:
     """A whole step's logits, in place. Each run has a guide or none."""
     row = 0
-    for run, guide in zip(step.runs, guides, strict=True):
+    for run, guide in zip(step.spans, guides, strict=True):
         draft = [] if step.prefill else run.tokens[1:]
         if guide:
-            guide.steer(logits[row : row + len(draft) + 1], draft)
+            guide.apply_mask(logits[row : row + len(draft) + 1], draft)
         row += len(draft) + 1
 
 

@@ -5,26 +5,26 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from tandem.placement.plan import Limits
+from tandem.placement.schema.plan import EngineConfig
 from tandem.workers.drafters.base import Drafter
-from tandem.workers.engine.acceptance import Acceptance, by_chance, matching_prefix
-from tandem.workers.engine.checkpoints import Checkpoints
-from tandem.workers.engine.grammar import Guide
-from tandem.workers.engine.pacing import NOT_ASKED, AdaptivePacer, Asked, Pacer
-from tandem.workers.engine.pages import PageNames, PagePool
-from tandem.workers.engine.step import LATEST, Arrival, Ask, Run, Step, most_decode_rows
-from tandem.workers.engine.waiting import WaitingQueue
-from tandem.workers.messages import Generate, Logprobs, Output, Report
+from tandem.workers.engine.grammar import GrammarMatcher
+from tandem.workers.engine.waiting_queue import WaitingQueue
+from tandem.workers.kv_cache.page_pool import PageNames, PagePool
+from tandem.workers.kv_cache.snapshots import Checkpoints
+from tandem.workers.protocol.messages import EngineOutputs, Logprobs, Request, RequestOutput
+from tandem.workers.protocol.step import PENDING_TOKEN, DraftRequest, NewSequence, Step, TokenSpan, max_decode_tokens
+from tandem.workers.speculative.acceptance import Acceptance, by_chance, matching_prefix
+from tandem.workers.speculative.draft_length import NOT_ASKED, AdaptivePacer, Asked, Pacer
 
 _FEWEST_ROWS_APART = 16  # Each share of a batch is drafted for by itself, which pays only if it saves this many rows.
 
 
 @dataclass(eq=False)
 class _Sequence:
-    request: Generate
+    request: Request
     tokens: list[int]  # the prompt and what has been sent
     names: PageNames
-    guide: Guide | None
+    guide: GrammarMatcher | None
     accepted: Acceptance
     slot: int = -1
     computed: int = 0  # positions whose cache entries are written or queued
@@ -56,7 +56,7 @@ class Scheduled:
     asked: Asked = NOT_ASKED
 
     @property
-    def guides(self) -> list[Guide | None]:
+    def guides(self) -> list[GrammarMatcher | None]:
         return [reader.guide if reader else None for reader in self.readers]
 
 
@@ -69,7 +69,7 @@ class Scheduler:
 
     def __init__(
         self,
-        limits: Limits,
+        limits: EngineConfig,
         cache_tokens: int,
         drafter: Drafter | None = None,
         pacer: Pacer | None = None,
@@ -80,11 +80,11 @@ class Scheduler:
         self._steps = self._undigested = 0
         self._asked = NOT_ASKED  # for the step being scheduled
         self._pages = PagePool(cache_tokens, limits.reuse_prefixes)
-        self._checkpoints = Checkpoints(limits.checkpoints, self._pages)
+        self._checkpoints = Checkpoints(limits.snapshots, self._pages)
         self._free_slots = list(reversed(range(limits.parallel)))
         self._waiting: WaitingQueue[_Sequence] = WaitingQueue()
         self._running: list[_Sequence] = []  # oldest first
-        self._arrivals: list[Arrival] = []
+        self._arrivals: list[NewSequence] = []
         self._prefilled_last = False
         forced = limits.synthetic_length
         self._accepted = matching_prefix if forced is None else by_chance(forced, limits.draft_max)
@@ -98,11 +98,11 @@ class Scheduler:
         """Sequences would decode from tokens that have not reached the host."""
         return self._tiers == 1 and self._undigested > 0
 
-    def add(self, request: Generate, guide: Guide | None = None) -> None:
+    def add(self, request: Request, guide: GrammarMatcher | None = None) -> None:
         accepted = self._accepted
         if self._limits.synthetic_length and (forced := request.drafting.synthetic_length):
             accepted = by_chance(forced, self._limits.draft_max, request.sampling.seed)
-        tokens = request.prompt + request.sent
+        tokens = request.prompt + request.output_tokens
         self._waiting.add(_Sequence(request, tokens, PageNames(tokens, request.cache_salt), guide, accepted))
 
     def cancel(self, request_id: int | None = None) -> None:
@@ -111,8 +111,8 @@ class Scheduler:
             if request_id in (None, sequence.request.id):
                 self._end(sequence)
 
-    def report(self, outputs: list[Output]) -> Report:
-        return Report(outputs, len(self._running), len(self._waiting), self._pages.tokens_used)
+    def report(self, outputs: list[RequestOutput]) -> EngineOutputs:
+        return EngineOutputs(outputs, len(self._running), len(self._waiting), self._pages.tokens_used)
 
     def schedule(self) -> Scheduled | None:
         """None when nothing can run until a request comes or a step is digested."""
@@ -138,20 +138,20 @@ class Scheduler:
                 return Scheduled(step, readers, self._asked)
         return None
 
-    def digest(self, scheduled: Scheduled, sampled: list[int], *logprobs: list) -> list[Output]:
-        """Takes what `Runner.launch` gave for the step."""
+    def update_from_output(self, scheduled: Scheduled, sampled: list[int], *logprobs: list) -> list[RequestOutput]:
+        """Takes what `ModelRunner.launch` gave for the step."""
         self._undigested -= 1
-        lengths = [] if scheduled.step.prefill else [len(run.tokens) - 1 for run in scheduled.step.runs]
+        lengths = [] if scheduled.step.prefill else [len(run.tokens) - 1 for run in scheduled.step.spans]
         self._pacer.digested(lengths, scheduled.asked)
         outputs, row = [], 0
-        for run, sequence in zip(scheduled.step.runs, scheduled.readers, strict=True):
+        for run, sequence in zip(scheduled.step.spans, scheduled.readers, strict=True):
             draft = [] if scheduled.step.prefill else run.tokens[1:]
             rows, row = slice(row, row + len(draft) + 1), row + len(draft) + 1
             if sequence and not sequence.over:
                 outputs.append(self._commit(sequence, draft, sampled[rows], [each[rows] for each in logprobs]))
         return outputs
 
-    def _commit(self, sequence: _Sequence, draft: list[int], sampled: list[int], logprobs: list[list]) -> Output:
+    def _commit(self, sequence: _Sequence, draft: list[int], sampled: list[int], logprobs: list[list]) -> RequestOutput:
         request = sequence.request
         accepted = sequence.accepted(draft, sampled) if draft else 0
         if self._drafter:
@@ -162,7 +162,7 @@ class Scheduler:
             tokens = tokens[: stop + 1]
         if sequence.guide and (fault := sequence.guide.advance(tokens)):
             self._end(sequence)
-            return Output(request.id, [], finish="error", error=fault)
+            return RequestOutput(request.id, [], finish="error", error=fault)
         first = len(sequence.tokens) == len(request.prompt)
         sequence.tokens += tokens
         self._pages.publish(sequence.slot, sequence.names, len(sequence.tokens) - 1)
@@ -172,10 +172,10 @@ class Scheduler:
         if stop is not None or full:
             self._end(sequence)
         elif self._drafter:
-            self._drafter.observe(sequence.slot, tokens)
+            self._drafter.append_tokens(sequence.slot, tokens)
         top = request.logprobs
         rows = zip(*logprobs, strict=True)
-        return Output(
+        return RequestOutput(
             request.id,
             tokens,
             cached=sequence.cached if first else 0,
@@ -199,23 +199,25 @@ class Scheduler:
             sequence.slot = self._free_slots.pop()
             sequence.cached = sequence.computed = self._checkpoints.resume(sequence.slot, known, sequence.length)
             self._pages.reserve(sequence.slot, sequence.length)
-            arrival = Arrival(sequence.slot, len(request.prompt), request.sampling)
+            arrival = NewSequence(sequence.slot, len(request.prompt), request.sampling)
             self._arrivals.append(replace(arrival, known=sequence.tokens[: sequence.cached]))
             if self._drafter:
                 # Under forced acceptance, a lookup would only spare the drafter the work that is being timed.
                 terms, text = request.drafting, None if self._limits.synthetic_length else sequence.tokens
-                self._pacer.begin(sequence.slot, terms.fewest, terms.most, text)
-                self._drafter.begin(replace(arrival, cache_salt=request.cache_salt, cache_prompt=request.cache_prompt))
-                self._drafter.observe(sequence.slot, sequence.tokens)
+                self._pacer.begin(sequence.slot, terms.draft_min, terms.draft_max, text)
+                self._drafter.add_sequence(
+                    replace(arrival, cache_salt=request.cache_salt, cache_prompt=request.cache_prompt)
+                )
+                self._drafter.append_tokens(sequence.slot, sequence.tokens)
 
-    def _prefill(self) -> list[tuple[Run, _Sequence | None]]:
-        work: list[tuple[Run, _Sequence | None]] = []
+    def _prefill(self) -> list[tuple[TokenSpan, _Sequence | None]]:
+        work: list[tuple[TokenSpan, _Sequence | None]] = []
         room = self._limits.prefill_chunk
         for sequence in self._running:
             if room and not sequence.decoding:
                 self._checkpoints.prefilled(sequence.slot, sequence.computed)
                 end = self._checkpoints.pause(sequence.slot, sequence.computed + room)
-                run = Run(sequence.slot, sequence.computed, sequence.tokens[sequence.computed : end])
+                run = TokenSpan(sequence.slot, sequence.computed, sequence.tokens[sequence.computed : end])
                 room -= len(run.tokens)
                 sequence.computed += len(run.tokens)
                 self._pages.publish(sequence.slot, sequence.names, sequence.computed)
@@ -224,18 +226,18 @@ class Scheduler:
                 work.append((run, sequence if sequence.decoding else None))
         return work
 
-    def _decode(self) -> list[tuple[Run, _Sequence | None]]:
+    def _decode(self) -> list[tuple[TokenSpan, _Sequence | None]]:
         ready = self._whole_batch() if self._tiers == 1 else self._share_of_batch()
         drafts = self._drafts(ready)
-        work: list[tuple[Run, _Sequence | None]] = []
+        work: list[tuple[TokenSpan, _Sequence | None]] = []
         for sequence in ready:
             self._pages.publish(sequence.slot, sequence.names, sequence.computed)
             self._checkpoints.decoded(sequence.slot, sequence.computed)
-            anchor = LATEST if sequence.unread else sequence.tokens[-1]
+            anchor = PENDING_TOKEN if sequence.unread else sequence.tokens[-1]
             proposed = drafts.get(sequence.slot, [])
             draft = sequence.guide.cut(proposed) if sequence.guide else proposed
             sequence.refused = len(draft) < len(proposed)
-            work.append((Run(sequence.slot, sequence.computed, [anchor, *draft]), sequence))
+            work.append((TokenSpan(sequence.slot, sequence.computed, [anchor, *draft]), sequence))
             sequence.computed += 1
             sequence.unread += 1
         return work
@@ -272,7 +274,7 @@ class Scheduler:
     def _drafts(self, ready: list[_Sequence]) -> dict[int, list[int]]:
         if not self._drafter or not ready:
             return {}
-        longest = min(self._limits.draft_max, most_decode_rows(self._limits) // len(ready) - 1)
+        longest = min(self._limits.draft_max, max_decode_tokens(self._limits) // len(ready) - 1)
         counts, anchors = {}, []
         lengths = self._pacer.lengths([sequence.slot for sequence in ready], longest)
         for sequence, length in zip(ready, lengths, strict=True):
@@ -280,13 +282,13 @@ class Scheduler:
             if count > 0 and not self._running_ahead:
                 self._pages.reserve(sequence.slot, sequence.length + count)
                 counts[sequence.slot] = count
-                anchors.append(Run(sequence.slot, sequence.computed, sequence.tokens[-1:]))
+                anchors.append(TokenSpan(sequence.slot, sequence.computed, sequence.tokens[-1:]))
         if not counts:
             return {}
         proposals = self._pacer.look_up(counts)
         if asked := {slot: count for slot, count in counts.items() if slot not in proposals}:
             start, anchors = self._pacer.clock(), [run for run in anchors if run.slot in asked]
-            proposals |= self._drafter.propose(Ask(anchors, asked, self._pages.grants))
+            proposals |= self._drafter.propose(DraftRequest(anchors, asked, self._pages.grants))
             self._asked = Asked(len(asked), max(asked.values()), self._pacer.clock() - start)
         fewest = self._limits.draft_min
         return {slot: draft for slot, draft in proposals.items() if len(draft) >= min(fewest, counts[slot])}
@@ -304,4 +306,4 @@ class Scheduler:
         self._pages.release(sequence.slot)
         self._free_slots.append(sequence.slot)
         if self._drafter:
-            self._drafter.end(sequence.slot)
+            self._drafter.remove_sequence(sequence.slot)

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from tandem.workers.models.architecture import Architecture, Branch, HyperConnection, decoder
-from tandem.workers.models.header import Header
-from tandem.workers.models.hyper_connection import Connected
-from tandem.workers.models.latent_attention import RATIOS, LatentAttention
-from tandem.workers.models.scored_mixture import ScoredMixture
+from tandem.workers.layers.deepseek_moe import DeepSeekMoE
+from tandem.workers.layers.hyper_connection import Connected
+from tandem.workers.layers.latent_attention import RATIOS, LatentAttention
+from tandem.workers.models.architecture import Architecture, HyperConnection, Sublayer, decoder
+from tandem.workers.weights.header import Header
 
 
 def deepseek4(header: Header) -> Architecture:
@@ -18,13 +18,13 @@ def deepseek4(header: Header) -> Architecture:
         )
     final = HyperConnection.read(header, "output_hc", writes=False)
     architecture = decoder(header, lambda i: read_layer(header, i, ratios[i], by_token=i < hashed), layers)
-    return replace(architecture, final_connection=final, extras=final.parameters, read_block=read_layer)
+    return replace(architecture, final_connection=final, extras=final.weights, read_block=read_layer)
 
 
-def read_layer(header: Header, layer: int, ratio: int = 0, by_token: bool = False) -> tuple[Branch, ...]:
-    branches: dict[str, Branch] = {
+def read_layer(header: Header, layer: int, ratio: int = 0, by_token: bool = False) -> tuple[Sublayer, ...]:
+    branches: dict[str, Sublayer] = {
         "attn": LatentAttention.read(header, layer, ratio),
-        "ffn": ScoredMixture.read(header, layer, by_token),
+        "ffn": DeepSeekMoE.read(header, layer, by_token),
     }
     return tuple(
         Connected(branch, HyperConnection.read(header, f"blk.{layer}.hc_{name}")) for name, branch in branches.items()

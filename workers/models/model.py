@@ -6,31 +6,35 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from tandem.kernels.interface import STREAMS, Batch, Closing
-from tandem.workers.collectives import Collectives
-from tandem.workers.models.architecture import Architecture, Branch, Loaded
-from tandem.workers.models.attention import Storing
-from tandem.workers.models.header import Parameter
-from tandem.workers.models.loader import Loader
-from tandem.workers.pulse import PULSE
+from tandem.kernels.batch import Batch
+from tandem.kernels.ops.hyper_connection.interface import NUM_STREAMS
+from tandem.kernels.ops.norm.interface import PostNormWeights
+from tandem.workers.device.heartbeat import HEARTBEAT
+from tandem.workers.distributed.collectives import Collectives
+from tandem.workers.layers.attention import Storing
+from tandem.workers.models.architecture import Architecture, Loaded, Sublayer
+from tandem.workers.weights.header import WeightSpec
+from tandem.workers.weights.loader import WeightLoader
 
 # Taps are kept in the activation type, times this: a residual's largest values overflow half precision.
-TAP_SCALE = 1 / 16
+AUX_HIDDEN_SCALE = 1 / 16
 _NEVER = -1e9  # A suppressed token's logit is finite, so that a log-probability always is.
 
 
 class Model:
-    def __init__(self, architecture: Architecture, layers: range, loader: Loader, collectives: Collectives) -> None:
+    def __init__(
+        self, architecture: Architecture, layers: range, loader: WeightLoader, collectives: Collectives
+    ) -> None:
         self.kernels, self.collectives = loader.kernels, collectives
-        self.width, self.epsilon = architecture.width, architecture.epsilon
-        self._streams = STREAMS if architecture.final_connection else 1
-        self.residual_width = self._streams * self.width
+        self.hidden_size, self.epsilon = architecture.hidden_size, architecture.epsilon
+        self._streams = NUM_STREAMS if architecture.final_connection else 1
+        self.residual_size = self._streams * self.hidden_size
         self.vocabulary_size = architecture.vocabulary_size
         self._embedding_scale, self._logit_cap = architecture.embedding_scale, architecture.logit_cap
-        self.embeds = layers.start == 0
-        self.predicts = layers.stop == len(architecture.layers)
+        self.has_embedding = layers.start == 0
+        self.has_lm_head = layers.stop == len(architecture.layers)
         earlier_states = len(loader.slot_states)
-        if self.embeds:
+        if self.has_embedding:
             self._embedded = loader.rows(architecture.embedding)
             self._embedding = loader.matrix(architecture.embedding) if self._embedded else None
             self._embedding_is_split = len(_shares(collectives, architecture.embedding)) > 1
@@ -42,31 +46,31 @@ class Model:
         ]
         self.slot_states = loader.slot_states[earlier_states:]
         self._layer_count = len(architecture.layers)
-        if self.predicts:
+        if self.has_lm_head:
             self._final_norm = loader.vector(architecture.final_norm)
             self._final_mixing = architecture.final_connection.load(loader) if architecture.final_connection else None
-            self.own_tokens = loader.rows(architecture.head)
-            self._head = loader.matrix(architecture.head) if self.own_tokens else None
+            self.vocab_range = loader.rows(architecture.head)
+            self._head = loader.matrix(architecture.head) if self.vocab_range else None
             suppressed = [
-                token - self.own_tokens.start for token in architecture.suppressed if token in self.own_tokens
+                token - self.vocab_range.start for token in architecture.suppressed if token in self.vocab_range
             ]
             self._suppressed = torch.tensor(suppressed, device=self.kernels.device) if suppressed else None
             self._head_widths = _shares(collectives, architecture.head)
-        self.splits_head = self.predicts and len(self._head_widths) > 1
+        self.lm_head_is_sharded = self.has_lm_head and len(self._head_widths) > 1
 
     def embed(self, tokens: Tensor) -> Tensor:
         """The first residual. Where that is several streams, each is the embedding."""
         if self._embedding is None:
-            term = self._zeros(len(tokens), self.width)
+            term = self._zeros(len(tokens), self.hidden_size)
         else:
             term = self.kernels.embed(self._embedding, tokens, self._embedded.start)
         if self._embedding_scale != 1:
             term.mul_(self._embedding_scale)
         # All terms but one are zero, so their order does not matter.
-        term = self.collectives.sum(term, invariant=False) if self._embedding_is_split else term
+        term = self.collectives.all_reduce(term, invariant=False) if self._embedding_is_split else term
         return term if self._streams == 1 else term.repeat(1, self._streams)
 
-    def run_layers(
+    def forward(
         self,
         residual: Tensor,
         batch: Batch,
@@ -89,8 +93,8 @@ class Model:
             deltas = [term(x, batch) if term else self._zeros(*residual.shape) for term in branch.terms]
             deltas, closing = self._sum(deltas, batch.invariant) if is_split else deltas, branch.closing
             if not batch.invariant:
-                PULSE.mark(len(residual))
-        if self.predicts:
+                HEARTBEAT.mark(len(residual))
+        if self.has_lm_head:
             hidden = self._add_norm(residual, deltas, closing, self._final_norm)
             self._tap(residual, self._layer_count, taps)
             return hidden
@@ -99,43 +103,43 @@ class Model:
         self._add_norm(residual, deltas, closing, closing.norm)  # Only the sum is wanted.
         return residual
 
-    def store(self, x: Tensor, batch: Batch) -> None:
+    def store_kv(self, x: Tensor, batch: Batch) -> None:
         """Cache the keys and values that every attention branch makes of this one input."""
         for _, branch, _ in self._branches:
             if isinstance(forward := branch.terms[0], Storing):
                 forward.store(x, batch)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.join_logits(self.own_logits(hidden))
+        return self.gather_logits(self.local_logits(hidden))
 
-    def own_logits(self, hidden: Tensor) -> Tensor:
-        """Of `own_tokens`."""
+    def local_logits(self, hidden: Tensor) -> Tensor:
+        """Of `vocab_range`."""
         own = self._zeros(len(hidden), 0) if self._head is None else self.kernels.linear(hidden, self._head, True)
         if self._logit_cap:
             own.div_(self._logit_cap).tanh_().mul_(self._logit_cap)
         return own if self._suppressed is None else own.index_fill_(1, self._suppressed, _NEVER)
 
-    def join_logits(self, own: Tensor) -> Tensor:
-        return self.collectives.join_columns(own, self._head_widths) if self.splits_head else own
+    def gather_logits(self, own: Tensor) -> Tensor:
+        return self.collectives.all_gather(own, self._head_widths) if self.lm_head_is_sharded else own
 
     def _run_streams(self, streams: Tensor, batch: Batch, taps: Sequence[tuple[int, Tensor]]) -> Tensor:
         kernels, shares = self.kernels, None
         terms: Sequence[Tensor] = ()
         for layer, branch, is_split in self._branches:
             assert branch.mixing
-            x, shares = kernels.read_streams(streams, terms, shares, branch.mixing, branch.norms)
+            x, shares = kernels.hc_pre(streams, terms, shares, branch.mixing, branch.norms)
             self._tap(streams, layer, taps)
             terms = [term(x, batch) for term in branch.terms if term] or [self._zeros(*x.shape)]
             if is_split:
                 terms = self._sum([terms[0].add_(terms[1])] if len(terms) == 2 else terms, batch.invariant)
             if not batch.invariant:
-                PULSE.mark(len(streams))
+                HEARTBEAT.mark(len(streams))
         assert shares is not None
-        if not self.predicts:
-            kernels.write_streams(streams, terms, shares)
+        if not self.has_lm_head:
+            kernels.hc_post(streams, terms, shares)
             return streams
         assert self._final_mixing
-        hidden, _ = kernels.read_streams(streams, terms, shares, self._final_mixing, self._final_norm)
+        hidden, _ = kernels.hc_pre(streams, terms, shares, self._final_mixing, self._final_norm)
         self._tap(streams, self._layer_count, taps)
         return hidden
 
@@ -143,36 +147,38 @@ class Model:
         """Of several streams, their mean."""
         for tapped, into in taps:
             if tapped == layer:
-                whole = residual if residual.shape == into.shape else residual.unflatten(1, (STREAMS, -1)).mean(1)
-                self.kernels.tap(whole, TAP_SCALE, into)
+                whole = residual if residual.shape == into.shape else residual.unflatten(1, (NUM_STREAMS, -1)).mean(1)
+                self.kernels.copy_scaled(whole, AUX_HIDDEN_SCALE, into)
 
-    def _add_norm(self, residual: Tensor, deltas: Sequence[Tensor], closing: Closing | None, norms: Tensor) -> Tensor:
+    def _add_norm(
+        self, residual: Tensor, deltas: Sequence[Tensor], closing: PostNormWeights | None, norms: Tensor
+    ) -> Tensor:
         if closing:
-            return self.kernels.close_and_norm(residual, deltas, closing, norms, self.epsilon)
-        return self.kernels.add_norm(residual, deltas[0] if deltas else None, norms, self.epsilon)
+            return self.kernels.post_norm_add(residual, deltas, closing, norms, self.epsilon)
+        return self.kernels.add_rms_norm(residual, deltas[0] if deltas else None, norms, self.epsilon)
 
     def _sum(self, terms: Sequence[Tensor], invariant: bool) -> Sequence[Tensor]:
         """Each over the tier's ranks, in one exchange."""
         if len(terms) == 1:
-            return [self.collectives.sum(terms[0], invariant)]
-        return self.collectives.sum(torch.cat(list(terms)), invariant).chunk(len(terms))
+            return [self.collectives.all_reduce(terms[0], invariant)]
+        return self.collectives.all_reduce(torch.cat(list(terms)), invariant).chunk(len(terms))
 
     def _zeros(self, rows: int, columns: int) -> Tensor:
         return torch.zeros(rows, columns, device=self.kernels.device)
 
 
-def _load(branch: Branch, loader: Loader) -> Loaded:
+def _load(branch: Sublayer, loader: WeightLoader) -> Loaded:
     loaded = branch.load(loader)
     return loaded if isinstance(loaded, Loaded) else Loaded(loader.vector(branch.norm), (loaded,))
 
 
-def _is_split(branch: Branch, collectives: Collectives) -> bool:
+def _is_split(branch: Sublayer, collectives: Collectives) -> bool:
     """Not where the plan gives every rank of the tier all of it."""
-    cut = (each for each in branch.parameters if each.cut and each.cut.along == "rows")
-    return any(size < each.shape[0] for each in cut for size in collectives.share_sizes(each.name))
+    cut = (each for each in branch.weights if each.shard and each.shard.along == "rows")
+    return any(size < each.shape[0] for each in cut for size in collectives.shard_sizes(each.name))
 
 
-def _shares(collectives: Collectives, table: Parameter) -> list[int]:
+def _shares(collectives: Collectives, table: WeightSpec) -> list[int]:
     """How many rows each rank of the tier holds; nothing, where each holds them all."""
-    sizes = collectives.share_sizes(table.name)
+    sizes = collectives.shard_sizes(table.name)
     return sizes if sum(sizes) == table.shape[0] else []

@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from tandem.workers.models.architecture import Architecture, Branch, decoder
-from tandem.workers.models.attention import Attention
-from tandem.workers.models.delta_net import DeltaNet
-from tandem.workers.models.experts import Mixture
-from tandem.workers.models.feed_forward import FeedForward
-from tandem.workers.models.header import Header
-from tandem.workers.models.rotary import read_rotary
+from tandem.workers.layers.attention import Attention
+from tandem.workers.layers.gated_delta_net import GatedDeltaNet
+from tandem.workers.layers.mlp import MLP
+from tandem.workers.layers.moe import MoE
+from tandem.workers.layers.rope import read_rope
+from tandem.workers.models.architecture import Architecture, Sublayer, decoder
+from tandem.workers.weights.header import Header
 
 
 def qwen35(header: Header) -> Architecture:
@@ -17,15 +17,15 @@ def qwen35(header: Header) -> Architecture:
     return replace(decoder(header, lambda i: _read_layer(header, i, recurrent[i]), layers), read_block=_read_layer)
 
 
-def _read_layer(header: Header, layer: int, recurrent: bool = False) -> tuple[Branch, ...]:
-    mixer: Branch
+def _read_layer(header: Header, layer: int, recurrent: bool = False) -> tuple[Sublayer, ...]:
+    mixer: Sublayer
     if recurrent:
-        mixer = DeltaNet.read(header, layer)
+        mixer = GatedDeltaNet.read(header, layer)
     else:  # On text, rotation by several axes comes to the plain kind.
-        mixer = Attention.read(header, layer, read_rotary(header, adjacent_pairs=False), head_norms=True, gated=True)
+        mixer = Attention.read(header, layer, read_rope(header, adjacent_pairs=False), head_norms=True, gated=True)
     if header.checkpoint.architecture == "qwen35moe":
-        return mixer, Mixture.read(header, layer, norm="post_attention_norm", shared=True)
-    return mixer, FeedForward.read(header, layer, norm="post_attention_norm")
+        return mixer, MoE.read(header, layer, norm="post_attention_norm", shared=True)
+    return mixer, MLP.read(header, layer, norm="post_attention_norm")
 
 
 def _own_layers(header: Header) -> int:

@@ -4,11 +4,11 @@ from tandem.workers.checkpoint.base import Checkpoint
 from tandem.workers.models.architecture import Architecture
 from tandem.workers.models.deepseek4 import deepseek4
 from tandem.workers.models.gemma4 import gemma4
-from tandem.workers.models.header import Header
 from tandem.workers.models.known_keys import refuse_unknown_keys
 from tandem.workers.models.llama import llama
 from tandem.workers.models.qwen import qwen2, qwen3, qwen3moe
 from tandem.workers.models.qwen35 import qwen35
+from tandem.workers.weights.header import Header
 
 FAMILIES = {
     "llama": llama,

@@ -4,7 +4,7 @@ from tokenizers import Tokenizer
 from support.api import Script, serving
 from support.engine import plan_for, start_engine
 from support.tiny import tiny_model
-from tandem.cluster.api.engine_client import EngineClient
+from tandem.cluster.client.engine_client import EngineClient
 
 
 @pytest.fixture(scope="session")
@@ -22,7 +22,7 @@ def oracle(model):
 def live(model):
     """The real engine. It drafts for itself, so that steps bring several tokens."""
     options = dict(draft_inline=True, ctx_size=2048, max_model_len=512)
-    with start_engine(model.gguf, model.gguf, **options) as engine, serving(engine.plan, engine.link) as api:
+    with start_engine(model.gguf, model.gguf, **options) as engine, serving(engine.plan, engine.channel) as api:
         yield api
 
 

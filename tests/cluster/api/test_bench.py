@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from tandem.cluster import bench
+from tandem.cluster.cli import bench
 
 
 def run(*flags):

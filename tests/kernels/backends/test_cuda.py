@@ -22,9 +22,9 @@ from tandem.kernels.ops.sampling.reference import ReferenceSampling
 from tandem.kernels.quant.formats import FORMATS
 from tandem.kernels.quant.tensor import QuantTensor
 from tandem.kernels.runtime.launch import Launcher, compile_for
-from tandem.placement.plan import Limits
-from tandem.workers.checkpoint.opening import open_checkpoint
+from tandem.placement.schema.plan import EngineConfig
 from tandem.workers.models.registry import describe
+from tandem.workers.sources.opening import open_checkpoint
 
 # Each variant of a kernel costs a run of the compiler, so the emulator gives the whole start-up check to only some
 # types. The others differ only in how a piece is read, which the tests of dequantisation and of stacks show.
@@ -124,7 +124,7 @@ def test_sampling_cuts_before_an_extreme_temperature(kernels, spread, temperatur
     assert ours.tolist() == ReferenceSampling().sample(*inputs[:3], SamplerState(*inputs[3:])).tolist()
 
 
-@pytest.mark.parametrize("size", [pytest.param(40_000, marks=pytest.mark.conformance), 270_000])
+@pytest.mark.parametrize("size", [pytest.param(40_000, marks=pytest.mark.slow), 270_000])
 def test_sampling_skips_nothing_that_matters_in_a_long_row(kernels, size):
     """The likely tokens lie scattered, in one thread's bundle, or a lap of bundles apart; or the row is flat."""
     draws = torch.Generator().manual_seed(0)
@@ -148,7 +148,9 @@ def test_the_start_up_check_catches_a_wrong_kernel(monkeypatch):
     kernels = emulated()
     monkeypatch.setattr(kernels, "embed", lambda *args: CudaKernels.embed(kernels, *args[:2], args[2] + 1))
     with pytest.raises(KernelError, match="embedding differs"):
-        for each in describe(open_checkpoint(tiny_model("llama").gguf)).checks(Limits(parallel=1, prefill_chunk=1)):
+        for each in describe(open_checkpoint(tiny_model("llama").gguf)).checks(
+            EngineConfig(parallel=1, prefill_chunk=1)
+        ):
             each.run(kernels)
 
 

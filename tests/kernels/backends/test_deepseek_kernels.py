@@ -51,7 +51,7 @@ def test_awkward_sizes_match_the_reference(check, device):
     check.run(kernels_on(device))
 
 
-@pytest.mark.parametrize("device", [pytest.param("emulated", marks=pytest.mark.conformance), DEVICES[1]])
+@pytest.mark.parametrize("device", [pytest.param("emulated", marks=pytest.mark.slow), DEVICES[1]])
 @pytest.mark.parametrize("check", FLASH, ids=name_of)
 def test_the_real_models_sizes_match_the_reference(check, device):
     check.run(kernels_on(device))
@@ -87,7 +87,7 @@ def test_selection_is_exact_among_ties_and_when_tokens_are_scored_a_few_at_a_tim
 
 @pytest.mark.parametrize(
     "capability",
-    [(12, 0), *(pytest.param(each, marks=pytest.mark.conformance) for each in [(8, 6), (8, 9), (9, 0)])],
+    [(12, 0), *(pytest.param(each, marks=pytest.mark.slow) for each in [(8, 6), (8, 9), (9, 0)])],
     ids=str,
 )
 def test_the_real_models_kernels_compile_for_users_gpus(capability, monkeypatch):

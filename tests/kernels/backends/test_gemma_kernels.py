@@ -16,7 +16,7 @@ from tandem.kernels.ops.matmul.config import MatmulConfig
 from tandem.kernels.ops.norm.check import check_post_norm
 from tandem.kernels.runtime.launch import compile_for
 
-slow = pytest.mark.conformance
+slow = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")

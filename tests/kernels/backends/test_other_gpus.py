@@ -14,9 +14,9 @@ from tandem.kernels.ops.moe.expert_matmul import ExpertMatmul
 from tandem.kernels.runtime.launch import Launcher, compile_for
 from tandem.kernels.tuning.moe_search import ExpertGroup, few_candidates, many_candidates
 from tandem.kernels.tuning.trials import MatrixGroup
-from tandem.placement.plan import Limits
-from tandem.workers.checkpoint.opening import open_checkpoint
+from tandem.placement.schema.plan import EngineConfig
 from tandem.workers.models.registry import describe
+from tandem.workers.sources.opening import open_checkpoint
 
 pytestmark = pytest.mark.gpu
 write = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks/shaped_gguf.py"))["write"]
@@ -46,7 +46,7 @@ def launch(request):
 )
 def test_a_models_start_up_checks_pass(launch, tmp_path, model, quant):
     write(model, tmp_path / "header.gguf", quant, header_only=True)
-    limits = Limits(parallel=1, prefill_chunk=1, cache_type="q4_0" if quant == "nvfp4" else "f16")
+    limits = EngineConfig(parallel=1, prefill_chunk=1, cache_type="q4_0" if quant == "nvfp4" else "f16")
     for check in describe(open_checkpoint(tmp_path / "header.gguf")).checks(limits):
         check.run(CudaKernels(launch))
 

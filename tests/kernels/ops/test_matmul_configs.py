@@ -47,7 +47,7 @@ def test_configs_of_one_order_give_the_same_bits(launch):
         assert matmul(matrix, config, x).equal(first), config
 
 
-@pytest.mark.conformance
+@pytest.mark.slow
 @pytest.mark.parametrize("columns", [288, 1184])
 def test_a_staged_gated_matmul_keeps_the_bits_where_rows_end_inside_a_piece(launch, columns):
     """The shorter rows have fewer pieces than the sum has splits."""
@@ -59,9 +59,7 @@ def test_a_staged_gated_matmul_keeps_the_bits_where_rows_end_inside_a_piece(laun
     )
 
 
-@pytest.mark.parametrize(
-    "name", ["Q4_K", *(pytest.param(each, marks=pytest.mark.conformance) for each in ("Q5_K", "Q6_K"))]
-)
+@pytest.mark.parametrize("name", ["Q4_K", *(pytest.param(each, marks=pytest.mark.slow) for each in ("Q5_K", "Q6_K"))])
 def test_lean_dequantisation_is_right_wherever_it_is_allowed(launch, name):
     x, allowed = inputs(2, 256), []
     for power in range(-16, 3):
@@ -94,7 +92,7 @@ def test_each_kind_compiles_for_users_gpus():
     assert compiles(jobs)
 
 
-@pytest.mark.conformance
+@pytest.mark.slow
 @pytest.mark.parametrize("gpu", GPUS, ids=str)
 def test_every_candidate_compiles_in_the_shared_memory_of_users_gpus(gpu):
     matrix, _ = stack(launcher("emulated"), 256, Q4_K=512, Q6_K=16)
@@ -104,7 +102,7 @@ def test_every_candidate_compiles_in_the_shared_memory_of_users_gpus(gpu):
     assert compiles({(source, gpu) for config in configs for source in sources(matrix, config)})
 
 
-@pytest.mark.conformance
+@pytest.mark.slow
 def test_every_candidate_passes_the_tuners_check(launch, monkeypatch):
     monkeypatch.setattr(CudaMatrix, "is_tall", True)
     matrix, _ = stack(launch, 1536, Q4_K=40, Q6_K=19)

@@ -22,7 +22,7 @@ from tandem.kernels.quant.formats import FORMATS
 from tandem.kernels.runtime.launch import Launcher, compile_for
 
 GPU = pytest.param("gpu", marks=pytest.mark.gpu)
-slow_or_gpu = pytest.mark.parametrize("kind", [pytest.param("emulated", marks=pytest.mark.conformance), GPU])
+slow_or_gpu = pytest.mark.parametrize("kind", [pytest.param("emulated", marks=pytest.mark.slow), GPU])
 each_kind = pytest.mark.parametrize("kind", ["reference", "cpu", "emulated", GPU])
 TOLERANCE = {"reference": 1e-5, "cpu": 0.06, "emulated": 3e-3, "gpu": 3e-3}  # The CPU rounds activations to 8 bits.
 
@@ -158,13 +158,13 @@ def test_the_kernels_compile_for_users_gpus():
     assert_compiles([(source, gpu) for i, gpu in enumerate(GPUS) for source in sources_for(gpu, TYPES)[i::4]])
 
 
-@pytest.mark.conformance
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_type_fits_in_shared_memory(name):
     assert sum("expert_matmul" in source for source in sources_for(GPUS[0], [name] * 3, 256)) == 6
 
 
-@pytest.mark.conformance
+@pytest.mark.slow
 @pytest.mark.parametrize("gpu", GPUS, ids=str)
 def test_every_kernel_compiles_for_every_gpu(gpu):
     assert_compiles([(source, gpu) for source in sources_for(gpu, ("NVFP4", "IQ2_XXS", "Q6_K"), 256)])

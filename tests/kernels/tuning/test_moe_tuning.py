@@ -27,7 +27,7 @@ def assert_right_in_every_batch(layer, rows):
         assert layer.ours(*(each[:count] for each in inputs)).equal(everything[:count])
 
 
-@pytest.mark.conformance
+@pytest.mark.slow
 def test_the_fastest_configs_are_chosen_and_every_batch_keeps_its_bits(monkeypatch):
     class NoTimer:
         warm_up = release = lambda *_: None

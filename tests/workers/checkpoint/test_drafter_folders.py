@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 from support.drafters import VARIANTS, tiny_drafter
 from support.tiny import tiny_model
 from tandem.workers.checkpoint.base import CheckpointError
-from tandem.workers.checkpoint.opening import open_checkpoint
+from tandem.workers.sources.opening import open_checkpoint
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 

@@ -15,10 +15,10 @@ import pytest
 from support import llama_cpp
 from support.gguf_files import FP8, write_gguf
 from support.tiny import quantised, random_blocks, tiny_model
-from tandem.kernels.formats import FORMATS
+from tandem.kernels.quant.formats import FORMATS
 from tandem.workers.checkpoint import storage
 from tandem.workers.checkpoint.base import CheckpointError, TensorInfo
-from tandem.workers.checkpoint.opening import open_checkpoint
+from tandem.workers.sources.opening import open_checkpoint
 
 TENSORS = {f"t{seed}": ("Q8_0", random_blocks("Q8_0", 3, 64, seed)) for seed in range(5)}
 
@@ -170,7 +170,7 @@ def test_a_damaged_header_raises_nothing_but_a_checkpoint_error(parts):
 
 def test_reading_headers_does_not_import_torch(small):
     script = (
-        "import sys; from tandem.workers.checkpoint import locate, opening; from tandem.cluster.text import template;"
+        "import sys; from tandem.workers.sources import locate, opening; from tandem.cluster.text import template;"
         "opening.open_checkpoint(locate.locate(sys.argv[1])); sys.exit('torch' in sys.modules)"
     )
     subprocess.run([sys.executable, "-I", "-c", script, small], check=True)

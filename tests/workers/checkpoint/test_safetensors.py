@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 from support.tiny import FAMILIES, tiny_model
 from tandem.workers.checkpoint.base import CheckpointError
-from tandem.workers.checkpoint.opening import open_checkpoint
+from tandem.workers.sources.opening import open_checkpoint
 
 
 @pytest.fixture

@@ -1,0 +1,219 @@
+"""The request fields that the generating routes share."""
+
+import functools
+from typing import Annotated, Any, Literal
+
+from msgspec.structs import replace
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    field_validator,
+    model_validator,
+)
+
+from tandem.cluster.api.errors import invalid, unsupported
+from tandem.cluster.api.generation.unsupported_fields import NEUTRAL_VALUES, is_neutral
+from tandem.cluster.config.samplers import TEMPERATURE_FIRST, Samplers, temperature_is_last
+from tandem.cluster.text.grammar.json_schema import Schema, within_limits
+from tandem.workers.protocol.messages import SamplingParams
+
+MAX_BIASES = 1024
+MAX_CHOICES = 256
+MAX_LOGPROBS = 20
+MAX_SALT_LENGTH = 1024
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
+
+_LARGEST_INT32 = 2**31 - 1
+_COLDEST = 1e-5  # Dividing by less overflows on the device, and is greedy in effect.
+_NOTES, _NULL = {"title", "description", "default"}, {"type": "null"}
+
+
+def expecting(what: str) -> WrapValidator:
+    """One plain message for a union, in place of one for each of its members."""
+
+    def validate(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return handler(value)
+        except ValidationError:
+            raise ValueError(f"expected {what}") from None
+
+    return WrapValidator(validate)
+
+
+def _with_nulls_and_aliases(schema: dict[str, Any], model: type[BaseModel]) -> None:
+    """What pydantic leaves out of a model's description."""
+    properties = schema["properties"]
+    for name in properties.keys() - schema.get("required", ()):
+        notes = {key: properties[name].pop(key) for key in properties[name].keys() & _NOTES}
+        options = properties[name].get("anyOf", [properties[name]])
+        properties[name] = notes | {"anyOf": options if _NULL in options else [*options, _NULL]}
+    for field in model.model_fields.values():
+        if isinstance(field.validation_alias, AliasChoices):
+            first, *others = field.validation_alias.choices
+            properties |= dict.fromkeys(others, properties[first])
+
+
+class Fields(BaseModel):
+    """Unknown fields are ignored, and null means the default."""
+
+    model_config = ConfigDict(allow_inf_nan=False, json_schema_extra=_with_nulls_and_aliases)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        return {name: value for name, value in data.items() if value is not None} if isinstance(data, dict) else data
+
+
+class StreamOptions(Fields):
+    include_usage: bool = False
+
+
+LimitedSchema = Annotated[Schema, AfterValidator(within_limits)]
+
+
+class _NamedSchema(Fields):
+    given: LimitedSchema | None = Field(default=None, alias="schema")
+
+
+class ResponseFormat(_NamedSchema):
+    """Chat has the schema inside `json_schema`. The other routes, and llama.cpp, have it beside `type`."""
+
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: _NamedSchema = _NamedSchema()
+
+    @model_validator(mode="after")
+    def _check_schema(self) -> "ResponseFormat":
+        if self.type == "json_schema" and self.given is None and self.json_schema.given is None:
+            raise ValueError("expected a `schema`")
+        return self
+
+    def answer_schema(self) -> Schema | None:
+        schemas = (self.json_schema.given, self.given, {"type": "object"})
+        return None if self.type == "text" else next(each for each in schemas if each is not None)
+
+
+_Bias = Annotated[float, Field(ge=-100, le=100)]
+_TOKEN_KEYS: dict[str, Any] = {"propertyNames": {"pattern": "^[0-9]+$"}}
+_Biases = (
+    Annotated[dict[str, _Bias], Field(max_length=MAX_BIASES, json_schema_extra=_TOKEN_KEYS)]
+    | Annotated[list[tuple[NonNegativeInt, _Bias | Literal[False]]], Field(max_length=MAX_BIASES)]
+)
+Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
+
+
+class GenerationFields(Fields):
+    model: str = Field("", description="Ignored: the server has one model.")
+    max_tokens: int | None = Field(
+        None,
+        validation_alias=AliasChoices("max_completion_tokens", "max_tokens", "max_output_tokens", "n_predict"),
+        json_schema_extra={"anyOf": [{"type": "integer", "minimum": 1}, {"const": -1}]},
+        description="Clamped to the room left in the context; -1 asks for all of it.",
+    )
+    n: int = Field(1, ge=1, le=MAX_CHOICES, validation_alias=AliasChoices("n", "n_cmpl"))
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    stop: Annotated[
+        Stop | Annotated[list[Stop], Field(max_length=MAX_STOPS)],
+        expecting(f"a string or up to {MAX_STOPS} strings, of at most {MAX_STOP_LENGTH} characters"),
+    ] = ""
+    temperature: float = Field(1.0, ge=0, le=100)
+    top_k: int = Field(0, ge=-1, description="0 or -1 is off.")
+    top_p: float = Field(1.0, ge=0, le=1)
+    min_p: float = Field(0.0, ge=0, le=1)
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    repetition_penalty: float = Field(1.0, ge=0.01, le=100, description="Covers the whole prompt and the reply.")
+    repeat_penalty: float = Field(1.0, ge=0.01, le=100, description="Covers the last `repeat_last_n` tokens.")
+    repeat_last_n: int = Field(64, ge=-1, description="0 turns `repeat_penalty` off, and -1 is every token.")
+    samplers: Samplers = Field(TEMPERATURE_FIRST, description="The samplers that run, in order.")
+    seed: int = Field(-1, description="-1 picks one at random.")
+    logit_bias: dict[int, _Bias] = Field(default_factory=dict, max_length=MAX_BIASES)
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    cache_prompt: bool = Field(True, description="If false, the whole prompt is computed.")
+    cache_salt: str = Field(
+        "", min_length=1, max_length=MAX_SALT_LENGTH, description="Only equal salts share cached prefixes."
+    )
+    return_token_ids: bool = False
+    draft_min: int = Field(0, ge=0, le=_LARGEST_INT32, alias="speculative.n_min")
+    draft_max: int | None = Field(
+        None, ge=0, le=_LARGEST_INT32, alias="speculative.n_max", description="0 is no drafts."
+    )
+    synth_len: float | None = Field(None, ge=1, alias="speculative.synth_len", description="Needs --spec-synth-len.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_what_is_not_implemented(cls, data: Any) -> Any:
+        for name in _missing_fields(cls):
+            if name in data and not is_neutral(name, data[name]):
+                raise unsupported(name)
+        # An empty list would turn every sampler off, even a temperature of 0.
+        return {name: value for name, value in data.items() if name != "samplers" or value}
+
+    @field_validator("logit_bias", mode="before", json_schema_input_type=_Biases)
+    @classmethod
+    def _take_pairs(cls, value: Any) -> Any:
+        """llama.cpp's spelling, where false bans a token."""
+        if isinstance(value, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in value):
+            return {str(token): -100 if bias is False else bias for token, bias in value}
+        return value
+
+    @field_validator("max_tokens")
+    @classmethod
+    def _check_max_tokens(cls, value: int) -> int:
+        if value < 1 and value != -1:
+            raise ValueError("expected at least 1, or -1 for no limit")
+        return value
+
+    def stop_strings(self) -> tuple[str, ...]:
+        return tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
+
+    def sampling(self, seed: int, style: str) -> SamplingParams:
+        """In llama.cpp's `style`, `repeat_last_n` also bounds the presence and frequency penalties."""
+        sampling = SamplingParams(
+            seed=seed % 2**64, temperature=1.0, temperature_last=temperature_is_last(self.samplers)
+        )
+        settings: dict[str, dict[str, Any]] = {
+            "penalties": self._penalties(windowed=style == "llama.cpp"),
+            "temperature": {"temperature": self.temperature if self.temperature >= _COLDEST else 0.0},
+            "top_k": {"top_k": min(max(self.top_k, 0), _LARGEST_INT32)},
+            "top_p": {"top_p": self.top_p},
+            "min_p": {"min_p": self.min_p},
+        }
+        return replace(sampling, **{key: value for name in self.samplers for key, value in settings[name].items()})
+
+    def _penalties(self, windowed: bool) -> dict[str, Any]:
+        if len({1.0, self.repeat_penalty, self.repetition_penalty}) == 3:
+            raise invalid("repeat_penalty", "`repeat_penalty` and `repetition_penalty` differ. Give only one of them.")
+        window = min(max(self.repeat_last_n, 0), _LARGEST_INT32)
+        counted: dict[str, Any] = {
+            "presence_penalty": self.presence_penalty,
+            "frequency_penalty": self.frequency_penalty,
+        }
+        if windowed:
+            counted = counted | {"count_window": window} if self.repeat_last_n else {}
+        if self.repeat_penalty == 1:
+            return counted | {"repetition_penalty": self.repetition_penalty}
+        return counted | (
+            {"repetition_penalty": self.repeat_penalty, "repeat_window": window} if self.repeat_last_n else {}
+        )
+
+
+def field_names(request: type[BaseModel]) -> set[str]:
+    """Return every name under which a route reads a field."""
+    aliases = [field.validation_alias or name for name, field in request.model_fields.items()]
+    return {str(name) for each in aliases for name in (each.choices if isinstance(each, AliasChoices) else [each])}
+
+
+@functools.cache
+def _missing_fields(request: type[BaseModel]) -> list[str]:
+    read = field_names(request)
+    return [name for name in NEUTRAL_VALUES if name not in read]

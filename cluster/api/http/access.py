@@ -1,0 +1,128 @@
+"""Who may call: the API key, and the web pages that a browser lets through."""
+
+import base64
+import hashlib
+import hmac
+import ipaddress
+import re
+from collections.abc import Iterator, Sequence
+
+from starlette.applications import Starlette
+from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from tandem.cluster.api.errors import ApiError, route_path
+from tandem.cluster.process.listener import is_loopback
+
+_LOCAL_ORIGIN = r"https?://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?"
+_PAGES = re.compile(r"(/replicas/[0-9]+)?/(dashboard)?")
+# No public DNS server can answer for these names. The last two are how a container reaches its host's loopback.
+_LOCAL_NAME = re.compile(r"(.+\.)?localhost|host\.(docker|containers)\.internal")
+
+
+def restrict_access(app: Starlette, key: str | None, origins: Sequence[str], host: str | None) -> None:
+    """`host` is the address that clients connect to. It is None behind the router, which has checked the page."""
+    if key:
+        app.add_middleware(RequireKey, key=key)
+    if origins:  # This lies outside the key, which a browser's preflight does not carry.
+        app.add_middleware(_allowing_origins, origins=origins)
+    if not key and host is not None and "*" not in origins:
+        app.add_middleware(RefuseForeignPages, origins=origins, host=host)
+
+
+def _allowing_origins(app: ASGIApp, origins: Sequence[str]) -> ASGIApp:
+    """Never with credentials: a page must bring the key, and cannot borrow the browser's login to /dashboard."""
+    return CORSMiddleware(
+        app,
+        allow_origins=origins,
+        allow_origin_regex=_LOCAL_ORIGIN if "localhost" in origins else None,
+        allow_methods=("GET", "POST"),
+        allow_headers=("*",),
+    )
+
+
+class RefuseForeignPages:
+    """Guards a server with no key. CORS alone only hides the reply: the browser still sends a simple POST.
+
+    A page that rebinds its own DNS name to 127.0.0.1 counts as the same origin, so on loopback Host is checked too.
+    """
+
+    def __init__(self, app: ASGIApp, origins: Sequence[str], host: str) -> None:
+        self._app, self._origins, self._checks_host = app, origins, is_loopback(host)
+        self._names = {host.lower(), *(_name_in(origin.partition("://")[2]) for origin in origins)}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http" and (error := self._refusal(Headers(scope=scope))):
+            return await error.response(scope)(scope, receive, send)
+        await self._app(scope, receive, send)
+
+    def _refusal(self, headers: Headers) -> ApiError | None:
+        remedy = "Give the server an API key, or name {} in --cors-origins."
+        name, origin = _name_in(headers.get("host", "localhost")), headers.get("origin", "").lower()
+        if self._checks_host and not (name in self._names or _LOCAL_NAME.fullmatch(name) or _is_address(name)):
+            message = f"The Host header names {name!r}, but this server is on loopback and has no API key. "
+            return ApiError(403, message + remedy.format("that address"), code="host_not_allowed")
+        is_named = origin in self._origins or ("localhost" in self._origins and re.fullmatch(_LOCAL_ORIGIN, origin))
+        if _is_cross_origin(headers) and not is_named:
+            message = f"Web pages at {origin!r} may not call this server. "
+            return ApiError(403, message + remedy.format("that origin"), code="origin_not_allowed")
+        return None
+
+
+def _name_in(authority: str) -> str:
+    return re.sub(r":[0-9]*$", "", authority.lower()).strip("[]").removesuffix(".")
+
+
+def _is_address(name: str) -> bool:
+    try:
+        ipaddress.ip_address(name)
+    except ValueError:
+        return False
+    return True
+
+
+def _is_cross_origin(headers: Headers) -> bool:
+    """A reverse proxy may rewrite Host. Sec-Fetch-Site survives that, and no page can set it."""
+    if "origin" not in headers or headers.get("sec-fetch-site") == "same-origin":
+        return False
+    return headers["origin"].lower().partition("://")[2] != headers.get("host", "localhost").lower()
+
+
+class RequireKey:
+    """Guards every path but /health. It hands `send` on untouched, so it costs a token nothing."""
+
+    def __init__(self, app: ASGIApp, key: str) -> None:
+        self._app = app
+        self._digest = _digest(key.encode())
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http":
+            path = route_path(scope)
+            if path != "/health" and not any(hmac.compare_digest(_digest(key), self._digest) for key in _keys(scope)):
+                # A browser cannot send a bearer token, but it asks its user for a Basic password.
+                challenge = 'Basic realm="Tandem", charset="UTF-8"' if _PAGES.fullmatch(path) else "Bearer"
+                message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
+                error = ApiError(401, message, code="invalid_api_key")
+                return await error.response(scope, {"WWW-Authenticate": challenge})(scope, receive, send)
+        await self._app(scope, receive, send)
+
+
+def _digest(key: bytes) -> bytes:
+    """Equal lengths, so that comparing does not give the key's length away."""
+    return hashlib.sha256(key).digest()
+
+
+def _keys(scope: Scope) -> Iterator[bytes]:
+    headers = dict(scope["headers"])
+    if b"x-api-key" in headers:
+        yield headers[b"x-api-key"]
+    scheme, _, value = headers.get(b"authorization", b"").partition(b" ")
+    if scheme.lower() == b"bearer":
+        yield value.strip()
+    # After a login to /dashboard, the browser adds the password to a form that any other page posts here.
+    elif scheme.lower() == b"basic" and not _is_cross_origin(Headers(scope=scope)):
+        try:
+            yield base64.b64decode(value).partition(b":")[2]
+        except ValueError:
+            return

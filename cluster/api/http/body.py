@@ -1,0 +1,94 @@
+"""Reading a request's JSON."""
+
+import codecs
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+import msgspec
+from fastapi import Request, Response
+from fastapi.routing import APIRoute
+from starlette.requests import ClientDisconnect
+
+from tandem.cluster.api.errors import ApiError
+from tandem.cluster.api.generation.fields import MAX_CHOICES
+from tandem.cluster.text.grammar.json_schema import levels
+
+MAX_BODY_BYTES = 16 * 2**20
+MAX_BODY_DEPTH = 128
+MAX_BODY_VALUES = 2**18  # Each is validated on the event loop, while every stream waits.
+
+
+class JsonRoute(APIRoute):
+    """Takes the body as JSON whatever its Content-Type (`curl -d` calls it a form), and strictly:
+    NaN and lone surrogates, which Python's own parser lets through, never reach a handler."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handler = super().get_route_handler()
+
+        async def parse_first(request: Request) -> Response:
+            if request.method == "POST":
+                request = _ParsedRequest(request, await read_body(request))
+            return await handler(request)
+
+        return parse_first
+
+
+class _ParsedRequest(Request):
+    def __init__(self, request: Request, content: bytes) -> None:
+        super().__init__({**request.scope, "headers": [(b"content-type", b"application/json")]}, request.receive)
+        self._content = content
+        self._parsed = _parse(content)
+
+    async def body(self) -> bytes:
+        return self._content
+
+    async def json(self) -> Any:
+        return self._parsed
+
+
+async def read_body(request: Request) -> bytes:
+    announced = request.headers.get("content-length", "")
+    if announced.isdecimal() and float(announced) > MAX_BODY_BYTES:
+        raise _too_large(f"{MAX_BODY_BYTES >> 20} MiB")
+    content = bytearray()
+    try:
+        async for part in request.stream():
+            content += part
+            if len(content) > MAX_BODY_BYTES:
+                raise _too_large(f"{MAX_BODY_BYTES >> 20} MiB")
+    except ClientDisconnect:
+        raise ApiError(400, "The client left before it had sent the body.") from None
+    return bytes(content)
+
+
+def _parse(content: bytes) -> dict[str, Any]:
+    try:
+        parsed = msgspec.json.decode(content.removeprefix(codecs.BOM_UTF8))
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        message = f"The body is not valid JSON in UTF-8 (NaN and lone surrogates are not allowed): {error}."
+        raise ApiError(400, message, code="invalid_json") from None
+    if not isinstance(parsed, dict):
+        raise ApiError(400, "The body must be a JSON object.", code="invalid_json")
+    _check_size({name: value for name, value in parsed.items() if not _holds_token_ids(name, value)})
+    return parsed
+
+
+def _holds_token_ids(name: str, value: object) -> bool:
+    """Such lists are long, and quick to validate: that stops at the first item that is no id."""
+    if name not in ("prompt", "tokens") or not isinstance(value, list):
+        return False
+    return len(value) <= MAX_CHOICES or isinstance(value[0], int)
+
+
+def _check_size(document: dict[str, Any]) -> None:
+    values = 0
+    for depth, level in enumerate(levels(document), 1):
+        values += sum(map(len, level))
+        if values > MAX_BODY_VALUES:
+            raise _too_large(f"{MAX_BODY_VALUES:,} values")
+        if depth > MAX_BODY_DEPTH:
+            raise ApiError(400, f"The body nests more than {MAX_BODY_DEPTH} objects and arrays.", code="invalid_json")
+
+
+def _too_large(limit: str) -> ApiError:
+    return ApiError(413, f"The body holds more than {limit}.", code="request_too_large")

@@ -1,0 +1,74 @@
+"""Runs the checks in order, leaving out those that an earlier fault makes pointless."""
+
+from collections.abc import Iterator, Sequence
+
+from tandem.cluster.cli.doctor import machine
+from tandem.cluster.cli.doctor.collectives import PREFILL_ROWS, measure
+from tandem.cluster.cli.doctor.finding import Finding, fault, ok, warning
+from tandem.placement.hardware.selection import DeviceSelection, local_budgets
+from tandem.placement.hardware.survey import GpuInfo, have_peer_access, survey_gpus
+from tandem.placement.schema.devices import DeviceBudget
+from tandem.placement.schema.options import DevicesUnavailable
+from tandem.workers.distributed.collectives import CollectiveError
+
+_SUMS_A_TOKEN = 128  # two for each layer of a 64-layer model
+_DEAR_TOKEN_SECONDS = 0.010  # about what splitting such a model over two cards saves
+
+
+def examine(devices: Sequence[str] | None) -> Iterator[Finding]:
+    """Without `devices`, every GPU, or else two CPU workers."""
+    request = DeviceSelection(devices)
+    try:
+        cards = [] if request.names_cpu else survey_gpus()
+    except DevicesUnavailable as error:
+        remedy = "Reboot if the driver was just updated; otherwise reinstall it, until `nvidia-smi` works."
+        yield fault("driver", str(error), remedy)
+        return
+    if cards or request.names_gpus:
+        budgets = request.on_gpus(cards)
+        yield from _on_gpus([card for card in cards if card.uuid in {budget.uuid for budget in budgets}], budgets)
+        return
+    if not devices:
+        yield machine.no_cards()
+    yield from machine.host(gpu_count=0)
+    yield machine.cpu_kernels()
+    yield from _links(local_budgets(devices or ("cpu:0", "cpu:1")), peer_access=False)
+
+
+def _on_gpus(cards: Sequence[GpuInfo], budgets: Sequence[DeviceBudget]) -> Iterator[Finding]:
+    findings = [*machine.host(len(cards)), *machine.driver()]
+    for card in cards:
+        findings += machine.card(card, among_several=len(cards) > 1)
+    if len(cards) > 1:
+        findings.append(machine.peer_access(cards))
+    yield from findings
+    if all(finding.verdict != "fault" for finding in findings):
+        yield from _links(budgets, have_peer_access(cards))
+
+
+def _links(budgets: Sequence[DeviceBudget], peer_access: bool) -> Iterator[Finding]:
+    if len(budgets) < 2:
+        return
+    kind, names = budgets[0].kind, [budget.name for budget in budgets]
+    try:
+        timings = measure(budgets, peer_access)
+    except CollectiveError as error:
+        if peer_access:
+            remedy = "Turn off ACS or the IOMMU in the firmware. Until then, NCCL_P2P_DISABLE=1 spares a slow start."
+            yield warning("peer access", f"advertised, but {error}; trying without it", remedy)
+            yield from _links(budgets, peer_access=False)
+        else:
+            cause = "NCCL_DEBUG=INFO shows why" if kind == "cuda" else "Check that loopback is up and not firewalled"
+            yield fault("all-reduce", str(error), f"{cause}. One device needs no all-reduce: --device {names[0]}.")
+        return
+    yield ok("link", f"{timings.bytes_a_second / 1e9:.2f} GB/s from {names[0]} to {', '.join(names[1:])}")
+    token_seconds = _SUMS_A_TOKEN * timings.decode_sum_seconds
+    text = (
+        f"sums are right; {timings.decode_sum_seconds * 1e6:,.0f} µs for one token, "
+        f"{timings.prefill_sum_seconds * 1e3:,.1f} ms for {PREFILL_ROWS[kind]:,}"
+    )
+    if kind == "cuda" and token_seconds > _DEAR_TOKEN_SECONDS:
+        text += f"; a 64-layer tensor split would spend {token_seconds * 1e3:.0f} ms a token on them"
+        yield warning("all-reduce", text, "Compare --split-mode layer, which needs none, with `tandem bench`.")
+    else:
+        yield ok("all-reduce", text)

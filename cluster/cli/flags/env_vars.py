@@ -1,0 +1,71 @@
+"""The settings that llama-server and vLLM take from environment variables, and from llama.cpp's config.ini."""
+
+import configparser
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from tandem.cluster.cli.flags.rules import Line
+from tandem.cluster.config import key_variables
+from tandem.cluster.errors import ConfigError
+from tandem.cluster.local_ray import user_home
+from tandem.workers.checkpoint.documents import read_text
+
+_PREFIX = "LLAMA_ARG_"
+# Every other variable is named after its flag.
+_IRREGULAR = {
+    "BATCH": "batch-size",
+    "UBATCH": "ubatch-size",
+    "N_PARALLEL": "parallel",
+    "ROPE_SCALING_TYPE": "rope-scaling",
+    "SPEC_DRAFT_CACHE_TYPE_K": "spec-draft-type-k",
+    "SPEC_DRAFT_CACHE_TYPE_V": "spec-draft-type-v",
+    "SPEC_DRAFT_HF_REPO": "spec-draft-hf",
+    "CHECKPOINT_MIN_SPACING_NT": "checkpoint-min-step",
+    "STATIC_PATH": "path",
+    "ENDPOINT_METRICS": "metrics",
+    "ENDPOINT_PROPS": "props",
+    "ENDPOINT_SLOTS": "slots",
+    "THINK": "reasoning-format",
+    "THINK_BUDGET": "reasoning-budget",
+    "THINK_BUDGET_MESSAGE": "reasoning-budget-message",
+}
+# With one of these variables, a repository's name stands for other weights than Hugging Face's.
+_OTHER_SOURCES = {"llama-server": ["MODEL_ENDPOINT"], "vllm": ["VLLM_USE_MODELSCOPE", "VLLM_MODEL_REDIRECT_PATH"]}
+
+
+def variable_flags(environment: Mapping[str, str]) -> Iterator[tuple[str, str, str]]:
+    """Yield the name, flag and value of each `LLAMA_ARG_*`. A `LLAMA_ARG_NO_*` comes last, because it wins."""
+    for name in sorted(environment, key=lambda name: (name.startswith(f"{_PREFIX}NO_"), name)):
+        if name.startswith(_PREFIX) and name not in key_variables.OTHERS and environment[name]:
+            yield name, _flag_of(name), environment[name]
+
+
+def config_file_flags(environment: Mapping[str, str]) -> Iterator[tuple[str, str, str]]:
+    """Yield the place, flag and value of each key in the machine's config.ini, then in the user's."""
+    own = Path(environment.get("XDG_CONFIG_HOME") or f"{user_home()}/.config")
+    for path in filter(os.path.isfile, (folder / "llama.cpp/config.ini" for folder in (Path("/etc"), own))):
+        parser = configparser.ConfigParser(interpolation=None, strict=False, inline_comment_prefixes=";#")
+        try:
+            parser.read_string("\n".join(["[default]", *map(str.strip, read_text(path, downloaded=False).split("\n"))]))
+        except configparser.Error:  # Its message quotes the line, which could hold the API key.
+            raise ConfigError(f"{path} must hold only [sections] and lines such as `ctx-size = 8192`") from None
+        for section in filter(parser.has_section, ("*", "default")):
+            for key, value in parser.items(section):
+                if key != "version":
+                    yield f"{path}: {key}", _flag_of(key), value.strip('"')
+
+
+def refuse_other_sources(line: Line, environment: Mapping[str, str]) -> None:
+    names = [line.settings[name] for name in ("model", "model_draft") if name in line.settings]
+    for variable in _OTHER_SOURCES.get(line.program or "", ()):
+        is_set = environment.get(variable, "").lower() not in ("", "0", "false")
+        if is_set and not all(os.path.exists(os.path.expanduser(str(name))) for name in names):
+            raise ConfigError(f"{variable} is not supported; download the model and give its path")
+
+
+def _flag_of(key: str) -> str:
+    """A key of config.ini may be a flag's name or a variable's."""
+    name = key.upper().replace("-", "_").removeprefix(_PREFIX).removeprefix("LLAMA_")
+    negation, name = ("no-", name[3:]) if name.startswith("NO_") else ("", name)
+    return f"--{negation}{_IRREGULAR.get(name, name.lower().replace('_', '-'))}"

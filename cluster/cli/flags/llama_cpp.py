@@ -1,0 +1,226 @@
+"""The flags of llama.cpp's server, beyond those that are Tandem's own."""
+
+import os
+import re
+from collections.abc import Sequence
+
+from pydantic import TypeAdapter
+
+from tandem.cluster.cli.flags.rules import (
+    Line,
+    Rule,
+    exports,
+    holds,
+    ignored,
+    json_object,
+    refused,
+    refused_unless,
+    sets,
+)
+from tandem.cluster.config import DraftLength
+
+
+def _reasoning(line: Line, flag: str, values: Sequence[str]) -> None:
+    if (choice := values[0].lower() if values else "on") != "auto":
+        line.template_variables(enable_thinking=choice == "on")
+
+
+def _reasoning_budget(line: Line, flag: str, values: Sequence[str]) -> None:
+    if values[0] == "0":
+        line.template_variables(enable_thinking=False)
+    elif values[0] != "-1":
+        raise ValueError("only 0 and -1 are supported; drop it to let the model reason without a limit")
+
+
+def _preserve_reasoning(line: Line, flag: str, values: Sequence[str]) -> None:
+    """Templates have four names for this switch."""
+    keep = flag == "--reasoning-preserve"
+    dropping = dict.fromkeys(("clear_thinking", "truncate_history_thinking", "drop_thinking"), not keep)
+    line.template_variables(preserve_thinking=keep, **dropping)
+
+
+def _cors_limit(line: Line, flag: str, values: Sequence[str]) -> None:
+    """An allowed page may send GET and POST with any header, so a narrower list cannot be honoured."""
+    allowed = set(re.findall(r"[\w*-]+", values[0].lower()))
+    needed = {"get", "post"} if flag.endswith("methods") else {"authorization", "content-type"}
+    if "*" not in allowed and not needed <= allowed:
+        line.held["cors_limit"] = flag
+    line.ignored.append(flag)
+
+
+def _reasoning_effort(line: Line, flag: str, values: Sequence[str]) -> None:
+    if (effort := values[0].lower()) != "default":
+        line.template_variables(reasoning_effort=effort)
+
+
+def _template(line: Line, flag: str, values: Sequence[str]) -> None:
+    """llama.cpp's flag takes a name or Jinja text. vLLM's also takes a path."""
+    is_path = os.path.isfile(os.path.expanduser(values[0])) or values[0].lower().endswith((".jinja", ".j2"))
+    line.settings["chat_template_file" if is_path else "chat_template"] = values[0]
+
+
+_NO_SAMPLER = "this sampler is not supported; drop the flag"
+
+RULES = [
+    sets("-hfr X", "model"),
+    sets("--spec-draft-model --spec-draft-hf -hfrd --hf-repo-draft X", "model_draft"),
+    sets("--spec-draft-device X", "device_draft"),
+    sets("--draft --draft-n X", "spec_draft_n_max"),
+    sets("--draft-n-min X", "spec_draft_n_min"),
+    sets("--spec-default", "spec_type", "ngram"),
+    sets("--cache-prompt", "no_cache_prompt", False),
+    sets("--no-prefill-assistant", "prefill_assistant", False),
+    sets("--kv-unified-per-slot X", "max_model_len"),
+    sets("-ctxcp --swa-checkpoints X", "ctx_checkpoints"),
+    sets("--temperature X", "temp"),
+    sets("--sampler-seq --sampling-seq X", "samplers"),
+    sets("-s X", "seed"),
+    sets("-n --predict X", "n_predict"),
+    holds("-hff --hf-file X", "file"),
+    holds("-mg --main-gpu X", "main_gpu"),
+    holds("-ngl --gpu-layers --n-gpu-layers X", "gpu_layers"),
+    exports("-hft --hf-token X", "HF_TOKEN"),
+    exports("--offline", "HF_HUB_OFFLINE"),
+    Rule("-rea --reasoning [on|off|auto]", _reasoning),
+    Rule("--reasoning-budget X", _reasoning_budget),
+    Rule("--reasoning-preserve --no-reasoning-preserve", _preserve_reasoning),
+    Rule("--cors-methods --allowed-methods X", _cors_limit),
+    Rule("--cors-headers --allowed-headers X", _cors_limit),
+    Rule("--reasoning-effort X", _reasoning_effort),
+    Rule("--chat-template X", _template),
+    Rule("--chat-template-kwargs X", lambda line, _, values: line.template_variables(**json_object(values[0]))),
+    *ignored(  # how llama.cpp computes, and where it keeps things
+        """-fa --flash-attn [on|off|auto|0|1], -fit --fit [on|off], -fitt --fit-target -fitc --fit-ctx X,
+        -b --batch-size X, -tb --threads-batch --threads-http X, --prio --prio-batch --poll --poll-batch X,
+        -C -Cr -Cb -Crb --cpu-mask* --cpu-range* --cpu-strict* X, --numa X, -lm --load-mode -lzm --lazy-mode X,
+        --mlock --mmap --no-mmap -dio --direct-io -ndio --no-direct-io --repack -nr --no-repack --no-host,
+        -kvo --kv-offload -nkvo --no-kv-offload --op-offload --no-op-offload --check-tensors --warmup --no-warmup,
+        -ot --override-tensor -ncmoe --n-cpu-moe -ncffn --n-cpu-ffn --moe-cache-* X, -cmoe --cpu-moe,
+        -cb --cont-batching -nocb --no-cont-batching -bs --backend-sampling"""
+    ),
+    *ignored(  # its cache
+        """--swa-full -kvu --kv-unified -no-kvu --no-kv-unified --cache-idle-slots --no-cache-idle-slots,
+        --context-shift --no-context-shift, --keep -dt --defrag-thold -cram --cache-ram --cache-reuse X,
+        -cms --checkpoint-min-step -sps --slot-prompt-similarity --slot-save-path --sleep-idle-seconds X"""
+    ),
+    *ignored(  # the tuning of its drafters
+        """--spec-ngram-* -lcs -lcd --lookup-cache-* X, --spec-draft-p-* --draft-p-* --spec-draft-sampling X,
+        -ngld --spec-draft-ngl --gpu-layers-draft --n-gpu-layers-draft -cd --ctx-size-draft --spec-draft-n-ubatch X,
+        -ctkd -ctvd --spec-draft-type-* --cache-type-k-draft --cache-type-v-draft X,
+        -cmoed --cpu-moe-draft --spec-draft-cpu-moe --spec-draft-backend-sampling --no-spec-draft-backend-sampling,
+        -td -tbd --threads-draft --threads-batch-draft --spec-draft-threads* -Cd -Crd -Cbd --spec-draft-cpu-* X,
+        --prio-draft --prio-batch-draft --poll-draft --poll-batch-draft --spec-draft-prio* --spec-draft-poll* X,
+        -otd --override-tensor-draft --spec-draft-override-tensor X,
+        -ncmoed --n-cpu-moe-draft --spec-draft-n-cpu-moe --spec-draft-ncmoe X"""
+    ),
+    *refused_unless(lambda value: value == 1, _NO_SAMPLER, "--typical --typical-p X"),
+    *refused_unless(lambda value: value < 0, _NO_SAMPLER, "--adaptive-target X"),
+    *refused_unless(lambda value: value == 0, _NO_SAMPLER, "--dry-multiplier X, --mirostat X"),
+    *refused_unless(
+        lambda value: value <= 0, _NO_SAMPLER, "--top-nsigma --top-n-sigma X, --xtc-probability X, --dynatemp-range X"
+    ),
+    *ignored("--xtc-* --dry-* --adaptive-* --dynatemp-* --mirostat-* X"),  # the tuning of samplers that are off
+    *refused(
+        "reasoning and tool calls are always parsed out of the content; drop it",
+        "--reasoning-format X, --skip-chat-parsing",
+        harmless=["auto", "deepseek"],
+    ),
+    *refused("templates are always Jinja; drop it, or name one with --chat-template", "--no-jinja"),
+    *refused("set skip_special_tokens to false in the request", "-sp --special"),
+    *ignored(  # chat parsing, images, its web pages and its logs
+        """--jinja --no-skip-chat-parsing, --reasoning-budget-message X, -e --escape --no-escape --spm-infill,
+        --mmproj-auto --mmproj-offload --no-mmproj*, -mmdev --mmproj-device --image-* --video-* --mtmd-* X,
+        --media-path X, --media-allow-private-urls,
+        --ui --webui --no-ui --no-webui --no-ui-mcp-proxy --no-webui-mcp-proxy -no-ag --no-agent,
+        --ui-config* --webui-config* --path --tags X, --metrics --props --slots --no-slots --reuse-port,
+        --cors-credentials --no-cors-credentials, -to --timeout --sse-ping-interval X,
+        --perf --no-perf -v --verbose --log-verbose --log-disable --log-jsonl --log-prefix --log-timestamps --no-log-*,
+        --log-colors [on|off|auto], -lv --verbosity --log-verbosity --log-file --log-prompts-dir X"""
+    ),
+    *refused("adapters are not supported; merge them into the model", "--lora* --control-vector*"),
+    *refused("the model's file alone sets this", "--rope-* --yarn-* --override-kv X"),
+    *refused("there is no TLS here; put a reverse proxy in front", "--ssl-*"),
+    *refused("use route_prefix in a Serve config", "--api-prefix"),
+    *refused("this names a vision projector, and only text is served; drop it", "-mm -mmu --mmproj --mmproj-url"),
+    *refused("only text generation is served", "--embedding --embeddings --embd-* --rerank* --pooling --tts-*"),
+    *refused(
+        "this is for each request to ask",
+        "--grammar* -j -jf --json-schema* -l --logit-bias --ignore-eos -r --reverse-prompt",
+    ),
+    *refused("one model is served; name it with -m", "--models-* --no-models-* --fim-* --gpt-oss-* --vision-*"),
+    *refused("name a file, a folder or a Hugging Face repository with -m", "-mu --model-url -dr --docker-repo"),
+    *refused("a model's parts must lie in one folder", "--ple --shard"),
+    *refused("join machines in Ray, and give --address", "--rpc"),
+    *refused(
+        "the server runs no tools and opens no tunnels",
+        "--tools* --allow-unauthenticated-tools --mcp-* --ui-mcp-* --webui-mcp-* -ag --agent --connect*",
+    ),
+    *refused("use --spec-synth-len", "--spec-synth-rates"),
+    *refused("run `tandem doctor`", "--list-devices"),
+]
+
+_NEAREST_CACHE_TYPES = {"bf16": "f16", "bfloat16": "f16", "q4_1": "q4_0", "iq4_nl": "q4_0"}
+_NEAREST_CACHE_TYPES |= dict.fromkeys(("q5_0", "q5_1", "f8_e4m3", "fp8", "fp8_e4m3", "fp8_e5m2"), "q8_0")
+_FINEST_FIRST = ("f32", "f16", "q8_0", "q4_0")
+_LONGEST_DRAFT = TypeAdapter(DraftLength).json_schema()["maximum"]
+
+
+def finish(line: Line) -> None:
+    settings = line.settings
+    if "cors_limit" in line.held and settings.get("cors_origins"):
+        raise ValueError(f"{line.held['cors_limit']}: an allowed origin may send GET and POST with any header; drop it")
+    if "file" in line.held and "model" in settings:
+        settings["model"] = f"{settings['model'].partition(':')[0]}:{line.held['file']}"
+    for name in ("parallel", "threads"):
+        if settings.get(name) == "-1":  # llama.cpp's word for the default
+            del settings[name]
+    for name in ("cache_type_k", "cache_type_v"):
+        if nearest := _NEAREST_CACHE_TYPES.get(settings.get(name, "")):
+            line.replaced.append(f"The cache is {nearest}, since there is no {settings[name]}.")
+            settings[name] = nearest
+    asked = {settings.get(name, "") for name in ("cache_type_k", "cache_type_v")}
+    if len(asked) == 2 and asked <= set(_FINEST_FIRST):
+        settings["cache_type_k"] = settings["cache_type_v"] = finer = min(asked, key=_FINEST_FIRST.index)
+        line.replaced.append(f"Keys and values have one type, so both are {finer}.")
+    if line.program == "llama-server":
+        settings.setdefault("prefill_assistant", True)
+        settings.setdefault("sampling_style", "llama.cpp")
+        if "," in settings.get("api_key", ""):
+            raise ValueError("--api-key takes one key, not a list")
+        if "alias" in settings:
+            settings["alias"] = settings["alias"].partition(",")[0]
+    _place(line)
+    _choose_drafter(line)
+
+
+def _place(line: Line) -> None:
+    settings, held = line.settings, line.held
+    if settings.get("split_mode") == "row":
+        settings["split_mode"] = "tensor"
+    if settings.get("device") == "none" or (held.get("gpu_layers") == "0" and "device" not in settings):
+        settings["device"] = "cpu:0"
+    elif "gpu_layers" in held:
+        line.ignored.insert(0, "-ngl")
+    if "main_gpu" in held:
+        if settings.get("split_mode") != "none":
+            line.ignored.append("--main-gpu")
+            return
+        named, index = settings.get("device", "").split(","), held["main_gpu"]
+        if not index.isdecimal() or (named[0] and int(index) >= len(named)):
+            raise ValueError(f"--main-gpu: there is no device number {index}")
+        settings["device"] = named[int(index)] if named[0] else f"cuda:{index}"
+
+
+def _choose_drafter(line: Line) -> None:
+    """llama.cpp takes a list of drafters, and has several kinds of n-gram lookup."""
+    settings = line.settings
+    asked = [name.strip() for name in settings.get("spec_type", "").split(",")]
+    chosen = next((name for name in asked if not name.startswith("ngram-")), "ngram")
+    if asked == [chosen]:
+        return
+    settings["spec_type"] = chosen
+    line.replaced.append(f"The drafter is {chosen}, in place of {','.join(asked)}.")
+    length = str(settings.get("spec_draft_n_max", ""))
+    if length.isdecimal() and int(length) > _LONGEST_DRAFT:
+        settings["spec_draft_n_max"] = _LONGEST_DRAFT
+        line.replaced.append(f"Drafts are at most {_LONGEST_DRAFT} tokens.")

@@ -1,0 +1,180 @@
+"""From the words of a command line to settings.
+
+argparse cannot do this: it would read `-ctx` as `-c tx`, and has no patterns for whole families of flags.
+"""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
+
+from tandem.cluster.cli.flags import ds4, llama_cpp, vllm
+from tandem.cluster.cli.flags import env_vars as inherited
+from tandem.cluster.cli.flags.rules import Line, Rule, UnknownFlag, is_flag, sets, suggestion
+from tandem.cluster.config import ServerConfig
+from tandem.cluster.errors import ConfigError
+
+_PROGRAMS = {
+    "llama-server": r"llama-server|llama serve",
+    "vllm": r"vllm serve|python[\d.]* -m vllm\.entrypoints\.openai\.api_server",
+    "ds4": r"ds4(-server|-agent)?",
+}
+_CHOICES = ("device", "spec_type", "split_mode", "cache_type_k", "cache_type_v")  # in any letter case
+# A typed flag replaces every setting of its group that a file or a variable gave.
+_ALTERNATIVES = (
+    ("model",),
+    ("api_key", "api_key_file"),
+    ("chat_template", "chat_template_file"),
+    ("repeat_penalty", "repetition_penalty"),
+)
+_SWITCHES = dict.fromkeys(("on", "enabled", "true", "1"), True) | dict.fromkeys(
+    ("off", "disabled", "false", "0"), False
+)
+_LONG_DASHES = "\N{EN DASH}\N{EM DASH}"  # what word processors make of two hyphens
+_SHORT_DASHES = "\N{HYPHEN}\N{NON-BREAKING HYPHEN}\N{MINUS SIGN}"
+_LINE_ENDS = ("\\", "^", "`")  # of a continued line, when another shell reads it
+
+
+def flag_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def program_of(words: Sequence[str]) -> tuple[str | None, int]:
+    """The server whose command the words begin with, and how many of them name it."""
+    command = [re.split(r"[/\\]", word)[-1].removesuffix(".exe") for word in words[:1]] + list(words[1:3])
+    for program, pattern in _PROGRAMS.items():
+        for count in (1, 2, 3):
+            if re.fullmatch(pattern, " ".join(command[:count])):
+                return program, count
+    return None, 0
+
+
+def parse_command_line(
+    words: Sequence[str], extra: Sequence[Rule] = (), environment: Mapping[str, str] | None = None
+) -> Line:
+    """`extra` is a subcommand's own flags. With an `environment`, the named program's variables and files count."""
+    words = tidied(words)
+    program, count = program_of(words)
+    line = Line(program)
+    rules = [*extra, *llama_cpp.RULES, *vllm.RULES, *ds4.RULES, *_own_rules()]
+    from_file, typed = _with_config_file(words[count:])
+    if program == "llama-server" and environment is not None:
+        _inherit(line, rules, environment, typed)
+    _apply(line, rules, from_file)
+    fallbacks = [{name: line.settings.pop(name) for name in group if name in line.settings} for group in _ALTERNATIVES]
+    _apply(line, rules, typed)
+    for word in line.held.get("words", []):
+        if re.fullmatch(r"[A-Z][A-Z_0-9]+=.*", word):
+            raise ConfigError(f"{word.partition('=')[0]} is an environment variable: set it before `tandem`")
+        if line.settings.setdefault("model", word) != word:
+            raise ConfigError(f"two models are named: {line.settings['model']} and {word}")
+    for group, fallback in zip(_ALTERNATIVES, fallbacks, strict=True):
+        if line.settings.keys().isdisjoint(group):
+            line.settings |= fallback
+    inherited.refuse_other_sources(line, environment or {})
+    for name in line.settings.keys() & _CHOICES:
+        line.settings[name] = line.settings[name].strip().lower()
+    try:
+        for dialect in (vllm, ds4, llama_cpp):
+            dialect.finish(line)
+    except ValueError as error:
+        raise ConfigError(str(error)) from None
+    return line
+
+
+def tidied(words: Sequence[str]) -> list[str]:
+    return [_tidy(word) for word in words if word.strip() not in _LINE_ENDS]
+
+
+def _tidy(word: str) -> str:
+    """A flag as its author typed it, before a web page or a Windows file had it. Values are left alone."""
+    flag, equals, value = word.strip().lstrip("\N{ZERO WIDTH NO-BREAK SPACE}").partition("=")
+    flag = re.sub(f"[{_SHORT_DASHES}]", "-", re.sub(f"^[{_LONG_DASHES}]-?", "--", flag))
+    if not is_flag(flag) or " " in flag:
+        return word.removesuffix("\r")
+    if flag.startswith("--"):  # Short flags differ by case, as -c and -C do, and so may the keys after a dot.
+        name, dot, key = flag.partition(".")
+        flag = name.lower() + dot + key
+    return flag.replace("_", "-") + equals + value
+
+
+def _own_rules() -> Iterator[Rule]:
+    for name, field in ServerConfig.model_fields.items():
+        spellings = " ".join([flag_of(name), *ServerConfig.aliases(name)])
+        yield sets(spellings, name, True) if field.annotation is bool else sets(f"{spellings} X", name)
+
+
+def _with_config_file(words: list[str]) -> tuple[list[str], list[str]]:
+    """The flags in vLLM's `--config` file, and those that were typed, which override them."""
+    for at, word in enumerate(words):
+        flag, equals, path = word.partition("=")
+        if flag == "--config":
+            if not equals and not words[at + 1 :]:
+                raise UnknownFlag("--config needs a value")
+            try:
+                filed = vllm.words_of_file(path if equals else words[at + 1])
+            except ValueError as error:
+                raise ConfigError(f"--config: {error}") from None
+            return [_tidy(each) for each in filed], words[:at] + words[at + (1 if equals else 2) :]
+    return [], words
+
+
+def _inherit(line: Line, rules: Sequence[Rule], environment: Mapping[str, str], typed: Sequence[str]) -> None:
+    """Apply llama.cpp's config files, then its variables, except where a typed flag overrides them."""
+    overridden = [rule_for(word.partition("=")[0], rules) for word in typed if is_flag(word)]
+    spellings = {spelling for rule in rules for spelling in rule.spellings}
+    from_files = list(inherited.config_file_flags(environment))
+    for source, flag, value in [*from_files, *inherited.variable_flags(environment)]:
+        flag = flag[1:] if flag[1:] in spellings else flag  # A file's key may be a short flag.
+        try:
+            if (rule := rule_for(flag, rules)) not in overridden:
+                _apply(line, rules, _words_for(rule, flag, value, spellings))
+        except ConfigError as error:
+            if not (isinstance(error, UnknownFlag) and (source, flag, value) in from_files):
+                raise ConfigError(f"{source}: {error}") from None
+            line.ignored.append(source)  # llama.cpp's other programs share the file.
+
+
+def _words_for(rule: Rule, flag: str, value: str, spellings: set[str]) -> list[str]:
+    """Return the flag that a variable's value stands for. A switch that is off stands for its opposite, if any."""
+    switch = _SWITCHES.get(value.strip().lower())
+    if rule.needs_value or switch is None:
+        return [f"{flag}={value}"]
+    if rule.usage.endswith("]"):
+        return [f"{flag}={'on' if switch else 'off'}"]
+    opposite = f"--{flag[5:]}" if flag.startswith("--no-") else f"--no-{flag[2:]}"
+    return [flag] if switch else [opposite] if opposite in spellings else []
+
+
+def _apply(line: Line, rules: Sequence[Rule], words: Sequence[str]) -> None:
+    at = 0
+    while at < len(words):
+        word, at = words[at], at + 1
+        if not is_flag(word):
+            line.held.setdefault("words", []).append(word)
+            continue
+        flag, equals, value = word.partition("=")
+        rule = rule_for(flag, rules)
+        values = rule.values_among([value] if equals else words[at:])
+        if equals and rule.needs_value:
+            values = [value]  # even one that looks like a flag
+        at += 0 if equals else len(values)
+        try:
+            if rule.needs_value and not values:
+                raise UnknownFlag(f"{flag} needs a value; one that begins with a dash goes after =")
+            rule.action(line, flag, values)
+        except UnknownFlag:
+            raise
+        except ValueError as error:
+            raise ConfigError(f"{flag}: {error}") from None
+        if equals and not values:
+            raise UnknownFlag(f"{flag} does not take that value")
+
+
+def rule_for(flag: str, rules: Sequence[Rule]) -> Rule:
+    """An exact spelling goes before any pattern."""
+    for matches in (str.__eq__, fnmatchcase):
+        for rule in rules:
+            if any(matches(flag, spelling) for spelling in rule.spellings):
+                return rule
+    known = [spelling for rule in rules for spelling in rule.spellings]
+    raise UnknownFlag(f"there is no flag {flag}{suggestion(flag, ['--config', *known])}")

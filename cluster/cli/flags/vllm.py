@@ -1,0 +1,213 @@
+"""The flags of `vllm serve`, beyond those that are Tandem's own."""
+
+import json
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from tandem.cluster.cli.flags.rules import Line, Rule, exports, holds, ignored, json_object, refused, sets, suggestion
+from tandem.cluster.config.yaml_file import read_yaml
+
+# None leaves it to the draft file, where one method of vLLM's covers several kinds.
+_METHODS = {
+    "draft_model": "draft-simple",
+    "ngram": "ngram",
+    "ngram_gpu": "ngram",
+    "suffix": "ngram",
+    "eagle3": "draft-eagle3",
+    "mtp": "draft-mtp",
+    "dflash": None,
+    "dspark": "draft-dspark",
+}
+_SPECULATIVE_SETTINGS = {
+    "model": "model_draft",
+    "num_speculative_tokens": "spec_draft_n_max",
+    "synthetic_acceptance_length": "spec_synth_len",
+}
+_SPECULATIVE_TUNING = (
+    "prompt_lookup_min",
+    "prompt_lookup_max",
+    "max_model_len",
+    "parallel_drafting",
+    "draft_sample_method",
+    "rejection_sample_method",
+    "draft_decode_context_parallel_size",
+    "disable_by_batch_size",
+    "disable_padded_drafter_batch",
+    "attention_backend",
+    "enforce_eager",
+    "quantization",
+)
+_GENERATION_SETTINGS = {
+    "temperature": "temp",
+    "max_new_tokens": "n_predict",
+    **{
+        name: name
+        for name in ("top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+    },
+}
+
+
+def _object(flag: str, text: str) -> dict[str, Any]:
+    """vLLM also takes one key at a time, as in `--speculative-config.method ngram`."""
+    if not (key := flag.partition(".")[2]):
+        return json_object(text)
+    with suppress(ValueError, RecursionError):
+        return {key.replace("-", "_"): json.loads(text)}
+    return {key.replace("-", "_"): text}
+
+
+def _speculation(line: Line, flag: str, values: Sequence[str]) -> None:
+    line.held.setdefault("speculation", {}).update(_object(flag, values[0]))
+
+
+def _generation(line: Line, flag: str, values: Sequence[str]) -> None:
+    for key, value in _object(flag, values[0]).items():
+        if key not in _GENERATION_SETTINGS:
+            raise ValueError(f"it has no key {key!r}{suggestion(key, _GENERATION_SETTINGS)}")
+        line.settings[_GENERATION_SETTINGS[key]] = value
+
+
+def _load_format(line: Line, flag: str, values: Sequence[str]) -> None:
+    if values[0].lower() == "dummy":
+        raise ValueError("the model's own weights are always loaded")
+    line.ignored.append(flag)
+
+
+def _names(line: Line, flag: str, values: Sequence[str]) -> None:
+    """The API answers to any name, so only the first matters. Elsewhere, a second word is the model."""
+    line.settings["alias"] = values[0]
+    if line.program != "vllm":
+        line.held.setdefault("words", []).extend(values[1:])
+
+
+def _keys(line: Line, flag: str, values: Sequence[str]) -> None:
+    line.settings["api_key"] = values[0]
+    if values[1:] and ("model" in line.settings or line.held.get("words") or values[2:]):
+        raise ValueError("it takes one key, not a list")
+    line.held.setdefault("words", []).extend(values[1:])
+
+
+RULES = [
+    Rule("--speculative-config --speculative-config.* -sc -sc.* X", _speculation),
+    Rule("--override-generation-config --override-generation-config.* X", _generation),
+    Rule(
+        "--default-chat-template-kwargs --default-chat-template-kwargs.* X",
+        lambda line, flag, values: line.template_variables(**_object(flag, values[0])),
+    ),
+    Rule("--served-model-name X...", _names),
+    Rule("--api-key X...", _keys),
+    sets("--enable-prefix-caching", "no_cache_prompt", False),
+    sets("--no-enforce-eager", "enforce_eager", False),
+    holds("--tokenizer X", "--tokenizer"),
+    holds("--hf-config-path X", "--hf-config-path"),
+    Rule("--load-format X", _load_format),
+    exports("--download-dir X", "HF_HUB_CACHE"),
+    *ignored(  # read from the model's files
+        """--dtype -q --quantization --config-format --tokenizer-mode X,
+        --tool-call-parser --reasoning-parser --chat-template-content-format X,
+        --trust-remote-code --no-trust-remote-code --enable-auto-tool-choice --enable-reasoning"""
+    ),
+    *ignored(  # how vLLM computes
+        """--distributed-executor-backend --block-size --swap-space --cpu-offload-gb --max-seq-len-to-capture X,
+        --attention-backend --moe-backend --all2all-backend --guided-decoding-backend --structured-outputs-config* X,
+        --mamba-* --scheduling-policy --api-server-count --max-cudagraph-capture-size --performance-mode X,
+        --cudagraph-capture-sizes X..., --compilation-config* -cc -cc.* --sp-config* -O X, -O0 -O1 -O2 -O3,
+        --enable-chunked-prefill --no-enable-chunked-prefill --async-scheduling --no-async-scheduling,
+        -ep --enable-expert-parallel --disable-custom-all-reduce --calculate-kv-scales --use-v2-block-manager"""
+    ),
+    *ignored(  # images, logs and browsers
+        """--language-model-only --skip-mm-profiling, --limit-mm-per-prompt* --mm-* --allowed-local-media-path X,
+        --disable-log-* --enable-log-* --disable-uvicorn-access-log --enable-prompt-tokens-details --allow-credentials,
+        --uvicorn-log-level --max-log-len --max-logprobs X"""
+    ),
+    *refused(
+        "join machines in Ray, and give --address", "--nnodes X, --node-rank --master-* --headless", harmless=["1"]
+    ),
+    *refused("download that revision, and name its folder", "--revision X", harmless=["main"]),
+    *refused("only text generation is served", "--task --runner X", harmless=["generate", "auto"]),
+    *refused("adapters are not supported; merge them into the model", "--enable-lora --max-lora*"),
+    *refused("the model's file alone sets this", "--hf-overrides*"),
+    *refused("use route_prefix in a Serve config", "--root-path"),
+    *refused("give the cache in tokens, with --ctx-size", "--kv-cache-memory*"),
+]
+
+
+def words_of_file(path: str) -> list[str]:
+    """The flags that a `--config` file stands for."""
+    settings = read_yaml(path)
+    if not isinstance(settings, dict):
+        raise ValueError(f"{path} must hold flags and their values, as in `max-model-len: 8192`")
+    words = []
+    for key, value in settings.items():
+        name = str(key).strip().lower().replace("_", "-").removeprefix("--")
+        if name in ("api-key", "hf-token") and isinstance(value, list):
+            raise ValueError(f"{path}: {name} takes one key, not a list")
+        if name in ("api-key", "api-key-file") and (value is None or isinstance(value, bool)):
+            raise ValueError(f"{path}: {name} is empty, or is a word that needs quotes")
+        if isinstance(value, dict):
+            words += [f"--{name}", json.dumps(value, default=str, skipkeys=True)]
+        elif isinstance(value, list):
+            words += [f"--{name}", *map(str, value)]
+        elif value is True or (
+            value is False and name in ("enable-prefix-caching", "cache-prompt", "prefill-assistant")
+        ):
+            words.append(f"--{name}" if value else f"--no-{name}")
+        elif value is not False and value is not None:
+            words.append(f"--{name}={value}")
+    return words
+
+
+def finish(line: Line) -> None:
+    settings = line.settings
+    for flag in filter(line.held.__contains__, ("--tokenizer", "--hf-config-path")):
+        # vLLM takes these from the base model for a GGUF, which holds both itself.
+        model = str(settings.get("model", ""))
+        if line.held[flag].rstrip("/") != model.rstrip("/") and not re.search("gguf|:", model.lower()):
+            raise ValueError(f"{flag}: the model's own files are always used; copy the others into its folder")
+        line.ignored.append(flag)
+    if settings.get("max_model_len", "").lower() in ("-1", "auto"):
+        del settings["max_model_len"]
+    try:
+        _speculate(line, {key: value for key, value in line.held.get("speculation", {}).items() if value is not None})
+    except ValueError as error:
+        raise ValueError(f"--speculative-config: {error}") from None
+    if line.program != "vllm":
+        return
+    if settings.pop("seed", None) is not None:  # There it seeds the server once; here it would seed every request.
+        line.ignored.append("--seed")
+    if settings.get("device") in ("cuda", "auto"):
+        del settings["device"]
+    if not settings.keys() & {
+        "device",
+        "split_mode",
+        "tensor_split",
+    }:  # vLLM leaves the GPUs that it is not told to use.
+        settings.setdefault("pipeline_parallel_size", 1)
+    for name in ("max_model_len", "ubatch_size"):
+        if match := re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([km])", settings.get(name, "")):  # Its small k is 1,000.
+            settings[name] = round(float(match[1]) * {"k": 1e3, "m": 1e6}[match[2]])
+
+
+def _speculate(line: Line, given: dict[str, Any]) -> None:
+    if method := str(given.pop("method", "")).lower():
+        method = "mtp" if method.endswith("_mtp") else method
+        if method not in _METHODS:
+            raise ValueError(f"the method {method!r} is not supported; choose from {', '.join(_METHODS)}")
+        if "model" not in given and method in ("draft_model", "eagle3", "dflash"):
+            raise ValueError(f"the method {method} needs a model")
+        if _METHODS[method] and not (method == "mtp" and "model" in given):
+            line.settings["spec_type"] = _METHODS[method]
+        if method == "suffix":
+            line.replaced.append("The drafter is ngram, in place of suffix.")
+    if str(given.pop("draft_tensor_parallel_size", 1)) != "1":
+        line.replaced.append("The drafter is not split by tensor, whatever draft_tensor_parallel_size says.")
+    for key, value in given.items():
+        if key in _SPECULATIVE_SETTINGS:
+            line.settings[_SPECULATIVE_SETTINGS[key]] = value
+        elif key in _SPECULATIVE_TUNING or key.startswith("suffix_decoding_"):
+            line.ignored.append(f"--speculative-config.{key}")
+        else:
+            known = ["method", "draft_tensor_parallel_size", *_SPECULATIVE_SETTINGS, *_SPECULATIVE_TUNING]
+            raise ValueError(f"it has no key {key!r}{suggestion(key, known)}")

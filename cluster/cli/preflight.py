@@ -1,0 +1,50 @@
+"""Checks an application's files before `tandem deploy` replaces the one that runs."""
+
+import hashlib
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tandem.cluster.app import REVISION, parse_args
+from tandem.cluster.config import AppConfig
+from tandem.cluster.planning.chat_template import choose_template
+from tandem.cluster.planning.generation_config import request_defaults
+from tandem.workers.sources.stamps import stamps_of
+
+_FILES = ("chat_template_file", "api_key_file")
+_MODELS = ("model", "model_draft")
+
+
+def checked_args(application: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns its args with absolute paths, and with a revision that changes whenever one of the files does."""
+    given, runtime_env = application["args"], application.get("runtime_env") or {}
+    config = parse_args(given)
+    args = config.model_dump(mode="json", exclude_unset=True)
+    # A replica's working directory is otherwise that of the command which started the cluster.
+    names = [name for name in (*_MODELS, *_FILES) if args.get(name) and os.path.exists(args[name])]
+    if "working_dir" not in runtime_env:
+        args |= {name: str(Path(args[name]).absolute()) for name in names}
+    models, sampling = [Path(args[name]) for name in names if name in _MODELS], []
+    if os.path.isabs(config.generation_config):
+        sampling.append(Path(config.generation_config))
+    # With these, only the replica can find the files.
+    if "working_dir" not in runtime_env and not any(name.startswith("HF_") for name in runtime_env.get("env_vars", ())):
+        models = _check_files(config)
+    # The key's text stays out of the revision, which Ray's API shows.
+    files = [os.stat(args[name]) for name in names if name in _FILES]
+    changes = [(each.st_ino, each.st_mtime_ns, each.st_ctime_ns, each.st_size) for each in files]
+    revision = repr((given.get(REVISION), sorted(stamps_of(models + sampling).items()), changes))
+    return args | {REVISION: hashlib.sha256(revision.encode()).hexdigest()[:16]}
+
+
+def _check_files(config: AppConfig) -> list[Path]:
+    """Downloads what is missing, and returns the checkpoints' paths."""
+    from tandem.cluster.planning.models import Models  # It imports torch.
+
+    config.read_api_key()
+    models = Models(config)
+    text = models.load_text()
+    choose_template(config, text.template, text.tokenizer)
+    request_defaults(config, models.target.checkpoint)
+    return [each.path for each in models.checkpoints]

@@ -1,0 +1,114 @@
+"""Reads a Serve config strictly. Serve itself drops the keys that it does not know, such as a misplaced API key."""
+
+import difflib
+import os
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+from ray.runtime_env import RuntimeEnv, RuntimeEnvConfig
+from ray.serve.config import AutoscalingPolicy
+from ray.serve.schema import ServeDeploySchema
+
+from tandem.cluster.app import REPLICA, parse_args
+from tandem.cluster.config import AppConfig, ServerConfig
+from tandem.cluster.config.key_variables import OTHERS, OWN, refuse_key_variables
+from tandem.cluster.config.yaml_file import read_yaml
+from tandem.cluster.deployments.router.deployment import ROUTER
+from tandem.cluster.errors import ConfigError
+
+
+def read_serve_config(path: str) -> dict[str, Any]:
+    """Returns the config as JSON values, with the proxy's host and port filled in. The host defaults to loopback."""
+    config = read_yaml(path)
+    try:
+        ours = tandem_applications(config)
+        if unknown := next(_unknown_keys(config, ServeDeploySchema, ""), None):
+            raise ConfigError(unknown)
+        for application in ours:
+            _check_application(application)
+        options = config.get("http_options") or {}
+        address = {name: options[name] for name in ("host", "port") if name in options}
+        proxy = ServerConfig.parse({"model": "any", **address}, "http_options.{}".format)
+        config["http_options"] = options | {"host": proxy.host, "port": proxy.port}
+        return ServeDeploySchema.model_validate(config).model_dump(mode="json", exclude_unset=True)
+    except ValidationError as error:  # Its own text would quote the input, which may hold a secret.
+        problems = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}".lstrip(": ") for each in error.errors())
+        raise ConfigError(f"{path}: {'; '.join(problems)}") from None
+    except ValueError as error:
+        raise ConfigError(f"{path}: {error}") from None
+    except (LookupError, TypeError, AttributeError):
+        raise ConfigError(
+            f"{path} is not a Serve config: it needs `applications`, each with an `import_path`"
+        ) from None
+
+
+def tandem_applications(config: Mapping[str, Any]) -> list[dict[str, Any]]:
+    return [
+        each for each in config["applications"] if each["import_path"].replace(":", ".") == "tandem.cluster.app.build"
+    ]
+
+
+def refuse_fixed_changes(config: Mapping[str, Any], running: Mapping[str, Any]) -> None:
+    """`running` is Serve's account of itself. Serve reads these options only when it starts."""
+    wanted = ServeDeploySchema.model_validate(config).model_dump(mode="json")
+    pairs = {"proxy_location": (running.get("proxy_location") or wanted["proxy_location"], wanted["proxy_location"])}
+    for group in ("http_options", "grpc_options"):
+        for name, old in (running.get(group) or {}).items():
+            pairs[f"{group}.{name}"] = old, wanted[group].get(name, old)
+    if changed := [name for name, (old, new) in pairs.items() if old != new]:
+        raise ConfigError(
+            f"{' and '.join(changed)} cannot change while Serve runs, so nothing was changed. "
+            "Run `tandem undeploy` first"
+        )
+
+
+def _check_application(application: Mapping[str, Any]) -> None:
+    settings = parse_args(application.get("args") or {})
+    environments = [application.get("runtime_env")]
+    names = [REPLICA, ROUTER] if settings.replicas > 1 else [REPLICA]
+    for deployment in application.get("deployments") or ():
+        if deployment.get("name") not in names:
+            raise ConfigError(f"deployments: none is named {deployment.get('name')!r}; choose from {', '.join(names)}")
+        environments.append((deployment.get("ray_actor_options") or {}).get("runtime_env"))
+    if not settings.api_key_file:
+        refuse_key_variables("give api_key_file in args, or unset the variable")
+        for variables in (each.get("env_vars") or {} for each in environments if each):
+            if name := next(filter(variables.get, (OWN, *OTHERS)), None):
+                raise ConfigError(f"{name} is set in env_vars, where it has no effect; give api_key_file in args")
+
+
+def _unknown_keys(value: object, schema: type[BaseModel], place: str) -> Iterator[str]:
+    if isinstance(value, list):
+        for index, item in enumerate(value):
+            if isinstance(item, dict):
+                yield from _unknown_keys(item, schema, f"{place.removesuffix('.')}[{index}].")
+    elif isinstance(value, dict):
+        yield from _strangers(value, schema.model_fields, place)
+        for name, field in schema.model_fields.items():
+            inner = value.get(name)
+            if name == "runtime_env" and isinstance(inner, dict):
+                if not os.environ.get("RAY_RUNTIME_ENV_PLUGINS"):  # A plugin adds keys of its own.
+                    yield from _strangers(inner, RuntimeEnv.known_fields, f"{place}{name}.")
+                if isinstance(inner.get("config"), dict):
+                    yield from _strangers(inner["config"], RuntimeEnvConfig.known_fields, f"{place}{name}.config.")
+            # Serve declares the application's policy as a plain dict.
+            elif model := AutoscalingPolicy if name == "autoscaling_policy" else _model_in(field.annotation):
+                yield from _unknown_keys(inner, model, f"{place}{name}.")
+
+
+def _strangers(keys: Collection[object], known: Collection[str], place: str) -> Iterator[str]:
+    for key in map(str, keys):
+        if key in known:
+            continue
+        if key.replace("-", "_") in AppConfig.model_fields.keys() | {"api_key"}:
+            yield f"{place}{key}: Serve has no such key; Tandem's settings belong inside args"
+        else:
+            close = difflib.get_close_matches(key, known, n=1)
+            yield f"{place}{key}: Serve has no such key" + (f". Did you mean {close[0]}?" if close else "")
+
+
+def _model_in(annotation: Any) -> type[BaseModel] | None:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(_model_in, get_args(annotation))), None)

@@ -1,1 +1,0 @@
-"""Command lines: Tandem's own, and those written for llama-server, vLLM or ds4."""

@@ -1,0 +1,29 @@
+"""vLLM's two ways of leaving some of the machine alone: fewer cards, and a fraction of each."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tandem.cluster.config import Config
+from tandem.placement.schema.devices import DeviceBudget
+from tandem.placement.schema.options import PlanRefused
+
+
+def allowed_offers(config: Config, budgets: Sequence[DeviceBudget]) -> list[DeviceBudget]:
+    if not config.pipeline_parallel_size:
+        return list(budgets)
+    width, usable = config.tier_width or 1, sum(not budget.draft_only for budget in budgets)
+    if (count := config.pipeline_parallel_size * width) > usable:
+        raise PlanRefused(
+            f"--tensor-parallel-size {width} with --pipeline-parallel-size {config.pipeline_parallel_size} needs "
+            f"{count} devices, more than {', '.join(budget.name for budget in budgets[:usable])}."
+        )
+    for_drafter = [budget for budget in budgets[count:] if budget.draft_only or budget.name == config.device_draft]
+    return [*budgets[:count], *(replace(budget, draft_only=True) for budget in for_drafter)]
+
+
+def memory_caps(config: Config, budgets: Sequence[DeviceBudget]) -> tuple[int, ...] | None:
+    """One for all the offers, or one for each."""
+    fraction = config.gpu_memory_utilization
+    if config.device_memory or not fraction or budgets[0].kind == "cpu":
+        return config.device_memory
+    return tuple(int(fraction * budget.gpu_bytes) for budget in budgets)

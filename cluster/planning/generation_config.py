@@ -1,0 +1,69 @@
+"""Resolves the values that a server uses for the fields that a request leaves out.
+
+A flag overrides the model's file, and the file overrides the defaults of the sampling style.
+"""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from tandem.cluster.config import Config
+from tandem.cluster.config.request_defaults import RequestDefaults, merge_defaults
+from tandem.cluster.config.samplers import TEMPERATURE_LAST
+from tandem.cluster.errors import ConfigError
+from tandem.workers.checkpoint.base import Checkpoint
+from tandem.workers.checkpoint.documents import read_json
+
+_STYLES: dict[str, dict[str, Any]] = {
+    "openai": {},
+    "llama.cpp": {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05, "samplers": TEMPERATURE_LAST},
+    "ds4": {"min_p": 0.05},
+}
+# These map the keys that llama.cpp and vLLM read to the fields of RequestDefaults.
+_GGUF_KEYS = {
+    **{f"general.sampling.{name}": name for name in ("temp", "top_k", "top_p", "min_p")},
+    "general.sampling.penalty_repeat": "repeat_penalty",
+    "general.sampling.penalty_last_n": "repeat_last_n",
+    "general.sampling.sequence": "samplers",
+}
+_JSON_KEYS = {
+    **{name: name for name in ("top_k", "top_p", "min_p", "repetition_penalty")},
+    "temperature": "temp",
+    "max_new_tokens": "n_predict",
+}
+_MISSING_SAMPLERS = ("general.sampling.xtc_probability", "general.sampling.mirostat")
+_REMEDY = "--generation-config none leaves the file's sampling settings out"
+
+
+def request_defaults(config: Config, checkpoint: Checkpoint) -> dict[str, Any]:
+    defaults = merge_defaults(
+        merge_defaults(_STYLES[config.sampling_style], _from_file(config, checkpoint)), config.request_defaults
+    )
+    return defaults | {"prefill_assistant": config.prefill_assistant, "sampling_style": config.sampling_style}
+
+
+def _from_file(config: Config, checkpoint: Checkpoint) -> dict[str, Any]:
+    if config.generation_config == "none":
+        return {}
+    is_own = config.generation_config == "auto"
+    if is_own and checkpoint.container == "gguf":
+        path, saved, keys = checkpoint.path, checkpoint.metadata, _GGUF_KEYS
+    else:
+        path = (checkpoint.path if is_own else Path(config.generation_config)) / "generation_config.json"
+        saved, keys = read_json(path, optional=is_own), _JSON_KEYS
+    for key in _MISSING_SAMPLERS:
+        if saved.get(key):
+            raise ConfigError(f"{path}: {key} turns on a sampler that is not supported; {_REMEDY}")
+    defaults: dict[str, Any] = {}
+    for key, name in keys.items():
+        value = saved.get(key)
+        if name == "samplers" and value == "":
+            continue
+        try:
+            # A GGUF holds float32, in which 0.95 reads as 0.949999988.
+            given = RequestDefaults.model_validate({name: float(f"{value:.7g}") if type(value) is float else value})
+        except ValidationError as error:
+            raise ConfigError(f"{path}: {key}: {error.errors()[0]['msg']}; {_REMEDY}") from None
+        defaults |= given.request_defaults
+    return defaults

@@ -1,0 +1,85 @@
+"""A plan as the table that users read."""
+
+from collections.abc import Sequence
+
+from tandem.placement.schema.devices import format_bytes
+from tandem.placement.schema.plan import Plan, Process
+
+HEADINGS = ("device", "holds", "layers", "weights", "cache", "scratch", "runtime", "total", "free")
+TEXT_COLUMNS = 3
+_SHARED_HEADS = {
+    "mirror": "reads the target's embedding and head, which the last tier keeps whole",
+    "copy": "has a copy of the target's embedding and head",
+}
+
+
+def render(plan: Plan) -> str:
+    lines = [f"Model    {plan.model}"]
+    if plan.spec_type != "none":
+        file = plan.draft.model if plan.draft else plan.sharded_draft
+        lines.append(f"Drafter  {file} ({plan.spec_type})" if file else f"Drafter  {plan.spec_type}")
+    if plan.draft and plan.draft.shared_head:
+        lines.append(f"         {_SHARED_HEADS[plan.draft.shared_head]} (--shared-head {plan.draft.shared_head})")
+    lines.append(f"Layout   {_layout(plan)}")
+    lines += [f"{'' if index else 'Why':9}{reason}" for index, reason in enumerate(plan.reasons)]
+    if plan.runner_up:
+        lines.append(f"Runner-up  {plan.runner_up}")
+    lines += ["", *_aligned([HEADINGS, *_rows(plan)]), ""]
+    lines.append(
+        f"Context  {plan.ctx_size:,} tokens, shared by {_counted(plan.engine_config.parallel, 'sequence')} "
+        f"of up to {plan.max_model_len:,}"
+    )
+    if count := plan.engine_config.snapshots:
+        size = format_bytes(count * plan.snapshot_bytes)
+        lines.append(f"Host     {size} for {_counted(count, 'checkpoint')} of the prefix cache")
+    lines.append(f"Largest context that fits: {plan.largest_ctx_size:,} tokens (-c {plan.largest_ctx_size})")
+    return "\n".join(lines)
+
+
+def _layout(plan: Plan) -> str:
+    tiers, widths = len(plan.tiers), [len(tier.ranks) for tier in plan.tiers]
+    if max(widths) == 1:
+        return "one device" if tiers == 1 else f"layer split over {tiers} devices"
+    if tiers == 1:
+        shape = f"tensor split over {widths[0]} devices"
+    elif len(set(widths)) == 1:
+        shape = f"{tiers} tiers, each a tensor split over {widths[0]}"
+    else:
+        shape = f"{tiers} tiers, of {', '.join(map(str, widths[:-1]))} and {widths[-1]} devices"
+    return f"{shape}, with dense weights replicated" if plan.dense_weights == "replicated" else shape
+
+
+def _rows(plan: Plan) -> list[Sequence[str]]:
+    """A row for each process; the last on a device says what the device has left."""
+    processes = [(f"shard {rank}", shard) for rank, shard in enumerate(plan.shards)]
+    if plan.draft:
+        processes += [("drafter (inline)" if plan.draft.inline else "drafter", part) for part in plan.draft.parts]
+    rows: list[Sequence[str]] = []
+    for index in dict.fromkeys(process.device for _, process in processes):
+        device = plan.devices[index]
+        here = [(role, process) for role, process in processes if process.device == index]
+        for position, (role, process) in enumerate(here, 1):
+            free = format_bytes(device.usable_bytes - device.total_bytes) if position == len(here) else ""
+            first, stop = process.layers
+            rows.append((device.name, role, f"{first}-{stop - 1}" if stop > first else "", *_sizes(process), free))
+    return rows
+
+
+def _sizes(process: Process) -> list[str]:
+    parts = process.weight_bytes, process.cache_bytes, process.scratch_bytes, process.runtime_bytes
+    return [format_bytes(size) for size in (*parts, process.total_bytes)]
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join(
+            cell.ljust(widths[column]) if column < TEXT_COLUMNS else cell.rjust(widths[column])
+            for column, cell in enumerate(row)
+        ).rstrip()
+        for row in rows
+    ]
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"

@@ -1,0 +1,141 @@
+"""A thread that ends the command when its main thread cannot.
+
+A call to a dead or frozen Ray blocks in C++ for ever, where Python runs no signal handler. This thread reads
+signals from Python's wakeup descriptor instead, and it never calls Ray.
+"""
+
+import os
+import select
+import shutil
+import signal
+import socket
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import NoReturn, Self
+
+import psutil
+
+from tandem.cluster.process.interrupts import SIGNALS
+from tandem.cluster.process.process_tree import is_alive, kill_all, with_descendants
+
+_ROUND_SECONDS = 1.0
+_FROZEN_ROUNDS = 20  # Rounds are counted, not seconds, so that Ctrl-Z on the whole command harms nothing.
+_VITAL = ("raylet", "gcs_server")
+_WATCHED_ELSEWHERE = ("ray::ShardActor", "ray::DraftActor")  # The replica's watchdog follows --hang-timeout.
+
+
+class Guard:
+    """After a signal the block has `stop_seconds` to end, and after SIGTERM `drain_seconds` more.
+
+    At that deadline, at a second signal, or when Ray dies, the guard kills the processes that the block started,
+    runs `cleanups` and exits.
+    """
+
+    def __init__(self, command: str, stop_seconds: float, drain_seconds: float = 0) -> None:
+        self.cleanups = ExitStack()
+        self.ray_folder: Path | None = None  # It is kept after a failure, for its logs.
+        self._command, self._stop_seconds, self._drain_seconds = command, stop_seconds, drain_seconds
+        self._others = set(psutil.Process().children())
+        self._seen: set[psutil.Process] = set()
+        self._vital: dict[psutil.Process, str] = {}
+        self._frozen: Counter[psutil.Process] = Counter()
+        self._thread = threading.Thread(target=self._run, daemon=True)
+
+    def __enter__(self) -> Self:
+        self._reader, self._writer = socket.socketpair()
+        self._writer.setblocking(False)
+        is_main = threading.current_thread() is threading.main_thread()
+        self._old_wakeup = signal.set_wakeup_fd(self._writer.fileno()) if is_main else None
+        self._thread.start()
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        if self._old_wakeup is not None:
+            signal.set_wakeup_fd(self._old_wakeup)
+        self._writer.shutdown(socket.SHUT_WR)
+        self._thread.join()
+        self._writer.close()
+        self._reader.close()
+
+    @contextmanager
+    def watching_ray(self, logs: Path) -> Iterator[None]:
+        """Ray must have started. The block ends before Ray is shut down."""
+        self._logs, names = logs, {}
+        for child in set(psutil.Process().children()) - self._others:
+            with suppress(psutil.NoSuchProcess):
+                names[child] = child.name()
+        self._vital = {child: name for child, name in names.items() if name in _VITAL}
+        try:
+            yield
+        except Exception:
+            if not all(map(is_alive, self._vital)):  # Ray's death caused the error, and the thread will say so.
+                self._thread.join()
+            raise
+        finally:
+            self._vital = {}
+
+    def _run(self) -> None:
+        deadline, failure = None, None
+        while deadline is None or time.monotonic() < deadline:
+            if select.select([self._reader], [], [], _ROUND_SECONDS)[0]:
+                if not (numbers := self._reader.recv(1)):
+                    return
+                if numbers[0] in SIGNALS:
+                    grace = self._stop_seconds + self._drain_seconds * (numbers[0] == signal.SIGTERM)
+                    deadline = time.monotonic() + (grace if deadline is None else 0)
+            elif failure and deadline is None:  # It waited a round, since a signal to the group also ends Ray.
+                self._end(failure)
+            else:
+                self._find_processes()
+                failure = self._check_ray()
+        self._end(None)
+
+    def _find_processes(self) -> None:
+        """It remembers them, because the children of a dead raylet no longer descend from this process."""
+        found = with_descendants(set(psutil.Process().children()) - self._others)
+        self._seen = set(filter(is_alive, self._seen | found))
+
+    def _check_ray(self) -> str | None:
+        """Returns why Ray cannot go on. It kills any other frozen process, which Ray or Serve then replaces."""
+        if not (vital := self._vital):
+            return None
+        self._frozen = Counter({each: self._frozen[each] + 1 for each in self._seen if _is_frozen(each)})
+        frozen = {each for each, rounds in self._frozen.items() if rounds >= _FROZEN_ROUNDS}
+        for process, name in vital.items():
+            if (process in frozen or not is_alive(process)) and self._vital:
+                state = "is frozen" if process in frozen else "has died"
+                return f"Ray's {name} {state}, so the server has stopped. Ray's logs are in {self._logs}"
+        for process in frozen:
+            _say(f"Warning: process {process.pid} is frozen, so it is killed and replaced.")
+        kill_all(frozen)
+        return None
+
+    def _end(self, failure: str | None) -> NoReturn:
+        try:
+            self._find_processes()
+            kill_all(self._seen)
+            self.cleanups.close()
+            if failure:
+                _say(f"{self._command}: {failure}")
+            elif self.ray_folder:
+                shutil.rmtree(self.ray_folder, ignore_errors=True)
+        finally:
+            os._exit(1 if failure else 0)
+
+
+def _is_frozen(process: psutil.Process) -> bool:
+    try:
+        is_stopped = process.status() == psutil.STATUS_STOPPED
+        return is_stopped and not "".join(process.cmdline()).startswith(_WATCHED_ELSEWHERE)
+    except psutil.Error:
+        return False
+
+
+def _say(line: str) -> None:
+    with suppress(OSError):  # The terminal may have closed.
+        print(line, file=sys.stderr, flush=True)

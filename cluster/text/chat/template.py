@@ -1,0 +1,142 @@
+"""Chat templates. They are programs that come with a download, so they run in Jinja's sandbox."""
+
+import functools
+import json
+import logging
+import time
+from collections.abc import Mapping
+from contextvars import ContextVar
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
+
+from tandem.cluster.text.tokenizer.tokenizer import Tokenizer
+from tandem.workers.checkpoint.base import Checkpoint, CheckpointError
+from tandem.workers.checkpoint.documents import read_json, read_text
+
+MAX_RENDER_SECONDS = 10  # of CPU. Some templates take time in the square of the messages.
+
+_deadline: ContextVar[float] = ContextVar("deadline")
+_log = logging.getLogger(__name__)
+
+
+class TemplateError(ValueError):
+    """The template refuses these messages, or fails on them."""
+
+
+class ChatTemplate:
+    def __init__(self, source: str, tokenizer: Tokenizer, tool_source: str | None = None) -> None:
+        """Some models have a second template for requests with tools."""
+        self.source, self._tool_source, self.tokenizer = source, tool_source or source, tokenizer
+
+    def render(self, messages: list[dict[str, Any]], /, **variables: Any) -> str:
+        """The prompt for the assistant's next turn; encode it with `add_special=False`.
+
+        Control tokens spelled in the arguments are quoted, so a message cannot end its turn or forge another.
+        """
+        # Clients send null for fields they do not use, and templates test whether a field is there.
+        present = [{key: value for key, value in message.items() if value is not None} for message in messages]
+        defaults = {"add_generation_prompt": True, "tools": None, "documents": None, **self.tokenizer.named_tokens}
+        try:
+            template = _compile(self._tool_source if variables.get("tools") else self.source)
+            _deadline.set(time.thread_time() + MAX_RENDER_SECONDS)
+            return template.render(defaults | self._quoted(variables | {"messages": present}))
+        except TemplateError:
+            raise
+        except Exception as error:  # A template is a program: it can fail in any way.
+            raise TemplateError(f"{type(error).__name__}: {error}") from error
+
+    def _quoted(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self.tokenizer.quote(value)
+        if isinstance(value, Mapping):
+            return {self._quoted(key): self._quoted(item) for key, item in value.items()}
+        return [self._quoted(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def load_template(checkpoint: Checkpoint, tokenizer: Tokenizer) -> ChatTemplate | None:
+    if checkpoint.container == "gguf":
+        key = "tokenizer.chat_template"
+        sources = {"default": checkpoint.metadata.get(key), "tool_use": checkpoint.metadata.get(f"{key}.tool_use")}
+    else:
+        sources = _folder_sources(checkpoint.path)
+    if not (source := sources.get("default")):
+        return None
+    if not isinstance(source, str) or not isinstance(sources.get("tool_use"), str | None):
+        raise CheckpointError(f"{checkpoint.path}: its chat template is not text")
+    try:
+        _compile(source)
+    except Exception as error:  # The model can still complete plain text.
+        line = f"line {error.lineno} of " if isinstance(error, jinja2.TemplateSyntaxError) else ""
+        _log.warning("%s: chat requests will fail: %sits template: %s", checkpoint.path, line, error)
+    return ChatTemplate(source, tokenizer, sources.get("tool_use"))
+
+
+def _folder_sources(folder: Path) -> dict[str, Any]:
+    """By name, from the newest of the places where transformers has kept them."""
+    files = {"default": folder / "chat_template.jinja", "tool_use": folder / "additional_chat_templates/tool_use.jinja"}
+    if files["default"].exists():
+        return {name: read_text(path) for name, path in files.items() if path.exists()}
+    for path in (folder / "tokenizer_config.json", folder / "chat_template.json"):
+        given = read_json(path, optional=True).get("chat_template")
+        if isinstance(given, str):
+            return {"default": given}
+        if given:
+            try:
+                return {each["name"]: each["template"] for each in given}
+            except (KeyError, TypeError) as error:
+                raise CheckpointError(f"{path}: chat_template is neither text nor a list of named templates") from error
+    return {}
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def call(self, context: Context, function: Any, /, *arguments: Any, **named: Any) -> Any:
+        if time.thread_time() > _deadline.get():
+            raise TemplateError(f"The chat template takes more than {MAX_RENDER_SECONDS} seconds on these messages.")
+        return super().call(context, function, *arguments, **named)
+
+    def getattr(self, owner: Any, attribute: str) -> Any:
+        """A namespace holds only what the template has put there, so it is spared the checks, which are slow."""
+        if type(owner) is Namespace and not attribute.startswith("_"):
+            try:
+                return getattr(owner, attribute)
+            except AttributeError:
+                pass
+        return super().getattr(owner, attribute)
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks what to train on, and changes no text."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        next(parser.stream)
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+def _refuse(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
+    """Jinja's own filter escapes HTML and sorts keys, which models were not trained on."""
+    layout = {name: options[name] for name in ("separators", "sort_keys") if name in options}
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **layout)
+
+
+@functools.cache
+def _compile(source: str) -> jinja2.Template:
+    extensions = [loopcontrols, _GenerationTag]
+    environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
+    environment.filters.update(tojson=_to_json, from_json=json.loads)
+    environment.globals.update(raise_exception=_refuse, strftime_now=lambda layout: datetime.now().strftime(layout))
+    return environment.from_string(source)

@@ -1,0 +1,80 @@
+"""Loads the tokenizer that transformers saved beside safetensors weights."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from tandem.cluster.text.tokenizer.vocabulary import Vocabulary, byte_level_piece, sentence_piece
+from tandem.workers.checkpoint.base import CheckpointError
+from tandem.workers.checkpoint.documents import read_json
+
+_NAMES = ("bos_token", "eos_token", "unk_token", "pad_token")
+_MOST_UNUSED_IDS = 2**16
+
+
+def folder_vocabulary(folder: Path) -> Vocabulary:
+    path = folder / "tokenizer.json"
+    if not path.exists():
+        raise CheckpointError(f"{folder} has no tokenizer.json. transformers' `tokenizer.save_pretrained` writes one")
+    description = read_json(path)
+    try:
+        for token in description.get("added_tokens", []):
+            if token["special"]:  # Matched in the text as given, as in a GGUF, so that they can be quoted.
+                token["normalized"] = False
+        encoder = tokenizers.Tokenizer.from_str(json.dumps(description))
+    except Exception as error:  # The tokenizers package raises bare Exceptions.
+        raise CheckpointError(f"{path} is not a tokenizer: {error}") from error
+    encoder.no_truncation()  # Training settings are often saved along with the rest.
+    encoder.no_padding()
+
+    decoder = description.get("decoder") or {}
+    steps = {step.get("type"): step for step in decoder.get("decoders", [decoder])}
+    if not steps.keys() & {"ByteLevel", "ByteFallback", "Metaspace"}:
+        raise CheckpointError(f"{path}: decoder {decoder.get('type')} is not supported")
+    piece = byte_level_piece if "ByteLevel" in steps else sentence_piece
+    by_id = {index: piece(token) for token, index in encoder.get_vocab(with_added_tokens=False).items()}
+    by_id |= {index: token.content.encode() for index, token in encoder.get_added_tokens_decoder().items()}
+
+    if max(by_id, default=0) > len(by_id) + _MOST_UNUSED_IDS:
+        raise CheckpointError(f"{path} has {len(by_id):,} tokens, but one has the id {max(by_id):,}")
+
+    sample = encoder.encode("a")  # The post-processor shows what it adds only by adding it.
+    own = [at for at, added in enumerate(sample.special_tokens_mask) if not added]
+    named = _named_tokens(folder)
+    eos = encoder.token_to_id(named["eos_token"]) if "eos_token" in named else None
+    return Vocabulary(
+        encoder,
+        [by_id.get(index, b"") for index in range(max(by_id, default=-1) + 1)],
+        before=sample.ids[: min(own, default=0)],
+        after=sample.ids[max(own, default=len(sample.ids)) + 1 :],
+        ends=_configured_ends(folder) | ({eos} if eos is not None else set()),
+        named=named,
+        prefixes_space=_strips_space(steps),
+    )
+
+
+def _strips_space(steps: dict[str, dict[str, Any]]) -> bool:
+    if "Metaspace" in steps:
+        return bool(steps["Metaspace"].get("prepend_scheme") != "never")
+    return bool(steps.get("Strip", {}).get("start"))
+
+
+def _named_tokens(folder: Path) -> dict[str, str]:
+    named = {}
+    for file in ("special_tokens_map.json", "tokenizer_config.json"):
+        settings = read_json(folder / file, optional=True)
+        for name in _NAMES:
+            token = settings.get(name)
+            if isinstance(text := token.get("content") if isinstance(token, dict) else token, str):
+                named[name] = text
+    return named
+
+
+def _configured_ends(folder: Path) -> set[int]:
+    ends = set()
+    for file in ("config.json", "generation_config.json"):
+        given = read_json(folder / file, optional=True).get("eos_token_id")
+        ends |= {each for each in (given if isinstance(given, list) else [given]) if isinstance(each, int)}
+    return ends

@@ -1,0 +1,121 @@
+"""Holding particular GPUs in Ray, which cannot be asked for one by name.
+
+So ask for all that a node has, see which card each grant is, and give back the others. Each GPU has a placement
+group of its own, since a group cannot shrink.
+"""
+
+import os
+import time
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+import ray
+from ray.exceptions import RayError
+from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from tandem.placement.controller.nodes import TASK_SECONDS, Node, seeing_every_card
+from tandem.placement.hardware.selection import Name
+from tandem.placement.schema.options import DevicesUnavailable
+
+SETTLE_SECONDS = 3.0  # a GPU that was just given up takes Ray a moment to grant again
+_POLL_SECONDS = 0.05
+_NODE_LABEL = "ray.io/node-id"
+
+
+class Gpu(NamedTuple):
+    node: str
+    ordinal: int  # CUDA's
+
+
+class Reservation:
+    """Unless given back, it ends with the detached actor that made it (a Serve replica is one), or else the job."""
+
+    def __init__(self, nodes: Sequence[Node], group_name: Callable[[], str]) -> None:
+        self.passed_over = 0  # GPUs that were wanted, but that others hold
+        self._hosts = {node.id: node.hosts[0] for node in nodes}
+        self._held: dict[Gpu, PlacementGroup] = {}
+        self._asked = [
+            (node.id, placement_group([{"GPU": 1}], name=group_name(), bundle_label_selector=[{_NODE_LABEL: node.id}]))
+            for node in nodes
+            for _ in range(node.gpus)
+        ]
+
+    def ordinals(self, node: Node) -> set[int]:
+        return {gpu.ordinal for gpu in self._held if gpu.node == node.id}
+
+    @property
+    def names(self) -> str:
+        return self._names(self._held)
+
+    def wait(self, needed: set[Gpu], take_all: bool, seconds: float) -> None:
+        """For the cards needed; with `take_all`, for every other that is free too, and at least one."""
+        start = time.monotonic()
+        while True:
+            self._collect()
+            waited = time.monotonic() - start
+            enough = bool(self._held) and needed <= self._held.keys()
+            if not self._asked or (enough and not take_all) or waited >= seconds:
+                break
+            if enough and waited >= SETTLE_SECONDS and all(_is_blocked(group) for _, group in self._asked):
+                break
+        if not enough:
+            lacking = self._names(needed - self._held.keys()) if needed else "any GPU"
+            whose = "node's" if len(self._hosts) == 1 else "nodes'"
+            raise DevicesUnavailable(
+                f"Ray did not grant {lacking} within {seconds:g} s. "
+                f"Other actors or placement groups hold {len(self._asked)} of the {whose} "
+                f"{len(self._asked) + len(self._held)} GPUs (see `ray status`); free: {self.names}."
+            )
+        self.passed_over = len(self._asked) * take_all
+        self.keep(set(self._held) if take_all else needed)
+
+    def options(self, gpu: Gpu, owns_card: bool) -> dict[str, Any]:
+        return _options(self._held[gpu], owns_card)
+
+    def keep(self, gpus: Collection[Gpu]) -> None:
+        """Gives back every other GPU, which ends the actors on it."""
+        # Requests go first, or they would be granted what is given back.
+        unwanted = [*(group for _, group in self._asked), *map(self._held.pop, self._held.keys() - set(gpus))]
+        self._asked = []
+        for group in unwanted:
+            remove_placement_group(group)
+
+    def _collect(self) -> None:
+        time.sleep(_POLL_SECONDS)
+        granted = [each for each in self._asked if placement_group_table(each[1])["state"] == "CREATED"]
+        asking = [_granted_ordinal.options(**_options(group, owns_card=True)).remote() for _, group in granted]
+        try:
+            ordinals = ray.get(asking, timeout=TASK_SECONDS)
+        except RayError as error:
+            raise DevicesUnavailable(f"Ray did not say which GPUs it had granted: {error}") from error
+        for (node, group), ordinal in zip(granted, ordinals, strict=True):
+            if (gpu := Gpu(node, ordinal)) in self._held:
+                raise DevicesUnavailable(
+                    f"Ray granted {self._names([gpu])} twice. "
+                    "Set CUDA_VISIBLE_DEVICES for Ray itself, not a runtime_env."
+                )
+            self._held[gpu] = group
+            self._asked.remove((node, group))
+
+    def _names(self, gpus: Collection[Gpu]) -> str:
+        named = sorted((self._hosts[gpu.node], gpu.ordinal) for gpu in gpus)
+        return ", ".join(str(Name("cuda", ordinal, host)) for host, ordinal in named) or "no GPU"
+
+
+def _options(group: PlacementGroup, owns_card: bool) -> dict[str, Any]:
+    strategy = PlacementGroupSchedulingStrategy(group, placement_group_bundle_index=0)
+    return seeing_every_card() | {"num_gpus": int(owns_card), "scheduling_strategy": strategy}
+
+
+def _is_blocked(group: PlacementGroup) -> bool:
+    """Ray has tried to place it and could not, as opposed to not having got to it."""
+    return placement_group_table(group)["stats"]["scheduling_state"] in ("NO_RESOURCES", "INFEASIBLE")
+
+
+@ray.remote(max_calls=0)  # it touches no card, so its worker may be used again
+def _granted_ordinal() -> int:
+    """Ray's id is an entry of CUDA_VISIBLE_DEVICES where that is set, and CUDA numbers the entries from 0."""
+    granted = str(ray.get_gpu_ids()[0])
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return int(granted) if visible is None else visible.split(",").index(granted)

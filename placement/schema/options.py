@@ -1,0 +1,36 @@
+"""What the user asks of a plan, and the answer when it cannot be had."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from tandem.placement.schema.plan import EngineConfig
+
+SplitMode = Literal["auto", "none", "tensor", "layer"]
+
+
+class PlanRefused(ValueError):
+    """The message is complete, and meant for the user."""
+
+
+class DevicesUnavailable(PlanRefused):
+    """The devices asked for do not exist, are taken, or cannot be surveyed."""
+
+
+@dataclass(frozen=True)
+class PlanOptions:
+    """Each field is the flag of that name; None leaves the choice to the planner."""
+
+    engine_config: EngineConfig
+    spec_type: str = "none"
+    split_mode: SplitMode = "auto"
+    tensor_parallel_size: int | None = None
+    tensor_split: Sequence[float] | None = None  # a share for each device
+    ctx_size: int | None = None
+    max_model_len: int | None = None
+    device_memory: int | Sequence[int] | None = None  # one cap for all devices, or one for each
+    device_draft: str | None = None
+    draft_inline: bool = False
+    split_mode_draft: Literal["auto", "none", "layer"] = "auto"
+    shared_head: Literal["auto", "mirror", "copy"] = "auto"
+    dense_weights: Literal["auto", "split", "replicated"] = "auto"

@@ -1,0 +1,104 @@
+"""`tandem doctor` with real CPU workers, and against a stand-in for NVIDIA's driver."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from support import nvidia
+from support.server import tandem
+from tandem.cluster.cli.doctor import machine, report
+from tandem.cluster.cli.doctor.collectives import Timings
+from tandem.placement.schema.devices import MIB, DeviceBudget
+from tandem.workers.distributed.collectives import CollectiveError
+
+# Every process runs this first. It stands in for a link that corrupts what it carries.
+BROKEN_LINK = """
+import sys
+if any("forkserver" in word for word in sys.orig_argv):
+    from tandem.workers.distributed.collectives import Collectives
+
+    right_sum = Collectives.all_reduce
+    Collectives.all_reduce = lambda *a, **k: right_sum(*a, **k) + 1
+"""
+ON_CARDS = """
+import os
+from tandem.cluster.cli.doctor import machine
+from tandem.cluster.cli.doctor import report
+print(*report.examine(None), *machine.driver("13.0"), *machine.driver("12.9"), sep="\\n")
+os.environ["INIT_STATUS"] = "803"
+print(*report.examine(None), sep="\\n")
+"""
+
+
+def findings(text):
+    """Each on one line. Whatever is not ok must have a remedy."""
+    found = [" ".join(each.split()) for each in re.split(r"\n(?! )", text.strip())]
+    assert all(("Remedy: " in each) != each.startswith("ok ") for each in found), text
+    return "\n".join(found)
+
+
+def test_on_cpu_it_times_real_workers():
+    done = tandem("doctor", "--device", "cpu:0,cpu:1")
+    assert done.returncode == 0, done.stdout + done.stderr
+    said = findings(done.stdout)
+    assert "ok CPU kernels built" in said
+    assert re.search(r"ok link [\d.]+ GB/s from cpu:0 to cpu:1", said)
+    assert re.search(r"ok all-reduce sums are right; [1-9][\d,]* µs for one token, [\d,.]+ ms for 256", said)
+
+
+def test_a_wrong_sum_is_a_fault_and_a_missing_compiler_a_warning(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(BROKEN_LINK)
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    done = tandem("doctor", env=os.environ | {"PYTHONPATH": path, "CXX": "/nowhere/c++", "CUDA_VISIBLE_DEVICES": ""})
+    assert (done.returncode, "Traceback" in done.stderr) == (1, False)
+    said = findings(done.stdout)
+    assert re.search("fault all-reduce rank .: a test sum came out wrong Remedy: .* --device cpu:0", said)
+    assert re.search("warning CPU kernels .* Install g", said)
+    assert "CUDA_VISIBLE_DEVICES is ''; unset it" in said
+
+
+def test_each_fault_of_the_cards_is_named_with_its_remedy():
+    environment = os.environ | nvidia.environment(ORDER="321")
+    said = findings(subprocess.check_output([sys.executable, "-P", "-c", ON_CARDS], env=environment, text=True))
+    for expected in (
+        "ok cuda:0 NVIDIA Card 3, 3.00 GiB free of 8.00 GiB",
+        "warning cuda:0 other programs hold 5.00 GiB",
+        "ok cuda:0 PCIe 4.0, 16 of 16 lanes",
+        "fault cuda:1 compute capability 7.5 is below 8.0",
+        "warning cuda:1 PCIe 4.0, 4 of 16 lanes",
+        "warning peer access none between cuda:0 and cuda:1; cuda:1 and cuda:2 Remedy",
+        "fault driver 570.86, for CUDA up to 12.8, but torch is built for CUDA 13.0",
+        "ok driver 570.86, for CUDA up to 12.8\nok torch",
+        "fault driver The NVIDIA driver failed in cuInit: CUDA_ERROR_SYSTEM_DRIVER_MISMATCH",
+    ):
+        assert expected in said
+    assert "all-reduce" not in said
+
+
+def test_broken_peer_access_is_tried_again_without_and_a_slow_sum_is_costed(monkeypatch):
+    def measure(budgets, peer_access):
+        if peer_access:
+            raise CollectiveError("a test sum did not finish")
+        return Timings(100e-6, 0.01, 4e9)
+
+    monkeypatch.setattr(report, "measure", measure)
+    said = findings(
+        "\n".join(map(str, report._links([DeviceBudget("cuda:0", 1), DeviceBudget("cuda:1", 1)], peer_access=True)))
+    )
+    assert re.match("warning peer access advertised, but a test sum did not finish.*NCCL_P2P_DISABLE=1", said)
+    assert re.search("ok link 4.00 GB/s.*\nwarning all-reduce .* 13 ms a token.*--split-mode layer", said)
+
+
+def test_dockers_default_shared_memory_gets_the_size_to_give():
+    assert "--shm-size=512m" in machine.shared_memory(64 * MIB, gpu_count=2).remedy
+    assert machine.shared_memory(512 * MIB, gpu_count=2).verdict == "ok"
+
+
+@pytest.mark.gpu
+def test_two_ranks_on_a_real_card():
+    done = tandem("doctor", "--device", "cuda:0,cuda:0")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "sums are right" in findings(done.stdout)

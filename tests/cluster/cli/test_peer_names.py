@@ -1,0 +1,119 @@
+"""Every field, flag and variable of llama.cpp and vLLM takes effect, is refused, or is listed here as harmless."""
+
+import re
+from fnmatch import fnmatchcase
+
+import pytest
+
+from support import llama_cpp, vllm_names
+from tandem.cluster.api.errors import ApiError
+from tandem.cluster.api.generation.fields import field_names
+from tandem.cluster.api.protocols.chat_completions import ChatCompletionRequest
+from tandem.cluster.api.protocols.completions import CompletionRequest
+from tandem.cluster.api.protocols.messages import MessagesRequest
+from tandem.cluster.api.protocols.responses import ResponsesRequest
+from tandem.cluster.cli.flags.parser import parse_command_line
+from tandem.cluster.errors import ConfigError
+
+HARMLESS_FIELDS = {
+    "label or route a request": "user request_id metadata priority service_tier prompt_cache_key store id_slot",
+    "change only the speed": "speculative.* n_cache_reuse backend_sampling *_transfer_params sse_ping_interval",
+    "add or omit details around the answer": """verbose timings_per_token return_tokens return_progress response_fields
+        return_token_offsets return_prompt_text return_assistant_tokens_mask enable_response_messages""",
+    "tune something that is refused": """xtc_threshold dynatemp_exponent dry_base dry_allowed_length dry_penalty_last_n
+        dry_sequence_breakers mirostat_* adaptive_decay grammar_lazy grammar_triggers reasoning_budget_*_tag*
+        reasoning_budget_message reasoning_control length_penalty truncation_side media_io_kwargs mm_processor_kwargs
+        max_tool_calls""",
+    "act only on an overflow, which is reported": "n_keep n_discard truncation",
+    "apply only to slow tokenizers": "spaces_between_special_tokens",
+}
+HARMLESS_FLAGS = {
+    "choose threads, kernels or memory": """--*threads* --*cpu-* --*prio* --*poll* --numa --flash-attn --*fit* --*-mode
+        --batch-size --*offload* --*repack --no-host --*override-tensor* --moe-* --*gpu-layers* --main-gpu --*warmup
+        --check-tensors --*cont-batching --*backend* --block-size --mamba-* --*cudagraph* --compilation-config
+        --api-server-count --*scheduling* --enable-chunked-prefill --enable-expert-parallel --disable-custom-all-reduce
+        --calculate-kv-scales --sleep-idle-seconds --structured-outputs-config --dtype --quantization""",
+    "tune a cache or a drafter": """--swa-full --*kv-unified --*cache-* --checkpoint-min-step --slot-* --spec-*
+        --*draft*""",
+    "act only on an overflow, which is reported": "--keep --*context-shift",
+    "tune something that is refused": """--xtc-threshold --dry-base --dry-allowed-length --dry-penalty-last-n
+        --dry-sequence-breaker --adaptive-decay --dynatemp-exp --mirostat-lr --mirostat-ent --reasoning-budget-message
+        --spm-infill --*mmproj* --image-* --video-* --mtmd-* --*media-* --*mm-* --language-model-only --*escape""",
+    "are found from the model's files": """--jinja --no-skip-chat-parsing --*-parser --enable-auto-tool-choice
+        --chat-template-content-format --load-format --config-format --trust-remote-code""",
+    "concern logs, details and web pages": """--*log* --*verbos* --*perf --*ui --*ui-config* --no-*-proxy --no-agent
+        --path --tags --metrics --props --*slots --enable-prompt-tokens-details""",
+    "seed vLLM once, which leaves each reply random": "--seed",
+    "let nobody in": "--reuse-port --timeout --sse-ping-interval --*-credentials --*-methods --*-headers",
+}
+
+
+def unlisted(names, harmless):
+    patterns = " ".join(harmless.values()).split()
+    return sorted(name for name in names if not any(fnmatchcase(name, pattern) for pattern in patterns))
+
+
+def llama_cpp_fields():
+    server = llama_cpp.source() / "tools/server"
+    schema = (server / "server-schema.cpp").read_text().partition("task.tts_inp")[0]  # The rest is for speech.
+    names = set(re.findall(r'^ *(?:add\(\(new field_\w+|->add_alias)\("([\w.]+)"', schema, re.MULTILINE))
+    assert len(names) > 60
+    return " ".join(names | {"thinking_budget_tokens", "id_slot"})
+
+
+def llama_cpp_flags():
+    """Each row of the manual's tables gives spellings, the shape of the value, and perhaps a variable."""
+    manual = (llama_cpp.source() / "tools/server/README.md").read_text()
+    rows = re.findall(r"^\| `(-[\w.-]+(?:, -[\w.-]+)*)(?: ([^`]+))?` \|(?:.*\(env: (\w+)\))?", manual, re.MULTILINE)
+    assert len(rows) > 200
+    return [([each for each in flags.split(", ") if each[:2] == "--"], shape, name) for flags, shape, name in rows]
+
+
+def outcome(words, environment=None):
+    try:
+        line = parse_command_line(words, environment=environment)
+    except ConfigError as error:
+        return "refused", str(error)
+    return "ignored" if line.ignored else "read", (line.settings, line.environment)
+
+
+@pytest.mark.parametrize(
+    ("route", "names"),
+    [
+        (ChatCompletionRequest, llama_cpp_fields),
+        (CompletionRequest, llama_cpp_fields),
+        (ChatCompletionRequest, lambda: vllm_names.CHAT_FIELDS),
+        (CompletionRequest, lambda: vllm_names.COMPLETIONS_FIELDS),
+        (ResponsesRequest, lambda: vllm_names.RESPONSES_FIELDS),
+        (MessagesRequest, lambda: vllm_names.MESSAGES_FIELDS),
+    ],
+)
+def test_no_request_field_that_changes_the_answer_is_dropped(route, names):
+    dropped = []
+    for name in set(names().split()) - field_names(route):
+        with pytest.raises((ApiError, ValueError)) as refusal:  # The request lacks its prompt, if nothing else.
+            route.model_validate({name: 7})
+        if not (isinstance(refusal.value, ApiError) and f"`{name}`" in str(refusal.value)):
+            dropped.append(name)
+    assert unlisted(dropped, HARMLESS_FIELDS) == []
+
+
+def test_no_flag_that_changes_the_answer_is_ignored():
+    tried = [["llama-server", flag, *["7"] * bool(shape)] for flags, shape, _ in llama_cpp_flags() for flag in flags]
+    tried += [["vllm", "serve", flag, "7"] for flag in vllm_names.FLAGS.split()]
+    ignored = {next(word for word in words if word[0] == "-") for words in tried if outcome(words)[0] == "ignored"}
+    assert len(ignored) > 100
+    assert unlisted(ignored, HARMLESS_FLAGS) == []
+
+
+def test_every_variable_of_llama_server_does_what_its_flag_does(tmp_path):
+    rows = [row for row in llama_cpp_flags() if row[2].startswith("LLAMA_ARG_") and row[2] != "LLAMA_ARG_API_KEY_FILE"]
+    assert len(rows) > 100
+    for flags, shape, name in rows:
+        value = "on" if not shape or shape.startswith("[on") else "{}" if name.endswith("KWARGS") else "7"
+        kind, typed = outcome(["llama-server", flags[0], *[value] * bool(shape)])
+        inherited = outcome(["llama-server"], {name: value, "XDG_CONFIG_HOME": str(tmp_path)})
+        if kind == "refused":
+            assert inherited[0] == kind and inherited[1].endswith(typed.partition(": ")[2]), name
+        else:
+            assert inherited == (kind, typed), name

@@ -1,0 +1,88 @@
+"""The guard, around stand-ins for Ray's processes and a main thread that runs no signal handler."""
+
+import shutil
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from support.server import eventually, living
+
+COMMAND = """
+import pathlib, signal, subprocess, sys, time
+from tandem.cluster.process import shutdown_guard as guard
+from tandem.cluster.process.interrupts import SIGNALS, until_interrupted
+
+guard._ROUND_SECONDS, guard._FROZEN_ROUNDS = 0.05, 3
+folder = pathlib.Path(sys.argv[1])
+with guard.Guard("tandem serve", *map(float, sys.argv[2:])) as guarding, until_interrupted():
+    guarding.cleanups.callback((folder / "key").unlink)
+    for name in ("raylet", "gcs_server", "replica"):
+        subprocess.Popen([folder / name, "600"])
+    with guarding.watching_ray(folder):
+        signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)  # Its sleep is now never interrupted.
+        print("ready", flush=True)
+        time.sleep(600)
+"""
+
+
+@pytest.fixture
+def start(tmp_path):
+    started = []
+
+    def run(stop_seconds=600, drain_seconds=0):
+        (tmp_path / "key").touch()
+        for name in ("raylet", "gcs_server", "replica"):
+            shutil.copy(shutil.which("sleep"), tmp_path / name)
+        arguments = [sys.executable, "-c", COMMAND, tmp_path, str(stop_seconds), str(drain_seconds)]
+        process = psutil.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+        assert process.stdout.readline() == "ready\n"
+        children = {child.name(): child for child in process.children()}
+        started.extend([process, *children.values()])
+
+        def end():
+            errors = process.communicate(timeout=120)[1]
+            assert living(children.values()) == [] and not (tmp_path / "key").exists()
+            return process.returncode, errors
+
+        return SimpleNamespace(process=process, children=children, end=end)
+
+    yield run
+    for process in started:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+@pytest.mark.parametrize(("number", "drain"), [(signal.SIGINT, 600), (signal.SIGHUP, 600), (signal.SIGTERM, 0.1)])
+def test_one_signal_ends_a_blocked_command(start, number, drain):
+    command = start(0.1, drain)
+    command.process.send_signal(number)
+    assert command.end() == (0, "")
+
+
+def test_a_second_signal_does_not_wait(start):
+    command = start()
+    command.process.send_signal(signal.SIGTERM)
+    command.process.send_signal(signal.SIGINT)
+    assert command.end() == (0, "")
+
+
+@pytest.mark.parametrize("name", ["raylet", "gcs_server"])
+@pytest.mark.parametrize(("number", "state"), [(signal.SIGKILL, "has died"), (signal.SIGSTOP, "is frozen")])
+def test_the_command_fails_when_ray_does(start, name, number, state):
+    command = start()
+    command.children[name].send_signal(number)
+    status, errors = command.end()
+    assert status == 1 and errors.startswith(f"tandem serve: Ray's {name} {state}")
+
+
+def test_another_frozen_process_is_killed_alone(start):
+    command = start()
+    command.children.pop("replica").suspend()
+    assert "is frozen" in command.process.stderr.readline()
+    eventually(lambda: len(living(command.process.children())) == 2)
+    assert len(living([command.process, *command.children.values()])) == 3

@@ -1,0 +1,58 @@
+"""The order of a restart, with stand-ins for the actors."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+from tandem.cluster.supervisor import actor_group
+from tandem.cluster.supervisor.actor_group import ActorGroup
+
+
+class StandIn:
+    def __init__(self):
+        self.calls, self.may_load = [], asyncio.Event()
+
+    async def load(self, *arguments):
+        await self.may_load.wait()
+
+    async def call(self, method, *arguments):
+        self.calls.append(method)
+
+    async def run(self):
+        self.calls.append("run")
+
+
+def test_a_restart_goes_on_without_a_drafter_that_is_slow_to_load_which_joins_later(monkeypatch):
+    async def restart():
+        group = object.__new__(ActorGroup)
+        group._plan, group._is_local = SimpleNamespace(leader=0, lender=None), True
+        group._check_files = lambda member: asyncio.sleep(0)
+        group.shards, group.draft = [StandIn()], StandIn()
+        group.shards[0].may_load.set()
+        await group.load(peer_access=True, needs_draft=False)
+        running = asyncio.create_task(group.run_draft())
+        await asyncio.sleep(0)
+        assert group.draft.calls == []
+        group.draft.may_load.set()
+        await running
+        assert group.draft.calls == ["connect", "run"]
+
+    monkeypatch.setattr(actor_group, "_DRAFT_SECONDS", 0.01)
+    asyncio.run(asyncio.wait_for(restart(), 60))
+
+
+def test_a_file_that_changes_during_the_load_fails_the_start():
+    async def check_files(member):
+        if member.may_load.is_set():
+            raise ValueError("the file has changed")
+        member.may_load.set()
+
+    async def start():
+        group = object.__new__(ActorGroup)
+        group._plan, group._is_local, group._check_files = SimpleNamespace(leader=0), True, check_files
+        group.shards, group.draft = [StandIn()], None
+        await group.load(peer_access=True, needs_draft=True)
+
+    with pytest.raises(ValueError, match="has changed"):
+        asyncio.run(asyncio.wait_for(start(), 60))

@@ -1,0 +1,141 @@
+"""Whatever a grammar lets through is read as what was asked for, and it lets the family's own spelling through."""
+
+import json
+import random
+
+import jsonschema
+import pytest
+import torch
+
+from support import chat_templates
+from support.chat_templates import FAMILIES, ONE_OF_EACH_SYNTAX
+from tandem.cluster.text.chat.chat_format import Conversation, dialect_of
+from tandem.cluster.text.chat.output_parser import ReplyParser, calls_in, joined
+from tandem.cluster.text.chat.output_spec import grammar_of
+from tandem.cluster.text.grammar.json_schema import SchemaError
+from tandem.cluster.text.tool_parsers.base import Tool
+from tandem.workers.engine.grammar import GrammarCompiler
+from tandem.workers.protocol.messages import GrammarVocab, Request
+
+
+def closed(required, **properties):
+    return {"type": "object", "properties": properties, "required": required, "additionalProperties": False}
+
+
+TEXT = {"type": "string"}
+BOOKING = closed(
+    ["city", "nights", "room"],
+    city=TEXT,
+    code={"type": "string", "pattern": "^[A-Z]{2}$"},
+    guests={"type": "array", "items": {"$ref": "#/$defs/guest"}},
+    nights={"type": "integer", "minimum": 1, "maximum": 30},
+    note={"anyOf": [TEXT, {"type": "null"}]},
+    room={"enum": ["single", "single-sea", "7"]},
+) | {"$defs": {"guest": closed(["name"], child={"$ref": "#/$defs/guest"}, name=TEXT, vip={"type": "boolean"})}}
+TOOLS = {"book": Tool("book", "Books.", BOOKING, strict=True), "book_all": Tool("book_all", "", strict=True)}
+ANSWER = closed(["say"], say=TEXT, n={"type": "number"})
+STAY = {
+    "city": 'Zü "rich"\n',
+    "guests": [{"child": {"name": "B"}, "name": "A"}],
+    "nights": 3,
+    "note": None,
+    "room": "7",
+}
+
+
+def prepared(name, tools=None, **settings):
+    tools = tools or tuple(TOOLS.values())
+    template = chat_templates.template(name)
+    dialect, tokenizer = dialect_of(template), template.tokenizer
+    question = [{"role": "user", "content": "?"}]
+    _, form = dialect.prompt(Conversation(messages=question, tools=tools, callable=tools, thinks=True, **settings))
+    grammars, pieces = GrammarCompiler(tokenizer.size), tokenizer.visible_pieces(dialect.marker_tokens)
+    grammars.set_vocab(GrammarVocab(pieces, sorted(tokenizer.stop_tokens)))
+    asked = Request(id=0, prompt=[0], max_tokens=1, stop_tokens=tokenizer.stop_tokens, grammar=grammar_of(form))
+    return form, pieces, lambda: grammars.matcher(asked)
+
+
+def allowed(guide, size):
+    logits = torch.zeros(1, size)
+    guide.apply_mask(logits, [])
+    return logits[0].isfinite().nonzero()[:, 0].tolist()
+
+
+def wander(name, guide, pieces, draw):
+    """A random reply. It is drawn towards markers, or no free text would ever end."""
+    tokenizer = chat_templates.template(name).tokenizer
+    lures = [*FAMILIES[name].markers, "</parameter>", "</\uff5cDSML\uff5cparameter>", "<\uff5cDSML\uff5ctool_calls>"]
+    lures = [tokenizer.encode(each, add_special=False) for each in [*lures, '"', "}", "]", ",", "\n", "{", "null"]]
+    text, planned = b"", []
+    while True:
+        options = allowed(guide, len(pieces))
+        planned = planned or (list(draw.choice(lures)) if draw.random() < 0.7 else [])
+        token, planned = (planned[0], planned[1:]) if planned and planned[0] in options else (draw.choice(options), [])
+        assert guide.advance([token]) is None
+        if token in tokenizer.stop_tokens:
+            return text.decode()
+        text += pieces[token]
+
+
+@pytest.mark.parametrize("settings", [{"must_call": True}, {"schema": ANSWER}, {}], ids=["forced", "schema", "strict"])
+@pytest.mark.parametrize("name", ONE_OF_EACH_SYNTAX)
+def test_random_replies_under_the_grammar_are_valid(name, settings):
+    (form, pieces, new_guide), draw = prepared(name, **settings), random.Random(0)
+    for _ in range(5):
+        text = wander(name, new_guide(), pieces, draw)
+        read = ReplyParser(form).finish(text, cut_short=False)
+        for tool, arguments in calls_in(read):
+            jsonschema.validate(json.loads(arguments), TOOLS[tool].parameters)
+        if calls_in(read):
+            assert not settings or not joined(read, "content"), text
+        elif settings:
+            assert not form.must_call, text
+            jsonschema.validate(json.loads(joined(read, "content")), ANSWER)
+
+
+@pytest.mark.parametrize("settings", [{"must_call": True}, {"schema": ANSWER}, {}], ids=["forced", "schema", "strict"])
+@pytest.mark.parametrize("name", ONE_OF_EACH_SYNTAX)
+def test_the_templates_own_spelling_passes_and_a_wrong_value_does_not(name, settings):
+    form, pieces, new_guide = prepared(name, **settings)
+
+    def passes(*calls, content=""):
+        *tokens, stop = chat_templates.spoken(name, [each.for_template() for each in form.tools], "So.", content, calls)
+        guide = new_guide()
+        return guide.advance(tokens) is None and stop in allowed(guide, len(pieces))
+
+    # Gemma's template spells null as Python does.
+    stay = {key: value for key, value in STAY.items() if value is not None or name != "gemma4"}
+    assert passes(*[("book", stay), ("book_all", {})][: 1 + FAMILIES[name].parallel])
+    if settings:
+        assert passes(content='{"say": "<b>"}') == (not form.must_call)
+    assert passes(content="Hello.") == (not settings)
+    for wrong in [{"nights": 31}, {"room": "suite"}, {"guests": [{}]}, {"pets": 1}]:
+        assert not passes(("book", stay | wrong))
+    assert not passes(("cancel", {}))
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH_SYNTAX)
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        closed(["tags"], tags={"type": "array", "uniqueItems": True}),
+        closed(["at"], at={"type": "string", "format": "colour"}),
+        closed(["pattern"], pattern={"type": "string", "pattern": "^(?!a)"}),
+    ],
+)
+def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced(name, parameters):
+    with pytest.raises(SchemaError, match=r"uniqueItems|colour|look-around"):
+        prepared(name, (Tool("f", "", parameters, strict=True),), must_call=True)
+    form, pieces, new_guide = prepared(name, (Tool("f", "", parameters),), must_call=True, parallel=False)
+    text = wander(name, new_guide(), pieces, random.Random(0))
+    ((_, arguments),) = calls_in(ReplyParser(form).finish(text, cut_short=False))
+    assert list(json.loads(arguments)) == parameters["required"]
+
+
+def test_zods_record_is_enforced_and_a_constant_that_looks_like_one_is_kept():
+    names = {"propertyNames": TEXT}
+    record = {"type": "object", "additionalProperties": {"const": names}} | names
+    _, _, new_guide = prepared("qwen3", schema=record)
+    for value, valid in [(names, True), ({}, False)]:
+        *tokens, _ = chat_templates.spoken("qwen3", None, "So.", json.dumps({"a": value}))
+        assert (new_guide().advance(tokens) is None) == valid

@@ -1,0 +1,161 @@
+"""Finding models, with the real hub client against a small hub on loopback."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+
+from tandem.workers.checkpoint.base import CheckpointError
+from tandem.workers.sources.locate import locate
+
+COMMIT = "a" * 40
+SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+CONFIG = dict.fromkeys(SIZES, 8) | {"model_type": "llama", "max_position_embeddings": 8}
+PARTS = [f"Q8_0/M-Q8_0-0000{number}-of-00002.gguf" for number in (1, 2)]
+QUANTS = ["M-Q4_K_M.gguf", "M-UD-Q4_K_M.gguf", "M-Q4_K.gguf", "M-BF16.gguf", "mmproj-F16.gguf", *PARTS]
+INDEXED = {
+    "config.json": CONFIG,
+    "model.safetensors.index.json": {"weight_map": {"a": "model-1.safetensors", "b": "model-2.safetensors"}},
+    **dict.fromkeys(["model-1.safetensors", "model-2.safetensors", "tokenizer.json"]),
+}
+REPOSITORIES = {
+    "org/quants": dict.fromkeys(QUANTS),
+    "org/sole": dict.fromkeys(["m.q5_k_m.gguf", "mmproj-m.gguf", "m.imatrix.gguf"]),
+    "org/sizes": dict.fromkeys(["m-7b-Q4_K_M.gguf", "m-13b-Q4_K_M.gguf"]),
+    "org/plain": INDEXED | dict.fromkeys(["consolidated.safetensors", "pytorch_model.bin", "onnx/model.onnx"]),
+    "org/awq": {"config.json": CONFIG | {"quantization_config": {"quant_method": "awq"}}, "model.safetensors": None},
+    "org/pickled": {"config.json": CONFIG, "pytorch_model.bin": None},
+    "org/gated": dict.fromkeys(["m.gguf"]),
+}
+
+CLIENT = """
+import sys
+from tandem.workers.checkpoint.base import CheckpointError
+from tandem.workers.sources.locate import locate
+for name in sys.argv[1:]:
+    try:
+        print(locate(name))
+    except CheckpointError as error:
+        print(repr(str(error)))
+"""
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        address = self.path.partition("?")[0]
+        repo, _, name = address.removeprefix("/api/models").removeprefix("/").partition(f"/resolve/{COMMIT}/")
+        if repo not in REPOSITORIES:
+            return self.reply(404, {}, "RepoNotFound")
+        if not name:
+            siblings = [{"rfilename": each} for each in REPOSITORIES[repo]]
+            return self.reply(200, {"id": repo, "sha": COMMIT, "siblings": siblings})
+        if repo == "org/gated":
+            return self.reply(401, {}, "GatedRepo")
+        if self.command == "GET":
+            self.server.downloads.append(name)
+        self.reply(200, REPOSITORIES[repo][name] or name)
+
+    do_HEAD = do_GET
+
+    def reply(self, status, content, error=""):
+        body = json.dumps(content).encode()
+        self.send_response(status)
+        headers = {"Content-Length": len(body), "ETag": hashlib.sha256(body).hexdigest(), "X-Repo-Commit": COMMIT}
+        for name, value in (headers | {"X-Error-Code": error}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self, home):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.home, self.downloads = home, []
+        threading.Thread(target=self.serve_forever, args=(0.01,)).start()
+
+    def stop(self):
+        self.shutdown()
+        self.server_close()
+
+    def locate(self, *names, **settings):
+        """The client reads its settings on import, so it gets a process of its own."""
+        settings |= {"HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}", "HF_HOME": self.home, "HOME": self.home}
+        command = [sys.executable, "-I", "-c", CLIENT, *names]
+        done = subprocess.run(command, env=settings, cwd=self.home, capture_output=True, text=True, check=True)
+        self.progress = done.stderr
+        return [line.rpartition(COMMIT)[2] for line in done.stdout.splitlines()]
+
+
+@pytest.fixture
+def hub(tmp_path):
+    server = Hub(tmp_path)
+    yield server
+    server.stop()
+
+
+def test_a_path_is_found_as_typed(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "my models").mkdir()
+    (model := tmp_path / "my models/qwen:8b.gguf").touch()
+    for name in ("~/my models/qwen:8b.gguf", "my models/qwen:8b.gguf", f" {model}\n"):
+        assert locate(name) == model
+    assert locate("my models/") == model.parent
+
+
+def test_a_mistyped_path_is_no_such_file(hub):
+    os.mkdir(hub.home / "models")
+    Path(hub.home / "models/qwen3-8b.gguf").touch()
+    errors = hub.locate("models/qwen3-8B.gguf", "models/llama", "modles/a.gguf", "./a/b", "~/a", "a/b/c", "qwen")
+    assert all("no such file" in error and "Hugging Face" not in error for error in errors) and len(errors) == 7
+    assert "Did you mean qwen3-8b.gguf?" in errors[0]
+    with pytest.raises(CheckpointError, match="empty"):
+        locate(" ")
+
+
+def test_a_quant_picks_its_files_and_no_others(hub):
+    found = hub.locate("org/quants", "org/quants:q8_0", "hf.co/org/quants:Q4_K", "org/quants:ud-q4_k_m", "org/sole")
+    expected = ["M-Q4_K_M.gguf", *PARTS, "M-Q4_K.gguf", "M-UD-Q4_K_M.gguf", "m.q5_k_m.gguf"]
+    assert hub.downloads == expected
+    assert found == [f"/{name}" for name in expected if name != PARTS[1]]
+    assert all(Path(name).name in hub.progress for name in expected)
+
+
+def test_a_safetensors_repository_gives_only_what_is_needed(hub):
+    assert hub.locate("org/plain") == [""]
+    assert sorted(hub.downloads) == sorted(INDEXED)
+
+
+def test_refusals_name_the_cause_and_download_no_weights(hub):
+    causes = {
+        "org/quants:F16": "has no F16 file; it has M-BF16.gguf",
+        "org/sizes": "several Q4_K_M files",
+        "org/plain:Q4_K_M": "has no GGUF files",
+        "org/awq": "quantization_config (awq)",
+        "org/pickled": "only pickled weights",
+        "org/gated": "is gated",
+        "org/absent": "no such file or folder, and Hugging Face has no repository org/absent",
+    }
+    for cause, error in zip(causes.values(), hub.locate(*causes), strict=True):
+        assert cause in error
+    assert hub.downloads == ["config.json"]
+
+
+def test_the_cache_serves_when_the_hub_is_gone(hub):
+    names = ["org/quants:Q8_0", "org/plain"]
+    online = hub.locate(*names)
+    hub.stop()
+    for settings in ({}, {"HF_HUB_OFFLINE": "1"}):
+        *offline, error = hub.locate(*names, "org/quants:BF16", **settings)
+        assert offline == online
+        assert "no whole copy of org/quants:BF16, and Hugging Face cannot be reached" in error

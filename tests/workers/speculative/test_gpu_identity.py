@@ -1,0 +1,63 @@
+"""Tuned kernels at the 27B's shapes. Its weights are random, so near ties abound, and a changed bit would show."""
+
+import json
+import os
+import random
+import runpy
+from pathlib import Path
+
+import pytest
+
+from support.engine import complete, request, start_engine
+from support.watched_shard import KNOWN, KnowingShard
+from tandem.workers.actors import standalone as bare
+
+pytestmark = pytest.mark.gpu
+write = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks/shaped_gguf.py"))["write"]
+
+LAYERS = 8
+PROMPTS = [random.Random(length).choices(range(1000, 100_000), k=length) for length in (9, 128, 3000)]
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shaped")
+    write("qwen3.8-27b", folder / "target.gguf", layers=LAYERS)
+    write("qwen3.8-27b-dflash2", folder / "dflash2.gguf", layers=LAYERS)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(os.environ, "TANDEM_TUNE", "30")
+        yield folder / "target.gguf", folder / "dflash2.gguf"
+
+
+def answers(target, draft=None, drafted=0, **options):
+    """One at a time, since a prefill's rounding hangs on what else is in it."""
+    limits = {"prefill_chunk": 2048, "draft_max": drafted}
+    requests = [request(prompt, 200, logprobs=5) for prompt in PROMPTS]
+    with start_engine(target, draft, kind="cuda", memory=32 << 30, ctx_size=4096, limits=limits, **options) as engine:
+        return [complete(engine, [each])[0] for each in requests]
+
+
+@pytest.fixture(scope="module")
+def plain(files):
+    return answers(files[0])
+
+
+def assert_same(drafted, plain):
+    for ours, expected in zip(drafted, plain, strict=True):
+        print(f"{ours.accepted} of {ours.drafted} accepted; {len(set(ours.tokens))} different tokens")
+        assert ours.drafted > 100 and ours.tokens == expected.tokens and ours.logprobs == expected.logprobs
+
+
+@pytest.mark.parametrize("drafter", ["dflash2", "mtp"])
+def test_a_drafter_changes_no_token_and_no_log_probability(files, plain, drafter):
+    target, dflash2 = files
+    assert_same(answers(target, drafted=7, **({"mtp": True} if drafter == "mtp" else {"draft": dflash2})), plain)
+
+
+def test_nor_does_one_that_is_often_right(files, plain, monkeypatch):
+    """Random drafters never are, so they show only the first row of a verification."""
+    monkeypatch.setenv(KNOWN, json.dumps([prompt + each.tokens for prompt, each in zip(PROMPTS, plain, strict=True)]))
+    monkeypatch.setattr(bare, "Shard", KnowingShard)
+    drafted = answers(files[0], drafted=7, ngram=True)
+    assert_same(drafted, plain)
+    assert all(100 < each.accepted < each.drafted for each in drafted)

@@ -1,0 +1,142 @@
+"""The Ray actors around a shard and a drafter. Ray starts, asks and stops them; steps never pass through it."""
+
+import gc
+import logging
+import math
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import ray
+
+gc.disable()  # Importing torch is most of a restart, and collections would add a third to it.
+try:
+    from tandem.placement.schema.plan import Plan
+    from tandem.workers.actors.draft_worker import DraftWorker
+    from tandem.workers.actors.shard import Shard
+    from tandem.workers.device.heartbeat import HEARTBEAT, Liveness
+    from tandem.workers.distributed.channel import Rendezvous
+    from tandem.workers.sources.stamps import Stamps, stamps_of
+    from tandem.workers.weights.lending import WeightHandles
+finally:
+    gc.freeze()
+    gc.enable()
+
+CONCURRENT_CALLS = 5  # `run`, `news` and `vitals` may hold a thread each
+_MOST_GPU_THREADS = 8  # they only read and repack weights
+
+
+@dataclass(frozen=True)
+class ActorStatus:
+    pid: int
+    start_time: float  # tells it from a later process with the same id
+    node: str
+    loaded: float  # 0 to 1
+    warnings: list[str]
+
+
+class _Newsdesk(logging.Handler):
+    """Progress and warnings, held for a caller that waits: polling would take the GIL from the step loop."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self._changed = threading.Event()
+        self._changed.set()
+        self._identity = os.getpid(), psutil.Process().create_time(), ray.get_runtime_context().get_node_id()
+        self._loaded = 0.0
+        self._warnings: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._warnings.append(record.getMessage())
+        self._changed.set()
+
+    def progress(self, loaded: float) -> None:
+        self._loaded = loaded
+        self._changed.set()
+
+    def wait(self) -> ActorStatus:
+        self._changed.wait()
+        self._changed.clear()
+        warnings = [self._warnings.pop(0) for _ in range(len(self._warnings))]
+        return ActorStatus(*self._identity, self._loaded, warnings)
+
+
+class _Actor:
+    _worker: Shard | DraftWorker
+
+    def __init__(self) -> None:
+        self._desk = _Newsdesk()
+        # Ray calls on any of its threads, but cuBLAS's handle and workspace belong to the one that warmed them up.
+        self._compute = ThreadPoolExecutor(1, "compute").submit
+        logging.getLogger("tandem").addHandler(self._desk)
+
+    def run(self) -> None:
+        self._compute(self._worker.run).result()
+
+    def next_status(self) -> ActorStatus:
+        return self._desk.wait()
+
+    def liveness(self) -> Liveness:
+        return HEARTBEAT.read()
+
+    def stamps(self, checkpoints: list[Path]) -> tuple[str, Stamps]:
+        """Returns this node's id, and the versions of its copies of the files."""
+        return ray.get_runtime_context().get_node_id(), stamps_of(checkpoints)
+
+    def memory(self) -> dict[str, int]:
+        return self._worker.memory()
+
+
+class ShardActor(_Actor):
+    _worker: Shard
+
+    def __init__(self, plan: Plan, rank: int, threads: int | None) -> None:
+        super().__init__()
+        self._worker = Shard(plan, rank, shard_threads(plan, rank, threads or usable_cores()))
+
+    def listen(self, on_loopback: bool) -> Rendezvous:
+        return self._worker.listen("127.0.0.1" if on_loopback else ray.util.get_node_ip_address())
+
+    def load(self, rendezvous: Rendezvous, peer_access: bool) -> None:
+        self._compute(self._worker.load, rendezvous, peer_access, self._desk.progress).result()
+
+    def lend(self) -> WeightHandles:
+        return self._worker.lend()
+
+
+class DraftActor(_Actor):
+    _worker: DraftWorker
+
+    def __init__(self, plan: Plan, threads: int | None) -> None:
+        super().__init__()
+        # On CPU the drafter and the shards take turns, so it may have every core.
+        cores = threads or usable_cores()
+        self._worker = DraftWorker(plan, cores if plan.devices[0].kind == "cpu" else min(cores, _MOST_GPU_THREADS))
+
+    def load(self, loans: WeightHandles) -> None:
+        self._compute(self._worker.load, loans, self._desk.progress).result()
+
+    def connect(self, rendezvous: Rendezvous) -> None:
+        self._worker.connect(rendezvous)
+
+
+def shard_threads(plan: Plan, rank: int, cores: int) -> int:
+    """A node's cores, divided among its shards."""
+    devices = [plan.devices[shard.device] for shard in plan.shards]
+    share = max(1, cores // sum(device.node == devices[rank].node for device in devices))
+    return share if devices[rank].kind == "cpu" else min(share, _MOST_GPU_THREADS)
+
+
+def usable_cores() -> int:
+    """Physical cores, within this process's affinity and its container's quota."""
+    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = min(cores, len(os.sched_getaffinity(0)))
+    with suppress(OSError, ValueError):  # no such file, or no quota
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cores = min(cores, math.ceil(int(quota) / int(period)))
+    return cores

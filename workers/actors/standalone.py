@@ -1,0 +1,118 @@
+"""A plan's processes on this machine with no Ray and no HTTP: for measuring and testing the engine alone."""
+
+import itertools
+import multiprocessing
+import os
+import traceback
+from collections.abc import Iterator, Sequence
+from multiprocessing.connection import Connection, wait
+from threading import Thread
+from typing import Any
+
+import msgspec
+
+from tandem.placement.schema.plan import Plan
+from tandem.workers.actors.draft_worker import DraftWorker
+from tandem.workers.actors.shard import Shard
+from tandem.workers.distributed.channel import Channel
+from tandem.workers.protocol.messages import EngineOutputs, Request, RequestOutput
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload([__name__])  # Import torch once for all processes.
+
+
+class _Worker:
+    """A Shard or DraftWorker in a process of its own, called by method name."""
+
+    def __init__(self, kind: type, *arguments: Any) -> None:
+        self.pipe, far_end = _CONTEXT.Pipe()
+        self.process = _CONTEXT.Process(target=_obey, args=(far_end, dict(os.environ), kind, arguments), daemon=True)
+        self.process.start()
+        far_end.close()
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        self.pipe.send((method, arguments))
+        return self.pipe.recv()
+
+
+def _obey(pipe: Connection, environment: dict[str, str], kind: type, arguments: tuple) -> None:
+    os.environ.clear()  # It is the fork server's, from whenever that started.
+    os.environ.update(environment)
+    worker = kind(*arguments)
+    while True:
+        method, arguments = pipe.recv()
+        if method == "run":
+            Thread(target=_run_until_failure, args=(worker,), daemon=True).start()
+            pipe.send(None)
+        else:
+            pipe.send(getattr(worker, method)(*arguments))
+
+
+def _run_until_failure(worker: Shard | DraftWorker) -> None:
+    """Then end the process, whose links would otherwise stay open and silent."""
+    try:
+        worker.run()
+    except (EOFError, ConnectionError):
+        pass  # Another process ended first.
+    except Exception:
+        traceback.print_exc()
+    os._exit(1)
+
+
+class StandaloneEngine:
+    def __init__(self, plan: Plan, threads: int = 1, host: str = "127.0.0.1") -> None:
+        self.plan, self._threads = plan, threads
+        self.shards = [_Worker(Shard, plan, rank, threads) for rank in range(len(plan.shards))]
+        self.draft: _Worker | None = None
+        self._link: Channel | None = None
+        self._ids = itertools.count()
+        try:
+            self.rendezvous = self.shards[plan.leader].call("listen", host)
+            self._load_shards()
+            if plan.draft and not plan.draft.inline:
+                self.start_drafter()
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> "StandaloneEngine":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def channel(self) -> Channel:
+        """Made on first use, since the leader serves one front end at a time."""
+        self._link = self._link or Channel.connect(self.rendezvous, "front")
+        return self._link
+
+    def start_drafter(self) -> None:
+        self.draft = _Worker(DraftWorker, self.plan, self._threads)
+        self.draft.call("load", {} if self.plan.lender is None else self.shards[self.plan.lender].call("lend"))
+        self.draft.call("connect", self.rendezvous)
+        self.draft.call("run")
+
+    def stream(self, requests: Sequence[Request]) -> Iterator[tuple[int, RequestOutput]]:
+        """Each output as it comes, with the index of its request. The requests' own ids are ignored."""
+        open_requests = {next(self._ids): index for index in range(len(requests))}
+        for request_id, index in open_requests.items():
+            self.channel.send(msgspec.structs.replace(requests[index], id=request_id))
+        while open_requests:
+            for output in self.channel.receive(EngineOutputs).outputs:
+                if output.id in open_requests:
+                    yield (open_requests.pop(output.id) if output.finish else open_requests[output.id]), output
+
+    def close(self) -> None:
+        for worker in filter(None, [*self.shards, self.draft]):
+            worker.process.kill()
+            worker.process.join()
+
+    def _load_shards(self) -> None:
+        loading: list = [shard.pipe for shard in self.shards]
+        for pipe in loading:
+            pipe.send(("load", (self.rendezvous,)))
+        while loading:  # In the order they finish, so that one's failure is not hidden behind the others' waiting.
+            loading.pop(loading.index(wait(loading)[0])).recv()
+        for shard in self.shards:
+            shard.call("run")

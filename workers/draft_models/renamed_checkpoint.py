@@ -1,0 +1,46 @@
+"""A drafter's tensors under the names and keys that its reader knows, whatever its file calls them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tandem.workers.checkpoint.base import Checkpoint, CheckpointError, TensorInfo
+
+
+class RenamedCheckpoint(Checkpoint):
+    """Each name in `sources` stands for those tensors of `own`, side by side. Any other is read from the target."""
+
+    def __init__(
+        self, own: Checkpoint, sources: Mapping[str, Sequence[str]], metadata: Mapping[str, Any], target: Checkpoint
+    ) -> None:
+        self.path, self.container, self.metadata = own.path, own.container, metadata
+        self._own, self._sources, self._target = own, sources, target
+        self.tensors = {name: self._side_by_side(parts) for name, parts in sources.items()}
+
+    def read(self, name: str, rows: tuple[int, int], columns: tuple[int, int]) -> np.ndarray:
+        if name not in self._sources:
+            return self._target.read(name, rows, columns)
+        (start, stop), pieces = columns, []
+        for part in self._sources[name]:
+            width = self._own.tensors[part].shape[-1]
+            pieces.append(self._own.read(part, rows, (min(max(start, 0), width), min(max(stop, 0), width))))
+            start, stop = start - width, stop - width
+        return np.concatenate(pieces, 1)
+
+    def read_into(self, name: str, rows: tuple[int, int], columns: tuple[int, int], out: np.ndarray) -> None:
+        if name not in self._sources:
+            self._target.read_into(name, rows, columns, out)
+        elif len(self._sources[name]) == 1:
+            self._own.read_into(self._sources[name][0], rows, columns, out)
+        else:
+            super().read_into(name, rows, columns, out)
+
+    def _side_by_side(self, parts: Sequence[str]) -> TensorInfo:
+        first, *others = infos = [self._own.tensors[part] for part in parts]
+        if not others:
+            return first
+        if len(first.shape) != 2 or any(each != first for each in others):
+            described = (f"{part} is {info.type} {list(info.shape)}" for part, info in zip(parts, infos, strict=True))
+            raise CheckpointError(f"{self.path}: {' and '.join(described)}, but they must be matrices that are alike")
+        return TensorInfo((first.shape[0], len(parts) * first.shape[1]), first.type)
