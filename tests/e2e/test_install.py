@@ -1,9 +1,9 @@
-"""What a user installs. The conformance tests take minutes and need a package index; they use the committed tree."""
+"""Packaging. The external tests take minutes, need a package index, and install the committed tree."""
 
 import importlib.metadata
+import shutil
 import subprocess
 import sys
-import tomllib
 import zipfile
 from pathlib import Path
 
@@ -24,12 +24,18 @@ def run(*command):
     subprocess.run(list(map(str, command)), check=True)
 
 
-def test_the_build_settings_cover_every_source_file():
-    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
-    folders = [ROOT.joinpath(*package.split(".")[1:]) for package in settings["packages"]]
-    patterns = ["*.py", *settings["package-data"]["*"]]
-    shipped = {path.relative_to(ROOT) for folder in folders for pattern in patterns for path in folder.glob(pattern)}
-    assert sources(ROOT) - shipped == set()
+def test_a_wheel_holds_exactly_the_source_files(tmp_path):
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, tmp_path)
+    for package in PACKAGES:
+        shutil.copytree(ROOT / package, tmp_path / package)
+    build = "from setuptools.build_meta import build_wheel; build_wheel('dist')"
+    subprocess.run([sys.executable, "-P", "-c", build], cwd=tmp_path, check=True)
+    (wheel,) = tmp_path.glob("dist/*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        shipped = {name for name in archive.namelist() if ".dist-info/" not in name}
+    assert shipped == {f"tandem/{path}" for path in sources(tmp_path)}
+    assert {Path(name).suffix for name in shipped} >= {".py", ".cu", ".cuh", ".h", ".html", ".js", ".css"}
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +47,7 @@ def clone(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def bin_folder(tmp_path_factory):
-    """A new environment with only torch, of the release in use here."""
+    """Return the bin folder of a new environment that has only torch, in the version used here."""
     folder = tmp_path_factory.mktemp("environment")
     run(sys.executable, "-m", "venv", folder)
     run(folder / "bin/pip", "install", "--quiet", f"torch=={importlib.metadata.version('torch').partition('+')[0]}")
@@ -52,7 +58,7 @@ def assert_serves(bin_folder, requirement, elsewhere):
     run(bin_folder / "pip", "uninstall", "--quiet", "--yes", "tandem-serve")
     run(bin_folder / "pip", "install", "--quiet", requirement)
     flags = ["-m", TARGET, "-md", DRAFT, "--device", "cpu:0,cpu:1", "-sm", "tensor", "-c", "1k", "-ub", "64"]
-    env = {"PYTHONPATH": "", "TANDEM_CACHE": str(elsewhere)}  # so that it compiles the sources it was shipped with
+    env = {"PYTHONPATH": "", "TANDEM_CACHE": str(elsewhere)}  # It must compile the sources that it shipped with.
     with Server(*flags, command=(bin_folder / "tandem", "serve"), env=env, cwd=elsewhere) as server:
         question = [{"role": "user", "content": "What is the capital of France?"}]
         reply = server.client().chat.completions.create(model=TARGET, messages=question, temperature=0, max_tokens=20)
@@ -62,11 +68,9 @@ def assert_serves(bin_folder, requirement, elsewhere):
 
 @pytest.mark.external
 @pytest.mark.timeout(1800)
-def test_a_wheel_holds_every_source_file_and_serves(clone, bin_folder, tmp_path):
+def test_an_installed_wheel_serves(clone, bin_folder, tmp_path):
     run(bin_folder / "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", tmp_path, clone)
     (wheel,) = tmp_path.glob("*.whl")
-    with zipfile.ZipFile(wheel) as archive:
-        assert {f"tandem/{path}" for path in sources(clone)} <= set(archive.namelist())
     assert_serves(bin_folder, wheel, tmp_path)
 
 
