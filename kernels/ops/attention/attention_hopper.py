@@ -18,17 +18,16 @@ class Tile(NamedTuple):
     keys: int  # It takes this many keys at a step.
     held: int  # It keeps this many slabs of 64 query dimensions in registers.
     stages: int
-    turns: int = 1
 
 
 # The tile for each head size, from timings on an H100.
-TILES = {64: Tile(64, 128, 1, 4), 128: Tile(128, 128, 2, 3), 256: Tile(256, 64, 1, 2), 512: Tile(256, 32, 2, 2)}
+TILES = {64: Tile(64, 128, 1, 4), 128: Tile(128, 128, 2, 3), 256: Tile(256, 64, 1, 2), 512: Tile(256, 32, 3, 3)}
 
 
 def attend(launch: Launcher, queries: Tensor, cache: Tensor, batch: Batch, scale: float, mask: AttentionMask) -> Tensor:
     kv_heads, size, bits = cache.shape[2], kv_cache.head_size(cache), kv_cache.type_of(cache).bits
     rows, heads, sequences = len(queries), queries.shape[1] // size, len(batch.spans)
-    group, (outputs, keys, held, stages, turns) = heads // kv_heads, TILES[size]
+    group, (outputs, keys, held, stages) = heads // kv_heads, TILES[size]
     if bits < 16:
         held, stages = 0, 2  # The registers go to the warpgroup that dequantises.
     if mask.window or mask.first:
@@ -40,7 +39,7 @@ def attend(launch: Launcher, queries: Tensor, cache: Tensor, batch: Batch, scale
     out = torch.empty_like(queries)
     parts = torch.empty(rows, heads, splits, size + 4, device=out.device) if splits > 1 else out
     shared_bytes = 2 * _ROWS * (size - 64 * held) + stages * (2 * keys * (size + outputs) + 32) + 1024
-    function = f"attend_hopper<{size}, {outputs}, {keys}, {bits}, {held}, {stages}, {turns}>"
+    function = f"attend_hopper<{size}, {outputs}, {keys}, {bits}, {held}, {stages}>"
     launch(
         Kernel("attention_hopper.cu", function, 12, shared_bytes, cluster=1),
         (across * splits, tiles, sequences),

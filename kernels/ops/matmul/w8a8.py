@@ -11,7 +11,6 @@ from tandem.kernels.ops.matmul.interface import MAX_ROUTER_ROWS
 from tandem.kernels.runtime.launch import Kernel, Launcher
 
 EXACT_TOKENS = 256  # A prefill of at most this many tokens keeps 16-bit operands.
-BAND = 8
 
 _RUN, _TILE = 256, 128
 _STAGE_BYTES = 3 * _TILE * _TILE
@@ -69,9 +68,7 @@ def multiply(weight: CudaMatrix, x: Tensor, x_peaks: Tensor, codes: Tensor, toke
     out = x.new_empty(tokens, width, dtype=torch.float16 if gated else torch.float32)
     epilogue = "FLOAT_OUT" if not gated else "GELU_GATED" if weight.gelu else "SILU_GATED"
     if launch.is_hopper:
-        kernel = Kernel(
-            "w8a8_hopper.cu", f"w8a8_hopper<{epilogue}, {BAND}>", 12, 4 * _STAGE_BYTES + (10 << 10), cluster=2
-        )
+        kernel = Kernel("w8a8_hopper.cu", f"w8a8_hopper<{epilogue}>", 12, 4 * _STAGE_BYTES + (10 << 10), cluster=2)
         blocks = min(launch.num_sms // 2 * 2, len(x) // _TILE * row_tiles)
     else:
         kernel = Kernel("w8a8_matmul.cu", f"w8a8_matmul<{epilogue}>", 8, 2 * _STAGE_BYTES)

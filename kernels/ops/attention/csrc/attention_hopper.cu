@@ -9,14 +9,13 @@
 constexpr float NO_SCORE_YET = -1e30f;
 
 // A head is stored as slabs of 64 dimensions. The first HELD slabs of the queries stay in registers.
-template <int SIZE, int OUT, int KEYS, int CACHE_BITS, int HELD, int STAGES, int MODE>
+template <int SIZE, int OUT, int KEYS, int CACHE_BITS, int HELD, int STAGES>
 struct HopperAttention {
-  static constexpr bool TURNS = MODE & 1;
   using Side = CacheSide<SIZE, CACHE_BITS>;
   static constexpr int ROWS = 128, SLABS = SIZE / 64, QUERY_SLAB = 64 * 128, KEY_SLAB = KEYS * 128;
   static constexpr int QUERY_BYTES = (SLABS - HELD) * QUERY_SLAB, KEY_BYTES = SLABS * KEY_SLAB, VALUE_BYTES = OUT / 64 * KEY_SLAB;
   static constexpr int KEYS_AT = 2 * QUERY_BYTES, VALUES_AT = KEYS_AT + STAGES * KEY_BYTES, BARRIERS_AT = VALUES_AT + STAGES * VALUE_BYTES;
-  static constexpr int PRODUCER_REGISTERS = CACHE_BITS < 16 ? 72 : MODE & 4 ? 24 : 40, CONSUMER_REGISTERS = 252 - PRODUCER_REGISTERS / 2;
+  static constexpr int PRODUCER_REGISTERS = CACHE_BITS < 16 ? 72 : 24, CONSUMER_REGISTERS = 252 - PRODUCER_REGISTERS / 2;
   static constexpr float HEADROOM = 8;  // A row is rescaled only when a score passes its reference by this many powers of two.
 
   u32 base;
@@ -99,10 +98,10 @@ struct HopperAttention {
       sync_named(3 + group, WARPGROUP);
     }
 
-    DEVICE void await_tile(bool of_values) {
-      const auto& ring = of_values ? values : keys;
-      await_lap(block.full(of_values, ring.stage), ring.parity);
-      if constexpr (CACHE_BITS == 16 && !(MODE & 2)) fence_for_wgmma();
+    DEVICE void await_tiles(bool of_keys, bool of_values) {
+      if (of_keys) await_lap(block.full(false, keys.stage), keys.parity);
+      if (of_values) await_lap(block.full(true, values.stage), values.parity);
+      if constexpr (CACHE_BITS == 16) fence_for_wgmma();
     }
     DEVICE void release_tile(bool of_values) {
       auto& ring = of_values ? values : keys;
@@ -150,22 +149,21 @@ struct HopperAttention {
     DEVICE void keep_weights() { UNROLLED for (int i = 0; i < KEYS / 4; ++i) weights[i] = narrow(scores[2 * i], scores[2 * i + 1]); }
 
     DEVICE void run() {
-      await_tile(false);
+      await_tiles(true, false);
       start_scores();
       await_wgmma<0>();
       pin(scores);
       release_tile(false);
       softmax(block.first_step);
       keep_weights();
-      if (TURNS && group == 1 && block.first_step + 1 < block.end_step) arrive_named(1, 2 * WARPGROUP);
+      if (group == 1 && block.first_step + 1 < block.end_step) arrive_named(1, 2 * WARPGROUP);
       for (int step = block.first_step + 1; step < block.end_step; ++step) {
-        await_tile(false);
-        if (TURNS) sync_named(1 + group, 2 * WARPGROUP);
+        await_tiles(true, true);
+        sync_named(1 + group, 2 * WARPGROUP);
         pin(sums), pin(weights);
         start_scores();
-        await_tile(true);
         start_sums();
-        if (TURNS && (group == 0 || step + 1 < block.end_step)) arrive_named(2 - group, 2 * WARPGROUP);
+        if (group == 0 || step + 1 < block.end_step) arrive_named(2 - group, 2 * WARPGROUP);
         await_wgmma<1>();
         pin(scores);
         release_tile(false);
@@ -176,7 +174,7 @@ struct HopperAttention {
         if (__any_sync(~0u, fade[0] != 1 || fade[1] != 1)) UNROLLED for (int i = 0; i < OUT / 2; ++i) sums[i] *= fade[i / 2 % 2];
         keep_weights();
       }
-      await_tile(true);
+      await_tiles(false, true);
       pin(sums), pin(weights);
       start_sums();
       await_wgmma<0>();
@@ -187,10 +185,10 @@ struct HopperAttention {
 
 // Grid: (KV heads x SIZE / OUT x splits, query tiles, sequences). A split takes a contiguous part of the keys.
 // With several splits, `out` is float [rows, heads, splits, SIZE + 4]: the sums, their reference score and their weight.
-template <int SIZE, int OUT, int KEYS, int CACHE_BITS, int HELD, int STAGES, int TURNS>
+template <int SIZE, int OUT, int KEYS, int CACHE_BITS, int HELD, int STAGES>
 DEVICE void attend_hopper(const Half* queries, const char* cache, void* out, const int* positions, const int* slots, const int* spans,
                           const int* page_table, int table_width, int group, int splits, float scale, int window, int causal, int earliest) {
-  using Block = HopperAttention<SIZE, OUT, KEYS, CACHE_BITS, HELD, STAGES, TURNS>;
+  using Block = HopperAttention<SIZE, OUT, KEYS, CACHE_BITS, HELD, STAGES>;
   const int key_heads = gridDim.x / (SIZE / OUT * splits), key_head = blockIdx.x % key_heads;
   const int first_output = blockIdx.x / key_heads % (SIZE / OUT) * OUT, split = blockIdx.x / key_heads / (SIZE / OUT);
   const int first_row = spans[2 * blockIdx.z], span_rows = spans[2 * blockIdx.z + 1] * group;

@@ -32,7 +32,9 @@ struct CacheSide {
     Half2 step;
   };
   static DEVICE Eight load(const char* codes, const char* scales, int index) {
-    return {BITS == 8 ? at<uint2>(codes, index) : uint2{at<u32>(codes, index), 0}, at<Half>(scales, index / 4)};
+    // NVRTC 13.0 crashes if this conditional stands inside the braces below.
+    const uint2 words = BITS == 8 ? at<uint2>(codes, index) : uint2{at<u32>(codes, index), 0};
+    return {words, at<Half>(scales, index / 4)};
   }
   static DEVICE uint4 read(const char* codes, const char* scales, int index) { return dequantise(load(codes, scales, index)); }
 

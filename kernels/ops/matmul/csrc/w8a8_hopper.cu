@@ -5,7 +5,7 @@
 #include <hopper.cuh>
 #include <w8a8.cuh>
 
-template <Epilogue EPILOGUE, int BAND>
+template <Epilogue EPILOGUE>
 DEVICE void w8a8_hopper(const char* x, const float* x_peaks, const char* w, const float* w_peaks, void* out, int tokens,
                         int row_tiles, int depth, int width) {
   constexpr int STAGES = 4, STAGE_BYTES = 3 * TILE_BYTES, CLUSTER = 2, CONSUMER_WARPS = 8;
@@ -18,7 +18,7 @@ DEVICE void w8a8_hopper(const char* x, const float* x_peaks, const char* w, cons
   const int block = blockIdx.x % CLUSTER, token_tiles = (tokens + CLUSTER * TILE - 1) / (CLUSTER * TILE);
   const auto each_tile = [&](auto visit) {
     for (int i = blockIdx.x / CLUSTER; i < token_tiles * row_tiles; i += gridDim.x / CLUSTER) {
-      const auto tile = OutputTile::at<BAND>(i, token_tiles, row_tiles);
+      const auto tile = OutputTile::at<16>(i, token_tiles, row_tiles);
       visit(CLUSTER * tile.tokens + block, tile.rows);
     }
   };
