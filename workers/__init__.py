@@ -1,1 +1,1 @@
-"""The actors and what runs in them."""
+"""The worker processes that own the devices, and the inference engine that runs in them."""

@@ -1,4 +1,4 @@
-"""Real engine processes, without Ray."""
+"""Helpers that plan and start real engine processes without Ray, and collect their outputs."""
 
 from dataclasses import dataclass, field
 
@@ -9,38 +9,40 @@ from tandem.placement.schema.plan import EngineConfig
 from tandem.workers.actors.standalone import StandaloneEngine
 from tandem.workers.draft_models.registry import describe_drafter, footprints
 from tandem.workers.engine.scheduler import Scheduler
+from tandem.workers.kv_cache.manager import KVCacheManager
 from tandem.workers.models.registry import describe
 from tandem.workers.protocol.messages import Request, SamplingParams
 from tandem.workers.sources.opening import open_checkpoint
+from tandem.workers.speculative.speculator import Speculator
 
 
 def plan_for(
-    model, draft=None, *, devices=1, kind="cpu", memory=8 << 30, ngram=False, mtp=False, limits=None, **wishes
+    model, draft=None, *, devices=1, kind="cpu", memory=8 << 30, ngram=False, mtp=False, limits=None, **options
 ):
-    """On `cuda`, every rank shares the first card."""
+    """Make a plan. `limits` overrides fields of its EngineConfig. On `cuda`, all ranks share the first GPU."""
     target, window = describe(open_checkpoint(model)), (limits or {}).get("draft_window")
     drafter = describe_drafter(target, draft, "draft-mtp" if mtp else None, window)
     spec_type = drafter.spec_type if drafter else "ngram" if ngram else "none"
-    usual = dict(
+    defaults = dict(
         parallel=4,
         prefill_chunk=128,
         draft_max=4 * (spec_type != "none"),
         aux_layers=drafter.aux_layers if drafter else (),
     )
-    limits = EngineConfig(**usual | dict(cache_type="f32" if kind == "cpu" else "f16") | (limits or {}))
+    limits = EngineConfig(**defaults | dict(cache_type="f32" if kind == "cpu" else "f16") | (limits or {}))
     budgets = [DeviceBudget(f"cpu:{i}" if kind == "cpu" else "cuda:0", memory) for i in range(devices)]
-    wishes = dict(ctx_size=1024, split_mode="tensor" if devices > 1 else "none") | wishes
+    options = dict(ctx_size=1024, split_mode="tensor" if devices > 1 else "none") | options
     return make_plan(
-        *footprints(target, drafter, kind, limits), budgets, PlanOptions(limits, spec_type=spec_type, **wishes)
+        *footprints(target, drafter, kind, limits), budgets, PlanOptions(limits, spec_type=spec_type, **options)
     )
 
 
-def make_scheduler(config, cache_tokens, drafter=None):
-    return Scheduler(config, cache_tokens, drafter)
+def make_scheduler(config, cache_tokens, drafter=None, policy=None, tiers=1):
+    return Scheduler(config, KVCacheManager(config, cache_tokens), Speculator(config, drafter, policy), tiers)
 
 
 def start_engine(model, draft=None, **options):
-    """A context manager with `.plan` and `.rendezvous`."""
+    """Start an engine for `plan_for`'s plan. The result is a context manager."""
     return StandaloneEngine(plan_for(model, draft, **options))
 
 
@@ -82,11 +84,11 @@ def complete(engine, requests):
 
 
 def drafts_in(prompt, steps):
-    """All of a sequence's tokens; each draft's anchor position and length; and the drafts."""
-    tokens, asks, drafts = list(prompt), [], []
+    """Return a sequence's tokens, the last accepted position and length of each draft, and the drafts."""
+    tokens, extents, drafts = list(prompt), [], []
     for step in steps:
         if step.draft:
-            asks.append((len(tokens) - 1, step.drafted))
+            extents.append((len(tokens) - 1, step.drafted))
             drafts.append(step.draft)
         tokens += step.tokens
-    return tokens, asks, drafts
+    return tokens, extents, drafts

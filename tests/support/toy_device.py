@@ -1,4 +1,4 @@
-"""A device for the scheduler's tests, whose next token is a hash of everything in the sequence's pages."""
+"""A fake device for the scheduler's tests. Its next token is a hash of everything in the sequence's pages."""
 
 from msgspec.structs import astuple
 
@@ -11,6 +11,7 @@ def next_token(tokens):
 
 
 def plain(request):
+    """Return the output of plain decoding."""
     tokens = list(request.prompt)
     while len(tokens) < len(request.prompt) + request.max_tokens:
         tokens.append(next_token(tokens))
@@ -20,31 +21,31 @@ def plain(request):
 
 
 class ToyDevice:
-    """If recurrent, it also keeps each slot's tokens as a state that rolls back within the last decode run only."""
+    """If `recurrent`, it also keeps each slot's tokens as a state that can roll back only within the last span."""
 
     def __init__(self, recurrent):
-        self.table, self.cache, self.latest = {}, {}, {}
-        self.recurrent, self.states, self.checkpoints = recurrent, {}, {}
+        self.table, self.cache, self.last_sampled = {}, {}, {}
+        self.recurrent, self.states, self.snapshots = recurrent, {}, {}
 
     def run(self, step):
-        for slot, checkpoint, restore in map(astuple, step.copies):
+        for slot, snapshot, restore in map(astuple, step.snapshot_copies):
             if restore:
-                self.states[slot] = self.checkpoints[checkpoint]
+                self.states[slot] = self.snapshots[snapshot]
             else:
-                self.checkpoints[checkpoint] = self.states[slot]
-        for grant in step.page_table_updates:
-            self.table |= {(grant.slot, grant.first + i): page for i, page in enumerate(grant.pages)}
+                self.snapshots[snapshot] = self.states[slot]
+        for update in step.page_table_updates:
+            self.table |= {(update.slot, update.first + i): page for i, page in enumerate(update.pages)}
         sampled = []
-        for run in step.spans:
-            end = run.start + len(run.tokens)
-            cells = [(self.table[run.slot, i // PAGE_TOKENS], i % PAGE_TOKENS) for i in range(end)]
-            for cell, token in zip(cells[run.start :], run.tokens, strict=True):
-                self.cache[cell] = self.latest[run.slot] if token == PENDING_TOKEN else token
+        for span in step.spans:
+            end = span.start + len(span.tokens)
+            cells = [(self.table[span.slot, i // PAGE_TOKENS], i % PAGE_TOKENS) for i in range(end)]
+            for cell, token in zip(cells[span.start :], span.tokens, strict=True):
+                self.cache[cell] = self.last_sampled[span.slot] if token == PENDING_TOKEN else token
             held = [self.cache[cell] for cell in cells]
-            if self.recurrent and run.start:
-                settled, state = self.states[run.slot]
-                assert settled <= run.start and state[: run.start] == held[: run.start]
-            self.states[run.slot] = end if step.prefill else run.start + 1, held
-            sampled += [next_token(held[:n]) for n in range(end if step.prefill else run.start + 1, end + 1)]
-            self.latest[run.slot] = sampled[-1]
+            if self.recurrent and span.start:
+                committed, state = self.states[span.slot]
+                assert committed <= span.start and state[: span.start] == held[: span.start]
+            self.states[span.slot] = end if step.prefill else span.start + 1, held
+            sampled += [next_token(held[:n]) for n in range(end if step.prefill else span.start + 1, end + 1)]
+            self.last_sampled[span.slot] = sampled[-1]
         return sampled

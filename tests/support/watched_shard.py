@@ -1,4 +1,4 @@
-"""Real shards, altered from inside their processes. What they note goes to the file that `NOTES` names."""
+"""Real shards that patch their own process. They log calls to the file that the variable `NOTES` names."""
 
 import json
 import os
@@ -28,16 +28,16 @@ class WatchedShard(Shard):
 
 
 class MailboxShard(Shard):
-    """The low-latency all-reduce wins its timing, which between ranks on one card it might not."""
+    """The custom all-reduce always wins its timing, which it might not do between ranks on one GPU."""
 
     wins = True
 
     def __init__(self, *arguments):
-        from tandem.workers.distributed import custom_all_reduce as small_sums
+        from tandem.workers.distributed import custom_all_reduce
 
         super().__init__(*arguments)
-        small_sums.microseconds = lambda council, stopwatch, add, term: (add.__name__ == "on_trial") != self.wins
-        _note_widths(small_sums.CustomAllReduce, "__call__", "summed")
+        custom_all_reduce.microseconds = lambda group, timer, reduce, _: (reduce.__name__ == "trial") != self.wins
+        _note_widths(custom_all_reduce.CustomAllReduce, "__call__", "summed")
 
 
 class NcclShard(MailboxShard):
@@ -51,9 +51,11 @@ class KnowingShard(Shard):
         super().__init__(*arguments)
         texts = json.loads(os.environ[KNOWN])
 
-        def draft(anchor, count):
-            at, (token,) = anchor.start, anchor.tokens
+        def draft(last, count):
+            at, (token,) = last.start, last.tokens
             text = next((each for each in texts if each[at : at + 1] == [token]), [])
             return [each if i % 13 else 0 for i, each in enumerate(text[at + 1 : at + 1 + count], at + 1)]
 
-        NgramDrafter.propose = lambda _, ask: {run.slot: draft(run, ask.lengths[run.slot]) for run in ask.last_tokens}
+        NgramDrafter.propose = lambda _, request: {
+            span.slot: draft(span, request.lengths[span.slot]) for span in request.last_tokens
+        }

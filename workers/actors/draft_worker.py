@@ -1,4 +1,4 @@
-"""The process that owns the drafter. It never joins the target's collectives, so it can fail alone."""
+"""The process that owns the drafter. It never joins the target's process group, so it can fail alone."""
 
 import gc
 from collections import Counter
@@ -15,40 +15,42 @@ from tandem.workers.models.registry import describe
 from tandem.workers.runner.startup import Progress, make_ready
 from tandem.workers.sources.opening import open_checkpoint
 from tandem.workers.speculative.hidden_states import HiddenStateReceiver
-from tandem.workers.speculative.remote import all_on_gpus, answer_questions
+from tandem.workers.speculative.remote import all_on_gpus, serve_drafter
 from tandem.workers.weights.lending import WeightHandles, open_handles
 
 
 class DraftWorker:
+    """Loads a drafter onto its planned devices, and serves the leader's calls."""
+
     def __init__(self, plan: Plan, threads: int) -> None:
         assert plan.draft
         self._plan, self._parts, self._threads = plan, plan.draft.parts, threads
         self._devices: list[torch.device] = []
 
-    def load(self, loans: WeightHandles, progress: Progress | None = None) -> None:
-        plan, devices = self._plan, self._bind()
-        blueprint = planned_drafter(plan, describe(open_checkpoint(plan.model)))
-        assert blueprint
+    def load(self, handles: WeightHandles, progress: Progress | None = None) -> None:
+        plan, devices = self._plan, self._bind_devices()
+        spec = planned_drafter(plan, describe(open_checkpoint(plan.model)))
+        assert spec
         by_device = {device: kernels_for(device, self._threads) for device in set(devices)}
         kernels = [by_device[device] for device in devices]
-        self._drafter = load_drafter(plan, blueprint, kernels, open_handles(loans), progress)
+        self._drafter = load_drafter(plan, spec, kernels, open_handles(handles), progress)
         for each in by_device.values():
             tune_kernels(each, plan.engine_config.prefill_chunk)
         make_ready([self._drafter], zip(devices, self._parts, strict=True))
-        self._outlet, self._devices = HiddenStateReceiver(devices[0], kernels[0].activation_dtype), devices
+        self._receiver, self._devices = HiddenStateReceiver(devices[0], kernels[0].activation_dtype), devices
 
     def connect(self, rendezvous: Rendezvous) -> None:
-        self._link = Channel.connect(rendezvous, "draft")
+        self._channel = Channel.connect(rendezvous, "draft")
 
     def run(self) -> None:
-        """Returns only by raising, as when the leader has stopped or has given up on this drafter."""
-        HEARTBEAT.start(self._bind()[0])
+        """Serve calls until an exception ends the loop, as when the leader stops or drops this drafter."""
+        HEARTBEAT.start(self._bind_devices()[0])
         gc.freeze()
-        answer_questions(self._drafter, self._link, self._outlet, all_on_gpus(self._plan))
+        serve_drafter(self._drafter, self._channel, self._receiver, all_on_gpus(self._plan))
 
     def memory(self) -> dict[str, int]:
         return dict(sum((Counter(memory_in_use(device)) for device in set(self._devices)), Counter()))
 
-    def _bind(self) -> list[torch.device]:
-        """Each part's device. The first is left current."""
+    def _bind_devices(self) -> list[torch.device]:
+        """Return the device of each part of the drafter, and make the first one the current device."""
         return [bind_device(self._plan.devices[part.device], self._threads) for part in reversed(self._parts)][::-1]

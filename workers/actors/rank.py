@@ -1,4 +1,4 @@
-"""Loads all that the plan gives to one rank: its part of the target, and whatever it has of the drafter."""
+"""The loading of one rank: its part of the target model, and whatever part it has of the drafter."""
 
 from typing import Any
 
@@ -10,7 +10,6 @@ from tandem.workers.draft_models.loading import load_drafter
 from tandem.workers.draft_models.registry import planned_drafter
 from tandem.workers.drafters.base import Drafter
 from tandem.workers.drafters.ngram import NgramDrafter
-from tandem.workers.models.architecture import Architecture
 from tandem.workers.models.model import Model
 from tandem.workers.models.registry import describe
 from tandem.workers.protocol.step import max_step_tokens
@@ -20,49 +19,59 @@ from tandem.workers.sources.opening import open_checkpoint
 from tandem.workers.speculative.hidden_states import HiddenStateSender
 from tandem.workers.speculative.remote import RemoteDrafter, all_on_gpus
 from tandem.workers.weights.lending import WeightLender
+from tandem.workers.weights.loader import WeightLoader
 
 
 class Rank:
-    """Every rank must be in the constructor at the same time."""
+    """A loaded rank that is ready for its first step. All ranks must be constructed at the same time."""
 
     def __init__(
         self, plan: Plan, rank: int, kernels: Kernels[Any], collectives: Collectives, progress: Progress | None = None
     ) -> None:
-        process, target, draft = plan.shards[rank], describe(open_checkpoint(plan.model)), plan.draft
-        # A drafter without a process of its own lies in every rank of the last tier, and reads the target's file too.
-        sharded = planned_drafter(plan, target) if not draft and rank in plan.tiers[-1].ranks else None
-        loader = open_loader(plan, process, [*([sharded.architecture] if sharded else []), target], kernels, progress)
-        lent = draft.lent if draft and rank == plan.lender else ()
-        ends = [each for each in {target.embedding, target.head} if each.name in lent]
-        self.lender = WeightLender(loader, ends, across_processes=not (draft and draft.inline))
-        model = Model(target, range(*process.layers), loader, collectives)
-        self.vocabulary_size = target.vocabulary_size
-        self.runner = ModelRunner(
-            model, plan.engine_config, plan.max_model_len, plan.engine_config.aux_layers, for_mtp=bool(sharded)
-        )
+        self._plan, self._rank, self._kernels, self._collectives = plan, rank, kernels, collectives
+        self._target = describe(open_checkpoint(plan.model))
+        self.vocabulary_size = self._target.vocabulary_size
+        # A drafter without a process of its own is sharded over the last tier. Its checkpoint includes the target's.
+        in_shards = not plan.draft and rank in plan.tiers[-1].ranks
+        self.sharded_drafter = planned_drafter(plan, self._target) if in_shards else None
+        architectures = [*([self.sharded_drafter.architecture] if self.sharded_drafter else []), self._target]
+        loader = open_loader(plan, plan.shards[rank], architectures, kernels, progress)
+        self.lender = self._lend_weights(loader)
+        self.runner = self._load_target(loader)
+        self.drafter = self._load_drafter(loader)
+        self._warm_up()
 
-        self.drafter: Drafter | None = None
-        if sharded:
-            own = Model(sharded.architecture, range(len(sharded.architecture.layers)), loader, collectives)
-            self.drafter = sharded.build(own, loader, plan)
-        elif rank == plan.leader:
-            self.drafter = self._leaders_drafter(plan, target, kernels)
-        collectives.barrier("loaded")
+    def _lend_weights(self, loader: WeightLoader) -> WeightLender:
+        """Load the embedding and LM head that the drafter borrows. The target model then uses the same memory."""
+        draft, target = self._plan.draft, self._target
+        names = draft.lent if draft and self._rank == self._plan.lender else ()
+        weights = [each for each in {target.embedding, target.head} if each.name in names]
+        return WeightLender(loader, weights, across_processes=not (draft and draft.inline))
+
+    def _load_target(self, loader: WeightLoader) -> ModelRunner:
+        plan, config = self._plan, self._plan.engine_config
+        model = Model(self._target, range(*plan.shards[self._rank].layers), loader, self._collectives)
+        return ModelRunner(model, config, plan.max_model_len, config.aux_layers, for_mtp=bool(self.sharded_drafter))
+
+    def _load_drafter(self, loader: WeightLoader) -> Drafter | None:
+        """Return this rank's part of a sharded drafter. Only the leader has any other kind."""
+        plan, config = self._plan, self._plan.engine_config
+        if spec := self.sharded_drafter:
+            model = Model(spec.architecture, range(len(spec.architecture.layers)), loader, self._collectives)
+            return spec.build(model, loader, plan)
+        if self._rank != plan.leader or not plan.draft:
+            return NgramDrafter() if self._rank == plan.leader and plan.spec_type == "ngram" else None
+        if plan.draft.inline and (spec := planned_drafter(plan, self._target)):
+            return load_drafter(plan, spec, [self._kernels], self.lender.packed)
+        hidden = self.runner.target_states.hidden
+        sender = HiddenStateSender(hidden, max_step_tokens(config)) if config.aux_layers else None
+        return RemoteDrafter(self.vocabulary_size, sender, on_gpu=all_on_gpus(plan))
+
+    def _warm_up(self) -> None:
+        """Tune the kernels, capture the CUDA graphs and claim the rest of the planned memory."""
+        plan, draft, rank, kernels = self._plan, self._plan.draft, self._rank, self._kernels
+        self._collectives.barrier("loaded")
         tune_kernels(kernels, plan.engine_config.prefill_chunk)
-        collectives.barrier("tuned")
-        processes = [process, *(draft.parts if draft and draft.inline and rank == plan.leader else ())]
-        make_ready([self.runner, *filter(None, [self.drafter])], [(kernels.device, each) for each in processes])
-
-    def _leaders_drafter(self, plan: Plan, target: Architecture, kernels: Kernels[Any]) -> Drafter | None:
-        if not plan.draft:
-            return NgramDrafter() if plan.spec_type == "ngram" else None
-        if plan.draft.inline:
-            blueprint = planned_drafter(plan, target)
-            assert blueprint
-            return load_drafter(plan, blueprint, [kernels], self.lender.packed)
-        feed = (
-            HiddenStateSender(self.runner.target_states.features, max_step_tokens(plan.engine_config))
-            if plan.engine_config.aux_layers
-            else None
-        )
-        return RemoteDrafter(target.vocabulary_size, feed, on_gpu=all_on_gpus(plan))
+        self._collectives.barrier("tuned")
+        parts = [plan.shards[rank], *(draft.parts if draft and draft.inline and rank == plan.leader else ())]
+        make_ready([self.runner, *filter(None, [self.drafter])], [(kernels.device, each) for each in parts])

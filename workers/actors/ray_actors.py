@@ -1,4 +1,4 @@
-"""The Ray actors around a shard and a drafter. Ray starts, asks and stops them; steps never pass through it."""
+"""The Ray actors that host a shard and a draft worker. Ray starts, monitors and stops them, but carries no steps."""
 
 import gc
 import logging
@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import ray
 
-gc.disable()  # Importing torch is most of a restart, and collections would add a third to it.
+gc.disable()  # Importing torch takes most of a restart, and garbage collections would add a third to that.
 try:
     from tandem.placement.schema.plan import Plan
     from tandem.workers.actors.draft_worker import DraftWorker
@@ -26,21 +26,23 @@ finally:
     gc.freeze()
     gc.enable()
 
-CONCURRENT_CALLS = 5  # `run`, `news` and `vitals` may hold a thread each
-_MOST_GPU_THREADS = 8  # they only read and repack weights
+CONCURRENT_CALLS = 5  # `run`, `next_status` and `liveness` may each hold a thread.
+_MAX_GPU_THREADS = 8  # A GPU worker's threads only read and repack weights.
 
 
 @dataclass(frozen=True)
 class ActorStatus:
+    """An actor's identity and loading progress, and the warnings that it has logged since its previous status."""
+
     pid: int
-    start_time: float  # tells it from a later process with the same id
+    start_time: float  # This distinguishes the process from a later one with the same pid.
     node: str
-    loaded: float  # 0 to 1
+    loaded: float  # The progress runs from 0 to 1.
     warnings: list[str]
 
 
-class _Newsdesk(logging.Handler):
-    """Progress and warnings, held for a caller that waits: polling would take the GIL from the step loop."""
+class _StatusHandler(logging.Handler):
+    """Holds progress and warnings for a caller that blocks, because polling would take the GIL from the step loop."""
 
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
@@ -66,25 +68,28 @@ class _Newsdesk(logging.Handler):
 
 
 class _Actor:
+    """The calls that both kinds of actor answer."""
+
     _worker: Shard | DraftWorker
 
     def __init__(self) -> None:
-        self._desk = _Newsdesk()
-        # Ray calls on any of its threads, but cuBLAS's handle and workspace belong to the one that warmed them up.
+        self._status = _StatusHandler()
+        # Ray may call on any thread, but cuBLAS's handle and workspace belong to the thread that created them.
         self._compute = ThreadPoolExecutor(1, "compute").submit
-        logging.getLogger("tandem").addHandler(self._desk)
+        logging.getLogger("tandem").addHandler(self._status)
 
     def run(self) -> None:
         self._compute(self._worker.run).result()
 
     def next_status(self) -> ActorStatus:
-        return self._desk.wait()
+        """Block until the status changes, and return it."""
+        return self._status.wait()
 
     def liveness(self) -> Liveness:
         return HEARTBEAT.read()
 
     def stamps(self, checkpoints: list[Path]) -> tuple[str, Stamps]:
-        """Returns this node's id, and the versions of its copies of the files."""
+        """Return this node's id, and the versions of its copies of the files."""
         return ray.get_runtime_context().get_node_id(), stamps_of(checkpoints)
 
     def memory(self) -> dict[str, int]:
@@ -92,6 +97,8 @@ class _Actor:
 
 
 class ShardActor(_Actor):
+    """Hosts one rank of the target model."""
+
     _worker: Shard
 
     def __init__(self, plan: Plan, rank: int, threads: int | None) -> None:
@@ -102,41 +109,41 @@ class ShardActor(_Actor):
         return self._worker.listen("127.0.0.1" if on_loopback else ray.util.get_node_ip_address())
 
     def load(self, rendezvous: Rendezvous, peer_access: bool) -> None:
-        self._compute(self._worker.load, rendezvous, peer_access, self._desk.progress).result()
+        self._compute(self._worker.load, rendezvous, peer_access, self._status.progress).result()
 
     def lend(self) -> WeightHandles:
         return self._worker.lend()
 
 
 class DraftActor(_Actor):
+    """Hosts the drafter."""
+
     _worker: DraftWorker
 
     def __init__(self, plan: Plan, threads: int | None) -> None:
         super().__init__()
-        # On CPU the drafter and the shards take turns, so it may have every core.
+        # On CPUs the drafter and the shards run in turn, so the drafter may use every core.
         cores = threads or usable_cores()
-        self._worker = DraftWorker(plan, cores if plan.devices[0].kind == "cpu" else min(cores, _MOST_GPU_THREADS))
+        self._worker = DraftWorker(plan, cores if plan.devices[0].kind == "cpu" else min(cores, _MAX_GPU_THREADS))
 
-    def load(self, loans: WeightHandles) -> None:
-        self._compute(self._worker.load, loans, self._desk.progress).result()
+    def load(self, handles: WeightHandles) -> None:
+        self._compute(self._worker.load, handles, self._status.progress).result()
 
     def connect(self, rendezvous: Rendezvous) -> None:
         self._worker.connect(rendezvous)
 
 
 def shard_threads(plan: Plan, rank: int, cores: int) -> int:
-    """A node's cores, divided among its shards."""
+    """Return a shard's thread count, which is an equal share of its node's cores."""
     devices = [plan.devices[shard.device] for shard in plan.shards]
     share = max(1, cores // sum(device.node == devices[rank].node for device in devices))
-    return share if devices[rank].kind == "cpu" else min(share, _MOST_GPU_THREADS)
+    return share if devices[rank].kind == "cpu" else min(share, _MAX_GPU_THREADS)
 
 
 def usable_cores() -> int:
-    """Physical cores, within this process's affinity and its container's quota."""
-    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
-    if hasattr(os, "sched_getaffinity"):
-        cores = min(cores, len(os.sched_getaffinity(0)))
-    with suppress(OSError, ValueError):  # no such file, or no quota
+    """Return the number of physical cores, limited by this process's affinity and its container's CPU quota."""
+    cores = min(psutil.cpu_count(logical=False) or os.cpu_count() or 1, len(os.sched_getaffinity(0)))
+    with suppress(OSError, ValueError):  # The file is missing, or it sets no quota.
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         cores = min(cores, math.ceil(int(quota) / int(period)))
     return cores

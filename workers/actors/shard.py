@@ -1,4 +1,4 @@
-"""The process that owns one rank of the target. It knows nothing of Ray."""
+"""The process that owns one rank of the target model. It does not depend on Ray."""
 
 import gc
 
@@ -11,55 +11,57 @@ from tandem.workers.device.heartbeat import HEARTBEAT
 from tandem.workers.distributed.channel import Channel, ChannelServer, Rendezvous, numeric_address
 from tandem.workers.distributed.collectives import Collectives, open_store
 from tandem.workers.distributed.name_lookups import keep_lookups_local
-from tandem.workers.engine.core import Callers, EngineCore
+from tandem.workers.engine.core import EngineCore
 from tandem.workers.protocol.step import DraftRequest, Step
 from tandem.workers.runner.startup import Progress
+from tandem.workers.speculative.sharded import ShardedDrafter
+from tandem.workers.speculative.speculator import Speculator
 from tandem.workers.weights.lending import WeightHandles
 
 
 class Shard:
+    """The leader runs the engine loop. Every other rank runs the steps that the leader sends it."""
+
     def __init__(self, plan: Plan, rank: int, threads: int) -> None:
         self._plan, self._rank, self._threads = plan, rank, threads
-        self._process = plan.shards[rank]
         self._device: torch.device | None = None
-        self._leader: EngineCore | None = None
+        self._engine: EngineCore | None = None
 
     def listen(self, host: str) -> Rendezvous:
-        """The leader's first act."""
+        """Open the ports that the other processes connect to. Only the leader does this, before `load`."""
         host = numeric_address(host)
         keep_lookups_local(host)
-        self._callers = Callers()
-        doorway = ChannelServer(host, self._callers.admit)
-        self._store = open_store(host) if len(self._plan.shards) > 1 else None
-        store_port = self._store.port if self._store else 0
-        return Rendezvous(host=host, port=doorway.port, store_port=store_port, secret=doorway.secret)
+        self._server = server = ChannelServer(host)
+        self._store = store = open_store(host) if len(self._plan.shards) > 1 else None
+        return Rendezvous(host=host, port=server.port, store_port=store.port if store else 0, secret=server.secret)
 
     def load(self, rendezvous: Rendezvous, peer_access: bool = True, progress: Progress | None = None) -> None:
-        """Every rank must be in this call at the same time."""
+        """Join the other ranks and load the weights. All ranks must be in this call at the same time."""
         plan = self._plan
         keep_lookups_local(rendezvous.host)
-        self._device = self._bind()
+        self._device = self._bind_device()
         if self._rank != plan.leader:
-            self._link = Channel.connect(rendezvous, "shard")
-            self._link.send(self._rank)
+            self._channel = Channel.connect(rendezvous, "shard")
+            self._channel.send(self._rank)
         collectives = Collectives()
         collectives.join(plan, self._rank, rendezvous, self._device, peer_access)
-        self._loaded = loaded = Rank(plan, self._rank, kernels_for(self._device, self._threads), collectives, progress)
+        self._loaded = Rank(plan, self._rank, kernels_for(self._device, self._threads), collectives, progress)
         if self._rank == plan.leader:
-            self._leader = EngineCore(plan, loaded.vocabulary_size, loaded.runner, loaded.drafter, self._callers)
+            self._engine = self._make_engine()
 
     def lend(self) -> WeightHandles:
+        """Return handles to the weights that the draft worker borrows from this rank."""
         return self._loaded.lender.handles()
 
     def run(self) -> None:
-        """Returns only by raising, as when another shard has stopped."""
-        HEARTBEAT.start(self._bind())
+        """Run steps until an exception, such as the loss of another shard, ends the loop."""
+        HEARTBEAT.start(self._bind_device())
         gc.freeze()  # A full collection over everything imported would stall a step for a tenth of a second.
-        if self._leader:
-            self._leader.run()
+        if self._engine:
+            self._engine.run()
         runner, drafter = self._loaded.runner, self._loaded.drafter
         while True:
-            message = self._link.receive(Step | DraftRequest)
+            message = self._channel.receive(Step | DraftRequest)
             HEARTBEAT.beats += 1
             if isinstance(message, Step):
                 runner.launch(message)
@@ -71,5 +73,13 @@ class Shard:
     def memory(self) -> dict[str, int]:
         return memory_in_use(self._device)
 
-    def _bind(self) -> torch.device:
-        return bind_device(self._plan.devices[self._process.device], self._threads)
+    def _make_engine(self) -> EngineCore:
+        plan, drafter = self._plan, self._loaded.drafter
+        # Each rank's first message is its number.
+        ranks = sorted((self._server.shards.get() for _ in plan.shards[1:]), key=lambda channel: channel.receive(int))
+        if drafter and self._loaded.sharded_drafter:
+            drafter = ShardedDrafter(drafter, ranks[plan.leader :])
+        return EngineCore(plan, self._loaded.runner, Speculator(plan.engine_config, drafter), self._server, ranks)
+
+    def _bind_device(self) -> torch.device:
+        return bind_device(self._plan.devices[self._plan.shards[self._rank].device], self._threads)

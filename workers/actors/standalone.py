@@ -1,4 +1,4 @@
-"""A plan's processes on this machine with no Ray and no HTTP: for measuring and testing the engine alone."""
+"""An engine whose processes run on this machine without Ray or HTTP, for tests and benchmarks."""
 
 import itertools
 import multiprocessing
@@ -18,25 +18,27 @@ from tandem.workers.distributed.channel import Channel
 from tandem.workers.protocol.messages import EngineOutputs, Request, RequestOutput
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload([__name__])  # Import torch once for all processes.
+_CONTEXT.set_forkserver_preload([__name__])  # This imports torch once for all processes.
 
 
 class _Worker:
-    """A Shard or DraftWorker in a process of its own, called by method name."""
+    """Runs a Shard or a DraftWorker in a child process, and calls its methods by name."""
 
     def __init__(self, kind: type, *arguments: Any) -> None:
-        self.pipe, far_end = _CONTEXT.Pipe()
-        self.process = _CONTEXT.Process(target=_obey, args=(far_end, dict(os.environ), kind, arguments), daemon=True)
+        self.pipe, child_pipe = _CONTEXT.Pipe()
+        self.process = _CONTEXT.Process(
+            target=_serve_calls, args=(child_pipe, dict(os.environ), kind, arguments), daemon=True
+        )
         self.process.start()
-        far_end.close()
+        child_pipe.close()
 
     def call(self, method: str, *arguments: Any) -> Any:
         self.pipe.send((method, arguments))
         return self.pipe.recv()
 
 
-def _obey(pipe: Connection, environment: dict[str, str], kind: type, arguments: tuple) -> None:
-    os.environ.clear()  # It is the fork server's, from whenever that started.
+def _serve_calls(pipe: Connection, environment: dict[str, str], kind: type, arguments: tuple) -> None:
+    os.environ.clear()  # The inherited environment is the fork server's, which may be out of date.
     os.environ.update(environment)
     worker = kind(*arguments)
     while True:
@@ -49,7 +51,7 @@ def _obey(pipe: Connection, environment: dict[str, str], kind: type, arguments: 
 
 
 def _run_until_failure(worker: Shard | DraftWorker) -> None:
-    """Then end the process, whose links would otherwise stay open and silent."""
+    """Run the worker and then exit, because its peers would otherwise wait on its open channels for ever."""
     try:
         worker.run()
     except (EOFError, ConnectionError):
@@ -60,11 +62,13 @@ def _run_until_failure(worker: Shard | DraftWorker) -> None:
 
 
 class StandaloneEngine:
+    """Starts all of a plan's processes, and acts as their front end."""
+
     def __init__(self, plan: Plan, threads: int = 1, host: str = "127.0.0.1") -> None:
         self.plan, self._threads = plan, threads
         self.shards = [_Worker(Shard, plan, rank, threads) for rank in range(len(plan.shards))]
         self.draft: _Worker | None = None
-        self._link: Channel | None = None
+        self._channel: Channel | None = None
         self._ids = itertools.count()
         try:
             self.rendezvous = self.shards[plan.leader].call("listen", host)
@@ -83,9 +87,9 @@ class StandaloneEngine:
 
     @property
     def channel(self) -> Channel:
-        """Made on first use, since the leader serves one front end at a time."""
-        self._link = self._link or Channel.connect(self.rendezvous, "front")
-        return self._link
+        """The front end's channel. It is opened on first use, because the leader serves one front end at a time."""
+        self._channel = self._channel or Channel.connect(self.rendezvous, "front")
+        return self._channel
 
     def start_drafter(self) -> None:
         self.draft = _Worker(DraftWorker, self.plan, self._threads)
@@ -94,7 +98,7 @@ class StandaloneEngine:
         self.draft.call("run")
 
     def stream(self, requests: Sequence[Request]) -> Iterator[tuple[int, RequestOutput]]:
-        """Each output as it comes, with the index of its request. The requests' own ids are ignored."""
+        """Submit the requests, and yield each output with its request's index. The requests' own ids are ignored."""
         open_requests = {next(self._ids): index for index in range(len(requests))}
         for request_id, index in open_requests.items():
             self.channel.send(msgspec.structs.replace(requests[index], id=request_id))
@@ -112,7 +116,7 @@ class StandaloneEngine:
         loading: list = [shard.pipe for shard in self.shards]
         for pipe in loading:
             pipe.send(("load", (self.rendezvous,)))
-        while loading:  # In the order they finish, so that one's failure is not hidden behind the others' waiting.
+        while loading:  # Reading in order of completion shows a failure at once, although the others still wait.
             loading.pop(loading.index(wait(loading)[0])).recv()
         for shard in self.shards:
             shard.call("run")

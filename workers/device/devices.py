@@ -1,13 +1,12 @@
-"""Binds a process to its planned device, and holds it to its planned memory."""
+"""The functions that bind a process to its planned device, set up its kernels and manage its memory."""
 
 import logging
 import os
 import resource
-import sys
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
+import psutil
 import pynvml
 import torch
 
@@ -20,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 def bind_device(device: Device, threads: int) -> torch.device:
-    """Call it from each thread that computes: the current GPU and the thread count belong to a thread."""
+    """Select the device. Every computing thread must call this, because these torch settings are per thread."""
     torch.set_num_threads(threads)
     torch.set_grad_enabled(False)
     if device.kind == "cpu":
@@ -33,6 +32,7 @@ def bind_device(device: Device, threads: int) -> torch.device:
 
 
 def kernels_for(device: torch.device, threads: int) -> Kernels[Any]:
+    """Return the kernel backend for a device."""
     if device.type == "cuda":
         from tandem.kernels.backends.cuda_startup import open_kernels
 
@@ -45,11 +45,12 @@ def kernels_for(device: torch.device, threads: int) -> Kernels[Any]:
     try:
         return CpuKernels(threads)
     except NoCompiler as error:
-        log.warning("Falling back on very slow CPU kernels. %s", error)
+        log.warning("The CPU worker falls back on very slow kernels. %s", error)
         return ReferenceKernels()
 
 
 def check_kernels(kernels: Kernels[Any], checks: Iterable[Check]) -> None:
+    """Compare a GPU's kernels with the reference before they are used."""
     if kernels.device.type == "cuda":
         from tandem.kernels.backends.cuda_startup import check_once
 
@@ -57,7 +58,7 @@ def check_kernels(kernels: Kernels[Any], checks: Iterable[Check]) -> None:
 
 
 def tune_kernels(kernels: Kernels[Any], prefill_tokens: int) -> None:
-    """For the matrices loaded since the last call, before any graph is captured with them."""
+    """Tune for the matrices loaded since the last call. This must precede the capture of any graph that uses them."""
     if kernels.device.type == "cuda":
         from tandem.kernels.backends.cuda_startup import tune_once
 
@@ -65,7 +66,7 @@ def tune_kernels(kernels: Kernels[Any], prefill_tokens: int) -> None:
 
 
 def take_memory(device: torch.device, count: int) -> None:
-    """Add one piece to torch's pool. Later tensors are cut from it, with no rounding between them."""
+    """Add one block of `count` bytes to torch's caching allocator, so that later tensors are packed tightly in it."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
         torch.empty(count, dtype=torch.uint8, device=device)
@@ -75,23 +76,22 @@ def fill_pool(device: torch.device, total_bytes: int) -> None:
     """Grow torch's pool to this size, so that another program cannot take what a long prompt will need."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
-        held = []  # A piece may come from a gap in the pool, and must not be found there again.
+        held = []  # A block may come from a gap in the pool, so it is held to keep the next one out of that gap.
         while (missing := total_bytes - torch.cuda.memory_reserved(device)) > 0:
             held.append(torch.empty(missing, dtype=torch.uint8, device=device))
 
 
 def memory_in_use(device: torch.device | None) -> dict[str, int]:
-    """Empty where it is not known."""
+    """Return this process's current and peak memory use, or nothing if that is unknown."""
     if device is None:
         return {}
     if device.type == "cpu":
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        pages = Path("/proc/self/statm")
-        used = int(pages.read_text().split()[1]) * resource.getpagesize() if pages.exists() else peak
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        used = psutil.Process().memory_info().rss
         return {"used_bytes": used, "peak_bytes": max(used, peak)}
-    given_back = torch.cuda.max_memory_reserved(device) - torch.cuda.memory_reserved(device)
-    counted = _driver_count(device)
-    return {"used_bytes": counted, "peak_bytes": counted + given_back} if counted else {}
+    released = torch.cuda.max_memory_reserved(device) - torch.cuda.memory_reserved(device)
+    used = _nvml_used_bytes(device)
+    return {"used_bytes": used, "peak_bytes": used + released} if used else {}
 
 
 def _uuid(ordinal: int) -> str:
@@ -102,15 +102,15 @@ def _ordinal(uuid: str) -> int:
     for ordinal in range(torch.cuda.device_count()):
         if _uuid(ordinal) == uuid:
             return ordinal
-    raise RuntimeError(f"the planned card {uuid} is not visible to this process; check CUDA_VISIBLE_DEVICES")
+    raise RuntimeError(f"the planned GPU {uuid} is not visible to this process; check CUDA_VISIBLE_DEVICES")
 
 
-def _driver_count(device: torch.device) -> int | None:
-    """None where NVML cannot tell, as in a container with process ids of its own."""
+def _nvml_used_bytes(device: torch.device) -> int | None:
+    """Return this process's GPU memory, or None if NVML cannot tell, as in a container with its own process ids."""
     try:
         pynvml.nvmlInit()
-        card = pynvml.nvmlDeviceGetHandleByUUID(_uuid(device.index))
-        processes = pynvml.nvmlDeviceGetComputeRunningProcesses(card)
+        handle = pynvml.nvmlDeviceGetHandleByUUID(_uuid(device.index))
+        processes = pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
     except pynvml.NVMLError:
         return None
     return next((each.usedGpuMemory for each in processes if each.pid == os.getpid()), None)

@@ -1,4 +1,4 @@
-"""Signs that tell a process at slow work from one that hangs. The step loop only counts; another thread reads."""
+"""The heartbeat that distinguishes a slow process from a hung one. The step loop counts, and another thread reads."""
 
 import os
 import threading
@@ -10,67 +10,67 @@ from pathlib import Path
 
 import torch
 
-_BUSY_SHARE = 0.1  # of a core; Ray's own threads take about a hundredth
-# On a GPU, a long prefill leaves a mark after every few branches. A step of fewer rows is short at any context.
-_FEWEST_MARKED_ROWS, _BRANCHES_A_MARK = 64, 4
+_BUSY_SHARE = 0.1  # This is a share of one core. Ray's own threads use about 0.01.
+# On a GPU, a long prefill records a CUDA event every few sublayers. A step of fewer tokens is short at any context.
+_MIN_EVENT_TOKENS, _SUBLAYERS_PER_EVENT = 64, 4
 
 
 @dataclass(frozen=True)
 class Liveness:
-    """Since the last reading."""
+    """What a process has done since the previous reading."""
 
-    idle: bool  # it waits for someone who is not one of its group, and may do so for ever
+    idle: bool  # It is waiting for something outside its process group, and may do so indefinitely.
     progressed: bool
-    busy: bool  # it computes, or waits for a core or a disk
+    busy: bool  # It is computing, or waiting for a core or a disk.
 
 
 class Heartbeat:
-    """`with HEARTBEAT.rest:` goes around each wait that is no fault of this process or its group."""
+    """Counts progress. Every wait that this process or its group is not to blame for runs in `with waiting:`."""
 
     def __init__(self) -> None:
         self.beats = 0
-        self.rest = _Rest()
+        self.waiting = _Waiting()
         self._thread = 0
         self._stream: torch.cuda.Stream | None = None
-        self._marks: deque[torch.cuda.Event] = deque(maxlen=1024)
+        self._events: deque[torch.cuda.Event] = deque(maxlen=1024)
         self._read_beats, self._read_at, self._read_cpu_seconds = 0, 0.0, 0.0
 
     def start(self, device: torch.device) -> None:
-        """From the thread that computes, once it will capture no more graphs."""
+        """Start watching the calling thread, which must have captured all of its CUDA graphs."""
         self._thread = threading.get_native_id()
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
 
-    def mark(self, rows: int) -> None:
-        """A branch of a prefill has been queued."""
+    def mark(self, num_tokens: int) -> None:
+        """Record that one sublayer of a prefill has been launched."""
         self.beats += 1
-        if self._stream and rows >= _FEWEST_MARKED_ROWS and not self.beats % _BRANCHES_A_MARK:
-            self._marks.append(torch.cuda.current_stream().record_event())
+        if self._stream and num_tokens >= _MIN_EVENT_TOKENS and not self.beats % _SUBLAYERS_PER_EVENT:
+            self._events.append(torch.cuda.current_stream().record_event())
 
     def read(self) -> Liveness:
         beats, now, cpu_seconds = self.beats, time.monotonic(), time.process_time()
         progressed = beats != self._read_beats
         busy = cpu_seconds - self._read_cpu_seconds > _BUSY_SHARE * (now - self._read_at)
         self._read_beats, self._read_at, self._read_cpu_seconds = beats, now, cpu_seconds
-        progressed |= self._passed_marks()
-        if progressed or self.rest.idle:
-            return Liveness(self.rest.idle, progressed, busy)
+        progressed |= self._events_completed()
+        if progressed or self.waiting.idle:
+            return Liveness(self.waiting.idle, progressed, busy)
         if self._stream and not self._stream.query():  # A thread spins while it waits for its GPU, hung or not.
             return Liveness(False, False, False)
         return Liveness(False, False, busy or self._thread in runnable_threads(os.getpid()))
 
-    def _passed_marks(self) -> bool:
-        if not (self._stream and self._marks):
+    def _events_completed(self) -> bool:
+        if not (self._stream and self._events):
             return False
-        passed = False
-        # An event is asked on the thread's current card. Here that is the first, where it would open a context.
+        completed = False
+        # Querying an event would create a context on this thread's current GPU, which is GPU 0 by default.
         with torch.cuda.device(self._stream.device):
-            while self._marks and self._marks[0].query():
-                self._marks.popleft()
-                passed = True
-        return passed
+            while self._events and self._events[0].query():
+                self._events.popleft()
+                completed = True
+        return completed
 
 
-class _Rest:
+class _Waiting:
     idle = False
 
     def __enter__(self) -> None:
@@ -81,7 +81,7 @@ class _Rest:
 
 
 def runnable_threads(pid: int) -> set[int]:
-    """Those that run, or wait only for a core or a disk. None, where there is no /proc."""
+    """Return the ids of a process's threads that are running, or waiting only for a core or a disk."""
     found = set()
     with suppress(OSError):
         for task in os.listdir(f"/proc/{pid}/task"):

@@ -1,4 +1,4 @@
-"""Host memory that another process can map, or that a GPU can copy to and from without holding the host up."""
+"""Shared host memory, which another process can map, and pinned host memory for asynchronous GPU copies."""
 
 import logging
 import mmap
@@ -16,13 +16,15 @@ _TOKEN_BYTES = 16
 
 
 class Address(NamedTuple):
+    """What another process on this machine needs to map a block of shared memory."""
+
     path: str
     size: int
-    token: bytes  # follows the data; on another machine, the path would name some other file
+    token: bytes  # It is stored after the data. On another machine, the path could name some other file.
 
 
 def share(size: int) -> tuple[Tensor, Address]:
-    """Zero bytes that have no name in any file system, and so end with their last process. Needs Linux."""
+    """Allocate zeroed shared memory. It has no name in any file system, so it is freed with its last process."""
     descriptor, token = os.memfd_create("tandem"), secrets.token_bytes(_TOKEN_BYTES)
     os.pwrite(descriptor, token, size)
     shared = _mapped(descriptor, size)
@@ -31,7 +33,7 @@ def share(size: int) -> tuple[Tensor, Address]:
 
 
 def attach(address: Address) -> Tensor:
-    """Raises OSError where this process cannot reach the memory."""
+    """Map another process's shared memory, or raise OSError if this process cannot reach it."""
     if not os.readlink(address.path).startswith("/memfd:tandem"):
         raise OSError(f"{address.path} is not shared memory")
     with open(address.path, "r+b") as file:
@@ -41,14 +43,14 @@ def attach(address: Address) -> Tensor:
 
 
 def pin(memory: Tensor, device: torch.device) -> Tensor:
-    """Where the driver refuses, copies still work, but wait. torch's own pinned blocks are rounded up to twice this."""
+    """Pin existing memory, since torch's allocator rounds up to a power of two. If that fails, copies block."""
     if device.type == "cuda" and memory.nbytes:
         from cuda.bindings import driver
 
-        torch.cuda.synchronize(device)  # makes its context current
+        torch.cuda.synchronize(device)  # This makes the device's context current.
         (status,) = driver.cuMemHostRegister(memory.data_ptr(), memory.nbytes, driver.CU_MEMHOSTREGISTER_PORTABLE)
         if status:
-            log.warning("Host memory could not be pinned (%s), so copies to and from it wait.", status.name)
+            log.warning("Host memory could not be pinned (%s), so copies to and from it will block.", status.name)
         else:
             weakref.finalize(memory.untyped_storage(), driver.cuMemHostUnregister, memory.data_ptr()).atexit = False
     return memory

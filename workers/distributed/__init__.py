@@ -1,0 +1,1 @@
+"""Communication between processes: collectives for tensors, and channels for messages."""

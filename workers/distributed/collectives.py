@@ -1,9 +1,8 @@
-"""How a rank's tensors reach the others: NCCL between GPUs, gloo between CPU workers."""
+"""The collective operations between ranks, which use NCCL on GPUs and gloo on CPUs."""
 
 import ipaddress
 import os
 import socket
-import sys
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -23,29 +22,29 @@ if TYPE_CHECKING:
     from tandem.workers.distributed.custom_all_reduce import CustomAllReduce
 
 _CHECK_SECONDS = 60
-_SLOWEST_LOAD = timedelta(hours=6)
-# NCCL moves small and large messages by different protocols, and either can be the one that peer access breaks.
+_BARRIER_TIMEOUT = timedelta(hours=6)
+# NCCL uses different protocols for small and large messages, and faulty peer access can break either.
 _CHECK_SIZES = (1024, 1 << 20)
-# torch 2.13 renames it, and warns of the old name.
+# torch 2.13 renames this function and warns about the old name, which earlier supported versions need.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 
 class CollectiveError(RuntimeError):
-    """The ranks could not add up known numbers."""
+    """The collectives failed their self-test at start-up."""
 
 
 def open_store(host: str) -> dist.TCPStore:
-    """The leader's store. Left to bind by itself, it would listen on every interface."""
+    """Open the leader's TCPStore on `host` only. If it bound its own socket, it would listen on every interface."""
     listener = listen_on(host)
     port = listener.getsockname()[1]
     return dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
 class Collectives:
-    """As it is made, a rank that is alone. `join` makes it one of a plan's."""
+    """A rank's communication within its tier and with the adjacent tiers. Until `join`, the rank is alone."""
 
     def __init__(self) -> None:
-        self.is_first_rank = True  # is the first of its tier
+        self.is_first_rank = True  # It is the first rank of its tier.
         self._rank = 0
         self._tier: Sequence[int] = (0,)
         self._group: dist.ProcessGroup | None = None
@@ -53,9 +52,10 @@ class Collectives:
         self._targets: Sequence[int] = ()
         self._is_odd_tier = False
         self._plan: Plan | None = None
-        self._small_sums: CustomAllReduce | None = None
+        self._custom: CustomAllReduce | None = None
 
     def join(self, plan: Plan, rank: int, rendezvous: Rendezvous, device: torch.device, peer_access: bool) -> None:
+        """Create the process groups and test them. All ranks must be in this call at the same time."""
         if len(plan.shards) == 1:
             return
         self._plan, self._rank = plan, rank
@@ -76,106 +76,111 @@ class Collectives:
         )
         for tier in plan.tiers:
             if len(plan.tiers) > 1 and len(tier.ranks) > 1:
-                group = dist.new_group(list(tier.ranks))  # Every rank takes part in making every group.
+                group = dist.new_group(list(tier.ranks))  # Every rank supports part in making every group.
                 if rank in tier.ranks:
                     self._group = group
-        self._check_in_time(device)
+        self._self_test(device)
         nodes = {plan.devices[plan.shards[each].device].node for each in self._tier}
         if device.type == "cuda" and len(self._tier) > 1 and len(nodes) == 1:
-            self._small_sums = self._choose_small_sums(device, peer_access)
+            self._custom = self._select_custom_all_reduce(device, peer_access)
 
-    def barrier(self, occasion: str) -> None:
-        """Wait on the host for every rank, however long: a collective would time out behind a slow disk."""
+    def barrier(self, name: str) -> None:
+        """Wait for all ranks on the host. A collective would time out while another rank reads a slow disk."""
         if self._plan:
-            self._store.set(f"{occasion}/{self._rank}", "")
-            self._store.wait([f"{occasion}/{rank}" for rank in range(len(self._plan.shards))], _SLOWEST_LOAD)
+            self._store.set(f"{name}/{self._rank}", "")
+            self._store.wait([f"{name}/{rank}" for rank in range(len(self._plan.shards))], _BARRIER_TIMEOUT)
 
     def shard_sizes(self, weight: str) -> list[int]:
-        """How many of a weight's rows each rank of the tier holds."""
+        """Return how many of a weight's rows each rank of the tier holds."""
         plan = self._plan
         return [len(range(*plan.shards[rank].slices[weight].rows)) for rank in self._tier] if plan else []
 
-    def all_reduce(self, term: Tensor, invariant: bool) -> Tensor:
+    def all_reduce(self, tensor: Tensor, invariant: bool) -> Tensor:
+        """Return the sum over the tier, maybe in place. With `invariant`, a row's bits do not depend on the batch."""
         if len(self._tier) == 1:
-            return term
-        # Only where the bits are the same either way, so that no timing can change the output.
-        if self._small_sums and self._small_sums.takes(term) and (invariant or len(self._tier) == 2):
-            return self._small_sums(term)
-        if invariant and len(self._tier) > 2:  # A ring adds in an order that depends on a row's place in the batch.
-            total, *rest = self._gather(term)
+            return tensor
+        # A timing selects the custom all-reduce, so it is used only where it gives the same bits as the fallback.
+        if self._custom and self._custom.supports(tensor) and (invariant or len(self._tier) == 2):
+            return self._custom(tensor)
+        if invariant and len(self._tier) > 2:  # A ring all-reduce sums in an order that depends on the row's index.
+            total, *rest = self._gather(tensor)
             for other in rest:
                 total += other
             return total
-        dist.all_reduce(term, group=self._group)
-        return term
+        dist.all_reduce(tensor, group=self._group)
+        return tensor
 
-    def all_gather(self, held: Tensor, widths: Sequence[int] | None = None) -> Tensor:
-        """Without `widths`, every rank holds as many as this one."""
-        widths = widths or [held.shape[1]] * len(self._tier)
+    def all_gather(self, local: Tensor, widths: Sequence[int] | None = None) -> Tensor:
+        """Concatenate the ranks' columns. `widths` gives each rank's column count, unless all are equal."""
+        widths = widths or [local.shape[1]] * len(self._tier)
         if len(self._tier) == 1:
-            return held
-        parts = self._gather(torch.nn.functional.pad(held, (0, max(widths) - held.shape[1])))
+            return local
+        parts = self._gather(torch.nn.functional.pad(local, (0, max(widths) - local.shape[1])))
         return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1)
 
     def broadcast(self, tensor: Tensor) -> None:
-        """Overwrite it with the first rank's."""
+        """Overwrite the tensor with that of the tier's first rank."""
         if len(self._tier) > 1:
             dist.broadcast(tensor, self._tier[0], group=self._group)
 
     def recv(self, into: Tensor) -> None:
+        """Receive a tensor from the previous tier, if there is one."""
         if self._source is not None:
             dist.recv(into, self._source)
 
     def send(self, tensor: Tensor) -> None:
+        """Send a tensor to the next tier, if there is one."""
         for target in self._targets:
             dist.send(tensor, target)
 
-    def _gather(self, held: Tensor) -> Sequence[Tensor]:
-        everyones = held.new_empty(len(self._tier) * len(held), held.shape[1])
-        _all_gather(everyones, held, group=self._group)
-        return everyones.chunk(len(self._tier))
+    def _gather(self, local: Tensor) -> Sequence[Tensor]:
+        gathered = local.new_empty(len(self._tier) * len(local), local.shape[1])
+        _all_gather(gathered, local, group=self._group)
+        return gathered.chunk(len(self._tier))
 
-    def _choose_small_sums(self, device: torch.device, peer_access: bool) -> "CustomAllReduce | None":
+    def _select_custom_all_reduce(self, device: torch.device, peer_access: bool) -> "CustomAllReduce | None":
         from tandem.kernels.runtime.launch import Launcher
         from tandem.kernels.runtime.timing import GpuTimer
-        from tandem.workers.distributed.custom_all_reduce import StoreGroup, choose, transports
+        from tandem.workers.distributed.custom_all_reduce import StoreGroup, select_transport, transports
 
-        council = StoreGroup(self._store, self._tier, self._rank)
-        if not all(council.gather(tuning_seconds())):
+        group = StoreGroup(self._store, self._tier, self._rank)
+        if not all(group.gather(tuning_seconds())):
             return None
-        offered = transports(all(council.gather(peer_access and os.environ.get("NCCL_P2P_DISABLE", "0") == "0")))
+        offered = transports(all(group.gather(peer_access and os.environ.get("NCCL_P2P_DISABLE", "0") == "0")))
         try:
-            return choose(Launcher(device), council, offered, lambda term: self.all_reduce(term, True), GpuTimer())
-        except RuntimeError as error:  # Broken peer access can fault the card, and then only a new start helps.
+            return select_transport(
+                Launcher(device), group, offered, lambda tensor: self.all_reduce(tensor, True), GpuTimer()
+            )
+        except RuntimeError as error:  # Broken peer access can cause a GPU fault, which only a restart clears.
             raise CollectiveError(f"rank {self._rank}: trying the low-latency all-reduce failed: {error}") from error
 
-    def _check_in_time(self, device: torch.device) -> None:
-        """Peer access that is advertised but broken hangs or corrupts; a hung call cannot be interrupted."""
+    def _self_test(self, device: torch.device) -> None:
+        """Test the collectives on another thread, because broken peer access can hang them uninterruptibly."""
         outcome: Future[bool] = Future()
 
         def check() -> None:
             try:
                 if device.type == "cuda":
                     torch.cuda.set_device(device)
-                outcome.set_result(all([self._moves_known_numbers(size, device) for size in _CHECK_SIZES]))
+                outcome.set_result(all([self._test_size(size, device) for size in _CHECK_SIZES]))
             except Exception as error:
                 outcome.set_exception(error)
 
         threading.Thread(target=check, name="collective check", daemon=True).start()
         try:
-            right = outcome.result(_CHECK_SECONDS)
+            passed = outcome.result(_CHECK_SECONDS)
         except TimeoutError:
             raise CollectiveError(f"rank {self._rank}: a test sum did not finish in {_CHECK_SECONDS} s") from None
         except RuntimeError as error:
             raise CollectiveError(f"rank {self._rank}: a test sum failed: {error}") from error
-        if not right:
+        if not passed:
             raise CollectiveError(f"rank {self._rank}: a test sum came out wrong")
 
-    def _moves_known_numbers(self, size: int, device: torch.device) -> bool:
+    def _test_size(self, size: int, device: torch.device) -> bool:
         pattern = (torch.arange(size, device=device) % 251).float()[None]
         total = self.all_reduce(pattern * (self._rank + 1), invariant=False)
         received = pattern.clone() if self._source is None else torch.zeros_like(pattern)
-        # A pair's first message waits for its communicator. This way all are made in two rounds, not one by one.
+        # A pair's first message creates its communicator. This order creates all of them in two rounds.
         if self._is_odd_tier:
             self.recv(received)
         self.send(pattern)
@@ -187,21 +192,22 @@ class Collectives:
 def _configure_transport(plan: Plan, rank: int, host: str, peer_access: bool) -> None:
     if ipaddress.ip_address(host).is_loopback:
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            os.environ[name] = "lo0" if sys.platform == "darwin" else "lo"
+            os.environ[name] = "lo"
         os.environ["NCCL_IB_DISABLE"] = "1"
     elif interface := _interface_to(host):  # gloo would bind whatever the host name resolves to, often 127.0.1.1.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
     if not peer_access:
         os.environ["NCCL_P2P_DISABLE"] = "1"
-        os.environ["NCCL_NVLS_ENABLE"] = "0"  # Sums inside an NVSwitch would go on, and can be what is broken.
+        os.environ["NCCL_NVLS_ENABLE"] = "0"  # NVSwitch reductions would stay on otherwise, and may be what fails.
     devices = [plan.devices[shard.device] for shard in plan.shards]
     if len({device.uuid or (device.node, device.name) for device in devices}) < len(devices):
-        os.environ["NCCL_HOSTID"] = f"tandem-rank-{rank}"  # NCCL refuses two ranks of one host on one card.
+        os.environ["NCCL_HOSTID"] = f"tandem-rank-{rank}"  # NCCL refuses two ranks of one host on one GPU.
 
 
 def _interface_to(host: str) -> str | None:
+    """Return the name of the network interface through which `host` is reached."""
     with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect((host, 9))  # This only looks the route up.
         own = probe.getsockname()[0]
-    return next((name for name, held in psutil.net_if_addrs().items() if own in (a.address for a in held)), None)
+    return next((name for name, found in psutil.net_if_addrs().items() if own in (a.address for a in found)), None)

@@ -1,4 +1,4 @@
-"""Replaces NCCL for a tier's small sums, where all its ranks find our own all-reduce right and faster."""
+"""A low-latency all-reduce for small tensors. It replaces NCCL if every rank finds it correct and faster."""
 
 import itertools
 import json
@@ -25,142 +25,145 @@ from tandem.kernels.runtime.timing import GpuTimer
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-Sum = Callable[[Tensor], Tensor]
+Reduce = Callable[[Tensor], Tensor]
 
 _TRIAL_SECONDS = 2.0
 _SERVING_SECONDS = 60.0  # While the engine starts, one rank may be compiling as another waits.
 _TIMED_FLOATS = (8 << 10, 48 << 10, 128 << 10, MAX_FLOATS)
-_SUMS_IN_A_GRAPH = 8
-# Four turns use both letters under both marks. The small sizes leave the later blocks a turn behind.
+_CALLS_PER_GRAPH = 8
+# Four calls use both buffers with both flag values. The small sizes leave the later thread blocks one call behind.
 _CHECKED_FLOATS = (MAX_FLOATS, 4, MAX_FLOATS, 5124, MAX_FLOATS, MAX_FLOATS, MAX_FLOATS)
 
 
 class StoreGroup:
-    """The ranks of a tier, exchanging values through the store. Each must make the same calls."""
+    """The ranks of a tier, which exchange values through torch's store. All must make the same calls in order."""
 
     def __init__(self, store: dist.Store, ranks: Sequence[int], rank: int) -> None:
-        self.size, self.seat = len(ranks), ranks.index(rank)
-        self._store, self._prefix, self._calls = store, f"sums/{ranks[0]}", itertools.count()
+        self.size, self.rank = len(ranks), ranks.index(rank)
+        self._store, self._prefix, self._calls = store, f"all-reduce/{ranks[0]}", itertools.count()
 
     def gather(self, value: Any) -> list[Any]:
-        topic = f"{self._prefix}/{next(self._calls)}"
-        self._store.set(f"{topic}/{self.seat}", json.dumps(value))
-        return [json.loads(self._store.get(f"{topic}/{seat}")) for seat in range(self.size)]
+        key = f"{self._prefix}/{next(self._calls)}"
+        self._store.set(f"{key}/{self.rank}", json.dumps(value))
+        return [json.loads(self._store.get(f"{key}/{rank}")) for rank in range(self.size)]
 
     def attempt(self, action: Callable[[], T]) -> T:
-        """Raises `Declined` on every rank if it failed on any."""
+        """Run the action on every rank, and raise `TransportError` on all of them if it failed on any."""
         try:
             result, reason = action(), None
         except Exception as error:
-            reason = f"rank {self.seat} of the tier: {error}"
+            reason = f"rank {self.rank} of the tier: {error}"
         for each in self.gather(reason):
             if each:
-                raise Declined(each)
+                raise TransportError(each)
         return result
 
 
-class Declined(Exception):
-    """A transport cannot be used."""
+class TransportError(Exception):
+    """The custom all-reduce cannot use a transport."""
 
 
 class CustomAllReduce:
-    """Gives exactly the sum in rank order, as the usual way does for a decode step, so the two can be mixed."""
+    """Sums in rank order, exactly as `Collectives` does for a decode step, so the two can be mixed."""
 
-    def __init__(self, launch: Launcher, council: StoreGroup, mailboxes: Mailboxes) -> None:
-        """Raises `Declined` unless it works on every rank."""
-        self.most_floats = MAX_FLOATS
-        self._launch, self._council, self._mailboxes = launch, council, mailboxes
-        launch.synchronize()  # The driver's calls need the card's context on this thread.
+    def __init__(self, launch: Launcher, group: StoreGroup, mailboxes: Mailboxes) -> None:
+        """Set up and test the transport, and raise `TransportError` unless it works on every rank."""
+        self.max_floats = MAX_FLOATS
+        self._launch, self._group, self._mailboxes = launch, group, mailboxes
+        launch.synchronize()  # The driver's calls need the GPU's context on this thread.
         try:
-            own = council.attempt(lambda: mailboxes.create(mailbox_bytes(council.size)))
-            names = [bytes.fromhex(name) for name in council.gather(own.hex())]
-            self._reduce = council.attempt(lambda: AllReduce(launch, council.seat, mailboxes.open(names, council.seat)))
+            own = group.attempt(lambda: mailboxes.create(mailbox_bytes(group.size)))
+            names = [bytes.fromhex(name) for name in group.gather(own.hex())]
+            self._reduce = group.attempt(lambda: AllReduce(launch, group.rank, mailboxes.open(names, group.rank)))
             mailboxes.unlist()
             self.check()
-        except Declined:
+        except TransportError:
             self.close()
             raise
 
-    def takes(self, term: Tensor) -> bool:
-        return takes(term) and term.numel() <= self.most_floats
+    def supports(self, tensor: Tensor) -> bool:
+        return takes(tensor) and tensor.numel() <= self.max_floats
 
-    def __call__(self, term: Tensor) -> Tensor:
-        return self._reduce(term, _SERVING_SECONDS, fatal=True)
+    def __call__(self, tensor: Tensor) -> Tensor:
+        return self._reduce(tensor, _SERVING_SECONDS, fatal=True)
 
-    def on_trial(self, term: Tensor) -> Tensor:
-        return self._reduce(term, _TRIAL_SECONDS, fatal=False)
+    def trial(self, tensor: Tensor) -> Tensor:
+        """Reduce with a short timeout that the process survives."""
+        return self._reduce(tensor, _TRIAL_SECONDS, fatal=False)
 
     def check(self) -> None:
-        draws, council = torch.Generator().manual_seed(0), self._council
-        terms = [torch.randn(council.size, count, generator=draws) for count in _CHECKED_FLOATS]
-        own = [each[council.seat].to(self._launch.device, copy=True) for each in terms]
+        """Compare some sums with the host's, and raise `TransportError` if any rank finds a difference."""
+        generator, group = torch.Generator().manual_seed(0), self._group
+        tensors = [torch.randn(group.size, count, generator=generator) for count in _CHECKED_FLOATS]
+        own = [each[group.rank].to(self._launch.device, copy=True) for each in tensors]
 
-        def add_up() -> None:
-            totals = [self.on_trial(each) for each in own]
+        def compare() -> None:
+            totals = [self.trial(each) for each in own]
             if self._reduce.failed:
                 raise RuntimeError("another rank's part did not come in time")
-            if not all(total.cpu().equal(sum(each[1:], each[0])) for total, each in zip(totals, terms, strict=True)):
+            if not all(total.cpu().equal(sum(each[1:], each[0])) for total, each in zip(totals, tensors, strict=True)):
                 raise RuntimeError("a sum came out wrong")
 
-        council.gather(None)
-        council.attempt(add_up)
+        group.gather(None)
+        group.attempt(compare)
 
     def close(self) -> None:
         self._launch.synchronize()
-        self._council.gather(None)
+        self._group.gather(None)
         self._mailboxes.close()
-        self._council.gather(None)
+        self._group.gather(None)
         self._mailboxes.free()
 
 
 def transports(peer_access: bool) -> dict[str, Callable[[], Mailboxes]]:
+    """Return the transports to try, in order of preference."""
     host: dict[str, Callable[[], Mailboxes]] = {"pinned host memory": HostMailboxes}
     return {"peer memory": PeerMailboxes, **host} if peer_access else host
 
 
-def choose(
+def select_transport(
     launch: Launcher,
-    council: StoreGroup,
+    group: StoreGroup,
     offered: Mapping[str, Callable[[], Mailboxes]],
-    usual: Sum,
-    stopwatch: GpuTimer,
+    fallback: Reduce,
+    timer: GpuTimer,
 ) -> CustomAllReduce | None:
-    """The first transport that works and beats `usual`, up to the size at which it stops doing so."""
+    """Return the first transport that works and beats `fallback`, limited to the sizes at which it does."""
     reasons = []
     for name, mailboxes in offered.items():
         try:
-            sums = CustomAllReduce(launch, council, mailboxes())
-        except Declined as error:
+            custom = CustomAllReduce(launch, group, mailboxes())
+        except TransportError as error:
             reasons.append(f"{name}: {error}")
             continue
-        sums.most_floats = 0
+        custom.max_floats = 0
         for count in _TIMED_FLOATS:
-            term = torch.zeros(1, count, device=launch.device)
-            theirs, ours = (microseconds(council, stopwatch, each, term) for each in (usual, sums.on_trial))
-            log.info("A sum of %d floats takes %.1f us over %s, and %.1f us over NCCL.", count, ours, name, theirs)
+            tensor = torch.zeros(1, count, device=launch.device)
+            theirs, ours = (microseconds(group, timer, each, tensor) for each in (fallback, custom.trial))
+            log.info("Reducing %d floats takes %.1f us over %s, and %.1f us over NCCL.", count, ours, name, theirs)
             if ours >= theirs:
                 break
-            sums.most_floats = count
-        stopwatch.release()
+            custom.max_floats = count
+        timer.release()
         try:
-            sums.check()  # Again: a sum that has timed out is very fast.
-            if sums.most_floats:
-                return sums
-        except Declined as error:
+            custom.check()  # This second check is needed because a call that has timed out looks very fast.
+            if custom.max_floats:
+                return custom
+        except TransportError as error:
             reasons.append(f"{name}: {error}")
-        sums.close()
-    if len(reasons) == len(offered) and council.seat == 0:
-        log.warning("Small sums go over NCCL, since the low-latency all-reduce does not work. %s", "; ".join(reasons))
+        custom.close()
+    if len(reasons) == len(offered) and group.rank == 0:
+        log.warning("All-reduces use NCCL, because the low-latency all-reduce does not work. %s", "; ".join(reasons))
     return None
 
 
-def microseconds(council: StoreGroup, stopwatch: GpuTimer, add: Sum, term: Tensor) -> float:
-    """Of one sum, on the slowest rank. A sum ahead of each timing brings the ranks into step."""
+def microseconds(group: StoreGroup, timer: GpuTimer, reduce: Reduce, tensor: Tensor) -> float:
+    """Return the time of one all-reduce on the slowest rank. An untimed one before it synchronises the ranks."""
 
     def work() -> None:
-        for _ in range(_SUMS_IN_A_GRAPH):
-            add(term)
+        for _ in range(_CALLS_PER_GRAPH):
+            reduce(tensor)
 
-    council.gather(None)
-    add(term)
-    return max(council.gather(stopwatch.graphed(work, lambda: add(term)))) / _SUMS_IN_A_GRAPH
+    group.gather(None)
+    reduce(tensor)
+    return max(group.gather(timer.graphed(work, lambda: reduce(tensor)))) / _CALLS_PER_GRAPH

@@ -1,1 +1,1 @@
-"""Drafters: everything that proposes tokens for the target to verify."""
+"""The drafting algorithms, which propose tokens for the target model to verify."""

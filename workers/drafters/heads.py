@@ -1,4 +1,4 @@
-"""How each kind of block drafter turns a block's logits into tokens."""
+"""The heads that turn a block drafter's logits into draft tokens."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,39 +12,40 @@ from tandem.workers.protocol.messages import SamplingParams
 from tandem.workers.weights.header import WeightSpec
 from tandem.workers.weights.loader import WeightLoader
 
-Draw = Callable[[Tensor, Tensor, Tensor], Tensor]  # from logits, slots and positions
+Sample = Callable[[Tensor, Tensor, Tensor], Tensor]  # It takes logits, slots and positions, and returns tokens.
 
 
 class Block(NamedTuple):
-    """All but the anchors are [sequences, drafted tokens, ...]."""
+    """The output of a block drafter's forward pass. All but `last_tokens` are [sequences, draft length, ...]."""
 
-    anchors: Tensor
+    last_tokens: Tensor
     slots: Tensor
-    positions: Tensor  # those that the target would draw each token after; below 0 for padding
+    positions: Tensor  # The target would sample each draft token after this position. It is negative for padding.
     hidden: Tensor
     logits: Tensor
 
 
 class DraftHead:
-    """As it stands, DFlash's: each token is drawn alone."""
+    """DFlash's head, which samples each token independently. It has no weights, so it also serves as its own spec."""
 
     weights: tuple[WeightSpec, ...] = ()
 
     def load(self, loader: WeightLoader) -> "DraftHead":
         return self
 
-    def score(self, block: Block, draw: Draw) -> tuple[Tensor, ...]:
-        """On the device. Each result is [sequences, drafted tokens, ...]."""
-        return (
-            draw(block.logits.flatten(0, 1), block.slots.flatten(), block.positions.flatten()).view_as(block.slots),
-        )
+    def score(self, block: Block, sample: Sample) -> tuple[Tensor, ...]:
+        """Do the device's part of the work. Each result is [sequences, draft length, ...]."""
+        tokens = sample(block.logits.flatten(0, 1), block.slots.flatten(), block.positions.flatten())
+        return (tokens.view_as(block.slots),)
 
-    def choose(self, anchor_position: int, sampling: SamplingParams, *scored: Tensor) -> list[int]:
-        """On the host, from one sequence's part of those results."""
+    def choose(self, position: int, params: SamplingParams, *scored: Tensor) -> list[int]:
+        """Return one sequence's draft from its part of the results of `score`. This runs on the host."""
         return scored[0].tolist()
 
 
 class DraftHeadSpec(Protocol):
+    """A head whose weights have not been loaded yet."""
+
     @property
     def weights(self) -> tuple[WeightSpec, ...]: ...
 
@@ -53,66 +54,66 @@ class DraftHeadSpec(Protocol):
 
 @dataclass(frozen=True)
 class MarkovHeadSpec:
-    """DSpark's: the token before adds a low-rank term to the logits."""
+    """DSpark's head, in which the previous token adds a low-rank bias to the logits."""
 
-    weights: tuple[WeightSpec, ...]  # from a token to its vector, and from that to the term
+    weights: tuple[WeightSpec, ...]  # They are the token embedding, and its projection to the bias.
 
     def load(self, loader: WeightLoader) -> DraftHead:
-        return _MarkovChooser(loader, self)
+        return _MarkovHead(loader, self)
 
 
-class _MarkovChooser(DraftHead):
-    def __init__(self, loader: WeightLoader, parts: MarkovHeadSpec) -> None:
+class _MarkovHead(DraftHead):
+    def __init__(self, loader: WeightLoader, spec: MarkovHeadSpec) -> None:
         self._kernels = loader.kernels
-        self._vectors, self._terms = map(loader.matrix, parts.weights)
+        self._embedding, self._projection = map(loader.matrix, spec.weights)
 
-    def score(self, block: Block, draw: Draw) -> tuple[Tensor, ...]:
-        kernels, tokens = self._kernels, [block.anchors]
-        by_row = zip(block.logits.unbind(1), block.slots.T.contiguous(), block.positions.T.contiguous(), strict=True)
-        for logits, slots, positions in by_row:
-            vectors = kernels.embed(self._vectors, tokens[-1], 0).to(kernels.activation_dtype)
-            tokens.append(draw(kernels.linear(vectors, self._terms, True).add_(logits), slots, positions))
+    def score(self, block: Block, sample: Sample) -> tuple[Tensor, ...]:
+        kernels, tokens = self._kernels, [block.last_tokens]
+        columns = zip(block.logits.unbind(1), block.slots.T.contiguous(), block.positions.T.contiguous(), strict=True)
+        for logits, slots, positions in columns:
+            embedded = kernels.embed(self._embedding, tokens[-1], 0).to(kernels.activation_dtype)
+            tokens.append(sample(kernels.linear(embedded, self._projection, True).add_(logits), slots, positions))
         return (torch.stack(tokens[1:], 1),)
 
 
 @dataclass(frozen=True)
 class SelectorHeadSpec:
-    """DFlash2's: among each row's few best tokens, a term for how well each follows the token before."""
+    """DFlash2's head, which rescores each position's top candidates by how well they follow the previous token."""
 
-    weights: tuple[WeightSpec, ...]  # the predecessors' and successors' codebooks, and the row's projection
+    weights: tuple[WeightSpec, ...]  # They are the predecessor and successor codebooks, and the gate's projection.
     candidates: int
 
     def load(self, loader: WeightLoader) -> DraftHead:
-        return _SelectorChooser(loader, self)
+        return _SelectorHead(loader, self)
 
 
-class _SelectorChooser(DraftHead):
-    """The device scores every pair of neighbouring candidates at once, and the host walks through them."""
+class _SelectorHead(DraftHead):
+    """The device scores every pair of adjacent candidates at once, and the host picks a path through them greedily."""
 
-    def __init__(self, loader: WeightLoader, parts: SelectorHeadSpec) -> None:
-        self._kernels, self._parts = loader.kernels, parts
-        self._predecessors, self._successors, self._projection = map(loader.matrix, parts.weights)
+    def __init__(self, loader: WeightLoader, spec: SelectorHeadSpec) -> None:
+        self._kernels, self._top_k = loader.kernels, spec.candidates
+        self._predecessors, self._successors, self._projection = map(loader.matrix, spec.weights)
 
-    def score(self, block: Block, draw: Draw) -> tuple[Tensor, ...]:
-        kernels, parts = self._kernels, self._parts
-        best = kernels.top_k(block.logits.flatten(0, 1), parts.candidates)
-        logits, candidates = (each.unflatten(0, block.slots.shape) for each in best)
-        earlier = torch.cat([block.anchors[:, None, None].expand(-1, 1, parts.candidates), candidates[:, :-1]], 1)
+    def score(self, block: Block, sample: Sample) -> tuple[Tensor, ...]:
+        kernels, top_k = self._kernels, self._top_k
+        top = kernels.top_k(block.logits.flatten(0, 1), top_k)
+        logits, candidates = (each.unflatten(0, block.slots.shape) for each in top)
+        previous = torch.cat([block.last_tokens[:, None, None].expand(-1, 1, top_k), candidates[:, :-1]], 1)
         predecessors, successors = (
-            kernels.embed(table, tokens.flatten(), 0).unflatten(0, (-1, parts.candidates))
-            for table, tokens in ((self._predecessors, earlier), (self._successors, candidates))
+            kernels.embed(codebook, tokens.flatten(), 0).unflatten(0, (-1, top_k))
+            for codebook, tokens in ((self._predecessors, previous), (self._successors, candidates))
         )
         gates = kernels.linear(block.hidden.flatten(0, 1), self._projection, True)
         scores = torch.baddbmm(logits.flatten(0, 1)[:, None], predecessors * gates[:, None], successors.mT)
         return candidates, scores.unflatten(0, candidates.shape[:2])
 
-    def choose(self, anchor_position: int, sampling: SamplingParams, *scored: Tensor) -> list[int]:
-        candidates, scores = scored  # [row, candidate] and [row, candidate of the row before, candidate]
-        if sampling.temperature:
-            positions = torch.arange(anchor_position, anchor_position + len(candidates))[:, None]
-            scores = scores + sampling.temperature * gumbel_noise(sampling.seed, positions, candidates.long())[:, None]
-        tokens, chosen = [], 0
-        for own, best_after in zip(candidates.tolist(), scores.argmax(2).tolist(), strict=True):
+    def choose(self, position: int, params: SamplingParams, *scored: Tensor) -> list[int]:
+        candidates, scores = scored  # They are [position, candidate] and [position, previous candidate, candidate].
+        if params.temperature:
+            positions = torch.arange(position, position + len(candidates))[:, None]
+            scores = scores + params.temperature * gumbel_noise(params.seed, positions, candidates.long())[:, None]
+        draft, chosen = [], 0
+        for tokens, best_after in zip(candidates.tolist(), scores.argmax(2).tolist(), strict=True):
             chosen = best_after[chosen]
-            tokens.append(own[chosen])
-        return tokens
+            draft.append(tokens[chosen])
+        return draft

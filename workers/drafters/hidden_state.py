@@ -1,6 +1,4 @@
-"""What the drafters that read the target's features have in common."""
-
-from collections.abc import Sequence
+"""The base class of the drafters that read the target's hidden states."""
 
 import torch
 from torch import Tensor
@@ -13,58 +11,68 @@ from tandem.workers.protocol.step import DraftRequest, NewSequence, Step, TokenS
 from tandem.workers.runner.graph_runner import GraphRunner, warm_up_steps
 from tandem.workers.runner.inputs import StepInputs
 from tandem.workers.runner.model_runner import TargetStates
-from tandem.workers.runner.sampler import Seats
+from tandem.workers.runner.sampler import Sampler
+from tandem.workers.runner.slots import PageTable, SnapshotBuffer
+from tandem.workers.runner.transfers import Download
 
 
 class HiddenStateDrafter(Drafter):
-    """It mirrors the target's steps: the same slots, page numbers and checkpoints, so the prefix cache is its too.
+    """Mirrors the target's steps with the same slots, page numbers and snapshots, so it shares the prefix cache.
 
-    It stores keys and values for every row, drafts included. What a rejected row or its own drafting left there lies
-    beyond the next anchor, and is overwritten before anything reads it. So nothing is ever rolled back.
+    It stores KV entries for every token that the target runs. Those of rejected tokens and of its own drafting lie
+    past the last accepted token, and are overwritten before anything reads them. So it never has to roll back.
     """
 
-    _drafting: GraphRunner
-
-    def __init__(
-        self, model: Model, plan: Plan, input_size: int, token_ids: Tensor | None, state: Sequence[Tensor] = ()
-    ) -> None:
-        limits, kernels = plan.engine_config, model.kernels
-        self._model, self._sampler = model, Seats(model, limits, plan.max_model_len, state)
-        # A target's streams come neither normed nor scaled, and would overflow half precision.
-        dtype = (
-            torch.float32
-            if model.residual_size > model.hidden_size and not limits.aux_layers
-            else kernels.activation_dtype
-        )
-        self._features = torch.zeros(max_step_tokens(limits), input_size, dtype=dtype, device=kernels.device)
-        self._storing = GraphRunner(lambda inputs: self._store_kv(inputs, self._features[: inputs.rows]), self._sampler)
-        self._token_ids = None if token_ids is None else token_ids.to(kernels.device)
+    def __init__(self, model: Model, plan: Plan, input_size: int, token_ids: Tensor | None, stride: int) -> None:
+        """`token_ids` lists the tokens of a reduced draft vocabulary. `_draft` gets `stride` tokens per sequence."""
+        config, device = plan.engine_config, model.kernels.device
+        self._model, self._config = model, config
+        self._page_table = table = PageTable(config.parallel, plan.max_model_len, device)
+        self._sampler = Sampler(model, config.parallel, plan.max_model_len)
+        self._snapshots = SnapshotBuffer(model.slot_states, config.snapshots, device)
+        # The target's residual streams are neither normalised nor scaled, so they would overflow half precision.
+        reads_streams = model.residual_size > model.hidden_size and not config.aux_layers
+        dtype = torch.float32 if reads_streams else model.kernels.activation_dtype
+        self._target_hidden = hidden = torch.zeros(max_step_tokens(config), input_size, dtype=dtype, device=device)
+        self._store_graphs = GraphRunner(lambda step: self._store_kv(step, hidden[: step.num_tokens]), config, table)
+        self._draft_graphs = GraphRunner(self._draft, config, table, stride)
+        self._token_ids = None if token_ids is None else token_ids.to(device)
 
     def capture_graphs(self) -> None:
-        self._storing.capture_graphs()
-        self._drafting.capture_graphs()
+        self._store_graphs.capture()
+        self._draft_graphs.capture()
 
     def warm_up(self) -> None:
-        for step in warm_up_steps(self._sampler):
-            self.on_step(step, TargetStates(self._sampler.last_sampled[:0], self._features[:0]))
-        if self._sampler.max_length > 2:
-            self._sampler.prepare(Step(True, [], [NewSequence(0, 1, SamplingParams())]))
+        for step in warm_up_steps(self._config, self._page_table):
+            self.on_step(step, TargetStates(self._sampler.last_sampled[:0], self._target_hidden[:0]))
+        if self._page_table.max_length > 2:
+            self._sampler.add_sequences([NewSequence(0, 1, SamplingParams())])
             self.propose(DraftRequest([TokenSpan(0, 1, [0])], {0: 1}))
 
-    def on_step(self, step: Step, seen: TargetStates) -> None:
-        self._sampler.prepare(step)
+    def on_step(self, step: Step, states: TargetStates) -> None:
+        self._snapshots.copy(step.snapshot_copies)
+        self._sampler.add_sequences(step.new_sequences)
+        self._page_table.update(step.page_table_updates)
         if step.spans:
-            inputs, queue = self._storing.prepare(step.spans, step.prefill)
-            for into, rows in zip((inputs.tokens, self._features), seen, strict=True):
-                into[: len(rows)].copy_(rows, non_blocking=True)
-            queue()
+            inputs = self._store_graphs.prepare(step.spans, step.prefill)
+            for buffer, values in zip((inputs.tokens, self._target_hidden), states, strict=True):
+                buffer[: len(values)].copy_(values, non_blocking=True)
+            self._store_graphs.run(inputs)
 
-    def _store_kv(self, inputs: StepInputs, features: Tensor) -> None:
+    def _store_kv(self, inputs: StepInputs, target_hidden: Tensor) -> None:
+        """Write the drafter's KV entries for the tokens of a target step."""
         raise NotImplementedError
 
-    def _draw(self, logits: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
-        """From this rank's logits, as the request does: so under the target's noise, which goes by token id."""
+    def _draft(self, inputs: StepInputs) -> tuple[Tensor, ...]:
+        """Run one forward pass of drafting, and return the tensors that the host needs."""
+        raise NotImplementedError
+
+    def _launch_draft(self, spans: list[TokenSpan]) -> Download:
+        return Download(*self._draft_graphs.run(self._draft_graphs.prepare(spans)))
+
+    def _sample(self, logits: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
+        """Sample with the request's parameters and seed, so that each token id gets the target's Gumbel noise."""
         if self._token_ids is not None:
-            everything = logits.new_full((len(logits), self._model.vocabulary_size), -torch.inf)
-            logits = everything.index_copy_(1, self._token_ids, logits)
-        return self._sampler.sample_from_shares(logits, slots, positions)
+            full = logits.new_full((len(logits), self._model.vocabulary_size), -torch.inf)
+            logits = full.index_copy_(1, self._token_ids, logits)
+        return self._sampler.sample_local(logits, slots, positions)

@@ -1,4 +1,4 @@
-"""Drafts with a small model of the target's vocabulary."""
+"""The drafter for `draft-simple`, which runs a small independent model with the target's vocabulary."""
 
 from dataclasses import dataclass, field
 
@@ -7,18 +7,17 @@ from msgspec.structs import replace
 from tandem.placement.schema.plan import Plan
 from tandem.workers.checkpoint.base import Checkpoint, CheckpointError
 from tandem.workers.draft_models.spec import DrafterSpec
-from tandem.workers.drafters.base import Drafter
-from tandem.workers.kv_cache.page_pool import PageNames, PagePool
+from tandem.workers.drafters.base import Drafter, common_prefix_length
+from tandem.workers.kv_cache.page_pool import PageHashes, PagePool
 from tandem.workers.models.architecture import Architecture
 from tandem.workers.models.model import Model
 from tandem.workers.models.registry import describe
 from tandem.workers.protocol.step import PENDING_TOKEN, DraftRequest, NewSequence, Step, TokenSpan
 from tandem.workers.runner.model_runner import ModelRunner
 from tandem.workers.runner.transfers import Download
-from tandem.workers.speculative.acceptance import matching_prefix
 
-# A fully accepted draft leaves its last token and the target's own to be run.
-_USUAL_BACKLOG = 2
+# A fully accepted draft leaves two tokens to run: its last one, and the target's. A longer backlog is prefilled.
+_MAX_DECODE_BACKLOG = 2
 
 
 def simple(checkpoint: Checkpoint, target: Architecture) -> DrafterSpec:
@@ -38,23 +37,25 @@ def simple(checkpoint: Checkpoint, target: Architecture) -> DrafterSpec:
 
 @dataclass
 class _Context:
-    arrival: NewSequence
+    """The draft model's progress on one sequence."""
+
+    sequence: NewSequence
     tokens: list[int]
-    names: PageNames
-    computed: int = 0  # of `tokens`, those in the cache
-    speculated: list[int] = field(default_factory=list)  # in the cache after them
+    page_hashes: PageHashes
+    num_computed: int = 0  # This many of `tokens` are in the KV cache.
+    speculated: list[int] = field(default_factory=list)  # These draft tokens follow them in the KV cache.
 
 
 class ModelDrafter(Drafter):
-    """It samples as the request does, seed included, and so under the same noise as the target."""
+    """Has its own KV cache and prefix cache. It samples with the request's seed, and so with the target's noise."""
 
-    def __init__(self, model: Model, plan: Plan, target_vocabulary: int) -> None:
+    def __init__(self, model: Model, plan: Plan, target_vocabulary_size: int) -> None:
         self._runner = ModelRunner(model, plan.engine_config, plan.max_model_len)
         self._chunk = plan.engine_config.prefill_chunk
         self._pages = PagePool(plan.ctx_size, plan.engine_config.reuse_prefixes)
-        self._target_vocabulary = target_vocabulary  # The two may be padded to different sizes.
+        self._target_vocabulary_size = target_vocabulary_size  # The two vocabularies may be padded differently.
         self._contexts: dict[int, _Context] = {}
-        self._arrivals: list[NewSequence] = []
+        self._new_sequences: list[NewSequence] = []
 
     def capture_graphs(self) -> None:
         self._runner.capture_graphs()
@@ -62,71 +63,74 @@ class ModelDrafter(Drafter):
     def warm_up(self) -> None:
         self._runner.warm_up()
 
-    def add_sequence(self, arrival: NewSequence) -> None:
+    def add_sequence(self, sequence: NewSequence) -> None:
         tokens: list[int] = []
-        self._contexts[arrival.slot] = _Context(arrival, tokens, PageNames(tokens, arrival.cache_salt))
+        self._contexts[sequence.slot] = _Context(sequence, tokens, PageHashes(tokens, sequence.cache_salt))
 
     def append_tokens(self, slot: int, tokens: list[int]) -> None:
         context = self._contexts[slot]
         context.tokens += tokens
-        context.computed += matching_prefix(context.speculated, tokens[:-1])
+        context.num_computed += common_prefix_length(context.speculated, tokens[:-1])
         context.speculated = []
-
-    def propose(self, ask: DraftRequest) -> dict[int, list[int]]:
-        counts = {slot: count for slot, count in ask.lengths.items() if self._catch_up(slot, count)}
-        if not counts:
-            return {}
-        contexts = {slot: self._contexts[slot] for slot in counts}
-        rounds = [[TokenSpan(slot, each.computed, each.tokens[each.computed :]) for slot, each in contexts.items()]]
-        for made in range(1, max(counts.values())):
-            wanting = (slot for slot, count in counts.items() if count > made)
-            rounds.append([TokenSpan(slot, len(contexts[slot].tokens) + made - 1, [PENDING_TOKEN]) for slot in wanting])
-        # Each round takes its tokens from the device, so the GPU changes hands once for the whole draft.
-        downloads = [self._launch(runs, prefill=False) for runs in rounds]
-
-        drafts: dict[int, list[int]] = {slot: [] for slot in counts}
-        for runs, download in zip(rounds, downloads, strict=True):
-            (sampled,), rows = download.wait(), 0
-            for run in runs:
-                rows += len(run.tokens)
-                drafts[run.slot].append(sampled[rows - 1])
-        for slot, context in contexts.items():
-            context.computed, context.speculated = len(context.tokens), drafts[slot][:-1]
-            self._pages.publish(slot, context.names, context.computed)
-        return {slot: self._known_to_target(draft) for slot, draft in drafts.items()}
 
     def remove_sequence(self, slot: int) -> None:
         del self._contexts[slot]
-        self._pages.release(slot)
+        self._pages.free(slot)
 
-    def _catch_up(self, slot: int, count: int) -> bool:
-        """False without room for the draft, which happens only where the target shares more pages than this does."""
-        context = self._contexts[slot]
-        length = len(context.tokens) + count - 1
-        if not context.computed:
-            names = self._pages.known_prefix(context.names, len(context.tokens)) if context.arrival.cache_prompt else []
-            known = context.tokens[: self._pages.adopt(slot, names)]
-            if self._pages.room(slot) < length:
-                self._pages.release(slot)
+    def propose(self, request: DraftRequest) -> dict[int, list[int]]:
+        lengths = {slot: length for slot, length in request.lengths.items() if self._catch_up(slot, length)}
+        if not lengths:
+            return {}
+        contexts = {slot: self._contexts[slot] for slot in lengths}
+        rounds = [[TokenSpan(slot, c.num_computed, c.tokens[c.num_computed :]) for slot, c in contexts.items()]]
+        for n in range(1, max(lengths.values())):
+            slots = (slot for slot, length in lengths.items() if length > n)
+            rounds.append([TokenSpan(slot, len(contexts[slot].tokens) + n - 1, [PENDING_TOKEN]) for slot in slots])
+        # Each round reads the previous round's tokens on the device, so the host waits only once for the whole draft.
+        downloads = [self._launch(spans, prefill=False) for spans in rounds]
+
+        drafts: dict[int, list[int]] = {slot: [] for slot in lengths}
+        for spans, download in zip(rounds, downloads, strict=True):
+            (sampled,), end = download.wait(), 0
+            for span in spans:
+                end += len(span.tokens)
+                drafts[span.slot].append(sampled[end - 1])
+        for slot, context in contexts.items():
+            context.num_computed, context.speculated = len(context.tokens), drafts[slot][:-1]
+            self._pages.commit(slot, context.page_hashes, context.num_computed)
+        return {slot: self._known_to_target(draft) for slot, draft in drafts.items()}
+
+    def _catch_up(self, slot: int, draft_length: int) -> bool:
+        """Allocate pages for a draft and prefill the backlog, or return False if the KV cache is too full.
+
+        That happens only if the target's sequences share more pages than the drafter's do.
+        """
+        context, pages = self._contexts[slot], self._pages
+        tokens, length = context.tokens, len(context.tokens) + draft_length - 1
+        if not context.num_computed:
+            prefix = pages.match(context.page_hashes, len(tokens)) if context.sequence.cache_prompt else []
+            cached = tokens[: pages.attach(slot, prefix)]
+            if pages.capacity(slot) < length:
+                pages.free(slot)
                 return False
-            context.computed = len(known)
-            self._arrivals.append(replace(context.arrival, known=known))
-        if self._pages.room(slot) < length:
+            context.num_computed = len(cached)
+            self._new_sequences.append(replace(context.sequence, cached_tokens=cached))
+        if pages.capacity(slot) < length:
             return False
-        self._pages.reserve(slot, length)
-        context.computed = min(context.computed, len(context.tokens) - 1)
-        while len(context.tokens) - context.computed > _USUAL_BACKLOG:
-            end = min(context.computed + self._chunk, len(context.tokens) - 1)
-            self._launch([TokenSpan(slot, context.computed, context.tokens[context.computed : end])], prefill=True)
-            context.computed = end
-            self._pages.publish(slot, context.names, end)
+        pages.allocate(slot, length)
+        context.num_computed = min(context.num_computed, len(tokens) - 1)
+        while len(tokens) - (start := context.num_computed) > _MAX_DECODE_BACKLOG:
+            context.num_computed = end = min(start + self._chunk, len(tokens) - 1)
+            self._launch([TokenSpan(slot, start, tokens[start:end])], prefill=True)
+            pages.commit(slot, context.page_hashes, end)
         return True
 
-    def _launch(self, runs: list[TokenSpan], prefill: bool) -> Download:
-        arrivals, self._arrivals = self._arrivals, []
-        download = self._runner.launch(Step(prefill, runs, arrivals, self._pages.take_grants()))
+    def _launch(self, spans: list[TokenSpan], prefill: bool) -> Download:
+        new_sequences, self._new_sequences = self._new_sequences, []
+        download = self._runner.launch(Step(prefill, spans, new_sequences, self._pages.take_updates()))
         assert download
         return download
 
     def _known_to_target(self, draft: list[int]) -> list[int]:
-        return draft[: next((i for i, token in enumerate(draft) if token >= self._target_vocabulary), len(draft))]
+        """Return the draft up to the first token that lies outside the target's vocabulary."""
+        return draft[: next((i for i, token in enumerate(draft) if token >= self._target_vocabulary_size), len(draft))]

@@ -1,1 +1,1 @@
-"""The step loop: scheduling, paging and running batches."""
+"""The engine loop on the leader rank: it admits requests, schedules steps and reports their tokens."""

@@ -1,11 +1,11 @@
-"""Holds a sequence to its grammar and adds its logit bias. Only the leader knows of either.
+"""Structured output and logit bias, both of which the leader applies to the logits before sampling.
 
-Each verified row is masked as if the draft before it had been accepted, which is the only case in which its token is
-used. So a draw meets the same mask with and without a drafter.
+The logits after each draft token are masked as if the draft had been accepted up to there, because only then is the
+sampled token used. Each token is therefore sampled under the same mask with and without a drafter.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable
 from types import SimpleNamespace
 
 import numpy as np
@@ -19,23 +19,26 @@ from tandem.workers.runner.transfers import upload
 
 
 class GrammarCompiler:
+    """Holds the vocabulary in llguidance's form, and makes a matcher for each request that needs one."""
+
     def __init__(self, vocabulary_size: int) -> None:
         self._vocabulary_size = vocabulary_size
         self._tokenizer: LLTokenizer | None = None
 
-    def set_vocab(self, lexicon: GrammarVocab) -> None:
+    def set_vocab(self, vocab: GrammarVocab) -> None:
         size = self._vocabulary_size
-        pieces = (lexicon.pieces + [b""] * size)[:size]
-        if ends := [token for token in lexicon.ends if token < size]:
-            silent = sorted({*ends, *(token for token, piece in enumerate(pieces) if not piece)})
-            for token in silent:
+        pieces = (vocab.pieces + [b""] * size)[:size]
+        if ends := [token for token in vocab.ends if token < size]:
+            special = sorted({*ends, *(token for token, piece in enumerate(pieces) if not piece)})
+            for token in special:
                 pieces[token] = b"<[%d]>" % token
-            described = _Tokens(tokens=pieces, special_token_ids=silent, eos_token_id=ends[0], bos_token_id=None)
-            self._tokenizer = LLTokenizer(TokenizerWrapper(described), eos_token=ends)
+            tokenizer = _Tokenizer(tokens=pieces, special_token_ids=special, eos_token_id=ends[0], bos_token_id=None)
+            self._tokenizer = LLTokenizer(TokenizerWrapper(tokenizer), eos_token=ends)
 
-    def fault(self, request: Request) -> str | None:
+    def validate(self, request: Request) -> str | None:
+        """Return an error message if the request's grammar or logit bias cannot be applied."""
         if request.grammar is not None and self._tokenizer is None:
-            return "a grammar needs a lexicon with an end token"
+            return "a grammar needs a vocabulary with an end token"
         if not all(0 <= token < self._vocabulary_size for token in request.logit_bias):
             return f"biased token ids run from 0 to {self._vocabulary_size - 1}"
         return None
@@ -44,54 +47,54 @@ class GrammarCompiler:
         return GrammarMatcher(request, self._tokenizer) if request.grammar is not None or request.logit_bias else None
 
 
-class _Tokens(SimpleNamespace):
+class _Tokenizer(SimpleNamespace):
     def __call__(self, text: bytes) -> list[int]:
-        """llguidance encodes text only for grammars that force tokens."""
+        """Return nothing. llguidance encodes text only for grammars that force tokens, which ours never do."""
         return []
 
 
 class GrammarMatcher:
-    """One sequence's place in its grammar, which moves only with the tokens that are sent."""
+    """One sequence's grammar state and logit bias. Only accepted tokens advance the state."""
 
     def __init__(self, request: Request, tokenizer: LLTokenizer | None) -> None:
         self._request, self._tokenizer = request, tokenizer
 
     @functools.cached_property
     def _matcher(self) -> LLMatcher | None:
-        """Made on first use, so that a queued request costs nothing."""
+        """llguidance's matcher. It is made on first use, so that a waiting request costs nothing."""
         if self._request.grammar is None:
             return None
-        matcher = _compiled(self._tokenizer, self._request.grammar).deep_copy()
+        matcher = _compile(self._tokenizer, self._request.grammar).deep_copy()
         matcher.consume_tokens(self._request.output_tokens)
         return matcher
 
-    def cut(self, draft: list[int]) -> list[int]:
-        """Before the first token that the grammar refuses, or that would end the sequence."""
+    def valid_prefix(self, draft: list[int]) -> list[int]:
+        """Return the draft up to its first stop token, or the first token that the grammar rejects."""
         if self._matcher is None:
             return draft
-        ends = self._request.stop_tokens
-        draft = draft[: next((index for index, token in enumerate(draft) if token in ends), len(draft))]
+        stops = self._request.stop_tokens
+        draft = draft[: next((index for index, token in enumerate(draft) if token in stops), len(draft))]
         return draft[: self._matcher.validate_tokens(draft)]
 
     def apply_mask(self, logits: Tensor, draft: list[int]) -> None:
-        """`logits` has a row for the next token, and one to follow each token of a draft that has been cut."""
+        """Add the bias and mask the logits in place. They have one row more than the valid `draft` has tokens."""
         if bias := self._request.logit_bias:
             tokens = upload(list(bias), logits.new_empty(len(bias), dtype=torch.int64))
             logits[:, tokens] += upload(list(bias.values()), logits.new_empty(len(bias)))
         if (matcher := self._matcher) is None:
             return
-        width = (logits.shape[1] + 7) // 8
-        masks = bytearray(matcher.compute_bitmask()[:width])
+        mask_bytes = (logits.shape[1] + 7) // 8
+        masks = bytearray(matcher.compute_bitmask()[:mask_bytes])
         for token in draft:
             matcher.consume_token(token)
-            masks += matcher.compute_bitmask()[:width]
+            masks += matcher.compute_bitmask()[:mask_bytes]
         matcher.rollback(len(draft))
         packed = upload(np.frombuffer(masks, np.uint8), logits.new_empty(len(masks), dtype=torch.uint8))
         bits = packed[:, None] >> torch.arange(8, dtype=torch.uint8, device=logits.device) & 1
         logits.masked_fill_(bits.view(len(logits), -1)[:, : logits.shape[1]] == 0, -torch.inf)
 
     def advance(self, tokens: list[int]) -> str | None:
-        """Returns what went wrong, such as a grammar that has outgrown llguidance's limits."""
+        """Advance the state. Return an error message if that fails, as when the grammar exceeds llguidance's limits."""
         if (matcher := self._matcher) is None:
             return None
         matcher.consume_tokens([token for token in tokens if token not in self._request.stop_tokens])
@@ -99,16 +102,16 @@ class GrammarMatcher:
         return f"the grammar cannot be followed: {cause}" if matcher.is_error() else None
 
 
-def steer(step: Step, guides: Sequence[GrammarMatcher | None], logits: Tensor) -> None:
-    """A whole step's logits, in place. Each run has a guide or none."""
+def apply_masks(step: Step, matchers: Iterable[GrammarMatcher | None], logits: Tensor) -> None:
+    """Mask a whole step's logits in place. `matchers` has an entry for each span."""
     row = 0
-    for run, guide in zip(step.spans, guides, strict=True):
-        draft = [] if step.prefill else run.tokens[1:]
-        if guide:
-            guide.apply_mask(logits[row : row + len(draft) + 1], draft)
+    for span, matcher in zip(step.spans, matchers, strict=True):
+        draft = [] if step.prefill else span.tokens[1:]
+        if matcher:
+            matcher.apply_mask(logits[row : row + len(draft) + 1], draft)
         row += len(draft) + 1
 
 
 @functools.lru_cache(maxsize=8)
-def _compiled(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
+def _compile(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
     return LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))

@@ -1,4 +1,4 @@
-"""Who holds which pages of the cache, and which prefixes they are known to hold."""
+"""The allocator of KV cache pages, with reference counts and a hash-based prefix cache."""
 
 import hashlib
 from array import array
@@ -10,109 +10,115 @@ from tandem.workers.protocol.step import PageTableUpdate
 
 
 def pages_for(tokens: int) -> int:
+    """Return the number of pages that hold this many tokens."""
     return -(-tokens // PAGE_TOKENS)
 
 
-class PageNames:
-    """The names of one sequence's full pages. Each is a hash of the salt and of every token up to the page's end.
+class PageHashes:
+    """The lazily computed hashes of a sequence's full pages. Each covers the salt and all tokens up to the page's end.
 
-    The hash is cryptographic, since a collision would show one client another's context.
+    The hash is cryptographic, because a collision would show one client another's context.
     """
 
     def __init__(self, tokens: list[int], salt: str) -> None:
-        self._tokens = tokens  # The list may grow.
-        # This is longer than a name, so no salt can stand for a prefix.
+        self._tokens = tokens  # The caller appends to this list.
+        # The salt's digest is longer than a page's hash, so no salt can imitate a prefix.
         self._chain = [hashlib.sha512(salt.encode()).digest()]
 
     def __getitem__(self, page: int) -> bytes:
-        while (named := len(self._chain) - 1) <= page:
-            own = array("i", self._tokens[named * PAGE_TOKENS : (named + 1) * PAGE_TOKENS])
-            self._chain.append(hashlib.sha256(self._chain[-1] + own.tobytes()).digest())
+        while (hashed := len(self._chain) - 1) <= page:
+            tokens = array("i", self._tokens[hashed * PAGE_TOKENS : (hashed + 1) * PAGE_TOKENS])
+            self._chain.append(hashlib.sha256(self._chain[-1] + tokens.tobytes()).digest())
         return self._chain[page + 1]
 
 
 class PagePool:
-    """With `reuse`, a full page has a name, and outlives its sequence until the room is needed.
+    """Allocates pages to slots. With `prefix_caching`, a freed full page stays cached until it is allocated again.
 
-    Sequences share only full pages before their last token, so none writes to a shared page.
+    Sequences share only the full pages before their last token, so no sequence writes to a shared page.
     """
 
-    def __init__(self, tokens: int, reuse: bool = False) -> None:
-        self._reuse = reuse
-        self._holders = [0] * (tokens // PAGE_TOKENS)
-        self._free = OrderedDict.fromkeys(range(len(self._holders)))  # the first is taken first
-        self._held: defaultdict[int, list[int]] = defaultdict(list)
-        self.grants: list[PageTableUpdate] = []  # what the devices' page tables have yet to learn, oldest first
-        self._page_named: dict[bytes, int] = {}
-        self._name_of: dict[int, bytes] = {}
-        self._names: defaultdict[int, list[bytes]] = defaultdict(list)  # of each slot's full pages
+    def __init__(self, num_tokens: int, prefix_caching: bool = False) -> None:
+        self._prefix_caching = prefix_caching
+        self._ref_counts = [0] * (num_tokens // PAGE_TOKENS)
+        self._free = OrderedDict.fromkeys(range(len(self._ref_counts)))  # Pages are allocated from the front.
+        self._page_tables: defaultdict[int, list[int]] = defaultdict(list)
+        self.updates: list[PageTableUpdate] = []  # The devices' page tables have not received these yet.
+        self._page_by_hash: dict[bytes, int] = {}
+        self._hash_by_page: dict[int, bytes] = {}
+        self._committed: defaultdict[int, list[bytes]] = defaultdict(list)  # It has the hashes of a slot's full pages.
 
     @property
-    def free_pages(self) -> int:
+    def num_free_pages(self) -> int:
         return len(self._free)
 
     @property
     def tokens_used(self) -> int:
-        return (len(self._holders) - len(self._free)) * PAGE_TOKENS
+        return (len(self._ref_counts) - len(self._free)) * PAGE_TOKENS
 
-    def room(self, slot: int) -> int:
-        """The longest that a slot's sequence could be now."""
-        return (len(self._held[slot]) + len(self._free)) * PAGE_TOKENS
+    def capacity(self, slot: int) -> int:
+        """Return the length that the slot's sequence could reach if it took every free page."""
+        return (len(self._page_tables[slot]) + len(self._free)) * PAGE_TOKENS
 
-    def knows(self, name: bytes) -> bool:
-        return name in self._page_named
+    def is_cached(self, page_hash: bytes) -> bool:
+        return page_hash in self._page_by_hash
 
-    def known_prefix(self, names: PageNames, length: int) -> list[bytes]:
-        """The names of the pages that hold the longest known prefix of a sequence of that length."""
-        pages = range((length - 1) // PAGE_TOKENS if self._reuse else 0)
-        return list(takewhile(self._page_named.__contains__, map(names.__getitem__, pages)))
+    def match(self, hashes: PageHashes, length: int) -> list[bytes]:
+        """Return the hashes of the longest cached prefix of a sequence. The prefix never includes the last token."""
+        pages = range((length - 1) // PAGE_TOKENS if self._prefix_caching else 0)
+        return list(takewhile(self._page_by_hash.__contains__, map(hashes.__getitem__, pages)))
 
     def pages_needed(self, length: int, prefix: list[bytes]) -> int:
-        """The free pages that a new sequence takes if it adopts this prefix. A page that another holds costs none."""
-        return pages_for(length) - sum(self._holders[self._page_named[name]] > 0 for name in prefix)
+        """Return how many free pages a new sequence with this cached prefix takes. Pages in use cost it nothing."""
+        return pages_for(length) - sum(self._ref_counts[self._page_by_hash[each]] > 0 for each in prefix)
 
-    def name_at(self, slot: int, position: int) -> bytes:
-        """Of the published page that ends there."""
-        return self._names[slot][position // PAGE_TOKENS - 1]
+    def hash_at(self, slot: int, position: int) -> bytes:
+        """Return the hash of the committed page that ends at `position`."""
+        return self._committed[slot][position // PAGE_TOKENS - 1]
 
-    def adopt(self, slot: int, names: list[bytes]) -> int:
-        """Give an empty slot a known prefix, or the beginning of one, and return its length."""
-        self._names[slot] = list(names)
-        self._grant(slot, [self._page_named[name] for name in names])
-        return len(names) * PAGE_TOKENS
+    def attach(self, slot: int, prefix: list[bytes]) -> int:
+        """Give an empty slot the pages of a cached prefix, and return the prefix's length in tokens."""
+        self._committed[slot] = list(prefix)
+        self._append(slot, [self._page_by_hash[each] for each in prefix])
+        return len(prefix) * PAGE_TOKENS
 
-    def publish(self, slot: int, names: PageNames, computed: int) -> None:
-        """So many of the slot's tokens are final, and will be in its pages before any later step runs."""
-        published = self._names[slot]
-        while self._reuse and (len(published) + 1) * PAGE_TOKENS <= computed:
-            page, name = self._held[slot][len(published)], names[len(published)]
-            published.append(name)
-            if self._page_named.setdefault(name, page) == page:
-                self._name_of[page] = name
+    def commit(self, slot: int, hashes: PageHashes, num_tokens: int) -> None:
+        """Add the slot's full pages to the prefix cache.
 
-    def reserve(self, slot: int, tokens: int) -> None:
-        pages = [self._free.popitem(last=False)[0] for _ in range(pages_for(tokens) - len(self._held[slot]))]
+        The first `num_tokens` must be final, and their KV entries must be written before any later step runs.
+        """
+        committed = self._committed[slot]
+        while self._prefix_caching and (len(committed) + 1) * PAGE_TOKENS <= num_tokens:
+            page, page_hash = self._page_tables[slot][len(committed)], hashes[len(committed)]
+            committed.append(page_hash)
+            if self._page_by_hash.setdefault(page_hash, page) == page:
+                self._hash_by_page[page] = page_hash
+
+    def allocate(self, slot: int, length: int) -> None:
+        """Grow the slot's page table to hold `length` tokens. A cached page that is taken is evicted."""
+        pages = [self._free.popitem(last=False)[0] for _ in range(pages_for(length) - len(self._page_tables[slot]))]
         for page in pages:
-            if page in self._name_of:
-                del self._page_named[self._name_of.pop(page)]
-        self._grant(slot, pages)
+            if page in self._hash_by_page:
+                del self._page_by_hash[self._hash_by_page.pop(page)]
+        self._append(slot, pages)
 
-    def release(self, slot: int) -> None:
-        self._names.pop(slot, None)
-        for page in reversed(self._held.pop(slot, [])):  # A prefix is given up from its end.
-            self._holders[page] -= 1
-            if not self._holders[page]:
+    def free(self, slot: int) -> None:
+        """Release the slot's pages. Uncached pages are reused first, and then cached ones in LRU order."""
+        self._committed.pop(slot, None)
+        for page in reversed(self._page_tables.pop(slot, [])):  # This order evicts a prefix from its end.
+            self._ref_counts[page] -= 1
+            if not self._ref_counts[page]:
                 self._free[page] = None
-                self._free.move_to_end(page, last=page in self._name_of)
+                self._free.move_to_end(page, last=page in self._hash_by_page)
 
-    def take_grants(self) -> list[PageTableUpdate]:
-        grants, self.grants = self.grants, []
-        return grants
+    def take_updates(self) -> list[PageTableUpdate]:
+        updates, self.updates = self.updates, []
+        return updates
 
-    def _grant(self, slot: int, pages: list[int]) -> None:
+    def _append(self, slot: int, pages: list[int]) -> None:
         if pages:
-            self.grants.append(PageTableUpdate(slot, len(self._held[slot]), pages))
-            self._held[slot] += pages
+            self.updates.append(PageTableUpdate(slot, len(self._page_tables[slot]), pages))
+            self._page_tables[slot] += pages
         for page in pages:
             self._free.pop(page, None)
-            self._holders[page] += 1
+            self._ref_counts[page] += 1

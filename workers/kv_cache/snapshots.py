@@ -1,4 +1,8 @@
-"""When a slot's state is saved, so that a later sequence with the same prefix can start from it."""
+"""The policy for taking and evicting state snapshots.
+
+Recurrent and sliding-window layers keep their state per slot, outside the pages. Such a model can reuse a cached
+prefix only up to a position at which a snapshot of that state was taken.
+"""
 
 from collections import OrderedDict
 from dataclasses import dataclass
@@ -8,127 +12,127 @@ from tandem.placement.planner.snapshots import MIN_SNAPSHOT_GAIN
 from tandem.workers.kv_cache.page_pool import PagePool
 from tandem.workers.protocol.step import SnapshotCopy
 
-# A prompt's last tokens open the reply, and its reasoning. The next turn may spell them otherwise.
-_UNSURE_TOKENS = 8
+# A prompt ends with the template's opening of the reply, which the chat's next turn may render differently.
+_GENERATION_PROMPT_TOKENS = 8
 
 
 @dataclass
-class _Checkpoint:
+class _Snapshot:
     index: int
-    shared: bool = False  # Several chats begin with this prefix, so no chat supersedes it.
-    superseded: bool = False  # Its chat has a newer checkpoint.
-    spare: bool = False  # Its chat has another checkpoint to resume from, and no request has used this one.
-    partner: bytes = b""  # A turn's checkpoints in the prompt and in the reply name each other.
+    shared: bool = False  # Several chats begin with this prefix, so no single chat supersedes it.
+    superseded: bool = False  # Its chat has a newer snapshot.
+    spare: bool = False  # Its chat has another snapshot to resume from, and no request has used this one.
+    sibling: bytes = b""  # A turn's snapshots in the prompt and in the reply refer to each other by hash.
 
 
 @dataclass
 class _Schedule:
-    pauses: list[int]  # in the prompt, in order
+    """The positions at which a slot takes its next snapshots, and the hashes of its latest ones."""
+
+    in_prompt: list[int]
     prompt_end: int
     next_in_reply: int
     last_in_prompt: bytes = b""
     last_in_reply: bytes = b""
 
 
-class Checkpoints:
-    """Each is named as the page at whose end it was taken.
+class StateSnapshots:
+    """Tracks `count` snapshots, each keyed by the hash of the page at whose end it was taken.
 
-    A sequence leaves one where its prompt parts from the known pages, one near the prompt's end, and one that moves
-    along with its reply. With a count of 0 the pages are all the state there is, and any known prefix is reused.
+    A sequence takes one where its prompt diverges from the cached pages, one near the prompt's end, and one that
+    advances with its reply. A count of 0 means that the pages hold all state, so any cached prefix can be reused.
 
-    Eviction takes a checkpoint whose page is gone, then a superseded one, then a spare one, and only then the least
-    recently used. So every chat keeps one checkpoint before any chat keeps two.
+    Eviction first takes a snapshot whose page is gone, then a superseded one, then a spare one, and then the least
+    recently used. Every chat therefore keeps one snapshot before any chat keeps two.
     """
 
     def __init__(self, count: int, pages: PagePool) -> None:
         self._count, self._pages = count, pages
-        self._named: OrderedDict[bytes, _Checkpoint] = OrderedDict()
+        self._by_hash: OrderedDict[bytes, _Snapshot] = OrderedDict()
         self._unused = list(range(count))
         self._schedules: dict[int, _Schedule] = {}
         self._copies: list[SnapshotCopy] = []
 
-    def resumable(self, known: list[bytes]) -> list[bytes]:
-        """The longest part of a known prefix that a sequence can start after."""
-        length = len(known)
-        while self._count and length and known[length - 1] not in self._named:
+    def resumable(self, cached: list[bytes]) -> list[bytes]:
+        """Return the longest part of a cached prefix that ends at a snapshot."""
+        length = len(cached)
+        while self._count and length and cached[length - 1] not in self._by_hash:
             length -= 1
-        return known[:length]
+        return cached[:length]
 
-    def resume(self, slot: int, known: list[bytes], length: int) -> int:
-        """Give an empty slot the resumable part of a known prefix of its `length` tokens, and return its length."""
-        names = self.resumable(known)
-        pauses = [self._pages.adopt(slot, names)]
+    def resume(self, slot: int, cached: list[bytes], length: int) -> int:
+        """Start a sequence of `length` tokens from the resumable part of `cached`, and return that part's length."""
+        prefix = self.resumable(cached)
+        positions = [self._pages.attach(slot, prefix)]
         if not self._count:
-            return pauses[0]
-        end = _page_start(length - _UNSURE_TOKENS)
-        # Known pages after a chat's own newest checkpoint hold its reply, which no other chat will share.
-        own_chat = bool(names) and not self._touch(names[-1]).shared
-        for position in (end if own_chat else min(len(known) * PAGE_TOKENS, end), end):
-            if position - pauses[-1] >= MIN_SNAPSHOT_GAIN:
-                pauses.append(position)
-        self._schedules[slot] = _Schedule(pauses[1:], end, _page_start(length + MIN_SNAPSHOT_GAIN + PAGE_TOKENS - 1))
-        if names:
-            self._schedules[slot].last_in_prompt = names[-1]
-            self._copies.append(SnapshotCopy(slot, self._named[names[-1]].index, restore=True))
-        return pauses[0]
+            return positions[0]
+        end = _page_start(length - _GENERATION_PROMPT_TOKENS)
+        # The cached pages after a chat's own newest snapshot hold its reply, which no other chat will share.
+        own_chat = bool(prefix) and not self._touch(prefix[-1]).shared
+        for position in (end if own_chat else min(len(cached) * PAGE_TOKENS, end), end):
+            if position - positions[-1] >= MIN_SNAPSHOT_GAIN:
+                positions.append(position)
+        self._schedules[slot] = _Schedule(positions[1:], end, _page_start(length + MIN_SNAPSHOT_GAIN + PAGE_TOKENS - 1))
+        if prefix:
+            self._schedules[slot].last_in_prompt = prefix[-1]
+            self._copies.append(SnapshotCopy(slot, self._by_hash[prefix[-1]].index, restore=True))
+        return positions[0]
 
-    def pause(self, slot: int, end: int) -> int:
-        """Where a run of the prompt must end, that would otherwise end there."""
-        return min([end, *self._schedules[slot].pauses]) if self._count else end
+    def before_prefill(self, slot: int, start: int, end: int) -> int:
+        """Take the snapshot that is due at `start`, if any. Return `end`, or the next snapshot's position if nearer."""
+        if not self._count:
+            return end
+        if (schedule := self._schedules[slot]).in_prompt[:1] == [start]:
+            page_hash = self._pages.hash_at(slot, schedule.in_prompt.pop(0))
+            if earlier := self._by_hash.get(schedule.last_in_prompt):
+                self._supersede(earlier.sibling)
+                self._supersede(schedule.last_in_prompt)
+            self._save(slot, page_hash).shared |= start < schedule.prompt_end
+            schedule.last_in_prompt = page_hash
+        return min([end, *schedule.in_prompt])
 
-    def prefilled(self, slot: int, computed: int) -> None:
-        """Call it before each run of a prompt."""
-        if not self._count or (schedule := self._schedules[slot]).pauses[:1] != [computed]:
+    def before_decode(self, slot: int, start: int) -> None:
+        """Take the snapshot that became due in the last decode step. Its state can roll back to any of its tokens."""
+        if not self._count or start < (schedule := self._schedules[slot]).next_in_reply:
             return
-        name = self._pages.name_at(slot, schedule.pauses.pop(0))
-        if earlier := self._named.get(schedule.last_in_prompt):
-            self._supersede(earlier.partner)
-            self._supersede(schedule.last_in_prompt)
-        self._save(slot, name).shared |= computed < schedule.prompt_end
-        schedule.last_in_prompt = name
-
-    def decoded(self, slot: int, computed: int) -> None:
-        """Call it before each decode run. The state can still be rolled back to any row of the run before."""
-        if not self._count or computed < (schedule := self._schedules[slot]).next_in_reply:
-            return
-        if schedule.last_in_reply in self._named:
-            self._unused.append(self._named.pop(schedule.last_in_reply).index)
-        name = schedule.last_in_reply = self._pages.name_at(slot, schedule.next_in_reply)
+        if schedule.last_in_reply in self._by_hash:
+            self._unused.append(self._by_hash.pop(schedule.last_in_reply).index)
+        page_hash = schedule.last_in_reply = self._pages.hash_at(slot, schedule.next_in_reply)
         schedule.next_in_reply += MIN_SNAPSHOT_GAIN
-        if (prompt := self._named.get(schedule.last_in_prompt)) and not prompt.shared:
-            self._supersede(prompt.partner)
-            prompt.partner = name
-        self._save(slot, name, spare=prompt is not None).partner = schedule.last_in_prompt
+        if (in_prompt := self._by_hash.get(schedule.last_in_prompt)) and not in_prompt.shared:
+            self._supersede(in_prompt.sibling)
+            in_prompt.sibling = page_hash
+        self._save(slot, page_hash, spare=in_prompt is not None).sibling = schedule.last_in_prompt
 
     def take_copies(self) -> list[SnapshotCopy]:
         copies, self._copies = self._copies, []
         return copies
 
-    def _save(self, slot: int, name: bytes, spare: bool = False) -> _Checkpoint:
-        if name in self._named:
-            return self._touch(name)
-        self._named[name] = _Checkpoint(self._unused.pop() if self._unused else self._evict(), spare=spare)
-        self._copies.append(SnapshotCopy(slot, self._named[name].index, restore=False))
-        return self._named[name]
+    def _save(self, slot: int, page_hash: bytes, spare: bool = False) -> _Snapshot:
+        if page_hash in self._by_hash:
+            return self._touch(page_hash)
+        self._by_hash[page_hash] = _Snapshot(self._unused.pop() if self._unused else self._evict(), spare=spare)
+        self._copies.append(SnapshotCopy(slot, self._by_hash[page_hash].index, restore=False))
+        return self._by_hash[page_hash]
 
-    def _touch(self, name: bytes) -> _Checkpoint:
-        """A superseded checkpoint that is wanted again serves more than one chat."""
-        self._named.move_to_end(name)
-        checkpoint = self._named[name]
-        checkpoint.spare = False
-        if checkpoint.superseded:
-            checkpoint.shared, checkpoint.superseded = True, False
-        return checkpoint
+    def _touch(self, page_hash: bytes) -> _Snapshot:
+        """Mark a snapshot as recently used. If it was superseded, then it evidently serves more than one chat."""
+        self._by_hash.move_to_end(page_hash)
+        snapshot = self._by_hash[page_hash]
+        snapshot.spare = False
+        if snapshot.superseded:
+            snapshot.shared, snapshot.superseded = True, False
+        return snapshot
 
-    def _supersede(self, name: bytes) -> None:
-        if checkpoint := self._named.get(name):
-            checkpoint.superseded = not checkpoint.shared
+    def _supersede(self, page_hash: bytes) -> None:
+        if snapshot := self._by_hash.get(page_hash):
+            snapshot.superseded = not snapshot.shared
 
     def _evict(self) -> int:
-        def value(name: bytes) -> tuple[bool, ...]:
-            return self._pages.knows(name), not self._named[name].superseded, not self._named[name].spare
+        def value(key: bytes) -> tuple[bool, ...]:
+            return self._pages.is_cached(key), not self._by_hash[key].superseded, not self._by_hash[key].spare
 
-        return self._named.pop(min(self._named, key=value)).index
+        return self._by_hash.pop(min(self._by_hash, key=value)).index
 
 
 def _page_start(position: int) -> int:

@@ -1,4 +1,4 @@
-"""What the front end and the engine say to each other."""
+"""The messages between the front end and the engine."""
 
 from typing import Literal
 
@@ -6,61 +6,63 @@ from msgspec import Struct
 
 
 class SamplingParams(Struct, frozen=True, kw_only=True):
-    temperature: float = 0.0  # 0 is greedy
-    top_k: int = 0  # 0 is off; at most 2**31 - 1
+    """The settings that choose a request's next token from the logits."""
+
+    temperature: float = 0.0  # 0 selects greedy decoding.
+    top_k: int = 0  # 0 disables it. The maximum is 2**31 - 1.
     top_p: float = 1.0
     min_p: float = 0.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
-    repeat_window: int = 0  # The repetition penalty covers this many of the latest tokens; 0 is all.
-    # The presence and frequency penalties count this many of the latest tokens; 0 is all, and None is the reply's.
+    repeat_window: int = 0  # The repetition penalty covers this many recent tokens. 0 covers all.
+    # The presence and frequency penalties count this many recent tokens. 0 counts all, and None counts the output.
     count_window: int | None = None
     temperature_last: bool = False  # The temperature applies after top-p and min-p, as in llama.cpp.
-    seed: int = 0  # 0 to 2**64 - 1; equal seeds draw alike, so the front end picks one where the client did not
+    seed: int = 0  # It has 64 bits. Equal seeds give equal samples, so the front end picks one if the client does not.
 
 
 class SpeculativeParams(Struct, frozen=True, kw_only=True):
-    """A request may narrow the server's bounds on the length of its drafts."""
+    """A request's bounds on the draft length. They can only narrow the server's bounds."""
 
     draft_min: int = 0
     draft_max: int | None = None
-    synthetic_length: float | None = None  # replaces the server's, if that has one
+    synthetic_length: float | None = None  # It overrides the server's synthetic acceptance length, if there is one.
 
 
 class Request(Struct, frozen=True, kw_only=True, tag=True):
-    """The prompt is not empty, holds only the model's tokens, and with `max_tokens` (at least 1) fits the plan."""
+    """One sequence to generate. The engine answers an invalid request with an error output."""
 
     id: int
     prompt: list[int]
     max_tokens: int
     stop_tokens: frozenset[int] = frozenset()
     sampling: SamplingParams = SamplingParams()
-    logprobs: int | None = None  # how many of the likeliest tokens to report beside the chosen one
-    grammar: str | None = None  # llguidance's, with `no_forcing`; the engine must have been sent a Lexicon
+    logprobs: int | None = None  # Each output reports this many top tokens beside the sampled one.
+    grammar: str | None = None  # This is an llguidance grammar with `no_forcing`. It needs an earlier `GrammarVocab`.
     logit_bias: dict[int, float] = {}
     drafting: SpeculativeParams = SpeculativeParams()
-    output_tokens: list[int] = []  # the reply so far, from before a restart; it counts towards `max_tokens`
+    output_tokens: list[int] = []  # These were generated before an engine restart. They count towards `max_tokens`.
     cache_salt: str = ""  # Only requests with the same salt share cached prefixes.
-    cache_prompt: bool = True  # If false, the whole prompt is computed even if a prefix of it is cached.
+    cache_prompt: bool = True  # If it is false, the whole prompt is computed even if a prefix of it is cached.
     group: int | None = None  # The sequences of one HTTP request share a group, and groups take turns for slots.
 
 
 class GrammarVocab(Struct, frozen=True, tag=True):
-    """What grammars need to know of the tokens."""
+    """The vocabulary that grammars are compiled against."""
 
-    pieces: list[bytes]  # the text of each; one with none is never allowed, unless it is an end
-    ends: list[int]
+    pieces: list[bytes]  # This is each token's text. A grammar allows a token without text only if it is in `ends`.
+    ends: list[int]  # These are the end-of-sequence tokens.
 
 
 class Cancel(Struct, frozen=True, tag=True):
-    """Drop a request, without a further word of it. An unknown id is ignored."""
+    """Abort a request. The engine does not acknowledge this, and it ignores an unknown id."""
 
     id: int
 
 
 class Logprobs(Struct, frozen=True, array_like=True):
-    """Of the model's own distribution, before penalties and temperature."""
+    """The log-probabilities at one position, before penalties and temperature are applied."""
 
     chosen: float
     top_tokens: list[int]
@@ -68,13 +70,13 @@ class Logprobs(Struct, frozen=True, array_like=True):
 
 
 class RequestOutput(Struct, frozen=True, omit_defaults=True):
-    """A request's new tokens. A stop token is included, as the last."""
+    """The tokens that one step produced for a request. They include the stop token, if one ended it."""
 
     id: int
     tokens: list[int]
-    cached: int = 0  # prompt tokens that were not computed again; comes with the first token
-    draft: list[int] = []  # what was proposed in this step
-    accepted: int = 0
+    cached: int = 0  # This many prompt tokens came from the prefix cache. Only the first output reports it.
+    draft: list[int] = []  # The step verified these draft tokens.
+    accepted: int = 0  # This many of `tokens` came from the draft.
     logprobs: list[Logprobs] | None = None
     finish: Literal["stop", "length", "error"] | None = None
     error: str | None = None
@@ -85,7 +87,7 @@ class RequestOutput(Struct, frozen=True, omit_defaults=True):
 
 
 class EngineOutputs(Struct, frozen=True):
-    """One message a step for all requests, and one whenever the counts change between steps."""
+    """The outputs of all requests and the engine's load. It is sent after each step, and after requests arrive."""
 
     outputs: list[RequestOutput]
     running: int

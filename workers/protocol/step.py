@@ -1,18 +1,21 @@
-"""One forward pass, as the leader describes it to every rank."""
+"""The messages in which the leader describes a forward pass to the other ranks and to the drafter.
+
+A slot is the index of a running sequence in the per-sequence tensors, such as the page table.
+"""
 
 from msgspec import Struct
 
 from tandem.placement.schema.plan import EngineConfig
 from tandem.workers.protocol.messages import SamplingParams
 
-# Stands for the token last sampled for a slot, which may not have reached the host yet.
+# The device replaces this placeholder with the slot's last sampled token, which the host may not have read yet.
 PENDING_TOKEN = -1
 
-_MOST_VERIFIED_ROWS = 256
+_MAX_VERIFIED_TOKENS = 256
 
 
 class TokenSpan(Struct, frozen=True, array_like=True):
-    """Consecutive tokens of one sequence."""
+    """Consecutive tokens of one sequence, from position `start` on."""
 
     slot: int
     start: int
@@ -20,19 +23,19 @@ class TokenSpan(Struct, frozen=True, array_like=True):
 
 
 class NewSequence(Struct, frozen=True, array_like=True):
-    """A slot has a new sequence."""
+    """A sequence that has just been given a slot."""
 
     slot: int
     prompt_length: int
     sampling: SamplingParams
-    known: list[int] = []  # its first tokens, where they are in the cache already and so in no run
-    # Only a drafter is told these, since a draft model has a prefix cache of its own.
+    cached_tokens: list[int] = []  # No span holds these prefix cache hits, but penalties must count them.
+    # Only a drafter is sent these two, because a draft model has its own prefix cache.
     cache_salt: str = ""
     cache_prompt: bool = True
 
 
 class PageTableUpdate(Struct, frozen=True, array_like=True):
-    """A slot's page table changes from entry `first` on."""
+    """New entries for a slot's page table, from index `first` on."""
 
     slot: int
     first: int
@@ -40,37 +43,46 @@ class PageTableUpdate(Struct, frozen=True, array_like=True):
 
 
 class SnapshotCopy(Struct, frozen=True, array_like=True):
-    """What a slot keeps outside the pages is saved as a checkpoint, or restored from one."""
+    """An order to save a slot's recurrent and sliding-window state in a snapshot, or to restore it from one."""
 
     slot: int
-    checkpoint: int
+    snapshot: int
     restore: bool
 
 
 class Step(Struct, frozen=True, array_like=True, tag=True):
-    """A prefill step samples after each run; a decode step samples after each token. Copies come first, in order."""
+    """One forward pass. The snapshot copies run before it, in order.
+
+    A prefill step samples after the last token of each span. A decode step samples after every token, and each of
+    its spans holds the last accepted token followed by a draft, which may be empty.
+    """
 
     prefill: bool
     spans: list[TokenSpan]
     new_sequences: list[NewSequence] = []
     page_table_updates: list[PageTableUpdate] = []
-    logprobs: int | None = None
-    copies: list[SnapshotCopy] = []
-    steered: bool = False  # a grammar or a bias changes some rows' logits
+    logprobs: int | None = None  # This is the largest number of top tokens that any of its requests wants.
+    snapshot_copies: list[SnapshotCopy] = []
+    masked: bool = False  # A grammar or a logit bias changes some of the logits.
+
+    @property
+    def num_tokens(self) -> int:
+        return sum(len(span.tokens) for span in self.spans)
 
 
 class DraftRequest(Struct, frozen=True, array_like=True, tag=True):
-    """Drafts that are wanted for the next step."""
+    """A request for the drafts that the next step will verify."""
 
-    last_tokens: list[TokenSpan]  # each sequence's newest token, which no step has run yet
-    lengths: dict[int, int]  # by slot, the most tokens to follow it
-    page_table_updates: list[PageTableUpdate] = []  # that step's, so far: they cover the drafts' positions
-
-
-def max_decode_tokens(limits: EngineConfig) -> int:
-    """Drafts are shortened to keep a step within this."""
-    return min(limits.parallel * (1 + limits.draft_max), max(_MOST_VERIFIED_ROWS, 2 * limits.parallel))
+    last_tokens: list[TokenSpan]  # Each holds a sequence's last accepted token, which the target has not run yet.
+    lengths: dict[int, int]  # This maps each slot to its maximum draft length.
+    page_table_updates: list[PageTableUpdate] = []  # These cover the drafts' positions. The next step repeats them.
 
 
-def max_step_tokens(limits: EngineConfig) -> int:
-    return max(limits.prefill_chunk, max_decode_tokens(limits))
+def max_decode_tokens(config: EngineConfig) -> int:
+    """Return the token limit of a decode step. Drafts are shortened to stay within it."""
+    return min(config.parallel * (1 + config.draft_max), max(_MAX_VERIFIED_TOKENS, 2 * config.parallel))
+
+
+def max_step_tokens(config: EngineConfig) -> int:
+    """Return the token limit of any step."""
+    return max(config.prefill_chunk, max_decode_tokens(config))

@@ -1,4 +1,4 @@
-"""Carries out steps on one rank's device."""
+"""The model runner, which executes steps on one rank's device."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -11,114 +11,137 @@ from tandem.workers.models.model import Model
 from tandem.workers.protocol.step import Step, max_decode_tokens, max_step_tokens
 from tandem.workers.runner.graph_runner import GraphRunner, warm_up_steps
 from tandem.workers.runner.inputs import StepInputs
-from tandem.workers.runner.sampler import Seats
+from tandem.workers.runner.sampler import Sampler
+from tandem.workers.runner.slots import PageTable, SnapshotBuffer
 from tandem.workers.runner.transfers import Download
+
+MaskLogits = Callable[[Tensor], None]
 
 
 class TargetStates(NamedTuple):
-    """Of each row of a step, for a drafter. They hold until the next step."""
+    """What a drafter reads of each token of a step. The tensors are valid until the next step."""
 
     tokens: Tensor
-    features: Tensor  # the taps side by side; without any, what the head reads, or the streams it is made of
+    # These are the aux hidden states, concatenated. Without aux layers they are the LM head's input or, for the MTP
+    # block of a model with hyper-connections, the residual streams.
+    hidden: Tensor
 
 
-class _Pass(NamedTuple):
+class _Sampled(NamedTuple):
+    """The sampled tokens, and what is needed to sample them again from the full logits."""
+
     tokens: Tensor
-    hidden: Tensor  # of every row
-    sampled_after: Tensor | None  # of those, the rows that the last tier samples after
-    sampled: Tensor | None
-    places: tuple[Tensor, ...] = ()  # those rows' slots, positions and closing slots
+    hidden: Tensor
+    slots: Tensor
+    positions: Tensor
+    last_token_slots: Tensor
+
+
+# A forward pass gives its input tokens, their final hidden states and, in the last tier, the sampled tokens.
+_Forward = tuple[Tensor, Tensor, _Sampled | None]
 
 
 class ModelRunner:
+    """Runs one rank's layers. A prefill step runs eagerly, and a decode step replays a CUDA graph."""
+
     def __init__(
-        self, model: Model, limits: EngineConfig, max_length: int, taps: Sequence[int] = (), for_mtp: bool = False
+        self, model: Model, config: EngineConfig, max_length: int, aux_layers: Sequence[int] = (), for_mtp: bool = False
     ) -> None:
-        self._model, self._collectives = model, model.collectives
-        self._seats = Seats(model, limits, max_length)
-        self._passes = GraphRunner(self._forward, self._seats)
-        rows, device = max_step_tokens(limits), model.kernels.device
-        # Layers change the residual in place, so streams that begin here are here at the end, for all graphs alike.
-        self._shows_streams = for_mtp and model.residual_size > model.hidden_size
-        held = rows if self._shows_streams or not model.has_embedding else 0
-        self._incoming = torch.zeros(held, model.residual_size, device=device)
-        # Every rank of a tier has the whole residual, so only the first taps it, and passes the taps on.
-        self._taps = taps if self._collectives.is_first_rank else ()
-        self._tapped = self._incoming.new_zeros(
-            rows, len(self._taps), model.hidden_size, dtype=model.kernels.activation_dtype
-        )
-        # Under a split head, this rank's latest logits: a step that needs everyone's gathers them outside its graph.
-        self._own_logits = self._incoming.new_zeros(
-            (max_decode_tokens(limits), len(model.vocab_range)) if model.lm_head_is_sharded else 0
-        )
-        self.target_states = TargetStates(self._seats.last_sampled[:0], self._tapped[:0].flatten(1))
+        self._model, self._config, self._collectives = model, config, model.collectives
+        self.vocabulary_size, kernels, max_tokens = model.vocabulary_size, model.kernels, max_step_tokens(config)
+        self._page_table = PageTable(config.parallel, max_length, kernels.device)
+        self._sampler = Sampler(model, config.parallel, max_length)
+        self._snapshots = SnapshotBuffer(model.slot_states, config.snapshots, kernels.device)
+        self._decode_graphs = GraphRunner(self._decode, config, self._page_table)
+        # Layers update the residual in place. So if it starts in this buffer, MTP finds it there after any graph.
+        self._keeps_streams = for_mtp and model.residual_size > model.hidden_size
+        buffered = max_tokens if self._keeps_streams or not model.has_embedding else 0
+        self._residual = torch.zeros(buffered, model.residual_size, device=kernels.device)
+        # Every rank of a tier has the whole residual, so only the first one collects the aux hidden states.
+        self._aux_layers = aux_layers if self._collectives.is_first_rank else ()
+        aux_shape = max_tokens, len(self._aux_layers), model.hidden_size
+        self._aux_hidden = self._residual.new_zeros(aux_shape, dtype=kernels.activation_dtype)
+        # A sharded LM head's logits are kept, so that a step that needs them all can gather them outside its graph.
+        logits_shape = (max_decode_tokens(config), len(model.vocab_range)) if model.lm_head_is_sharded else (0,)
+        self._local_logits = self._residual.new_zeros(logits_shape)
+        self.target_states = TargetStates(self._sampler.last_sampled[:0], self._aux_hidden[:0].flatten(1))
 
     def capture_graphs(self) -> None:
-        """Record a whole decode step, from token ids to sampled ids."""
-        self._passes.capture_graphs()
+        """Capture the whole decode step, from the input token ids to the sampled ones."""
+        self._decode_graphs.capture()
 
     def warm_up(self) -> None:
-        for step in warm_up_steps(self._seats):
+        for step in warm_up_steps(self._config, self._page_table):
             self.launch(step)
 
-    def launch(self, step: Step, steer: Callable[[Tensor], None] | None = None) -> Download | None:
-        """Queue a step. The leader gets the sampled tokens and, if asked for, their log-probabilities, and
-        the likeliest tokens' ids and log-probabilities. It brings `steer`, which edits a steered step's logits."""
-        self._seats.prepare(step)
-        inputs, queue = self._passes.prepare(step.spans, step.prefill)
-        rows = inputs.rows
-        tapped = [self._tapped[:rows]] if self._taps else []
-        for each in (self._incoming[:rows], *tapped):
-            self._collectives.recv(each)
-        tokens, hidden, sampled_after, sampled, places = queue()
-        if sampled_after is None or sampled is None:
-            for each in (hidden, *tapped):
-                self._collectives.send(each)
+    def launch(self, step: Step, mask_logits: MaskLogits | None = None) -> Download | None:
+        """Launch a step without waiting for the device. For a masked step, the leader passes `mask_logits`.
+
+        Only the leader gets a result. It holds the sampled tokens and, if the step asks for log-probabilities, also
+        those of the sampled tokens, the ids of the top tokens, and those tokens' log-probabilities.
+        """
+        self._snapshots.copy(step.snapshot_copies)
+        self._sampler.add_sequences(step.new_sequences)
+        self._page_table.update(step.page_table_updates)
+        inputs = self._decode_graphs.prepare(step.spans, step.prefill)
+        aux = [self._aux_hidden[: inputs.num_tokens]] if self._aux_layers else []
+        for tensor in (self._residual[: inputs.num_tokens], *aux):
+            self._collectives.recv(tensor)
+        tokens, hidden, sampled = self._prefill(inputs) if step.prefill else self._decode_graphs.run(inputs)
+        if sampled is None:
+            for tensor in (hidden, *aux):
+                self._collectives.send(tensor)
             return None
-        real = sum(len(run.tokens) for run in step.spans)
-        features = tapped[0].flatten(1) if tapped else self._incoming if self._shows_streams else hidden
-        self.target_states = TargetStates(tokens[:real], features[:real])
-        logprobs, again = None, step.steered or any(self._seats.needs_every_logit(run.slot) for run in step.spans)
-        if again or step.logprobs is not None:
-            logits = self._every_logit(sampled_after)
+        for_drafter = aux[0].flatten(1) if aux else self._residual if self._keeps_streams else hidden
+        self.target_states = TargetStates(tokens[: (count := step.num_tokens)], for_drafter[:count])
+        return self._finish(step, sampled, mask_logits)
+
+    def _prefill(self, inputs: StepInputs) -> _Forward:
+        """Run a prefill chunk, and sample after the last token of each span."""
+        (tokens, hidden), batch = self._run_layers(inputs), inputs.batch
+        if not self._model.has_lm_head:
+            return tokens, hidden, None
+        last = batch.spans.sum(1) - 1
+        slots = batch.slots[last]
+        return tokens, hidden, self._sample(hidden[last], slots, batch.positions[last], slots)
+
+    def _decode(self, inputs: StepInputs) -> _Forward:
+        """Run a decode step, and sample after every token. The CUDA graphs capture this function."""
+        (tokens, hidden), batch = self._run_layers(inputs), inputs.batch
+        if not self._model.has_lm_head:
+            return tokens, hidden, None
+        return tokens, hidden, self._sample(hidden, batch.slots, batch.positions, inputs.last_token_slots)
+
+    def _run_layers(self, inputs: StepInputs) -> tuple[Tensor, Tensor]:
+        model, tokens = self._model, self._sampler.record_tokens(inputs)
+        aux_outputs = list(zip(self._aux_layers, self._aux_hidden[: inputs.num_tokens].unbind(1), strict=True))
+        residual = model.embed(tokens) if model.has_embedding else self._residual[: inputs.num_tokens]
+        if model.has_embedding and self._keeps_streams:
+            residual = self._residual[: inputs.num_tokens].copy_(residual)
+        return tokens, model.forward(residual, inputs.batch, aux_outputs, tokens=tokens)
+
+    def _sample(self, hidden: Tensor, slots: Tensor, positions: Tensor, last_token_slots: Tensor) -> _Sampled:
+        logits = self._model.local_logits(hidden)
+        if self._model.lm_head_is_sharded:
+            self._local_logits[: len(logits)] = logits
+        tokens = self._sampler.last_sampled[last_token_slots] = self._sampler.sample_local(logits, slots, positions)
+        return _Sampled(tokens, hidden, slots, positions, last_token_slots)
+
+    def _finish(self, step: Step, sampled: _Sampled, mask_logits: MaskLogits | None) -> Download | None:
+        """Do what needs the full logits and so stays out of the graphs, and start the copy of the results."""
+        model, sampler, (tokens, hidden, slots, positions, last_token_slots) = self._model, self._sampler, sampled
+        logprobs, resample = None, step.masked or any(sampler.needs_full_logits(span.slot) for span in step.spans)
+        if resample or step.logprobs is not None:
+            # An unsharded head's logits are computed again, so that the graphs need not keep what few requests want.
+            sharded = model.lm_head_is_sharded
+            logits = model.gather_logits(self._local_logits[: len(hidden)]) if sharded else model.logits(hidden)
             if step.logprobs is not None and self._collectives.is_first_rank:
                 logprobs = logits.log_softmax(1)
-            if steer:
-                steer(logits)
-            if again:
-                slots, positions, closing_slots = places
-                sampled = self._seats.last_sampled[closing_slots] = self._seats.sample(logits, slots, positions)
-        if not self._collectives.is_first_rank:
-            return None
+            if mask_logits:
+                mask_logits(logits)
+            if resample:
+                tokens = sampler.last_sampled[last_token_slots] = sampler.sample(logits, slots, positions)
         if logprobs is None:
-            return Download(sampled)
-        best = logprobs.topk(min(step.logprobs or 0, logprobs.shape[1]))
-        return Download(sampled, logprobs.gather(1, sampled[:, None].long())[:, 0], best.indices, best.values)
-
-    def _forward(self, inputs: StepInputs) -> _Pass:
-        model, batch = self._model, inputs.batch
-        slots, positions, closing_slots = batch.slots, batch.positions, inputs.closing_slots
-        tokens = self._seats.record_tokens(inputs)
-        taps = list(zip(self._taps, self._tapped[: inputs.rows].unbind(1), strict=True))
-        residual = model.embed(tokens) if model.has_embedding else self._incoming[: inputs.rows]
-        if model.has_embedding and self._shows_streams:
-            residual = self._incoming[: inputs.rows].copy_(residual)
-        hidden = sampled_after = model.forward(residual, batch, taps, tokens=tokens)
-        if not model.has_lm_head:
-            return _Pass(tokens, hidden, None, None)
-        if not batch.invariant:
-            last_rows = batch.spans.sum(1) - 1
-            sampled_after, slots, positions = hidden[last_rows], slots[last_rows], positions[last_rows]
-            closing_slots = slots
-        own = model.local_logits(sampled_after)
-        if model.lm_head_is_sharded:
-            self._own_logits[: len(own)] = own
-        sampled = self._seats.last_sampled[closing_slots] = self._seats.sample_from_shares(own, slots, positions)
-        return _Pass(tokens, hidden, sampled_after, sampled, (slots, positions, closing_slots))
-
-    def _every_logit(self, hidden: Tensor) -> Tensor:
-        """A whole head's are computed again, so that graphs need not keep what few requests want."""
-        model = self._model
-        return (
-            model.gather_logits(self._own_logits[: len(hidden)]) if model.lm_head_is_sharded else model.logits(hidden)
-        )
+            return Download(tokens) if self._collectives.is_first_rank else None
+        top = logprobs.topk(min(step.logprobs or 0, logprobs.shape[1]))
+        return Download(tokens, logprobs.gather(1, tokens[:, None].long())[:, 0], top.indices, top.values)

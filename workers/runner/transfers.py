@@ -1,4 +1,4 @@
-"""Copies between host and device that never make the host wait for the device."""
+"""Asynchronous copies between the host and the device."""
 
 from collections.abc import Sequence
 
@@ -8,25 +8,28 @@ from torch import Tensor
 
 
 def upload(values: Sequence[float] | np.ndarray, into: Tensor) -> Tensor:
+    """Start copying `values` into a tensor, and return that tensor."""
     staged = torch.as_tensor(values, dtype=into.dtype)
-    # torch keeps a pinned block from being used again until the copy has run.
+    # torch does not reuse a pinned block until its copy has run.
     return into.copy_(staged.pin_memory() if into.is_cuda else staged, non_blocking=True)
 
 
 class Download:
-    """Tensors on their way to the host."""
+    """A copy of tensors to the host, which starts at once and can be waited for later."""
 
     def __init__(self, *tensors: Tensor) -> None:
         self._tensors = [tensor.to("cpu", non_blocking=True, copy=True) for tensor in tensors]
-        self._arrived = torch.cuda.current_stream().record_event() if tensors[0].is_cuda else None
+        self._event = torch.cuda.current_stream().record_event() if tensors[0].is_cuda else None
 
     def done(self) -> bool:
-        return self._arrived is None or self._arrived.query()
+        return self._event is None or self._event.query()
 
     def tensors(self) -> list[Tensor]:
-        if self._arrived is not None:
-            self._arrived.synchronize()
+        """Wait for the copy, and return the host tensors."""
+        if self._event is not None:
+            self._event.synchronize()
         return self._tensors
 
     def wait(self) -> list[list]:
+        """Wait for the copy, and return the tensors as lists."""
         return [tensor.tolist() for tensor in self.tensors()]

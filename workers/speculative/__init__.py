@@ -1,0 +1,1 @@
+"""Speculative decoding on the leader: choosing draft lengths, requesting drafts and verifying them."""

@@ -1,26 +1,17 @@
-"""How many tokens of a draft are kept."""
+"""A synthetic acceptance rule, which lets benchmarks force the same mean accepted length in every engine."""
 
 import random
 from collections.abc import Callable
 
-Acceptance = Callable[[list[int], list[int]], int]
+# A rule takes a draft and the tokens that the target sampled, and returns how many draft tokens are accepted.
+AcceptanceRule = Callable[[list[int], list[int]], int]
 
 
-def matching_prefix(draft: list[int], sampled: list[int]) -> int:
-    """Only tokens that the target drew itself are ever sent, so a draft cannot change the output."""
-    return next(
-        (i for i, (a, b) in enumerate(zip(draft, sampled, strict=False)) if a != b), min(len(draft), len(sampled))
-    )
-
-
-def by_chance(mean_length: float, draft_length: int, seed: int = 0) -> Acceptance:
-    """For benchmarks: keep each token with the chance that makes a full draft yield `mean_length` tokens a step."""
+def synthetic_acceptance(mean_length: float, draft_length: int, seed: int = 0) -> AcceptanceRule:
+    """Accept each token with the probability at which a full draft yields `mean_length` tokens per step."""
     low, high = 0.0, 1.0
     for _ in range(50):
-        chance = (low + high) / 2
-        if sum(chance**kept for kept in range(draft_length + 1)) < mean_length:
-            low = chance
-        else:
-            high = chance
+        rate = (low + high) / 2
+        low, high = (rate, high) if sum(rate**n for n in range(draft_length + 1)) < mean_length else (low, rate)
     draw = random.Random(seed).random
-    return lambda draft, sampled: next((i for i in range(len(draft)) if draw() >= chance), len(draft))
+    return lambda draft, sampled: next((i for i in range(len(draft)) if draw() >= rate), len(draft))

@@ -1,74 +1,74 @@
-"""How likely a drafted token is to be right, given that those before it were."""
+"""An estimator of acceptance rates: the probability that a draft token is accepted, given that those before it were."""
 
 import math
 
 import numpy as np
 
-_HOPE_WEIGHT, _MOST_USUAL_TRIALS = 4.0, 400
-# What is usual weighs against a sequence's own record as so many trials: the more, the more alike sequences are.
-_LEAST_WEIGHT, _FIRST_WEIGHT, _MOST_WEIGHT = 6.0, 12.0, 150.0
-_LEAST_POSITION_WEIGHT = 48.0
-# For each step of drafting, whoever's: a sequence that has been given up on drifts back to the usual, and is retried.
-_OWN_MEMORY = 0.992
-_USUAL_MEMORY = 0.85  # for each newcomer, if the sequence that it replaces was given a fair trial
+_PRIOR_TRIALS, _MAX_POOLED_TRIALS = 4.0, 400
+# The pooled rate counts as this many trials against a sequence's own. The more alike sequences are, the more it counts.
+_MIN_WEIGHT, _INITIAL_WEIGHT, _MAX_WEIGHT = 6.0, 12.0, 150.0
+_MIN_POSITION_WEIGHT = 48.0
+# A sequence's counts decay at every step. One that gets no drafts therefore returns to the pooled rate, and is retried.
+_SEQUENCE_DECAY = 0.992
+_POOLED_DECAY = 0.85  # The pooled counts decay by this when a slot whose sequence had enough trials is reused.
 
 
-class Odds:
-    """Of one source of drafts. A sequence starts from what is usual at each position, and departs by its record."""
+class AcceptanceEstimator:
+    """Estimates the rates of one source of drafts, and shrinks each sequence's towards those of all sequences."""
 
-    def __init__(self, slots: int, longest: int, hope: float) -> None:
-        self._hope = hope
-        # By slot and position: how often a token there was verified, and how often it was right.
-        self._own, self._usual = np.zeros((2, slots, longest)), np.zeros((2, longest))
-        self._news: list[tuple[int, int, int]] = []
+    def __init__(self, slots: int, max_length: int, prior: float) -> None:
+        self._prior = prior
+        # Along the first axis, these count the verified and the accepted tokens at each draft position.
+        self._by_slot, self._pooled = np.zeros((2, slots, max_length)), np.zeros((2, max_length))
+        self._pending: list[tuple[int, int, int]] = []
 
-    def forget(self, slot: int) -> None:
-        self._take_news()
-        self._usual *= _USUAL_MEMORY ** min(self.trials(slot) / _FIRST_WEIGHT, 1)
-        self._own[:, slot] = 0
+    def reset(self, slot: int) -> None:
+        self._apply_pending()
+        self._pooled *= _POOLED_DECAY ** min(self.trials(slot) / _INITIAL_WEIGHT, 1)
+        self._by_slot[:, slot] = 0
 
     def add(self, slot: int, drafted: int, accepted: int) -> None:
-        self._news.append((slot, min(drafted, accepted + 1), accepted))
+        self._pending.append((slot, min(drafted, accepted + 1), accepted))
 
-    def age(self, steps: float) -> None:
-        self._own *= _OWN_MEMORY**steps
+    def decay(self, steps: float) -> None:
+        self._by_slot *= _SEQUENCE_DECAY**steps
 
     def trials(self, slot: int) -> float:
-        return float(self._own[0, slot, 0])
+        return float(self._by_slot[0, slot, 0])
 
-    def doubt(self, slots: list[int], chance: float) -> float:
-        """The standard error of their mean chance."""
-        return math.sqrt(chance * (1 - chance) / (self._own[0, slots].sum() + _LEAST_WEIGHT * len(slots)))
+    def std_error(self, slots: list[int], rate: float) -> float:
+        """Return the standard error of `rate`, which is these sequences' mean acceptance rate."""
+        return math.sqrt(rate * (1 - rate) / (self._by_slot[0, slots].sum() + _MIN_WEIGHT * len(slots)))
 
-    def chances(self, slots: list[int]) -> np.ndarray:
-        """By slot and position."""
-        self._take_news()
-        chance, by_position = self._hope, []
-        for tried, right in zip(*self._usual.tolist(), strict=True):  # Each starts from the one before.
-            chance = (right + _HOPE_WEIGHT * chance) / (tried + _HOPE_WEIGHT)
-            by_position.append(min(max(chance, 0.02), 0.98))
-        usual, (trials, hits) = np.array(by_position), self._own[:, slots]
-        right, wrong, due = hits.sum(1), (trials - hits).sum(1), trials @ usual
-        weight = _usual_weight(right - due, right + wrong, by_position[0])
-        prior_right, prior_wrong = weight * usual[0], weight * (1 - usual[0])
-        lucky = (right + prior_right) / (due + prior_right)
-        unlucky = (wrong + prior_wrong) / (right + wrong - due + prior_wrong)
-        odds = (lucky / unlucky)[:, None] * (usual / (1 - usual))
-        weight = max(4 * weight, _LEAST_POSITION_WEIGHT)
+    def rates(self, slots: list[int]) -> np.ndarray:
+        """Return the estimates as an array of shape [slots, draft positions]."""
+        self._apply_pending()
+        rate, by_position = self._prior, []
+        for tried, accepted in zip(*self._pooled.tolist(), strict=True):  # Each position's prior is the one before.
+            rate = (accepted + _PRIOR_TRIALS * rate) / (tried + _PRIOR_TRIALS)
+            by_position.append(min(max(rate, 0.02), 0.98))
+        pooled, (trials, hits) = np.array(by_position), self._by_slot[:, slots]
+        total_hits, total_misses, expected = hits.sum(1), (trials - hits).sum(1), trials @ pooled
+        weight = _pooled_weight(total_hits - expected, total_hits + total_misses, by_position[0])
+        prior_hits, prior_misses = weight * pooled[0], weight * (1 - pooled[0])
+        hit_ratio = (total_hits + prior_hits) / (expected + prior_hits)
+        miss_ratio = (total_misses + prior_misses) / (total_hits + total_misses - expected + prior_misses)
+        odds = (hit_ratio / miss_ratio)[:, None] * (pooled / (1 - pooled))
+        weight = max(4 * weight, _MIN_POSITION_WEIGHT)
         return (hits + weight * odds / (1 + odds)) / (trials + weight)
 
-    def _take_news(self) -> None:
-        """In one go, since the device waits meanwhile."""
-        if self._news:
-            news, self._news = np.array(self._news).T, []
-            counted = news[1:, :, None] > np.arange(self._own.shape[2])
-            self._own += (news[0] == np.arange(self._own.shape[1])[:, None]).astype(float) @ counted
-            self._usual += counted.sum(1)
-            self._usual *= _MOST_USUAL_TRIALS / np.maximum(self._usual[0], _MOST_USUAL_TRIALS)
+    def _apply_pending(self) -> None:
+        """Count the pending results in one vectorised update, because the device is waiting."""
+        if self._pending:
+            results, self._pending = np.array(self._pending).T, []
+            counts = results[1:, :, None] > np.arange(self._by_slot.shape[2])
+            self._by_slot += (results[0] == np.arange(self._by_slot.shape[1])[:, None]).astype(float) @ counts
+            self._pooled += counts.sum(1)
+            self._pooled *= _MAX_POOLED_TRIALS / np.maximum(self._pooled[0], _MAX_POOLED_TRIALS)
 
 
-def _usual_weight(surplus: np.ndarray, trials: np.ndarray, chance: float) -> float:
-    """From how much further the sequences' hits stray from their due than luck explains."""
-    beyond_luck = float(surplus @ surplus) / (chance * (1 - chance)) - float(trials.sum())
-    spread = (beyond_luck + 2 * _FIRST_WEIGHT) / (float(trials @ trials) + 2 * _FIRST_WEIGHT**2)
-    return max(1 / max(spread, 1 / _MOST_WEIGHT), _LEAST_WEIGHT)
+def _pooled_weight(surplus: np.ndarray, trials: np.ndarray, rate: float) -> float:
+    """Return the pooled rate's weight. It falls as the sequences' hits vary by more than binomial noise explains."""
+    overdispersion = float(surplus @ surplus) / (rate * (1 - rate)) - float(trials.sum())
+    variance = (overdispersion + 2 * _INITIAL_WEIGHT) / (float(trials @ trials) + 2 * _INITIAL_WEIGHT**2)
+    return max(1 / max(variance, 1 / _MAX_WEIGHT), _MIN_WEIGHT)

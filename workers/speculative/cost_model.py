@@ -1,78 +1,80 @@
-"""What steps cost, learnt from the clock.
+"""A model of step times that is learnt online.
 
-Only differences between choices matter, and they are small beside what a longer context or a busy machine does to
-all steps alike. A Kalman filter keeps the two apart: log seconds are a level that drifts, plus a rise for each size.
+Only the differences between draft lengths matter, and they are small beside the effect that a longer context or a
+busy machine has on all steps. A Kalman filter separates the two: the logarithm of the time is a drifting level plus
+an increment for each size bucket.
 """
 
 import math
 
 import numpy as np
 
-_SLOPE, _SLOPE_DOUBT = 0.5, 0.35  # of log seconds against log size, before any is seen: between flat and proportional
-_LIFETIME = 20_000  # steps after which a rise is as doubtful as at first, and so gets tried again
-_LEAST_NOISE, _FIRST_NOISE = 0.01**2, 0.04**2
-_DRIFT = 0.05  # of the level between timings, over the noise
+# The prior slope of log time against log size lies between constant (0) and proportional (1).
+_PRIOR_SLOPE, _PRIOR_SLOPE_STD = 0.5, 0.35
+_DECAY_STEPS = 20_000  # An increment returns to its prior over about this many steps, and is then measured again.
+_MIN_NOISE, _INITIAL_NOISE = 0.01**2, 0.04**2  # These are variances of a measurement.
+_DRIFT = 0.05  # The level's variance grows by this share of the noise between measurements.
 
 
-class Curve:
-    """Seconds by size and by one more quantity.
+class CostModel:
+    """Predicts seconds from a size and one covariate, whose coefficient has the given prior.
 
-    A size between two of `sizes` costs what the larger does, less a saving that is learnt too: a CUDA graph has none.
+    A size between two buckets costs as much as the larger one, less a learnt saving. Under CUDA graphs, that is 0.
     """
 
-    def __init__(self, sizes: list[int], other_effect: float, other_doubt: float) -> None:
-        every = np.arange(sizes[-1] + 1).clip(1)
-        places, widths = np.searchsorted(sizes, every), np.diff(np.log(sizes))
-        spare = np.log(np.array(sizes)[places] / every)
-        # By size, what multiplies the level, each rise, the saving and the other quantity's effect.
-        self._features = np.column_stack([np.tri(len(sizes))[places], spare, np.zeros(len(every))])
-        self._prior = np.array([0, *(_SLOPE * widths), -_SLOPE / 2, other_effect])
-        self._doubt = np.diag([0, *(_SLOPE_DOUBT**2 * widths / 2), _SLOPE_DOUBT**2, other_doubt**2])
-        self._doubt[1:-2, 1:-2] += _SLOPE_DOUBT**2 * np.outer(widths, widths)
-        self._mean, self._covariance, self._noise = self._prior.copy(), self._doubt.copy(), _FIRST_NOISE
+    def __init__(self, buckets: list[int], covariate_mean: float, covariate_std: float) -> None:
+        sizes = np.arange(buckets[-1] + 1).clip(1)
+        indices, gaps = np.searchsorted(buckets, sizes), np.diff(np.log(buckets))
+        padding = np.log(np.array(buckets)[indices] / sizes)
+        # A size's features multiply the level, each increment, the saving and the covariate's coefficient.
+        self._features = np.column_stack([np.tri(len(buckets))[indices], padding, np.zeros(len(sizes))])
+        self._prior_mean = np.array([0, *(_PRIOR_SLOPE * gaps), -_PRIOR_SLOPE / 2, covariate_mean])
+        self._prior_cov = np.diag([0, *(_PRIOR_SLOPE_STD**2 * gaps / 2), _PRIOR_SLOPE_STD**2, covariate_std**2])
+        self._prior_cov[1:-2, 1:-2] += _PRIOR_SLOPE_STD**2 * np.outer(gaps, gaps)
+        self._mean, self._cov, self._noise = self._prior_mean.copy(), self._prior_cov.copy(), _INITIAL_NOISE
         self._latest = self._features[0]
-        self.known = False
+        self.has_data = False
 
-    def shift(self, doubt: float) -> None:
-        """Something has changed every step's cost, by about this share."""
-        self._covariance[0, 0] += doubt**2
+    def loosen_level(self, std: float) -> None:
+        """Make the level more uncertain, because something has changed every step's time by about this share."""
+        self._cov[0, 0] += std**2
 
-    def add(self, size: int, other: float, seconds: float, at_most: bool = False) -> None:
-        """With `at_most`, the seconds include other work."""
-        seen = self._features[size].copy()
-        seen[-1] = other
-        surprise = math.log(max(seconds, 1e-7)) - float(seen @ self._mean)
-        if self.known and at_most and surprise > 0:
+    def add(self, size: int, covariate: float, seconds: float, upper_bound: bool = False) -> None:
+        """Add a measurement. With `upper_bound` it includes other work, so it can only lower the estimate."""
+        features = self._features[size].copy()
+        features[-1] = covariate
+        residual = math.log(max(seconds, 1e-7)) - float(features @ self._mean)
+        if self.has_data and upper_bound and residual > 0:
             return
-        self._covariance[0, 0] += _DRIFT * self._noise
-        # Whatever disturbs a step makes it slower. So a fast one is believed at once, and a slow one hardly.
-        if not self.known or surprise < -3 * math.sqrt(seen @ self._covariance @ seen + self._noise):
-            self.shift(10 * (1 + abs(surprise)))
-        spread = self._covariance @ seen
-        doubt = float(seen @ spread)
-        total = max(doubt + self._noise, max(surprise, 0) ** 2 / 2)
-        self._mean += spread * (surprise / total)
-        self._covariance -= spread[:, None] * (spread / total)
-        if doubt < 2 * self._noise:
-            self._noise = max(0.9 * self._noise + 0.1 * min(surprise**2, 6 * self._noise), _LEAST_NOISE)
-        self._latest, self.known = seen, True
+        self._cov[0, 0] += _DRIFT * self._noise
+        # A disturbance only ever slows a step. So a fast outlier resets the level, and a slow one gets little weight.
+        if not self.has_data or residual < -3 * math.sqrt(features @ self._cov @ features + self._noise):
+            self.loosen_level(10 * (1 + abs(residual)))
+        cross_cov = self._cov @ features
+        variance = float(features @ cross_cov)
+        total = max(variance + self._noise, max(residual, 0) ** 2 / 2)
+        self._mean += cross_cov * (residual / total)
+        self._cov -= cross_cov[:, None] * (cross_cov / total)
+        if variance < 2 * self._noise:
+            self._noise = max(0.9 * self._noise + 0.1 * min(residual**2, 6 * self._noise), _MIN_NOISE)
+        self._latest, self.has_data = features, True
 
-    def hopeful(self, sizes: slice, other: float) -> np.ndarray:
-        """Each is taken for as cheap as it may well be, so that it is tried if that would pay."""
+    def predict(self, sizes: slice, covariate: float) -> np.ndarray:
+        """Return each size's time less one standard deviation, so that a size that might be best gets tried."""
         features = self._features[sizes]
-        features[:, -1] = other
+        features[:, -1] = covariate
         changes = features - self._latest
-        return np.exp(features @ self._mean - np.sqrt(np.abs((changes @ self._covariance * changes).sum(1))))
+        return np.exp(features @ self._mean - np.sqrt(np.abs((changes @ self._cov * changes).sum(1))))
 
-    def age(self, steps: int) -> None:
-        """The rises fade towards the prior, around the latest step: what that would cost now stays as it is."""
-        kept, pivot = math.exp(-steps / _LIFETIME), np.eye(len(self._mean))
-        fading = kept * pivot
-        pivot[0, 1:], fading[0, 1:], fading[0, 0] = -self._latest[1:], (1 - kept) * self._latest[1:], 1
-        self._mean = fading @ self._mean + (1 - kept) * pivot @ self._prior
-        self._covariance = fading @ self._covariance @ fading.T + (1 - kept**2) * pivot @ self._doubt @ pivot.T
+    def decay(self, steps: int) -> None:
+        """Move the increments towards the prior, without changing the prediction for the latest measured size."""
+        kept, pivot = math.exp(-steps / _DECAY_STEPS), np.eye(len(self._mean))
+        transition = kept * pivot
+        pivot[0, 1:], transition[0, 1:], transition[0, 0] = -self._latest[1:], (1 - kept) * self._latest[1:], 1
+        self._mean = transition @ self._mean + (1 - kept) * pivot @ self._prior_mean
+        self._cov = transition @ self._cov @ transition.T + (1 - kept**2) * pivot @ self._prior_cov @ pivot.T
 
 
-def row_sizes(most: int) -> list[int]:
-    """They include the sizes of the CUDA graphs."""
-    return [*(size for size in (*range(1, 8), *range(8, 32, 4), *range(32, most, 16)) if size < most), most]
+def token_buckets(maximum: int) -> list[int]:
+    """Return the size buckets for a step's token count. They include the sizes of the CUDA graphs."""
+    return [*(size for size in (*range(1, 8), *range(8, 32, 4), *range(32, maximum, 16)) if size < maximum), maximum]

@@ -1,7 +1,7 @@
-"""Carries the target's features from the leader to the draft actor.
+"""The transfer of the target's hidden states from the leader to the draft worker.
 
-They go through host memory: shared where both are on one machine, and otherwise inside the message. So the drafter
-needs no communicator, which would take its card's memory and could hang the leader's.
+They travel through shared host memory if both run on one machine, and inside the message otherwise. The drafter thus
+needs no NCCL communicator, which would take GPU memory and could hang the leader's.
 """
 
 import logging
@@ -21,138 +21,129 @@ from tandem.workers.runner.model_runner import TargetStates
 log = logging.getLogger(__name__)
 
 
-class Parcel(Struct, array_like=True):
-    steps: list[Step]  # their rows lie one after another
-    tokens: list[int]  # of those rows; the steps' own may stand for tokens that were still on the device
-    width: int
-    address: host_memory.Address | None
-    data: bytes | None  # None where the far end has said that it can read the address
+class HiddenStateBatch(Struct, array_like=True):
+    """Several steps and their hidden states, which are stored one step after another."""
+
+    steps: list[Step]
+    tokens: list[int]  # These are the steps' real tokens. Their spans may hold `PENDING_TOKEN` instead.
+    size: int  # Each token's hidden state has this many values.
+    address: host_memory.Address
+    data: bytes | None  # It is None once the receiver has reported that it can read the shared memory.
 
 
 class HiddenStateSender:
-    """The leader's end. What has been taken must have been read before more is put."""
+    """The leader's buffer. The receiver must have read one batch before `put` starts on the next."""
 
-    def __init__(self, like: Tensor, max_step_tokens: int) -> None:
-        size, self._address = max_step_tokens * like.shape[1] * like.itemsize, None
-        try:
-            memory, self._address = host_memory.share(size)
-        except (AttributeError, OSError):  # not Linux
-            memory = torch.empty(size, dtype=torch.uint8)
-        features = host_memory.pin(memory, like.device).view(like.dtype).view(max_step_tokens, -1)
-        self._held = TargetStates(torch.empty(max_step_tokens, dtype=torch.int32, pin_memory=like.is_cuda), features)
+    def __init__(self, like: Tensor, max_tokens: int) -> None:
+        memory, self._address = host_memory.share(max_tokens * like.shape[1] * like.itemsize)
+        hidden = host_memory.pin(memory, like.device).view(like.dtype).view(max_tokens, -1)
+        self._buffer = TargetStates(torch.empty(max_tokens, dtype=torch.int32, pin_memory=like.is_cuda), hidden)
         self._steps: list[Step] = []
-        self.rows = 0
+        self.num_tokens = 0
         self._copied = torch.cuda.Event() if like.is_cuda else None
-        # What a drafter that has missed steps must be told, to go on. Its cache keeps gaps, which cost only drafts.
-        self._arrivals: dict[int, NewSequence] = {}
-        self._pages: defaultdict[int, list[int]] = defaultdict(list)
-        self._missed = False
+        # A drafter that has missed steps needs these to resume. The gaps in its KV cache only worsen its drafts.
+        self._sequences: dict[int, NewSequence] = {}
+        self._page_tables: defaultdict[int, list[int]] = defaultdict(list)
+        self._missed_steps = False
 
-    def has_room(self, seen: TargetStates) -> bool:
-        return self.rows + len(seen.tokens) <= len(self._held.tokens)
+    def has_room(self, states: TargetStates) -> bool:
+        return self.num_tokens + len(states.tokens) <= len(self._buffer.tokens)
 
-    def put(self, step: Step, seen: TargetStates) -> None:
-        for into, rows in zip(self._held, seen, strict=True):
-            into[self.rows : self.rows + len(rows)].copy_(rows, non_blocking=True)
+    def put(self, step: Step, states: TargetStates) -> None:
+        """Start copying a step's hidden states into the buffer."""
+        for buffer, values in zip(self._buffer, states, strict=True):
+            buffer[self.num_tokens : self.num_tokens + len(values)].copy_(values, non_blocking=True)
         self._steps.append(step)
-        self.rows += len(seen.tokens)
+        self.num_tokens += len(states.tokens)
         if self._copied:
             self._copied.record()
 
     def drop(self, *unsent: Step) -> None:
-        """The far end will see neither the steps that are held nor these."""
+        """Discard the buffered steps and `unsent`, which the drafter will never see."""
         self._steps += unsent
         self._clear()
-        self._missed = True
+        self._missed_steps = True
 
-    def take(self, shared: bool) -> Parcel:
+    def take(self, shared: bool) -> HiddenStateBatch:
+        """Empty the buffer into a message. With `shared`, the hidden states stay in the shared memory."""
         steps = self._steps
-        if self._missed:
-            grants = [PageTableUpdate(slot, 0, list(pages)) for slot, pages in self._pages.items()]
-            steps = [Step(True, [], list(self._arrivals.values()), grants), *steps]
+        if self._missed_steps:
+            updates = [PageTableUpdate(slot, 0, list(pages)) for slot, pages in self._page_tables.items()]
+            steps = [Step(True, [], list(self._sequences.values()), updates), *steps]
         if self._copied:
             self._copied.synchronize()
-        tokens, features = (each[: self.rows] for each in self._held)
+        tokens, hidden = (each[: self.num_tokens] for each in self._buffer)
         self._clear()
-        self._missed = False
-        data = None if shared else features.numpy().tobytes()
-        return Parcel(steps, tokens.tolist(), features.shape[1], self._address, data)
+        self._missed_steps = False
+        data = None if shared else hidden.numpy().tobytes()
+        return HiddenStateBatch(steps, tokens.tolist(), hidden.shape[1], self._address, data)
 
     def _clear(self) -> None:
         for step in self._steps:
-            self._arrivals |= {arrival.slot: replace(arrival, known=[]) for arrival in step.new_sequences}
-            for grant in step.page_table_updates:
-                self._pages[grant.slot][grant.first :] = grant.pages
-        self._steps, self.rows = [], 0
+            self._sequences |= {new.slot: replace(new, cached_tokens=[]) for new in step.new_sequences}
+            for update in step.page_table_updates:
+                self._page_tables[update.slot][update.first :] = update.pages
+        self._steps, self.num_tokens = [], 0
 
 
 class HiddenStateReceiver:
-    """The drafter's end."""
+    """The draft worker's side, which maps the sender's buffer if it can."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self._device, self._dtype = device, dtype
         self._memory: Tensor | None = None
-        self._tried = False
+        self._tried_mapping = False
 
     @property
     def shared(self) -> bool:
         return self._memory is not None
 
-    def open(self, parcel: Parcel) -> Iterator[tuple[Step, TargetStates]]:
-        if parcel.address and not self._tried:
-            self._tried = True
+    def unpack(self, batch: HiddenStateBatch) -> Iterator[tuple[Step, TargetStates]]:
+        if not self._tried_mapping:
+            self._tried_mapping = True
             try:
-                self._memory = host_memory.pin(host_memory.attach(parcel.address), self._device)
+                self._memory = host_memory.pin(host_memory.attach(batch.address), self._device)
             except OSError as error:
-                log.warning("The target's features will travel in messages, which is slower: %s", error)
-        memory = torch.frombuffer(bytearray(parcel.data), dtype=torch.uint8) if parcel.data else self._memory
+                log.warning("The target's hidden states will be sent in messages, which is slower: %s", error)
+        memory = torch.frombuffer(bytearray(batch.data), dtype=torch.uint8) if batch.data else self._memory
         flat = torch.empty(0, dtype=self._dtype) if memory is None else memory.view(self._dtype)
-        features, tokens = flat.view(-1, parcel.width), torch.tensor(parcel.tokens, dtype=torch.int32)
-        for step, rows in _joined(parcel.steps):
-            yield step, TargetStates(tokens[rows], features[rows])
+        hidden, tokens = flat.view(-1, batch.size), torch.tensor(batch.tokens, dtype=torch.int32)
+        for step, indices in _merge_steps(batch.steps):
+            yield step, TargetStates(tokens[indices], hidden[indices])
 
-    def finish(self) -> None:
-        """Wait until the features have been read."""
+    def synchronize(self) -> None:
+        """Wait until the device has read the hidden states, so that the sender may overwrite them."""
         if self._device.type == "cuda":
             torch.cuda.current_stream().synchronize()
 
 
-def _joined(steps: list[Step]) -> Iterator[tuple[Step, slice | list[int]]]:
-    """Each step and its rows. Those of one token a sequence, which pile up while the drafter rests, become one."""
+def _merge_steps(steps: list[Step]) -> Iterator[tuple[Step, slice | list[int]]]:
+    """Yield each step with the indices of its tokens.
+
+    Decode steps without drafts accumulate while the drafter is paused. Consecutive ones become one prefill step.
+    """
     groups: list[list[tuple[Step, int]]] = []
-    for step, first in zip(steps, accumulate((_rows(step) for step in steps), initial=0), strict=False):
-        if groups and _continues(groups[-1][-1][0], step):
-            groups[-1].append((step, first))
+    for step, offset in zip(steps, accumulate((step.num_tokens for step in steps), initial=0), strict=False):
+        if groups and _can_merge(groups[-1][-1][0], step):
+            groups[-1].append((step, offset))
         else:
-            groups.append([(step, first)])
+            groups.append([(step, offset)])
     for group in groups:
-        opening, first = group[0]
+        first, offset = group[0]
         if len(group) == 1:
-            yield opening, slice(first, first + _rows(opening))
+            yield first, slice(offset, offset + first.num_tokens)
             continue
-        starts: dict[int, int] = {}
-        rows: defaultdict[int, list[int]] = defaultdict(list)
-        for step, first in group:
-            for row, run in enumerate(step.spans, first):
-                starts.setdefault(run.slot, run.start)
-                rows[run.slot].append(row)
-        runs = [TokenSpan(slot, start, [0] * len(rows[slot])) for slot, start in starts.items()]
-        grants = [grant for step, _ in group for grant in step.page_table_updates]
-        order = [row for slot in starts for row in rows[slot]]
-        # A slice is still pinned memory; gathered rows are a copy, and go to the device far slower.
-        taken = slice(order[0], order[-1] + 1) if len(runs) == 1 else order
-        yield replace(opening, prefill=True, spans=runs, page_table_updates=grants), taken
+        # The steps of a group have one token for each of the same slots, in the same order.
+        spans = [TokenSpan(span.slot, span.start, [0] * len(group)) for span in first.spans]
+        updates = [update for step, _ in group for update in step.page_table_updates]
+        order = [start + index for index in range(len(spans)) for _, start in group]
+        # A slice stays in pinned memory. Gathering makes an unpinned copy, which reaches the device far more slowly.
+        indices = slice(order[0], order[-1] + 1) if len(spans) == 1 else order
+        yield replace(first, prefill=True, spans=spans, page_table_updates=updates), indices
 
 
-def _rows(step: Step) -> int:
-    return sum(len(run.tokens) for run in step.spans)
-
-
-def _continues(before: Step, step: Step) -> bool:
-    """A sequence that has left may have given its page to another."""
-    same_slots = [run.slot for run in before.spans] == [run.slot for run in step.spans]
-    return same_slots and _is_plain(before) and _is_plain(step) and not (step.new_sequences or step.copies)
-
-
-def _is_plain(step: Step) -> bool:
-    return not step.prefill and _rows(step) == len(step.spans)
+def _can_merge(previous: Step, step: Step) -> bool:
+    """The batch must not change, because a sequence that has left may have passed a page on to another."""
+    same_slots = [span.slot for span in previous.spans] == [span.slot for span in step.spans]
+    plain = all(not each.prefill and each.num_tokens == len(each.spans) for each in (previous, step))
+    return same_slots and plain and not (step.new_sequences or step.snapshot_copies)

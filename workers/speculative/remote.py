@@ -1,10 +1,9 @@
-"""A drafter in another process: the leader's proxy for it, and the loop at its end of the link."""
+"""A drafter in another process: the leader's proxy for it, and the loop that serves that proxy in the draft worker."""
 
 import contextlib
 import logging
 import os
 import time
-from collections.abc import Callable
 
 import msgspec
 from msgspec import Struct
@@ -15,191 +14,195 @@ from tandem.workers.distributed.channel import Channel
 from tandem.workers.drafters.base import Drafter
 from tandem.workers.protocol.step import DraftRequest, NewSequence, Step
 from tandem.workers.runner.model_runner import TargetStates
-from tandem.workers.speculative.hidden_states import HiddenStateReceiver, HiddenStateSender, Parcel
+from tandem.workers.speculative.hidden_states import HiddenStateBatch, HiddenStateReceiver, HiddenStateSender
 
 log = logging.getLogger(__name__)
 
-_DEADLINE_SECONDS = 1.0
-_LONGEST_REST_SECONDS = 60.0
-_LONGEST_ANSWER_BYTES = 1 << 24
-_FEWEST_ROWS_TO_CATCH_UP = 64  # Fewer can go with the next question.
-_AWAKE_SECONDS = 0.05  # how long each end watches for the other on GPUs, where it keeps no core from the work
+_DEADLINE_SECONDS, _MAX_BACKOFF_SECONDS = 1.0, 60.0
+_MAX_REPLY_BYTES = 1 << 24
+_MIN_IDLE_TOKENS = 64  # An idle engine sends this many buffered hidden states. Fewer wait for the next draft request.
+_BUSY_WAIT_SECONDS = 0.05  # Each side spins this long for the other, but only on GPUs, where the core is spare.
+_WORKER_ERRORS = EOFError, OSError, ValueError, msgspec.DecodeError
 
 
-class Question(Struct, array_like=True):
-    """Everything that has happened since the last question, in this order, and the drafts that are wanted."""
+class DrafterCall(Struct, array_like=True):
+    """Everything that has happened since the previous call, in the order of these fields, and the wanted drafts."""
 
-    step: int
-    ended: list[int]
+    id: int
+    removed: list[int]
     new_sequences: list[NewSequence]
-    observed: dict[int, list[int]]
-    parcel: Parcel | None
-    ask: DraftRequest | None
+    new_tokens: dict[int, list[int]]
+    hidden_states: HiddenStateBatch | None
+    request: DraftRequest | None
 
 
-class Answer(Struct, array_like=True):
-    step: int
+class DrafterReply(Struct, array_like=True):
+    id: int
     drafts: dict[int, list[int]]
-    shares_memory: bool = False
+    shares_memory: bool = False  # The worker has mapped the sender's buffer.
 
 
 class RemoteDrafter(Drafter):
-    """Whatever the far end does, the cost is drafts. A late one is not asked again until it has answered.
+    """The leader's proxy. A worker that fails, hangs or replies wrongly costs only its drafts.
 
-    Once is usual, after a long prompt. One that keeps being late is rested for longer each time.
+    A worker that misses the deadline is not called again until it has replied. One miss is normal after a long
+    prompt, and repeated misses lead to an exponential backoff.
     """
 
-    def __init__(
-        self,
-        vocabulary_size: int,
-        feed: HiddenStateSender | None = None,
-        deadline: float | None = None,
-        on_gpu: bool = False,
-    ) -> None:
-        self.meanwhile: Callable[[], None] = lambda: None  # called while the far end works
-        self._awake_seconds = _AWAKE_SECONDS * on_gpu
-        self._vocabulary_size, self._feed, self._deadline = vocabulary_size, feed, deadline or _deadline()
-        self._link: Channel | None = None
-        self._step = 0
-        self._unanswered = self._shares_memory = self._introduced = False
-        self._rest_seconds, self._rests_until = 0.0, 0.0
+    def __init__(self, vocabulary_size: int, sender: HiddenStateSender | None = None, on_gpu: bool = False) -> None:
+        self._vocabulary_size, self._sender, self._deadline = vocabulary_size, sender, _read_deadline()
+        self._busy_wait = min(_BUSY_WAIT_SECONDS * on_gpu, self._deadline)
+        self._channel: Channel | None = None
+        self._call_id = 0
+        self._dispatched = self._overdue = self._shares_memory = self._sent_address = False
+        self._backoff_seconds, self._backoff_until = 0.0, 0.0
         self._sequences: dict[int, tuple[NewSequence, list[int]]] = {}
-        self._told: dict[int, int] = {}  # how many of each slot's tokens the far end has
-        self._ended: list[int] = []
+        self._num_sent: dict[int, int] = {}  # The worker has this many of each slot's tokens.
+        self._removed: list[int] = []
 
-    def attach(self, link: Channel) -> None:
-        self._detach()
-        link.set_timeout(self._deadline)
-        self._link, self._introduced = link, False
+    def connect(self, channel: Channel) -> None:
+        self._disconnect()
+        channel.set_timeout(self._deadline)
+        self._channel, self._sent_address = channel, False
 
-    def add_sequence(self, arrival: NewSequence) -> None:
-        self._sequences[arrival.slot] = arrival, []
+    def add_sequence(self, sequence: NewSequence) -> None:
+        self._sequences[sequence.slot] = sequence, []
 
     def append_tokens(self, slot: int, tokens: list[int]) -> None:
         self._sequences[slot][1].extend(tokens)
 
     def remove_sequence(self, slot: int) -> None:
         del self._sequences[slot]
-        if self._told.pop(slot, None) is not None:
-            self._ended.append(slot)
+        if self._num_sent.pop(slot, None) is not None:
+            self._removed.append(slot)
 
-    def on_step(self, step: Step, seen: TargetStates) -> None:
-        """Steps go with the next question, or by themselves once the feed has no more room.
+    def on_step(self, step: Step, states: TargetStates) -> None:
+        """Buffer the step for the next call. If the buffer is full, its contents are sent first.
 
-        The first question has no rows, so that the far end has mapped the feed before any must travel.
+        The first call carries no hidden states, so that the worker maps the buffer before any have to be sent.
         """
-        if self._feed is None:
+        if self._sender is None:
             return
-        if not self._feed.has_room(seen) or self._unanswered or not self._introduced:
-            self._introduced = True
-            self._exchange(None)
-        if self._link and not self._unanswered:
-            self._feed.put(step, seen)
+        if not self._sender.has_room(states) or self._overdue or not self._sent_address:
+            self._sent_address = True
+            self._flush()
+        if self._channel and not self._overdue:
+            self._sender.put(step, states)
         else:
-            self._feed.drop(step)
+            self._sender.drop(step)
 
-    def catch_up(self) -> None:
-        if self._feed and self._feed.rows >= _FEWEST_ROWS_TO_CATCH_UP:
-            self._exchange(None)
+    def on_idle(self) -> None:
+        if self._sender and self._sender.num_tokens >= _MIN_IDLE_TOKENS:
+            self._flush()
 
-    def propose(self, ask: DraftRequest) -> dict[int, list[int]]:
-        return self._exchange(ask)
-
-    def _exchange(self, ask: DraftRequest | None) -> dict[int, list[int]]:
-        if self._link is None:
-            return {}
+    def dispatch(self, request: DraftRequest | None) -> None:
+        self._dispatched = False
         try:
-            return self._ask(self._link, ask)
-        except (EOFError, OSError, ValueError, msgspec.DecodeError) as error:
-            log.warning("Going on without the drafter: %s", str(error) or "its link closed")
-            self._detach()
-            return {}
+            if self._channel and self._is_available(self._channel):
+                call = self._next_call(request)
+                with HEARTBEAT.waiting:
+                    self._channel.send(call)
+                self._dispatched = True
+        except _WORKER_ERRORS as error:
+            self._disconnect(error)
 
-    def _ask(self, link: Channel, ask: DraftRequest | None) -> dict[int, list[int]]:
-        if not self._caught_up(link):
-            return {}
-        self._step += 1
-        counts = ask.lengths if ask else {}
-        ended, self._ended = self._ended, []
-        told = () if self._feed else counts  # One that follows the steps has their tokens.
-        arrivals = [self._sequences[slot][0] for slot in told if slot not in self._told]
-        observed = {slot: self._sequences[slot][1][self._told.get(slot, 0) :] for slot in told}
-        self._told |= {slot: len(self._sequences[slot][1]) for slot in told}
-        parcel = self._feed.take(self._shares_memory) if self._feed else None
-        with HEARTBEAT.rest:
-            link.send(Question(self._step, ended, arrivals, observed, parcel, ask))
-        self.meanwhile()
-        with HEARTBEAT.rest:
-            awake = min(self._awake_seconds, self._deadline)
-            self._unanswered = not (link.watch(awake) or link.ready(self._deadline - awake))
-        if self._unanswered:
-            if self._rest_seconds:
+    def propose(self, request: DraftRequest | None) -> dict[int, list[int]]:
+        try:
+            if self._channel and self._dispatched and self._wait_for_reply(self._channel):
+                return self._validated(_receive_reply(self._channel), request.lengths if request else {})
+        except _WORKER_ERRORS as error:
+            self._disconnect(error)
+        return {}
+
+    def _flush(self) -> None:
+        """Make a call that requests no drafts."""
+        self.dispatch(None)
+        self.propose(None)
+
+    def _is_available(self, channel: Channel) -> bool:
+        """Return whether the worker may be called. An overdue reply is read and discarded first."""
+        if self._overdue and time.monotonic() >= self._backoff_until and channel.ready():
+            self._shares_memory, self._overdue = _receive_reply(channel).shares_memory, False
+        return not self._overdue
+
+    def _next_call(self, request: DraftRequest | None) -> DrafterCall:
+        self._call_id += 1
+        removed, self._removed = self._removed, []
+        # A drafter that reads hidden states finds the sequences and their tokens in the steps.
+        slots = request.lengths if request and not self._sender else ()
+        new_sequences = [self._sequences[slot][0] for slot in slots if slot not in self._num_sent]
+        new_tokens = {slot: self._sequences[slot][1][self._num_sent.get(slot, 0) :] for slot in slots}
+        self._num_sent |= {slot: len(self._sequences[slot][1]) for slot in slots}
+        hidden_states = self._sender.take(self._shares_memory) if self._sender else None
+        return DrafterCall(self._call_id, removed, new_sequences, new_tokens, hidden_states, request)
+
+    def _wait_for_reply(self, channel: Channel) -> bool:
+        """Return whether the reply arrived before the deadline, and back off if it did not."""
+        with HEARTBEAT.waiting:
+            self._overdue = not (channel.busy_wait(self._busy_wait) or channel.ready(self._deadline - self._busy_wait))
+        backoff, self._backoff_seconds = self._backoff_seconds, 0.0
+        if self._overdue:
+            if backoff:
                 log.warning(
-                    "The drafter took over %g s again, so nothing is drafted for %g s.",
-                    self._deadline,
-                    self._rest_seconds,
+                    "The drafter took over %g s again, so nothing is drafted for %g s.", self._deadline, backoff
                 )
-            self._rests_until = time.monotonic() + self._rest_seconds
-            self._rest_seconds = min(max(4 * self._deadline, 2 * self._rest_seconds), _LONGEST_REST_SECONDS)
-            return {}
-        self._rest_seconds = 0.0
-        answer = _receive_answer(link)
-        if answer.step != self._step:
-            raise ValueError(f"it answered step {answer.step} in step {self._step}")
-        for slot, draft in answer.drafts.items():
-            if len(draft) > counts.get(slot, -1) or not all(0 <= token < self._vocabulary_size for token in draft):
+            self._backoff_until = time.monotonic() + backoff
+            self._backoff_seconds = min(max(4 * self._deadline, 2 * backoff), _MAX_BACKOFF_SECONDS)
+        return not self._overdue
+
+    def _validated(self, reply: DrafterReply, lengths: dict[int, int]) -> dict[int, list[int]]:
+        if reply.id != self._call_id:
+            raise ValueError(f"it replied to call {reply.id} instead of call {self._call_id}")
+        for slot, draft in reply.drafts.items():
+            if len(draft) > lengths.get(slot, -1) or not all(0 <= token < self._vocabulary_size for token in draft):
                 raise ValueError("it proposed tokens that were not asked for, or that the target does not have")
-        self._shares_memory = answer.shares_memory
-        return answer.drafts
+        self._shares_memory = reply.shares_memory
+        return reply.drafts
 
-    def _caught_up(self, link: Channel) -> bool:
-        if self._unanswered and time.monotonic() >= self._rests_until and link.ready():
-            self._shares_memory, self._unanswered = _receive_answer(link).shares_memory, False
-        return not self._unanswered
+    def _disconnect(self, error: Exception | None = None) -> None:
+        if error is not None:
+            log.warning("Decoding continues without the drafter: %s", str(error) or "its connection closed")
+        if self._channel:
+            self._channel.close()
+        if self._sender:
+            self._sender.drop()
+        self._channel, self._overdue, self._shares_memory, self._num_sent, self._removed = None, False, False, {}, []
 
-    def _detach(self) -> None:
-        if self._link:
-            self._link.close()
-        if self._feed:
-            self._feed.drop()
-        self._link, self._unanswered, self._shares_memory, self._told, self._ended = None, False, False, {}, []
+
+def serve_drafter(drafter: Drafter, channel: Channel, receiver: HiddenStateReceiver, on_gpu: bool) -> None:
+    """Serve the leader's calls until an exception, such as the closing of the channel, ends the loop."""
+    while True:
+        with HEARTBEAT.waiting:
+            call: DrafterCall = channel.receive(DrafterCall)
+        HEARTBEAT.beats += 1
+        for slot in call.removed:
+            drafter.remove_sequence(slot)
+        for sequence in call.new_sequences:
+            drafter.add_sequence(sequence)
+        for slot, tokens in call.new_tokens.items():
+            drafter.append_tokens(slot, tokens)
+        for step, states in receiver.unpack(call.hidden_states) if call.hidden_states else ():
+            drafter.on_step(step, states)
+        drafts = drafter.propose(call.request) if call.request else {}
+        receiver.synchronize()
+        channel.send(DrafterReply(call.id, drafts, receiver.shared))
+        if on_gpu and call.request:
+            with HEARTBEAT.waiting:
+                channel.busy_wait(_BUSY_WAIT_SECONDS)
 
 
 def all_on_gpus(plan: Plan) -> bool:
     return all(device.kind == "cuda" for device in plan.devices)
 
 
-def _receive_answer(link: Channel) -> Answer:
-    with HEARTBEAT.rest:
-        return link.receive(Answer, _LONGEST_ANSWER_BYTES)
+def _receive_reply(channel: Channel) -> DrafterReply:
+    with HEARTBEAT.waiting:
+        return channel.receive(DrafterReply, _MAX_REPLY_BYTES)
 
 
-def _deadline() -> float:
+def _read_deadline() -> float:
     text = os.environ.get("TANDEM_DRAFT_DEADLINE", "").strip() or str(_DEADLINE_SECONDS)
     with contextlib.suppress(ValueError):
         if 0.001 <= float(text) <= 3600:
             return float(text)
     raise ValueError(f"TANDEM_DRAFT_DEADLINE must be from 0.001 to 3600 seconds, not {text!r}")
-
-
-def answer_questions(drafter: Drafter, link: Channel, outlet: HiddenStateReceiver, on_gpu: bool) -> None:
-    """Returns only by raising, as when the leader closes the link."""
-    while True:
-        with HEARTBEAT.rest:
-            question: Question = link.receive(Question)
-        HEARTBEAT.beats += 1
-        for slot in question.ended:
-            drafter.remove_sequence(slot)
-        for arrival in question.new_sequences:
-            drafter.add_sequence(arrival)
-        for slot, tokens in question.observed.items():
-            drafter.append_tokens(slot, tokens)
-        if question.parcel:
-            for step, seen in outlet.open(question.parcel):
-                drafter.on_step(step, seen)
-        drafts = drafter.propose(question.ask) if question.ask else {}
-        outlet.finish()
-        link.send(Answer(question.step, drafts, outlet.shared))
-        if on_gpu and question.ask:
-            with HEARTBEAT.rest:
-                link.watch(_AWAKE_SECONDS)

@@ -1,4 +1,4 @@
-"""The leader's part of a drafter that is split with the target."""
+"""The leader's side of a drafter that is sharded across the ranks of the last tier, such as MTP."""
 
 from collections.abc import Sequence
 
@@ -9,15 +9,17 @@ from tandem.workers.runner.model_runner import TargetStates
 
 
 class ShardedDrafter(Drafter):
-    """The other ranks follow each step by themselves, but have to be asked for drafts."""
+    """Forwards each draft request to the other ranks. They already receive the steps, and pass those to their part."""
 
-    def __init__(self, own: Drafter, followers: Sequence[Channel]) -> None:
-        self._own, self._followers = own, followers
+    def __init__(self, local: Drafter, other_ranks: Sequence[Channel]) -> None:
+        self._local, self._other_ranks = local, other_ranks
 
-    def on_step(self, step: Step, seen: TargetStates) -> None:
-        self._own.on_step(step, seen)
+    def on_step(self, step: Step, states: TargetStates) -> None:
+        self._local.on_step(step, states)
 
-    def propose(self, ask: DraftRequest) -> dict[int, list[int]]:
-        for follower in self._followers:
-            follower.send(ask)
-        return self._own.propose(ask)
+    def dispatch(self, request: DraftRequest) -> None:
+        for channel in self._other_ranks:
+            channel.send(request)
+
+    def propose(self, request: DraftRequest) -> dict[int, list[int]]:
+        return self._local.propose(request)

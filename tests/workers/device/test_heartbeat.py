@@ -1,3 +1,5 @@
+"""Tests that the heartbeat tells a busy process from a hung one."""
+
 import threading
 import time
 
@@ -7,14 +9,14 @@ import torch
 from support.api import eventually
 from tandem.workers.device.heartbeat import Heartbeat, Liveness
 
-STILL = Liveness(idle=False, progressed=False, busy=False)
+STALLED = Liveness(idle=False, progressed=False, busy=False)
 
 
-def test_a_thread_that_computes_is_busy_and_one_that_waits_is_still():
-    pulse, started, computed, released = Heartbeat(), threading.Event(), threading.Event(), threading.Event()
+def test_a_computing_thread_is_busy_and_a_blocked_one_is_stalled():
+    heartbeat, started, computed, released = Heartbeat(), threading.Event(), threading.Event(), threading.Event()
 
     def work():
-        pulse.start(torch.device("cpu"))
+        heartbeat.start(torch.device("cpu"))
         started.set()
         matrix = torch.ones(500, 500)
         while not computed.is_set():
@@ -23,17 +25,17 @@ def test_a_thread_that_computes_is_busy_and_one_that_waits_is_still():
 
     def reading():
         time.sleep(0.05)
-        return pulse.read()
+        return heartbeat.read()
 
     threading.Thread(target=work).start()
     try:
         started.wait()
         assert sum(reading() == Liveness(False, False, busy=True) for _ in range(5)) >= 4
         computed.set()
-        eventually(lambda: reading() == STILL)
-        pulse.mark(rows=1)
+        eventually(lambda: reading() == STALLED)
+        heartbeat.mark(num_tokens=1)
         assert [reading().progressed for _ in range(2)] == [True, False]
-        with pulse.rest:
+        with heartbeat.waiting:
             assert reading().idle
     finally:
         computed.set()
@@ -41,22 +43,22 @@ def test_a_thread_that_computes_is_busy_and_one_that_waits_is_still():
 
 
 @pytest.mark.gpu
-def test_a_gpu_that_passes_marks_advances_and_one_that_spins_is_still():
-    pulse, cycles_a_second = Heartbeat(), 1_500_000_000
-    pulse.start(torch.device("cuda:0"))
+def test_a_gpu_that_completes_events_progresses_and_a_spinning_one_is_stalled():
+    heartbeat, cycles_a_second = Heartbeat(), 1_500_000_000
+    heartbeat.start(torch.device("cuda:0"))
 
     def readings_while_the_host_waits():
         waiting = threading.Thread(target=torch.cuda.current_stream().record_event().synchronize)
         waiting.start()
-        pulse.read()
-        readings = [time.sleep(0.5) or pulse.read() for _ in range(3)]
+        heartbeat.read()
+        readings = [time.sleep(0.5) or heartbeat.read() for _ in range(3)]
         assert waiting.is_alive()
         waiting.join()
         return readings
 
     for _ in range(120):
         torch.cuda._sleep(cycles_a_second // 40)
-        pulse.mark(rows=2048)
+        heartbeat.mark(num_tokens=2048)
     assert all(reading.progressed for reading in readings_while_the_host_waits())
     torch.cuda._sleep(3 * cycles_a_second)
-    assert readings_while_the_host_waits() == [STILL] * 3
+    assert readings_while_the_host_waits() == [STALLED] * 3

@@ -1,13 +1,13 @@
-"""What the ranks of a tensor split send each other."""
+"""Tests of what the ranks of a tensor split send each other."""
 
 import pytest
 
 from support.engine import complete, request, start_engine
 from support.tiny import tiny_model
 from support.watched_shard import NOTES, MailboxShard, NcclShard, WatchedShard
-from tandem.workers.actors import standalone as bare
+from tandem.workers.actors import standalone
 
-HALF_THE_VOCABULARY, SHORTLIST = 256, 128
+HALF_THE_VOCABULARY, CANDIDATES = 256, 128
 
 
 @pytest.fixture
@@ -16,8 +16,8 @@ def notes(tmp_path, monkeypatch):
     return tmp_path / "notes"
 
 
-def test_greedy_and_top_k_sampling_gather_only_a_shortlist(notes, monkeypatch):
-    monkeypatch.setattr(bare, "Shard", WatchedShard)
+def test_greedy_and_top_k_sampling_gather_only_the_best_candidates(notes, monkeypatch):
+    monkeypatch.setattr(standalone, "Shard", WatchedShard)
     with start_engine(tiny_model("qwen3").gguf, devices=2, ngram=True) as engine:
 
         def widest(**sampling):
@@ -25,14 +25,14 @@ def test_greedy_and_top_k_sampling_gather_only_a_shortlist(notes, monkeypatch):
             complete(engine, [request([5, 6, 7] * 4, 8, **sampling)])
             return max(int(line.split()[1]) for line in notes.read_text().splitlines())
 
-        assert widest() == SHORTLIST
-        assert widest(temperature=1, top_k=20, top_p=0.95, presence_penalty=1.5) == SHORTLIST
+        assert widest() == CANDIDATES
+        assert widest(temperature=1, top_k=20, top_p=0.95, presence_penalty=1.5) == CANDIDATES
         assert widest(temperature=1, top_k=0) == HALF_THE_VOCABULARY
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("peer_memory", [True, False])
-def test_a_model_gives_the_same_bits_over_mailboxes_as_over_nccl(notes, monkeypatch, peer_memory):
+def test_the_custom_all_reduce_gives_the_same_bits_as_nccl(notes, monkeypatch, peer_memory):
     model = tiny_model("qwen3")
 
     def answers():
@@ -41,9 +41,9 @@ def test_a_model_gives_the_same_bits_over_mailboxes_as_over_nccl(notes, monkeypa
 
     monkeypatch.setenv("TANDEM_TUNE", "1")  # At 0 the mailboxes would not be tried.
     monkeypatch.setenv("NCCL_P2P_DISABLE", str(int(not peer_memory)))
-    monkeypatch.setattr(bare, "Shard", MailboxShard)
+    monkeypatch.setattr(standalone, "Shard", MailboxShard)
     ours = answers()
     assert "summed" in notes.read_text()
     notes.unlink()
-    monkeypatch.setattr(bare, "Shard", NcclShard)
+    monkeypatch.setattr(standalone, "Shard", NcclShard)
     assert answers() == ours and not notes.exists()

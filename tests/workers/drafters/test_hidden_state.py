@@ -1,11 +1,10 @@
-"""DFlash, DFlash2, DSpark, EAGLE-3 and MTP, in real shard and draft processes, against their authors' code."""
+"""Tests of DFlash, DFlash2, DSpark, EAGLE-3 and MTP against their authors' code, in real shard and draft processes."""
 
 import collections
 import functools
 import itertools
 import json
 import os
-import queue
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +16,7 @@ import msgspec
 import pytest
 
 from support.drafters import KINDS, VARIANTS, reference_proposals, tiny_drafter, with_mtp
-from support.engine import complete, drafts_in, plan_for, request, start_engine
+from support.engine import complete, drafts_in, make_scheduler, plan_for, request, start_engine
 from support.tiny import quantised, tiny_model
 from tandem.kernels.backends.cpu import CpuKernels
 from tandem.workers.actors.draft_worker import DraftWorker
@@ -25,16 +24,15 @@ from tandem.workers.actors.rank import Rank
 from tandem.workers.distributed.channel import ChannelServer, Rendezvous
 from tandem.workers.distributed.collectives import Collectives
 from tandem.workers.draft_models.eagle3 import eagle3
-from tandem.workers.engine.scheduler import Scheduler
 from tandem.workers.models.registry import describe
 from tandem.workers.sources.opening import open_checkpoint
-from tandem.workers.speculative.draft_length import Pacer
+from tandem.workers.speculative.draft_length import DraftLengthPolicy
 from tandem.workers.weights.header import Header
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 CLEAR_GAP = {"cpu": 0.01, "cuda": 0.15}
-# Drafts are kept by chance, so that a random drafter has every number of tokens accepted.
-BY_CHANCE = dict(synthetic_length=2.6)
+# Synthetic acceptance gives a random drafter every possible number of accepted tokens.
+SYNTHETIC = dict(synthetic_length=2.6)
 
 
 @pytest.fixture(scope="module")
@@ -50,8 +48,8 @@ def steps_of(engine, requests):
 
 
 def assert_proposals_are_the_references(drafter, target, prompt, steps, kind="cpu", window=None):
-    tokens, asks, drafts = drafts_in(prompt, steps)
-    expected = reference_proposals(drafter, target, tokens, asks, window=window)
+    tokens, extents, drafts = drafts_in(prompt, steps)
+    expected = reference_proposals(drafter, target, tokens, extents, window=window)
     clear = [(ours, each.tokens) for ours, each in zip(drafts, expected, strict=True) if each.gap > CLEAR_GAP[kind]]
     assert [ours for ours, _ in clear] == [theirs for _, theirs in clear]
     return len(clear)
@@ -69,17 +67,17 @@ def assert_a_batch_matches(engine, drafter, target, kind="cpu", window=None):
 
 @pytest.mark.parametrize("kind", DEVICES)
 @pytest.mark.parametrize(("name", "variant"), [(name, i) for name in KINDS for i in range(VARIANTS[name])])
-def test_proposals_are_the_authors_after_partial_acceptance(target, name, variant, kind):
+def test_drafts_match_the_reference_after_partial_acceptance(target, name, variant, kind):
     drafter = tiny_drafter(name, target, variant)
     file = drafter.hf if (name, variant) == ("eagle3", 2) else drafter.gguf  # Only the folder leaves the taps out.
-    with start_engine(target.gguf, file, kind=kind, limits=BY_CHANCE, draft_inline=variant == 1) as engine:
+    with start_engine(target.gguf, file, kind=kind, limits=SYNTHETIC, draft_inline=variant == 1) as engine:
         assert engine.plan.spec_type == f"draft-{name}"
         assert_a_batch_matches(engine, drafter, target, kind)
 
 
 @pytest.mark.parametrize("name", KINDS)
-def test_so_are_those_from_safetensors_within_a_narrower_window(target, name):
-    drafter, limits = tiny_drafter(name, target, 1), BY_CHANCE | dict(draft_window=20)
+def test_drafts_from_safetensors_match_the_reference_within_a_narrower_window(target, name):
+    drafter, limits = tiny_drafter(name, target, 1), SYNTHETIC | dict(draft_window=20)
     with start_engine(target.gguf, drafter.hf, limits=limits, draft_inline=True) as engine:
         assert_a_batch_matches(engine, drafter, target, window=20)
 
@@ -90,7 +88,7 @@ def test_a_logit_scale_and_soft_cap_apply_without_a_selector_too(target, tmp_pat
     drafter = replace(drafter, hf=shutil.copytree(drafter.hf, tmp_path / "drafter"))
     config = json.loads((drafter.hf / "config.json").read_text())
     (drafter.hf / "config.json").write_text(json.dumps(config | dict(output_multiplier=0.4, final_logit_softcapping=3)))
-    with start_engine(target.gguf, drafter.hf, limits=BY_CHANCE, draft_inline=True) as engine:
+    with start_engine(target.gguf, drafter.hf, limits=SYNTHETIC, draft_inline=True) as engine:
         assert_a_batch_matches(engine, drafter, target)
 
 
@@ -108,25 +106,25 @@ def test_eagle3_has_a_window_unless_the_flag_lifts_it(target, context, flag, win
 @pytest.mark.parametrize(
     "layout", [dict(devices=1), dict(devices=4, split_mode="auto", tensor_parallel_size=2)], ids=str
 )
-def test_so_are_mtps(target, layout, kind):
+def test_mtp_drafts_match_the_reference(target, layout, kind):
     model = with_mtp(target)
-    with start_engine(model.gguf, mtp=True, kind=kind, limits=BY_CHANCE, **layout) as engine:
+    with start_engine(model.gguf, mtp=True, kind=kind, limits=SYNTHETIC, **layout) as engine:
         assert engine.plan.draft is None
         assert_a_batch_matches(engine, model, target, kind)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["dflash2", "mtp"])
-def test_so_are_those_from_a_quantised_cache(target, name):
-    """It rounds about as much as a GPU's half precision does."""
+def test_drafts_match_the_reference_with_a_quantised_kv_cache(target, name):
+    """A q8_0 KV cache rounds about as much as a GPU's half precision does."""
     reference = with_mtp(target) if name == "mtp" else tiny_drafter(name, target)
     files = (reference.gguf,) if name == "mtp" else (target.gguf, reference.gguf)
-    with start_engine(*files, mtp=name == "mtp", limits=BY_CHANCE | dict(cache_type="q8_0")) as engine:
+    with start_engine(*files, mtp=name == "mtp", limits=SYNTHETIC | dict(cache_type="q8_0")) as engine:
         assert_a_batch_matches(engine, reference, target, "cuda")
 
 
 @pytest.mark.slow
-def test_so_are_those_of_an_mtp_block_in_a_file_of_its_own(target, tmp_path):
+def test_drafts_of_an_mtp_block_in_its_own_file_match_the_reference(target, tmp_path):
     model = with_mtp(target)
     reader, writer = gguf.GGUFReader(model.gguf), gguf.GGUFWriter(tmp_path / "mtp.gguf", "qwen35")
     for key, field in reader.fields.items():
@@ -136,7 +134,7 @@ def test_so_are_those_of_an_mtp_block_in_a_file_of_its_own(target, tmp_path):
         if tensor.name.startswith("blk.4."):
             writer.add_tensor(tensor.name, tensor.data)
     writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
-    with start_engine(target.gguf, tmp_path / "mtp.gguf", devices=2, limits=BY_CHANCE) as engine:
+    with start_engine(target.gguf, tmp_path / "mtp.gguf", devices=2, limits=SYNTHETIC) as engine:
         assert_a_batch_matches(engine, model, target)
 
 
@@ -150,7 +148,7 @@ TYPES = ("Q4_K", "NVFP4")
 
 
 def combinations():
-    """Every one for `make conformance`; by default, each drafter in two layouts, and each pair of the rest."""
+    """Yield all combinations. Those that run by default cover each drafter in two layouts, and all other pairs."""
     for (i, name), (j, layout), (k, types), shared in itertools.product(
         enumerate([*KINDS, "mtp"]), enumerate(LAYOUTS), enumerate(TYPES), ("mirror", "copy")
     ):
@@ -160,7 +158,7 @@ def combinations():
 
 
 def run_quantised(name, types, drafting=True, **options):
-    """The plan, and the tokens and drafts of each step. Activations stay float32, so that no layout rounds them."""
+    """Return the plan, the tokens and the drafts. Activations stay float32, so that no layout rounds them."""
     target = with_mtp(tiny_model("qwen35"))
     if drafting:
         options |= (
@@ -186,13 +184,13 @@ def assert_as_on_one_device(name, types, tokens, drafts):
 
 
 @pytest.mark.parametrize(("name", "layout", "types", "shared_head"), list(combinations()))
-def test_every_layout_gives_the_plain_output_and_one_devices_proposals(name, layout, types, shared_head):
+def test_every_layout_gives_the_plain_output_and_the_same_drafts_as_one_device(name, layout, types, shared_head):
     plan, tokens, drafts = run_quantised(name, types, shared_head=shared_head, **LAYOUTS[layout])
     assert (plan.draft and plan.draft.shared_head) == (None if name == "mtp" else shared_head)
     assert_as_on_one_device(name, types, tokens, drafts)
 
 
-def test_so_does_a_drafter_that_is_split_by_layers_because_no_device_has_room(target):
+def test_a_drafter_that_is_split_by_layers_gives_the_same_drafts_as_one_device(target):
     model, drafter = (quantised(each, ["Q4_K"]) for each in (with_mtp(target), tiny_drafter("dflash2", target)))
     options = dict(devices=2, tensor_split=(1, 1), shared_head="copy")
     whole = plan_for(model, drafter, **options)
@@ -205,7 +203,7 @@ def test_so_does_a_drafter_that_is_split_by_layers_because_no_device_has_room(ta
 @pytest.mark.parametrize("kind", DEVICES)
 @pytest.mark.parametrize("name", ["dflash2", pytest.param("mtp", marks=pytest.mark.slow)])
 def test_a_drafter_changes_no_bit_of_a_split_nvfp4_model_with_a_q4_0_cache(target, name, kind):
-    """On the device's own kernels. The shares are even, so that both plans have the same slices."""
+    """This uses the device's own kernels. The split is even, so that both plans have the same slices."""
     model, drafter = quantised(with_mtp(target), ["NVFP4"]), quantised(tiny_drafter("dflash2", target), ["Q4_K"])
     options = dict(kind=kind, devices=2, tensor_split=(1, 1), shared_head="copy", limits=dict(cache_type="q4_0"))
     results = []
@@ -228,12 +226,12 @@ def test_a_draft_model_may_be_split_by_layers_too():
 @pytest.mark.parametrize("kind", DEVICES)
 @pytest.mark.parametrize("name", ["dflash2", "mtp"])
 def test_after_rejected_drafts_a_prefix_cache_hit_gives_a_cold_runs_output_and_proposals(target, name, kind):
-    """One turn starts from the reply's checkpoint and one from the prompt's, in a slot that has since moved on."""
+    """One turn starts from the reply's snapshot and one from the prompt's, in a slot that has since moved on."""
     model, case = with_mtp(target).gguf, target.cases[3]
     options = dict(mtp=True) if name == "mtp" else dict(draft=tiny_drafter(name, target).gguf)
     options |= dict(kind=kind, devices=2 if (name, kind) == ("mtp", "cpu") else 1)
     caching = dict(reuse_prefixes=True, snapshots=2, parallel=1)
-    with start_engine(model, limits=caching | BY_CHANCE, **options) as engine:
+    with start_engine(model, limits=caching | SYNTHETIC, **options) as engine:
         (first,) = complete(engine, [request(case.prompt, 290)])
         prompts = [case.prompt + first.tokens[:280], case.prompt[:-2] + first.tokens[:9]]
         warm = steps_of(engine, [request(prompt, 6, logprobs=0) for prompt in prompts])
@@ -262,9 +260,7 @@ def test_after_rejected_drafts_a_prefix_cache_hit_gives_a_cold_runs_output_and_p
 
 
 @pytest.mark.parametrize("kind", DEVICES)
-def test_a_request_outlives_a_drafter_that_reads_its_features_and_the_successor_drafts_as_well(
-    target, kind, monkeypatch
-):
+def test_requests_survive_a_frozen_drafter_and_its_replacement_gives_the_same_drafts(target, kind, monkeypatch):
     monkeypatch.setenv("TANDEM_DRAFT_DEADLINE", "3")
     drafter, case = tiny_drafter("dflash2", target, 1), target.cases[2]
     with start_engine(target.gguf, drafter.gguf, kind=kind, shared_head="mirror") as engine:
@@ -277,41 +273,42 @@ def test_a_request_outlives_a_drafter_that_reads_its_features_and_the_successor_
         assert any(steps_of(engine, [request(case.prompt)])[0][1].draft == healthy[1].draft for _ in range(3))
 
 
-class Intermittent(Pacer):
-    """Five steps without drafts, which run ahead, then two with."""
+class Intermittent(DraftLengthPolicy):
+    """This policy alternates five asynchronous steps without drafts and two steps with drafts."""
 
-    def __init__(self):
-        super().__init__()
+    def __init__(self, config):
+        super().__init__(config)
         self.turns = itertools.cycle(range(7))
 
-    def lengths(self, slots, longest):
+    def lengths(self, slots, matched, limit):
         turn = next(self.turns)
-        self.resting = turn < 4
-        return [longest * (turn >= 5)] * len(slots)
+        self.paused = turn < 4
+        return [limit * (turn >= 5)] * len(slots)
 
 
 @pytest.mark.parametrize("name", ["dflash2", "eagle3", "mtp"])
-def test_after_a_rest_the_proposals_are_still_the_references(target, name):
-    """The leader is in this process, so that the rests can be scripted."""
+def test_drafts_match_the_reference_after_a_pause(target, name):
+    """The leader is in this process, so that the pauses can be scripted."""
     reference = with_mtp(target) if name == "mtp" else tiny_drafter(name, target)
     files = (reference.gguf,) if name == "mtp" else (target.gguf, reference.gguf)
-    plan = plan_for(*files, mtp=name == "mtp", limits=BY_CHANCE)
+    plan = plan_for(*files, mtp=name == "mtp", limits=SYNTHETIC)
     rank, in_flight = Rank(plan, 0, CpuKernels(1), Collectives()), collections.deque()
     if plan.draft:
-        admitted = queue.Queue()
-        worker, doorway = DraftWorker(plan, 1), ChannelServer("127.0.0.1", lambda role, link: admitted.put(link))
+        worker, server = DraftWorker(plan, 1), ChannelServer("127.0.0.1")
         compute = ThreadPoolExecutor(1).submit  # Loading turns gradients off for its thread.
         compute(worker.load, rank.lender.handles()).result()
-        worker.connect(Rendezvous(host="127.0.0.1", port=doorway.port, store_port=0, secret=doorway.secret))
-        link = admitted.get()
-        rank.drafter.attach(link)
+        worker.connect(Rendezvous(host="127.0.0.1", port=server.port, store_port=0, secret=server.secret))
+        _, channel = server.accept()
+        rank.drafter.connect(channel)
         serving = compute(worker.run)
     scheduler, prompts = (
-        Scheduler(plan.engine_config, plan.ctx_size, rank.drafter, Intermittent()),
+        make_scheduler(plan.engine_config, plan.ctx_size, rank.drafter, Intermittent(plan.engine_config)),
         [case.prompt for case in target.cases[1:3]],
     )
     steps, ran_ahead = [[] for _ in prompts], 0
-    for index, prompt in enumerate(prompts):  # The second goes on alone, and then its rows are not gathered.
+    for index, prompt in enumerate(
+        prompts
+    ):  # The second goes on alone, and then its hidden states are sliced, not gathered.
         scheduler.add(msgspec.structs.replace(request(prompt, 28 + 24 * index), id=index))
     try:
         while not scheduler.idle:
@@ -324,7 +321,7 @@ def test_after_a_rest_the_proposals_are_still_the_references(target, name):
                     steps[output.id].append(output)
     finally:
         if plan.draft:
-            link.close()
+            channel.close()
             assert isinstance(serving.exception(), EOFError)
     assert ran_ahead >= 8
     assert (

@@ -1,25 +1,25 @@
-"""Which requests share the prefix cache, and in what order they get slots. The device is the scheduler tests' toy."""
+"""Tests of prefix cache hits and of the order of admission, on the scheduler tests' fake device."""
 
 import pytest
 from msgspec.structs import replace
 
+from support.engine import make_scheduler
 from support.tiny import tiny_model
 from support.toy_device import ToyDevice, plain
 from tandem.cluster.config import Config
 from tandem.cluster.planning.models import Models
 from tandem.placement.schema.devices import DeviceBudget
 from tandem.placement.schema.plan import EngineConfig
-from tandem.workers.engine.scheduler import Scheduler
 from tandem.workers.protocol.messages import Request
 
 
 class Engine:
-    def __init__(self, limits, cache_tokens):
-        self.scheduler, self.device = Scheduler(limits, cache_tokens), ToyDevice(limits.snapshots)
+    def __init__(self, config, cache_tokens):
+        self.scheduler, self.device = make_scheduler(config, cache_tokens), ToyDevice(config.snapshots)
         self.finished, self.largest_batch = [], 0
 
     def run(self, requests):
-        """Returns how many prompt tokens each found in the cache."""
+        """Return how many prompt tokens each found in the cache."""
         for request in requests:
             self.scheduler.add(request)
         tokens, cached = {each.id: [] for each in requests}, {each.id: 0 for each in requests}
@@ -36,8 +36,8 @@ class Engine:
         return self.run([Request(id=0, prompt=prompt, max_tokens=max_tokens, **fields)])[0]
 
 
-def caching(checkpoints, parallel=4):
-    return EngineConfig(parallel=parallel, prefill_chunk=256, reuse_prefixes=True, snapshots=checkpoints)
+def caching(snapshots, parallel=4):
+    return EngineConfig(parallel=parallel, prefill_chunk=256, reuse_prefixes=True, snapshots=snapshots)
 
 
 @pytest.mark.parametrize("family", ["qwen35", "gemma4"])
@@ -52,7 +52,7 @@ def test_by_default_chats_that_take_turns_find_their_earlier_turns(family, chats
 
 
 @pytest.mark.parametrize("keeps_reply", [False, True])
-def test_a_busy_chat_does_not_evict_the_newest_checkpoint_of_an_idle_one(keeps_reply):
+def test_a_busy_chat_does_not_evict_the_newest_snapshot_of_an_idle_one(keeps_reply):
     engine, idle, busy = Engine(caching(4), 16384), [1] * 600, [2] * 300
     engine.ask(idle)
     for turn in range(6):
@@ -64,7 +64,7 @@ def test_a_busy_chat_does_not_evict_the_newest_checkpoint_of_an_idle_one(keeps_r
 
 
 @pytest.mark.parametrize("keeps_reply", [False, True])
-def test_every_chat_keeps_one_checkpoint_before_any_keeps_two(keeps_reply):
+def test_every_chat_keeps_one_snapshot_before_any_keeps_two(keeps_reply):
     engine, chats = Engine(caching(9), 32768), [[chat] * 600 for chat in range(8)]
     earlier = 0
     for turn in range(3):
@@ -75,7 +75,7 @@ def test_every_chat_keeps_one_checkpoint_before_any_keeps_two(keeps_reply):
         earlier = length
 
 
-def test_long_reasoning_that_is_dropped_does_not_evict_the_checkpoint_in_the_prompt():
+def test_long_reasoning_that_is_dropped_does_not_evict_the_snapshot_in_the_prompt():
     engine = Engine(caching(2), 16384)
     assert [engine.ask([1] * (600 + turn), 330) for turn in range(4)] == [0, 576, 576, 576]
 
@@ -85,15 +85,15 @@ def test_a_shared_system_prompt_outlives_the_chats_that_go_on_from_it():
     assert [engine.ask(system + [chat] * 300) for chat in range(2, 8)] == [0, 0, 512, 512, 512, 512]
 
 
-@pytest.mark.parametrize("checkpoints", [0, 8])
-def test_requests_that_share_a_long_prefix_run_together(checkpoints):
-    engine, prefix = Engine(caching(checkpoints), 8192), [1] * 5000
+@pytest.mark.parametrize("snapshots", [0, 8])
+def test_requests_that_share_a_long_prefix_run_together(snapshots):
+    engine, prefix = Engine(caching(snapshots), 8192), [1] * 5000
     engine.ask(prefix)
     assert engine.run([Request(id=i, prompt=prefix + [i] * 20, max_tokens=8) for i in range(4)]) == [4992] * 4
     assert engine.largest_batch == 4
 
 
-def test_known_pages_beyond_the_last_checkpoint_are_not_counted_as_shared():
+def test_cached_pages_beyond_the_last_snapshot_are_not_counted_as_shared():
     """The second request must compute them again, and the cache has no room for that beside the first."""
     engine = Engine(caching(1), 1024)
     engine.run([Request(id=0, prompt=[1] * 700, max_tokens=30), Request(id=1, prompt=[1] * 600, max_tokens=2)])
@@ -114,14 +114,14 @@ def test_groups_take_turns_for_one_slot_and_requests_without_one_keep_their_orde
     assert engine.finished == [0, 3, 5, 6, 1, 4, 2]
 
 
-@pytest.mark.parametrize("checkpoints", [0, 8])
-def test_only_requests_with_the_same_salt_share_a_prefix(checkpoints):
-    engine, salts = Engine(caching(checkpoints), 8192), ["a", "", "b", "a", "", "b"]
+@pytest.mark.parametrize("snapshots", [0, 8])
+def test_only_requests_with_the_same_salt_share_a_prefix(snapshots):
+    engine, salts = Engine(caching(snapshots), 8192), ["a", "", "b", "a", "", "b"]
     assert [engine.ask([1] * 600, cache_salt=salt) for salt in salts] == [0, 0, 0, 576, 576, 576]
 
 
-@pytest.mark.parametrize("checkpoints", [0, 8])
-def test_without_cache_prompt_the_whole_prompt_is_computed_and_still_serves_later_requests(checkpoints):
-    engine, request = Engine(caching(checkpoints), 8192), Request(id=0, prompt=[1] * 600, max_tokens=2)
+@pytest.mark.parametrize("snapshots", [0, 8])
+def test_without_cache_prompt_the_whole_prompt_is_computed_and_still_serves_later_requests(snapshots):
+    engine, request = Engine(caching(snapshots), 8192), Request(id=0, prompt=[1] * 600, max_tokens=2)
     found = [engine.run([replace(request, cache_prompt=each)])[0] for each in (False, True, False)]
     assert found == [0, 576, 0]

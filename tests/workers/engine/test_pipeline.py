@@ -1,4 +1,4 @@
-"""Several steps in flight over real tiers."""
+"""Tests of pipeline parallelism, with several steps in flight over real tiers."""
 
 import msgspec
 import pytest
@@ -12,7 +12,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 @pytest.mark.parametrize("kind", DEVICES)
-def test_a_batch_is_dealt_out_among_three_tiers(kind):
+def test_a_batch_runs_as_microbatches_over_three_tiers(kind):
     model = tiny_model("llama")
     cases = model.cases[:3] * 2
     with start_engine(model.gguf, kind=kind, devices=3, split_mode="layer", limits=dict(parallel=6)) as engine:
@@ -30,8 +30,8 @@ def test_a_batch_is_dealt_out_among_three_tiers(kind):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", DEVICES)
-def test_a_recurrent_model_with_a_split_drafter_in_two_tiers_of_two(kind):
-    """The last tier's ranks must meet steps and drafts in one order."""
+def test_a_recurrent_model_with_a_sharded_drafter_matches_transformers_in_two_tiers_of_two(kind):
+    """The last tier's ranks must all see the steps and draft requests in the same order."""
     model = tiny_model("qwen35")
     layout = dict(devices=4, split_mode="auto", tensor_parallel_size=2, limits=dict(parallel=8, prefill_chunk=50))
     with start_engine(with_mtp(model).gguf, kind=kind, mtp=True, **layout) as engine:

@@ -1,30 +1,31 @@
+"""Tests of the prefix cache, in the page pool and in real engines."""
+
 import pytest
 import torch
 from msgspec.structs import replace
 
 from support.drafters import with_mtp
-from support.engine import complete, plan_for, request, start_engine
+from support.engine import complete, make_scheduler, plan_for, request, start_engine
 from support.tiny import quantised, tiny_model
 from tandem.workers.actors.rank import Rank
 from tandem.workers.device.devices import kernels_for
 from tandem.workers.distributed.collectives import Collectives
-from tandem.workers.engine.scheduler import Scheduler
-from tandem.workers.kv_cache.page_pool import PageNames, PagePool
+from tandem.workers.kv_cache.page_pool import PageHashes, PagePool
 
 
-def remember(pool, tokens):
-    """Run a sequence and end it. Returns how much of it was found."""
-    names = PageNames(tokens, "")
-    found = pool.adopt(0, pool.known_prefix(names, len(tokens)))
-    pool.reserve(0, len(tokens))
-    pool.publish(0, names, len(tokens))
-    pool.release(0)
+def run_sequence(pool, tokens):
+    """Run a sequence and free it. Return its number of cached tokens."""
+    hashes = PageHashes(tokens, "")
+    found = pool.attach(0, pool.match(hashes, len(tokens)))
+    pool.allocate(0, len(tokens))
+    pool.commit(0, hashes, len(tokens))
+    pool.free(0)
     return found
 
 
-def test_a_page_is_found_only_after_the_same_tokens_and_never_holds_the_last():
-    pool, a, b = PagePool(64 * 20, reuse=True), [1] * 64, [2] * 64
-    assert [remember(pool, each) for each in (a + b, a + b, a + b + [3], b + b + [3], a + a + [3])] == [
+def test_a_page_matches_only_after_the_same_tokens_and_never_holds_the_last_token():
+    pool, a, b = PagePool(64 * 20, prefix_caching=True), [1] * 64, [2] * 64
+    assert [run_sequence(pool, each) for each in (a + b, a + b, a + b + [3], b + b + [3], a + a + [3])] == [
         0,
         64,
         128,
@@ -34,16 +35,16 @@ def test_a_page_is_found_only_after_the_same_tokens_and_never_holds_the_last():
     assert pool.tokens_used == 0
 
 
-def test_the_longest_unused_prefix_is_given_up_first_and_from_its_end():
-    pool, old, new = PagePool(64 * 6, reuse=True), [1] * 129, [2] * 129
+def test_the_least_recently_used_prefix_is_evicted_first_and_from_its_end():
+    pool, old, new = PagePool(64 * 6, prefix_caching=True), [1] * 129, [2] * 129
     for each in (old, new, [3] * 129):
-        remember(pool, each)
-    assert [len(pool.known_prefix(PageNames(each, ""), 129)) for each in (old, new)] == [1, 2]
+        run_sequence(pool, each)
+    assert [len(pool.match(PageHashes(each, ""), 129)) for each in (old, new)] == [1, 2]
 
 
 @pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_after_rejected_drafts_a_chats_next_turn_is_a_cold_runs(kind):
-    """Its drafts are the same too, and penalties count the tokens that were not computed again."""
+def test_a_prefix_cache_hit_after_rejected_drafts_matches_a_cold_run(kind):
+    """The drafts are the same too, and penalties count the tokens that were not computed again."""
     model, rule = tiny_model("qwen3"), dict(repetition_penalty=1.3, logprobs=0)
     options = dict(draft=quantised(model, ["Q4_0"]), kind=kind, devices=2 if kind == "cpu" else 1)
     with start_engine(model.gguf, limits=dict(reuse_prefixes=True), **options) as engine:
@@ -69,11 +70,11 @@ def test_sequences_that_share_a_prefix_may_hold_more_tokens_than_the_cache():
 
 
 @pytest.mark.parametrize("family", ["qwen35", "gemma4"])
-def test_the_plan_counts_the_bytes_that_a_checkpoint_copies(family):
+def test_the_plan_counts_the_bytes_of_a_snapshot(family):
     model = with_mtp(tiny_model(family)) if family == "qwen35" else tiny_model(family)
     plan = plan_for(model.gguf, mtp=family == "qwen35", limits=dict(reuse_prefixes=True, snapshots=7))
     rank = Rank(plan, 0, kernels_for(torch.device("cpu"), 1), Collectives())
-    saved = [tensor for each in (rank.runner, rank.drafter) if each for tensor in each._seats._saved]
+    saved = [tensor for each in (rank.runner, rank.drafter) if each for tensor in each._snapshots._buffers]
     assert sum(tensor.nbytes for tensor in saved) == 7 * plan.snapshot_bytes > 0
 
 
@@ -81,8 +82,8 @@ def test_a_draft_models_own_prefix_cache_honours_the_salt():
     model, found = tiny_model("qwen3"), []
     plan = plan_for(model.gguf, model.gguf, draft_inline=True, limits=dict(reuse_prefixes=True))
     rank = Rank(plan, 0, kernels_for(torch.device("cpu"), 1), Collectives())
-    scheduler, pages = Scheduler(plan.engine_config, plan.ctx_size, rank.drafter), rank.drafter._pages
-    pages.adopt = lambda slot, names, adopt=pages.adopt: found.append(adopt(slot, names)) or found[-1]
+    scheduler, pages = make_scheduler(plan.engine_config, plan.ctx_size, rank.drafter), rank.drafter._pages
+    pages.attach = lambda slot, hashes, attach=pages.attach: found.append(attach(slot, hashes)) or found[-1]
     for fields in (
         dict(cache_salt="a"),
         dict(cache_salt="b"),

@@ -1,4 +1,4 @@
-"""Tuned kernels at the 27B's shapes. Its weights are random, so near ties abound, and a changed bit would show."""
+"""Tests that a drafter changes no bit with tuned kernels at the 27B's shapes. Random weights give many near ties."""
 
 import json
 import os
@@ -10,7 +10,7 @@ import pytest
 
 from support.engine import complete, request, start_engine
 from support.watched_shard import KNOWN, KnowingShard
-from tandem.workers.actors import standalone as bare
+from tandem.workers.actors import standalone
 
 pytestmark = pytest.mark.gpu
 write = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks/shaped_gguf.py"))["write"]
@@ -30,7 +30,7 @@ def files(tmp_path_factory):
 
 
 def answers(target, draft=None, drafted=0, **options):
-    """One at a time, since a prefill's rounding hangs on what else is in it."""
+    """Run the prompts one at a time, because a prefill's rounding depends on its batch."""
     limits = {"prefill_chunk": 2048, "draft_max": drafted}
     requests = [request(prompt, 200, logprobs=5) for prompt in PROMPTS]
     with start_engine(target, draft, kind="cuda", memory=32 << 30, ctx_size=4096, limits=limits, **options) as engine:
@@ -54,10 +54,10 @@ def test_a_drafter_changes_no_token_and_no_log_probability(files, plain, drafter
     assert_same(answers(target, drafted=7, **({"mtp": True} if drafter == "mtp" else {"draft": dflash2})), plain)
 
 
-def test_nor_does_one_that_is_often_right(files, plain, monkeypatch):
-    """Random drafters never are, so they show only the first row of a verification."""
+def test_a_drafter_that_is_often_accepted_changes_no_bit(files, plain, monkeypatch):
+    """A random drafter is never accepted, so it tests only the first token of a verification."""
     monkeypatch.setenv(KNOWN, json.dumps([prompt + each.tokens for prompt, each in zip(PROMPTS, plain, strict=True)]))
-    monkeypatch.setattr(bare, "Shard", KnowingShard)
+    monkeypatch.setattr(standalone, "Shard", KnowingShard)
     drafted = answers(files[0], drafted=7, ngram=True)
     assert_same(drafted, plain)
     assert all(100 < each.accepted < each.drafted for each in drafted)

@@ -1,4 +1,4 @@
-"""A drafter never changes the output: real shard and draft processes."""
+"""Tests that a drafter never changes the output, on real shard and draft processes."""
 
 import os
 import signal
@@ -19,7 +19,7 @@ def target():
 
 @pytest.fixture(scope="module")
 def drafter(target):
-    """A coarse copy of the target: often right, and often not."""
+    """Return a coarsely quantised copy of the target, whose drafts are often accepted and often rejected."""
     return quantised(target, ["Q4_0"])
 
 
@@ -51,7 +51,7 @@ def test_quantised_output_is_the_same_to_the_bit_with_every_drafter(target, draf
 
 
 def test_a_drafter_equal_to_the_target_is_always_right_in_a_batch_even_when_sampling(target):
-    """So its cache rolls back and catches up correctly, and it shares the target's noise."""
+    """This shows that its KV cache rolls back and catches up correctly, and that it shares the target's noise."""
     with start_engine(target.gguf, target.gguf, devices=2, split_mode="layer") as engine:
         completions = complete(engine, mixed_requests(target))
     assert [each.tokens[:16] for each in completions[:4]] == [case.tokens for case in target.cases]
@@ -73,7 +73,7 @@ def test_after_rejections_a_drafters_proposals_are_still_its_own_greedy_tokens(t
 
 
 def second_token_fit(target, drafter, **limits):
-    """How well the first drafted position follows transformers' distribution, and the share of drafts kept."""
+    """Return the p-value of the first drafted position under transformers' distribution, and the acceptance rate."""
     prompt, rule = target.cases[0].prompt, dict(temperature=1.2, top_k=6)
     model = transformers.AutoModelForCausalLM.from_pretrained(target.hf)
 
@@ -97,12 +97,12 @@ def test_speculative_sampling_keeps_the_targets_distribution(target, drafter):
     assert 0.2 < kept < 0.95
 
 
-def test_that_test_fails_when_drafts_are_kept_by_chance(target, drafter):
+def test_the_distribution_test_detects_synthetic_acceptance(target, drafter):
     fit, _ = second_token_fit(target, drafter, synthetic_length=1.5)
     assert fit < 1e-6
 
 
-def test_requests_outlive_a_frozen_and_then_a_dead_drafter_and_use_its_successor(target, drafter, monkeypatch):
+def test_requests_survive_a_frozen_or_dead_drafter_and_use_its_replacement(target, drafter, monkeypatch):
     monkeypatch.setenv("TANDEM_DRAFT_DEADLINE", "3")
     case = target.cases[1]
     with start_engine(target.gguf, drafter) as engine:

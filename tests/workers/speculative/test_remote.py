@@ -1,118 +1,93 @@
-import queue
+"""Tests of the leader's proxy for a draft worker. Each test plays the worker over a real channel."""
+
 import threading
 
 import pytest
 import torch
 
 from tandem.workers.distributed.channel import Channel, ChannelServer, Rendezvous
-from tandem.workers.drafters.ngram import NgramDrafter
 from tandem.workers.protocol.messages import SamplingParams
 from tandem.workers.protocol.step import DraftRequest, NewSequence, Step, TokenSpan
 from tandem.workers.runner.model_runner import TargetStates
 from tandem.workers.speculative.hidden_states import HiddenStateSender
-from tandem.workers.speculative.remote import Answer, Question, RemoteDrafter
+from tandem.workers.speculative.remote import DrafterCall, DrafterReply, RemoteDrafter
 
-ARRIVAL = NewSequence(0, 1, SamplingParams())
+
+def connect(drafter):
+    """Return the worker's end of a new channel to the drafter, and the leader's end."""
+    server = ChannelServer("127.0.0.1")
+    worker = Channel.connect(
+        Rendezvous(host="127.0.0.1", port=server.port, store_port=0, secret=server.secret), "draft"
+    )
+    _, channel = server.accept()
+    drafter.connect(channel)
+    return worker, channel
+
+
+def propose(drafter, lengths):
+    drafter.dispatch(request := DraftRequest([], lengths))
+    return drafter.propose(request)
+
+
+def record_calls(worker, count):
+    """Reply to `count` calls in the background, and return the list that collects them."""
+    calls = []
+
+    def reply():
+        for _ in range(count):
+            calls.append(worker.receive(DrafterCall))
+            worker.send(DrafterReply(calls[-1].id, {}, shares_memory=True))
+
+    threading.Thread(target=reply, daemon=True).start()
+    return calls
 
 
 @pytest.mark.parametrize(
-    ("tokens", "draft"),
+    ("reply", "used"),
     [
-        ([1], []),
-        ([1, 2, 3, 4], []),
-        ([1, 2, 3, 4, 5, 6, 7, 8, 1, 2], [3, 4, 5, 6]),
-        ([1, 2, 3, 7, 7, 7, 7, 7, 2, 3, 8, 1, 2, 3], [7, 7, 7, 7, 7]),  # the longer match, not the later
-        ([1, 2, 1, 2, 1, 2], [1, 2, 1, 2, 1]),
-        ([256, 512, 0, 9, 1, 2], []),  # the bytes of (1, 2) occur across token boundaries
-    ],
-)
-def test_ngram_lookup(tokens, draft):
-    drafter = NgramDrafter()
-    drafter.add_sequence(ARRIVAL)
-    drafter.append_tokens(0, tokens)
-    assert drafter.propose(DraftRequest([], {0: 5})) == {0: draft}
-
-
-@pytest.mark.parametrize(
-    ("answer", "used"),
-    [
-        (Answer(1, {0: [5, 6]}), True),
-        (Answer(7, {0: [5, 6]}), False),
-        (Answer(1, {0: [5, 6, 7]}), False),
-        (Answer(1, {0: [100]}), False),
-        (Answer(1, {0: [-1]}), False),
-        (Answer(1, {3: [5]}), False),
+        (DrafterReply(1, {0: [5, 6]}), True),
+        (DrafterReply(7, {0: [5, 6]}), False),
+        (DrafterReply(1, {0: [5, 6, 7]}), False),
+        (DrafterReply(1, {0: [100]}), False),
+        (DrafterReply(1, {0: [-1]}), False),
+        (DrafterReply(1, {3: [5]}), False),
         ("rubbish", False),
     ],
 )
 @pytest.mark.parametrize("on_gpu", [False, True])
-def test_a_remote_drafters_answer_is_validated(answer, used, on_gpu):
-    admitted = queue.Queue()
-    doorway = ChannelServer("127.0.0.1", lambda role, link: admitted.put(link))
-    far_end = Channel.connect(
-        Rendezvous(host="127.0.0.1", port=doorway.port, store_port=0, secret=doorway.secret), "draft"
-    )
-    drafter = RemoteDrafter(vocabulary_size=100, deadline=30, on_gpu=on_gpu)
-    drafter.attach(admitted.get())
-    drafter.add_sequence(ARRIVAL)
+def test_a_workers_reply_is_validated(reply, used, on_gpu):
+    drafter = RemoteDrafter(vocabulary_size=100, on_gpu=on_gpu)
+    worker, _ = connect(drafter)
+    drafter.add_sequence(NewSequence(0, 1, SamplingParams()))
     drafter.append_tokens(0, [1])
-    threading.Thread(target=lambda: (far_end.receive(Question), far_end.send(answer))).start()
-    assert drafter.propose(DraftRequest([], {0: 2})) == ({0: [5, 6]} if used else {})
+    threading.Thread(target=lambda: (worker.receive(DrafterCall), worker.send(reply))).start()
+    assert propose(drafter, {0: 2}) == ({0: [5, 6]} if used else {})
 
 
-def test_a_drafter_maps_the_feed_before_any_features_travel():
-    """Inside a message, a prompt's chunk would hold the leader up, and make the drafter late."""
-    admitted, questions = queue.Queue(), []
-    doorway = ChannelServer("127.0.0.1", lambda role, link: admitted.put(link))
-    far_end = Channel.connect(
-        Rendezvous(host="127.0.0.1", port=doorway.port, store_port=0, secret=doorway.secret), "draft"
-    )
-
-    def answer():
-        while not (questions and questions[-1].ask):
-            questions.append(far_end.receive(Question))
-            far_end.send(Answer(questions[-1].step, {}, shares_memory=True))
-
-    drafter = RemoteDrafter(100, HiddenStateSender(torch.zeros(0, 6), 4), deadline=30)
-    drafter.attach(admitted.get())
-    threading.Thread(target=answer, daemon=True).start()
+def test_a_worker_maps_the_shared_buffer_before_any_hidden_states_are_sent():
+    """A prefill chunk inside a message would delay the leader, and make the drafter miss its deadline."""
+    drafter = RemoteDrafter(100, HiddenStateSender(torch.zeros(0, 6), 4))
+    calls = record_calls(connect(drafter)[0], 2)
     drafter.on_step(Step(True, [TokenSpan(0, 0, [1])]), TargetStates(torch.ones(1), torch.ones(1, 6)))
-    drafter.propose(DraftRequest([], {0: 2}))
-    assert questions[-1].parcel.tokens == [1] and not any(each.parcel.data for each in questions)
+    propose(drafter, {0: 2})
+    assert calls[-1].hidden_states.tokens == [1] and not any(each.hidden_states.data for each in calls)
 
 
-def test_the_features_of_a_long_rest_are_handed_over_when_the_engine_idles():
-    admitted, handed = queue.Queue(), []
-    doorway = ChannelServer("127.0.0.1", lambda role, link: admitted.put(link))
-    far_end = Channel.connect(
-        Rendezvous(host="127.0.0.1", port=doorway.port, store_port=0, secret=doorway.secret), "draft"
-    )
-
-    def answer():
-        while len(handed) < 2:
-            question = far_end.receive(Question)
-            handed.append(len(question.parcel.tokens))
-            far_end.send(Answer(question.step, {}, shares_memory=True))
-
-    drafter = RemoteDrafter(100, HiddenStateSender(torch.zeros(0, 6), 256), deadline=30)
-    drafter.attach(admitted.get())
-    threading.Thread(target=answer, daemon=True).start()
+def test_the_hidden_states_of_a_long_pause_are_sent_when_the_engine_is_idle():
+    drafter = RemoteDrafter(100, HiddenStateSender(torch.zeros(0, 6), 256))
+    calls = record_calls(connect(drafter)[0], 2)
     for start in (0, 50):
         drafter.on_step(Step(True, [TokenSpan(0, start, [1] * 50)]), TargetStates(torch.ones(50), torch.ones(50, 6)))
-        drafter.catch_up()
-    assert handed == [0, 100]
+        drafter.on_idle()
+    assert [len(each.hidden_states.tokens) for each in calls] == [0, 100]
 
 
 @pytest.mark.parametrize("on_gpu", [False, True])
-def test_a_drafter_that_is_late_twice_is_warned_of(monkeypatch, caplog, on_gpu):
+def test_a_worker_that_is_late_twice_is_warned_of(monkeypatch, caplog, on_gpu):
     monkeypatch.setenv("TANDEM_DRAFT_DEADLINE", "0.01")
-    admitted, drafter = queue.Queue(), RemoteDrafter(vocabulary_size=100, on_gpu=on_gpu)
-    doorway = ChannelServer("127.0.0.1", lambda role, link: admitted.put(link))
-    far_end = Channel.connect(
-        Rendezvous(host="127.0.0.1", port=doorway.port, store_port=0, secret=doorway.secret), "draft"
-    )
-    drafter.attach(link := admitted.get())
-    assert drafter.propose(DraftRequest([], {})) == {} and not caplog.text
-    far_end.send(Answer(far_end.receive(Question).step, {}))
-    link.ready(None)
-    assert drafter.propose(DraftRequest([], {})) == {} and "took over 0.01 s again" in caplog.text
+    drafter = RemoteDrafter(vocabulary_size=100, on_gpu=on_gpu)
+    worker, channel = connect(drafter)
+    assert propose(drafter, {}) == {} and not caplog.text
+    worker.send(DrafterReply(worker.receive(DrafterCall).id, {}))
+    channel.ready(None)
+    assert propose(drafter, {}) == {} and "took over 0.01 s again" in caplog.text

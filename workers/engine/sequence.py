@@ -1,0 +1,33 @@
+"""The scheduler's state for one request."""
+
+from collections.abc import Hashable
+
+from tandem.workers.engine.grammar import GrammarMatcher
+from tandem.workers.kv_cache.page_pool import PageHashes
+from tandem.workers.protocol.messages import Request
+
+
+class Sequence:
+    """A request and its progress. It outlives preemption, after which its tokens are prefilled again."""
+
+    def __init__(self, request: Request, matcher: GrammarMatcher | None) -> None:
+        self.request, self.matcher = request, matcher
+        self.tokens = request.prompt + request.output_tokens  # Each accepted token is appended.
+        self.page_hashes = PageHashes(self.tokens, request.cache_salt)
+        self.group: Hashable = object() if request.group is None else request.group
+        self.slot = -1
+        self.num_computed = 0  # The KV entries of this many tokens are written, or a step in flight writes them.
+        self.num_cached = 0  # This many of those came from the prefix cache.
+        self.num_pending = 0  # Steps in flight will sample this many more tokens.
+        self.last_decode_step = 0
+        self.decoding = self.finished = False
+
+    @property
+    def length(self) -> int:
+        """The number of tokens, including those that steps in flight will sample."""
+        return len(self.tokens) + self.num_pending
+
+    @property
+    def tokens_left(self) -> int:
+        """The number of tokens that further steps may sample before `max_tokens` is reached."""
+        return len(self.request.prompt) + self.request.max_tokens - self.length

@@ -1,0 +1,74 @@
+"""The scheduler's view of memory: slots, KV cache pages, the prefix cache and state snapshots."""
+
+from tandem.placement.schema.plan import EngineConfig
+from tandem.workers.kv_cache.page_pool import PageHashes, PagePool
+from tandem.workers.kv_cache.snapshots import StateSnapshots
+from tandem.workers.protocol.step import PageTableUpdate, SnapshotCopy
+
+
+class KVCacheManager:
+    """Keeps the page pool and the snapshots consistent. It runs on the host and touches no tensor.
+
+    The devices learn of its decisions through the page table updates and snapshot copies in the next step.
+    """
+
+    def __init__(self, config: EngineConfig, num_tokens: int) -> None:
+        self._pages = PagePool(num_tokens, config.reuse_prefixes)
+        self._snapshots = StateSnapshots(config.snapshots, self._pages)
+        self.free_slots = list(reversed(range(config.parallel)))
+        self._hashes: dict[int, PageHashes] = {}
+
+    @property
+    def tokens_used(self) -> int:
+        return self._pages.tokens_used
+
+    @property
+    def pending_updates(self) -> list[PageTableUpdate]:
+        """The page table updates that the next step will carry."""
+        return self._pages.updates
+
+    def admit(self, hashes: PageHashes, length: int, use_cached_prefix: bool) -> tuple[int, int] | None:
+        """Give a sequence one of the free slots and pages for `length` tokens, reusing its longest cached prefix.
+
+        Return the slot and the number of cached tokens, or None if too few pages are free.
+        """
+        cached = self._pages.match(hashes, length) if use_cached_prefix else []
+        needed = self._pages.pages_needed(length, self._snapshots.resumable(cached))
+        # One spare page for each running sequence keeps the new one from being preempted at once.
+        if needed + len(self._hashes) > self._pages.num_free_pages:
+            return None
+        slot = self.free_slots.pop()
+        self._hashes[slot], num_cached = hashes, self._snapshots.resume(slot, cached, length)
+        self._pages.allocate(slot, length)
+        return slot, num_cached
+
+    def allocate(self, slot: int, length: int) -> int:
+        """Grow a slot to hold `length` tokens, or as many as the free pages allow. Return the length that fits."""
+        length = min(length, self._pages.capacity(slot))
+        self._pages.allocate(slot, length)
+        return length
+
+    def before_prefill(self, slot: int, start: int, end: int) -> int:
+        """Prepare for a prefill chunk, and return its end. That is before `end` if a snapshot is due earlier."""
+        end = self._snapshots.before_prefill(slot, start, end)
+        self.commit(slot, end)
+        return end
+
+    def before_decode(self, slot: int, start: int) -> None:
+        """Prepare for a decode step that starts at this position."""
+        self.commit(slot, start)
+        self._snapshots.before_decode(slot, start)
+
+    def commit(self, slot: int, num_tokens: int) -> None:
+        """Mark the slot's first `num_tokens` as final, which adds their full pages to the prefix cache."""
+        self._pages.commit(slot, self._hashes[slot], num_tokens)
+
+    def free(self, slot: int) -> None:
+        """Free a slot and its pages. Steps in flight may still use them, but they run before the next owner's."""
+        self._pages.free(slot)
+        self.free_slots.append(slot)
+        del self._hashes[slot]
+
+    def take_updates(self) -> tuple[list[PageTableUpdate], list[SnapshotCopy]]:
+        """Return and clear the changes that the devices must apply before the next step."""
+        return self._pages.take_updates(), self._snapshots.take_copies()
