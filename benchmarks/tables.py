@@ -1,4 +1,4 @@
-"""Make a table of docs/performance.md: write the random-weight files, and time Tandem and llama.cpp on each row.
+"""Make a table of docs/design/performance.md: write the random-weight files, and time Tandem and llama.cpp on each row.
 
 python benchmarks/tables.py qwen --folder /tmp/models --llama-server llama.cpp/build/bin/llama-server
 """

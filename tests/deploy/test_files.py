@@ -44,7 +44,7 @@ def instructions(kind):
 def test_no_file_is_left_out_of_the_tests_or_the_manual():
     names = sorted(path.name for path in DEPLOY.iterdir())
     assert names == sorted([*SERVE_CONFIGS, *OTHERS])
-    manual = (ROOT / "docs" / "deployment.md").read_text()
+    manual = (ROOT / "docs/guide/deployment.md").read_text()
     assert [name for name in names if f"`{name}`" not in manual] == []
 
 

@@ -37,7 +37,7 @@ def test_it_stays_on_loopback_guards_its_other_ports_and_logs_neither_key_nor_pr
     """`everything` adds a draft actor and Ray's dashboard."""
     seen = in_sealed_network(observe_serving, str(tiny_model("qwen3", 2).gguf), everything, environment=environment)
     assert seen["contacted"] == []
-    assert seen["open"], "Serve's replica no longer opens a port: docs/operations.md says that it does"
+    assert seen["open"], "Serve's replica no longer opens a port: docs/guide/security.md says that it does"
     for port, answers in seen["open"].items():
         assert answers["no token"] == answers["another token"] == ["UNAUTHENTICATED"] * len(CALLS)
         assert answers["the token"] not in ("UNAUTHENTICATED", "UNAVAILABLE", "UNIMPLEMENTED")

@@ -96,7 +96,7 @@ def test_every_metric_and_label_that_grafana_queries_is_served(cluster):
     for device in ("cpu:0", "cpu:1"):
         assert served["tandem_device_used_bytes", (("device", device),)] > 100 << 20
         assert 0 <= served["tandem_device_utilisation_ratio", (("device", device),)] <= 1
-    manual = (SHIPPED.parents[1] / "docs" / "monitoring.md").read_text()
+    manual = (SHIPPED.parents[1] / "docs/guide/monitoring.md").read_text()
     undocumented = {name for name in labels if re.sub("_(bucket|count|sum|created)$", "", name) not in manual}
     assert undocumented == set()
 

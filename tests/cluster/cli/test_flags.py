@@ -357,7 +357,7 @@ def test_every_flag_in_llama_servers_manual_is_known_with_its_values():
 
 
 def test_the_lines_in_our_manual_are_read():
-    manual = (Path(__file__).parents[3] / "docs" / "migrating.md").read_text().replace("\\\n", "")
+    manual = (Path(__file__).parents[3] / "docs/guide/migrating.md").read_text().replace("\\\n", "")
     lines = re.findall(r"^tandem (?:serve |plan )?(.*)", manual, re.MULTILINE)
     assert len(lines) >= 3
     for line in lines:

@@ -153,7 +153,7 @@ def test_a_template_file_as_editors_save_it(tmp_path, encoding):
 
 
 def test_the_manual_lists_every_flag():
-    manual = (Path(__file__).parents[3] / "docs" / "configuration.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs/guide/configuration.md").read_text()
     for name in ServerConfig.model_fields:
         for flag in (f"--{name.replace('_', '-')}", *ServerConfig.aliases(name)):
             assert f"`{flag}`" in manual

@@ -1,4 +1,4 @@
-"""The limits in docs/api.md: what is at one is taken, and what is past it is refused before the work is done."""
+"""A request at a limit of docs/reference/api.md is accepted, and one past it is refused before the work is done."""
 
 import http.client
 import json
