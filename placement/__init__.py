@@ -1,1 +1,1 @@
-"""Which device holds what."""
+"""Decides which device holds what, and reserves those devices through Ray."""

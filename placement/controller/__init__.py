@@ -1,0 +1,1 @@
+"""Reserves a Ray cluster's GPUs for a plan."""

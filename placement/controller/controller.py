@@ -1,4 +1,4 @@
-"""Reserves devices through Ray, surveys them, plans, and says how to start each process of the plan."""
+"""Reserves devices through Ray, surveys them, makes the plan, and says how to start each of its processes."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -7,38 +7,38 @@ from typing import Any
 import ray
 
 from tandem.placement.controller.nodes import Node, ask_each, living_nodes, on_node
-from tandem.placement.controller.replicas import ReplicaIndex, taking_turn
+from tandem.placement.controller.replicas import ReplicaIndex, placement_lock
 from tandem.placement.controller.reservation import Gpu, Reservation
 from tandem.placement.hardware.host_memory import available_host_bytes
-from tandem.placement.hardware.selection import HOME, DeviceSelection, Machine, Name, card_names
+from tandem.placement.hardware.selection import HOME, DeviceName, DeviceSelection, Machine, gpu_names
 from tandem.placement.hardware.survey import GpuInfo, have_peer_access, survey_gpus
 from tandem.placement.schema.devices import DeviceBudget
 from tandem.placement.schema.options import DevicesUnavailable, PlanRefused
 from tandem.placement.schema.plan import Plan, Process
 
-DEADLINE_SECONDS = 60.0  # for GPUs that others hold to come free
+DEADLINE_SECONDS = 60.0  # The controller waits this long for GPUs that others hold.
 
 Planner = Callable[[Sequence[DeviceBudget]], Plan]
 Probe = Callable[[], list[GpuInfo]]
-FileCheck = Callable[[], str | None]  # what is wrong with the files of the node that it runs on
+FileCheck = Callable[[], str | None]  # It returns what is wrong with the files of the node that it runs on.
 
 
 class Placement:
-    """A plan, and the GPUs held for it. Its options start an actor, and start it again after a death."""
+    """A plan, and the GPUs reserved for it. Its Ray options start an actor, and restart it after it dies."""
 
     def __init__(self, plan: Plan, reservation: Reservation | None = None, machines: Sequence[Machine] = ()) -> None:
         self.plan = plan
         self.warnings: list[str] = []
         self._reservation = reservation
-        self._cards = {(machine.node, card.uuid): card for machine in machines for card in machine.gpus}
+        self._infos = {(machine.node, info.uuid): info for machine in machines for info in machine.gpus}
 
     @property
     def peer_access(self) -> bool:
-        """False if some machine has shards on several cards, and nowhere can one address another's memory."""
+        """False if some machine has shards on several GPUs, and no such machine has peer access between them."""
         by_node: dict[str, set[GpuInfo]] = {}
         for shard in self.plan.shards if self._reservation else ():
-            by_node.setdefault(self._gpu(shard).node, set()).add(self._card(shard))
-        several = [cards for cards in by_node.values() if len(cards) > 1]
+            by_node.setdefault(self._gpu(shard).node, set()).add(self._info(shard))
+        several = [infos for infos in by_node.values() if len(infos) > 1]
         return not several or any(map(have_peer_access, several))
 
     @property
@@ -46,7 +46,7 @@ class Placement:
         return set(map(self._gpu, self.plan.processes))
 
     def shard_options(self, rank: int) -> dict[str, Any]:
-        """For `.options()`: num_cpus, num_gpus, scheduling_strategy and runtime_env."""
+        """Return the arguments of Ray's `.options()`: num_cpus, num_gpus, scheduling_strategy and runtime_env."""
         return self._options(self.plan.shards[rank], earlier=self.plan.shards[:rank])
 
     def draft_options(self) -> dict[str, Any]:
@@ -55,27 +55,27 @@ class Placement:
         return self._options(self.plan.draft.parts[0], earlier=self.plan.shards)
 
     def release(self) -> None:
-        """Gives the GPUs back, which ends any actor still on them. CPU workers hold nothing, so are left running."""
+        """Give the GPUs back, which ends any actor still on them. CPU workers reserve nothing, so they keep running."""
         if self._reservation:
             self._reservation.keep(())
 
     def _options(self, process: Process, earlier: Sequence[Process]) -> dict[str, Any]:
         if self._reservation is None:
             return on_node(self.plan.devices[process.device].node or "")
-        # A card's first process takes it in Ray's books; the others run beside it and ask for nothing.
+        # A GPU's first process claims it in Ray. The others run beside it and request no GPU.
         gpu = self._gpu(process)
-        return self._reservation.options(gpu, owns_card=gpu not in map(self._gpu, earlier))
+        return self._reservation.options(gpu, owns_gpu=gpu not in map(self._gpu, earlier))
 
     def _gpu(self, process: Process) -> Gpu:
-        return Gpu(self.plan.devices[process.device].node or "", self._card(process).ordinal)
+        return Gpu(self.plan.devices[process.device].node or "", self._info(process).ordinal)
 
-    def _card(self, process: Process) -> GpuInfo:
+    def _info(self, process: Process) -> GpuInfo:
         device = self.plan.devices[process.device]
-        return self._cards[device.node, device.uuid or ""]
+        return self._infos[device.node, device.uuid or ""]
 
 
 class Controller:
-    """Works from any process joined to Ray. Its calls block. `probe` and `check_files` run on the nodes."""
+    """Works from any process that has joined Ray, and its calls block. `probe` and `check_files` run on the nodes."""
 
     def __init__(
         self,
@@ -84,65 +84,61 @@ class Controller:
         check_files: FileCheck | None = None,
         seat: ReplicaIndex | None = None,
     ) -> None:
-        self._probe, self._seconds, self._check_files, self._seat = (
-            probe,
-            deadline_seconds,
-            check_files,
-            seat or ReplicaIndex(),
-        )
+        self._probe, self._seconds, self._check_files = probe, deadline_seconds, check_files
+        self._replica = seat or ReplicaIndex()
 
     def place(self, devices: Sequence[str] | None, make_plan: Planner, device_draft: str | None = None) -> Placement:
-        """Raises PlanRefused, or whatever `make_plan` raises, and then holds nothing."""
-        request, cluster = DeviceSelection(devices, device_draft), living_nodes()
-        on_cpu = request.names_cpu or not (request.names_gpus or any(node.gpus for node in cluster))
-        cluster = _home_first(cluster, request, on_cpu)
-        named = {name: _node_of(name, cluster) for name in request.names}
+        """Reserve devices and plan for them. After any error, such as `PlanRefused`, nothing stays reserved."""
+        selection, cluster = DeviceSelection(devices, device_draft), living_nodes()
+        on_cpu = selection.names_cpu or not (selection.names_gpus or any(node.gpus for node in cluster))
+        cluster = _home_first(cluster, selection, on_cpu)
+        named = {name: _node_of(name, cluster) for name in selection.names}
         unnamed = [] if devices else cluster[:1] if on_cpu else [node for node in cluster if node.gpus]
         nodes = list(dict.fromkeys([*unnamed, *named.values()]))
-        faults = self._file_faults(nodes)
-        if faults.keys() & named.values() or len(faults) == len(nodes):
-            raise PlanRefused("\n".join(faults.values()))
-        nodes = [node for node in nodes if node not in faults]
+        errors = self._file_errors(nodes)
+        if errors.keys() & named.values() or len(errors) == len(nodes):
+            raise PlanRefused("\n".join(errors.values()))
+        nodes = [node for node in nodes if node not in errors]
         if on_cpu:
-            return Placement(make_plan(request.budgets(self._hosts(nodes))))
+            return Placement(make_plan(selection.budgets(self._hosts(nodes))))
         try:
-            with taking_turn():
-                placement = self._on_cards(request, nodes, named, make_plan)
+            with placement_lock():
+                placement = self._on_gpus(selection, nodes, named, make_plan)
         except PlanRefused as refusal:
-            raise type(refusal)("\n".join([str(refusal), *faults.values()])) from refusal
-        placement.warnings += [f"{fault} Its GPUs are left out." for fault in faults.values()]
+            raise type(refusal)("\n".join([str(refusal), *errors.values()])) from refusal
+        placement.warnings += [f"{error} Its GPUs are left out." for error in errors.values()]
         return placement
 
-    def _file_faults(self, nodes: Sequence[Node]) -> dict[Node, str]:
+    def _file_errors(self, nodes: Sequence[Node]) -> dict[Node, str]:
         if not self._check_files:
             return {}
         others = [node for node in nodes if node.id != _here()]
-        faults = zip(others, ask_each(others, self._check_files, "Checking the model's files"), strict=True)
-        return {node: f"Ray node {node} cannot load the model: {fault.rstrip('.')}." for node, fault in faults if fault}
+        errors = zip(others, ask_each(others, self._check_files, "Checking the model's files"), strict=True)
+        return {node: f"Ray node {node} cannot load the model: {error.rstrip('.')}." for node, error in errors if error}
 
     def _hosts(self, nodes: Sequence[Node]) -> list[Machine]:
         """Replicas may share a host, so each counts on only its part."""
         others = [node for node in nodes if node.id != _here()]
         free = dict(zip(others, ask_each(others, available_host_bytes, "Reading the free memory"), strict=True))
         return [
-            Machine(node.hosts, node.id, host_bytes=free.get(node, available_host_bytes()) // self._seat.count)
+            Machine(node.hosts, node.id, host_bytes=free.get(node, available_host_bytes()) // self._replica.count)
             for node in nodes
         ]
 
-    def _on_cards(
-        self, request: DeviceSelection, nodes: Sequence[Node], named: Mapping[Name, Node], make_plan: Planner
+    def _on_gpus(
+        self, selection: DeviceSelection, nodes: Sequence[Node], named: Mapping[DeviceName, Node], make_plan: Planner
     ) -> Placement:
         for name, node in named.items():
             if name.ordinal >= node.gpus:
-                raise DevicesUnavailable(f"There is no {name}: Ray has {card_names(set(range(node.gpus)), name.host)}.")
+                raise DevicesUnavailable(f"There is no {name}: Ray has {gpu_names(set(range(node.gpus)), name.host)}.")
         needed = {Gpu(node.id, name.ordinal) for name, node in named.items()}
-        reservation = Reservation(nodes, self._seat.group_name)
+        reservation = Reservation(nodes, self._replica.group_name)
         try:
-            reservation.wait(needed, take_all=not request.devices, seconds=self._seconds)
+            reservation.wait(needed, take_all=not selection.devices, seconds=self._seconds)
             machines = self._survey([node for node in nodes if reservation.ordinals(node)], reservation)
-            machines = machines if request.devices else self._seat.share(machines)
-            placement = Placement(make_plan(request.budgets(machines)), reservation, machines)
-            if reservation.passed_over and self._seat.count == 1:
+            machines = machines if selection.devices else self._replica.share(machines)
+            placement = Placement(make_plan(selection.budgets(machines)), reservation, machines)
+            if reservation.passed_over and self._replica.count == 1:
                 placement.warnings.append(f"Planned for {reservation.names} only: Ray has given the other GPUs away.")
             reservation.keep(placement.gpus)
         except BaseException:
@@ -152,14 +148,14 @@ class Controller:
 
     def _survey(self, nodes: Sequence[Node], reservation: Reservation) -> list[Machine]:
         machines, surveys = [], ask_each(nodes, self._probe, "The survey of the GPUs")
-        for node, machine, cards in zip(nodes, self._hosts(nodes), surveys, strict=True):
-            granted, seen, host = reservation.ordinals(node), {card.ordinal for card in cards}, node.hosts[0]
+        for node, machine, infos in zip(nodes, self._hosts(nodes), surveys, strict=True):
+            granted, seen, host = reservation.ordinals(node), {info.ordinal for info in infos}, node.hosts[0]
             if unseen := granted - seen:
                 raise DevicesUnavailable(
-                    f"Ray granted {card_names(unseen, host)}, but CUDA sees {card_names(seen, host)}. "
+                    f"Ray granted {gpu_names(unseen, host)}, but CUDA sees {gpu_names(seen, host)}. "
                     "Check the driver, CUDA_VISIBLE_DEVICES and Ray's --num-gpus."
                 )
-            machines.append(replace(machine, gpus=[card for card in cards if card.ordinal in granted]))
+            machines.append(replace(machine, gpus=[info for info in infos if info.ordinal in granted]))
         return machines
 
 
@@ -167,15 +163,15 @@ def _here() -> str:
     return ray.get_runtime_context().get_node_id()
 
 
-def _home_first(nodes: Sequence[Node], request: DeviceSelection, on_cpu: bool) -> list[Node]:
-    """Home is this node, which is sure to have the model's files; if it lacks the cards, the one with the most."""
+def _home_first(nodes: Sequence[Node], selection: DeviceSelection, on_cpu: bool) -> list[Node]:
+    """Put the home node first: this node, which surely has the model's files, or else the one with the most GPUs."""
     home = next(node for node in nodes if node.id == _here())
-    if not on_cpu and home.gpus <= max((name.ordinal for name in request.names if name.host == HOME), default=0):
+    if not on_cpu and home.gpus <= max((name.ordinal for name in selection.names if name.host == HOME), default=0):
         home = max([home, *nodes], key=lambda node: node.gpus)
     return [replace(home, hosts=(HOME, *home.hosts)), *(node for node in nodes if node != home)]
 
 
-def _node_of(name: Name, nodes: Sequence[Node]) -> Node:
+def _node_of(name: DeviceName, nodes: Sequence[Node]) -> Node:
     for node in nodes:
         if name.host in node.hosts:
             return node

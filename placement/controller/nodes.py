@@ -1,4 +1,4 @@
-"""The living nodes of a Ray cluster, the names that they answer to, and short tasks on them."""
+"""Lists the living nodes of a Ray cluster with their names, and runs short tasks on them."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +12,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from tandem.placement.hardware.selection import HOME
 from tandem.placement.schema.options import DevicesUnavailable
 
-TASK_SECONDS = 60.0  # for Ray to start a worker and run a short task in it
+TASK_SECONDS = 60.0  # Ray gets this long to start a worker and run a short task in it.
 
 Answer = TypeVar("Answer")
 
@@ -20,7 +20,8 @@ Answer = TypeVar("Answer")
 @dataclass(frozen=True)
 class Node:
     id: str
-    hosts: tuple[str, ...]  # the names that only it has, its address first; and HOME before that, if it is home
+    # These names are unique to the node. Its address is first, after HOME if it is the home node.
+    hosts: tuple[str, ...]
     gpus: int
 
     def __str__(self) -> str:
@@ -46,7 +47,7 @@ def this_node() -> Node:
 
 
 def departed_hosts() -> set[str]:
-    """The names of nodes that Ray has lost, but for those that a living node now answers to."""
+    """Return the names of nodes that Ray has lost, except those that a living node now answers to."""
     names: dict[bool, set[str]] = {True: set(), False: set()}
     for record in ray.nodes():
         names[record["Alive"]].update(_names(record), [record["NodeID"]])
@@ -58,19 +59,19 @@ def _names(record: Mapping[str, Any]) -> list[str]:
     return list(dict.fromkeys([*filter(None, given), record["NodeID"][:8]]))
 
 
-def seeing_every_card() -> dict[str, Any]:
-    """Options for a process that binds its card by UUID and sets its own thread count."""
+def with_all_gpus_visible() -> dict[str, Any]:
+    """Return Ray options for a process that selects its GPU by UUID and sets its own thread count."""
     return {"num_cpus": 0, "runtime_env": {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}}
 
 
 def on_node(node: str) -> dict[str, Any]:
     strategy = NodeAffinitySchedulingStrategy(node, soft=False)
-    return seeing_every_card() | {"num_gpus": 0, "scheduling_strategy": strategy}
+    return with_all_gpus_visible() | {"num_gpus": 0, "scheduling_strategy": strategy}
 
 
-def ask_each(nodes: Sequence[Node], question: Callable[[], Answer], doing: str) -> list[Answer]:
-    """All at once. `doing` begins the message if one fails."""
-    asked: list[ray.ObjectRef] = [_run.options(**on_node(node.id)).remote(question) for node in nodes]
+def ask_each(nodes: Sequence[Node], task: Callable[[], Answer], doing: str) -> list[Answer]:
+    """Run the task on all nodes at once and return the results. `doing` begins the message if one fails."""
+    asked: list[ray.ObjectRef] = [_run.options(**on_node(node.id)).remote(task) for node in nodes]
     answers = []
     for node, answer in zip(nodes, asked, strict=True):
         try:
@@ -83,6 +84,6 @@ def ask_each(nodes: Sequence[Node], question: Callable[[], Answer], doing: str) 
     return answers
 
 
-@ray.remote(max_calls=1)  # CUDA reads its environment once, and a worker that has opened the driver keeps it open
-def _run(question: Callable[[], Any]) -> Any:
-    return question()
+@ray.remote(max_calls=1)  # CUDA reads its environment once, and a worker that has opened the driver keeps it open.
+def _run(task: Callable[[], Any]) -> Any:
+    return task()

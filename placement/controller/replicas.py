@@ -1,4 +1,4 @@
-"""How replicas share a cluster's GPUs: they place one at a time, and each takes its part of those that are free."""
+"""Shares a cluster's GPUs among replicas. They place one at a time, and each takes its part of the free GPUs."""
 
 import secrets
 import time
@@ -12,14 +12,14 @@ from ray.util.placement_group import PlacementGroup, placement_group, placement_
 from tandem.placement.hardware.selection import Machine, equal_part
 from tandem.placement.schema.options import DevicesUnavailable
 
-_TURN = "tandem-placing"
+_PLACEMENT_LOCK = "tandem-placing"
 _WAIT_SECONDS = 900.0
 _POLL_SECONDS = 0.25
 
 
 @contextmanager
-def taking_turn() -> Iterator[None]:
-    _, lock = _take_one([_TURN])
+def placement_lock() -> Iterator[None]:
+    _, lock = _lock_any([_PLACEMENT_LOCK])
     try:
         yield
     finally:
@@ -28,7 +28,7 @@ def taking_turn() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class ReplicaIndex:
-    """One of an application's replicas."""
+    """Identifies one of an application's replicas."""
 
     application: str = ""
     index: int = 0
@@ -36,18 +36,21 @@ class ReplicaIndex:
 
     @classmethod
     def claim(cls, application: str, count: int) -> "ReplicaIndex":
-        """The lowest that is free, until this actor dies. Serve's ranks would not do: it renumbers them."""
+        """Take the lowest free index until this actor dies.
+
+        Serve's own ranks would not do, because it renumbers them.
+        """
         if count == 1:
             return cls(application)
-        index, _ = _take_one([f"tandem-seat/{application}/{index}" for index in range(count)])
+        index, _ = _lock_any([f"tandem-seat/{application}/{index}" for index in range(count)])
         return cls(application, index, count)
 
     def group_name(self) -> str:
-        """A new name for a placement group, by which the other replicas can tell whose it is."""
+        """Return a new name for a placement group, from which the other replicas can tell whose it is."""
         return f"{self._prefix}{self.index}/{secrets.token_hex(8)}"
 
     def share(self, machines: Sequence[Machine]) -> list[Machine]:
-        """An equal part of the free cards for each replica that has none yet."""
+        """Return this replica's part of the free GPUs, which the replicas that have none yet divide equally."""
         if self.count == 1:
             return list(machines)
         groups = (each["name"] for each in placement_group_table().values() if each["state"] != "REMOVED")
@@ -59,8 +62,8 @@ class ReplicaIndex:
         return f"tandem/{self.application}/{self.count}/"
 
 
-def _take_one(names: Sequence[str]) -> tuple[int, PlacementGroup]:
-    """A lock is a named placement group: Ray allows one of a name, and removes it if its holder dies."""
+def _lock_any(names: Sequence[str]) -> tuple[int, PlacementGroup]:
+    """A lock is a named placement group, since Ray allows only one of each name and removes it if its holder dies."""
     deadline = time.monotonic() + _WAIT_SECONDS
     while time.monotonic() < deadline:
         for index, name in enumerate(names):

@@ -1,7 +1,7 @@
-"""Holding particular GPUs in Ray, which cannot be asked for one by name.
+"""Reserves particular GPUs in Ray, which cannot be asked for one by name.
 
-So ask for all that a node has, see which card each grant is, and give back the others. Each GPU has a placement
-group of its own, since a group cannot shrink.
+It asks for all the GPUs of a node, finds out which GPU each grant is, and gives back the others. Each GPU has a
+placement group of its own, since a group cannot shrink.
 """
 
 import os
@@ -14,25 +14,25 @@ from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from tandem.placement.controller.nodes import TASK_SECONDS, Node, seeing_every_card
-from tandem.placement.hardware.selection import Name
+from tandem.placement.controller.nodes import TASK_SECONDS, Node, with_all_gpus_visible
+from tandem.placement.hardware.selection import DeviceName
 from tandem.placement.schema.options import DevicesUnavailable
 
-SETTLE_SECONDS = 3.0  # a GPU that was just given up takes Ray a moment to grant again
+SETTLE_SECONDS = 3.0  # Ray takes a moment to grant a GPU that was just given back.
 _POLL_SECONDS = 0.05
 _NODE_LABEL = "ray.io/node-id"
 
 
 class Gpu(NamedTuple):
     node: str
-    ordinal: int  # CUDA's
+    ordinal: int  # It is CUDA's ordinal.
 
 
 class Reservation:
-    """Unless given back, it ends with the detached actor that made it (a Serve replica is one), or else the job."""
+    """It lasts until it is given back, or until the detached actor (a Serve replica) or job that made it ends."""
 
     def __init__(self, nodes: Sequence[Node], group_name: Callable[[], str]) -> None:
-        self.passed_over = 0  # GPUs that were wanted, but that others hold
+        self.passed_over = 0  # This counts the GPUs that were wanted but that others hold.
         self._hosts = {node.id: node.hosts[0] for node in nodes}
         self._held: dict[Gpu, PlacementGroup] = {}
         self._asked = [
@@ -49,7 +49,7 @@ class Reservation:
         return self._names(self._held)
 
     def wait(self, needed: set[Gpu], take_all: bool, seconds: float) -> None:
-        """For the cards needed; with `take_all`, for every other that is free too, and at least one."""
+        """Wait for the needed GPUs. With `take_all`, also take every other free GPU, and wait for at least one."""
         start = time.monotonic()
         while True:
             self._collect()
@@ -70,11 +70,11 @@ class Reservation:
         self.passed_over = len(self._asked) * take_all
         self.keep(set(self._held) if take_all else needed)
 
-    def options(self, gpu: Gpu, owns_card: bool) -> dict[str, Any]:
-        return _options(self._held[gpu], owns_card)
+    def options(self, gpu: Gpu, owns_gpu: bool) -> dict[str, Any]:
+        return _options(self._held[gpu], owns_gpu)
 
     def keep(self, gpus: Collection[Gpu]) -> None:
-        """Gives back every other GPU, which ends the actors on it."""
+        """Give back every other GPU, which ends the actors on it."""
         # Requests go first, or they would be granted what is given back.
         unwanted = [*(group for _, group in self._asked), *map(self._held.pop, self._held.keys() - set(gpus))]
         self._asked = []
@@ -84,7 +84,7 @@ class Reservation:
     def _collect(self) -> None:
         time.sleep(_POLL_SECONDS)
         granted = [each for each in self._asked if placement_group_table(each[1])["state"] == "CREATED"]
-        asking = [_granted_ordinal.options(**_options(group, owns_card=True)).remote() for _, group in granted]
+        asking = [_granted_ordinal.options(**_options(group, owns_gpu=True)).remote() for _, group in granted]
         try:
             ordinals = ray.get(asking, timeout=TASK_SECONDS)
         except RayError as error:
@@ -100,20 +100,20 @@ class Reservation:
 
     def _names(self, gpus: Collection[Gpu]) -> str:
         named = sorted((self._hosts[gpu.node], gpu.ordinal) for gpu in gpus)
-        return ", ".join(str(Name("cuda", ordinal, host)) for host, ordinal in named) or "no GPU"
+        return ", ".join(str(DeviceName("cuda", ordinal, host)) for host, ordinal in named) or "no GPU"
 
 
-def _options(group: PlacementGroup, owns_card: bool) -> dict[str, Any]:
+def _options(group: PlacementGroup, owns_gpu: bool) -> dict[str, Any]:
     strategy = PlacementGroupSchedulingStrategy(group, placement_group_bundle_index=0)
-    return seeing_every_card() | {"num_gpus": int(owns_card), "scheduling_strategy": strategy}
+    return with_all_gpus_visible() | {"num_gpus": int(owns_gpu), "scheduling_strategy": strategy}
 
 
 def _is_blocked(group: PlacementGroup) -> bool:
-    """Ray has tried to place it and could not, as opposed to not having got to it."""
+    """Return whether Ray has tried to place the group and failed, as opposed to not having tried yet."""
     return placement_group_table(group)["stats"]["scheduling_state"] in ("NO_RESOURCES", "INFEASIBLE")
 
 
-@ray.remote(max_calls=0)  # it touches no card, so its worker may be used again
+@ray.remote(max_calls=0)  # The task touches no GPU, so its worker may be reused.
 def _granted_ordinal() -> int:
     """Ray's id is an entry of CUDA_VISIBLE_DEVICES where that is set, and CUDA numbers the entries from 0."""
     granted = str(ray.get_gpu_ids()[0])

@@ -1,4 +1,4 @@
-"""What NVML says of a card on this machine. A reading that a card or a container does not give is None."""
+"""Reads the usage and properties of this machine's GPUs. A value that NVML does not give is None."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,29 +11,29 @@ _Reading = TypeVar("_Reading")
 
 
 @dataclass(frozen=True)
-class Activity:
-    used_bytes: int | None  # by every program
-    utilisation: float | None  # the share of the last moment in which a kernel ran
+class GpuUsage:
+    used_bytes: int | None  # This counts every program on the GPU.
+    utilisation: float | None  # A kernel ran for this fraction of the last sample period.
 
 
 @dataclass(frozen=True)
-class Make:
+class GpuProperties:
     name: str | None
     capability: tuple[int, int] | None
-    lanes: int | None  # of PCIe, as the card is plugged in
+    lanes: int | None  # The slot gives the GPU this many PCIe lanes.
     max_lanes: int | None
-    generation: int | None  # the fastest that card and slot agree on; an idle card drops below it
+    generation: int | None  # It is the fastest that both GPU and slot support. An idle GPU drops below it.
 
 
-def usage_of(uuid: str) -> Activity:
+def usage_of(uuid: str) -> GpuUsage:
     with _reading(uuid) as read:
         memory, rates = read(pynvml.nvmlDeviceGetMemoryInfo), read(pynvml.nvmlDeviceGetUtilizationRates)
-    return Activity(memory.used if memory else None, rates.gpu / 100 if rates else None)
+    return GpuUsage(memory.used if memory else None, rates.gpu / 100 if rates else None)
 
 
-def properties_of(uuid: str) -> Make:
+def properties_of(uuid: str) -> GpuProperties:
     with _reading(uuid) as read:
-        return Make(
+        return GpuProperties(
             read(pynvml.nvmlDeviceGetName),
             read(pynvml.nvmlDeviceGetCudaComputeCapability),
             read(pynvml.nvmlDeviceGetCurrPcieLinkWidth),
@@ -43,7 +43,7 @@ def properties_of(uuid: str) -> Make:
 
 
 def driver_versions() -> tuple[str | None, int | None]:
-    """The driver's own, and the newest CUDA that it runs, as in 12080 for 12.8."""
+    """Return the driver's version, and the newest CUDA version that it runs, such as 12080 for 12.8."""
     with _session():
         return _attempt(pynvml.nvmlSystemGetDriverVersion), _attempt(pynvml.nvmlSystemGetCudaDriverVersion)
 
@@ -51,8 +51,8 @@ def driver_versions() -> tuple[str | None, int | None]:
 @contextmanager
 def _reading(uuid: str) -> Iterator[Callable[[Callable[[Any], Any]], Any]]:
     with _session():
-        card = _attempt(pynvml.nvmlDeviceGetHandleByUUID, uuid)
-        yield lambda gauge: _attempt(gauge, card) if card else None
+        gpu = _attempt(pynvml.nvmlDeviceGetHandleByUUID, uuid)
+        yield lambda query: _attempt(query, gpu) if gpu else None
 
 
 @contextmanager

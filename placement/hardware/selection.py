@@ -1,4 +1,4 @@
-"""From the devices that the user names to offers."""
+"""Turns the devices that the user names into budgets."""
 
 import re
 from collections import Counter
@@ -11,19 +11,19 @@ from tandem.placement.hardware.survey import GpuInfo, survey_gpus
 from tandem.placement.schema.devices import MIB, DeviceBudget
 from tandem.placement.schema.options import DevicesUnavailable
 
-HEADROOM_BYTES = 256 * MIB  # of a card's free memory, for what a plan cannot foresee
-HOME = ""  # the host of a device that is named without one
+HEADROOM_BYTES = 256 * MIB  # This much of a GPU's free memory is left for what a plan cannot foresee.
+HOME = ""  # This is the host of a device that is named without one.
 
 
-class Name(NamedTuple):
-    """ "cuda:1", or "cuda:1@HOST"."""
+class DeviceName(NamedTuple):
+    """A device as the user writes it, such as cuda:1 or cuda:1@HOST."""
 
     kind: str
     ordinal: int
     host: str = HOME
 
     @classmethod
-    def parse(cls, text: str) -> "Name":
+    def parse(cls, text: str) -> "DeviceName":
         if not (match := re.fullmatch(r"(cuda|cpu):([0-9]+)(?:@(.+))?", text)):
             raise DevicesUnavailable(f"{text!r} is not a device such as cuda:0, cpu:0 or cuda:0@HOST.")
         return cls(match[1], int(match[2]), match[3] or HOME)
@@ -34,9 +34,9 @@ class Name(NamedTuple):
 
 @dataclass(frozen=True)
 class Machine:
-    """What one machine has free."""
+    """The GPUs and host memory that one machine has free."""
 
-    hosts: tuple[str, ...] = (HOME,)  # the names that it answers to; the first is ours for it
+    hosts: tuple[str, ...] = (HOME,)  # The machine answers to these names, and messages use the first.
     node: str | None = None
     gpus: Sequence[GpuInfo] = ()
     host_bytes: int = 0
@@ -44,7 +44,7 @@ class Machine:
 
 @dataclass(frozen=True)
 class DeviceSelection:
-    """--device and --device-draft. No devices means every GPU, or else one CPU worker."""
+    """The values of --device and --device-draft. Naming no device selects every GPU, or else one CPU worker."""
 
     devices: Sequence[str] | None = None
     device_draft: str | None = None
@@ -55,8 +55,8 @@ class DeviceSelection:
             raise DevicesUnavailable(f"The devices must be all GPUs or all CPU workers, not {listed}.")
 
     @property
-    def names(self) -> list[Name]:
-        return [Name.parse(text) for text in (*(self.devices or ()), *filter(None, [self.device_draft]))]
+    def names(self) -> list[DeviceName]:
+        return [DeviceName.parse(text) for text in (*(self.devices or ()), *filter(None, [self.device_draft]))]
 
     @property
     def names_gpus(self) -> bool:
@@ -67,12 +67,12 @@ class DeviceSelection:
         return bool(self.devices) and not self.names_gpus
 
     def budgets(self, machines: Sequence[Machine]) -> list[DeviceBudget]:
-        """The target's, in order; then the drafter's device, if it is none of those."""
-        every_card = [Name("cuda", card.ordinal, each.hosts[0]) for each in machines for card in each.gpus]
-        names = [Name.parse(text) for text in self.devices or ()] or every_card or [Name("cpu", 0)]
+        """Return the target's budgets in order, followed by the drafter's if its device is none of those."""
+        every_gpu = [DeviceName("cuda", gpu.ordinal, each.hosts[0]) for each in machines for gpu in each.gpus]
+        names = [DeviceName.parse(text) for text in self.devices or ()] or every_gpu or [DeviceName("cpu", 0)]
         places, target_count = [_find(name, machines) for name in names], len(names)
         if self.device_draft:
-            draft = Name.parse(self.device_draft)
+            draft = DeviceName.parse(self.device_draft)
             place = _find(draft, machines)
             if place not in places:
                 names, places = [*names, draft], [*places, place]
@@ -87,50 +87,50 @@ class DeviceSelection:
                     DeviceBudget(str(name), machine.host_bytes // workers[place[0]], None, machine.node, draft_only)
                 )
                 continue
-            card = next(card for card in machine.gpus if card.ordinal == name.ordinal)
+            gpu = next(gpu for gpu in machine.gpus if gpu.ordinal == name.ordinal)
             budgets.append(
                 DeviceBudget(
                     name=str(name),
-                    usable_bytes=max(card.free_bytes - HEADROOM_BYTES, 0) // ranks,
-                    uuid=card.uuid or None,
+                    usable_bytes=max(gpu.free_bytes - HEADROOM_BYTES, 0) // ranks,
+                    uuid=gpu.uuid or None,
                     node=machine.node,
                     draft_only=draft_only,
-                    gpu_bytes=card.total_bytes // ranks,
-                    bandwidth=card.bandwidth,
+                    gpu_bytes=gpu.total_bytes // ranks,
+                    bandwidth=gpu.bandwidth,
                     optional=not self.devices,
                     host_bytes=machine.host_bytes,
                 )
             )
         return budgets
 
-    def on_gpus(self, cards: Sequence[GpuInfo]) -> list[DeviceBudget]:
-        return self.budgets([Machine(gpus=cards)])
+    def on_gpus(self, gpus: Sequence[GpuInfo]) -> list[DeviceBudget]:
+        return self.budgets([Machine(gpus=gpus)])
 
 
 def local_budgets(devices: Sequence[str] | None = None, device_draft: str | None = None) -> list[DeviceBudget]:
-    """What this machine has free now, without Ray."""
+    """Return the budgets that this machine has free now, without asking Ray."""
     request = DeviceSelection(devices, device_draft)
-    cards = [] if request.names_cpu else survey_gpus()
-    return request.budgets([Machine(gpus=cards, host_bytes=available_host_bytes())])
+    gpus = [] if request.names_cpu else survey_gpus()
+    return request.budgets([Machine(gpus=gpus, host_bytes=available_host_bytes())])
 
 
 def equal_part(machines: Sequence[Machine], parts: int) -> list[Machine]:
-    """The first of so many equal parts of the cards: on one machine and one NVLink, if it can be."""
+    """Return the first of `parts` equal parts of the GPUs, on one machine and one NVLink group if possible."""
     wanted, taken = max(sum(len(each.gpus) for each in machines) // parts, 1), []
     for machine in sorted(machines, key=lambda each: -min(len(each.gpus), wanted)):
-        islands = [card.bandwidth.nvlink_group for card in machine.gpus]
-        cards = sorted(machine.gpus, key=lambda card: islands.index(card.bandwidth.nvlink_group))[:wanted]
-        taken.append(replace(machine, gpus=sorted(cards, key=lambda card: card.ordinal)))
-        wanted -= len(cards)
+        nvlink_groups = [gpu.bandwidth.nvlink_group for gpu in machine.gpus]
+        gpus = sorted(machine.gpus, key=lambda gpu: nvlink_groups.index(gpu.bandwidth.nvlink_group))[:wanted]
+        taken.append(replace(machine, gpus=sorted(gpus, key=lambda gpu: gpu.ordinal)))
+        wanted -= len(gpus)
     return taken
 
 
-def card_names(ordinals: set[int], host: str = HOME) -> str:
-    return ", ".join(str(Name("cuda", ordinal, host)) for ordinal in sorted(ordinals)) or "no GPU"
+def gpu_names(ordinals: set[int], host: str = HOME) -> str:
+    return ", ".join(str(DeviceName("cuda", ordinal, host)) for ordinal in sorted(ordinals)) or "no GPU"
 
 
-def _find(name: Name, machines: Sequence[Machine]) -> tuple[int, int]:
-    """The index of its machine, and its ordinal."""
+def _find(name: DeviceName, machines: Sequence[Machine]) -> tuple[int, int]:
+    """Return the index of the device's machine, and the device's ordinal."""
     hosts = [index for index, machine in enumerate(machines) if name.host in machine.hosts]
     if not hosts:
         raise DevicesUnavailable(
@@ -138,7 +138,7 @@ def _find(name: Name, machines: Sequence[Machine]) -> tuple[int, int]:
             "To plan without one, drop the @HOST and describe the machines, as in --gpus 2x24GiB+2x24GiB."
         )
     for index in hosts:
-        if name.kind == "cpu" or any(card.ordinal == name.ordinal for card in machines[index].gpus):
+        if name.kind == "cpu" or any(gpu.ordinal == name.ordinal for gpu in machines[index].gpus):
             return index, name.ordinal
-    seen = {card.ordinal for index in hosts for card in machines[index].gpus}
-    raise DevicesUnavailable(f"There is no {name}: CUDA sees {card_names(seen, name.host)}.")
+    seen = {gpu.ordinal for index in hosts for gpu in machines[index].gpus}
+    raise DevicesUnavailable(f"There is no {name}: CUDA sees {gpu_names(seen, name.host)}.")

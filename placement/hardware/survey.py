@@ -1,6 +1,6 @@
-"""The cards that this process can see: their free memory and their speeds. It makes no CUDA context.
+"""Lists the GPUs that this process can see, with their free memory and bandwidth. It creates no CUDA context.
 
-CUDA numbers cards by CUDA_VISIBLE_DEVICES and CUDA_DEVICE_ORDER, and NVML ignores both: only UUIDs join the two.
+CUDA numbers GPUs by CUDA_VISIBLE_DEVICES and CUDA_DEVICE_ORDER, and NVML ignores both, so only UUIDs match the two.
 """
 
 import ctypes
@@ -14,7 +14,7 @@ import psutil
 import pynvml
 
 from tandem.placement.hardware.host_memory import available_host_bytes
-from tandem.placement.schema.devices import USUAL_SPEED, Bandwidth, pcie_rate
+from tandem.placement.schema.devices import DEFAULT_BANDWIDTH, Bandwidth, pcie_rate
 from tandem.placement.schema.options import DevicesUnavailable
 
 _CUDA_ERROR_STUB_LIBRARY = 34
@@ -23,21 +23,21 @@ _CUDA_ERROR_NO_DEVICE = 100
 
 @dataclass(frozen=True)
 class GpuInfo:
-    ordinal: int  # the N of cuda:N
+    ordinal: int  # It is the N of cuda:N.
     uuid: str
     free_bytes: int
-    peers: frozenset[int] = frozenset()  # ordinals of the cards whose memory it can address
+    peers: frozenset[int] = frozenset()  # The GPU can address the memory of the GPUs with these ordinals.
     total_bytes: int = 0
-    bandwidth: Bandwidth = USUAL_SPEED
+    bandwidth: Bandwidth = DEFAULT_BANDWIDTH
 
 
-def have_peer_access(cards: Collection[GpuInfo]) -> bool:
-    """False if there are several, of which none can address another's memory."""
-    return len(cards) == 1 or any(other.ordinal in card.peers for card in cards for other in cards)
+def have_peer_access(gpus: Collection[GpuInfo]) -> bool:
+    """Return False if there are several GPUs and none can address another's memory."""
+    return len(gpus) == 1 or any(other.ordinal in gpu.peers for gpu in gpus for other in gpus)
 
 
 def survey_gpus() -> list[GpuInfo]:
-    """By ordinal; none where there is no driver."""
+    """Return the GPUs by ordinal. There are none without a driver."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -46,23 +46,23 @@ def survey_gpus() -> list[GpuInfo]:
     if status in (_CUDA_ERROR_NO_DEVICE, _CUDA_ERROR_STUB_LIBRARY):
         return []
     _check(driver, "cuInit", status)
-    devices = [_ask(driver, "cuDeviceGet", ordinal) for ordinal in range(_ask(driver, "cuDeviceGetCount"))]
+    devices = [_query(driver, "cuDeviceGet", ordinal) for ordinal in range(_query(driver, "cuDeviceGetCount"))]
     uuids = [_uuid(driver, device) for device in devices]
     peers = [
         frozenset(
             ordinal
             for ordinal, other in enumerate(devices)
-            if other != device and _ask(driver, "cuDeviceCanAccessPeer", device, other)
+            if other != device and _query(driver, "cuDeviceCanAccessPeer", device, other)
         )
         for device in devices
     ]
     return [
-        GpuInfo(ordinal, uuids[ordinal], free, peers[ordinal], total, speed)
-        for ordinal, (free, total, speed) in enumerate(_read_nvml(uuids))
+        GpuInfo(ordinal, uuids[ordinal], free, peers[ordinal], total, bandwidth)
+        for ordinal, (free, total, bandwidth) in enumerate(_read_nvml(uuids))
     ]
 
 
-def _ask(driver: ctypes.CDLL, function: str, *arguments: int) -> int:
+def _query(driver: ctypes.CDLL, function: str, *arguments: int) -> int:
     answer = ctypes.c_int()
     _check(driver, function, getattr(driver, function)(ctypes.byref(answer), *arguments))
     return answer.value
@@ -88,8 +88,8 @@ def _read_nvml(uuids: list[str]) -> list[tuple[int, int, Bandwidth]]:
     try:
         pynvml.nvmlInit()
         try:
-            cards = [pynvml.nvmlDeviceGetHandleByUUID(each) for each in uuids]
-            return [(*_memory(card), _speed(cards, at)) for at, card in enumerate(cards)]
+            gpus = [pynvml.nvmlDeviceGetHandleByUUID(each) for each in uuids]
+            return [(*_memory(gpu), _bandwidth(gpus, at)) for at, gpu in enumerate(gpus)]
         finally:
             pynvml.nvmlShutdown()
     except pynvml.NVMLError as error:
@@ -99,31 +99,31 @@ def _read_nvml(uuids: list[str]) -> list[tuple[int, int, Bandwidth]]:
         ) from None
 
 
-def _memory(card: Any) -> tuple[int, int]:
-    """Free and total bytes."""
+def _memory(gpu: Any) -> tuple[int, int]:
+    """Return the free and total bytes."""
     try:
-        memory = pynvml.nvmlDeviceGetMemoryInfo(card)
-    except pynvml.NVMLError_NotSupported:  # It has none of its own and uses the host's, as a GB10 does.
+        memory = pynvml.nvmlDeviceGetMemoryInfo(gpu)
+    except pynvml.NVMLError_NotSupported:  # The GPU has no memory of its own and uses the host's, as a GB10 does.
         return available_host_bytes(), psutil.virtual_memory().total
     return memory.free, memory.total
 
 
-def _speed(cards: list[Any], ordinal: int) -> Bandwidth:
-    """What NVML does not tell keeps its default."""
-    card, speed = cards[ordinal], Bandwidth()
+def _bandwidth(gpus: list[Any], ordinal: int) -> Bandwidth:
+    """A rate that NVML does not give keeps its default."""
+    gpu, bandwidth = gpus[ordinal], Bandwidth()
     with suppress(pynvml.NVMLError):
-        megahertz = pynvml.nvmlDeviceGetMaxClockInfo(card, pynvml.NVML_CLOCK_MEM)
-        rate = 2 * megahertz * 1e6 * pynvml.nvmlDeviceGetMemoryBusWidth(card) / 8  # on both edges of the clock
-        speed = replace(speed, memory=rate or speed.memory)
-    with suppress(pynvml.NVMLError):  # An idle card lowers its generation, so the current one would mislead.
-        rate = pcie_rate(pynvml.nvmlDeviceGetMaxPcieLinkGeneration(card), pynvml.nvmlDeviceGetCurrPcieLinkWidth(card))
-        speed = replace(speed, pcie=rate or speed.pcie)
-    linked = [at for at, other in enumerate(cards) if at != ordinal and _share_nvlink(card, other)]
-    return replace(speed, nvlink_group=str(min(ordinal, *linked))) if linked else speed
+        megahertz = pynvml.nvmlDeviceGetMaxClockInfo(gpu, pynvml.NVML_CLOCK_MEM)
+        rate = 2 * megahertz * 1e6 * pynvml.nvmlDeviceGetMemoryBusWidth(gpu) / 8  # Data moves on both clock edges.
+        bandwidth = replace(bandwidth, memory=rate or bandwidth.memory)
+    with suppress(pynvml.NVMLError):  # An idle GPU lowers its PCIe generation, so the current one would mislead.
+        rate = pcie_rate(pynvml.nvmlDeviceGetMaxPcieLinkGeneration(gpu), pynvml.nvmlDeviceGetCurrPcieLinkWidth(gpu))
+        bandwidth = replace(bandwidth, pcie=rate or bandwidth.pcie)
+    linked = [at for at, other in enumerate(gpus) if at != ordinal and _share_nvlink(gpu, other)]
+    return replace(bandwidth, nvlink_group=str(min(ordinal, *linked))) if linked else bandwidth
 
 
-def _share_nvlink(card: Any, other: Any) -> bool:
+def _share_nvlink(gpu: Any, other: Any) -> bool:
     with suppress(pynvml.NVMLError):
-        status = pynvml.nvmlDeviceGetP2PStatus(card, other, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
+        status = pynvml.nvmlDeviceGetP2PStatus(gpu, other, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
         return status == pynvml.NVML_P2P_STATUS_OK
     return False

@@ -1,0 +1,1 @@
+"""Counts the bytes that a given split of a model takes on each device."""

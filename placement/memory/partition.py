@@ -1,15 +1,15 @@
-"""Dividing whole things among ranks, as near to given proportions as they allow."""
+"""Divides whole units among ranks, as near to given proportions as possible."""
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 from tandem.placement.schema.footprint import ShardAxis
 
-Range = tuple[int, int]  # half-open
+Range = tuple[int, int]  # The range is half-open.
 
 
-def share_units(units: int, shares: Sequence[float]) -> list[Range]:
-    """Adjacent runs of at least one unit each, so there must be as many units as shares."""
+def partition(units: int, shares: Sequence[float]) -> list[Range]:
+    """Return adjacent ranges of at least one unit each. There must be at least as many units as shares."""
     whole = sum(shares)
     due = [units * share / whole for share in shares] if whole else [units / len(shares)] * len(shares)
     counts = [int(each) or 1 for each in due]
@@ -21,37 +21,37 @@ def share_units(units: int, shares: Sequence[float]) -> list[Range]:
     return list(pairwise(accumulate(counts, initial=0)))
 
 
-def share_axis(axis: ShardAxis, shares: Sequence[float]) -> list[Range]:
-    """A run for each rank, empty only where there are fewer units than ranks."""
+def partition_axis(axis: ShardAxis, shares: Sequence[float]) -> list[Range]:
+    """Return a range for each rank. A range is empty only if there are fewer units than ranks."""
     if axis.units < len(shares):
         takers = sorted(range(len(shares)), key=lambda rank: -shares[rank])[: axis.units]
         return list(pairwise(accumulate((int(rank in takers) for rank in range(len(shares))), initial=0)))
     groups = group_count(axis)
     if groups < len(shares):
-        return _share_inside_groups(axis, shares)
-    return [(start * axis.group, min(stop * axis.group, axis.units)) for start, stop in share_units(groups, shares)]
+        return _partition_inside_groups(axis, shares)
+    return [(start * axis.group, min(stop * axis.group, axis.units)) for start, stop in partition(groups, shares)]
 
 
 def group_count(axis: ShardAxis) -> int:
     return -(-axis.units // axis.group)
 
 
-def groups_of(axis: ShardAxis, run: Range) -> Range:
-    """The groups that a run has a part of."""
-    first = run[0] // axis.group
-    return (first, -(-run[1] // axis.group)) if run[1] > run[0] else (first, first)
+def groups_of(axis: ShardAxis, span: Range) -> Range:
+    """Return the range of groups that a range of units overlaps."""
+    first = span[0] // axis.group
+    return (first, -(-span[1] // axis.group)) if span[1] > span[0] else (first, first)
 
 
-def _share_inside_groups(axis: ShardAxis, shares: Sequence[float]) -> list[Range]:
-    """Each group goes to a team of adjacent ranks, which divide its units."""
-    runs: list[Range] = []
+def _partition_inside_groups(axis: ShardAxis, shares: Sequence[float]) -> list[Range]:
+    """Give each group to several adjacent ranks, which divide its units."""
+    ranges: list[Range] = []
     for start in range(0, axis.units, axis.group):
         stop = min(start + axis.group, axis.units)
-        waiting = shares[len(runs) :]
+        waiting = shares[len(ranges) :]
         later_groups = group_count(axis) - start // axis.group - 1
-        fewest = max(1, len(waiting) - (axis.units - stop))
-        most = min(stop - start, len(waiting) - later_groups)
+        min_size = max(1, len(waiting) - (axis.units - stop))
+        max_size = min(stop - start, len(waiting) - later_groups)
         due = sum(waiting) / (later_groups + 1)
-        _, team = min((abs(sum(waiting[:size]) - due), size) for size in range(fewest, most + 1))
-        runs += [(start + low, start + high) for low, high in share_units(stop - start, waiting[:team])]
-    return runs
+        _, count = min((abs(sum(waiting[:size]) - due), size) for size in range(min_size, max_size + 1))
+        ranges += [(start + low, start + high) for low, high in partition(stop - start, waiting[:count])]
+    return ranges

@@ -1,11 +1,11 @@
-"""Holding a mixture of experts' dense branches whole on every rank, which saves their all-reduces."""
+"""Replicates an MoE model's dense sublayers on every rank of a tier, which saves their all-reduces."""
 
 from dataclasses import replace
 
 from tandem.placement.memory.partition import group_count
 from tandem.placement.schema.footprint import CacheFootprint, Footprint, LayerFootprint, ShardAxis
 
-_MOST_RANKS = 1 << 10
+_MAX_RANKS = 1 << 10
 
 
 def has_experts(target: Footprint) -> bool:
@@ -13,27 +13,27 @@ def has_experts(target: Footprint) -> bool:
 
 
 def replicated(target: Footprint) -> Footprint:
-    """A shared expert stays split, since its terms join the routed experts' sum for nothing. So do the two ends."""
+    """The embedding and the LM head stay sharded. So does a shared expert, which needs no all-reduce of its own."""
     return replace(target, layers=tuple(map(_replicated, target.layers)))
 
 
 def _replicated(layer: LayerFootprint) -> LayerFootprint:
-    sums = tuple(axes for axes in layer.all_reduces if any(axis.active for axis in axes))
-    whole = {axis for axes in layer.all_reduces if axes not in sums for axis in axes}
+    all_reduces = tuple(axes for axes in layer.all_reduces if any(axis.active for axis in axes))
+    whole = {axis for axes in layer.all_reduces if axes not in all_reduces for axis in axes}
     return replace(
         layer,
         weights=tuple(
             replace(each, shard=None) if each.shard and each.shard.axis in whole else each for each in layer.weights
         ),
         caches=tuple(_on_every_rank(each) if each.axis in whole else each for each in layer.caches),
-        all_reduces=sums,
+        all_reduces=all_reduces,
     )
 
 
 def _on_every_rank(cache: CacheFootprint) -> CacheFootprint:
-    """As the one group of an axis that every rank has a part of."""
+    """Return the cache as the single group of an axis that every rank has a part of."""
     groups = group_count(cache.axis)
-    axis = ShardAxis(cache.axis.name, _MOST_RANKS, _MOST_RANKS)
+    axis = ShardAxis(cache.axis.name, _MAX_RANKS, _MAX_RANKS)
     return replace(
         cache, axis=axis, bytes_per_token=groups * cache.bytes_per_token, state_bytes=groups * cache.state_bytes
     )

@@ -1,20 +1,20 @@
-"""What a process takes on its device before it holds any tensor."""
+"""The memory that a process takes on its device before it holds any tensor."""
 
 from collections.abc import Sequence
 from typing import Literal
 
 from tandem.placement.schema.devices import GIB, MIB, DeviceBudget
 
-CUDA_PROCESS_BYTES = 832 * MIB  # the context, cuBLAS, loaded kernels and graphs
-NCCL_COMMUNICATOR_BYTES = 384 * MIB  # with the few channels of PCIe, a network or an NVLink bridge
+CUDA_PROCESS_BYTES = 832 * MIB  # This covers the CUDA context, cuBLAS, loaded kernels and graphs.
+NCCL_COMMUNICATOR_BYTES = 384 * MIB  # This covers the few channels of PCIe, a network or an NVLink bridge.
 CPU_PROCESS_BYTES = 512 * MIB
 
-# Worked out from NCCL's source, not measured. Over a data-centre card's many NVLinks it opens up to 32 channels, and
-# each takes 12 MiB for a connection. A pair has one. A tier has three, for ring and tree, and as much again as one
-# for sums inside the switch.
+# These are derived from NCCL's source, and are not measured. Over a data-centre GPU's many NVLinks, NCCL opens up to 32
+# channels, and each takes 12 MiB for a connection. A pair has one connection. A tier has three, for ring and tree, and
+# as much again as one for all-reduces inside the switch.
 NVLINK_PAIR_BYTES = 32 * 12 * MIB
 NVLINK_TIER_BYTES = 4 * NVLINK_PAIR_BYTES
-_SMALLEST_WITH_MANY_NVLINKS = 36 * GIB
+_MIN_DATA_CENTRE_BYTES = 36 * GIB
 
 
 def runtime_bytes(kind: Literal["cpu", "cuda"]) -> int:
@@ -22,14 +22,14 @@ def runtime_bytes(kind: Literal["cpu", "cuda"]) -> int:
 
 
 def shard_runtime_bytes(tiers: Sequence[Sequence[DeviceBudget]], index: int) -> int:
-    """For each rank of one tier."""
+    """Return the runtime memory of each rank in the tier with this index."""
     tier = tiers[index]
     if tier[0].kind == "cpu":
         return CPU_PROCESS_BYTES
     # torch makes a communicator for every pair that sends, and a rank sends to several where the next tier is wider.
     receivers = -(-len(tiers[index + 1]) // len(tier)) if index + 1 < len(tiers) else 1
-    pairs, sums = min(len(tiers) - 1, 2) + receivers - 1, len(tier) > 1
-    total = CUDA_PROCESS_BYTES + (pairs + sums) * NCCL_COMMUNICATOR_BYTES
-    if any(card.bandwidth.nvlink_group is not None and card.gpu_bytes >= _SMALLEST_WITH_MANY_NVLINKS for card in tier):
-        total += pairs * NVLINK_PAIR_BYTES + sums * NVLINK_TIER_BYTES
+    pairs, all_reduces = min(len(tiers) - 1, 2) + receivers - 1, len(tier) > 1
+    total = CUDA_PROCESS_BYTES + (pairs + all_reduces) * NCCL_COMMUNICATOR_BYTES
+    if any(gpu.bandwidth.nvlink_group is not None and gpu.gpu_bytes >= _MIN_DATA_CENTRE_BYTES for gpu in tier):
+        total += pairs * NVLINK_PAIR_BYTES + all_reduces * NVLINK_TIER_BYTES
     return total

@@ -1,4 +1,4 @@
-"""Explaining why a model does not fit. Every remedy offered has been planned, and fits."""
+"""Explains why a model does not fit. Every remedy that is offered has been planned and found to fit."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,7 +10,7 @@ from tandem.placement.planner.search import Outcome, Problem, search
 from tandem.placement.schema.devices import MIB, format_bytes
 from tandem.placement.schema.options import PlanRefused
 
-Change = tuple[str, Problem]  # what to type, and what that asks for
+Change = tuple[str, Problem]  # A change is the flags to type and the problem that they lead to.
 
 
 def explain(problem: Problem, outcome: Outcome) -> str:
@@ -36,53 +36,53 @@ def _fits(problem: Problem) -> bool:
         return False
 
 
-def _wishing(problem: Problem, **changes: Any) -> Problem:
-    return replace(problem, wishes=replace(problem.wishes, **changes))
+def _with_options(problem: Problem, **changes: Any) -> Problem:
+    return replace(problem, options=replace(problem.options, **changes))
 
 
 def _smaller_context(problem: Problem, ctx_size: int) -> Change:
-    if (problem.wishes.max_model_len or 0) > ctx_size:
+    if (problem.options.max_model_len or 0) > ctx_size:
         words = f"-c {ctx_size} --max-model-len {ctx_size}"
-        return words, _wishing(problem, ctx_size=ctx_size, max_model_len=ctx_size)
-    return f"-c {ctx_size}", _wishing(problem, ctx_size=ctx_size)
+        return words, _with_options(problem, ctx_size=ctx_size, max_model_len=ctx_size)
+    return f"-c {ctx_size}", _with_options(problem, ctx_size=ctx_size)
 
 
 def _single_changes(problem: Problem, outcome: Outcome) -> Iterator[Change]:
-    wishes, devices = problem.wishes, target_devices(problem.budgets)
+    options, devices = problem.options, target_devices(problem.budgets)
     if outcome.fitting.largest_ctx_size:
         yield _smaller_context(problem, outcome.fitting.largest_ctx_size)
     if len(devices) > 1:
-        by_width = wishes.tensor_parallel_size is not None
-        tried = ("tensor", "layer") if wishes.split_mode == "auto" else (wishes.split_mode,)
+        by_width = options.tensor_parallel_size is not None
+        tried = ("tensor", "layer") if options.split_mode == "auto" else (options.split_mode,)
         for mode in ("tensor", "layer", "none"):
             if by_width or mode not in tried:
                 words = f"-sm {mode}" + ", and drop -tp" * by_width
-                yield words, _wishing(problem, split_mode=mode, tensor_parallel_size=None)
-    if wishes.tensor_split is not None:
-        yield "drop -ts", _wishing(problem, tensor_split=None)
-    elif len(devices) > 2 and not isinstance(wishes.device_memory, list | tuple):
+                yield words, _with_options(problem, split_mode=mode, tensor_parallel_size=None)
+    if options.tensor_split is not None:
+        yield "drop -ts", _with_options(problem, tensor_split=None)
+    elif len(devices) > 2 and not isinstance(options.device_memory, list | tuple):
         smallest = min(devices, key=lambda device: problem.budgets[device].usable_bytes)
         rest = [replace(budget, optional=False) for device, budget in enumerate(problem.budgets) if device != smallest]
         yield f"--device {','.join(each.name for each in rest if not each.draft_only)}", replace(problem, budgets=rest)
-    if wishes.dense_weights == "replicated":
-        yield "drop --dense-weights", _wishing(problem, dense_weights="auto")
+    if options.dense_weights == "replicated":
+        yield "drop --dense-weights", _with_options(problem, dense_weights="auto")
     if problem.draft:
-        if wishes.draft_inline:
-            yield "drop --draft-inline", _wishing(problem, draft_inline=False)
-        elif wishes.device_draft:
+        if options.draft_inline:
+            yield "drop --draft-inline", _with_options(problem, draft_inline=False)
+        elif options.device_draft:
             budgets = [problem.budgets[device] for device in devices]
-            yield "drop --device-draft", _wishing(replace(problem, budgets=budgets), device_draft=None)
+            yield "drop --device-draft", _with_options(replace(problem, budgets=budgets), device_draft=None)
         else:
-            yield "--draft-inline", _wishing(problem, draft_inline=True)
-        if wishes.shared_head != "auto" and problem.draft.borrowed:
-            yield "drop --shared-head", _wishing(problem, shared_head="auto")
-        if wishes.split_mode_draft != "auto":
-            yield "drop --split-mode-draft", _wishing(problem, split_mode_draft="auto")
+            yield "--draft-inline", _with_options(problem, draft_inline=True)
+        if options.shared_head != "auto" and problem.draft.borrowed:
+            yield "drop --shared-head", _with_options(problem, shared_head="auto")
+        if options.split_mode_draft != "auto":
+            yield "drop --split-mode-draft", _with_options(problem, split_mode_draft="auto")
         yield "drop -md", replace(problem, draft=None)
 
 
 def _more_memory(problem: Problem, outcome: Outcome) -> list[str]:
-    asked = problem.wishes.device_memory
+    asked = problem.options.device_memory
     if asked is None:
         return []
     missing = outcome.missing()
@@ -91,13 +91,13 @@ def _more_memory(problem: Problem, outcome: Outcome) -> list[str]:
         raised = [round_up(caps[0] + max(missing.values()), MIB)]
     else:
         raised = [round_up(cap + missing.get(device, 0), MIB) for device, cap in enumerate(caps)]
-    if _fits(_wishing(problem, device_memory=raised)):
+    if _fits(_with_options(problem, device_memory=raised)):
         return [f"--device-memory {','.join(f'{cap // MIB}MiB' for cap in raised)}"]
-    return ["drop --device-memory"] if _fits(_wishing(problem, device_memory=None)) else []
+    return ["drop --device-memory"] if _fits(_with_options(problem, device_memory=None)) else []
 
 
 def _several_changes(problem: Problem) -> list[str]:
-    """Gives up one wish after another, until some context fits."""
+    """Drop one option after another until some context fits."""
     given_up: list[str] = []
     for flag, field, default in (
         ("-ts", "tensor_split", None),
@@ -106,10 +106,10 @@ def _several_changes(problem: Problem) -> list[str]:
         ("--device-memory", "device_memory", None),
         ("-md", "draft", None),
     ):
-        holder = problem if field == "draft" else problem.wishes
+        holder = problem if field == "draft" else problem.options
         if getattr(holder, field) == default:
             continue
-        problem = replace(problem, draft=None) if field == "draft" else _wishing(problem, **{field: default})
+        problem = replace(problem, draft=None) if field == "draft" else _with_options(problem, **{field: default})
         given_up.append(flag)
         try:
             outcome = search(problem)

@@ -1,11 +1,11 @@
-"""The ways to hold the target that the wishes allow, from the fastest to the slowest."""
+"""Lists the layouts of the target that the options allow, from the fastest to the slowest."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from tandem.placement.memory.replication import has_experts, replicated
-from tandem.placement.planner.latency import Estimator
-from tandem.placement.planner.layouts import explicit_shares, have_speeds, layouts
+from tandem.placement.planner.latency import LatencyModel
+from tandem.placement.planner.layouts import explicit_shares, have_bandwidths, layouts
 from tandem.placement.planner.tiers import Layout, uses_nvlink, wastes_nvlink
 from tandem.placement.schema.devices import DeviceBudget
 from tandem.placement.schema.footprint import Footprint
@@ -16,30 +16,30 @@ from tandem.placement.schema.plan import DenseWeights
 class Candidate(NamedTuple):
     layout: Layout
     dense_weights: DenseWeights
-    target: Footprint  # with its dense weights held so
-    seconds: float | None  # for a token; None where the devices share one processor
+    target: Footprint  # Its dense weights are held as `dense_weights` says.
+    seconds: float | None  # This is the estimated time per token. It is None if the devices share one processor.
 
 
-def candidates(target: Footprint, budgets: Sequence[DeviceBudget], wishes: PlanOptions) -> list[Candidate]:
-    if wishes.dense_weights == "replicated" and not has_experts(target):
+def candidates(target: Footprint, budgets: Sequence[DeviceBudget], options: PlanOptions) -> list[Candidate]:
+    if options.dense_weights == "replicated" and not has_experts(target):
         raise PlanRefused("--dense-weights replicated is for a mixture of experts, and this model has none.")
-    timed = have_speeds(budgets)
+    timed = have_bandwidths(budgets)
     forms: dict[DenseWeights, Footprint] = {"split": target}
-    if wishes.dense_weights == "replicated" or (wishes.dense_weights == "auto" and timed and has_experts(target)):
+    if options.dense_weights == "replicated" or (options.dense_weights == "auto" and timed and has_experts(target)):
         forms["replicated"] = replicated(target)
-    estimators = {name: Estimator(form) for name, form in forms.items()}
-    shares = explicit_shares(budgets, wishes.tensor_split) or dict(enumerate(each.usable_bytes for each in budgets))
+    estimators = {name: LatencyModel(form) for name, form in forms.items()}
+    shares = explicit_shares(budgets, options.tensor_split) or dict(enumerate(each.usable_bytes for each in budgets))
     found = [
         Candidate(layout, name, forms[name], estimators[name].token_seconds(budgets, layout, shares) if timed else None)
-        for layout in layouts(budgets, wishes, len(target.layers) + 1 - target.last_tier_layers)
-        for name in _dense_weights(budgets, layout, wishes)
+        for layout in layouts(budgets, options, len(target.layers) + 1 - target.last_tier_layers)
+        for name in _dense_weights(budgets, layout, options)
         if name in forms
     ]
     return _ranked(found, budgets)
 
 
 def _ranked(found: Sequence[Candidate], budgets: Sequence[DeviceBudget]) -> list[Candidate]:
-    """By the estimate, but for one rule: a layout that wastes NVLink waits behind all that use it.
+    """Sort by estimated time, except that a layout that wastes NVLink comes after all that use it.
 
     The estimate is for one sequence, and long prompts or many sequences load the links far more.
     """
@@ -54,11 +54,11 @@ def _ranked(found: Sequence[Candidate], budgets: Sequence[DeviceBudget]) -> list
     return sorted(found, key=rank)
 
 
-def _dense_weights(budgets: Sequence[DeviceBudget], layout: Layout, wishes: PlanOptions) -> list[DenseWeights]:
+def _dense_weights(budgets: Sequence[DeviceBudget], layout: Layout, options: PlanOptions) -> list[DenseWeights]:
     if all(len(tier) == 1 for tier in layout):
         return ["split"]
-    if wishes.dense_weights != "auto":
-        return [wishes.dense_weights]
-    # Unlike cards may round a replicated branch differently, and their residuals would drift apart.
+    if options.dense_weights != "auto":
+        return [options.dense_weights]
+    # Different GPU models may round a replicated sublayer differently, and their residuals would drift apart.
     alike = all(len({budgets[device].bandwidth.memory for device in tier}) == 1 for tier in layout)
     return ["split", "replicated"] if alike else ["split"]

@@ -1,4 +1,4 @@
-"""Where a drafter goes, and how it comes by the target's embedding and head."""
+"""Decides where a drafter goes, and how it gets the target's embedding and LM head."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -7,24 +7,27 @@ from functools import cache
 from itertools import accumulate, pairwise
 from typing import Literal, NamedTuple
 
-from tandem.placement.memory.accounting import Bill, Ledger
+from tandem.placement.memory.accounting import MemoryModel, MemoryUse
 from tandem.placement.memory.partition import Range
 from tandem.placement.schema.devices import DeviceBudget
 from tandem.placement.schema.footprint import Footprint, LayerFootprint
 
 
-class Sharing(NamedTuple):
-    """What the target and the drafter each hold, under one --shared-head."""
+class HeadSharing(NamedTuple):
+    """The memory of the target and of the drafter under one value of --shared-head."""
 
     name: Literal["mirror", "copy"] | None
-    target: Ledger
-    draft: Ledger | None
+    target: MemoryModel
+    draft: MemoryModel | None
     lent: tuple[str, ...] = ()
 
 
-def sharings(target: Footprint, draft: Footprint | None, wish: str, max_positions: int) -> list[Sharing]:
-    """Those that the wish allows. `copy` comes first, since a split head is the faster."""
-    plain = Sharing(None, Ledger(target, max_positions), Ledger(draft, max_positions) if draft else None)
+def head_sharings(target: Footprint, draft: Footprint | None, option: str, max_positions: int) -> list[HeadSharing]:
+    """Return the choices that the option allows.
+
+    `copy` comes first, since it keeps the target's head sharded and fast.
+    """
+    plain = HeadSharing(None, MemoryModel(target, max_positions), MemoryModel(draft, max_positions) if draft else None)
     if not draft or not draft.borrowed:
         return [plain]
     ends = {weight.name: weight for weight in (*target.embedding.weights, *target.head.weights)}
@@ -36,40 +39,46 @@ def sharings(target: Footprint, draft: Footprint | None, wish: str, max_position
 
     lending = replace(target, head=replace(target.head, weights=target.head.weights + mirrors))
     borrowing = replace(draft, embedding=own(draft.embedding), head=own(draft.head))
-    mirror = Sharing("mirror", Ledger(lending, max_positions), Ledger(borrowing, max_positions), lent)
-    return [each for each in (plain._replace(name="copy"), mirror) if wish in ("auto", each.name)]
+    mirror = HeadSharing("mirror", MemoryModel(lending, max_positions), MemoryModel(borrowing, max_positions), lent)
+    return [each for each in (plain._replace(name="copy"), mirror) if option in ("auto", each.name)]
 
 
-class Part(NamedTuple):
-    device: int  # index into the offers
+class DraftPart(NamedTuple):
+    device: int  # It is an index into the budgets.
     layers: Range
-    bill: Bill
+    memory: MemoryUse
 
 
-class Drafter:
-    """Its home is one of `hosts`. If `spread`, its layers may go to any offer on that machine."""
+class DrafterPlacer:
+    """Puts the drafter's main part on one of `hosts`. If `spread`, its layers may go to any device of that machine."""
 
     def __init__(
-        self, ledger: Ledger, budgets: Sequence[DeviceBudget], hosts: list[int], runtime_bytes: int, spread: bool
+        self, model: MemoryModel, budgets: Sequence[DeviceBudget], hosts: list[int], runtime_bytes: int, spread: bool
     ) -> None:
         self.hosts, self.spread = hosts, spread
         self._nodes = [budget.node for budget in budgets]
-        self._layer_count = len(ledger.layers)
-        self._bill = cache(lambda layers, home: ledger.unsplit_bill(layers, home, runtime_bytes))
-        self.whole: Bill = self._bill((0, self._layer_count), True)
+        self._layer_count = len(model.layers)
+        self._bill = cache(lambda layers, main: model.unsharded_memory(layers, main, runtime_bytes))
+        self.whole: MemoryUse = self._bill((0, self._layer_count), True)
 
-    def place(self, free: Sequence[int], ctx_size: int) -> list[Part]:
-        """Home is the freest host, and comes first. Each layer goes to the device that then has the most left."""
-        home = max(self.hosts, key=free.__getitem__)
+    def place(self, free: Sequence[int], ctx_size: int) -> list[DraftPart]:
+        """The main part comes first, on the host with the most free memory.
+
+        Each layer goes where it leaves the most free.
+        """
+        main = max(self.hosts, key=free.__getitem__)
         if not self.spread:
-            return [Part(home, (0, self._layer_count), self.whole)]
-        counts = Counter({home: 0})
-        neighbours = [device for device, node in enumerate(self._nodes) if node == self._nodes[home]]
+            return [DraftPart(main, (0, self._layer_count), self.whole)]
+        counts = Counter({main: 0})
+        neighbours = [device for device, node in enumerate(self._nodes) if node == self._nodes[main]]
 
         def left_after_one_more(device: int) -> int:
-            return free[device] - self._bill((0, counts[device] + 1), device == home).total_bytes(ctx_size)
+            return free[device] - self._bill((0, counts[device] + 1), device == main).total_bytes(ctx_size)
 
         for _ in range(self._layer_count):
             counts[max(neighbours, key=left_after_one_more)] += 1
-        runs = pairwise(accumulate(counts.values(), initial=0))
-        return [Part(device, run, self._bill(run, device == home)) for device, run in zip(counts, runs, strict=True)]
+        ranges = pairwise(accumulate(counts.values(), initial=0))
+        return [
+            DraftPart(device, span, self._bill(span, device == main))
+            for device, span in zip(counts, ranges, strict=True)
+        ]

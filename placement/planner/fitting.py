@@ -1,72 +1,73 @@
-"""Fitting the target and its drafter into one layout."""
+"""Fits the target and its drafter into one layout."""
 
 from collections.abc import Sequence
 
-from tandem.placement.memory.accounting import Ledger
-from tandem.placement.memory.context import Context
-from tandem.placement.planner.drafter import Drafter, Part
+from tandem.placement.memory.accounting import MemoryModel
+from tandem.placement.memory.context import ContextRange
+from tandem.placement.planner.drafter import DrafterPlacer, DraftPart
 from tandem.placement.planner.splitting import Split, Splitter
 from tandem.placement.planner.tiers import Layout
 from tandem.placement.schema.devices import DeviceBudget
 
-ALIKE = 1.05  # ranks whose memory is within this ratio split evenly if they can: the slowest sets the speed
-WORTH_MOVING = 1.01  # the drafter leaves a larger device only for this much more context, not for rounding's sake
+# Ranks whose memory is within this ratio split evenly if they can, since the slowest sets the speed.
+EVEN_SPLIT_RATIO = 1.05
+MIN_GAIN = 1.01  # The drafter leaves a larger device only for this much more context, so rounding cannot move it.
 
 
 class Fitting:
-    """A few splits, from the fastest to the roomiest; a context gets the first that holds it.
+    """A few splits, from the fastest to the one with the most capacity. A context gets the first that holds it.
 
-    None depends on the context asked for, so every context up to `largest_ctx_size` fits, and no other.
+    No split depends on the context asked for, so every context up to `largest_ctx_size` fits, and no other does.
     """
 
     def __init__(
         self,
-        ledger: Ledger,
-        drafter: Drafter | None,
+        model: MemoryModel,
+        drafter: DrafterPlacer | None,
         budgets: Sequence[DeviceBudget],
         layout: Layout,
-        context: Context,
+        context: ContextRange,
         shares: dict[int, float] | None,
     ) -> None:
         self.layout = layout
         self.drafter = drafter
         self._context = context
         self._usable = [budget.usable_bytes for budget in budgets]
-        self._splitter = Splitter(ledger, layout, budgets)
-        self._spreads: dict[int, list[Part]] = {}  # by the split's id
+        self._splitter = Splitter(model, layout, budgets)
+        self._spreads: dict[int, list[DraftPart]] = {}  # The key is the split's id.
         self._splits = [self._splitter.by_shares(shares or self._memory_shares())]
         if shares is None and sum(map(len, layout)) > 1:
-            self._splits.append(self._roomiest(host=None))
+            self._splits.append(self._largest_capacity(host=None))
             self._splits += self._shifted()
         self._spreads = {id(split): self._spread(split) for split in self._splits if drafter and drafter.spread}
         self.largest_ctx_size = max(map(self._largest, self._splits))
 
     def split_for(self, ctx_size: int) -> Split:
-        """The first that fits; failing that, the one whose worst device lacks least."""
+        """Return the first split that fits or, failing that, the one whose worst device lacks the least."""
         return min(self._splits, key=lambda split: max(self.missing(split, ctx_size).values(), default=0))
 
-    def draft_parts(self, split: Split, ctx_size: int) -> list[Part]:
+    def draft_parts(self, split: Split, ctx_size: int) -> list[DraftPart]:
         return self._spreads.get(id(split)) or self._place(split, ctx_size)
 
-    def missing(self, split: Split, ctx_size: int, parts: Sequence[Part] = ()) -> dict[int, int]:
-        """The bytes that each overfull device lacks."""
+    def missing(self, split: Split, ctx_size: int, parts: Sequence[DraftPart] = ()) -> dict[int, int]:
+        """Return the bytes that each overfull device lacks."""
         free = self._free(split, ctx_size)
         for part in parts or self.draft_parts(split, ctx_size):
-            free[part.device] -= part.bill.total_bytes(ctx_size)
+            free[part.device] -= part.memory.total_bytes(ctx_size)
         return {device: -spare for device, spare in enumerate(free) if spare < 0}
 
-    def _place(self, split: Split, ctx_size: int) -> list[Part]:
+    def _place(self, split: Split, ctx_size: int) -> list[DraftPart]:
         return self.drafter.place(self._free(split, ctx_size), ctx_size) if self.drafter else []
 
-    def _spread(self, split: Split) -> list[Part]:
-        """The drafter's layers are dealt once, for the largest context, so that they suit every smaller one."""
+    def _spread(self, split: Split) -> list[DraftPart]:
+        """The drafter's layers are placed once, for the largest context, so that they fit every smaller one."""
         largest = self._context.largest(lambda size: not self.missing(split, size, self._place(split, size)))
-        return self._place(split, largest or self._context.least)
+        return self._place(split, largest or self._context.min_size)
 
     def _free(self, split: Split, ctx_size: int) -> list[int]:
         free = list(self._usable)
-        for holding in split:
-            free[holding.device] -= holding.bill.total_bytes(ctx_size)
+        for share in split:
+            free[share.device] -= share.memory.total_bytes(ctx_size)
         return free
 
     def _largest(self, split: Split) -> int:
@@ -76,12 +77,12 @@ class Fitting:
         shares: dict[int, float] = {}
         for tier in self.layout:
             sizes = [self._usable[device] for device in tier]
-            alike = max(sizes) <= ALIKE * min(sizes)
+            alike = max(sizes) <= EVEN_SPLIT_RATIO * min(sizes)
             shares |= {device: min(sizes) if alike else self._usable[device] for device in tier}
         return shares
 
     def _shifted(self) -> list[Split]:
-        """The best split that leaves room for the drafter on one of the target's devices, if it may go to one."""
+        """Return the best split that leaves room for the drafter on a device of the target, if it may go to one."""
         if self.drafter is None or self.drafter.spread:
             return []
         # Devices of one size in one tier are interchangeable.
@@ -93,15 +94,15 @@ class Fitting:
         }
         best: list[Split] = []
         for host in sorted(hosts.values(), key=lambda device: -self._usable[device]):
-            split = self._roomiest(host)
-            if not best or self._largest(split) > WORTH_MOVING * self._largest(best[0]):
+            split = self._largest_capacity(host)
+            if not best or self._largest(split) > MIN_GAIN * self._largest(best[0]):
                 best = [split]
         return best
 
-    def _roomiest(self, host: int | None) -> Split:
-        """The split that holds the most context, with the drafter's bytes kept free on `host`."""
+    def _largest_capacity(self, host: int | None) -> Split:
+        """Return the split that holds the most context while the drafter's bytes stay free on `host`."""
 
-        def room(ctx_size: int) -> list[int]:
+        def free(ctx_size: int) -> list[int]:
             usable = list(self._usable)
             if self.drafter and host is not None:
                 usable[host] -= self.drafter.whole.total_bytes(ctx_size)
@@ -109,16 +110,16 @@ class Fitting:
 
         def balanced_at(ctx_size: int) -> Split:
             ctx_size = max(ctx_size, self._context.page_tokens)
-            return self._splitter.by_room(room(ctx_size), ctx_size)
+            return self._splitter.by_capacity(free(ctx_size), ctx_size)
 
         def holds(split: Split) -> int:
             return self._context.largest(
-                lambda ctx_size: all(each.bill.total_bytes(ctx_size) <= room(ctx_size)[each.device] for each in split)
+                lambda ctx_size: all(each.memory.total_bytes(ctx_size) <= free(ctx_size)[each.device] for each in split)
             )
 
-        hoped = self._context.largest(lambda ctx_size: self._splitter.may_fit(room(ctx_size), ctx_size))
-        split = balanced_at(hoped)
-        if WORTH_MOVING * holds(split) >= hoped:
+        estimated = self._context.largest(lambda ctx_size: self._splitter.may_fit(free(ctx_size), ctx_size))
+        split = balanced_at(estimated)
+        if MIN_GAIN * holds(split) >= estimated:
             return split
-        # Coarse axes rounded badly. Aiming lower gives the fine ones more say.
-        return max(split, balanced_at((holds(split) + hoped) // 2), balanced_at(holds(split)), key=holds)
+        # Coarse axes rounded badly. With a smaller goal, the fine axes can make up for more of that.
+        return max(split, balanced_at((holds(split) + estimated) // 2), balanced_at(holds(split)), key=holds)

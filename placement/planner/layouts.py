@@ -1,4 +1,4 @@
-"""Which devices form which tiers, as the flags ask."""
+"""Turns the split flags into the layouts to try."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from tandem.placement.schema.options import PlanOptions, PlanRefused
 
 
 def capped(budgets: Sequence[DeviceBudget], device_memory: int | Sequence[int] | None) -> list[DeviceBudget]:
-    """A list of caps follows the offers, and may stop short of one that only the drafter may use."""
+    """Apply --device-memory. A list of caps follows the budgets' order, and may omit the drafter's own device."""
     if device_memory is None:
         return list(budgets)
     caps = [device_memory] if isinstance(device_memory, int) else list(device_memory)
@@ -29,7 +29,7 @@ def target_devices(budgets: Sequence[DeviceBudget]) -> list[int]:
 
 
 def explicit_shares(budgets: Sequence[DeviceBudget], tensor_split: Sequence[float] | None) -> dict[int, float] | None:
-    """--tensor-split by offer, without the devices that it leaves out."""
+    """Return --tensor-split by device index, without the devices that it leaves out."""
     if tensor_split is None:
         return None
     devices = target_devices(budgets)
@@ -41,26 +41,26 @@ def explicit_shares(budgets: Sequence[DeviceBudget], tensor_split: Sequence[floa
     return {device: share / max(tensor_split) for device, share in zip(devices, tensor_split, strict=True) if share}
 
 
-def have_speeds(budgets: Sequence[DeviceBudget]) -> bool:
-    """Not CPU workers or ranks on one card, which take turns on the same hardware."""
+def have_bandwidths(budgets: Sequence[DeviceBudget]) -> bool:
+    """Return False for CPU workers or several ranks on one GPU, since they take turns on the same hardware."""
     return budgets[0].kind == "cuda" and len({(budget.node, budget.name) for budget in budgets}) == len(budgets)
 
 
-def layouts(budgets: Sequence[DeviceBudget], wishes: PlanOptions, layer_count: int) -> list[Layout]:
-    """The layouts that the wishes allow, the widest first."""
-    devices = list(explicit_shares(budgets, wishes.tensor_split) or target_devices(budgets))
-    width = wishes.tensor_parallel_size
-    if wishes.split_mode == "none":
+def layouts(budgets: Sequence[DeviceBudget], options: PlanOptions, layer_count: int) -> list[Layout]:
+    """Return the layouts that the options allow, with the widest tiers first."""
+    devices = list(explicit_shares(budgets, options.tensor_split) or target_devices(budgets))
+    width = options.tensor_parallel_size
+    if options.split_mode == "none":
         if width not in (None, 1):
             raise PlanRefused(f"--split-mode none uses one device, but --tensor-parallel-size is {width}.")
-        return [chunks(_roomiest(budgets, devices, 1), 1)]
+        return [chunks(_with_most_memory(budgets, devices, 1), 1)]
     if width is not None and width != 1:
-        found = [_of_width(budgets, devices, width, all_used=wishes.tensor_split is not None)]
-    elif width == 1 or wishes.split_mode == "layer":
+        found = [_of_width(budgets, devices, width, all_used=options.tensor_split is not None)]
+    elif width == 1 or options.split_mode == "layer":
         found = [chunks(devices, 1)]
-    elif wishes.split_mode == "tensor":
+    elif options.split_mode == "tensor":
         found = [machines(budgets, devices)]
-    elif have_speeds(budgets) and wishes.tensor_split is None:
+    elif have_bandwidths(budgets) and options.tensor_split is None:
         found = worth_trying(budgets, devices)
     else:
         found = list(dict.fromkeys([machines(budgets, devices), chunks(devices, 1)]))
@@ -77,7 +77,7 @@ def _of_width(budgets: Sequence[DeviceBudget], devices: list[int], width: int, a
     each_machine = machines(budgets, devices)
     tiers: list[tuple[int, ...]] = []
     for machine in each_machine if width > 0 else ():
-        kept = _roomiest(budgets, machine, len(machine) // width * width)
+        kept = _with_most_memory(budgets, machine, len(machine) // width * width)
         regroup = kept and not all_used and budgets[kept[0]].optional
         tiers += by_links(budgets, kept, width) if regroup else chunks(kept, width)
     if not tiers or (all_used and len(tiers) * width < len(devices)):
@@ -87,7 +87,7 @@ def _of_width(budgets: Sequence[DeviceBudget], devices: list[int], width: int, a
     return tuple(tiers)
 
 
-def _roomiest(budgets: Sequence[DeviceBudget], devices: Sequence[int], count: int) -> list[int]:
+def _with_most_memory(budgets: Sequence[DeviceBudget], devices: Sequence[int], count: int) -> list[int]:
     return sorted(sorted(devices, key=lambda device: -budgets[device].usable_bytes)[:count])
 
 

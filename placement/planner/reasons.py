@@ -1,4 +1,4 @@
-"""Why a layout was chosen, in the words that `tandem plan` prints."""
+"""Says why a layout was chosen, in the words that `tandem plan` prints."""
 
 from collections.abc import Iterator, Sequence
 
@@ -10,7 +10,7 @@ from tandem.placement.schema.devices import DeviceBudget
 
 
 def reasons(choice: Choice) -> tuple[str, ...]:
-    """None where the flags left nothing to choose."""
+    """Return the lines to print. There are none if the flags left nothing to choose."""
     chosen = choice.chosen
     lines = []
     if len({each.layout for each in choice.candidates}) > 1:
@@ -36,7 +36,7 @@ def _headline(choice: Choice) -> str:
     lacking = f"; {faster} faster cannot hold the context" if faster else ""
     kind, later = "fits", choice.candidates[choice.candidates.index(chosen.candidate) :]
     if any((each.seconds or 0) < chosen.candidate.seconds for each in later):
-        kind = "fits and sends no NVLink card's sums over PCIe"
+        kind = "fits and sends no NVLink GPU's all-reduces over PCIe"
     return f"of {count} layouts, the fastest that {kind}: {_time(chosen.candidate)} by estimate{lacking}"
 
 
@@ -45,8 +45,8 @@ def _links(chosen: Outcome) -> Iterator[str]:
     if chosen.candidate.seconds is not None:
         links: dict[str, list[str]] = {}
         for tier in (tier for tier in layout if len(tier) > 1):
-            cards = [budgets[device] for device in tier]
-            link = "NVLink" if on_nvlink(cards) else f"PCIe at {_rate(min(card.bandwidth.pcie for card in cards))}"
+            gpus = [budgets[device] for device in tier]
+            link = "NVLink" if on_nvlink(gpus) else f"PCIe at {_rate(min(gpu.bandwidth.pcie for gpu in gpus))}"
             links.setdefault(link, []).append(_names(budgets, tier, "+"))
         yield from (f"{link} carries the all-reduces of {' and '.join(tiers)}" for link, tiers in links.items())
     if (count := len(machines(budgets, (tier[0] for tier in layout)))) > 1:

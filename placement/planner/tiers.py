@@ -1,23 +1,23 @@
-"""Grouping devices into tiers. A tier never spans machines, and spans NVLink islands only if it must."""
+"""Groups devices into tiers. A tier never spans machines, and spans NVLink groups only if it must."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 
 from tandem.placement.schema.devices import DeviceBudget
 
-Layout = tuple[tuple[int, ...], ...]  # tiers of indices into the offers
+Layout = tuple[tuple[int, ...], ...]  # A layout is a list of tiers, and a tier is a list of indices into the budgets.
 
-SLOW_MEMORY = 0.8  # a card is slow beside another if its memory moves less than this part as much
-SLOW_LINK = 0.45  # likewise its link. One PCIe generation less is not slow
+SLOW_MEMORY = 0.8  # A GPU is slow beside another if its memory bandwidth is below this fraction of the other's.
+SLOW_LINK = 0.45  # The same holds for its link. One PCIe generation less does not count as slow.
 
 
 def machines(budgets: Sequence[DeviceBudget], devices: Iterable[int]) -> Layout:
     return _grouped_by(devices, lambda device: budgets[device].node)
 
 
-def on_nvlink(cards: Sequence[DeviceBudget]) -> bool:
+def on_nvlink(gpus: Sequence[DeviceBudget]) -> bool:
     return (
-        cards[0].bandwidth.nvlink_group is not None
-        and len({(card.node, card.bandwidth.nvlink_group) for card in cards}) == 1
+        gpus[0].bandwidth.nvlink_group is not None
+        and len({(gpu.node, gpu.bandwidth.nvlink_group) for gpu in gpus}) == 1
     )
 
 
@@ -26,11 +26,9 @@ def uses_nvlink(budgets: Sequence[DeviceBudget], layout: Layout) -> bool:
 
 
 def wastes_nvlink(budgets: Sequence[DeviceBudget], layout: Layout) -> bool:
-    """Whether some card that has NVLink must send its sums over PCIe."""
+    """Return whether some GPU that has NVLink must send its all-reduces over PCIe."""
     tiers = ([budgets[device] for device in tier] for tier in layout)
-    return any(
-        not on_nvlink(cards) and any(card.bandwidth.nvlink_group is not None for card in cards) for cards in tiers
-    )
+    return any(not on_nvlink(gpus) and any(gpu.bandwidth.nvlink_group is not None for gpu in gpus) for gpus in tiers)
 
 
 def chunks(devices: Sequence[int], width: int) -> Layout:
@@ -38,12 +36,12 @@ def chunks(devices: Sequence[int], width: int) -> Layout:
 
 
 def by_links(budgets: Sequence[DeviceBudget], machine: Sequence[int], width: int) -> Layout:
-    """Tiers of this width, and at most one narrower. Cards go with those on their NVLink, and else with their like."""
+    """Return tiers of this width, and at most one narrower. GPUs are grouped by NVLink first, and then by speed."""
     tiers: list[tuple[int, ...]] = []
     rest = []
     fastest = max(budgets[device].bandwidth.memory for device in machine)
-    quick_first = sorted(machine, key=lambda device: budgets[device].bandwidth.memory < SLOW_MEMORY * fastest)
-    for nvlink_group in _grouped_by(quick_first, lambda device: budgets[device].bandwidth.nvlink_group):
+    fast_first = sorted(machine, key=lambda device: budgets[device].bandwidth.memory < SLOW_MEMORY * fastest)
+    for nvlink_group in _grouped_by(fast_first, lambda device: budgets[device].bandwidth.nvlink_group):
         whole = len(nvlink_group) // width * width if budgets[nvlink_group[0]].bandwidth.nvlink_group is not None else 0
         tiers += chunks(nvlink_group[:whole], width)
         rest += [nvlink_group[whole:]]
@@ -54,13 +52,13 @@ def by_links(budgets: Sequence[DeviceBudget], machine: Sequence[int], width: int
 
 
 def worth_trying(budgets: Sequence[DeviceBudget], devices: Sequence[int]) -> list[Layout]:
-    """For --split-mode auto: every sensible width, over every set of cards that leaves only slow or far ones out."""
+    """Return the layouts for --split-mode auto: every sensible width, over every pool of GPUs."""
     found = []
     for pool in dict.fromkeys(_pools(budgets, devices)):
-        islands = _grouped_by(
+        nvlink_groups = _grouped_by(
             (d for each in pool for d in each), lambda d: (budgets[d].node, budgets[d].bandwidth.nvlink_group)
         )
-        sizes = {len(each) for each in (*pool, *islands)}
+        sizes = {len(each) for each in (*pool, *nvlink_groups)}
         for width in range(max(sizes), 0, -1):
             if width.bit_count() == 1 or any(size % width == 0 for size in sizes):
                 found.append(tuple(tier for machine in pool for tier in by_links(budgets, machine, width)))
@@ -68,17 +66,17 @@ def worth_trying(budgets: Sequence[DeviceBudget], devices: Sequence[int]) -> lis
 
 
 def link_rate(budget: DeviceBudget) -> float:
-    """For comparing cards: any NVLink beats any bus."""
+    """Return a rate for comparing GPUs, in which any NVLink beats any PCIe link."""
     return budget.bandwidth.pcie if budget.bandwidth.nvlink_group is None else float("inf")
 
 
 def _pools(budgets: Sequence[DeviceBudget], devices: Sequence[int]) -> Iterator[Layout]:
-    """Sets of cards, by machine. A card that the user named is in all of them."""
+    """Yield sets of GPUs, grouped by machine, that leave out only slow or remote ones. A named GPU is in every set."""
     if not all(budgets[device].optional for device in devices):
         yield machines(budgets, devices)
         return
-    for quick in _without_the_slow(devices, lambda device: budgets[device].bandwidth.memory, SLOW_MEMORY):
-        for linked in _without_the_slow(quick, lambda device: link_rate(budgets[device]), SLOW_LINK):
+    for fast in _without_the_slow(devices, lambda device: budgets[device].bandwidth.memory, SLOW_MEMORY):
+        for linked in _without_the_slow(fast, lambda device: link_rate(budgets[device]), SLOW_LINK):
             each_machine = machines(budgets, linked)
             largest_first = sorted(each_machine, key=lambda each: -sum(budgets[d].usable_bytes >> 30 for d in each))
             for count in range(1, len(each_machine) + 1):
@@ -86,7 +84,7 @@ def _pools(budgets: Sequence[DeviceBudget], devices: Sequence[int]) -> Iterator[
 
 
 def _without_the_slow(devices: Sequence[int], rate: Callable[[int], float], slow: float) -> Iterator[list[int]]:
-    """The fastest cards; then those and the next fastest; and so on to all."""
+    """Yield the fastest GPUs, then those and the next fastest, and so on until all are included."""
     rest = list(devices)
     while rest:
         floor = slow * max(map(rate, rest))

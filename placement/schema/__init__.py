@@ -1,0 +1,1 @@
+"""The planner's inputs (footprints, device budgets and options) and its output, the plan."""

@@ -1,4 +1,4 @@
-"""The devices that a plan may use, and the memory that each offers."""
+"""The devices that a plan may use, with the memory and bandwidth of each."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,39 +7,39 @@ from typing import Literal
 MIB = 1 << 20
 GIB = 1 << 30
 
-DRIVER_BYTES = 512 * MIB  # the part of a card's nominal size that no process can have
+DRIVER_BYTES = 512 * MIB  # No process can have this part of a GPU's nominal size.
 
 
 def pcie_rate(generation: int, lanes: int) -> float:
-    """Bytes a second, each way."""
+    """Return the bytes per second in each direction."""
     return lanes * (250e6 * generation if generation < 3 else 985e6 * 2 ** (generation - 3))
 
 
 @dataclass(frozen=True)
 class Bandwidth:
-    """A card's nominal rates, in bytes a second. The defaults stand in where they are not known."""
+    """A GPU's nominal rates in bytes per second. The defaults stand in for rates that are not known."""
 
     memory: float = 900e9
     pcie: float = pcie_rate(4, 16)
-    nvlink_group: str | None = None  # the same for the cards of one machine that NVLink joins
+    nvlink_group: str | None = None  # The GPUs of one machine that NVLink joins have the same value.
 
 
-USUAL_SPEED = Bandwidth()
+DEFAULT_BANDWIDTH = Bandwidth()
 
 
 @dataclass(frozen=True)
 class DeviceBudget:
-    """Room for one shard, and for the drafter. A card named twice makes two offers, each with half its memory."""
+    """The memory for one shard and for the drafter. A GPU that is named twice makes two budgets of half its memory."""
 
-    name: str  # "cuda:1" or "cpu:0"; on another machine, "cuda:1@HOST"
+    name: str  # It is "cuda:1" or "cpu:0", or "cuda:1@HOST" on another machine.
     usable_bytes: int
     uuid: str | None = None
     node: str | None = None
-    draft_only: bool = False  # named by --device-draft but not by --device
-    gpu_bytes: int = 0  # its share of a GPU's whole size
-    bandwidth: Bandwidth = USUAL_SPEED
-    optional: bool = False  # not named by the user, so --split-mode auto may leave it out
-    host_bytes: int = 0  # free on a GPU's machine; 0 where that is not known
+    draft_only: bool = False  # --device-draft names the device, and --device does not.
+    gpu_bytes: int = 0  # This is the budget's share of the GPU's total memory.
+    bandwidth: Bandwidth = DEFAULT_BANDWIDTH
+    optional: bool = False  # The user did not name the device, so --split-mode auto may leave it out.
+    host_bytes: int = 0  # This much host memory is free on the GPU's machine. 0 means unknown.
 
     @property
     def kind(self) -> Literal["cpu", "cuda"]:
@@ -47,7 +47,7 @@ class DeviceBudget:
 
 
 def described_budgets(sizes: Sequence[int]) -> list[DeviceBudget]:
-    """Idle cards of these nominal sizes, named in order."""
+    """Return the budgets of idle GPUs with these nominal sizes, named in order."""
     return [DeviceBudget(f"cuda:{index}", max(size - DRIVER_BYTES, 0)) for index, size in enumerate(sizes)]
 
 

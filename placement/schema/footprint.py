@@ -1,4 +1,4 @@
-"""What a model needs of its devices, and how it may be divided: all that the planner knows of it."""
+"""A model's footprint: the memory that it needs and how it may be sharded. The planner knows nothing else of it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,23 +7,24 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class ShardAxis:
-    """Something that a tier's ranks divide among themselves, each taking one run of units; a run may be empty.
+    """A dimension that a tier's ranks divide, such as heads or experts. Each rank takes one range of its units.
 
-    Units come in groups (query heads around a KV head). A run is whole groups, or lies inside one group;
-    what belongs to the group as a whole is then held by every rank that has a part of it.
+    Units come in groups, such as the query heads of one KV head. A range is empty, is made of whole groups, or lies
+    inside one group. Every rank that has a part of a group holds what belongs to the whole group.
     """
 
     name: str
     units: int
     group: int = 1
-    active: int = 0  # for experts: how many of the units each token is routed to
+    active: int = 0  # On an axis of experts, each token is routed to this many units.
 
 
 @dataclass(frozen=True)
 class ShardSpec:
-    """Each unit of `axis` (each group, if `by_group`) owns `size` adjacent rows or columns; the last may own fewer.
+    """Says how a weight is sharded along an axis.
 
-    A weight may be several equal `sections` end to end, such as queries, keys and values. Each is cut alike.
+    Each unit of `axis`, or each group if `by_group` is set, owns `size` adjacent rows or columns. The last may own
+    fewer. A weight may be several equal `sections` end to end, such as Q, K and V, and each is sharded alike.
     """
 
     axis: ShardAxis
@@ -35,10 +36,10 @@ class ShardSpec:
 
 @dataclass(frozen=True)
 class WeightFootprint:
-    """A matrix; a vector is one row. Without a cut, every rank of the tier holds it whole.
+    """The size of a matrix. A vector is one row. Without a `shard`, every rank of the tier holds the whole weight.
 
-    Each run of a slice's columns is widened to whole blocks. The runs are joined, padded to the two multiples,
-    and then take `bits` a weight.
+    Each range of a slice's columns is widened to whole quantisation blocks. The ranges are concatenated and padded to
+    the two multiples, and then take `bits` per weight.
     """
 
     name: str
@@ -53,41 +54,46 @@ class WeightFootprint:
 
 @dataclass(frozen=True)
 class CacheFootprint:
-    """What a rank keeps for each group of `axis` that it has a part of."""
+    """The KV cache that a rank keeps for each group of `axis` that it has a part of."""
 
     axis: ShardAxis
-    bytes_per_token: int  # in pages
-    state_bytes: int = 0  # whatever the context: the recurrent state of all slots
-    snapshot_bytes: int = 0  # the state of one slot, which a checkpoint copies
+    bytes_per_token: int  # These bytes are in pages.
+    state_bytes: int = 0  # This is the state of all slots, which does not grow with the context.
+    snapshot_bytes: int = 0  # This is the state of one slot, which a snapshot copies.
 
 
 @dataclass(frozen=True)
 class LayerFootprint:
-    """A part of the model that stays in one tier. Stages never share an axis unless they share a weight."""
+    """A layer, the embedding or the LM head.
+
+    Each stays in one tier, and two share an axis only if they share a weight.
+    """
 
     weights: tuple[WeightFootprint, ...]
     caches: tuple[CacheFootprint, ...] = ()
-    scratch_bytes: int = 0  # stages run one after another, so a rank needs the largest of these
-    all_reduces: tuple[tuple[ShardAxis, ...], ...] = ()  # for each all-reduce, the axes whose ranks' terms it adds
+    scratch_bytes: int = 0  # Layers run one after another, so a rank needs only the largest scratch.
+    all_reduces: tuple[tuple[ShardAxis, ...], ...] = ()  # Each entry lists the axes of one all-reduce's sublayer.
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """The embedding goes with the first tier and the head with the last. A weight named in both is held once
-    where they are one tier, and is then cut as the head says."""
+    """A whole model. The embedding goes to the first tier and the LM head to the last.
+
+    If one tier has both, a weight that both name is held once, and is sharded as the head says.
+    """
 
     path: str
     embedding: LayerFootprint
     layers: tuple[LayerFootprint, ...]
     head: LayerFootprint
-    max_positions: int  # the model's own limit on one sequence
-    page_tokens: int  # the cache grows in whole pages
-    fixed_bytes: int  # further scratch on every rank
-    head_fixed_bytes: int  # and on every rank of the last tier
-    bytes_per_position: int  # scratch on every rank for each position of the longest sequence allowed
-    # A drafter's weights that are the target's own, each with its name there.
+    max_positions: int  # This is the model's own limit on a sequence's length.
+    page_tokens: int  # The KV cache grows by whole pages.
+    fixed_bytes: int  # Every rank needs this much more scratch.
+    head_fixed_bytes: int  # Every rank of the last tier needs this much more again.
+    bytes_per_position: int  # Every rank needs this scratch for each position of the longest sequence allowed.
+    # This maps a drafter's names for weights of the target to the target's names.
     borrowed: Mapping[str, str] = field(default_factory=dict)
-    hidden_size: int = 0  # of a row that ranks add up
-    last_tier_layers: int = 1  # the fewest that the last tier may hold
-    sharded_draft: str | None = None  # the file of a drafter whose weights are among these
-    head_snapshot_bytes: int = 0  # what every rank of the last tier adds to a checkpoint, beside its caches
+    hidden_size: int = 0  # An all-reduce carries this many values for each token.
+    last_tier_layers: int = 1  # The last tier must hold at least this many layers.
+    sharded_draft: str | None = None  # This is the file of a drafter whose weights are counted here.
+    head_snapshot_bytes: int = 0  # Every rank of the last tier adds this to a snapshot, beside its layers' state.

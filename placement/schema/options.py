@@ -1,4 +1,4 @@
-"""What the user asks of a plan, and the answer when it cannot be had."""
+"""What the user asks of a plan, and the errors for a request that cannot be met."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ SplitMode = Literal["auto", "none", "tensor", "layer"]
 
 
 class PlanRefused(ValueError):
-    """The message is complete, and meant for the user."""
+    """No plan meets the request. The message is complete and is meant for the user."""
 
 
 class DevicesUnavailable(PlanRefused):
@@ -19,16 +19,16 @@ class DevicesUnavailable(PlanRefused):
 
 @dataclass(frozen=True)
 class PlanOptions:
-    """Each field is the flag of that name; None leaves the choice to the planner."""
+    """Each field is the flag of the same name. None leaves the choice to the planner."""
 
     engine_config: EngineConfig
     spec_type: str = "none"
     split_mode: SplitMode = "auto"
     tensor_parallel_size: int | None = None
-    tensor_split: Sequence[float] | None = None  # a share for each device
+    tensor_split: Sequence[float] | None = None  # It has a share for each device.
     ctx_size: int | None = None
     max_model_len: int | None = None
-    device_memory: int | Sequence[int] | None = None  # one cap for all devices, or one for each
+    device_memory: int | Sequence[int] | None = None  # It is one cap for all devices, or one for each.
     device_draft: str | None = None
     draft_inline: bool = False
     split_mode_draft: Literal["auto", "none", "layer"] = "auto"

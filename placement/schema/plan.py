@@ -1,4 +1,7 @@
-"""The plan: every process, the slices it loads and the bytes it takes. Actors follow it and derive nothing."""
+"""The plan: every process, the slices that it loads and the bytes that it takes.
+
+Actors follow the plan and derive nothing. It is published as JSON, so a renamed field keeps its key through `name`.
+"""
 
 from typing import Literal
 
@@ -10,26 +13,28 @@ DenseWeights = Literal["split", "replicated"]
 
 
 class EngineConfig(Struct, frozen=True, kw_only=True):
-    """The sizes that an engine's buffers are made for."""
+    """The settings that size an engine's buffers and steer its scheduler."""
 
-    parallel: int  # sequences at a time
-    prefill_chunk: int  # prompt tokens a step
-    draft_max: int = 0  # tokens drafted for a sequence in a step
-    draft_min: int = 0  # a shorter proposal is dropped
+    parallel: int  # This many sequences run at once, each in its own slot.
+    prefill_chunk: int  # A prefill step has at most this many tokens.
+    draft_max: int = 0  # A draft has at most this many tokens.
+    draft_min: int = 0  # A shorter draft is dropped.
     cache_type: Literal["f16", "f32", "q8_0", "q4_0"] = "f16"
-    adaptive: bool = False  # choose each draft's length between those two, by what pays
-    draft_window: int | None = None  # the most context that a drafter attends to; 0 for all, None for its usual
+    adaptive: bool = False  # The engine chooses each draft's length between those two, by expected speed.
+    draft_window: int | None = None  # A drafter attends to this many tokens. 0 means all, and None its default.
+    # A drafter reads the hidden states that enter these layers.
     aux_layers: tuple[int, ...] = field(default=(), name="taps")
-    reuse_prefixes: bool = False  # keep full pages for later requests
+    reuse_prefixes: bool = False  # The prefix cache keeps full pages for later requests.
+    # The prefix cache keeps this many copies of a slot's state. If it keeps any, a prefix is reused only up to one.
     snapshots: int = field(default=0, name="checkpoints")
-    eager: bool = False  # record no CUDA graphs
-    synthetic_length: float | None = None  # benchmarks only: accept drafts by chance, to this mean length
+    eager: bool = False  # No CUDA graphs are captured.
+    synthetic_length: float | None = None  # For benchmarks, drafts are accepted at random with this mean length.
 
 
 class Slice(Struct, frozen=True, array_like=True):
-    """The half-open ranges of a weight that one process computes with.
+    """The half-open ranges of a weight that one process loads.
 
-    Where it has several runs of rows or of columns, these are the first, and the others follow in order.
+    If it has several ranges of rows or columns, `rows` and `columns` are the first, and the others follow in order.
     """
 
     rows: tuple[int, int]
@@ -47,26 +52,26 @@ class Slice(Struct, frozen=True, array_like=True):
 
 
 class Process(Struct, frozen=True, kw_only=True):
-    """One actor, or what the drafter has on one of its devices."""
+    """One actor, or the part of the drafter that is on one device."""
 
-    device: int  # index into `Plan.devices`
-    layers: tuple[int, int]  # half-open
-    slices: dict[str, Slice]  # every weight of its stages, empty slices too
+    device: int  # It is an index into `Plan.devices`.
+    layers: tuple[int, int]  # The range is half-open.
+    slices: dict[str, Slice]  # Every weight of its layers has an entry, even if the slice is empty.
     weight_bytes: int
-    cache_bytes: int  # pages and recurrent state
+    cache_bytes: int  # This counts pages and per-slot state.
     scratch_bytes: int
-    runtime_bytes: int  # what the driver and libraries take: CUDA's context, cuBLAS, NCCL
+    runtime_bytes: int  # The CUDA context, cuBLAS and NCCL take this.
     total_bytes: int
-    # Each of `EngineConfig.checkpoints` takes this much host memory. A CPU worker's other counts include them all.
+    # Each snapshot takes this much host memory. A CPU worker's other counts already include all snapshots.
     snapshot_bytes: int = field(default=0, name="checkpoint_bytes")
 
 
 class Device(Struct, frozen=True, kw_only=True):
-    """The byte counts are sums over the processes on it, the drafter included."""
+    """One device. Its byte counts are sums over the processes on it, including the drafter."""
 
-    name: str  # "cuda:1", "cpu:0" or "cuda:1@HOST"; two ranks on one card are two devices of one name
-    uuid: str | None = None  # of a surveyed GPU, as NVML spells it
-    node: str | None = None  # Ray's node id
+    name: str  # It is "cuda:1", "cpu:0" or "cuda:1@HOST". Two ranks on one GPU are two devices with one name.
+    uuid: str | None = None  # A surveyed GPU has one, spelled as NVML spells it.
+    node: str | None = None  # It is Ray's node id.
     usable_bytes: int
     weight_bytes: int
     cache_bytes: int
@@ -80,37 +85,40 @@ class Device(Struct, frozen=True, kw_only=True):
 
 
 class Tier(Struct, frozen=True, kw_only=True):
-    """A run of layers held by one tensor-parallel group."""
+    """A pipeline stage: a range of layers, held by one tensor-parallel group."""
 
     devices: tuple[str, ...]
-    layers: tuple[int, int]  # half-open
-    ranks: tuple[int, ...]  # indices into `Plan.shards`, consecutive from tier to tier
+    layers: tuple[int, int]  # The range is half-open.
+    ranks: tuple[int, ...]  # They index `Plan.shards`, and are consecutive from tier to tier.
 
 
 class Draft(Struct, frozen=True, kw_only=True):
+    """A drafter that is placed apart from the target's shards."""
+
     model: str
     devices: tuple[str, ...]
-    shared_head: Literal["mirror", "copy"] | None = None  # None where it borrows nothing
-    lent: tuple[str, ...] = ()  # with `mirror`: the target's weights that it reads from the shard on its device
-    inline: bool = False  # runs inside the leader, on its device, so takes no runtime of its own
-    parts: tuple[Process, ...]  # one, unless it is split by layers; the first holds all that is not a layer
+    shared_head: Literal["mirror", "copy"] | None = None  # It is None if the drafter uses no weight of the target.
+    lent: tuple[str, ...] = ()  # With `mirror`, the drafter reads these weights from the shard on its device.
+    inline: bool = False  # The drafter runs in the leader's process, so it has no runtime bytes of its own.
+    # There are several if it is split by layers. The first also holds all that is not a layer.
+    parts: tuple[Process, ...]
 
 
 class Plan(Struct, frozen=True, kw_only=True):
     version: int = PLAN_VERSION
-    model: str  # a local path
+    model: str  # It is a local path.
     spec_type: str = "none"
-    ctx_size: int  # cache tokens shared by all sequences: whole pages
+    ctx_size: int  # The KV cache holds this many tokens, in whole pages, for all sequences together.
     max_model_len: int
-    largest_ctx_size: int  # the most that would fit in this layout
+    largest_ctx_size: int  # No larger context fits in this layout.
     engine_config: EngineConfig = field(name="limits")
     tiers: tuple[Tier, ...]
     devices: tuple[Device, ...]
-    shards: tuple[Process, ...]  # by rank
-    draft: Draft | None = None  # None too for a drafter that runs in the shards
-    sharded_draft: str | None = None  # such a drafter's file, where it has its own
-    dense_weights: DenseWeights = "split"  # the branches without experts, within a tier
-    reasons: tuple[str, ...] = ()  # for people: why this layout
+    shards: tuple[Process, ...]  # They are in rank order.
+    draft: Draft | None = None  # It is also None for a drafter that runs in the shards.
+    sharded_draft: str | None = None  # This is the file of a drafter that runs in the shards, if it has its own.
+    dense_weights: DenseWeights = "split"  # This is how a tier holds the sublayers that have no experts.
+    reasons: tuple[str, ...] = ()  # They tell a person why this layout was chosen.
     runner_up: str | None = None
 
     @property
@@ -119,7 +127,7 @@ class Plan(Struct, frozen=True, kw_only=True):
 
     @property
     def snapshot_bytes(self) -> int:
-        """The host memory of one checkpoint, over all processes."""
+        """The host memory of one snapshot, over all processes."""
         return sum(process.snapshot_bytes for process in self.processes)
 
     @property

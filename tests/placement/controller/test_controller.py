@@ -1,4 +1,4 @@
-"""A real Ray cluster with four logical GPUs. Only the cards' memory is made up."""
+"""A real Ray cluster with four logical GPUs. Only the GPUs' memory is made up."""
 
 import os
 from contextlib import contextmanager
@@ -19,7 +19,7 @@ from tandem.placement.schema.devices import GIB
 from tandem.placement.schema.options import PlanOptions, PlanRefused
 from tandem.placement.schema.plan import EngineConfig
 
-# What Ray calls each GPU, by CUDA ordinal: no id equals its ordinal, and one is a UUID.
+# These are Ray's ids, by CUDA ordinal. No id equals its ordinal, and one is a UUID.
 RAY_IDS = ["2", "GPU-8f3c", "3", "0"]
 FREE_GIB = [12, 16, 24, 14]
 
@@ -60,10 +60,10 @@ def controller(free_gib=FREE_GIB, peers=(), **options):
     return Controller(probe=lambda: cards, **options)
 
 
-def planner(draft=None, target=None, **wishes):
-    wishes = PlanOptions(EngineConfig(parallel=4, prefill_chunk=256), ctx_size=1024, **wishes)
+def planner(draft=None, target=None, **options):
+    options = PlanOptions(EngineConfig(parallel=4, prefill_chunk=256), ctx_size=1024, **options)
     target = target or dense()
-    return lambda budgets: make_plan(target, draft, budgets, wishes)
+    return lambda budgets: make_plan(target, draft, budgets, options)
 
 
 @contextmanager
@@ -75,12 +75,12 @@ def holding(placement):
 
 
 def start(*options):
-    """Where actors with these options find themselves, all alive at once."""
+    """Start actors with these options, all at once, and return where each runs."""
     actors = [Witness.options(**each).remote() for each in options]
     return ray.get([actor.whereabouts.remote() for actor in actors], timeout=120)
 
 
-def test_every_process_lands_on_its_card_and_the_drafter_on_the_freest_when_grants_are_out_of_order():
+def test_every_process_lands_on_its_gpu_and_the_drafter_on_the_freest_when_grants_are_out_of_order():
     # Ray grants its lowest free GPU. With the first two taken for now, the controller's first grants are 2 and 3.
     other = controller().place(["cuda:0", "cuda:1"], planner())
 
@@ -91,7 +91,9 @@ def test_every_process_lands_on_its_card_and_the_drafter_on_the_freest_when_gran
 
     replica = Replica.remote()
     placing = replica.place.remote(controller(), planner(small_drafter()))
-    while sum(group["state"] == "CREATED" for group in placement_group_table().values()) < 4 + 1:  # and the lock
+    while (
+        sum(group["state"] == "CREATED" for group in placement_group_table().values()) < 4 + 1
+    ):  # The lock is one more.
         assert not ray.get(ray.wait([placing], timeout=0.1)[0])
     other.release()
 
@@ -107,7 +109,7 @@ def test_every_process_lands_on_its_card_and_the_drafter_on_the_freest_when_gran
     assert {(each["visible"], each["cpus"]) for each in (*shards, drafter)} == {(",".join(RAY_IDS), 0)}
 
 
-def test_a_drafter_alone_on_a_card_holds_it_and_unused_cards_go_back():
+def test_a_drafter_alone_on_a_gpu_holds_it_and_unused_gpus_go_back():
     placement = controller([12, 16, 14, 15]).place(None, planner(small_drafter(), split_mode="none"))
     with holding(placement):
         assert [device.name for device in placement.plan.devices] == ["cuda:1", "cuda:3"]
@@ -117,7 +119,7 @@ def test_a_drafter_alone_on_a_card_holds_it_and_unused_cards_go_back():
     assert set(other["gpus"]) == {RAY_IDS[0], RAY_IDS[2]}
 
 
-def test_a_card_named_twice_is_reserved_once_and_its_memory_divided():
+def test_a_gpu_named_twice_is_reserved_once_and_its_memory_divided():
     with holding(controller().place(["cuda:2", "cuda:2"], planner())) as placement:
         assert held_groups() == 1
         first, second = start(placement.shard_options(0), placement.shard_options(1))
@@ -134,7 +136,7 @@ def test_a_draft_device_outside_the_targets_is_reserved_for_the_drafter_only():
         assert not placement.peer_access
 
 
-def test_a_taken_card_is_named_if_asked_for_and_passed_over_if_not():
+def test_a_taken_gpu_is_named_if_asked_for_and_passed_over_if_not():
     with holding(controller().place(["cuda:2"], planner())):
         with pytest.raises(PlanRefused, match=r"did not grant cuda:2 within 2 s.* hold 1 of the node's 4"):
             controller(deadline_seconds=2).place(["cuda:2"], planner())
@@ -149,7 +151,7 @@ def test_the_gpus_come_back_when_their_holder_dies():
         def place(self, controller, planner):
             controller.place(None, planner)
 
-    replica = Replica.options(lifetime="detached").remote()  # as Serve starts its replicas
+    replica = Replica.options(lifetime="detached").remote()  # Serve's replicas are too.
     ray.get(replica.place.remote(controller(), planner()))
     assert held_groups() == 4
     ray.kill(replica)
@@ -179,7 +181,7 @@ def test_replicas_that_start_together_take_half_each_and_a_successor_takes_what_
     eventually(lambda: held_groups() == 0)
 
 
-def test_refusals_hold_nothing():
+def test_a_refusal_leaves_no_gpu_reserved():
     with pytest.raises(PlanRefused, match="cuda:0 is short by"):
         controller([2, 2, 2, 2]).place(None, planner())
     with pytest.raises(PlanRefused, match="no cuda:4: Ray has cuda:0, cuda:1, cuda:2, cuda:3"):

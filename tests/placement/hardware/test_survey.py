@@ -1,4 +1,4 @@
-"""The survey against stand-ins for NVIDIA's two libraries, which number three cards differently; and on a real GPU."""
+"""The survey against stand-ins for NVIDIA's two libraries, which number three GPUs differently, and on a real GPU."""
 
 import json
 import os
@@ -36,7 +36,7 @@ def survey(tmp_path_factory):
     return run
 
 
-def test_memory_follows_the_card_and_not_its_number(survey):
+def test_memory_follows_the_gpu_and_not_its_number(survey):
     assert survey("321") == [
         [0, "GPU-33333333-3333-3333-3333-333333333333", 3 * GIB, [2]],
         [1, "GPU-22222222-2222-2222-2222-222222222222", 2 * GIB, []],
@@ -46,7 +46,8 @@ def test_memory_follows_the_card_and_not_its_number(survey):
 
 
 def test_speeds_and_links_are_read_and_what_nvml_hides_keeps_its_default(survey):
-    script = "from tandem.placement.hardware.survey import *; print(json.dumps([vars(each.bandwidth) for each in survey_gpus()]))"
+    script = "from tandem.placement.hardware.survey import *; "
+    script += "print(json.dumps([vars(each.bandwidth) for each in survey_gpus()]))"
     fast, slow, partner = survey("321", script=f"import json; {script}")
     assert (
         fast
@@ -56,19 +57,19 @@ def test_speeds_and_links_are_read_and_what_nvml_hides_keeps_its_default(survey)
     assert slow == {"memory": 900e9, "pcie": pytest.approx(7.88e9, 1e-3), "nvlink_group": None}
 
 
-def test_a_card_without_memory_of_its_own_offers_the_hosts(survey):
+def test_a_gpu_without_memory_of_its_own_uses_the_hosts(survey):
     script = "from tandem.placement import survey; survey.available_host_bytes = lambda: 12345; "
     assert survey("51", script=f"{script}print([each.free_bytes for each in survey.survey_gpus()])") == [12345, GIB]
 
 
-def test_no_card_is_no_error_but_a_broken_driver_is(survey):
+def test_no_gpu_is_no_error_but_a_broken_driver_is(survey):
     assert survey("", status=100) == []
     assert "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH" in survey("1", status=803)
     assert "NVML cannot read the free memory of GPU-4444" in survey("4")
 
 
 @pytest.mark.gpu
-def test_real_cards_agree_with_torch():
+def test_real_gpus_agree_with_torch():
     import torch
 
     assert len(survey_gpus()) == torch.cuda.device_count()
@@ -82,7 +83,7 @@ def test_real_cards_agree_with_torch():
         assert abs(card.free_bytes - free_bytes) < 64 * MIB
 
 
-def test_named_cards_become_offers_in_the_order_named():
+def test_named_gpus_become_budgets_in_the_order_named():
     cards = [GpuInfo(ordinal, f"GPU-{ordinal}", (ordinal + 1) * 8 * GIB + 256 * MIB) for ordinal in range(3)]
     budgets = DeviceSelection(["cuda:2", "cuda:0", "cuda:2"], device_draft="cuda:1").on_gpus(cards)
     assert [(each.uuid, each.usable_bytes / GIB, each.draft_only) for each in budgets] == [

@@ -51,7 +51,7 @@ def random_case(seed):
     shares = [rng.choice([0, 1, 1, 2.5, 7]) for _ in budgets]
     width = sometimes(rng.randint(1, count), 0.4) if mode != "none" else None
     inline = bool(draft and sometimes(True))
-    wishes = PlanOptions(
+    options = PlanOptions(
         EngineConfig(parallel=rng.choice([1, 4, 64]), prefill_chunk=256),
         split_mode=mode,
         tensor_parallel_size=width,
@@ -63,7 +63,7 @@ def random_case(seed):
         draft_inline=inline,
         split_mode_draft=rng.choice(["auto", "auto", "none", "none" if inline else "layer"]),
     )
-    return target, draft, budgets, wishes
+    return target, draft, budgets, options
 
 
 @cache
@@ -84,7 +84,7 @@ def plans():
 
 
 def stages_of(model, layers, home=None):
-    """A drafter's two ends are at its home."""
+    """A drafter's embedding and LM head are in its first part."""
     embeds, predicts = (layers[0] == 0, layers[1] == len(model.layers)) if home is None else (home, home)
     return [model.embedding] * embeds + list(model.layers[slice(*layers)]) + [model.head] * predicts
 
@@ -129,18 +129,18 @@ def runtime_of(plan, process):
     return runtime.CUDA_PROCESS_BYTES + communicators * runtime.NCCL_COMMUNICATOR_BYTES
 
 
-def memory_of(budgets, wishes):
-    caps = wishes.device_memory or math.inf
+def memory_of(budgets, options):
+    caps = options.device_memory or math.inf
     caps = caps if isinstance(caps, list) else [caps] * len(budgets)
     return {budget.name: min(budget.usable_bytes, cap) for budget, cap in zip(budgets, caps, strict=True)}
 
 
-def fixing_the_layout(wishes, plan):
-    """Wishes that allow only this plan's layout. No flag asks for tiers of unequal widths."""
-    if wishes.split_mode != "auto" or wishes.tensor_parallel_size:
-        return wishes
+def fixing_the_layout(options, plan):
+    """Return options that allow only this plan's layout. No flag asks for tiers of unequal widths."""
+    if options.split_mode != "auto" or options.tensor_parallel_size:
+        return options
     width, *others = {len(tier.ranks) for tier in plan.tiers}
-    return None if others else replace(wishes, tensor_parallel_size=width)
+    return None if others else replace(options, tensor_parallel_size=width)
 
 
 def assert_tiles(ranges, extent):
@@ -194,7 +194,7 @@ def test_a_rank_has_the_kv_heads_of_its_queries_and_they_are_replicated_only_if_
 
 
 def test_no_device_is_over_its_memory(plans):
-    for (target, draft, budgets, wishes), plan in plans:
+    for (target, draft, budgets, options), plan in plans:
         processes = [(target, shard) for shard in plan.shards] + [(draft, part) for part in parts_of(plan)]
         totals = [0] * len(plan.devices)
         for model, process in processes:
@@ -203,12 +203,12 @@ def test_no_device_is_over_its_memory(plans):
             assert process.total_bytes == sum(counted)
             totals[process.device] += sum(counted)
         for device, total in zip(plan.devices, totals, strict=True):
-            assert device.total_bytes == total <= memory_of(budgets, wishes)[device.name]
+            assert device.total_bytes == total <= memory_of(budgets, options)[device.name]
 
 
 def test_the_drafter_is_on_the_freest_device_and_split_only_if_asked_or_too_large(plans):
     away_from_first, split = 0, set()
-    for (target, draft, budgets, wishes), plan in plans:
+    for (target, draft, budgets, options), plan in plans:
         if draft is None:
             assert plan.draft is None
             continue
@@ -221,46 +221,46 @@ def test_the_drafter_is_on_the_freest_device_and_split_only_if_asked_or_too_larg
         host, *others = plan.draft.devices
         assert [host, *others] == [plan.devices[part.device].name for part in parts] and host not in others
         if others:
-            split.add(wishes.split_mode_draft)
-        if others and wishes.split_mode_draft == "auto" and (layout := fixing_the_layout(wishes, plan)):
+            split.add(options.split_mode_draft)
+        if others and options.split_mode_draft == "auto" and (layout := fixing_the_layout(options, plan)):
             with pytest.raises(PlanRefused, match="is short by"):
                 make_plan(target, draft, budgets, replace(layout, split_mode_draft="none", ctx_size=plan.ctx_size))
-        free = memory_of(budgets, wishes)
+        free = memory_of(budgets, options)
         for shard in plan.shards:
             free[plan.devices[shard.device].name] -= shard.total_bytes
-        if wishes.draft_inline:
+        if options.draft_inline:
             assert parts[0].device == plan.shards[plan.leader].device
-        elif wishes.device_draft:
-            assert host == wishes.device_draft
-        elif not others and wishes.split_mode_draft != "layer":
+        elif options.device_draft:
+            assert host == options.device_draft
+        elif not others and options.split_mode_draft != "layer":
             assert free[host] == max(free.values())
             away_from_first += host != budgets[0].name
     assert away_from_first > 20 and "layer" in split
 
 
 def test_the_flags_are_obeyed(plans):
-    for (target, _, budgets, wishes), plan in plans:
-        shares = wishes.tensor_split or [1] * len(budgets)
+    for (target, _, budgets, options), plan in plans:
+        shares = options.tensor_split or [1] * len(budgets)
         allowed = [budget.name for budget, share in zip(budgets, shares, strict=True) if share]
         used = [name for tier in plan.tiers for name in tier.devices]
         widths = {len(tier.devices) for tier in plan.tiers}
-        if wishes.split_mode == "none":
+        if options.split_mode == "none":
             assert len(used) == 1 and used[0] in allowed
-        elif wishes.tensor_parallel_size:
-            assert widths == {wishes.tensor_parallel_size} and len(allowed) - max(widths) < len(used)
+        elif options.tensor_parallel_size:
+            assert widths == {options.tensor_parallel_size} and len(allowed) - max(widths) < len(used)
         else:
             assert used == allowed
-            assert widths == {"tensor": {len(used)}, "layer": {1}, "auto": widths}[wishes.split_mode]
+            assert widths == {"tensor": {len(used)}, "layer": {1}, "auto": widths}[options.split_mode]
         assert plan.ctx_size % 16 == 0 and plan.ctx_size <= plan.largest_ctx_size
-        assert wishes.ctx_size is None or 0 <= plan.ctx_size - wishes.ctx_size < 16
-        assert plan.max_model_len == (wishes.max_model_len or min(plan.ctx_size, target.max_positions))
+        assert options.ctx_size is None or 0 <= plan.ctx_size - options.ctx_size < 16
+        assert plan.max_model_len == (options.max_model_len or min(plan.ctx_size, target.max_positions))
 
 
 def test_the_largest_context_fits_and_a_page_more_does_not(plans):
-    for (*models_and_offers, wishes), plan in plans[::3]:
-        if not (same_layout := fixing_the_layout(wishes, plan)):
+    for (*models_and_offers, options), plan in plans[::3]:
+        if not (same_layout := fixing_the_layout(options, plan)):
             continue
-        if plan.draft and wishes.split_mode_draft == "auto":
+        if plan.draft and options.split_mode_draft == "auto":
             same_layout = replace(same_layout, split_mode_draft="layer" if plan.draft.parts[1:] else "none")
         largest = make_plan(*models_and_offers, replace(same_layout, ctx_size=plan.largest_ctx_size))
         assert largest.ctx_size == plan.largest_ctx_size
@@ -274,7 +274,7 @@ def test_a_plan_survives_json(plans):
         assert msgspec.json.decode(msgspec.json.encode(plan), type=Plan) == plan
 
 
-def follow(advice, target, draft, budgets, wishes):
+def follow(advice, target, draft, budgets, options):
     """Do as a user would who read this line."""
     typed, _, dropped = advice.replace(", and ", " ").partition("drop ")
     changes = {}
@@ -297,7 +297,7 @@ def follow(advice, target, draft, budgets, wishes):
         field = {"-ts": "tensor_split", "-tp": "tensor_parallel_size", "-sm": "split_mode"}.get(flag)
         field = field or flag[2:].replace("-", "_")
         changes[field] = getattr(PlanOptions, field)
-    return make_plan(target, draft, budgets, replace(wishes, **changes))
+    return make_plan(target, draft, budgets, replace(options, **changes))
 
 
 def test_a_refusal_names_what_is_missing_and_its_advice_works():

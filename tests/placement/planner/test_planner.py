@@ -13,10 +13,10 @@ from tandem.placement.schema.options import PlanOptions, PlanRefused
 from tandem.placement.schema.plan import EngineConfig, Plan
 
 
-def plan_for(gib, target=None, draft=None, parallel=64, **wishes):
+def plan_for(gib, target=None, draft=None, parallel=64, **options):
     budgets = gib if isinstance(gib[0], DeviceBudget) else described_budgets([int(size * GIB) for size in gib])
     return make_plan(
-        target or dense(), draft, budgets, PlanOptions(EngineConfig(parallel=parallel, prefill_chunk=256), **wishes)
+        target or dense(), draft, budgets, PlanOptions(EngineConfig(parallel=parallel, prefill_chunk=256), **options)
     )
 
 
@@ -30,7 +30,7 @@ def test_two_gpus_in_tensor_mode_use_both_though_one_would_do():
     assert weight_shares(plan) == [0.5, 0.5]
 
 
-def test_cards_that_differ_a_little_split_evenly_unless_the_context_needs_every_byte():
+def test_gpus_that_differ_a_little_split_evenly_unless_the_context_needs_every_byte():
     assert weight_shares(plan_for([15.4, 16], ctx_size=32768)) == [0.5, 0.5]
     assert plan_for([15.4, 16]).ctx_size > plan_for([15.4, 15.4]).ctx_size * 1.02
 
@@ -42,7 +42,7 @@ def test_fine_axes_make_up_for_coarse_ones():
 
 @pytest.mark.parametrize("gib", [[12, 24], [24, 16, 11], [16, 20, 24, 32]])
 @pytest.mark.parametrize("draft", [None, dense(layers=2)], ids=["alone", "drafted"])
-def test_the_default_context_fills_unequal_cards(gib, draft):
+def test_the_default_context_fills_unequal_gpus(gib, draft):
     plan = plan_for(gib, draft=draft, split_mode="tensor")
     assert all(device.total_bytes > 0.99 * device.usable_bytes for device in plan.devices)
 
@@ -53,25 +53,25 @@ def test_layers_follow_explicit_shares_and_a_zero_leaves_a_device_out():
     assert [device.name for device in plan.devices] == ["cuda:0", "cuda:2"]
 
 
-def test_two_tiers_of_two_leave_the_smallest_of_five_cards_out():
+def test_two_tiers_of_two_leave_the_smallest_of_five_gpus_out():
     plan = plan_for([16, 16, 8, 16, 16], tensor_parallel_size=2)
     assert [tier.devices for tier in plan.tiers] == [("cuda:0", "cuda:1"), ("cuda:3", "cuda:4")]
 
 
 def test_auto_splits_by_layers_only_where_a_tensor_split_does_not_fit():
-    one_kv_head = dense(kv_heads=1, group=32)  # every rank of a tensor split would hold the whole cache
+    one_kv_head = dense(kv_heads=1, group=32)  # Every rank of a tensor split would hold the whole cache.
     assert len(plan_for([8, 8], one_kv_head, ctx_size=100_000).tiers) == 1
     assert len(plan_for([8, 8], one_kv_head, ctx_size=400_000).tiers) == 2
 
 
 @pytest.mark.parametrize("ctx_size", [8192, None])
 @pytest.mark.parametrize("mode", ["tensor", "layer"])
-def test_the_drafter_goes_to_the_larger_card(ctx_size, mode):
+def test_the_drafter_goes_to_the_larger_gpu(ctx_size, mode):
     plan = plan_for([16, 16, 32, 16], draft=small_drafter(), ctx_size=ctx_size, split_mode=mode)
     assert plan.draft.devices == ("cuda:2",)
 
 
-def test_the_drafter_takes_a_card_that_the_target_leaves():
+def test_the_drafter_takes_a_gpu_that_the_target_leaves():
     plan = plan_for([12, 16, 8], draft=small_drafter(), split_mode="none", ctx_size=65536)
     assert (plan.tiers[0].devices, plan.draft.devices) == (("cuda:1",), ("cuda:0",))
     assert [device.name for device in plan.devices] == ["cuda:0", "cuda:1"]
@@ -102,7 +102,7 @@ def test_a_refusal_says_how_far_to_raise_the_cap():
 
 
 @pytest.mark.parametrize(
-    ("wishes", "message"),
+    ("options", "message"),
     [
         ({"tensor_split": [1, 1]}, "one share for each of 3 devices"),
         ({"tensor_split": [0, 0, 0]}, "at least one above zero"),
@@ -119,9 +119,9 @@ def test_a_refusal_says_how_far_to_raise_the_cap():
         ({"draft": small_drafter(), "device_draft": "cuda:1", "draft_inline": True}, "the leader's device, cuda:0"),
     ],
 )
-def test_impossible_wishes_are_refused_by_name(wishes, message):
+def test_impossible_options_are_refused_by_name(options, message):
     with pytest.raises(PlanRefused, match=message):
-        plan_for([16, 16, 16], **wishes)
+        plan_for([16, 16, 16], **options)
 
 
 @pytest.mark.parametrize("mode", ["layer", "tensor"])

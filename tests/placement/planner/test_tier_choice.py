@@ -1,4 +1,4 @@
-"""What --split-mode auto makes of speeds, links and machines."""
+"""How --split-mode auto uses bandwidths, links and machines."""
 
 import pytest
 
@@ -9,12 +9,12 @@ from tandem.placement.planner.planner import make_plan
 from tandem.placement.schema.options import PlanOptions, PlanRefused
 from tandem.placement.schema.plan import EngineConfig
 
-LARGE = dense(layers=80, hidden=8192, group=8, feed_forward=28672)  # a 70B, in 37 GiB
+LARGE = dense(layers=80, hidden=8192, group=8, feed_forward=28672)  # This is a 70B model in 37 GiB.
 
 
-def plan_for(gpus, target=None, draft=None, devices=None, **wishes):
-    wishes = PlanOptions(EngineConfig(parallel=4, prefill_chunk=256), **{"ctx_size": 4096} | wishes)
-    return make_plan(target or dense(), draft, DeviceSelection(devices).budgets(parse_gpus(gpus)), wishes)
+def plan_for(gpus, target=None, draft=None, devices=None, **options):
+    options = PlanOptions(EngineConfig(parallel=4, prefill_chunk=256), **{"ctx_size": 4096} | options)
+    return make_plan(target or dense(), draft, DeviceSelection(devices).budgets(parse_gpus(gpus)), options)
 
 
 def tiers(plan):
@@ -22,49 +22,49 @@ def tiers(plan):
 
 
 @pytest.mark.parametrize("flags", [{}, {"tensor_parallel_size": 2}])
-def test_cards_that_share_nvlink_form_a_tier(flags):
+def test_gpus_that_share_nvlink_form_a_tier(flags):
     plan = plan_for("24g:nvlink=a,24g:nvlink=b,24g:nvlink=b,24g:nvlink=a", LARGE, **flags)
     assert tiers(plan) == [[0, 3], [1, 2]]
 
 
 def test_a_wider_tier_that_is_faster_for_one_sequence_is_shown_as_the_runner_up():
     plan = plan_for("2x24g:nvlink=a,2x24g:nvlink=b", LARGE)
-    assert "sends no NVLink card's sums over PCIe" in plan.reasons[0]
+    assert "sends no NVLink GPU's all-reduces over PCIe" in plan.reasons[0]
     assert plan.runner_up.startswith("cuda:0+cuda:1+cuda:2+cuda:3: ")
 
 
-def test_a_card_without_nvlink_is_left_out_or_else_is_a_tier_of_its_own():
+def test_a_gpu_without_nvlink_is_left_out_or_else_is_a_tier_of_its_own():
     assert tiers(plan_for("24g,2x24g:nvlink", LARGE)) == [[1, 2]]
     assert tiers(plan_for("16g,2x16g:nvlink", LARGE)) == [[0], [1, 2]]
 
 
-def test_one_tier_takes_all_the_cards_of_a_switch_but_not_of_a_bus():
+def test_one_tier_takes_all_gpus_on_nvswitch_but_not_on_pcie():
     assert tiers(plan_for("8x80g:3.35TB/s:nvlink", LARGE)) == [list(range(8))]
     assert len(plan_for("8x80g:3.35TB/s", LARGE).tiers) > 1
 
 
-def runtime_mib(gpus, **wishes):
-    return [shard.runtime_bytes >> 20 for shard in plan_for(gpus, LARGE, **wishes).shards]
+def runtime_mib(gpus, **options):
+    return [shard.runtime_bytes >> 20 for shard in plan_for(gpus, LARGE, **options).shards]
 
 
 def test_nccls_buffers_are_counted_where_nvlink_has_many_channels():
     bus = runtime_mib("2x80g", split_mode="tensor")
     assert runtime_mib("2x24g:nvlink", split_mode="tensor") == bus
-    # An H100's 24 channels, with three connections of 12 MiB each, and 256 MiB for sums in the switch.
+    # An H100 has 24 channels, with three connections of 12 MiB each, and 256 MiB for all-reduces in the switch.
     assert runtime_mib("2x80g:nvlink", split_mode="tensor")[0] >= bus[0] + 24 * 3 * 12 + 256
 
 
 def test_a_rank_that_sends_to_two_has_a_communicator_for_each():
     sender, *receivers = runtime_mib("16g,2x16g:nvlink")
-    assert receivers == [sender, sender]  # Each of those has one for its sender, and one for their sums.
+    assert receivers == [sender, sender]  # Each of those has one for its sender, and one for their all-reduces.
 
 
-def test_cards_on_risers_split_by_layers():
+def test_gpus_on_risers_split_by_layers():
     assert tiers(plan_for("2x24g:pcie3x1")) == [[0], [1]]
     assert tiers(plan_for("2x24g:pcie4x8")) == [[0, 1]]
 
 
-def test_a_slow_card_is_used_only_if_it_is_needed_or_named():
+def test_a_slow_gpu_is_used_only_if_it_is_needed_or_named():
     gpus = "2x24g:1008GB/s,24g:288GB/s"
     plan = plan_for(gpus, LARGE)
     assert [device.name for device in plan.devices] == ["cuda:0", "cuda:1"]
@@ -84,7 +84,7 @@ def test_a_second_machine_is_used_only_if_it_is_needed_and_no_tier_spans_both():
         plan_for("2x24g+2x24g", tensor_parallel_size=4)
 
 
-def test_the_drafter_goes_to_another_machine_or_a_slow_card_only_for_lack_of_room():
+def test_the_drafter_goes_to_another_machine_or_a_slow_gpu_only_for_lack_of_room():
     assert plan_for("16g+12g", draft=small_drafter()).draft.devices == ("cuda:0",)
     assert plan_for("12g,24g:200GB/s", draft=small_drafter()).draft.devices == ("cuda:0",)
     plan = plan_for("7g+4g", draft=small_drafter())
@@ -96,7 +96,7 @@ def test_a_drafters_layers_stay_on_one_machine():
     assert sorted(plan.draft.devices) == ["cuda:2", "cuda:3"]
 
 
-def test_a_replica_takes_cards_of_one_machine_and_one_nvlink():
+def test_a_replica_takes_gpus_of_one_machine_and_one_nvlink():
     def part(gpus, parts):
         return [card.ordinal for machine in equal_part(parse_gpus(gpus), parts) for card in machine.gpus]
 
