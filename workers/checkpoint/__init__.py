@@ -1,1 +1,1 @@
-"""Model files."""
+"""Reads GGUF files and safetensors folders. Both are shown under GGUF's keys and tensor names."""

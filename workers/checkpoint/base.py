@@ -1,4 +1,4 @@
-"""One view of a model's files, whatever their format."""
+"""The interface to a model's files, whatever their format."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -15,16 +15,19 @@ class CheckpointError(ValueError):
 
 @dataclass(frozen=True)
 class TensorInfo:
-    shape: tuple[int, ...]  # in torch's order: the last is the row length
-    type: str  # GGUF's name for it: "F32", "Q4_K"
+    shape: tuple[int, ...]  # It is in torch's order, so the last dimension is the row length.
+    type: str  # It is GGUF's name for the type, such as "F32" or "Q4_K".
 
 
 class Checkpoint(ABC):
-    """Safetensors folders are shown under GGUF's keys and tensor names too, but their bytes are never rearranged."""
+    """A model's metadata and tensors.
 
-    path: Path  # opens this checkpoint again
+    A safetensors folder has GGUF's keys and tensor names, but keeps its own bytes.
+    """
+
+    path: Path  # `open_checkpoint` opens the same checkpoint from this path.
     container: Literal["gguf", "safetensors"]
-    metadata: Mapping[str, Any]  # plain Python values; arrays are lists
+    metadata: Mapping[str, Any]  # The values are plain Python ones, and arrays are lists.
     tensors: Mapping[str, TensorInfo]
 
     @property
@@ -33,11 +36,11 @@ class Checkpoint(ABC):
 
     @abstractmethod
     def read(self, name: str, rows: tuple[int, int], columns: tuple[int, int]) -> np.ndarray:
-        """A fresh, writable uint8 [rows, bytes] copy of half-open ranges; columns fall on block edges.
+        """Return a new, writable uint8 [rows, bytes] copy of these half-open ranges.
 
-        A vector is one row. Either range may be empty.
+        The columns must fall on the edges of quantisation blocks. A vector is one row. Either range may be empty.
         """
 
     def read_into(self, name: str, rows: tuple[int, int], columns: tuple[int, int], out: np.ndarray) -> None:
-        """As `read`, into contiguous memory of that shape. Several threads may call it at once."""
+        """Read as `read` does, into contiguous memory of that shape. Several threads may call it at once."""
         out[:] = self.read(name, rows, columns)

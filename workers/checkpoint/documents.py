@@ -1,4 +1,4 @@
-"""Reads the text and JSON files that people edit: a model folder's, templates and key files."""
+"""Reads the text and JSON files that people edit: a model's configuration, chat templates and key files."""
 
 import json
 from pathlib import Path
@@ -26,7 +26,7 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     data = _read(path)
     try:
         value = json.loads(data)
-        msgspec.json.encode(value)  # json takes half a surrogate pair, on which any later use of the text fails.
+        msgspec.json.encode(value)  # json accepts a lone surrogate, on which any later use of the text would fail.
     except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(value, dict):

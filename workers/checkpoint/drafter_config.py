@@ -1,6 +1,6 @@
-"""What the config.json of a DFlash, DFlash2, DSpark or EAGLE-3 drafter says besides its layer sizes.
+"""Translates the config.json of a DFlash, DFlash2, DSpark or EAGLE-3 drafter, apart from its layer sizes.
 
-z-lab and SpecForge keep the sizes at the top and nest the rest; speculators does the reverse.
+z-lab and SpecForge keep the sizes at the top level and nest the rest. The speculators library does the reverse.
 """
 
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ _Count = Annotated[int, msgspec.Meta(gt=0)]
 
 _SLIDING = "sliding_attention"
 _SELECTOR_DEFAULTS = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 256, "selector_top_k": 16}
-_SPECULATORS_BLOCK = {"block_size": 8, "input_embedding_scale": 1.0}  # It trains without Gemma's embedding scale.
+_SPECULATORS_BLOCK = {"block_size": 8, "input_embedding_scale": 1.0}  # speculators omits Gemma's embedding scale.
 _SPECULATORS_DEFAULTS: dict[str, dict[str, Any]] = {
     "dflash": _SPECULATORS_BLOCK,
     "dflash2": {**_SPECULATORS_BLOCK, "sliding_window_non_causal": True, **_SELECTOR_DEFAULTS},
@@ -41,10 +41,10 @@ class UnsupportedDrafter(ValueError):
 @dataclass(frozen=True)
 class DrafterConfig:
     architecture: str
-    sizes: dict[str, Any]  # as the config.json of a model without a window would give them
-    keys: dict[str, Any]  # GGUF's, less the architecture's name
+    sizes: dict[str, Any]  # They look like the config.json of a model without a sliding window.
+    keys: dict[str, Any]  # These are GGUF keys without the architecture's prefix.
     mask_token: int | None = None
-    unused: tuple[str, ...] = ()  # tensors that are only copies of the target's
+    unused: tuple[str, ...] = ()  # These tensors are only copies of the target's.
 
 
 class _EagleConfig(msgspec.Struct):
@@ -63,7 +63,7 @@ class _Options(msgspec.Struct):
     sliding_window: _Count | None = None
     use_swa: bool = False
     swa_window_size: _Count | None = None
-    # The DFlash family.
+    # These belong to the DFlash family.
     target_layer_ids: list[_Index] | None = None
     aux_hidden_state_layer_ids: list[_Index] | None = None
     mask_token_id: _Index | None = None
@@ -82,7 +82,7 @@ class _Options(msgspec.Struct):
     selector_top_k: _Count | None = None
     markov_rank: _Index = 0
     sample_from_anchor: bool | None = None
-    # EAGLE-3.
+    # These belong to EAGLE-3.
     eagle_aux_hidden_state_layer_ids: list[_Index] | None = None
     eagle_config: _EagleConfig | None = None
     target_hidden_size: _Count | None = None
@@ -94,7 +94,7 @@ DRAFTER_KEYS = frozenset([*_Options.__struct_fields__, *_SUPPORTED_VALUES])
 
 
 def read_drafter_config(raw: dict[str, Any]) -> DrafterConfig | None:
-    """None for a model that is no such drafter."""
+    """Return None if the config.json is not a drafter's."""
     kind = raw.get("speculators_model_type")
     if kind is None and not raw.keys() & {"dflash_config", "target_layer_ids", "draft_vocab_size"}:
         return None
@@ -112,12 +112,12 @@ def read_drafter_config(raw: dict[str, Any]) -> DrafterConfig | None:
 
 
 def _dflash(options: _Options, sizes: dict[str, Any]) -> DrafterConfig:
-    # One list counts the layers that a state has passed, the other names the layer that it left.
-    taps = options.aux_hidden_state_layer_ids or [layer + 1 for layer in options.target_layer_ids or []]
-    if not taps or options.mask_token_id is None:
-        raise UnsupportedDrafter(f"a DFlash drafter without {'mask_token_id' if taps else 'target_layer_ids'}")
+    # The first list names the layers that the hidden states enter, and the second names the layers that they leave.
+    aux_layers = options.aux_hidden_state_layer_ids or [layer + 1 for layer in options.target_layer_ids or []]
+    if not aux_layers or options.mask_token_id is None:
+        raise UnsupportedDrafter(f"a DFlash drafter without {'mask_token_id' if aux_layers else 'target_layer_ids'}")
     keys = _window_keys(options) | {
-        "target_layers": taps,
+        "target_layers": aux_layers,
         "block_size": options.block_size,
         "attention.causal": _causality(options),
         "attention.value_scale": options.attention_value_scale,
@@ -140,10 +140,12 @@ def _eagle3(options: _Options, sizes: dict[str, Any]) -> DrafterConfig:
         raise UnsupportedDrafter(f"an EAGLE-3 drafter of {options.num_hidden_layers} layers")
     if options.eagle_config and not options.eagle_config.use_aux_hidden_state:
         raise UnsupportedDrafter("use_aux_hidden_state False")
-    left = options.eagle_config.eagle_aux_hidden_state_layer_ids if options.eagle_config else None
+    output_layers = options.eagle_config.eagle_aux_hidden_state_layer_ids if options.eagle_config else None
     keys = {
-        # Without a list the key is left out: the taps then depend on the target's depth.
-        "target_layers": options.eagle_aux_hidden_state_layer_ids or [layer + 1 for layer in left or []] or None,
+        # Without a list the key is left out, and the layers then depend on the target's depth.
+        "target_layers": options.eagle_aux_hidden_state_layer_ids
+        or [layer + 1 for layer in output_layers or []]
+        or None,
         "target_hidden_size": options.target_hidden_size or options.hidden_size,
         "norm_before_residual": options.norm_before_residual,
         "norm_before_fc": options.norm_before_fc,
@@ -171,7 +173,7 @@ def _window_keys(options: _Options) -> dict[str, Any]:
 
 
 def _causality(options: _Options) -> bool | list[bool]:
-    """Unless the file says, its authors train sliding layers causal inside a block, and full ones not."""
+    """Unless the file says otherwise, sliding layers are trained causal inside a block, and full layers are not."""
     for stated in (options.is_causal, options.causal):
         if stated is not None:
             return stated

@@ -13,26 +13,27 @@ from gguf import GGML_QUANT_SIZES
 from tandem.workers.checkpoint.base import CheckpointError, TensorInfo
 from tandem.workers.checkpoint.storage import StoredTensor, check_complete, check_downloaded, unreadable
 
-# By id: name, weights a block, bytes a block. The first two are newer than the gguf package.
+# Each type id maps to the type's name, its weights per block and its bytes per block. The first two types are newer
+# than the gguf package.
 _TENSOR_TYPES = {42: ("Q2_0", 64, 18), 43: ("F8_E4M3", 1, 1)} | {
     kind.value: (kind.name, *sizes) for kind, sizes in GGML_QUANT_SIZES.items()
 }
 _NUMBERS = {0: "<B", 1: "<b", 2: "<H", 3: "<h", 4: "<I", 5: "<i", 6: "<f", 7: "<?", 10: "<Q", 11: "<q", 12: "<d"}
 _STRING, _ARRAY = 8, 9
 
-# Far above any real file's, yet low enough that a damaged count cannot take minutes or gigabytes.
+# These limits are far above any real file's, yet a damaged count cannot take minutes or gigabytes.
 _MAX_COUNT = 1 << 22
 _MAX_HEADER_BYTES = 1 << 28
 _MAX_DIMENSIONS = 4
 
 
 @dataclass(frozen=True)
-class Header:
+class GGUFHeader:
     metadata: dict[str, Any]
     tensors: dict[str, StoredTensor]
 
 
-def read_header(path: Path) -> Header:
+def read_header(path: Path) -> GGUFHeader:
     try:
         with open(path, "rb") as file:
             start, size = file.read(64), os.fstat(file.fileno()).st_size
@@ -51,7 +52,7 @@ class _Parser:
     def __init__(self, path: Path, data: mmap.mmap) -> None:
         self._path, self._data, self._at = path, data, len(b"GGUF")
 
-    def header(self) -> Header:
+    def header(self) -> GGUFHeader:
         version = self._number("<I")
         if version not in (2, 3):
             found = "a big-endian GGUF file" if version and not version & 0xFFFF else f"GGUF version {version}"
@@ -68,7 +69,7 @@ class _Parser:
         if not isinstance(alignment, int) or alignment < 1:
             raise self._damaged(f"general.alignment is {alignment!r}")
         base = self._at + -self._at % alignment
-        return Header(metadata, {name: replace(each, offset=base + each.offset) for name, each in tensors.items()})
+        return GGUFHeader(metadata, {name: replace(each, offset=base + each.offset) for name, each in tensors.items()})
 
     def _tensor(self) -> tuple[str, StoredTensor]:
         name, dimensions = self._string(), self._number("<I")
@@ -105,7 +106,7 @@ class _Parser:
         return self._take(self._number("<Q")).decode(errors="replace")
 
     def _strings(self, count: int) -> list[str]:
-        """`_string` inlined, as a vocabulary and its merges run to nearly a million."""
+        """This inlines `_string`, since a vocabulary and its merges have nearly a million strings."""
         data, end, length_at, strings = self._data, self._at, struct.Struct("<Q").unpack_from, []
         try:
             for _ in range(count):

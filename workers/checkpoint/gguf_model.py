@@ -1,20 +1,21 @@
-"""A model in one GGUF file or in several numbered parts."""
+"""Opens a model that is stored in one GGUF file or in several numbered parts."""
 
 import re
 from collections.abc import Iterable
 from pathlib import Path
 
 from tandem.workers.checkpoint.base import Checkpoint, CheckpointError
-from tandem.workers.checkpoint.gguf_header import Header, read_header
+from tandem.workers.checkpoint.gguf_header import GGUFHeader, read_header
 from tandem.workers.checkpoint.storage import StoredCheckpoint, StoredTensor
 
 _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
-# Hidden files, vision projectors, and importance matrices (whose names, unlike a model's, give no quantisation).
+# This matches hidden files, vision projectors and importance matrices. Unlike a model's name, an importance matrix's
+# name gives no quantisation.
 _NOT_A_MODEL = re.compile(r"^\.|mmproj|^(?!.*q\d_).*imatrix", re.IGNORECASE)
 
 
 def part_names(name: str) -> list[str]:
-    """The names of all parts, given any one's."""
+    """Return the names of all parts, given the name of any one."""
     if not (match := _PART.fullmatch(name)):
         return [name]
     stem, count, suffix = match.groups()
@@ -22,7 +23,7 @@ def part_names(name: str) -> list[str]:
 
 
 def models_among(names: Iterable[str]) -> list[str]:
-    """The first part of each language model among these files."""
+    """Return the first part of each language model among these files."""
     ggufs = (name for name in names if name.lower().endswith(".gguf") and not _NOT_A_MODEL.search(Path(name).name))
     return sorted({part_names(name)[0] for name in ggufs})
 
@@ -42,9 +43,9 @@ def open_gguf(path: Path) -> Checkpoint:
     return StoredCheckpoint(first, "gguf", header.metadata, stored)
 
 
-def _read_parts(path: Path, given: Header) -> dict[Path, Header]:
+def _read_parts(path: Path, given: GGUFHeader) -> dict[Path, GGUFHeader]:
     count = given.metadata["split.count"]
-    # One link at a time: Hugging Face's cache links well-named files on to nameless blobs.
+    # Links are followed one at a time, because Hugging Face's cache links well-named files to nameless blobs.
     while not _PART.fullmatch(path.name) and path.is_symlink():
         path = path.parent / path.readlink()
     paths = [path.with_name(name) for name in part_names(path.name)]

@@ -1,9 +1,10 @@
 """Translates transformers' config.json into GGUF's keys."""
 
 import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -16,22 +17,23 @@ from tandem.workers.checkpoint.drafter_config import (
     UnsupportedDrafter,
     read_drafter_config,
 )
-from tandem.workers.checkpoint.hf_experts import EXPERT_KEYS, expert_keys
+from tandem.workers.checkpoint.hf_experts import EXPERT_KEYS
 from tandem.workers.checkpoint.hf_keys import unsupported_key, unsupported_rope_key
 
-_ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3_moe": "qwen3moe"}
+Translator = Callable[[Path, dict[str, Any]], dict[str, Any]]
 
-# What transformers assumes where a family's config.json is silent, if that differs from the defaults below.
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    "mistral": {"sliding_window": 4096, "use_sliding_window": True, "max_window_layers": 0},
-    "qwen2": {"sliding_window": 4096},
-    "qwen3": {"sliding_window": 4096, "head_dim": 128},
-}
-
-_LARGEST_HEAD = 1 << 16
+_MAX_HEAD_DIM = 1 << 16
 
 _Count = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
-_Positive = Annotated[float, msgspec.Meta(gt=0, lt=3e38)]  # what float32 holds
+_Positive = Annotated[float, msgspec.Meta(gt=0, lt=3e38)]  # float32 can hold it.
+
+
+class HFModelType(NamedTuple):
+    """What the family registry says about one `model_type`."""
+
+    architecture: str
+    defaults: Mapping[str, Any]
+    translate: Translator | None
 
 
 class _Config(msgspec.Struct):
@@ -54,7 +56,7 @@ class _Config(msgspec.Struct):
     partial_rotary_factor: _Positive = 1.0
     original_max_position_embeddings: _Count | None = None  # It overrides the one among the RoPE parameters.
     rope_parameters: dict[str, Any] | None = None
-    rope_scaling: dict[str, Any] | None = None  # the older spelling, which model cards tell people to add
+    rope_scaling: dict[str, Any] | None = None  # This is the older spelling, which model cards tell people to add.
 
 
 class _Rope(msgspec.Struct):
@@ -80,32 +82,35 @@ READ_ROPE_KEYS = frozenset(_Rope.__struct_fields__)
 class Translation:
     metadata: dict[str, Any]
     tied: bool
-    rope_freqs: np.ndarray | None  # GGUF holds Llama 3's scaling as a tensor: a divisor for each frequency
+    rope_freqs: np.ndarray | None  # GGUF stores Llama 3's RoPE scaling as a divisor for each frequency.
     drafter: DrafterConfig | None
 
 
-def translate_config(path: Path) -> Translation:
+def translate_config(path: Path, model_types: Mapping[str, HFModelType]) -> Translation:
     raw = read_json(path)
     try:
-        return _translate(path, raw, read_drafter_config(raw))
+        return _translate(path, raw, read_drafter_config(raw), model_types)
     except msgspec.ValidationError as error:
         raise CheckpointError(f"{path}: {error}") from error
     except UnsupportedDrafter as error:
         raise CheckpointError(f"{path}: {error} is not supported") from error
 
 
-def _translate(path: Path, raw: dict[str, Any], drafter: DrafterConfig | None) -> Translation:
+def _translate(
+    path: Path, raw: dict[str, Any], drafter: DrafterConfig | None, model_types: Mapping[str, HFModelType]
+) -> Translation:
     raw = drafter.sizes if drafter else raw
-    family = raw.get("model_type")
-    if not drafter and str(family) not in _ARCHITECTURES:
-        raise CheckpointError(f"{path}: model_type {family!r} is not supported; {', '.join(_ARCHITECTURES)} are")
+    model_type = raw.get("model_type")
+    architecture, defaults, translate = model_types.get(str(model_type), ("", {}, None))
+    if not (architecture := drafter.architecture if drafter else architecture):
+        raise CheckpointError(f"{path}: model_type {model_type!r} is not supported; {', '.join(model_types)} are")
     if quantisation := raw.get("quantization_config"):
         method = quantisation.get("quant_method", quantisation) if isinstance(quantisation, dict) else quantisation
         raise CheckpointError(
             f"{path} has a quantization_config ({method}), which is not supported. "
             "Use a GGUF of this model, or its unquantised weights"
         )
-    config = msgspec.convert(_DEFAULTS.get(str(family), {}) | raw, _Config, strict=False)
+    config = msgspec.convert({**defaults, **raw}, _Config, strict=False)
     rope_parameters = _rope_parameters(config)
     rope = msgspec.convert(rope_parameters, _Rope, strict=False)
     # Every drafter has its own code, and its config.json also holds whatever settings it was trained with.
@@ -117,12 +122,12 @@ def _translate(path: Path, raw: dict[str, Any], drafter: DrafterConfig | None) -
     ):
         raise CheckpointError(f"{path}: {feature} is not supported")
 
-    head_size = config.head_dim or config.hidden_size // config.num_attention_heads
-    if head_size > _LARGEST_HEAD:
-        raise CheckpointError(f"{path} gives heads of {head_size:,} values, which no model has")
-    rotated = int(head_size * rope.partial_rotary_factor)
+    head_dim = config.head_dim or config.hidden_size // config.num_attention_heads
+    if head_dim > _MAX_HEAD_DIM:
+        raise CheckpointError(f"{path} gives heads of {head_dim:,} values, which no model has")
+    rotary_dim = int(head_dim * rope.partial_rotary_factor)
     keys = {
-        **expert_keys(path, raw),
+        **(translate(path, raw) if translate else {}),
         "vocab_size": config.vocab_size,
         "block_count": config.num_hidden_layers,
         "context_length": config.max_position_embeddings,
@@ -130,19 +135,18 @@ def _translate(path: Path, raw: dict[str, Any], drafter: DrafterConfig | None) -
         "feed_forward_length": config.intermediate_size,
         "attention.head_count": config.num_attention_heads,
         "attention.head_count_kv": config.num_key_value_heads or config.num_attention_heads,
-        "attention.key_length": head_size,
-        "attention.value_length": head_size,
+        "attention.key_length": head_dim,
+        "attention.value_length": head_dim,
         "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
-        "rope.dimension_count": rotated,
+        "rope.dimension_count": rotary_dim,
         "rope.freq_base": rope.rope_theta,
     } | {f"rope.scaling.{key}": value for key, value in _scaling_keys(rope).items()}
-    architecture = drafter.architecture if drafter else _ARCHITECTURES[str(family)]
     metadata = {f"{architecture}.{key}": value for key, value in (keys | (drafter.keys if drafter else {})).items()}
     metadata |= {"general.architecture": architecture, "tokenizer.ggml.mask_token_id": drafter and drafter.mask_token}
     return Translation(
         {key: value for key, value in metadata.items() if value is not None},
         config.tie_word_embeddings,
-        _llama3_divisors(rope, rotated) if rope.rope_type == "llama3" else None,
+        _llama3_divisors(rope, rotary_dim) if rope.rope_type == "llama3" else None,
         drafter,
     )
 
@@ -198,10 +202,10 @@ def _scaling_keys(rope: _Rope) -> dict[str, Any]:
     return {}
 
 
-def _llama3_divisors(rope: _Rope, head_size: int) -> np.ndarray:
-    """Frequencies that turn often within the original context stay, slow ones slow down, and those between blend."""
+def _llama3_divisors(rope: _Rope, head_dim: int) -> np.ndarray:
+    """High frequencies stay as they are, low ones are divided by the factor, and those between are interpolated."""
     assert rope.factor
-    frequencies = rope.rope_theta ** -(np.arange(0, head_size, 2) / head_size)
-    turns = rope.original_max_position_embeddings * frequencies / (2 * math.pi)
-    kept = np.interp(turns, [rope.low_freq_factor, rope.high_freq_factor], [0, 1])
+    frequencies = rope.rope_theta ** -(np.arange(0, head_dim, 2) / head_dim)
+    rotations = rope.original_max_position_embeddings * frequencies / (2 * math.pi)
+    kept = np.interp(rotations, [rope.low_freq_factor, rope.high_freq_factor], [0, 1])
     return (1 / (kept + (1 - kept) / rope.factor)).astype(np.float32)

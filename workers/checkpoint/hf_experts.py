@@ -1,4 +1,4 @@
-"""Shows the experts of a safetensors folder as GGUF has them."""
+"""Shows the MoE settings and expert tensors of a safetensors folder as GGUF stores them."""
 
 import re
 from collections import defaultdict
@@ -21,22 +21,20 @@ _Count = Annotated[int, msgspec.Meta(gt=0)]
 
 class _Config(msgspec.Struct):
     num_experts: _Count = 128
-    num_local_experts: _Count | None = None  # the newer spelling
+    num_local_experts: _Count | None = None  # This is the newer spelling.
     num_experts_per_tok: _Count = 8
     moe_intermediate_size: _Count = 768
     norm_topk_prob: bool = False
     decoder_sparse_step: int = 1
     mlp_only_layers: list[int] | None = None
-    use_sliding_window: bool = False  # in this family, for every layer
+    use_sliding_window: bool = False  # In this family it applies to every layer.
 
 
 EXPERT_KEYS = frozenset(_Config.__struct_fields__)
 
 
-def expert_keys(path: Path, raw: dict[str, Any]) -> dict[str, Any]:
-    """What GGUF says about the experts of this config.json; nothing for a dense family."""
-    if raw.get("model_type") != "qwen3_moe":
-        return {}
+def translate_experts(path: Path, raw: dict[str, Any]) -> dict[str, Any]:
+    """Return the GGUF keys for the MoE settings of a Qwen config.json."""
     try:
         config = msgspec.convert(raw, _Config, strict=False)
     except msgspec.ValidationError as error:
@@ -57,7 +55,7 @@ def expert_keys(path: Path, raw: dict[str, Any]) -> dict[str, Any]:
 
 
 def stack_experts(folder: Path, stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
-    """Names routers and experts as GGUF does, and leaves the other tensors as they are."""
+    """Give routers and experts their GGUF names, and stack separate experts. Other tensors stay as they are."""
     named, apart = {}, defaultdict[str, dict[int, StoredTensor]](dict)
     for name, tensor in stored.items():
         if router := _ROUTER.fullmatch(name):

@@ -1,4 +1,4 @@
-"""The keys of config.json that no reader takes: those that are harmless, and those that must keep a neutral value."""
+"""The keys of config.json that nothing reads. Each is harmless, or must keep a neutral value."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -24,13 +24,16 @@ NEUTRAL: Mapping[str, tuple[object, ...]] = {
     "attn_logit_softcapping": (0,),
     "final_logit_softcapping": (0,),
 }
-# Within the RoPE parameters. transformers ignores vLLM's attn_factor, and mscale where there is no mscale_all_dim.
+# These are RoPE parameters. transformers ignores vLLM's attn_factor, and it ignores mscale without mscale_all_dim.
 HARMLESS_ROPE = frozenset(["type", "finetuned", "attn_factor", "mscale", "mrope_section", "mrope_interleaved"])
 NEUTRAL_ROPE: Mapping[str, tuple[object, ...]] = {"extrapolation_factor": (1,), "llama_4_scaling_beta": (0,)}
 
 
 def unsupported_key(config: Mapping[str, Any], read: Collection[str], own_code: bool) -> str | None:
-    """Names a key and its value. transformers ignores an unknown key, so one matters only to a model's own code."""
+    """Describe the first unsupported key, if there is one.
+
+    transformers ignores an unknown key, so such a key matters only to a model that brings its own code.
+    """
     for key, value in config.items():
         if value is None or key in read or key in HARMLESS:
             continue

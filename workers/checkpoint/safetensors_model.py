@@ -1,8 +1,8 @@
-"""A folder as transformers saves it, shown under GGUF's names."""
+"""Opens a folder as transformers saves it, and shows it under GGUF's names."""
 
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,7 +10,7 @@ import msgspec
 
 from tandem.workers.checkpoint.base import Checkpoint, CheckpointError, TensorInfo
 from tandem.workers.checkpoint.documents import read_json
-from tandem.workers.checkpoint.hf_config import translate_config
+from tandem.workers.checkpoint.hf_config import HFModelType, translate_config
 from tandem.workers.checkpoint.hf_experts import stack_experts
 from tandem.workers.checkpoint.storage import (
     StoredCheckpoint,
@@ -23,7 +23,7 @@ from tandem.workers.checkpoint.tensor_names import gguf_name
 
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 
-_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_MAX_HEADER_BYTES = 100_000_000  # This is the format's own limit.
 
 _Size = Annotated[int, msgspec.Meta(ge=0)]
 
@@ -34,8 +34,8 @@ class _Entry(msgspec.Struct):
     data_offsets: tuple[_Size, _Size]
 
 
-def open_safetensors(folder: Path) -> Checkpoint:
-    config = translate_config(folder / "config.json")
+def open_safetensors(folder: Path, model_types: Mapping[str, HFModelType]) -> Checkpoint:
+    config = translate_config(folder / "config.json", model_types)
     check_side_files(folder, os.listdir(folder))
     stored = {
         gguf_name(name): tensor
@@ -60,7 +60,7 @@ def open_safetensors(folder: Path) -> Checkpoint:
 
 
 def check_side_files(place: object, names: Collection[str]) -> None:
-    """Refuses the files beside the weights that change what the weights mean."""
+    """Refuse the files beside the weights that change what the weights mean."""
     if "hadamard_packing.json" in names:
         raise CheckpointError(f"{place} has a hadamard_packing.json, and Hadamard-rotated weights are not supported")
     if "mask_embedding.pt" in names:
@@ -71,7 +71,7 @@ def check_side_files(place: object, names: Collection[str]) -> None:
 
 
 def indexed_names(index: Path) -> list[str]:
-    """The weight files that an index lists."""
+    """Return the weight files that an index lists."""
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise CheckpointError(f"{index} has no weight_map")
@@ -112,7 +112,7 @@ def _read_header(path: Path) -> dict[str, StoredTensor]:
 
     tensors = {}
     for name, entry in entries.items():
-        bits = re.search(r"\d{1,3}", entry.dtype)  # F32, BF16, F8_E4M3; BOOL takes a byte
+        bits = re.search(r"\d{1,3}", entry.dtype)  # The name gives the bits, as in F32 or F8_E4M3. BOOL takes a byte.
         first, last = (8 + length + offset for offset in entry.data_offsets)
         tensors[name] = StoredTensor(
             TensorInfo(entry.shape, entry.dtype), 1, int(bits[0]) // 8 if bits else 1, path, first

@@ -1,4 +1,4 @@
-"""Where a tensor's bytes lie in a file, and how to copy a slice of them out."""
+"""Locates a tensor's bytes in a file, and copies slices of them out."""
 
 import math
 import mmap
@@ -17,12 +17,12 @@ _WINDOW_BYTES = 32 << 20  # Mapped pages count as the process's memory, so few a
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """Rows that follow one another, each a run of blocks of `block` weights."""
+    """A row-major tensor whose rows are made of quantisation blocks of `block` weights."""
 
     info: TensorInfo
     block: int
     block_bytes: int
-    # Bytes for a tensor that is computed, not stored; equal tensors for one that is their rows, one after another.
+    # The source is a file, the bytes of a computed tensor, or tensors of one shape that are stacked by rows.
     source: "Path | bytes | tuple[StoredTensor, ...]"
     offset: int = 0
 
@@ -44,7 +44,7 @@ class StoredTensor:
 
 
 class StoredCheckpoint(Checkpoint):
-    """Holds no file open between reads."""
+    """A checkpoint made of stored tensors. It keeps no file open between reads."""
 
     def __init__(
         self,
@@ -68,7 +68,7 @@ class StoredCheckpoint(Checkpoint):
             _copy(self._stored[name], rows[0], left, out)
 
     def _byte_range(self, name: str, rows: tuple[int, int], columns: tuple[int, int]) -> tuple[int, int]:
-        """Of these columns, within a row."""
+        """Return the byte range of these columns within a row."""
         tensor = self._stored[name]
         if not (0 <= rows[0] <= rows[1] <= tensor.rows and 0 <= columns[0] <= columns[1] <= tensor.columns):
             raise ValueError(f"rows {rows} and columns {columns} lie outside {name}, of shape {tensor.info.shape}")
@@ -79,7 +79,7 @@ class StoredCheckpoint(Checkpoint):
 
 
 def _copy(tensor: StoredTensor, top: int, left: int, out: np.ndarray) -> None:
-    """Fills `out` from this row and this byte of a row on."""
+    """Fill `out`, starting at row `top` and at byte `left` of each row."""
     if isinstance(tensor.source, tuple):
         height = tensor.source[0].rows
         for index in range(top // height, -(-(top + len(out)) // height)):
@@ -104,7 +104,7 @@ def _copy(tensor: StoredTensor, top: int, left: int, out: np.ndarray) -> None:
 
 
 def _gather(file: BinaryIO, start: int, stride: int, out: np.ndarray) -> None:
-    """Fills each row of `out` from `stride` bytes further on, without copying what lies between."""
+    """Fill `out` from rows that lie `stride` bytes apart, without copying what lies between them."""
     step = max(1, _WINDOW_BYTES // stride)
     for row in range(0, len(out), step):
         window, first = out[row : row + step], start + row * stride
@@ -129,7 +129,7 @@ def check_complete(path: Path, size: int, tensors: Mapping[str, StoredTensor]) -
 
 
 def check_downloaded(path: Path, start: bytes) -> None:
-    """Refuses what a failed download leaves under a model file's name, given the file's first bytes."""
+    """Refuse what a failed download leaves under a model file's name, given the file's first bytes."""
     if not start:
         raise CheckpointError(f"{path} is empty. Download it again")
     if start.startswith(b"version https://git-lfs"):

@@ -1,4 +1,8 @@
-"""GGUF's names for the tensors of a safetensors folder."""
+"""GGUF's names for the tensors of a safetensors folder.
+
+The gguf package's map is not used. It accepts every family's spellings for any model, including those of exports that
+order the rows of Q and K differently, and such a folder must be refused.
+"""
 
 import re
 
@@ -7,7 +11,7 @@ _MODULES = {
     "embed_tokens": "token_embd",
     "norm": "output_norm",
     "lm_head": "output",
-    # Drafters.
+    # Only drafters have these.
     "fc": "fc",
     "hidden_norm": "enc.output_norm",
     "input_norm": "enc.output_norm",
@@ -30,7 +34,7 @@ _LAYER_MODULES = {
     "mlp.gate_proj": "ffn_gate",
     "mlp.up_proj": "ffn_up",
     "mlp.down_proj": "ffn_down",
-    # Drafters.
+    # Only drafters have these.
     "hidden_norm": "attn_norm_2",
     "attention_conv.kernel_projection": "attn_conv_proj",
     "mlp_conv.kernel_projection": "ffn_conv_proj",
@@ -39,7 +43,7 @@ _LAYER_TENSORS = {"attention_conv.base_kernel": "attn_conv_base", "mlp_conv.base
 
 
 def gguf_name(name: str) -> str:
-    """A name with no counterpart stays, so that the model can refuse it in the user's own words."""
+    """Return GGUF's name. A name with no counterpart stays, so that an error can quote it as the user knows it."""
     path, at, modules = name.removeprefix("model."), "", _MODULES
     if layer := _LAYER.fullmatch(path):
         path, at, modules = layer[2], f"blk.{layer[1] or 0}.", _LAYER_MODULES

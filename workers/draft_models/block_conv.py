@@ -1,4 +1,4 @@
-"""DFlash2's wrapping of a branch: a short convolution along the block before it, and another after."""
+"""DFlash2's sublayers, which have a short convolution along the draft block before them and another after them."""
 
 from dataclasses import dataclass, replace
 
@@ -8,61 +8,56 @@ from tandem.kernels.backends.scratch import Scratch
 from tandem.kernels.batch import Batch
 from tandem.kernels.ops.block_conv.check import check_block_conv
 from tandem.kernels.ops.check import Check
-from tandem.placement.schema.footprint import CacheFootprint
 from tandem.placement.schema.plan import EngineConfig
-from tandem.workers.layers.attention import Storing
-from tandem.workers.models.architecture import Forward, Loaded, Sublayer
+from tandem.workers.kv_cache.device import KVCache
+from tandem.workers.layers.base import LoadedSublayer, Module, Sublayer, Wrapper
 from tandem.workers.weights.header import Header, TableSpec, WeightSpec
 from tandem.workers.weights.loader import WeightLoader
 
 
 @dataclass(frozen=True)
-class Convolved:
-    """Its batches are blocks of `longest` rows each. The context is stored without it."""
+class BlockConv(Wrapper):
+    """Its batches are made of blocks of `batch.longest` tokens. The context is cached without the convolution."""
 
-    inner: Sublayer
-    base: TableSpec  # [before and after x taps, channels]
-    projection: WeightSpec  # from a row to its own additions to the base, one for each group of channels
+    base: TableSpec  # It is [2 * kernel size, channels]: the kernel before the sublayer, then the one after it.
+    projection: WeightSpec  # It gives each token its own addition to the kernels, for each group of channels.
 
     @classmethod
-    def read(cls, header: Header, name: str, inner: Sublayer) -> "Convolved":
-        width, taps, group = map(header.count, ("embedding_length", "conv_kernel_size", "conv_group_size"))
-        if width % group:
-            header.refuse(f"conv_group_size is {group}, which does not divide the width of {width}")
-        base = replace(header.parameter(f"{name}_conv_base", 2, taps, width), shape=(2 * taps, width))
-        return cls(
-            inner,
-            TableSpec(**vars(base)),
-            header.parameter(f"{name}_conv_proj.weight", 2 * taps * width // group, width),
-        )
-
-    @property
-    def norm(self) -> WeightSpec:
-        return self.inner.norm
+    def read(cls, header: Header, name: str, inner: Sublayer) -> "BlockConv":
+        hidden, size, group = map(header.count, ("embedding_length", "conv_kernel_size", "conv_group_size"))
+        if hidden % group:
+            header.refuse(f"conv_group_size is {group}, which does not divide the width of {hidden}")
+        base = replace(header.weight(f"{name}_conv_base", 2, size, hidden), shape=(2 * size, hidden))
+        projection = header.weight(f"{name}_conv_proj.weight", 2 * size * hidden // group, hidden)
+        return cls(inner, TableSpec(**vars(base)), projection)
 
     @property
     def weights(self) -> tuple[WeightSpec, ...]:
         return *self.inner.weights, self.base, self.projection
 
-    def checks(self, limits: EngineConfig) -> tuple[Check, ...]:
-        return *self.inner.checks(limits), Check(check_block_conv, (self.base.shape[0] // 2,))
+    def checks(self, config: EngineConfig) -> tuple[Check, ...]:
+        return *self.inner.checks(config), Check(check_block_conv, (self.base.shape[0] // 2,))
 
     def scratch_bytes(self, scratch: Scratch) -> int:
-        rows, width = self.base.shape
-        return self.inner.scratch_bytes(scratch) + scratch.invariant * 4 * scratch.tokens * (rows + 2) * width
+        rows, hidden_size = self.base.shape
+        return self.inner.scratch_bytes(scratch) + scratch.invariant * 4 * scratch.tokens * (rows + 2) * hidden_size
 
-    def caches(self, limits: EngineConfig) -> tuple[CacheFootprint, ...]:
-        return self.inner.caches(limits)
+    def load(self, loader: WeightLoader, kv_cache: KVCache) -> LoadedSublayer:
+        inner = self.inner.load(loader, kv_cache)
+        (module,) = inner.modules
+        assert module, "a drafter's sublayer is not sharded"
+        return replace(inner, modules=(LoadedBlockConv(self, module, loader),))
 
-    def load(self, loader: WeightLoader) -> Forward | None:
-        kernels, inner, projection = loader.kernels, self.inner.load(loader), loader.matrix(self.projection)
-        assert inner and not isinstance(inner, Loaded), "a drafter's branch is whole"
-        taps = self.base.shape[0] // 2
-        before, after = loader.table(self.base).chunk(2)
 
-        def forward(x: Tensor, batch: Batch) -> Tensor:
-            added = kernels.linear(x, projection, True).view(len(x), 2, taps, -1)
-            term = inner(kernels.block_conv(x, before, added[:, 0], batch.longest), batch)
-            return kernels.block_conv(term, after, added[:, 1], batch.longest)
+class LoadedBlockConv(Module):
+    def __init__(self, spec: BlockConv, inner: Module, loader: WeightLoader) -> None:
+        self.kernels, self.inner, self.projection = loader.kernels, inner, loader.matrix(spec.projection)
+        self.before, self.after = loader.table(spec.base).chunk(2)
 
-        return Storing(forward, inner.store) if isinstance(inner, Storing) else forward
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        added = self.kernels.linear(x, self.projection, True).view(len(x), 2, len(self.before), -1)
+        output = self.inner(self.kernels.block_conv(x, self.before, added[:, 0], batch.longest), batch)
+        return self.kernels.block_conv(output, self.after, added[:, 1], batch.longest)
+
+    def store_kv(self, x: Tensor, batch: Batch) -> None:
+        self.inner.store_kv(x, batch)

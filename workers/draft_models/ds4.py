@@ -1,20 +1,23 @@
-"""ds4's drafters in llama.cpp's terms. They keep the release's `mtp.` names, and leave most settings to the target."""
+"""Translates ds4's drafter files into llama.cpp's names and keys.
+
+ds4 keeps the release's `mtp.` tensor names, and leaves most settings to the target's file.
+"""
 
 import re
 from typing import Any
 
 from tandem.workers.checkpoint.base import Checkpoint
-from tandem.workers.draft_models.renamed_checkpoint import RenamedCheckpoint
+from tandem.workers.draft_models.checkpoint_views import RenamedCheckpoint
 from tandem.workers.weights.header import Header
 
-MTP_FILE, DSPARK_FILE = "deepseek4_mtp_support", "deepseek4-dspark"  # as `general.architecture` names them
+MTP_FILE, DSPARK_FILE = "deepseek4_mtp_support", "deepseek4-dspark"  # These are values of `general.architecture`.
 FAMILY = "deepseek4"
 
-# What lies around the blocks, by how its name begins.
-_AROUND_MTP = {name: f"nextn.{name}" for name in ("e_proj.", "h_proj.", "enorm.", "hnorm.", "hc_head_")} | {
+# These map ds4's prefixes to llama.cpp's, for the tensors outside the blocks.
+_MTP_PREFIXES = {name: f"nextn.{name}" for name in ("e_proj.", "h_proj.", "enorm.", "hnorm.", "hc_head_")} | {
     "norm.": "nextn.shared_head_norm."
 }
-_AROUND_DSPARK = {
+_DSPARK_PREFIXES = {
     "main_proj.": "fc.",
     "main_norm.": "enc.output_norm.",
     "norm.": "output_norm.",
@@ -25,13 +28,16 @@ _AROUND_DSPARK = {
 
 
 def mtp_names(own: Checkpoint, layer: int) -> dict[str, str]:
-    """For each of llama.cpp's names of the block as that layer, the file's."""
+    """Map llama.cpp's names for the MTP block, as the given layer, to the file's names."""
     return {
-        f"blk.{layer}.{_respelt(rest, _AROUND_MTP) or rest}": name for name, block, rest in _parts(own) if block == "0"
+        f"blk.{layer}.{_renamed(rest, _MTP_PREFIXES) or rest}": name
+        for name, block, rest in _parts(own)
+        if block == "0"
     }
 
 
 def as_dflash(own: Checkpoint, target: Checkpoint) -> Checkpoint:
+    """Return a view of ds4's DSpark file as a `dflash` file."""
     header, parts = Header(own), _parts(own)
     if target.architecture != FAMILY:
         header.refuse(f"this drafter is for a {FAMILY} model, and the target is {target.architecture}")
@@ -42,22 +48,22 @@ def as_dflash(own: Checkpoint, target: Checkpoint) -> Checkpoint:
             header.refuse(f"the key {spellings[0]} is missing")
         return values[0]
 
-    taps = stated("target_layer_ids")
-    if not isinstance(taps, list) or not all(isinstance(tap, int) for tap in taps):
-        header.refuse(f"dspark.target_layer_ids must list layers of the target, not {taps!r:.40}")
+    aux_layers = stated("target_layer_ids")
+    if not isinstance(aux_layers, list) or not all(isinstance(layer, int) for layer in aux_layers):
+        header.refuse(f"dspark.target_layer_ids must list layers of the target, not {aux_layers!r:.40}")
     settings = block_settings(own, target) | {
         "block_count": len({block for _, block, _ in parts}),
         "block_size": stated("block_size"),
-        "target_layers": [tap + 1 for tap in taps],  # These are the layers whose outputs it reads.
+        "target_layers": [layer + 1 for layer in aux_layers],  # ds4 lists the layers whose outputs the drafter reads.
     }
     metadata = {f"dflash.{key}": value for key, value in settings.items()}
     metadata |= {"general.architecture": "dflash", "tokenizer.ggml.mask_token_id": stated("noise_token_id")}
-    names = {name: _respelt(rest, _AROUND_DSPARK) or f"blk.{block}.{rest}" for name, block, rest in parts}
+    names = {name: _renamed(rest, _DSPARK_PREFIXES) or f"blk.{block}.{rest}" for name, block, rest in parts}
     return RenamedCheckpoint(own, {names.get(name, name): [name] for name in own.tensors}, metadata, target)
 
 
 def block_settings(own: Checkpoint, target: Checkpoint) -> dict[str, Any]:
-    """The file's over the target's. Of the limits, which are listed by layer, a drafter has the last."""
+    """Return the target's settings, overridden by the drafter's. A drafter takes the last layer's SwiGLU limits."""
     keys = {**target.metadata, **own.metadata}
     settings = {key.removeprefix(f"{FAMILY}."): value for key, value in keys.items() if key.startswith(f"{FAMILY}.")}
     for key in ("swiglu_clamp_exp", "swiglu_clamp_shexp"):
@@ -69,10 +75,10 @@ def block_settings(own: Checkpoint, target: Checkpoint) -> dict[str, Any]:
 
 
 def _parts(own: Checkpoint) -> list[tuple[str, str, str]]:
-    """Each tensor's name, its block's number, and its name within the block."""
+    """Return each tensor's name, its block's number, and its name within the block."""
     matches = (re.fullmatch(r"mtp\.(\d+)\.(.+)", name) for name in own.tensors)
     return [(match[0], match[1], match[2]) for match in matches if match]
 
 
-def _respelt(name: str, beginnings: dict[str, str]) -> str | None:
-    return next((ours + name[len(theirs) :] for theirs, ours in beginnings.items() if name.startswith(theirs)), None)
+def _renamed(name: str, prefixes: dict[str, str]) -> str | None:
+    return next((ours + name[len(theirs) :] for theirs, ours in prefixes.items() if name.startswith(theirs)), None)

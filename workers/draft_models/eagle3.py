@@ -1,4 +1,4 @@
-"""EAGLE-3: one Llama layer over three of the target's layers."""
+"""EAGLE-3: one Llama layer that reads the hidden states of three of the target's layers."""
 
 from dataclasses import dataclass, replace
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tandem.kernels.ops.attention.interface import AttentionMask
-from tandem.workers.draft_models.spec import DrafterSpec, Ends, read_taps
+from tandem.workers.draft_models.spec import DrafterSpec, VocabWeights, read_aux_layers
 from tandem.workers.drafters.autoregressive import AutoregressiveDrafter
 from tandem.workers.layers.attention import Attention
 from tandem.workers.layers.mlp import MLP
@@ -16,81 +16,86 @@ from tandem.workers.models.model import AUX_HIDDEN_SCALE
 from tandem.workers.weights.header import Header, WeightSpec
 from tandem.workers.weights.loader import WeightLoader
 
-# Most are trained on 2,048 to 4,096 tokens, whatever context their files state, and fail at longer distances.
-_USUAL_WINDOW = 2048
+# Most EAGLE-3 drafters are trained on 2,048 to 4,096 tokens, whatever context their files state, and fail at longer
+# distances.
+_DEFAULT_WINDOW = 2048
 
 
 def eagle3(header: Header, target: Architecture, window: int | None) -> DrafterSpec:
     if (layers := header.count("block_count")) != 1:
         header.refuse(f"EAGLE-3 drafters of one layer are supported, and this has {layers}")
     depth = len(target.layers)
-    (taps, encoder), width = read_taps(header, target, [2, depth // 2, depth - 3]), header.count("embedding_length")
-    ends = Ends.read(header, target)
+    (aux_layers, encoder), hidden_size = read_aux_layers(header, target, [2, depth // 2, depth - 3]), header.hidden_size
+    vocab = VocabWeights.read(header, target)
     if window is None:
-        window = _trained_reach(header)
-    rotary = read_rope(header, adjacent_pairs=header.checkpoint.container == "gguf")
-    # No features come before the first token, so its position stays out of sight.
+        window = _trained_window(header)
+    rope = read_rope(header, interleaved=header.checkpoint.container == "gguf")
+    # No hidden state precedes the first token, so position 0 is masked out.
     attention = replace(
-        Attention.read(header, 0, rotary, inputs=2 * width), mask=AttentionMask(window, first=1), stores_prompts=True
+        Attention.read(header, 0, rope, input_size=2 * hidden_size),
+        mask=AttentionMask(window, first=1),
+        prefill_only_stores=True,
     )
-    norms_features = header.setting("norm_before_fc", False)
-    parts = _Parts(
+    norm_before_fc = header.setting("norm_before_fc", False)
+    spec = _AdapterSpec(
         encoder=encoder,
-        feature_norm=header.parameter("enc.output_norm.weight", encoder.shape[1]) if norms_features else None,
+        input_norm=header.weight("enc.output_norm.weight", encoder.shape[1]) if norm_before_fc else None,
         token_norm=attention.norm,
-        state_norm=header.parameter("blk.0.attn_norm_2.weight", width),
-        norms_residual=bool(header.setting("norm_before_residual", False)),
+        state_norm=header.weight("blk.0.attn_norm_2.weight", hidden_size),
+        norm_before_residual=bool(header.setting("norm_before_residual", False)),
     )
-    extras = [encoder, parts.state_norm, *filter(None, [parts.feature_norm])]
-    architecture = ends.around([(attention, MLP.read(header, 0))], extras, header, target)
+    extras = [encoder, spec.state_norm, *filter(None, [spec.input_norm])]
+    architecture = vocab.architecture([(attention, MLP.read(header, 0))], extras, header, target)
     return DrafterSpec(
         spec_type="draft-eagle3",
         architecture=replace(architecture, logit_cap=read_logit_cap(header)),
         build=lambda model, loader, plan: AutoregressiveDrafter(
-            model, plan, _Adapter(loader, parts, model.epsilon), ends.token_ids
+            model, plan, _Adapter(loader, spec, model.epsilon), vocab.token_ids
         ),
         default_length=3,
-        aux_layers=taps,
+        aux_layers=aux_layers,
         encoder=encoder,
-        borrowed=ends.borrowed,
-        chained=True,
+        borrowed=vocab.borrowed,
+        autoregressive=True,
     )
 
 
-def _trained_reach(header: Header) -> int:
+def _trained_window(header: Header) -> int:
     if header.setting("attention.sliding_window", 0):
         return header.count("attention.sliding_window")
-    return min(_USUAL_WINDOW, header.count("context_length"))
+    return min(_DEFAULT_WINDOW, header.count("context_length"))
 
 
 @dataclass(frozen=True)
-class _Parts:
+class _AdapterSpec:
     encoder: WeightSpec
-    feature_norm: WeightSpec | None
+    input_norm: WeightSpec | None
     token_norm: WeightSpec
     state_norm: WeightSpec
-    norms_residual: bool
+    norm_before_residual: bool
 
 
 class _Adapter:
-    def __init__(self, loader: WeightLoader, parts: _Parts, epsilon: float) -> None:
-        self.input_size = parts.encoder.shape[1]
-        self._kernels, self._encoder, self._epsilon = loader.kernels, loader.matrix(parts.encoder), epsilon
-        self._feature_norm = loader.vector(parts.feature_norm) if parts.feature_norm else None
-        self._token_norm, self._state_norm = loader.vector(parts.token_norm), loader.vector(parts.state_norm)
-        self._norms_residual = parts.norms_residual
+    """Makes the layer's input from a token's embedding and the previous position's state."""
 
-    def encode(self, features: Tensor, invariant: bool) -> Tensor:
-        if self._feature_norm is None:
-            return self._kernels.linear(features, self._encoder, invariant).div_(AUX_HIDDEN_SCALE)
+    def __init__(self, loader: WeightLoader, spec: _AdapterSpec, epsilon: float) -> None:
+        self.input_size = spec.encoder.shape[1]
+        self._kernels, self._encoder, self._epsilon = loader.kernels, loader.matrix(spec.encoder), epsilon
+        self._input_norm = loader.vector(spec.input_norm) if spec.input_norm else None
+        self._token_norm, self._state_norm = loader.vector(spec.token_norm), loader.vector(spec.state_norm)
+        self._norm_before_residual = spec.norm_before_residual
+
+    def encode(self, hidden_states: Tensor, invariant: bool) -> Tensor:
+        if self._input_norm is None:
+            return self._kernels.linear(hidden_states, self._encoder, invariant).div_(AUX_HIDDEN_SCALE)
         return self._kernels.linear(
-            self._norm(features.float() / AUX_HIDDEN_SCALE, self._feature_norm), self._encoder, invariant
+            self._norm(hidden_states.float() / AUX_HIDDEN_SCALE, self._input_norm), self._encoder, invariant
         )
 
-    def fuse(self, embedded: Tensor, before: Tensor, invariant: bool) -> tuple[Tensor, Tensor]:
-        normed = self._norm(before, self._state_norm)
+    def fuse(self, embedded: Tensor, previous: Tensor, invariant: bool) -> tuple[Tensor, Tensor]:
+        normed = self._norm(previous, self._state_norm)
         x = torch.cat([self._norm(embedded, self._token_norm), normed], 1)
-        return normed.float() if self._norms_residual else before, x
+        return normed.float() if self._norm_before_residual else previous, x
 
     def next_state(self, residual: Tensor, hidden: Tensor) -> Tensor:
         return residual

@@ -11,30 +11,37 @@ from tandem.placement.schema.plan import Plan
 from tandem.workers.distributed.collectives import Collectives
 from tandem.workers.draft_models.spec import DrafterSpec
 from tandem.workers.drafters.base import Drafter
-from tandem.workers.layers.on_device import OnDevice, current
+from tandem.workers.kv_cache.device import KVCache
+from tandem.workers.layers.on_device import OnDevice, device_guard
 from tandem.workers.models.model import Model
-from tandem.workers.runner.startup import Progress, open_loader
+from tandem.workers.runner.startup import open_loader
+from tandem.workers.weights.loader import Progress
 
 
 def load_drafter(
     plan: Plan,
-    blueprint: DrafterSpec,
+    spec: DrafterSpec,
     kernels: Sequence[Kernels[Any]],
     lent: Mapping[str, Tensor],
     progress: Progress | None = None,
 ) -> Drafter:
-    """`kernels` has an entry for each of the plan's parts, and `lent` the bytes of each weight that a shard lends."""
+    """`kernels` has an entry for each part of the plan's drafter.
+
+    `lent` has the bytes of the weights that a shard lends.
+    """
     assert plan.draft
-    architecture, layers = blueprint.architecture, list(blueprint.architecture.layers)
-    (home, *away), slices = plan.draft.parts, {k: v for part in plan.draft.parts for k, v in part.slices.items()}
-    for part, own_kernels in zip(away, kernels[1:], strict=True):
-        with current(own_kernels.device):
+    architecture, layers = spec.architecture, list[Any](spec.architecture.layers)
+    (main, *others), slices = plan.draft.parts, {k: v for part in plan.draft.parts for k, v in part.slices.items()}
+    kv_cache = KVCache(plan.engine_config, plan.ctx_size, kernels[0].device)
+    for part, own_kernels in zip(others, kernels[1:], strict=True):
+        with device_guard(own_kernels.device):
             loader = open_loader(plan, part, [architecture], own_kernels)
+        view = kv_cache.on(own_kernels.device)
         for index in range(*part.layers):
-            layers[index] = tuple(OnDevice(branch, loader) for branch in layers[index])
-    loader = open_loader(plan, home, [architecture], kernels[0], progress, slices)
-    for parameter in {architecture.embedding, architecture.head}:
-        if blueprint.borrowed.get(parameter.name) in lent:
-            loader.borrow(parameter, lent[blueprint.borrowed[parameter.name]])
-    model = Model(replace(architecture, layers=tuple(layers)), range(len(layers)), loader, Collectives())
-    return blueprint.build(model, loader, plan)
+            layers[index] = tuple(OnDevice(sublayer, loader, view) for sublayer in layers[index])
+    loader = open_loader(plan, main, [architecture], kernels[0], progress, slices)
+    for weight in {architecture.embedding, architecture.head}:
+        if spec.borrowed.get(weight.name) in lent:
+            loader.borrow(weight, lent[spec.borrowed[weight.name]])
+    model = Model(replace(architecture, layers=tuple(layers)), range(len(layers)), loader, Collectives(), kv_cache)
+    return spec.build(model, loader, plan)

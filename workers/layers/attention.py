@@ -1,7 +1,6 @@
-"""Grouped-query attention over the paged cache, split by heads."""
+"""Grouped-query attention over the paged KV cache, sharded by heads."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -16,170 +15,162 @@ from tandem.kernels.ops.check import Check
 from tandem.placement.schema.footprint import CacheFootprint, ShardAxis, ShardSpec
 from tandem.placement.schema.plan import EngineConfig
 from tandem.workers.checkpoint.base import CheckpointError
+from tandem.workers.kv_cache.device import KVCache
 from tandem.workers.kv_cache.sliding_window import spare_pages
+from tandem.workers.layers.base import LoadedSublayer, Module, RowParallelLinear, Sublayer
 from tandem.workers.layers.rope import RoPE
-from tandem.workers.models.architecture import Forward
 from tandem.workers.weights.header import Header, WeightSpec
 from tandem.workers.weights.loader import WeightLoader
 
 
 @dataclass(frozen=True)
-class Storing:
-    """A loaded branch whose cache can also be written alone, as a drafter's is from the target's features."""
-
-    forward: Forward
-    store: Callable[[Tensor, Batch], object]
-
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        return self.forward(x, batch)
-
-
-@dataclass(frozen=True)
-class Attention:
+class Attention(Sublayer):
     norm: WeightSpec
-    projections: tuple[WeightSpec, ...]  # queries, keys, and values unless the keys stand for them
-    biases: tuple[WeightSpec, ...]  # likewise, or none
-    head_norms: tuple[WeightSpec, ...]  # queries and keys, or none
-    output: WeightSpec
+    qkv_proj: tuple[WeightSpec, ...]  # It has no V if the values are made from the keys.
+    qkv_bias: tuple[WeightSpec, ...]
+    qk_norms: tuple[WeightSpec, ...]
+    o_proj: WeightSpec
     axis: ShardAxis
-    size: int
-    rotary: RoPE
+    rope: RoPE
     epsilon: float
-    gated: bool  # each head's query rows are followed by as many rows of a gate on its output
-    mask: AttentionMask = CAUSAL  # with a window, each slot keeps only a ring of pages
-    stores_prompts: bool = False  # rather than attend over them
-    values: ValueMode = "plain"
-    scale: float | None = None  # of the scores, if not the usual
+    gated: bool  # In the Q matrix, each head's rows are followed by as many rows of a gate on its output.
+    mask: AttentionMask = CAUSAL  # With a sliding window, each slot keeps only a ring of pages.
+    prefill_only_stores: bool = False  # A drafter's prefill writes the KV cache and does not attend.
+    value_mode: ValueMode = "plain"
+    scale: float | None = None  # It replaces 1 / sqrt(head_dim) as the factor of the scores.
 
     @classmethod
     def read(
         cls,
         header: Header,
         layer: int,
-        rotary: RoPE,
+        rope: RoPE,
         *,
-        biased: bool = False,
-        head_norms: bool = False,
+        bias: bool = False,
+        qk_norm: bool = False,
         gated: bool = False,
-        inputs: int | None = None,
-        values: ValueMode = "plain",
+        input_size: int | None = None,
+        value_mode: ValueMode = "plain",
     ) -> "Attention":
-        at, width, size = f"blk.{layer}.attn_", header.count("embedding_length"), rotary.size
-        queries = header.count("attention.head_count", layer=layer)
-        keys = header.count("attention.head_count_kv", queries, layer)
-        if queries % keys:
-            header.refuse(f"{queries} query heads cannot share {keys} KV heads")
-        axis = ShardAxis(f"blk.{layer}.heads", queries, queries // keys)
-        parts = [("q", queries, size * (1 + gated), False), ("k", keys, size, True)]
-        if values != "normed keys":
-            parts.append(("v", keys, size, True))
+        at, hidden_size, head_dim = f"blk.{layer}.attn_", header.hidden_size, rope.head_dim
+        heads = header.count("attention.head_count", layer=layer)
+        kv_heads = header.count("attention.head_count_kv", heads, layer)
+        if heads % kv_heads:
+            header.refuse(f"{heads} query heads cannot share {kv_heads} KV heads")
+        axis = ShardAxis(f"blk.{layer}.heads", heads, heads // kv_heads)
+        by_kv_head = ShardSpec(axis, "rows", head_dim, by_group=True)
+        parts = [("q", heads, ShardSpec(axis, "rows", head_dim * (1 + gated))), ("k", kv_heads, by_kv_head)]
+        if value_mode != "normed keys":
+            parts.append(("v", kv_heads, by_kv_head))
+        by_head = ShardSpec(axis, "columns", head_dim)
         return cls(
-            norm=header.parameter(f"{at}norm.weight", width),
-            projections=tuple(
-                header.parameter(
-                    f"{at}{name}.weight", heads * rows, inputs or width, shard=ShardSpec(axis, "rows", rows, by_group)
-                )
-                for name, heads, rows, by_group in parts
+            norm=header.weight(f"{at}norm.weight", hidden_size),
+            qkv_proj=tuple(
+                header.weight(f"{at}{name}.weight", count * shard.size, input_size or hidden_size, shard=shard)
+                for name, count, shard in parts
             ),
-            biases=tuple(
-                header.parameter(f"{at}{name}.bias", heads * rows, shard=ShardSpec(axis, "columns", rows, by_group))
-                for name, heads, rows, by_group in parts
-                if biased
+            qkv_bias=tuple(
+                header.weight(f"{at}{name}.bias", count * shard.size, shard=replace(shard, along="columns"))
+                for name, count, shard in parts
+                if bias
             ),
-            head_norms=tuple(header.parameter(f"{at}{name}_norm.weight", size) for name in "qk" if head_norms),
-            output=header.parameter(
-                f"{at}output.weight", width, queries * size, shard=ShardSpec(axis, "columns", size)
-            ),
+            qk_norms=tuple(header.weight(f"{at}{name}_norm.weight", head_dim) for name in "qk" if qk_norm),
+            o_proj=header.weight(f"{at}output.weight", hidden_size, heads * head_dim, shard=by_head),
             axis=axis,
-            size=size,
-            rotary=rotary,
-            epsilon=header.number("attention.layer_norm_rms_epsilon"),
+            rope=rope,
+            epsilon=header.epsilon,
             gated=gated,
-            values=values,
+            value_mode=value_mode,
         )
 
     @property
-    def weights(self) -> tuple[WeightSpec, ...]:
-        return self.norm, *self.projections, *self.biases, *self.head_norms, self.output
+    def head_dim(self) -> int:
+        return self.rope.head_dim
 
-    def checks(self, limits: EngineConfig) -> tuple[Check, ...]:
-        usual = self.size, self.rotary.adjacent_pairs, limits.cache_type, self.mask
-        attention = Check(check_attention, usual if self.values == "plain" else (*usual, self.values))
+    @property
+    def weights(self) -> tuple[WeightSpec, ...]:
+        return self.norm, *self.qkv_proj, *self.qkv_bias, *self.qk_norms, self.o_proj
+
+    def checks(self, config: EngineConfig) -> tuple[Check, ...]:
+        common = self.head_dim, self.rope.interleaved, config.cache_type, self.mask
+        attention = Check(check_attention, common if self.value_mode == "plain" else (*common, self.value_mode))
         return (attention, Check(check_sigmoid_gate)) if self.gated else (attention,)
 
     def scratch_bytes(self, scratch: Scratch) -> int:
-        projected = sum(each.shape[0] for each in self.projections)
-        return scratch.matmul(projected, self.projections[0].shape[1]) + scratch.attention(
-            self.axis.units, self.axis.units // self.axis.group, self.size
-        )
+        qkv = scratch.matmul(sum(each.shape[0] for each in self.qkv_proj), self.qkv_proj[0].shape[1])
+        return qkv + scratch.attention(self.axis.units, self.axis.units // self.axis.group, self.head_dim)
 
-    def caches(self, limits: EngineConfig) -> tuple[CacheFootprint, ...]:
-        kind = CACHE_TYPES[limits.cache_type]
-        if kind.quantised and self.size % CACHE_BLOCK:
+    def caches(self, config: EngineConfig) -> tuple[CacheFootprint, ...]:
+        cache_type = CACHE_TYPES[config.cache_type]
+        if cache_type.quantised and self.head_dim % CACHE_BLOCK:
             raise CheckpointError(
-                f"the {limits.cache_type} cache needs a head size that is a multiple of {CACHE_BLOCK}, "
-                f"and this model's is {self.size}. Use -ctk f16."
+                f"the {config.cache_type} cache needs a head size that is a multiple of {CACHE_BLOCK}, "
+                f"and this model's is {self.head_dim}. Use -ctk f16."
             )
-        token_bytes = 2 * kind.entry_bytes(self.size)
+        token_bytes = 2 * cache_type.entry_bytes(self.head_dim)
         if not self.mask.window:
             return (CacheFootprint(self.axis, token_bytes),)
-        ring, spare = self._ring_pages(limits)
-        return (CacheFootprint(self.axis, 0, (limits.parallel * ring + spare) * PAGE_TOKENS * token_bytes),)
+        ring, spare = self._window_pages(config)
+        return (CacheFootprint(self.axis, 0, (config.parallel * ring + spare) * PAGE_TOKENS * token_bytes),)
 
-    def load(self, loader: WeightLoader) -> Forward | None:
-        queries, keys = (
-            len(loader.columns(self.output)) // self.size,
-            len(loader.rows(self.projections[1])) // self.size,
-        )
-        if not queries:
-            return None
-        kernels, scale = loader.kernels, self.scale or self.size**-0.5
-        query_norm, key_norm = [loader.vector(each) for each in self.head_norms] or (None, None)
-        heads = AttentionParams(
-            num_heads=queries,
-            num_kv_heads=keys,
-            head_dim=self.size,
-            inv_freq=self.rotary.frequencies.to(kernels.device),
-            interleaved=self.rotary.adjacent_pairs,
-            rope_scale=self.rotary.magnitude,
-            bias=torch.cat([loader.vector(each) for each in self.biases]) if self.biases else None,
+    def load(self, loader: WeightLoader, kv_cache: KVCache) -> LoadedSublayer:
+        if not (heads := len(loader.columns(self.o_proj)) // self.head_dim):
+            return LoadedSublayer(loader.vector(self.norm), (None,))
+        kv_heads = len(loader.rows(self.qkv_proj[1])) // self.head_dim
+        if self.mask.window:
+            kv_cache.add_sliding_window(self.axis, kv_heads, self.head_dim, *self._window_pages(kv_cache.config))
+        else:
+            kv_cache.add_attention(self.axis, kv_heads, self.head_dim)
+        return LoadedSublayer(loader.vector(self.norm), (LoadedAttention(self, heads, kv_heads, loader, kv_cache),))
+
+    def _window_pages(self, config: EngineConfig) -> tuple[int, int]:
+        """Return the number of pages in each slot's ring, and the number of spare pages.
+
+        The ring is longer than the window because a snapshot may be two drafts behind the last position written.
+        """
+        window, drafted, chunk = self.mask.window, 2 * (1 + config.draft_max), config.prefill_chunk
+        tokens = max(window + drafted, chunk) if self.prefill_only_stores else window + max(drafted, PAGE_TOKENS)
+        return -(-tokens // PAGE_TOKENS) + 1, 0 if self.prefill_only_stores else spare_pages(chunk)
+
+
+class LoadedAttention(Module):
+    def __init__(self, spec: Attention, heads: int, kv_heads: int, loader: WeightLoader, kv_cache: KVCache) -> None:
+        self.kernels, self.mask, self.scale = loader.kernels, spec.mask, spec.scale or spec.head_dim**-0.5
+        query_norm, key_norm = [loader.vector(each) for each in spec.qk_norms] or (None, None)
+        self.params = AttentionParams(
+            num_heads=heads,
+            num_kv_heads=kv_heads,
+            head_dim=spec.head_dim,
+            inv_freq=spec.rope.inv_freq.to(loader.kernels.device),
+            interleaved=spec.rope.interleaved,
+            rope_scale=spec.rope.scale,
+            bias=torch.cat([loader.vector(each) for each in spec.qkv_bias]) if spec.qkv_bias else None,
             query_norm=query_norm,
             key_norm=key_norm,
-            epsilon=self.epsilon,
-            value_mode=self.values,
+            epsilon=spec.epsilon,
+            value_mode=spec.value_mode,
         )
-        if self.gated:
-            qkv, gates = loader.unzipped_matrices(self.projections[0], self.size, *self.projections[1:])
+        if spec.gated:
+            self.qkv_proj, self.gate_proj = loader.deinterleave(spec.qkv_proj[0], spec.head_dim, *spec.qkv_proj[1:])
         else:
-            qkv, gates = loader.matrix(*self.projections), None
-        project, mask = loader.projection(self.output), self.mask
-        if mask.window:
-            cache, rings = loader.ring_cache(keys, self.size, *self._ring_pages(loader.engine_config))
-        else:
-            cache, rings = loader.paged_cache(keys, self.size), None
-        loader.caches[self.axis] = cache, rings
+            self.qkv_proj, self.gate_proj = loader.matrix(*spec.qkv_proj), None
+        self.o_proj = RowParallelLinear(spec.o_proj, loader)
+        self.cache, self.window = kv_cache.attention[spec.axis]
 
-        def store(x: Tensor, batch: Batch) -> None:
-            projected = kernels.linear(x, qkv, batch.invariant)
-            kernels.rope_and_cache(projected, heads, cache, rings.direct(batch) if rings else batch)
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        kernels, cache = self.kernels, self.cache
+        batch, write_back = self.window.for_attention(batch) if self.window else (batch, None)
+        qkv = kernels.linear(x, self.qkv_proj, batch.invariant)
+        queries = kernels.rope_and_cache(qkv, self.params, cache, batch)
+        attended = kernels.paged_attention(queries, cache, batch, self.scale, self.mask)
+        del queries  # The plan's scratch memory does not cover temporaries past their last use.
+        if write_back:
+            kernels.rope_and_cache(qkv, self.params, cache, write_back)
+        del qkv
+        if self.gate_proj is not None:
+            attended = kernels.sigmoid_gate(attended, kernels.linear(x, self.gate_proj, batch.invariant))
+        return self.o_proj(attended, batch.invariant)
 
-        def forward(x: Tensor, batch: Batch) -> Tensor:
-            now, afterwards = rings.passes(batch) if rings else (batch, None)
-            projected = kernels.linear(x, qkv, batch.invariant)
-            attended = kernels.paged_attention(
-                kernels.rope_and_cache(projected, heads, cache, now), cache, now, scale, mask
-            )
-            if afterwards:
-                kernels.rope_and_cache(projected, heads, cache, afterwards)
-            del projected
-            if gates is not None:
-                attended = kernels.sigmoid_gate(attended, kernels.linear(x, gates, batch.invariant))
-            return project(attended, batch.invariant)
-
-        return Storing(forward, store)
-
-    def _ring_pages(self, limits: EngineConfig) -> tuple[int, int]:
-        """Each slot's, and the spare ones. A checkpoint may be two drafts behind the furthest position written."""
-        window, drafted, chunk = self.mask.window, 2 * (1 + limits.draft_max), limits.prefill_chunk
-        tokens = max(window + drafted, chunk) if self.stores_prompts else window + max(drafted, PAGE_TOKENS)
-        return -(-tokens // PAGE_TOKENS) + 1, 0 if self.stores_prompts else spare_pages(chunk)
+    def store_kv(self, x: Tensor, batch: Batch) -> None:
+        qkv = self.kernels.linear(x, self.qkv_proj, batch.invariant)
+        self.kernels.rope_and_cache(qkv, self.params, self.cache, self.window.in_ring(batch) if self.window else batch)

@@ -1,8 +1,12 @@
-"""Gated DeltaNet, split by key heads. Each takes its value heads along, which the file keeps far apart."""
+"""Gated DeltaNet, a linear attention with a recurrent state.
+
+It is sharded by key heads. A rank also takes the value heads of its key heads, which are not adjacent in the file.
+"""
 
 import math
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from tandem.kernels.backends.scratch import Scratch
@@ -12,121 +16,124 @@ from tandem.kernels.ops.delta_rule.check import check_delta_rule
 from tandem.kernels.ops.delta_rule.interface import DeltaRuleParams, DeltaRuleState
 from tandem.placement.schema.footprint import CacheFootprint, ShardAxis, ShardSpec
 from tandem.placement.schema.plan import EngineConfig
-from tandem.workers.models.architecture import Forward
+from tandem.workers.kv_cache.device import KVCache
+from tandem.workers.layers.base import LoadedSublayer, Module, RowParallelLinear, Sublayer
 from tandem.workers.weights.header import Header, TableSpec, WeightSpec
 from tandem.workers.weights.loader import WeightLoader
 
-_FEWEST_UNITS = 8  # so that every rank of the widest tier has a share
+_MIN_SHARD_UNITS = 8  # With this many, every rank of the widest tier gets a shard.
 
 
 @dataclass(frozen=True)
-class GatedDeltaNet:
+class GatedDeltaNet(Sublayer):
     norm: WeightSpec
-    projections: tuple[WeightSpec, ...]  # stacked, they give the row that `DeltaRuleParams.width` describes
-    convolution: TableSpec
-    rates: WeightSpec
-    biases: WeightSpec
+    in_proj: tuple[WeightSpec, ...]  # Stacked, they give the row that `DeltaRuleParams.width` describes.
+    conv: TableSpec
+    decay_rates: WeightSpec
+    dt_bias: WeightSpec
     head_norm: WeightSpec
-    output: WeightSpec
+    out_proj: WeightSpec
     axis: ShardAxis
-    keys: int
-    values: int
-    size: int
+    k_heads: int
+    v_heads: int
+    head_dim: int
     epsilon: float
 
     @classmethod
     def read(cls, header: Header, layer: int) -> "GatedDeltaNet":
-        at, width = f"blk.{layer}.", header.count("embedding_length")
-        keys, values, size, taps = _sizes(header)
-        # Where they can, ranks take enough heads at a time to fill whole blocks of the output's columns.
+        at, hidden_size = f"blk.{layer}.", header.hidden_size
+        k_heads, v_heads, head_dim, conv_kernel = _sizes(header)
+        # If there are enough heads, a shard unit is as many as fill whole quantisation blocks of `out_proj`.
         block = header.format(f"{at}ssm_out.weight").block
-        together = block // math.gcd(block, size)
-        together = 1 if keys % together or keys // together < _FEWEST_UNITS else together
-        axis, share = ShardAxis(f"{at}key_heads", keys // together), values // keys
+        unit = block // math.gcd(block, head_dim)
+        unit = 1 if k_heads % unit or k_heads // unit < _MIN_SHARD_UNITS else unit
+        axis, ratio = ShardAxis(f"{at}key_heads", k_heads // unit), v_heads // k_heads
 
-        # Value head h goes with key head h % keys, so every tensor is sections of one head for each key head.
-        def by_rows(name: str, sections: int, head: int, columns: int = width) -> WeightSpec:
-            cut = ShardSpec(axis, "rows", together * head, sections=sections)
-            return header.parameter(f"{at}{name}.weight", sections * keys * head, columns, shard=cut)
+        # Value head h belongs to key head h % k_heads, so every tensor is made of sections of `k_heads` heads.
+        def by_rows(name: str, sections: int, head_rows: int, columns: int = hidden_size) -> WeightSpec:
+            shard = ShardSpec(axis, "rows", unit * head_rows, sections=sections)
+            return header.weight(f"{at}{name}.weight", sections * k_heads * head_rows, columns, shard=shard)
 
-        def stacked(merged: str, head: int, **parts: int) -> list[WeightSpec]:
+        def stacked(merged: str, head_rows: int, **parts: int) -> list[WeightSpec]:
             parts = {merged: sum(parts.values())} if header.has(f"{at}{merged}.weight") else parts
-            return [by_rows(name, sections, head) for name, sections in parts.items()]
+            return [by_rows(name, sections, head_rows) for name, sections in parts.items()]
 
-        by_value, by_output = (ShardSpec(axis, "columns", together * head, sections=share) for head in (1, size))
+        by_v_head, by_columns = (ShardSpec(axis, "columns", unit * size, sections=ratio) for size in (1, head_dim))
         return cls(
-            norm=header.parameter(f"{at}attn_norm.weight", width),
-            projections=(
-                *stacked("attn_qkv_gate", size, attn_qkv=2 + share, attn_gate=share),
-                *stacked("ssm_beta_alpha", 1, ssm_beta=share, ssm_alpha=share),
+            norm=header.weight(f"{at}attn_norm.weight", hidden_size),
+            in_proj=(
+                *stacked("attn_qkv_gate", head_dim, attn_qkv=2 + ratio, attn_gate=ratio),
+                *stacked("ssm_beta_alpha", 1, ssm_beta=ratio, ssm_alpha=ratio),
             ),
-            convolution=TableSpec(**vars(by_rows("ssm_conv1d", 2 + share, size, taps))),
-            rates=header.parameter(f"{at}ssm_a", values, shard=by_value),
-            biases=header.parameter(f"{at}ssm_dt.bias", values, shard=by_value),
-            head_norm=header.parameter(f"{at}ssm_norm.weight", size),
-            output=header.parameter(f"{at}ssm_out.weight", width, values * size, shard=by_output),
+            conv=TableSpec(**vars(by_rows("ssm_conv1d", 2 + ratio, head_dim, conv_kernel))),
+            decay_rates=header.weight(f"{at}ssm_a", v_heads, shard=by_v_head),
+            dt_bias=header.weight(f"{at}ssm_dt.bias", v_heads, shard=by_v_head),
+            head_norm=header.weight(f"{at}ssm_norm.weight", head_dim),
+            out_proj=header.weight(f"{at}ssm_out.weight", hidden_size, v_heads * head_dim, shard=by_columns),
             axis=axis,
-            keys=keys,
-            values=values,
-            size=size,
-            epsilon=header.number("attention.layer_norm_rms_epsilon"),
+            k_heads=k_heads,
+            v_heads=v_heads,
+            head_dim=head_dim,
+            epsilon=header.epsilon,
         )
 
     @property
     def weights(self) -> tuple[WeightSpec, ...]:
-        return self.norm, *self.projections, self.convolution, self.rates, self.biases, self.head_norm, self.output
+        return self.norm, *self.in_proj, self.conv, self.decay_rates, self.dt_bias, self.head_norm, self.out_proj
 
-    def checks(self, limits: EngineConfig) -> tuple[Check, ...]:
-        return (Check(check_delta_rule, (self.size,)),)
+    def checks(self, config: EngineConfig) -> tuple[Check, ...]:
+        return (Check(check_delta_rule, (self.head_dim,)),)
 
     def scratch_bytes(self, scratch: Scratch) -> int:
-        projected = sum(each.shape[0] for each in self.projections)
-        return scratch.matmul(projected, self.norm.shape[0]) + scratch.delta_rule(self.keys, self.values, self.size)
+        projected = scratch.matmul(sum(each.shape[0] for each in self.in_proj), self.norm.shape[0])
+        return projected + scratch.delta_rule(self.k_heads, self.v_heads, self.head_dim)
 
-    def caches(self, limits: EngineConfig) -> tuple[CacheFootprint, ...]:
-        shapes = DeltaRuleState.shapes(*_slots(limits), self.keys, self.values, self.size, self.convolution.shape[1])
+    def caches(self, config: EngineConfig) -> tuple[CacheFootprint, ...]:
+        shapes = self.state_shapes(config, self.k_heads, self.v_heads)
         return (CacheFootprint(self.axis, 0, state_bytes=4 * sum(map(math.prod, shapes)) // self.axis.units),)
 
-    def load(self, loader: WeightLoader) -> Forward | None:
-        if not loader.columns(self.rates):
-            return None
-        kernels, rates = loader.kernels, loader.vector(self.rates)
-        heads = DeltaRuleParams(
-            num_k_heads=len(rates) * self.keys // self.values,
-            num_v_heads=len(rates),
-            head_dim=self.size,
-            conv_weight=loader.table(self.convolution).T.contiguous(),
-            decay_rates=rates,
-            dt_bias=loader.vector(self.biases),
-            norm=loader.vector(self.head_norm),
-            epsilon=self.epsilon,
+    def state_shapes(self, config: EngineConfig, k_heads: int, v_heads: int) -> list[tuple[int, ...]]:
+        slots, max_span = config.parallel, 1 + config.draft_max
+        return DeltaRuleState.shapes(slots, max_span, k_heads, v_heads, self.head_dim, self.conv.shape[1])
+
+    def load(self, loader: WeightLoader, kv_cache: KVCache) -> LoadedSublayer:
+        module = LoadedGatedDeltaNet(self, loader, kv_cache) if loader.columns(self.decay_rates) else None
+        return LoadedSublayer(loader.vector(self.norm), (module,))
+
+
+class LoadedGatedDeltaNet(Module):
+    def __init__(self, spec: GatedDeltaNet, loader: WeightLoader, kv_cache: KVCache) -> None:
+        self.kernels, decay_rates = loader.kernels, loader.vector(spec.decay_rates)
+        k_heads, v_heads = len(decay_rates) * spec.k_heads // spec.v_heads, len(decay_rates)
+        self.params = DeltaRuleParams(
+            num_k_heads=k_heads,
+            num_v_heads=v_heads,
+            head_dim=spec.head_dim,
+            conv_weight=loader.table(spec.conv).T.contiguous(),
+            decay_rates=decay_rates,
+            dt_bias=loader.vector(spec.dt_bias),
+            norm=loader.vector(spec.head_norm),
+            epsilon=spec.epsilon,
         )
-        inputs, project = loader.matrix(*self.projections), loader.projection(self.output)
-        state = DeltaRuleState.zeros(heads, *_slots(loader.engine_config))
-        loader.slot_states += vars(state).values()
+        self.in_proj, self.out_proj = loader.matrix(*spec.in_proj), RowParallelLinear(spec.out_proj, loader)
+        matrices, committed, *rings = map(kv_cache.add_state, spec.state_shapes(kv_cache.config, k_heads, v_heads))
+        self.state = DeltaRuleState(matrices, committed.view(torch.int32), *rings)
 
-        def forward(x: Tensor, batch: Batch) -> Tensor:
-            projected = kernels.linear(x, inputs, batch.invariant)
-            return project(kernels.delta_rule(projected, heads, state, batch), batch.invariant)
-
-        return forward
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        projected = self.kernels.linear(x, self.in_proj, batch.invariant)
+        return self.out_proj(self.kernels.delta_rule(projected, self.params, self.state, batch), batch.invariant)
 
 
 def _sizes(header: Header) -> tuple[int, int, int, int]:
     names = "group_count", "time_step_rank", "state_size", "conv_kernel", "inner_size"
-    keys, values, size, taps, inner = (header.count(f"ssm.{name}") for name in names)
-    if values % keys:
-        header.refuse(f"{values} linear value heads cannot share {keys} key heads")
-    if size % 32 or size > 256 or inner != values * size:
+    k_heads, v_heads, head_dim, conv_kernel, inner_size = (header.count(f"ssm.{name}") for name in names)
+    if v_heads % k_heads:
+        header.refuse(f"{v_heads} linear value heads cannot share {k_heads} key heads")
+    if head_dim % 32 or head_dim > 256 or inner_size != v_heads * head_dim:
         header.refuse(
             "linear keys and values must have one head size, a multiple of 32 up to 256; "
-            f"theirs are {size} and {inner / values:g}"
+            f"theirs are {head_dim} and {inner_size / v_heads:g}"
         )
-    if taps < 2:
-        header.refuse(f"ssm.conv_kernel must be at least 2, not {taps}")
-    return keys, values, size, taps
-
-
-def _slots(limits: EngineConfig) -> tuple[int, int]:
-    """How many there are, and the most rows that one has in a decode step."""
-    return limits.parallel, 1 + limits.draft_max
+    if conv_kernel < 2:
+        header.refuse(f"ssm.conv_kernel must be at least 2, not {conv_kernel}")
+    return k_heads, v_heads, head_dim, conv_kernel

@@ -1,4 +1,4 @@
-"""The gated feed-forward branch, split by its inner width."""
+"""The gated MLP (SwiGLU or GeGLU), sharded by its intermediate size."""
 
 from dataclasses import dataclass
 
@@ -9,60 +9,61 @@ from tandem.kernels.batch import Batch
 from tandem.kernels.ops.activation.interface import SILU, Activation
 from tandem.kernels.ops.check import Check
 from tandem.kernels.ops.matmul.check import check_gated_matmul
-from tandem.placement.schema.footprint import CacheFootprint, ShardAxis, ShardSpec
+from tandem.placement.schema.footprint import ShardAxis, ShardSpec
 from tandem.placement.schema.plan import EngineConfig
-from tandem.workers.models.architecture import Forward
+from tandem.workers.kv_cache.device import KVCache
+from tandem.workers.layers.base import LoadedSublayer, Module, RowParallelLinear, Sublayer
 from tandem.workers.weights.header import Header, WeightSpec
 from tandem.workers.weights.loader import WeightLoader
 
-_SMALLEST_UNIT = 32
+_MIN_SHARD_UNIT = 32
 
 
 @dataclass(frozen=True)
-class MLP:
+class MLP(Sublayer):
     norm: WeightSpec
-    gate: WeightSpec
-    up: WeightSpec
-    down: WeightSpec
+    gate_proj: WeightSpec
+    up_proj: WeightSpec
+    down_proj: WeightSpec
     activation: Activation = SILU
 
     @classmethod
     def read(
         cls, header: Header, layer: int, norm: str = "ffn_norm", suffix: str = "", key: str = "feed_forward_length"
     ) -> "MLP":
-        """`suffix` ends the matrices' names, and `key` gives the inner width."""
-        at, width = f"blk.{layer}.ffn_", header.count("embedding_length")
-        inner = header.count(key, layer=layer)
-        unit = max(header.format(f"{at}down{suffix}.weight").block, _SMALLEST_UNIT)
-        axis = ShardAxis(f"{header.prefix}blk.{layer}.inner", -(-inner // unit))
+        """`suffix` ends the names of the matrices, and the GGUF key `key` gives the intermediate size."""
+        at, hidden_size, intermediate = f"blk.{layer}.ffn_", header.hidden_size, header.count(key, layer=layer)
+        unit = max(header.format(f"{at}down{suffix}.weight").block, _MIN_SHARD_UNIT)
+        axis = ShardAxis(f"{header.prefix}blk.{layer}.inner", -(-intermediate // unit))
+        by_rows, by_columns = ShardSpec(axis, "rows", unit), ShardSpec(axis, "columns", unit)
         return cls(
-            norm=header.parameter(f"blk.{layer}.{norm}.weight", width),
-            gate=header.parameter(f"{at}gate{suffix}.weight", inner, width, shard=ShardSpec(axis, "rows", unit)),
-            up=header.parameter(f"{at}up{suffix}.weight", inner, width, shard=ShardSpec(axis, "rows", unit)),
-            down=header.parameter(f"{at}down{suffix}.weight", width, inner, shard=ShardSpec(axis, "columns", unit)),
+            norm=header.weight(f"blk.{layer}.{norm}.weight", hidden_size),
+            gate_proj=header.weight(f"{at}gate{suffix}.weight", intermediate, hidden_size, shard=by_rows),
+            up_proj=header.weight(f"{at}up{suffix}.weight", intermediate, hidden_size, shard=by_rows),
+            down_proj=header.weight(f"{at}down{suffix}.weight", hidden_size, intermediate, shard=by_columns),
         )
 
     @property
     def weights(self) -> tuple[WeightSpec, ...]:
-        return self.norm, self.gate, self.up, self.down
+        return self.norm, self.gate_proj, self.up_proj, self.down_proj
 
-    def checks(self, limits: EngineConfig) -> tuple[Check, ...]:
-        types = self.gate.format.name, self.up.format.name
+    def checks(self, config: EngineConfig) -> tuple[Check, ...]:
+        types = self.gate_proj.format.name, self.up_proj.format.name
         return () if self.activation == SILU else (Check(check_gated_matmul, (types, self.activation)),)
 
     def scratch_bytes(self, scratch: Scratch) -> int:
-        return scratch.matmul(2 * self.gate.shape[0], self.gate.shape[1])
+        return scratch.matmul(2 * self.gate_proj.shape[0], self.gate_proj.shape[1])
 
-    def caches(self, limits: EngineConfig) -> tuple[CacheFootprint, ...]:
-        return ()
+    def load(self, loader: WeightLoader, kv_cache: KVCache) -> LoadedSublayer:
+        module = LoadedMLP(self, loader) if loader.rows(self.gate_proj) else None
+        return LoadedSublayer(loader.vector(self.norm), (module,))
 
-    def load(self, loader: WeightLoader) -> Forward | None:
-        if not loader.rows(self.gate):
-            return None
-        gated, project = loader.gated_matrix(self.gate, self.up, self.activation), loader.projection(self.down)
-        kernels = loader.kernels
 
-        def forward(x: Tensor, batch: Batch) -> Tensor:
-            return project(kernels.gated_linear(x, gated, batch.invariant), batch.invariant)
+class LoadedMLP(Module):
+    def __init__(self, spec: MLP, loader: WeightLoader) -> None:
+        self.kernels = loader.kernels
+        self.gate_up_proj = loader.gated_matrix(spec.gate_proj, spec.up_proj, spec.activation)
+        self.down_proj = RowParallelLinear(spec.down_proj, loader)
 
-        return forward
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        return self.down_proj(self.kernels.gated_linear(x, self.gate_up_proj, batch.invariant), batch.invariant)

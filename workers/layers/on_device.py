@@ -1,59 +1,58 @@
-"""A branch that lives on another device of the same process, as the layers of a split drafter do."""
+"""Runs a sublayer on another device of the same process, as a drafter that is split by layers needs."""
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tandem.kernels.batch import Batch, to_device
-from tandem.workers.layers.attention import Storing
-from tandem.workers.models.architecture import Forward, Loaded, Sublayer
+from tandem.workers.kv_cache.device import KVCache
+from tandem.workers.layers.base import LoadedSublayer, Module, Sublayer
 from tandem.workers.weights.loader import WeightLoader
 
 
 class OnDevice:
-    """The residual and the norms stay at home. Only the branch's input and its term travel."""
+    """Stands in for a sublayer that is already loaded on another device.
 
-    def __init__(self, branch: Sublayer, loader: WeightLoader) -> None:
-        """Loads it at once, into the memory that has just been taken on its device."""
-        self._branch, self._device, earlier_states = branch, loader.kernels.device, len(loader.slot_states)
-        with current(self._device):
-            self._loaded = branch.load(loader)
-        self._states = loader.slot_states[earlier_states:]
+    The residual stream and the norms stay on the model's main device. Only the input and the output are copied.
+    """
+
+    def __init__(self, sublayer: Sublayer, loader: WeightLoader, kv_cache: KVCache) -> None:
+        """Load the sublayer at once, into the memory that was just reserved on its device."""
+        self._sublayer, self._device = sublayer, loader.kernels.device
+        with device_guard(self._device):
+            self._loaded = sublayer.load(loader, kv_cache)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._branch, name)
+        return getattr(self._sublayer, name)
 
-    def load(self, loader: WeightLoader) -> Forward | Loaded:
-        home, loaded = loader.kernels.device, self._loaded
-        loader.slot_states += self._states
-        if not isinstance(loaded, Loaded):
-            return self._called_from(home, loaded)
-        return Loaded(
-            norms=loaded.norms.to(home),
-            terms=tuple(self._called_from(home, term) for term in loaded.terms),
-            closing=to_device(loaded.closing, home) if loaded.closing else None,
-            mixing=to_device(loaded.mixing, home) if loaded.mixing else None,
+    def load(self, loader: WeightLoader, kv_cache: KVCache) -> LoadedSublayer:
+        main, loaded = loader.kernels.device, self._loaded
+        return LoadedSublayer(
+            norm=loaded.norm.to(main),
+            modules=tuple(_RemoteModule(each, self._device) if each else None for each in loaded.modules),
+            post_norm=to_device(loaded.post_norm, main) if loaded.post_norm else None,
+            hyper_connection=to_device(loaded.hyper_connection, main) if loaded.hyper_connection else None,
         )
 
-    def _called_from(self, home: torch.device, loaded: Forward | None) -> Forward:
-        assert loaded, "a drafter's branch is whole"
-        there = self._device
 
-        def travel(function: Callable[[Tensor, Batch], Any], x: Tensor, batch: Batch) -> Any:
-            with current(there):
-                return function(x.to(there), to_device(batch, there))
+@dataclass(frozen=True)
+class _RemoteModule(Module):
+    module: Module
+    device: torch.device
 
-        def forward(x: Tensor, batch: Batch) -> Tensor:
-            return travel(loaded, x, batch).to(home)
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        with device_guard(self.device):
+            output = self.module(x.to(self.device), to_device(batch, self.device))
+        return output.to(x.device)
 
-        if isinstance(loaded, Storing):
-            return Storing(forward, lambda x, batch: travel(loaded.store, x, batch))
-        return forward
+    def store_kv(self, x: Tensor, batch: Batch) -> None:
+        with device_guard(self.device):
+            self.module.store_kv(x.to(self.device), to_device(batch, self.device))
 
 
-def current(device: torch.device) -> AbstractContextManager:
-    """Kernels are loaded and launched on the current card."""
+def device_guard(device: torch.device) -> AbstractContextManager:
+    """Make a GPU the current one, since kernels are loaded and launched on the current GPU."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()

@@ -1,4 +1,4 @@
-"""Attention with queries alone, over the cache that a layer of another model has written."""
+"""Attention that projects only queries, and reads the KV cache that a layer of another model has written."""
 
 from dataclasses import dataclass
 
@@ -10,94 +10,98 @@ from tandem.kernels.ops.attention.check import check_query_rope
 from tandem.kernels.ops.attention.interface import AttentionMask, AttentionParams
 from tandem.kernels.ops.check import Check
 from tandem.kernels.ops.norm.check import check_norm
-from tandem.placement.schema.footprint import CacheFootprint, ShardSpec
+from tandem.placement.schema.footprint import ShardSpec
 from tandem.placement.schema.plan import EngineConfig
+from tandem.workers.kv_cache.device import KVCache
 from tandem.workers.layers.attention import Attention
+from tandem.workers.layers.base import LoadedSublayer, Module, RowParallelLinear, Sublayer
 from tandem.workers.layers.rope import RoPE
-from tandem.workers.models.architecture import Forward
 from tandem.workers.weights.header import Header, WeightSpec
 from tandem.workers.weights.loader import WeightLoader
 
 
 @dataclass(frozen=True)
 class SharedKVBatch(Batch):
-    """Its rows lie just past the end of what is cached."""
+    """A batch whose tokens lie just past the end of the KV cache."""
 
-    cached: Batch  # the same rows, each at its sequence's last cached position
+    cached: Batch  # It has the same tokens, each at its sequence's last cached position.
 
 
 @dataclass(frozen=True)
-class SharedKVAttention:
-    """It is split as its source is, and must be loaded after it, by the same loader."""
+class SharedKVAttention(Sublayer):
+    """It is sharded as `source` is, and must be loaded after it in the same rank."""
 
     source: Attention
     norm: WeightSpec
-    queries: WeightSpec
-    query_norm: WeightSpec
-    output: WeightSpec
-    rotary: RoPE
+    q_proj: WeightSpec
+    q_norm: WeightSpec
+    o_proj: WeightSpec
+    rope: RoPE
     epsilon: float
     mask: AttentionMask
 
     @classmethod
     def read(
-        cls, header: Header, layer: int, rotary: RoPE, source: Attention, mask: AttentionMask
+        cls, header: Header, layer: int, rope: RoPE, source: Attention, mask: AttentionMask
     ) -> "SharedKVAttention":
-        at, width, size, axis = f"blk.{layer}.attn_", header.count("embedding_length"), source.size, source.axis
-        if (heads := header.count("attention.head_count", layer=layer), rotary.size) != (axis.units, size):
+        at, hidden_size, head_dim, axis = f"blk.{layer}.attn_", header.hidden_size, source.head_dim, source.axis
+        if (heads := header.count("attention.head_count", layer=layer), rope.head_dim) != (axis.units, head_dim):
             header.refuse(
-                f"layer {layer} has {heads} heads of {rotary.size}, "
-                f"but the target's layer whose cache it reads has {axis.units} of {size}"
+                f"layer {layer} has {heads} heads of {rope.head_dim}, "
+                f"but the target's layer whose cache it reads has {axis.units} of {head_dim}"
             )
+        by_rows, by_columns = ShardSpec(axis, "rows", head_dim), ShardSpec(axis, "columns", head_dim)
         return cls(
             source=source,
-            norm=header.parameter(f"{at}norm.weight", width),
-            queries=header.parameter(f"{at}q.weight", heads * size, width, shard=ShardSpec(axis, "rows", size)),
-            query_norm=header.parameter(f"{at}q_norm.weight", size),
-            output=header.parameter(f"{at}output.weight", width, heads * size, shard=ShardSpec(axis, "columns", size)),
-            rotary=rotary,
-            epsilon=header.number("attention.layer_norm_rms_epsilon"),
+            norm=header.weight(f"{at}norm.weight", hidden_size),
+            q_proj=header.weight(f"{at}q.weight", heads * head_dim, hidden_size, shard=by_rows),
+            q_norm=header.weight(f"{at}q_norm.weight", head_dim),
+            o_proj=header.weight(f"{at}output.weight", hidden_size, heads * head_dim, shard=by_columns),
+            rope=rope,
+            epsilon=header.epsilon,
             mask=mask,
         )
 
     @property
     def weights(self) -> tuple[WeightSpec, ...]:
-        return self.norm, self.queries, self.query_norm, self.output
+        return self.norm, self.q_proj, self.q_norm, self.o_proj
 
-    def checks(self, limits: EngineConfig) -> tuple[Check, ...]:
-        queries = Check(check_query_rope, (self.source.size, limits.cache_type, self.source.values))
-        return *self.source.checks(limits), queries, Check(check_norm, self.norm.shape)
+    def checks(self, config: EngineConfig) -> tuple[Check, ...]:
+        queries = Check(check_query_rope, (self.source.head_dim, config.cache_type, self.source.value_mode))
+        return *self.source.checks(config), queries, Check(check_norm, self.norm.shape)
 
     def scratch_bytes(self, scratch: Scratch) -> int:
         axis = self.source.axis
-        attention = scratch.attention(axis.units, axis.units // axis.group, self.source.size)
-        return scratch.matmul(*self.queries.shape) + attention
+        attention = scratch.attention(axis.units, axis.units // axis.group, self.source.head_dim)
+        return scratch.matmul(*self.q_proj.shape) + attention
 
-    def caches(self, limits: EngineConfig) -> tuple[CacheFootprint, ...]:
-        return ()
+    def load(self, loader: WeightLoader, kv_cache: KVCache) -> LoadedSublayer:
+        module = LoadedSharedKVAttention(self, loader, kv_cache) if loader.rows(self.q_proj) else None
+        return LoadedSublayer(loader.vector(self.norm), (module,))
 
-    def load(self, loader: WeightLoader) -> Forward | None:
-        source, kernels = self.source, loader.kernels
-        if not (count := len(loader.rows(self.queries)) // source.size):
-            return None
-        heads = AttentionParams(
-            num_heads=count,
+
+class LoadedSharedKVAttention(Module):
+    def __init__(self, spec: SharedKVAttention, loader: WeightLoader, kv_cache: KVCache) -> None:
+        source = spec.source
+        self.kernels, self.mask, self.scale = loader.kernels, spec.mask, source.scale or source.head_dim**-0.5
+        self.params = AttentionParams(
+            num_heads=len(loader.rows(spec.q_proj)) // source.head_dim,
             num_kv_heads=0,
-            head_dim=source.size,
-            inv_freq=self.rotary.frequencies.to(kernels.device),
-            interleaved=self.rotary.adjacent_pairs,
-            rope_scale=self.rotary.magnitude,
-            query_norm=loader.vector(self.query_norm),
-            epsilon=self.epsilon,
-            value_mode=source.values,  # It has none. This picks the kernel that its source has loaded.
+            head_dim=source.head_dim,
+            inv_freq=spec.rope.inv_freq.to(loader.kernels.device),
+            interleaved=spec.rope.interleaved,
+            rope_scale=spec.rope.scale,
+            query_norm=loader.vector(spec.q_norm),
+            epsilon=spec.epsilon,
+            value_mode=source.value_mode,  # There are no values, but this picks the kernel that `source` has loaded.
         )
-        (cache, rings), scale = loader.caches[source.axis], source.scale or source.size**-0.5
-        weight, project, no_heads = loader.matrix(self.queries), loader.projection(self.output), cache[:, :, :0]
+        self.q_proj, self.o_proj = loader.matrix(spec.q_proj), RowParallelLinear(spec.o_proj, loader)
+        self.cache, self.window = kv_cache.attention[source.axis]
+        self._no_heads = self.cache[:, :, :0]
 
-        def forward(x: Tensor, batch: Batch) -> Tensor:
-            assert isinstance(batch, SharedKVBatch)
-            now, cached = (rings.direct(each) if rings else each for each in (batch, batch.cached))
-            queries = kernels.rope_and_cache(kernels.linear(x, weight, True), heads, no_heads, now)
-            return project(kernels.paged_attention(queries, cache, cached, scale, self.mask), True)
-
-        return forward
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        assert isinstance(batch, SharedKVBatch)
+        kernels = self.kernels
+        current, cached = (self.window.in_ring(each) if self.window else each for each in (batch, batch.cached))
+        queries = kernels.rope_and_cache(kernels.linear(x, self.q_proj, True), self.params, self._no_heads, current)
+        return self.o_proj(kernels.paged_attention(queries, self.cache, cached, self.scale, self.mask), True)

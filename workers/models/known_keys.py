@@ -1,4 +1,7 @@
-"""The GGUF keys that each family knows. Any other key under the family's name may change the arithmetic."""
+"""The GGUF keys that several families share, and the check that refuses unknown ones.
+
+An unknown key under the family's name may change the computation, so ignoring it could give wrong output.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -15,11 +18,12 @@ NEUTRAL_TOKENIZER_KEYS = {
 
 @dataclass(frozen=True)
 class Keys:
-    """The names lack the family's prefix. `read` and `harmless` are separated by spaces."""
+    """The keys that a family knows, without the family's prefix. `read` and `harmless` are separated by spaces."""
 
     read: str = ""
-    harmless: str = ""  # They change no logit of text, or the tensors show the same. A final * matches any ending.
-    neutral: Mapping[str, tuple[object, ...]] = field(default_factory=dict)  # These values change nothing.
+    harmless: str = ""  # These do not affect text, or only repeat what the tensors show. A final * matches any ending.
+    # A key here is accepted only at these values.
+    neutral: Mapping[str, tuple[object, ...]] = field(default_factory=dict)
 
     def __add__(self, other: "Keys") -> "Keys":
         return Keys(f"{self.read} {other.read}", f"{self.harmless} {other.harmless}", {**self.neutral, **other.neutral})
@@ -29,7 +33,7 @@ class Keys:
         return key in names or key.startswith(tuple(name[:-1] for name in names if name.endswith("*")))
 
 
-_COMMON = Keys(
+COMMON_KEYS = Keys(
     read="""block_count embedding_length attention.head_count attention.head_count_kv attention.key_length
     attention.layer_norm_rms_epsilon rope.dimension_count rope.freq_base rope.scaling.type rope.scaling.factor
     rope.scaling.original_context_length rope.scaling.yarn_beta_fast rope.scaling.yarn_beta_slow
@@ -54,7 +58,7 @@ _COMMON = Keys(
         "nextn_predict_layers": (0,),
         "leading_dense_block_count": (0,),
         "expert_group_count": (0, 1),
-        "expert_gating_func": (0, 1),  # unset, or softmax
+        "expert_gating_func": (0, 1),  # These mean unset and softmax.
         "expert_weights_norm": (True,),
         "expert_weights_scale": (0, 1),
         "rope.scaling.alpha": (0,),
@@ -64,69 +68,15 @@ _COMMON = Keys(
         "rope.scaling.yarn_log_multiplier": (0,),
     },
 )
-_GQA = _COMMON + Keys("attention.value_length rope.scale_linear rope.scaling.attn_factor rope.scaling.yarn_attn_factor")
-_DENSE = Keys("feed_forward_length")
-_EXPERTS = Keys("expert_count expert_used_count expert_feed_forward_length")
-_QWEN35 = _GQA + Keys(
-    """nextn_predict_layers full_attention_interval attention.recurrent_layers ssm.conv_kernel ssm.group_count
-    ssm.inner_size ssm.state_size ssm.time_step_rank""",
-    neutral={"ssm.v_head_reordered": (True,)},  # Ollama's key
+GQA_KEYS = COMMON_KEYS + Keys(
+    "attention.value_length rope.scale_linear rope.scaling.attn_factor rope.scaling.yarn_attn_factor"
 )
-_GEMMA4 = _GQA + Keys(
-    """feed_forward_length attention.sliding_window attention.sliding_window_pattern attention.key_length_swa
-    attention.value_length_swa rope.dimension_count_swa rope.freq_base_swa""",
-    neutral={"hidden_activation": ("gelu_pytorch_tanh",), "embedding_scale": (0,)},
-)
-_DEEPSEEK4 = (_COMMON + _EXPERTS) + Keys(
-    """attention.compress_ratios attention.compress_rope_freq_base attention.sliding_window attention.q_lora_rank
-    attention.output_group_count attention.output_lora_rank attention.indexer.head_count attention.indexer.key_length
-    attention.indexer.top_k expert_gating_func expert_shared_count expert_weights_norm expert_weights_scale
-    swiglu_clamp_exp swiglu_clamp_shexp hash_layer_count hyper_connection.count hyper_connection.epsilon
-    hyper_connection.sinkhorn_iterations""",
-    harmless="nextn_predict_layers mtp_layer_count checkpoint_variant dspark*",  # ds4's DSpark reader takes the last.
-    neutral={"hyper_connection.single_pass": (False,)},
-)
-_BLOCK_DRAFTER = Keys(
-    """target_layers block_size sample_from_anchor embedding_scale logit_scale final_logit_softcapping
-    conv_kernel_size conv_group_size selector_rank selector_top_k hidden_activation attention.causal attention.scale
-    attention.value_scale attention.kv_lora_rank attention.rope_pattern attention.sliding_window
-    attention.sliding_window_pattern hyper_connection.count hyper_connection.single_pass""",
-    harmless="has_confidence_head target_hidden_size nextn_predict_layers",
-)
-
-KEYS = {
-    "llama": _GQA + _DENSE,
-    "qwen2": _GQA + _DENSE + Keys(harmless="use_parallel_residual"),  # Qwen1.5's files set it, to no effect.
-    "qwen3": _GQA + _DENSE,
-    "qwen3moe": _GQA + _EXPERTS,
-    "qwen35": _QWEN35 + _DENSE,
-    "qwen35moe": _QWEN35 + _EXPERTS + Keys("expert_shared_feed_forward_length"),
-    "gemma4": _GEMMA4
-    + _EXPERTS
-    + Keys("final_logit_softcapping attention.shared_kv_layers embedding_length_per_layer_input"),
-    "deepseek4": _DEEPSEEK4,
-    "dflash": _GQA + _DENSE + _BLOCK_DRAFTER,
-    "eagle3": _GQA
-    + _DENSE
-    + Keys(
-        "target_layers norm_before_fc norm_before_residual attention.sliding_window final_logit_softcapping",
-        harmless="target_hidden_size",
-        neutral={"attention.sliding_window_pattern": (True,)},
-    ),
-    "gemma4-assistant": _GEMMA4
-    + Keys(
-        "embedding_length_out",
-        # Neither transformers nor llama.cpp caps an assistant's logits.
-        harmless="nextn_predict_layers attention.shared_kv_layers final_logit_softcapping",
-        neutral={"embedding_length_per_layer_input": (0,)},
-    ),
-}
-_DEEPSEEK4_DFLASH = _DEEPSEEK4 + _BLOCK_DRAFTER
+MLP_KEYS = Keys("feed_forward_length")
+MOE_KEYS = Keys("expert_count expert_used_count expert_feed_forward_length")
 
 
-def refuse_unknown_keys(checkpoint: Checkpoint, family: str) -> None:
+def refuse_unknown_keys(checkpoint: Checkpoint, family: str, keys: Keys) -> None:
     metadata, prefix = checkpoint.metadata, f"{family}."
-    keys = _DEEPSEEK4_DFLASH if family == "dflash" and metadata.get("dflash.hyper_connection.count") else KEYS[family]
     context = metadata.get(f"{prefix}context_length")
     for key, value in metadata.items():
         name = key.removeprefix(prefix)

@@ -1,50 +1,62 @@
-"""Qwen3.5 to 3.8, dense or with experts: Gated DeltaNet, with gated attention in some layers."""
+"""Qwen3.5 to 3.8, dense or MoE. Most layers are Gated DeltaNet, and the others are gated attention."""
 
 from dataclasses import replace
 
 from tandem.workers.layers.attention import Attention
+from tandem.workers.layers.base import Sublayer
 from tandem.workers.layers.gated_delta_net import GatedDeltaNet
 from tandem.workers.layers.mlp import MLP
 from tandem.workers.layers.moe import MoE
 from tandem.workers.layers.rope import read_rope
-from tandem.workers.models.architecture import Architecture, Sublayer, decoder
+from tandem.workers.models.architecture import Architecture, Family, Layer, decoder
+from tandem.workers.models.known_keys import GQA_KEYS, MLP_KEYS, MOE_KEYS, Keys
 from tandem.workers.weights.header import Header
+
+_KEYS = GQA_KEYS + Keys(
+    """nextn_predict_layers full_attention_interval attention.recurrent_layers ssm.conv_kernel ssm.group_count
+    ssm.inner_size ssm.state_size ssm.time_step_rank""",
+    neutral={"ssm.v_head_reordered": (True,)},  # Ollama writes this key.
+)
 
 
 def qwen35(header: Header) -> Architecture:
-    layers = _own_layers(header)
-    recurrent = _recurrent_layers(header, layers)
-    return replace(decoder(header, lambda i: _read_layer(header, i, recurrent[i]), layers), read_block=_read_layer)
+    num_layers = _count_layers(header)
+    recurrent = _recurrent_layers(header, num_layers)
+    architecture = decoder(header, lambda i: _read_layer(header, i, recurrent[i]), num_layers)
+    return replace(architecture, read_mtp_layer=_read_layer)
 
 
-def _read_layer(header: Header, layer: int, recurrent: bool = False) -> tuple[Sublayer, ...]:
-    mixer: Sublayer
+def _read_layer(header: Header, layer: int, recurrent: bool = False) -> Layer:
+    attention: Sublayer
     if recurrent:
-        mixer = GatedDeltaNet.read(header, layer)
-    else:  # On text, rotation by several axes comes to the plain kind.
-        mixer = Attention.read(header, layer, read_rope(header, adjacent_pairs=False), head_norms=True, gated=True)
+        attention = GatedDeltaNet.read(header, layer)
+    else:  # On text, M-RoPE is the same as plain RoPE.
+        attention = Attention.read(header, layer, read_rope(header, interleaved=False), qk_norm=True, gated=True)
     if header.checkpoint.architecture == "qwen35moe":
-        return mixer, MoE.read(header, layer, norm="post_attention_norm", shared=True)
-    return mixer, MLP.read(header, layer, norm="post_attention_norm")
+        return attention, MoE.read(header, layer, norm="post_attention_norm", shared=True)
+    return attention, MLP.read(header, layer, norm="post_attention_norm")
 
 
-def _own_layers(header: Header) -> int:
-    """The blocks after them are a drafter (MTP), which has no part in the model's output."""
+def _count_layers(header: Header) -> int:
+    """Return the number of blocks without the MTP blocks at the end, which only a drafter uses."""
     blocks = header.count("block_count")
-    drafting = header.count("nextn_predict_layers") if header.setting("nextn_predict_layers", 0) else 0
-    if drafting >= blocks:
-        header.refuse(f"nextn_predict_layers is {drafting}, which leaves none of the {blocks} blocks to the model")
-    if drafting and not header.has("blk.0.attn_norm.weight"):
+    mtp_blocks = header.count("nextn_predict_layers") if header.setting("nextn_predict_layers", 0) else 0
+    if mtp_blocks >= blocks:
+        header.refuse(f"nextn_predict_layers is {mtp_blocks}, which leaves none of the {blocks} blocks to the model")
+    if mtp_blocks and not header.has("blk.0.attn_norm.weight"):
         header.refuse("this file holds only an MTP block; give it to -md, beside its model")
-    for block in range(blocks - drafting, blocks):
-        header.set_aside(f"blk.{block}.")
-    return blocks - drafting
+    header.ignore(*(f"blk.{block}." for block in range(blocks - mtp_blocks, blocks)))
+    return blocks - mtp_blocks
 
 
-def _recurrent_layers(header: Header, layers: int) -> list[bool]:
+def _recurrent_layers(header: Header, num_layers: int) -> list[bool]:
     if listed := header.setting("attention.recurrent_layers", []):
-        if not isinstance(listed, list) or len(listed) < layers:
-            header.refuse(f"attention.recurrent_layers must list all {layers} layers, not {listed!r:.40}")
+        if not isinstance(listed, list) or len(listed) < num_layers:
+            header.refuse(f"attention.recurrent_layers must list all {num_layers} layers, not {listed!r:.40}")
         return listed
     interval = header.count("full_attention_interval", 4)
-    return [(i + 1) % interval != 0 for i in range(layers)]
+    return [(i + 1) % interval != 0 for i in range(num_layers)]
+
+
+QWEN35 = Family("qwen35", qwen35, _KEYS + MLP_KEYS)
+QWEN35_MOE = Family("qwen35moe", qwen35, _KEYS + MOE_KEYS + Keys("expert_shared_feed_forward_length"))

@@ -1,37 +1,35 @@
-"""The families, by the name that GGUF gives each."""
+"""The list of supported model families, for GGUF files and safetensors folders alike."""
 
 from tandem.workers.checkpoint.base import Checkpoint
+from tandem.workers.checkpoint.hf_config import HFModelType
 from tandem.workers.models.architecture import Architecture
-from tandem.workers.models.deepseek4 import deepseek4
-from tandem.workers.models.gemma4 import gemma4
+from tandem.workers.models.deepseek4 import DEEPSEEK4
+from tandem.workers.models.gemma4 import GEMMA4
 from tandem.workers.models.known_keys import refuse_unknown_keys
-from tandem.workers.models.llama import llama
-from tandem.workers.models.qwen import qwen2, qwen3, qwen3moe
-from tandem.workers.models.qwen35 import qwen35
+from tandem.workers.models.llama import LLAMA
+from tandem.workers.models.qwen import QWEN2, QWEN3, QWEN3_MOE
+from tandem.workers.models.qwen35 import QWEN35, QWEN35_MOE
 from tandem.workers.weights.header import Header
 
-FAMILIES = {
-    "llama": llama,
-    "qwen2": qwen2,
-    "qwen3": qwen3,
-    "qwen3moe": qwen3moe,
-    "qwen35": qwen35,
-    "qwen35moe": qwen35,
-    "gemma4": gemma4,
-    "deepseek4": deepseek4,
+FAMILIES = {each.name: each for each in (LLAMA, QWEN2, QWEN3, QWEN3_MOE, QWEN35, QWEN35_MOE, GEMMA4, DEEPSEEK4)}
+HF_TYPES = {
+    model_type: HFModelType(family.name, defaults, family.translate)
+    for family in FAMILIES.values()
+    for model_type, defaults in family.hf_types.items()
 }
 _DRAFTERS = ("dflash", "eagle3", "gemma4-assistant")
 
 
 def describe(checkpoint: Checkpoint) -> Architecture:
+    """Read a model's architecture from its header, or raise `CheckpointError` if it cannot be served."""
     header = Header(checkpoint)
     if checkpoint.architecture == "clip":
         header.refuse("this is a vision projector (mmproj), and only text is served; name the language model's file")
     if checkpoint.architecture in _DRAFTERS:
         header.refuse(f"this is a drafter ({checkpoint.architecture}); give it to -md, and its target to -m")
-    if checkpoint.architecture not in FAMILIES:
+    if not (family := FAMILIES.get(checkpoint.architecture)):
         header.refuse(f"the family {checkpoint.architecture!r} is not supported; these are: {', '.join(FAMILIES)}")
-    refuse_unknown_keys(checkpoint, checkpoint.architecture)
-    architecture = FAMILIES[checkpoint.architecture](header)
-    header.refuse_unclaimed()
+    refuse_unknown_keys(checkpoint, family.name, family.keys)
+    architecture = family.build(header)
+    header.refuse_unused()
     return architecture

@@ -1,6 +1,6 @@
-"""From a plan to a process that is ready for its first step."""
+"""The steps of a process's start that targets and drafters share."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -9,11 +9,10 @@ from tandem.kernels.backends.interface import Kernels
 from tandem.placement.schema.plan import Plan, Process, Slice
 from tandem.workers.device.devices import check_kernels, fill_pool, take_memory
 from tandem.workers.models.architecture import Architecture
-from tandem.workers.weights.loader import WeightLoader
+from tandem.workers.weights.loader import Progress, WeightLoader
 
-_ALIGNMENT_BYTES = 16 << 20  # out of the scratch: room for the last tensor, whatever lies between the others
-
-Progress = Callable[[float], None]
+# This is taken from the scratch memory, so that the last tensor fits despite alignment gaps.
+_ALIGNMENT_BYTES = 16 << 20
 
 
 class Startable(Protocol):
@@ -30,25 +29,29 @@ def open_loader(
     progress: Progress | None = None,
     slices: Mapping[str, Slice] | None = None,
 ) -> WeightLoader:
-    """Check the kernels, and take the memory for weights and cache. The first's checkpoint serves all."""
+    """Check the kernels, reserve the memory for weights and KV cache, and return a loader for the first architecture's
+    checkpoint, through which the others' weights are read too.
+    """
     check_kernels(kernels, [check for each in architectures for check in each.checks(plan.engine_config)])
     take_memory(kernels.device, process.weight_bytes + process.cache_bytes + _ALIGNMENT_BYTES)
-    return WeightLoader(
-        architectures[0].checkpoint, slices or process.slices, kernels, plan.ctx_size, plan.engine_config, progress
-    )
+    return WeightLoader(architectures[0].checkpoint, slices or process.slices, kernels, progress)
 
 
 def make_ready(loaded: Sequence[Startable], processes: Iterable[tuple[torch.device, Process]]) -> None:
-    """`processes` are all that the plan gives to this one. A graph cannot span cards."""
+    """Capture CUDA graphs, fill the memory pools and warm up.
+
+    `processes` lists every entry of the plan that this process runs. A graph cannot span GPUs, so a drafter on several
+    has none.
+    """
     pools: dict[torch.device, int] = {}
     for device, process in processes:
         pools[device] = pools.get(device, 0) + process.total_bytes - process.runtime_bytes
-    cards = [device for device in pools if device.type == "cuda"]
-    for each in loaded if len(cards) == 1 else ():
+    gpus = [device for device in pools if device.type == "cuda"]
+    for each in loaded if len(gpus) == 1 else ():
         each.capture_graphs()
     for device, total_bytes in pools.items():
         fill_pool(device, total_bytes)
     for each in loaded:
         each.warm_up()
-    for card in cards:
-        torch.cuda.synchronize(card)
+    for gpu in gpus:
+        torch.cuda.synchronize(gpu)

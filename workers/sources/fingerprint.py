@@ -1,4 +1,4 @@
-"""Whether another machine has the same model at the same path."""
+"""Checks that another machine has the same model at the same path."""
 
 import hashlib
 from collections.abc import Mapping
@@ -11,7 +11,8 @@ _SAMPLES = 32
 
 
 def fingerprint(checkpoint: Checkpoint) -> str:
-    """Of every tensor's shape and type, and a row of some: a fine-tuned model may have its base's very header."""
+    """Hash every tensor's shape and type, and one row of some, since a fine-tuned model may have its base's header."""
+    checkpoint = open_checkpoint(checkpoint.path)  # A drafter's checkpoint may be a view that renames its tensors.
     tensors = sorted(checkpoint.tensors.items())
     digest = hashlib.sha256(repr(tensors).encode())
     matrices = [(name, info.shape) for name, info in tensors if len(info.shape) > 1 and 0 not in info.shape]
@@ -21,10 +22,10 @@ def fingerprint(checkpoint: Checkpoint) -> str:
 
 
 def compare_fingerprints(expected: Mapping[Path, str]) -> str | None:
-    """Run it on that machine."""
+    """Return what differs in this machine's files from the expected fingerprints, or None."""
     try:
-        for path, mark in expected.items():
-            if fingerprint(open_checkpoint(path)) != mark:
+        for path, digest in expected.items():
+            if fingerprint(open_checkpoint(path)) != digest:
                 return f"its {path} differs from the replica's"
     except CheckpointError as error:
         return str(error)

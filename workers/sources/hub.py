@@ -13,7 +13,7 @@ from tandem.workers.checkpoint.base import CheckpointError
 from tandem.workers.checkpoint.gguf_model import models_among, part_names
 from tandem.workers.checkpoint.hf_config import translate_config
 from tandem.workers.checkpoint.safetensors_model import INDEX_FILE, SINGLE_FILE, check_side_files, indexed_names
-from tandem.workers.sources.opening import no_weights
+from tandem.workers.sources.opening import hf_types, no_weights
 
 DEFAULT_QUANT = "Q4_K_M"
 
@@ -80,7 +80,7 @@ def _from_cache(repo: str, quant: str | None, cause: Exception) -> Path:
 
 
 def _gather(repo: str, quant: str | None, names: list[str], get: Callable[[str], Path]) -> Path:
-    """Gets each of the model's files, and returns the path that opens it."""
+    """Get each of the model's files, and return the path that opens it."""
 
     def get_all(*wanted: str) -> Path:
         if missing := [name for name in wanted if name not in names]:
@@ -91,7 +91,7 @@ def _gather(repo: str, quant: str | None, names: list[str], get: Callable[[str],
     ggufs = models_among(names)
     if not quant and not _tagged(ggufs, DEFAULT_QUANT) and (SINGLE_FILE in names or INDEX_FILE in names):
         config = get_all("config.json")
-        translate_config(config)  # A model that would be refused is refused before its weights are downloaded.
+        translate_config(config, hf_types())  # An unsupported model is refused before its weights are downloaded.
         check_side_files(repo, names)
         weights = [SINGLE_FILE] if SINGLE_FILE in names else indexed_names(get_all(INDEX_FILE))
         get_all(*(name for name in _TEXT_FILES if name in names), *weights)
@@ -116,7 +116,7 @@ def _choose(repo: str, quant: str | None, ggufs: list[str]) -> str:
 
 
 def _tagged(ggufs: list[str], quant: str) -> list[str]:
-    """F16 is not in BF16, nor Q4_K in Q4_K_M."""
+    """Return the files whose names hold this quantisation as a whole word, so F16 does not match BF16."""
     pattern = re.compile(rf"(?<![a-z0-9]){re.escape(quant)}(?!\w)", re.IGNORECASE)
     return [name for name in ggufs if pattern.search(name)]
 

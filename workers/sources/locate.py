@@ -1,4 +1,4 @@
-"""From what a user calls a model to where it is on disk."""
+"""Turns the name that a user gives a model into a path on disk."""
 
 import os
 import re
@@ -13,7 +13,7 @@ _REPOSITORY = re.compile(
 
 
 def locate(name: str) -> Path:
-    """Takes a path or a Hugging Face `repo[:quant]`, and downloads what is not yet here."""
+    """Return the path for a local path or a Hugging Face `repo[:quant]`, and download what is missing."""
     if not os.path.exists(name):
         name = name.strip()
     if not name:
@@ -25,7 +25,7 @@ def locate(name: str) -> Path:
     if not match or (not match["quant"] and name.lower().endswith((".gguf", ".safetensors", *PICKLE_SUFFIXES))):
         raise no_such_file(path)
 
-    from tandem.workers.sources.hub import RepositoryUnavailable, fetch  # slow to import
+    from tandem.workers.sources.hub import RepositoryUnavailable, fetch  # It is slow to import.
 
     try:
         return fetch(match["repo"], match["quant"])

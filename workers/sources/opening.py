@@ -2,10 +2,12 @@
 
 import difflib
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 from tandem.workers.checkpoint.base import Checkpoint, CheckpointError
 from tandem.workers.checkpoint.gguf_model import models_among, open_gguf
+from tandem.workers.checkpoint.hf_config import HFModelType
 from tandem.workers.checkpoint.safetensors_model import INDEX_FILE, SINGLE_FILE, open_safetensors
 from tandem.workers.checkpoint.storage import unreadable
 
@@ -13,7 +15,7 @@ PICKLE_SUFFIXES = (".bin", ".pt", ".pth")
 
 
 def open_checkpoint(path: str | Path) -> Checkpoint:
-    """Takes a GGUF, any of its parts, or a folder holding one; or a safetensors folder or a file in it."""
+    """Open a GGUF, any of its parts or a folder that holds one, or else a safetensors folder or a file in it."""
     path = Path(os.path.expanduser(path)).absolute()
     try:
         if path.is_dir():
@@ -25,8 +27,15 @@ def open_checkpoint(path: str | Path) -> Checkpoint:
     except OSError as error:
         raise unreadable(path, error) from error
     if path.name.endswith(".safetensors") or path.name in (INDEX_FILE, "config.json"):
-        return open_safetensors(path.parent)
+        return open_safetensors(path.parent, hf_types())
     return open_gguf(path)
+
+
+def hf_types() -> Mapping[str, HFModelType]:
+    """The registry is imported late because it imports torch, which opening a GGUF does not need."""
+    from tandem.workers.models.registry import HF_TYPES
+
+    return HF_TYPES
 
 
 def no_such_file(path: Path) -> CheckpointError:
@@ -51,11 +60,11 @@ def _open_folder(folder: Path) -> Checkpoint:
     names = os.listdir(folder)
     ggufs = models_among(names)
     if any(name.endswith(".safetensors") for name in names) and ("config.json" in names or not ggufs):
-        return open_safetensors(folder)
+        return open_safetensors(folder, hf_types())
     if len(ggufs) > 1:
         raise CheckpointError(f"{folder} holds several models; name one of {', '.join(ggufs)}")
     if ggufs:  # Opening a part that is there lets the error name those that are not.
         return open_gguf(folder / min(name for name in names if models_among([name])))
     if INDEX_FILE in names:
-        return open_safetensors(folder)
+        return open_safetensors(folder, hf_types())
     raise no_weights(folder, names)

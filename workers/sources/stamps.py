@@ -10,11 +10,11 @@ from tandem.workers.checkpoint.gguf_model import part_names
 _FOLDER_PATTERNS = ("*.safetensors", "*.index.json", "*config.json", "tokenizer*", "chat_template*")
 _SAMPLES, _SAMPLE_BYTES = 16, 4096
 
-Stamps = dict[str, tuple[str, str]]  # Each file has its path and its stamp.
+Stamps = dict[str, tuple[str, str]]  # Each file's key maps to its path and its stamp.
 
 
 def stamps_of(checkpoints: Sequence[Path]) -> Stamps:
-    """The keys leave out the folder, which changes with each revision of a Hugging Face repository."""
+    """Return every file's stamp. The keys omit the folder, which changes with each Hugging Face revision."""
     return {
         f"{index}/{file.name}": (str(file), stamp)
         for index, checkpoint in enumerate(checkpoints)
@@ -24,7 +24,10 @@ def stamps_of(checkpoints: Sequence[Path]) -> Stamps:
 
 
 def stamp_of(file: Path) -> str | None:
-    """Returns None if the file cannot be read. A change of owner or mode leaves the stamp as it is."""
+    """Return a hash of the file's inode, size, time and some samples, or None if it cannot be read.
+
+    A change of owner or mode leaves the stamp as it is.
+    """
     try:
         with file.open("rb", buffering=0) as opened:
             status = os.fstat(opened.fileno())

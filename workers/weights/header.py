@@ -1,4 +1,4 @@
-"""Reads a family's settings and parameters from a checkpoint, and refuses what does not agree with them."""
+"""Reads a family's settings and weight specs from a checkpoint, and refuses a file whose tensors do not match them."""
 
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -7,35 +7,48 @@ from tandem.kernels.quant.formats import FORMATS, Format
 from tandem.placement.schema.footprint import ShardAxis, ShardSpec
 from tandem.workers.checkpoint.base import Checkpoint, CheckpointError
 
-_MOST_BLOCKS = 4096  # Families loop over them before they look at a tensor.
-_MOST_COUNT = 2**31 - 1  # The kernels count in 32 bits.
+_MAX_BLOCKS = 4096  # Families loop over the blocks before they look at any tensor.
+_MAX_COUNT = 2**31 - 1  # The kernels count in 32 bits.
 
 
 @dataclass(frozen=True)
 class WeightSpec:
+    """Names a tensor of the checkpoint and says how it is sharded."""
+
     name: str
-    shape: tuple[int, ...]  # a vector is widened to float32 at load; a matrix keeps its format
+    shape: tuple[int, ...]  # A vector is converted to float32 when it is loaded. A matrix stays quantised.
     format: Format
     shard: ShardSpec | None = None
-    scale: str | None = None  # the tensor whose one number multiplies this one
+    scale: str | None = None  # It names the scalar tensor that multiplies this one.
 
 
 class TableSpec(WeightSpec):
-    """A matrix that no product reads. Like a vector, it is widened to float32 at load."""
+    """A matrix that no matmul reads. Like a vector, it is converted to float32 when it is loaded."""
 
 
 class Header:
-    """`prefix` begins the names of its parameters, where one process loads them beside another file's."""
+    """Validates what a family asks of a checkpoint, and tracks which tensors it has asked for.
+
+    `prefix` begins the weights' names, for a process that also loads another file with the same names.
+    """
 
     def __init__(self, checkpoint: Checkpoint, prefix: str = "") -> None:
         self.checkpoint, self.prefix = checkpoint, prefix
-        self._unclaimed = set(checkpoint.tensors)
+        self._unused = set(checkpoint.tensors)
+
+    @property
+    def hidden_size(self) -> int:
+        return self.count("embedding_length")
+
+    @property
+    def epsilon(self) -> float:
+        return self.number("attention.layer_norm_rms_epsilon")
 
     def refuse(self, cause: str) -> NoReturn:
         raise CheckpointError(f"{self.checkpoint.path}: {cause}")
 
     def setting(self, key: str, default: Any = None) -> Any:
-        """A key under the architecture's name. Without a default it must be there."""
+        """Return the value of a key under the architecture's name. A key without a default is required."""
         key = f"{self.checkpoint.architecture}.{key}"
         value = self.checkpoint.metadata.get(key, default)
         if value is None:
@@ -43,17 +56,18 @@ class Header:
         return value
 
     def count(self, key: str, default: int | None = None, layer: int | None = None) -> int:
+        """Return a positive integer setting. With `layer`, the file may list one value for each layer."""
         value = self.setting(key, default)
         if isinstance(value, list) and layer is not None and layer < len(value):
             value = value[layer]
         if not isinstance(value, int) or value < 1:
             self.refuse(f"{key} must be a positive whole number, not {value!r:.40}")
-        if value > (_MOST_BLOCKS if key == "block_count" else _MOST_COUNT):
+        if value > (_MAX_BLOCKS if key == "block_count" else _MAX_COUNT):
             self.refuse(f"{key} is {value:,}, which no model has")
         return value
 
     def number(self, key: str, default: float | None = None) -> float:
-        """One that float32 can hold."""
+        """Return a positive setting that float32 can hold."""
         value = self.setting(key, default)
         if not isinstance(value, int | float) or not 1e-38 < value < 3e38:
             self.refuse(f"{key} must be a positive number that fits float32, not {value!r:.40}")
@@ -76,56 +90,57 @@ class Header:
             self.refuse(f"{name} has type {kind}, which is not supported. Use a file made of {', '.join(FORMATS)}.")
         return FORMATS[kind]
 
-    def parameter(self, name: str, *shape: int, shard: ShardSpec | None = None) -> WeightSpec:
+    def weight(self, name: str, *shape: int, shard: ShardSpec | None = None) -> WeightSpec:
+        """Return the spec of a tensor that must have this shape, with its `.scale` tensor if there is one."""
         self._claim(name, shape)
         return WeightSpec(self.prefix + name, shape, self.format(name), shard, self._scale(name))
 
     def unscaled(self, name: str, *shape: int) -> WeightSpec:
-        """One whose neighbour named `.scale` is no factor of it."""
+        """Return the spec of a tensor whose `.scale` neighbour is a weight of its own."""
         self._claim(name, shape)
         return WeightSpec(self.prefix + name, shape, self.format(name))
 
     def optional(self, name: str, *shape: int, shard: ShardSpec | None = None) -> WeightSpec | None:
-        return self.parameter(name, *shape, shard=shard) if self.has(name) else None
+        return self.weight(name, *shape, shard=shard) if self.has(name) else None
 
     def vector(self, name: str, length: int) -> WeightSpec:
-        """One that a file may also store as a matrix of one row."""
+        """Return the spec of a vector that a file may also store as a matrix of one row."""
         self._claim(name, (1, length) if len(self.shape(name)) == 2 else (length,))
         return WeightSpec(self.prefix + name, (length,), self.format(name))
 
     def table(self, name: str, *shape: int) -> TableSpec:
-        return TableSpec(**vars(self.parameter(name, *shape)))
+        return TableSpec(**vars(self.weight(name, *shape)))
 
-    def integers(self, name: str, *shape: int) -> TableSpec:
-        """An I32 table. It loads as the float32 table that has its bits."""
+    def int_table(self, name: str, *shape: int) -> TableSpec:
+        """Return the spec of an I32 table. It loads as the float32 table with the same bits."""
         self._claim(name, shape)
         if (kind := self.checkpoint.tensors[name].type) != "I32":
             self.refuse(f"{name} must have type I32, not {kind}")
         return TableSpec(self.prefix + name, shape, FORMATS["F32"])
 
     def stack(self, stem: str, axis: ShardAxis, rows: int, columns: int) -> tuple[WeightSpec, WeightSpec | None]:
-        """A matrix for each unit of the axis, taken as one tall matrix; and each one's factor, if the file has them."""
+        """Return the specs of one matrix per unit of the axis, as one tall matrix, and of their scales if any."""
         name = f"{stem}.weight"
         self._claim(name, (axis.units, rows, columns))
-        self._unclaimed.discard(f"{stem}.input_scale")
+        self._unused.discard(f"{stem}.input_scale")
         stack = WeightSpec(
             self.prefix + name, (axis.units * rows, columns), self.format(name), ShardSpec(axis, "rows", rows)
         )
         return stack, self.optional(f"{stem}.scale", axis.units, shard=ShardSpec(axis, "columns", 1))
 
-    def set_aside(self, *prefixes: str) -> None:
-        """The tensors whose names begin so are accounted for, though they are no parameters."""
-        self._unclaimed -= {name for name in self._unclaimed if name.startswith(prefixes)}
+    def ignore(self, *prefixes: str) -> None:
+        """Accept the tensors whose names have these prefixes, without loading them."""
+        self._unused -= {name for name in self._unused if name.startswith(prefixes)}
 
     def _claim(self, name: str, shape: tuple[int, ...]) -> None:
         if self.shape(name) != shape:
             self.refuse(f"{name} has shape {list(self.shape(name))}, but the model's settings call for {list(shape)}")
-        self._unclaimed.discard(name)
+        self._unused.discard(name)
 
     def _scale(self, name: str) -> str | None:
         stem, form = name.removesuffix(".weight"), self.format(name)
-        # This one is for engines that round activations to the weight's type.
-        self._unclaimed.discard(f"{stem}.input_scale")
+        # The input scale is for engines that quantise activations to the weight's type.
+        self._unused.discard(f"{stem}.input_scale")
         scale = f"{stem}.scale"
         if not self.has(scale):
             return None
@@ -134,11 +149,11 @@ class Header:
             self.refuse(f"{scale} cannot be applied to {form.name} weights, only to {scaled}")
         if self.shape(scale) != (1,) or self.format(scale).name != "F32":
             self.refuse(f"{scale} must be one F32 number, not {self.format(scale).name} {list(self.shape(scale))}")
-        self._unclaimed.discard(scale)
+        self._unused.discard(scale)
         return self.prefix + scale
 
-    def refuse_unclaimed(self) -> None:
-        """A tensor that nothing reads means a variant whose output would be silently wrong."""
-        if self._unclaimed:
+    def refuse_unused(self) -> None:
+        """A tensor that nothing reads means an unknown variant, whose output would be silently wrong."""
+        if self._unused:
             family = self.checkpoint.architecture
-            self.refuse(f"the tensor {min(self._unclaimed)} belongs to a variant of {family} that is not supported")
+            self.refuse(f"the tensor {min(self._unused)} belongs to a variant of {family} that is not supported")

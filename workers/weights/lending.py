@@ -1,4 +1,4 @@
-"""A shard's weights, read in place by the drafter's process on the same device."""
+"""Shares a shard's weights, without a copy, with the drafter's process on the same device."""
 
 from collections.abc import Callable, Sequence
 
@@ -10,34 +10,34 @@ from tandem.workers.device import host_memory
 from tandem.workers.weights.header import WeightSpec
 from tandem.workers.weights.loader import WeightLoader
 
-# By weight: a function and its arguments, which give its packed bytes. They are pickled on the way, and used once.
+# Each weight maps to a function and its arguments, which return its packed bytes. A handle is pickled and opened once.
 WeightHandles = dict[str, tuple[Callable[..., Tensor], tuple]]
 
 
 class WeightLender:
-    """Make it before the model is loaded, which then uses the same bytes."""
+    """Create it before the model is loaded, so that the model uses the shared bytes too."""
 
     def __init__(self, loader: WeightLoader, weights: Sequence[WeightSpec], across_processes: bool) -> None:
         self.packed: dict[str, Tensor] = {}
         self._addresses: dict[str, host_memory.Address] = {}
-        for parameter in weights:
-            packed = loader.kernels.packed(loader.matrix(parameter))
+        for weight in weights:
+            packed = loader.kernels.packed(loader.matrix(weight))
             if across_processes and not packed.is_cuda:
-                shared, self._addresses[parameter.name] = host_memory.share(packed.nbytes)
+                shared, self._addresses[weight.name] = host_memory.share(packed.nbytes)
                 packed = shared.view(packed.shape).copy_(packed)
-                loader.borrow(parameter, packed)
-            self.packed[parameter.name] = packed
+                loader.borrow(weight, packed)
+            self.packed[weight.name] = packed
 
     def handles(self) -> WeightHandles:
-        """On a GPU, through CUDA IPC."""
+        """Return a CUDA IPC handle for each weight on a GPU, and a shared-memory address for each one on the CPU."""
         return {
             name: reduce_tensor(packed) if packed.is_cuda else (_attach, (self._addresses[name], packed.shape))
             for name, packed in self.packed.items()
         }
 
 
-def open_handles(loans: WeightHandles) -> dict[str, Tensor]:
-    return {name: function(*arguments) for name, (function, arguments) in loans.items()}
+def open_handles(handles: WeightHandles) -> dict[str, Tensor]:
+    return {name: function(*arguments) for name, (function, arguments) in handles.items()}
 
 
 def _attach(address: host_memory.Address, shape: torch.Size) -> Tensor:

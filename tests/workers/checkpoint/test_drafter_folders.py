@@ -107,7 +107,7 @@ def test_specforge_nests_dsparks_settings(changed):
     assert changed("dspark", rewrite=nest).metadata == flat
 
 
-def test_specforges_eagle_taps_name_the_layer_that_a_state_left(changed):
+def test_specforges_eagle_aux_layers_name_the_layer_that_a_state_left(changed):
     opened = changed("eagle3", 2, eagle_config={"eagle_aux_hidden_state_layer_ids": [1, 29, 57]})
     assert opened.metadata["eagle3.target_layers"] == [2, 30, 58]
 

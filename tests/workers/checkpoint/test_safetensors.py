@@ -105,7 +105,7 @@ YARN = {"factor": 4, "original_max_position_embeddings": 1024, "beta_fast": 16}
         {"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}, "rope_scaling": {"type": "yarn", **YARN}},
     ],
 )
-def test_every_spelling_of_rotary_scaling_gives_the_same_keys(folder, rope):
+def test_every_spelling_of_rope_scaling_gives_the_same_keys(folder, rope):
     metadata = open_checkpoint(configure(folder, without={"rope_parameters"}, **rope)).metadata
     assert metadata["qwen3.rope.freq_base"] == 5e5
     assert {key.removeprefix("qwen3.rope.scaling."): metadata[key] for key in metadata if ".scaling." in key} == {

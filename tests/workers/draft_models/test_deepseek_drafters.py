@@ -8,7 +8,7 @@ from support.deepseek_drafters import deepseek_drafter, reference_proposals
 from support.engine import complete, drafts_in, plan_for, request, start_engine
 from support.tiny import tiny_model
 from tandem.workers.checkpoint.base import CheckpointError, TensorInfo
-from tandem.workers.draft_models import registry as catalogue
+from tandem.workers.draft_models import registry
 from tandem.workers.models.registry import describe
 from tandem.workers.sources.opening import open_checkpoint
 
@@ -49,7 +49,7 @@ def steps_of(engine, requests):
 
 
 def beside_the_references(drafter, prompts, steps, clear_gap=1e-3):
-    """Our drafts and the reference's, wherever that is not near a tie."""
+    """Return our drafts and the reference's, wherever the reference is not near a tie."""
     pairs = []
     for prompt, own_steps in zip(prompts, steps, strict=True):
         tokens, asks, drafts = drafts_in(prompt, own_steps)
@@ -85,7 +85,7 @@ def test_proposals_are_the_references_after_partial_acceptance(drafter, dialect,
 @pytest.mark.parametrize(
     "place", [dict(draft_inline=True), dict(shared_head="mirror"), dict(split_mode_draft="layer")], ids=str
 )
-def test_so_are_dsparks_wherever_it_runs(place, unrounded):
+def test_dsparks_proposals_match_the_reference_on_every_placement(place, unrounded):
     ours, theirs = drafts_by_chance("dspark", "llama.cpp", devices=2, **place)
     assert ours == theirs and len(ours) >= 15
 
@@ -95,7 +95,7 @@ def test_so_are_dsparks_wherever_it_runs(place, unrounded):
 )
 @pytest.mark.parametrize("devices", [1, 2])
 @pytest.mark.parametrize("drafter", ["mtp", "dspark"])
-def test_so_are_most_under_kernels_that_round(drafter, devices, kind):
+def test_most_proposals_match_the_reference_under_kernels_that_round(drafter, devices, kind):
     """Rounding may choose another expert, which changes a draft however clear its logits were."""
     ours, theirs = drafts_by_chance(drafter, "llama.cpp", clear_gap=0.05, kind=kind, devices=devices)
     assert sum(map(list.__eq__, ours, theirs)) >= max(5, 0.7 * len(ours))
@@ -113,7 +113,7 @@ def test_so_are_most_under_kernels_that_round(drafter, devices, kind):
         quick={("mtp", "llama.cpp", "one device"), ("dspark", "ds4", "one device")},
     ),
 )
-def test_the_output_is_transformers_across_the_window_and_a_run_of_128(drafter, dialect, layout, unrounded):
+def test_the_output_is_transformers_across_the_window_and_a_compressed_span_of_128(drafter, dialect, layout, unrounded):
     expected = tiny_deepseek(dialect).cases[1:3]
     with engine_with(drafter, dialect, target=dialect, limits=dict(draft_min=4), **LAYOUTS[layout]) as engine:
         completions = complete(engine, [request(case.prompt, len(case.tokens)) for case in expected])
@@ -124,7 +124,7 @@ def test_the_output_is_transformers_across_the_window_and_a_run_of_128(drafter, 
 @pytest.mark.slow
 @pytest.mark.parametrize("drafter", ["mtp", "dspark"])
 def test_a_prefix_cache_hit_brings_the_drafters_state_back(drafter, unrounded):
-    """The checkpoint at 320 is taken amid drafts, and the slot has since gone on."""
+    """The snapshot at 320 is taken amid drafts, and the slot has since gone on."""
     prompt, limits = tiny_deepseek().cases[1].prompt, BY_CHANCE | dict(reuse_prefixes=True, snapshots=2, parallel=1)
     with engine_with(drafter, "llama.cpp", limits=limits) as engine:
         (first,) = complete(engine, [request(prompt, 340)])
@@ -135,7 +135,7 @@ def test_a_prefix_cache_hit_brings_the_drafters_state_back(drafter, unrounded):
 
 
 def file_bytes(path, leave_out):
-    """As the gguf package counts them."""
+    """Count the bytes as the gguf package does."""
     return sum(int(each.n_bytes) for each in GGUFReader(path).tensors if not each.name.startswith(leave_out))
 
 
@@ -155,8 +155,8 @@ def described(monkeypatch, drafter, dialect, metadata=None, tensors=None, target
     checkpoint = open_checkpoint(deepseek_drafter(drafter, dialect))
     checkpoint.metadata = {key: value for key, value in {**checkpoint.metadata, **(metadata or {})}.items() if value}
     checkpoint.tensors = {name: info for name, info in {**checkpoint.tensors, **(tensors or {})}.items() if info}
-    monkeypatch.setattr(catalogue, "open_checkpoint", lambda _: checkpoint)
-    return catalogue.describe_drafter(describe(open_checkpoint((target or tiny_deepseek()).gguf)), "", spec_type)
+    monkeypatch.setattr(registry, "open_checkpoint", lambda _: checkpoint)
+    return registry.describe_drafter(describe(open_checkpoint((target or tiny_deepseek()).gguf)), "", spec_type)
 
 
 def f32(*shape):
@@ -195,7 +195,7 @@ def test_a_drafter_that_does_not_fit_is_refused_by_name(monkeypatch, drafter, di
 
 
 @pytest.mark.parametrize(("drafter", "dialect"), [("mtp", "llama.cpp"), ("mtp", "ds4"), ("dspark", "ds4")])
-def test_so_is_one_for_another_family(monkeypatch, drafter, dialect):
+def test_a_drafter_for_another_family_is_refused(monkeypatch, drafter, dialect):
     with pytest.raises(CheckpointError, match="is for a deepseek4 model, and the target is qwen35"):
         described(monkeypatch, drafter, dialect, target=tiny_model("qwen35"))
 

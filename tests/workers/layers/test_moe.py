@@ -44,7 +44,7 @@ def copy_of(family):
 
 @functools.cache
 def dequantised_reference(family):
-    """transformers' model, with the weights that the copy stands for."""
+    """Return transformers' model with the quantised copy's weights."""
     reference = transformers.AutoModelForCausalLM.from_pretrained(model_of(family).hf).requires_grad_(False)
     weights = {name: torch.tensor(values) for name, values in weights_of(copy_of(family)).items()}
     for i, layer in enumerate(reference.model.layers):
@@ -99,18 +99,18 @@ def test_safetensors_match_transformers_on_more_ranks_than_experts():
 @pytest.mark.parametrize(
     ("make_kernels", "tolerance"), [(ReferenceKernels, 1e-5), pytest.param(EmulatedKernels, 5e-3, marks=slow)]
 )
-def test_the_ranks_terms_add_up_to_transformers_block_on_the_dequantised_weights(family, make_kernels, tolerance):
+def test_the_ranks_partial_outputs_add_up_to_transformers_block_on_the_dequantised_weights(
+    family, make_kernels, tolerance
+):
     """One input for both leaves no near tie between experts. Some ranks hold none, or none of the shared one."""
     path, kernels, rows = copy_of(family), make_kernels(), torch.arange(9).int()
     plan, architecture = plan_for(path, devices=8), describe(open_checkpoint(path))
     x = torch.randn(9, architecture.hidden_size, generator=torch.Generator().manual_seed(0)).to(
         kernels.activation_dtype
     )
-    loaders = [
-        WeightLoader(architecture.checkpoint, each.slices, kernels, 0, plan.engine_config) for each in plan.shards
-    ]
-    forwards = filter(None, map(architecture.layers[1][1].load, loaders))
-    total = sum(forward(x, Batch(rows, rows, rows, rows, 9, False)) for forward in forwards)
+    loaders = [WeightLoader(architecture.checkpoint, each.slices, kernels) for each in plan.shards]
+    sublayers = [architecture.layers[1][1].load(each, kv_cache=None) for each in loaders]
+    total = sum(each(x, Batch(rows, rows, rows, rows, 9, False))[0] for each in sublayers)
     expected = dequantised_reference(family).model.layers[1].mlp(x[None].float())[0]
     torch.testing.assert_close(total, expected, atol=tolerance, rtol=0)
 
@@ -162,14 +162,14 @@ def test_an_mtp_block_with_experts_drafts_without_changing_the_output(tmp_path):
 def test_the_plan_counts_what_a_gpu_rank_loads(family):
     path = copy_of(family)
     plan, architecture = plan_for(path, devices=3, kind="cuda"), describe(open_checkpoint(path))
-    mixture, weights = architecture.layers[0][1], footprint(architecture, "cuda", plan.engine_config).layers[0].weights
-    names = {each.name for each in mixture.weights if each != mixture.norm}
+    moe, weights = architecture.layers[0][1], footprint(architecture, "cuda", plan.engine_config).layers[0].weights
+    names = {each.name for each in moe.weights if each != moe.norm}
     for shard in plan.shards:
-        forward = mixture.load(
-            WeightLoader(architecture.checkpoint, shard.slices, EmulatedKernels(), 0, plan.engine_config)
-        )
+        modules = moe.load(
+            WeightLoader(architecture.checkpoint, shard.slices, EmulatedKernels()), kv_cache=None
+        ).modules
         planned = sum(slice_bytes(each, shard.slices[each.name]) for each in weights if each.name in names)
-        assert sum(each.nbytes for each in tensors_in(forward, set()) if each.dtype != torch.int64) == planned
+        assert sum(each.nbytes for each in tensors_in(modules, set()) if each.dtype != torch.int64) == planned
 
 
 def test_the_start_up_check_covers_the_models_own_types_and_sizes():
@@ -203,9 +203,9 @@ def test_an_experts_scale_that_is_not_a_number_is_refused_by_name(tmp_path):
         np.nan
     )
     plan, architecture = plan_for(path), describe(open_checkpoint(path))
-    loader = WeightLoader(architecture.checkpoint, plan.shards[0].slices, ReferenceKernels(), 0, plan.engine_config)
+    loader = WeightLoader(architecture.checkpoint, plan.shards[0].slices, ReferenceKernels())
     with pytest.raises(CheckpointError, match=r"damaged: blk\.0\.ffn_down_exps\.scale holds nan"):
-        architecture.layers[0][1].load(loader)
+        architecture.layers[0][1].load(loader, kv_cache=None)
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ import torch
 from support.deepseek import tiny_deepseek
 from support.emulator import EmulatedKernels
 from support.engine import Completion, complete, plan_for, request, start_engine
+from support.loading import listed_bytes, load_rank
 from support.memory import tensors_in
 from tandem.workers.actors.rank import Rank
 from tandem.workers.checkpoint.base import CheckpointError, TensorInfo
@@ -16,10 +17,8 @@ from tandem.workers.device.devices import kernels_for
 from tandem.workers.distributed.collectives import Collectives
 from tandem.workers.drafters.base import Drafter
 from tandem.workers.engine.scheduler import Scheduler
-from tandem.workers.models.model import Model
 from tandem.workers.models.registry import describe
 from tandem.workers.sources.opening import open_checkpoint
-from tandem.workers.weights.loader import WeightLoader
 
 KINDS = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 LAYOUTS = {
@@ -55,7 +54,7 @@ def test_gguf_matches_transformers(dialect, layout, monkeypatch):
     if dialect != "widened":  # The compiled kernels round a quantised matrix's inputs to 8 bits.
         monkeypatch.setenv("TANDEM_KERNELS", "reference")
     model, options = tiny_deepseek(dialect), LAYOUTS[layout]
-    # Chunks end inside runs of 4 and of 128, and the fourth request takes over a used slot.
+    # Chunks end inside compressed spans of 4 and of 128, and the fourth request takes over a used slot.
     with start_engine(model.gguf, limits=dict(prefill_chunk=101, parallel=3), **options) as engine:
         width = options.get("tensor_parallel_size", options["devices"])
         assert [len(tier.ranks) for tier in engine.plan.tiers] == [width] * (options["devices"] // width)
@@ -63,7 +62,7 @@ def test_gguf_matches_transformers(dialect, layout, monkeypatch):
 
 
 def assert_is_near_transformers(cases, completions):
-    """In half precision, where a near tie among experts or entries may tip, and then the text goes its own way."""
+    """In half precision a near tie among experts or entries may flip, and the text then diverges."""
     errors = []
     for case, completion in zip(cases, completions, strict=True):
         for ours, token, logprobs, expected in zip(
@@ -99,12 +98,10 @@ def test_the_plan_counts_what_a_gpu_rank_loads():
     gguf = tiny_deepseek("ds4").gguf
     plan, architecture = plan_for(gguf, devices=3, kind="cuda", ngram=True), describe(open_checkpoint(gguf))
     for shard in plan.shards:
-        loader = WeightLoader(
-            architecture.checkpoint, shard.slices, EmulatedKernels(), plan.ctx_size, plan.engine_config
-        )
-        model = Model(architecture, range(*shard.layers), loader, Collectives())
+        model = load_rank(architecture, plan, shard, EmulatedKernels())
+        assert listed_bytes(model.kv_cache) == shard.cache_bytes
         # Frequencies and lists of columns are small enough to come out of scratch.
-        held = tensors_in(model, {id(layer[0].inner.frequencies) for layer in architecture.layers})
+        held = tensors_in(model, {id(layer[0].inner.inv_freq) for layer in architecture.layers})
         assert sum(each.nbytes for each in held if each.dtype != torch.int64) == shard.weight_bytes + shard.cache_bytes
 
 
@@ -149,7 +146,7 @@ class InProcess:
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_drafts_change_no_bit_however_many_are_rejected(kind):
-    """Drafts cross the window's edge, the end of a run of 128, and the first selection, which is at position 59."""
+    """Drafts cross the window's edge, the end of a compressed span of 128, and the first top-k, at position 59."""
     model = tiny_deepseek()
     prompts = [model.cases[1].prompt, model.cases[2].prompt, model.cases[3].prompt[:52]]
     engine, requests = InProcess(model, kind, ngram=True), [request(each, 14, logprobs=3) for each in prompts]
@@ -161,7 +158,7 @@ def test_drafts_change_no_bit_however_many_are_rejected(kind):
         assert all((each.accepted > 0, each.accepted < each.drafted) == (right > 0, right < 4) for each in drafted)
 
 
-def test_a_request_resumes_from_a_checkpoint_after_another_has_used_its_slot():
+def test_a_request_resumes_from_a_snapshot_after_another_has_used_its_slot():
     model = tiny_deepseek("widened")
     engine = InProcess(model, limits=dict(parallel=1, reuse_prefixes=True, snapshots=2))
     cases = [model.cases[3], model.cases[1], model.cases[3]]
@@ -171,8 +168,8 @@ def test_a_request_resumes_from_a_checkpoint_after_another_has_used_its_slot():
 
 
 @pytest.mark.slow
-def test_a_checkpoint_that_is_taken_amid_drafts_holds_all_that_its_position_needs():
-    """It is at position 320: in the middle of a run of 128, and behind rows that have been written since."""
+def test_a_snapshot_that_is_taken_amid_drafts_holds_all_that_its_position_needs():
+    """The snapshot is at position 320, inside a compressed span of 128, and later tokens have been written."""
     model = tiny_deepseek("widened")
     engine = InProcess(model, ngram=True, limits=dict(parallel=1, reuse_prefixes=True, snapshots=2))
     prompt = model.cases[1].prompt
@@ -204,7 +201,7 @@ def changed(metadata, tensors):
 MTP = {"blk.4.nextn.eh_proj.weight": TensorInfo((256, 512), "Q8_0")}
 
 
-def test_an_mtp_block_and_biases_that_text_never_meets_are_left_out():
+def test_an_mtp_block_and_image_only_biases_are_left_out():
     biases = dict.fromkeys(("blk.0.exp_probs_b.bias", "blk.3.exp_probs_b_vl.bias"), TensorInfo((7,), "F32"))
     assert len(describe(changed({"block_count": 5, "nextn_predict_layers": 1}, MTP | biases)).layers) == 4
 

@@ -10,6 +10,7 @@ import transformers
 from support.drafters import reference_proposals, tiny_assistant, tiny_drafter
 from support.emulator import EmulatedKernels
 from support.engine import complete, plan_for, request, start_engine
+from support.loading import listed_bytes, load_rank
 from support.memory import tensors_in
 from support.tiny import quantised, tiny_model
 from tandem.kernels.backends.cpu import CpuKernels
@@ -17,11 +18,9 @@ from tandem.kernels.batch import Batch
 from tandem.placement.schema.options import PlanRefused
 from tandem.placement.schema.plan import EngineConfig
 from tandem.workers.checkpoint.base import CheckpointError
-from tandem.workers.distributed.collectives import Collectives
-from tandem.workers.models.model import AUX_HIDDEN_SCALE, Model
+from tandem.workers.models.model import AUX_HIDDEN_SCALE
 from tandem.workers.models.registry import describe
 from tandem.workers.sources.opening import open_checkpoint
-from tandem.workers.weights.loader import WeightLoader
 
 # The dense file has a window of 70 and values in every layer. The other has a window of 24, and global keys as values.
 VARIANTS = {"gemma4": 3, "gemma4moe": 0}
@@ -68,8 +67,7 @@ def described(path, metadata):
 
 def loaded(path, kernels, plan, rank=0, metadata=None):
     architecture, shard = described(path, metadata or {}), plan.shards[rank]
-    loader = WeightLoader(architecture.checkpoint, shard.slices, kernels, plan.ctx_size, plan.engine_config)
-    return Model(architecture, range(*shard.layers), loader, Collectives())
+    return load_rank(architecture, plan, shard, kernels)
 
 
 @each_kind
@@ -107,8 +105,10 @@ def test_gguf_matches_transformers(family, layout, kind):
         pytest.param("gemma4moe", EmulatedKernels, 0.02, marks=slow),
     ],
 )
-def test_taps_are_transformers_hidden_states_wherever_chunks_begin_and_end(family, make_kernels, tolerance):
-    """Two sequences share each chunk. Their runs lie on both sides of a page's length, and of a ring's."""
+def test_aux_hidden_states_are_transformers_hidden_states_wherever_chunks_begin_and_end(
+    family, make_kernels, tolerance
+):
+    """Two sequences share each chunk. Their spans are both shorter and longer than a page and a ring."""
     path, kernels = model_of(family).gguf, make_kernels()
     emulated = isinstance(kernels, EmulatedKernels)  # It is slow, so it only just reaches the spare pages.
     chunks = [(1, 70), (2, 3)] if emulated else [(1, 400), (65, 127), (300, 3), (64, 129), (191, 66)]
@@ -121,13 +121,11 @@ def test_taps_are_transformers_hidden_states_wherever_chunks_begin_and_end(famil
         runs = [torch.arange(start, start + count) for start, count in zip(starts, counts, strict=True)]
         slots, spans = torch.arange(2).repeat_interleave(counts), torch.stack([counts.cumsum(0) - counts, counts], 1)
         batch = Batch(torch.cat(runs).int(), slots.int(), spans.int(), page_table, int(counts.max()), False)
-        tapped = torch.zeros(4, len(slots), model.hidden_size, dtype=kernels.activation_dtype)
+        aux = torch.zeros(4, len(slots), model.hidden_size, dtype=kernels.activation_dtype)
         residual = model.embed(torch.cat([prompt[run] for prompt, run in zip(prompts, runs, strict=True)]).int())
-        hidden = model.forward(residual, batch, list(enumerate(tapped)))
+        hidden = model.forward(residual, batch, list(enumerate(aux)))
         theirs = torch.cat([states[:, run] for states, run in zip(expected, runs, strict=True)], 1)
-        errors = (torch.cat([tapped.float() / AUX_HIDDEN_SCALE, hidden[None]]) - theirs).norm(dim=2) / theirs.norm(
-            dim=2
-        )
+        errors = (torch.cat([aux.float() / AUX_HIDDEN_SCALE, hidden[None]]) - theirs).norm(dim=2) / theirs.norm(dim=2)
         assert errors.quantile(0.95 if emulated else 1.0, 1).max() < tolerance
         starts += counts
 
@@ -135,7 +133,7 @@ def test_taps_are_transformers_hidden_states_wherever_chunks_begin_and_end(famil
 @each_kind
 @pytest.mark.parametrize("devices", [1, pytest.param(2, marks=slow)])
 def test_a_drafter_changes_no_bit_and_a_prefix_cache_hit_equals_a_cold_run(devices, kind):
-    """One later turn starts from the reply's checkpoint and one from the prompt's, in a slot that has moved on."""
+    """One later turn starts from the reply's snapshot and one from the prompt's, in a slot that has moved on."""
     model = model_of("gemma4moe")
     # The penalty makes the text repeat itself, which gives the drafter something to find.
     prompt, options = model.cases[3].prompt, dict(logprobs=0, frequency_penalty=-0.2)
@@ -148,7 +146,7 @@ def test_a_drafter_changes_no_bit_and_a_prefix_cache_hit_equals_a_cold_run(devic
         (plain,) = complete(engine, [request(prompt, 285 if kind == "cpu" else 1, **options)])
         cold = complete(engine, [request(turn, 4, logprobs=0) for turn in turns])
     assert drafted.drafted > drafted.accepted > 0 and [each.cached for each in warm] == [576, 256]
-    if kind == "cpu":  # A GPU rounds otherwise where a checkpoint ends a chunk.
+    if kind == "cpu":  # A GPU rounds otherwise where a snapshot ends a chunk.
         assert (drafted.tokens, drafted.logprobs) == (plain.tokens, plain.logprobs)
         assert [(each.tokens, each.logprobs) for each in warm] == [(each.tokens, each.logprobs) for each in cold]
     assert [each.logprobs[0].chosen for each in warm] == pytest.approx([e.logprobs[0].chosen for e in cold], abs=0.05)
@@ -252,12 +250,13 @@ def test_the_plan_counts_what_each_gpu_rank_loads(cache_type):
     path = quantised(model_of("gemma4moe"), ["Q4_K", "Q8_0"])
     plan = plan_for(path, devices=3, kind="cuda", limits=LONG_CHUNKS | dict(cache_type=cache_type))
     for rank, shard in enumerate(plan.shards):
-        held = tensors_in(loaded(path, EmulatedKernels(), plan, rank), set())
+        model = loaded(path, EmulatedKernels(), plan, rank)
+        held = tensors_in(model, set())
         # The rest are tables of positions and pages, and the frequencies.
         caches = {each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in held if each.ndim > 4}
         weights = [each for each in held if each.ndim < 4 and each.dtype in (torch.uint8, torch.float32)]
         frequencies = 4 * (32 + 64)
-        assert sum(caches.values()) == shard.cache_bytes
+        assert sum(caches.values()) == listed_bytes(model.kv_cache) == shard.cache_bytes
         assert sum(each.nbytes for each in weights) - frequencies == shard.weight_bytes
 
 
@@ -284,7 +283,7 @@ def test_a_file_we_would_misread_is_refused_by_name(metadata, cause):
         described(model_of("gemma4moe").gguf, {f"gemma4.{key}": value for key, value in metadata.items()})
 
 
-def test_suppressed_tokens_are_out_of_reach_on_whichever_rank_holds_them():
+def test_suppressed_tokens_are_never_sampled_on_whichever_rank_holds_them():
     path, key, kernels = model_of("gemma4moe").gguf, "tokenizer.ggml.suppress_tokens", CpuKernels(1)
     plan = plan_for(path, devices=2)
     ranks = [loaded(path, kernels, plan, rank, {key: [3, 500, -1, 10**6]}) for rank in range(2)]

@@ -17,8 +17,9 @@ from support.tiny import tiny_model
 from tandem.workers.checkpoint import hf_keys
 from tandem.workers.checkpoint.base import CheckpointError
 from tandem.workers.checkpoint.hf_config import READ_KEYS, READ_ROPE_KEYS
-from tandem.workers.draft_models import registry as catalogue
-from tandem.workers.models.known_keys import KEYS, REFUSED_PREFIXES, refuse_unknown_keys
+from tandem.workers.draft_models import registry
+from tandem.workers.draft_models.known_keys import KEYS
+from tandem.workers.models.known_keys import REFUSED_PREFIXES, refuse_unknown_keys
 from tandem.workers.models.registry import FAMILIES, describe
 from tandem.workers.sources.opening import open_checkpoint
 from tandem.workers.weights.header import Header
@@ -28,7 +29,7 @@ FOR_OTHERS = ("features_length", "posnet.", "convnext.", "decision.")
 
 
 def llama_cpp_keys():
-    """Each LLM_KV constant's key. `%s` stands for the family."""
+    """Return each LLM_KV constant's key. `%s` stands for the family."""
     return dict(re.findall(r'\{ (LLM_KV_\w+), +"([^"]+)"', (llama_cpp.source() / "src/llama-arch.cpp").read_text()))
 
 
@@ -45,7 +46,7 @@ def changed(path, keys):
 
 
 def files_of(family):
-    """Pairs of a target, and a drafter or None."""
+    """Return pairs of a target, and a drafter or None."""
     if family == "deepseek4":
         return [(tiny_deepseek().gguf, None)]
     if family in FAMILIES:
@@ -60,8 +61,8 @@ def read(target, drafter, keys, monkeypatch):
     """Describes the drafter, or without one the target, as if its file had these keys too."""
     if drafter is None:
         return describe(changed(target, keys))
-    monkeypatch.setattr(catalogue, "open_checkpoint", lambda path: changed(path, keys))
-    return catalogue.describe_drafter(describe(open_checkpoint(target)), drafter, None)
+    monkeypatch.setattr(registry, "open_checkpoint", lambda path: changed(path, keys))
+    return registry.describe_drafter(describe(open_checkpoint(target)), drafter, None)
 
 
 @pytest.mark.parametrize("family", KEYS)
@@ -147,11 +148,11 @@ def test_a_value_that_changes_the_arithmetic_is_refused_by_name(family, key, val
         describe(changed(tiny_model(family).gguf, {key: value}))
 
 
-def test_so_is_one_in_an_mtp_file_or_in_ds4s_drafters(monkeypatch):
+def test_an_unknown_key_in_an_mtp_file_or_a_ds4_drafter_is_refused(monkeypatch):
     qwen, deepseek = with_mtp(tiny_model("qwen35")).gguf, tiny_deepseek().gguf
     with pytest.raises(CheckpointError, match=r"prism\.hadamard\.version"):
-        monkeypatch.setattr(catalogue, "open_checkpoint", lambda path: changed(path, {"prism.hadamard.version": 1}))
-        catalogue.describe_drafter(describe(open_checkpoint(qwen)), qwen, "draft-mtp")
+        monkeypatch.setattr(registry, "open_checkpoint", lambda path: changed(path, {"prism.hadamard.version": 1}))
+        registry.describe_drafter(describe(open_checkpoint(qwen)), qwen, "draft-mtp")
     for kind in ("mtp", "dspark"):
         assert read(deepseek, deepseek_drafter(kind, "ds4"), {}, monkeypatch)
         with pytest.raises(CheckpointError, match=r"deepseek4\.expert_group_count"):
@@ -172,7 +173,7 @@ def test_every_key_of_transformers_config_class_is_listed(model_type):
     assert theirs - READ_KEYS - hf_keys.HARMLESS - set(hf_keys.NEUTRAL) == set()
 
 
-def test_so_is_every_rope_parameter_but_those_of_longrope():
+def test_every_rope_parameter_is_listed_except_longropes():
     listed = READ_ROPE_KEYS | hf_keys.HARMLESS_ROPE | set(hf_keys.NEUTRAL_ROPE)
     assert set(RopeParameters.__annotations__) - listed == {"short_factor", "long_factor"}
 
@@ -182,4 +183,4 @@ def test_the_keys_of_real_models_are_accepted(name):
     """llama.cpp's test vocabularies keep all the keys of the files that they were cut from."""
     checkpoint = open_checkpoint(llama_cpp.vocabulary(name))
     assert f"{checkpoint.architecture}.block_count" in checkpoint.metadata
-    refuse_unknown_keys(checkpoint, checkpoint.architecture)
+    refuse_unknown_keys(checkpoint, checkpoint.architecture, KEYS[checkpoint.architecture])

@@ -29,7 +29,7 @@ from tandem.workers.weights.header import Header
         ({"qwen3.block_count": 99}, {}, "blk.4.attn_norm.weight is missing"),
         ({"qwen3.block_count": 2**31}, {}, "block_count is 2,147,483,648, which no model has"),
         ({"qwen3.context_length": 2**63}, {}, "context_length is 9,223,372,036,854,775,808, which no model has"),
-        ({"qwen3.rope.freq_base": 2e-38, "qwen3.rope.scaling.factor": 2e-38}, {}, "frequencies are not all numbers"),
+        ({"qwen3.rope.freq_base": 2e-38, "qwen3.rope.scaling.factor": 2e-38}, {}, "frequencies are not all finite"),
         ({"qwen3.block_count": "four"}, {}, "block_count must be a positive whole number"),
         ({"qwen3.attention.head_count_kv": 5}, {}, "cannot share 5 KV heads"),
         ({"qwen3.feed_forward_length": 512}, {}, r"ffn_gate.weight has shape \[1280, 256\].*\[512, 256\]"),
@@ -61,15 +61,15 @@ def test_a_file_we_would_misread_is_refused_by_name(metadata, tensors, cause):
     ids=str,
 )
 @pytest.mark.parametrize("beside", [{}, {"original_max_position_embeddings": 512}], ids=str)
-def test_rotary_scaling_equals_transformers(scaling, beside, tmp_path):
+def test_rope_scaling_equals_transformers(scaling, beside, tmp_path):
     folder = shutil.copytree(tiny_model("qwen3").hf, tmp_path / "model")
     config = json.loads((folder / "config.json").read_text())
     config["rope_parameters"] |= scaling
     (folder / "config.json").write_text(json.dumps(config | beside))
     expected = transformers.AutoModel.from_pretrained(folder).rotary_emb
-    ours = read_rope(Header(open_checkpoint(folder)), adjacent_pairs=False)
-    torch.testing.assert_close(ours.frequencies, expected.inv_freq, rtol=1e-5, atol=0)
-    assert ours.magnitude == pytest.approx(expected.attention_scaling)
+    ours = read_rope(Header(open_checkpoint(folder)), interleaved=False)
+    torch.testing.assert_close(ours.inv_freq, expected.inv_freq, rtol=1e-5, atol=0)
+    assert ours.scale == pytest.approx(expected.attention_scaling)
 
 
 @pytest.mark.parametrize(("key", "value"), [("attn_factor", 0.8782488562869419), ("attention_factor", 1.5)])

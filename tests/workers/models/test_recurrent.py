@@ -7,6 +7,7 @@ import torch
 
 from support.emulator import EmulatedKernels
 from support.engine import complete, make_scheduler, plan_for, request, start_engine
+from support.loading import listed_bytes, load_rank
 from support.memory import tensors_in
 from support.tiny import quantised, tiny_model
 from tandem.cluster.config import Config
@@ -17,12 +18,12 @@ from tandem.workers.checkpoint.base import CheckpointError, TensorInfo
 from tandem.workers.device.devices import kernels_for
 from tandem.workers.distributed.collectives import Collectives
 from tandem.workers.drafters.base import Drafter
-from tandem.workers.models.model import Model
+from tandem.workers.layers.base import RowParallelLinear
 from tandem.workers.models.registry import describe
 from tandem.workers.sources.opening import open_checkpoint
 from tandem.workers.weights.loader import WeightLoader
 
-MERGED, SEPARATE = 0, 1  # the variants, by their tensors' layout
+MERGED, SEPARATE = 0, 1  # The variants differ in tensor layout.
 KINDS = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
@@ -46,7 +47,7 @@ def mixed(model):
         (MERGED, dict(devices=4)),
         (MERGED, dict(devices=3, split_mode="layer")),
         (SEPARATE, dict(devices=2, tensor_split=(3, 1))),
-        (SEPARATE, dict(devices=5)),  # one more than it has key heads
+        (SEPARATE, dict(devices=5)),  # This is one more rank than key heads.
         (SEPARATE, dict(devices=4, split_mode="auto", tensor_parallel_size=2)),
     ],
     ids=str,
@@ -156,27 +157,25 @@ def test_with_a_drafter_that_is_right_for_exactly_a_tokens_all_state_is_plain_de
         assert drafted[2].equal(memory)
 
 
-def test_the_ranks_runs_of_columns_add_up_to_the_gguf_packages_product(mixed):
+def test_the_ranks_ranges_of_columns_add_up_to_the_gguf_packages_matmul(mixed):
     plan, architecture = plan_for(mixed, devices=3), describe(open_checkpoint(mixed))
-    output = next(layer[0].output for layer in architecture.layers[:3] if layer[0].output.format.block == 256)
+    output = next(layer[0].out_proj for layer in architecture.layers[:3] if layer[0].out_proj.format.block == 256)
     stored = next(each for each in gguf.GGUFReader(mixed).tensors if each.name == output.name)
     x, total = torch.randn(2, output.shape[1], generator=torch.Generator().manual_seed(0)), 0
     for shard in plan.shards:
         runs = shard.slices[output.name].column_ranges
         assert len(runs) == 2 and any(edge % 256 for edge in runs[0])
-        loader = WeightLoader(architecture.checkpoint, shard.slices, ReferenceKernels(), 0, plan.engine_config)
-        total += loader.projection(output)(torch.cat([x[:, slice(*run)] for run in runs], 1), False)
+        loader = WeightLoader(architecture.checkpoint, shard.slices, ReferenceKernels())
+        total += RowParallelLinear(output, loader)(torch.cat([x[:, slice(*run)] for run in runs], 1), False)
     torch.testing.assert_close(total, x @ torch.tensor(gguf.dequantize(stored.data, stored.tensor_type)).T)
 
 
 def test_the_plan_counts_what_a_gpu_rank_loads(mixed):
     plan, architecture = plan_for(mixed, devices=3, kind="cuda", ngram=True), describe(open_checkpoint(mixed))
     for shard in plan.shards:
-        loader = WeightLoader(
-            architecture.checkpoint, shard.slices, EmulatedKernels(), plan.ctx_size, plan.engine_config
-        )
-        model = Model(architecture, range(*shard.layers), loader, Collectives())
-        held = tensors_in(model, {id(architecture.layers[3][0].rotary.frequencies)})
+        model = load_rank(architecture, plan, shard, EmulatedKernels())
+        assert listed_bytes(model.kv_cache) == shard.cache_bytes
+        held = tensors_in(model, {id(model.kv_cache), id(architecture.layers[3][0].rope.inv_freq)})
         # Frequencies and lists of columns are small enough to come out of scratch.
         assert sum(each.nbytes for each in held if each.dtype != torch.int64) == shard.weight_bytes + shard.cache_bytes
 
@@ -216,6 +215,6 @@ def test_a_file_we_would_misread_is_refused_by_name(model, metadata, tensors, ca
         describe(changed(model, metadata, tensors))
 
 
-def test_it_is_refused_as_a_drafter_before_anything_starts(model):
+def test_a_recurrent_model_is_refused_as_a_drafter_before_anything_starts(model):
     with pytest.raises(CheckpointError, match="a qwen35 model cannot be a draft-simple drafter"):
         Models(Config(model=str(model.gguf), model_draft=str(model.gguf)))

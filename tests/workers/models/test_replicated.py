@@ -66,6 +66,6 @@ def test_tiers_of_unequal_widths(nodes):
         assert_matches_transformers(engine, model)
 
 
-def test_a_model_without_experts_has_nothing_to_replicate_beside():
+def test_replication_is_refused_for_a_model_without_experts():
     with pytest.raises(PlanRefused, match="is for a mixture of experts"):
         plan_for(tiny_model("qwen3").gguf, devices=2, dense_weights="replicated")

@@ -1,15 +1,20 @@
+"""Fingerprints tell whether another machine has the same model."""
+
 import shutil
 
 import gguf
 import pytest
 
+from support.drafters import tiny_assistant, with_mtp
 from support.tiny import tiny_model
+from tandem.workers.draft_models.registry import describe_drafter
+from tandem.workers.models.registry import describe
 from tandem.workers.sources.fingerprint import compare_fingerprints, fingerprint
 from tandem.workers.sources.opening import open_checkpoint
 
 
 @pytest.mark.parametrize("form", ["gguf", "hf"])
-def test_a_copy_passes_and_another_model_or_none_is_named(tmp_path, form):
+def test_a_copy_matches_and_a_different_or_missing_model_is_named(tmp_path, form):
     original, other = (getattr(tiny_model("qwen3", variant), form) for variant in (2, 0))
     mark, copy = fingerprint(open_checkpoint(original)), tmp_path / original.name
     assert compare_fingerprints({copy: mark}) == f"{copy}: no such file or folder"
@@ -25,3 +30,11 @@ def test_other_weights_under_the_same_header_are_noticed(tmp_path):
         if "ffn_down" in tensor.name:
             tensor.data[:] *= 1.01
     assert "differs" in compare_fingerprints({copy: mark})
+
+
+@pytest.mark.parametrize("kind", ["mtp", "assistant"])
+def test_a_drafters_view_has_the_fingerprint_of_its_file(kind):
+    target = with_mtp(tiny_model("qwen35")) if kind == "mtp" else tiny_model("gemma4moe")
+    path = None if kind == "mtp" else tiny_assistant(target).gguf
+    view = describe_drafter(describe(open_checkpoint(target.gguf)), path, "draft-mtp").architecture.checkpoint
+    assert compare_fingerprints({view.path: fingerprint(view)}) is None

@@ -10,14 +10,14 @@ from support.tiny import dequantised, random_blocks
 from tandem.kernels.backends.cpu import CpuKernels
 from tandem.kernels.quant import streaming
 from tandem.kernels.quant.formats import FORMATS
-from tandem.placement.schema.plan import EngineConfig, Slice
+from tandem.placement.schema.plan import Slice
 from tandem.workers.checkpoint.base import CheckpointError
 from tandem.workers.device.devices import kernels_for
 from tandem.workers.sources.opening import open_checkpoint
 from tandem.workers.weights.header import WeightSpec
 from tandem.workers.weights.loader import WeightLoader
 
-ROWS, COLUMNS, PIECE_BYTES = 600, 256, 9000  # more pieces than readers, and the last one short
+ROWS, COLUMNS, PIECE_BYTES = 600, 256, 9000  # There are more pieces than readers, and the last is short.
 FIRST, SECOND = (WeightSpec(name, (ROWS, COLUMNS), FORMATS["Q8_0"]) for name in ("first", "second"))
 MAKERS = {"cpu": lambda: CpuKernels(2), "emulated": emulated, "gpu": lambda: kernels_for(torch.device("cuda", 0), 1)}
 
@@ -29,7 +29,7 @@ def kernels(request):
 
 @pytest.fixture
 def file(tmp_path, monkeypatch):
-    """The checkpoint, and its two matrices. No read may be larger than a piece."""
+    """Return the checkpoint and its two matrices. No read may be larger than a piece."""
     monkeypatch.setattr(streaming, "PIECE_BYTES", PIECE_BYTES)
     stored = [random_blocks("Q8_0", ROWS, COLUMNS, seed, spread=COLUMNS**-0.5) for seed in (0, 1)]
     tensors = {"first": ("Q8_0", stored[0]), "second": ("Q8_0", stored[1])}
@@ -45,9 +45,7 @@ def file(tmp_path, monkeypatch):
 
 
 def loader_of(checkpoint, kernels, held):
-    return WeightLoader(
-        checkpoint, {"first": held, "second": held}, kernels, 0, EngineConfig(parallel=1, prefill_chunk=1)
-    )
+    return WeightLoader(checkpoint, {"first": held, "second": held}, kernels)
 
 
 def assert_holds(kernels, matrix, expected):
@@ -56,7 +54,7 @@ def assert_holds(kernels, matrix, expected):
     assert error(ours, x @ expected.T) < 0.02
 
 
-def test_runs_of_rows_of_two_tensors_are_stacked(file, kernels):
+def test_ranges_of_rows_of_two_tensors_are_stacked(file, kernels):
     checkpoint, *values = file
     loader = loader_of(checkpoint, kernels, Slice((5, 210), (0, COLUMNS), more_rows=((300, 599),)))
     rows = np.r_[5:210, 300:599]
@@ -64,15 +62,15 @@ def test_runs_of_rows_of_two_tensors_are_stacked(file, kernels):
 
 
 @pytest.mark.parametrize("more", [(), ((192, 256),)])
-def test_runs_of_columns_are_joined(file, kernels, more):
+def test_ranges_of_columns_are_joined(file, kernels, more):
     checkpoint, first, _ = file
     loader = loader_of(checkpoint, kernels, Slice((0, ROWS), (32, 160), more_columns=more))
     assert_holds(kernels, loader.matrix(FIRST), first[:, np.r_[32:160, 192 : 256 if more else 0]])
 
 
-def test_alternating_runs_of_rows_come_apart(file, kernels):
+def test_alternating_ranges_of_rows_are_deinterleaved(file, kernels):
     checkpoint, first, _ = file
-    matrices = loader_of(checkpoint, kernels, Slice((48, 528), (0, COLUMNS))).unzipped_matrices(FIRST, 24)
+    matrices = loader_of(checkpoint, kernels, Slice((48, 528), (0, COLUMNS))).deinterleave(FIRST, 24)
     for matrix, expected in zip(matrices, first[48:528].view(-1, 2, 24, COLUMNS).unbind(1), strict=True):
         assert_holds(kernels, matrix, expected.flatten(0, 1))
 

@@ -35,7 +35,7 @@ def test_nvfp4_with_scales_agrees_with_transformers_on_the_dequantised_weights(k
     assert error < TOLERANCE[kind]
 
 
-def test_so_does_a_split_qwen35_whose_stacked_projections_each_have_a_scale(monkeypatch):
+def test_a_split_qwen35_with_a_scale_on_each_stacked_projection_agrees_with_transformers(monkeypatch):
     """Activations stay float32, so that the bound can be tight."""
     monkeypatch.setenv("TANDEM_KERNELS", "reference")
     model = tiny_model("qwen35", 1)
@@ -46,7 +46,7 @@ def test_so_does_a_split_qwen35_whose_stacked_projections_each_have_a_scale(monk
     assert largest_logprob_error(model, path, weights_of(path), devices=2) < 1e-3
 
 
-def test_on_the_cpu_kernels_its_error_is_what_8_bit_activations_cost_transformers():
+def test_nvfp4_error_on_the_cpu_kernels_is_what_8_bit_activations_cost_transformers():
     """As in llama.cpp, each 32 activations share a scale. This random model magnifies the rounding to about 0.35."""
 
     def round_input(module, inputs):
@@ -88,7 +88,7 @@ def test_a_scale_that_is_not_a_number_is_refused_by_name(tmp_path):
     path = shutil.copy(nvfp4(), tmp_path)
     next(each for each in gguf.GGUFReader(path, "r+").tensors if each.name == "output.scale").data[0] = np.nan
     model = describe(open_checkpoint(path))
-    loader = WeightLoader(model.checkpoint, {"output.weight": Slice((0, 16), (0, 256))}, ReferenceKernels(), 0, "f32")
+    loader = WeightLoader(model.checkpoint, {"output.weight": Slice((0, 16), (0, 256))}, ReferenceKernels())
     with pytest.raises(CheckpointError, match=r"damaged: output\.scale is nan"):
         loader.matrix(model.head)
 
