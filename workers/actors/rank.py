@@ -10,6 +10,7 @@ from tandem.workers.draft_models.loading import load_drafter
 from tandem.workers.draft_models.registry import planned_drafter
 from tandem.workers.drafters.base import Drafter
 from tandem.workers.drafters.ngram import NgramDrafter
+from tandem.workers.kv_cache.device import KVCache
 from tandem.workers.models.model import Model
 from tandem.workers.models.registry import describe
 from tandem.workers.protocol.step import max_step_tokens
@@ -36,6 +37,7 @@ class Rank:
         self.sharded_drafter = planned_drafter(plan, self._target) if in_shards else None
         architectures = [*([self.sharded_drafter.architecture] if self.sharded_drafter else []), self._target]
         loader = open_loader(plan, plan.shards[rank], architectures, kernels, progress)
+        self._kv_cache = KVCache(plan.engine_config, plan.ctx_size, kernels.device)
         self.lender = self._lend_weights(loader)
         self.runner = self._load_target(loader)
         self.drafter = self._load_drafter(loader)
@@ -50,15 +52,15 @@ class Rank:
 
     def _load_target(self, loader: WeightLoader) -> ModelRunner:
         plan, config = self._plan, self._plan.engine_config
-        model = Model(self._target, range(*plan.shards[self._rank].layers), loader, self._collectives)
+        model = Model(self._target, range(*plan.shards[self._rank].layers), loader, self._collectives, self._kv_cache)
         return ModelRunner(model, config, plan.max_model_len, config.aux_layers, for_mtp=bool(self.sharded_drafter))
 
     def _load_drafter(self, loader: WeightLoader) -> Drafter | None:
         """Return this rank's part of a sharded drafter. Only the leader has any other kind."""
         plan, config = self._plan, self._plan.engine_config
         if spec := self.sharded_drafter:
-            model = Model(spec.architecture, range(len(spec.architecture.layers)), loader, self._collectives)
-            return spec.build(model, loader, plan)
+            layers, kv_cache = range(len(spec.architecture.layers)), self._kv_cache.for_drafter()
+            return spec.build(Model(spec.architecture, layers, loader, self._collectives, kv_cache), loader, plan)
         if self._rank != plan.leader or not plan.draft:
             return NgramDrafter() if self._rank == plan.leader and plan.spec_type == "ngram" else None
         if plan.draft.inline and (spec := planned_drafter(plan, self._target)):

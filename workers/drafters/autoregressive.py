@@ -39,8 +39,7 @@ class AutoregressiveDrafter(HiddenStateDrafter):
     def __init__(self, model: Model, plan: Plan, adapter: DraftAdapter, token_ids: Tensor | None = None) -> None:
         self._adapter, self._ring_size = adapter, num_kept_states(plan.engine_config)
         shape = plan.engine_config.parallel + 1, self._ring_size, model.residual_size
-        self._states = torch.zeros(shape, device=model.kernels.device)  # Position p is at p % ring_size.
-        model.slot_states.append(self._states)
+        self._states = model.kv_cache.add_state(shape)  # Position p is at p % ring_size.
         super().__init__(model, plan, adapter.input_size, token_ids, stride=1)
 
     def propose(self, request: DraftRequest) -> dict[int, list[int]]:

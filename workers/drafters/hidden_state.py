@@ -29,7 +29,7 @@ class HiddenStateDrafter(Drafter):
         self._model, self._config = model, config
         self._page_table = table = PageTable(config.parallel, plan.max_model_len, device)
         self._sampler = Sampler(model, config.parallel, plan.max_model_len)
-        self._snapshots = SnapshotBuffer(model.slot_states, config.snapshots, device)
+        self._snapshots = SnapshotBuffer(model.kv_cache.states, config.snapshots, device)
         # The target's residual streams are neither normalised nor scaled, so they would overflow half precision.
         reads_streams = model.residual_size > model.hidden_size and not config.aux_layers
         dtype = torch.float32 if reads_streams else model.kernels.activation_dtype

@@ -5,34 +5,15 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from tandem.placement.schema.plan import Plan
-from tandem.workers.checkpoint.base import Checkpoint, CheckpointError
-from tandem.workers.draft_models.spec import DrafterSpec
 from tandem.workers.drafters.base import Drafter, common_prefix_length
 from tandem.workers.kv_cache.page_pool import PageHashes, PagePool
-from tandem.workers.models.architecture import Architecture
 from tandem.workers.models.model import Model
-from tandem.workers.models.registry import describe
 from tandem.workers.protocol.step import PENDING_TOKEN, DraftRequest, NewSequence, Step, TokenSpan
 from tandem.workers.runner.model_runner import ModelRunner
 from tandem.workers.runner.transfers import Download
 
 # A fully accepted draft leaves two tokens to run: its last one, and the target's. A longer backlog is prefilled.
 _MAX_DECODE_BACKLOG = 2
-
-
-def simple(checkpoint: Checkpoint, target: Architecture) -> DrafterSpec:
-    architecture = describe(checkpoint)
-    if architecture.keeps_state:
-        raise CheckpointError(
-            f"{checkpoint.path}: a {checkpoint.architecture} model cannot be a draft-simple drafter, because its "
-            "state cannot be rolled back over several steps. Use --spec-type draft-mtp or ngram, or another drafter."
-        )
-    return DrafterSpec(
-        spec_type="draft-simple",
-        architecture=architecture,
-        build=lambda model, loader, plan: ModelDrafter(model, plan, target.vocabulary_size),
-        default_length=4,
-    )
 
 
 @dataclass

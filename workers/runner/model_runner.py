@@ -51,7 +51,7 @@ class ModelRunner:
         self.vocabulary_size, kernels, max_tokens = model.vocabulary_size, model.kernels, max_step_tokens(config)
         self._page_table = PageTable(config.parallel, max_length, kernels.device)
         self._sampler = Sampler(model, config.parallel, max_length)
-        self._snapshots = SnapshotBuffer(model.slot_states, config.snapshots, kernels.device)
+        self._snapshots = SnapshotBuffer(model.kv_cache.states, config.snapshots, kernels.device)
         self._decode_graphs = GraphRunner(self._decode, config, self._page_table)
         # Layers update the residual in place. So if it starts in this buffer, MTP finds it there after any graph.
         self._keeps_streams = for_mtp and model.residual_size > model.hidden_size
