@@ -13,6 +13,7 @@ from tandem.cluster.planning.models import Models
 from tandem.placement.schema.plan import Plan
 from tandem.workers.device.devices import bind_device, kernels_for, tune_kernels
 from tandem.workers.distributed.collectives import Collectives
+from tandem.workers.kv_cache.device import KVCache
 from tandem.workers.kv_cache.page_pool import pages_for
 from tandem.workers.models.model import Model
 from tandem.workers.models.registry import describe
@@ -32,7 +33,8 @@ def load_model(plan: Plan) -> Model:
     """Load the whole model of a plan that has one rank."""
     kernels, target = kernels_for(bind_device(plan.devices[0], 1), 1), describe(open_checkpoint(plan.model))
     loader = open_loader(plan, plan.shards[0], [target], kernels)
-    model = Model(target, range(len(target.layers)), loader, Collectives())
+    kv_cache = KVCache(plan.engine_config, plan.ctx_size, kernels.device)
+    model = Model(target, range(len(target.layers)), loader, Collectives(), kv_cache)
     tune_kernels(kernels, plan.engine_config.prefill_chunk)
     return model
 

@@ -19,7 +19,8 @@ from tandem.placement.schema.devices import GIB, DeviceBudget
 from tandem.placement.schema.options import PlanOptions, PlanRefused
 from tandem.placement.schema.plan import EngineConfig, Plan
 from tandem.workers.checkpoint.base import Checkpoint
-from tandem.workers.draft_models.registry import describe_drafter, footprints
+from tandem.workers.draft_models.footprint import footprints
+from tandem.workers.draft_models.registry import describe_drafter
 from tandem.workers.models.registry import describe
 from tandem.workers.sources.locate import locate
 from tandem.workers.sources.opening import open_checkpoint

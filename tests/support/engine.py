@@ -7,7 +7,8 @@ from tandem.placement.schema.devices import DeviceBudget
 from tandem.placement.schema.options import PlanOptions
 from tandem.placement.schema.plan import EngineConfig
 from tandem.workers.actors.standalone import StandaloneEngine
-from tandem.workers.draft_models.registry import describe_drafter, footprints
+from tandem.workers.draft_models.footprint import footprints
+from tandem.workers.draft_models.registry import describe_drafter
 from tandem.workers.engine.scheduler import Scheduler
 from tandem.workers.kv_cache.manager import KVCacheManager
 from tandem.workers.models.registry import describe

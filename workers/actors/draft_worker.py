@@ -12,11 +12,12 @@ from tandem.workers.distributed.channel import Channel, Rendezvous
 from tandem.workers.draft_models.loading import load_drafter
 from tandem.workers.draft_models.registry import planned_drafter
 from tandem.workers.models.registry import describe
-from tandem.workers.runner.startup import Progress, make_ready
+from tandem.workers.runner.startup import make_ready
 from tandem.workers.sources.opening import open_checkpoint
 from tandem.workers.speculative.hidden_states import HiddenStateReceiver
 from tandem.workers.speculative.remote import all_on_gpus, serve_drafter
 from tandem.workers.weights.lending import WeightHandles, open_handles
+from tandem.workers.weights.loader import Progress
 
 
 class DraftWorker:

@@ -15,12 +15,12 @@ from tandem.workers.models.model import Model
 from tandem.workers.models.registry import describe
 from tandem.workers.protocol.step import max_step_tokens
 from tandem.workers.runner.model_runner import ModelRunner
-from tandem.workers.runner.startup import Progress, make_ready, open_loader
+from tandem.workers.runner.startup import make_ready, open_loader
 from tandem.workers.sources.opening import open_checkpoint
 from tandem.workers.speculative.hidden_states import HiddenStateSender
 from tandem.workers.speculative.remote import RemoteDrafter, all_on_gpus
 from tandem.workers.weights.lending import WeightLender
-from tandem.workers.weights.loader import WeightLoader
+from tandem.workers.weights.loader import Progress, WeightLoader
 
 
 class Rank:

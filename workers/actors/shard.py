@@ -13,10 +13,10 @@ from tandem.workers.distributed.collectives import Collectives, open_store
 from tandem.workers.distributed.name_lookups import keep_lookups_local
 from tandem.workers.engine.core import EngineCore
 from tandem.workers.protocol.step import DraftRequest, Step
-from tandem.workers.runner.startup import Progress
 from tandem.workers.speculative.sharded import ShardedDrafter
 from tandem.workers.speculative.speculator import Speculator
 from tandem.workers.weights.lending import WeightHandles
+from tandem.workers.weights.loader import Progress
 
 
 class Shard:

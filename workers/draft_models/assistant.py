@@ -5,22 +5,16 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from tandem.kernels.batch import Batch
 from tandem.kernels.ops.attention.interface import AttentionMask
-from tandem.placement.schema.plan import Plan
 from tandem.workers.draft_models.checkpoint_views import JoinedCheckpoint
 from tandem.workers.draft_models.spec import DrafterSpec
-from tandem.workers.drafters.autoregressive import AutoregressiveDrafter, DraftAdapter
+from tandem.workers.drafters.assistant import AssistantDrafter
 from tandem.workers.layers.attention import Attention
 from tandem.workers.layers.post_norm import PostNorm
 from tandem.workers.layers.rope import read_rope
-from tandem.workers.layers.shared_kv_attention import SharedKVAttention, SharedKVBatch
+from tandem.workers.layers.shared_kv_attention import SharedKVAttention
 from tandem.workers.models.architecture import Architecture, Layer
 from tandem.workers.models.gemma4 import gemma_layer, read_windows
-from tandem.workers.models.model import Model
-from tandem.workers.protocol.step import DraftRequest
-from tandem.workers.runner.inputs import StepInputs
-from tandem.workers.runner.transfers import upload
 from tandem.workers.weights.header import Header, WeightSpec
 from tandem.workers.weights.loader import WeightLoader
 
@@ -63,7 +57,7 @@ def assistant(header: Header, target: Architecture, window: int | None) -> Draft
     return DrafterSpec(
         spec_type="draft-mtp",
         architecture=architecture,
-        build=lambda model, loader, plan: _Assistant(
+        build=lambda model, loader, plan: AssistantDrafter(
             model, plan, _Adapter(loader, pre_projection, post_projection, layers[0][0].norm, model.epsilon)
         ),
         default_length=3,
@@ -71,28 +65,6 @@ def assistant(header: Header, target: Architecture, window: int | None) -> Draft
         autoregressive=True,
         sharded=True,
     )
-
-
-class _Assistant(AutoregressiveDrafter):
-    """It caches nothing. Every token of a draft is made at the anchor's position, from the cache before that."""
-
-    def __init__(self, model: Model, plan: Plan, wiring: DraftAdapter) -> None:
-        super().__init__(model, plan, wiring)
-        self._anchors = torch.full_like(self._sampler.last_sampled, -1)  # by slot, their positions
-
-    def propose(self, ask: DraftRequest) -> dict[int, list[int]]:
-        starts = {run.slot: run.start for run in ask.last_tokens}
-        upload([starts.get(slot, -1) for slot in range(len(self._anchors))], self._anchors)
-        return super().propose(ask)
-
-    def _store_kv(self, inputs: StepInputs, hidden_states: Tensor) -> None:
-        self._sampler.record_tokens(inputs)
-        self._save_states(inputs, self._adapter.encode(hidden_states, inputs.batch.invariant))
-
-    def _batch_for_layers(self, batch: Batch) -> Batch:
-        anchors = self._anchors[batch.slots]
-        cached = replace(batch, positions=(anchors - 1).clamp_(min=-1))
-        return SharedKVBatch(**vars(replace(batch, positions=anchors)), cached=cached)
 
 
 class _Adapter:

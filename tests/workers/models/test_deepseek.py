@@ -8,7 +8,7 @@ import torch
 
 from support.deepseek import tiny_deepseek
 from support.emulator import EmulatedKernels
-from support.engine import Completion, complete, plan_for, request, start_engine
+from support.engine import Completion, complete, make_scheduler, plan_for, request, start_engine
 from support.loading import listed_bytes, load_rank
 from support.memory import tensors_in
 from tandem.workers.actors.rank import Rank
@@ -16,7 +16,6 @@ from tandem.workers.checkpoint.base import CheckpointError, TensorInfo
 from tandem.workers.device.devices import kernels_for
 from tandem.workers.distributed.collectives import Collectives
 from tandem.workers.drafters.base import Drafter
-from tandem.workers.engine.scheduler import Scheduler
 from tandem.workers.models.registry import describe
 from tandem.workers.sources.opening import open_checkpoint
 
@@ -131,7 +130,7 @@ class InProcess:
         self.runner = Rank(self.plan, 0, kernels, Collectives()).runner
 
     def scheduler(self, drafter=None):
-        return Scheduler(self.plan.engine_config, self.plan.ctx_size, drafter)
+        return make_scheduler(self.plan.engine_config, self.plan.ctx_size, drafter)
 
     def complete(self, scheduler, requests):
         completions, self.finished = [Completion() for _ in requests], []
