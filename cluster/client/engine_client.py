@@ -1,4 +1,7 @@
-"""Every unfinished request, kept here so that it outlives the engine and resumes on the next."""
+"""Sends requests to the engine and routes their outputs back.
+
+The client keeps every unfinished request with its tokens so far, so that a request resumes after an engine restart.
+"""
 
 import asyncio
 import itertools
@@ -9,167 +12,174 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from tandem.cluster.client.connection import EngineLink
-from tandem.cluster.client.quarantine import Record
+from tandem.cluster.client.connection import EngineConnection
+from tandem.cluster.client.quarantine import CrashRecord
 from tandem.workers.distributed.channel import Channel
 from tandem.workers.protocol.messages import Cancel, EngineOutputs, GrammarVocab, Request, RequestOutput
 
-Listener = Callable[[RequestOutput, float], None]  # an output and when it arrived, by `time.perf_counter`
+OutputCallback = Callable[[RequestOutput, float], None]  # The float is the arrival time, from `time.perf_counter`.
 
 _IDLE = EngineOutputs(outputs=[], running=0, waiting=0, cache_tokens_used=0)
 _STOPPED = "The engine stopped before the request was finished."
-_GUILTY = "The engine died repeatedly while it ran this request alone, so the request was given up."
+_CRASHED = "The engine died repeatedly while it ran this request alone, so the request was given up."
 
 logger = logging.getLogger("ray.serve")
 
 
 @dataclass(slots=True)
-class _Ticket:
+class _RequestState:
     request: Request
-    listener: Listener
-    reply: list[int] = field(default_factory=list)  # what the listener has heard
-    record: Record = field(default_factory=Record)
+    callback: OutputCallback
+    output_tokens: list[int] = field(default_factory=list)
+    crashes: CrashRecord = field(default_factory=CrashRecord)
 
 
 class EngineClient:
-    """Any thread may make one, read its properties or close it. The rest belongs to one event loop."""
+    """The front end's handle on the engine, which stays valid across restarts.
 
-    def __init__(self, link: Channel) -> None:
+    Any thread may create it, read its properties or close it. All other calls must come from one event loop.
+    """
+
+    def __init__(self, channel: Channel) -> None:
         self.closed = False
-        self._link: EngineLink | None = EngineLink(link, self._hear, self._lose)
-        self._report = _IDLE
+        self.has_generated = False  # The engine that was attached last has produced a token.
+        # A request with a grammar needs this to be set. Each engine is sent the result once.
+        self.grammar_vocab: Callable[[], GrammarVocab] | None = None
+        self._connection: EngineConnection | None = EngineConnection(channel, self._on_outputs, self._on_disconnect)
+        self._latest = _IDLE
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._lexicon: Callable[[], GrammarVocab] | None = None
         self._ids = itertools.count()
-        self._in_engine: dict[int, _Ticket] = {}
-        self._held: dict[int, _Ticket] = {}  # while there is no engine, or a suspect has it; oldest first
-        self._on_trial: _Ticket | None = None
+        self._in_engine: dict[int, _RequestState] = {}
+        # Requests wait here, oldest first, while the engine is down or runs a quarantined request.
+        self._pending: dict[int, _RequestState] = {}
+        self._isolated: _RequestState | None = None  # This quarantined request has the engine to itself.
 
     @property
     def alive(self) -> bool:
-        link = self._link
-        return link is not None and link.open
+        connection = self._connection
+        return connection is not None and connection.open
 
     @property
     def unfinished(self) -> int:
-        return len(self._in_engine) + len(self._held)
+        return len(self._in_engine) + len(self._pending)
 
     @property
     def latest(self) -> EngineOutputs:
-        """The counts, with the requests that are held here."""
-        report = self._report if self.alive else _IDLE
-        return replace(report, waiting=report.waiting + len(self._held))
+        """The engine's latest load figures. Requests that are pending here count as waiting."""
+        latest = self._latest if self.alive else _IDLE
+        return replace(latest, waiting=latest.waiting + len(self._pending))
 
     def new_id(self) -> int:
         return next(self._ids)
 
-    def teach(self, lexicon: Callable[[], GrammarVocab]) -> None:
-        """Before a request with a grammar. Each engine is sent it once."""
-        self._lexicon = lexicon
-
-    def submit(self, request: Request, listener: Listener) -> None:
-        """Unless it is cancelled, the listener always hears an output with `finish` set, if only an error."""
+    def submit(self, request: Request, callback: OutputCallback) -> None:
+        """Start a request. Unless it is cancelled, its last output has `finish` set, even if the engine fails."""
         self._loop = asyncio.get_running_loop()
-        ticket = _Ticket(request, listener)
+        state = _RequestState(request, callback)
         if self.closed:
-            _fail(ticket, _STOPPED)
-        elif self._link and self._link.open and not self._on_trial:
-            self._send(self._link, ticket)
+            _fail(state, _STOPPED)
+        elif self._connection and self._connection.open and not self._isolated:
+            self._send(self._connection, state)
         else:
-            self._held[request.id] = ticket
+            self._pending[request.id] = state
 
     def cancel(self, request_id: int) -> None:
-        self._held.pop(request_id, None)
-        if (ticket := self._in_engine.pop(request_id, None)) and self._link:
-            self._link.post(Cancel(request_id))
-            if ticket is self._on_trial:
-                self._release()
+        self._pending.pop(request_id, None)
+        if (state := self._in_engine.pop(request_id, None)) and self._connection:
+            self._connection.send(Cancel(request_id))
+            if state is self._isolated:
+                self._send_pending()
 
     def detach(self) -> None:
-        """The engine has died or hangs. Its requests wait for the next."""
-        link, self._link, self._on_trial, self._report = self._link, None, None, _IDLE
-        if link:
-            link.close()
-        present, self._in_engine = self._in_engine, {}
-        self._held = _in_order(present | self._held)
-        for ticket in present.values():
-            ticket.record.witness(len(ticket.reply), alone=len(present) == 1)
-            if ticket.record.is_guilty:
-                self._convict(ticket)
+        """Disconnect from an engine that has died or hangs. Its requests wait for the next engine."""
+        connection, self._connection, self._isolated, self._latest = self._connection, None, None, _IDLE
+        if connection:
+            connection.close()
+        interrupted, self._in_engine = self._in_engine, {}
+        self._pending = _oldest_first(interrupted | self._pending)
+        for state in interrupted.values():
+            state.crashes.add_crash(len(state.output_tokens), alone=len(interrupted) == 1)
+            if state.crashes.should_fail:
+                self._give_up(state)
 
-    def attach(self, link: Channel, max_model_len: int) -> None:
-        """A new engine, whose plan may allow less than the one that the requests were made for."""
+    def attach(self, channel: Channel, max_model_len: int) -> None:
+        """Resume the pending requests on a new engine, whose context may be shorter than the old one's."""
         self.detach()
-        self._link = EngineLink(link, self._hear, self._lose)
-        for ticket in self._held.values():
-            if len(ticket.reply) < (room := max_model_len - len(ticket.request.prompt)) < ticket.request.max_tokens:
-                ticket.request = replace(ticket.request, max_tokens=room)
-        self._release()
+        self.has_generated = False
+        self._connection = EngineConnection(channel, self._on_outputs, self._on_disconnect)
+        for state in self._pending.values():
+            room = max_model_len - len(state.request.prompt)
+            if len(state.output_tokens) < room < state.request.max_tokens:
+                state.request = replace(state.request, max_tokens=room)
+        self._send_pending()
 
     def close(self) -> None:
-        """For good: every request ends with an error."""
+        """Disconnect permanently. Every unfinished request ends with an error."""
         self.closed = True
-        if link := self._link:
-            link.close()
+        if connection := self._connection:
+            connection.close()
         if self._loop and not self._loop.is_closed():
             self._loop.call_soon_threadsafe(self._fail_all)
 
-    def _hear(self, report: EngineOutputs) -> None:
-        """The path of every token."""
-        self._report, tickets, now = report, self._in_engine, time.perf_counter()
-        for output in report.outputs:
-            if ticket := tickets.pop(output.id, None) if output.finish else tickets.get(output.id):
-                ticket.reply += output.tokens
-                if output.finish and ticket is self._on_trial:
-                    output = self._acquit(ticket, output)
-                ticket.listener(output, now)
+    def _on_outputs(self, step: EngineOutputs) -> None:
+        """Hand each output to its request's callback. This runs for every token."""
+        self._latest, states, now = step, self._in_engine, time.perf_counter()
+        if not self.has_generated:
+            self.has_generated = any(output.tokens for output in step.outputs)
+        for output in step.outputs:
+            if state := states.pop(output.id, None) if output.finish else states.get(output.id):
+                state.output_tokens += output.tokens
+                if output.finish and state is self._isolated:
+                    output = self._end_quarantine(state, output)
+                state.callback(output, now)
 
-    def _acquit(self, ticket: _Ticket, last: RequestOutput) -> RequestOutput:
-        """Where only the trial has ended, the request waits for the other trials, and goes on."""
-        ticket.record.clear()
-        if last.finish == "length" and len(ticket.reply) < ticket.request.max_tokens:
-            self._held, last = _in_order(self._held | {last.id: ticket}), replace(last, finish=None)
-        self._release()
+    def _end_quarantine(self, state: _RequestState, last: RequestOutput) -> RequestOutput:
+        """Release the isolated request. If only the quarantine's limit ended it, it becomes pending again."""
+        state.crashes.release()
+        if last.finish == "length" and len(state.output_tokens) < state.request.max_tokens:
+            self._pending, last = _oldest_first(self._pending | {last.id: state}), replace(last, finish=None)
+        self._send_pending()
         return last
 
-    def _release(self) -> None:
-        """Send the oldest suspect by itself; if there is none, all that are held."""
-        if self._link and self._link.open:
-            self._on_trial = next((ticket for ticket in self._held.values() if ticket.record.is_suspect), None)
-            for ticket in [self._on_trial] if self._on_trial else list(self._held.values()):
-                self._send(self._link, self._held.pop(ticket.request.id))
+    def _send_pending(self) -> None:
+        """Send the oldest quarantined request alone, or all pending requests if none is quarantined."""
+        if self._connection and self._connection.open:
+            self._isolated = next((state for state in self._pending.values() if state.crashes.is_quarantined), None)
+            for state in [self._isolated] if self._isolated else list(self._pending.values()):
+                self._send(self._connection, self._pending.pop(state.request.id))
 
-    def _send(self, link: EngineLink, ticket: _Ticket) -> None:
-        request = ticket.request
-        if request.grammar and self._lexicon and not link.has_lexicon:
-            link.has_lexicon = True
-            link.post(self._lexicon())
-        if ticket.reply:
-            request = replace(request, output_tokens=list(ticket.reply))
-        if ticket is self._on_trial:
-            request = replace(request, max_tokens=min(request.max_tokens, ticket.record.cleared_at))
-        self._in_engine[request.id] = ticket
-        link.post(request)
+    def _send(self, connection: EngineConnection, state: _RequestState) -> None:
+        request = state.request
+        if request.grammar and self.grammar_vocab and not connection.has_grammar_vocab:
+            connection.has_grammar_vocab = True
+            connection.send(self.grammar_vocab())
+        if state.output_tokens:
+            request = replace(request, output_tokens=list(state.output_tokens))
+        if state is self._isolated:
+            request = replace(request, max_tokens=min(request.max_tokens, state.crashes.release_length))
+        self._in_engine[request.id] = state
+        connection.send(request)
 
-    def _convict(self, ticket: _Ticket) -> None:
-        logger.warning("A request was given up: the engine died %d times as it ran alone.", ticket.record.strikes)
-        _fail(self._held.pop(ticket.request.id), _GUILTY)
-        for other in self._held.values():
-            other.record = Record()
+    def _give_up(self, state: _RequestState) -> None:
+        """Fail the request that crashes the engine. That explains the crashes, so the others' records are reset."""
+        logger.warning("A request was given up: the engine died %d times as it ran alone.", state.crashes.solo_crashes)
+        _fail(self._pending.pop(state.request.id), _CRASHED)
+        for other in self._pending.values():
+            other.crashes = CrashRecord()
 
-    def _lose(self, link: EngineLink) -> None:
-        if link is self._link and not self.closed:
+    def _on_disconnect(self, connection: EngineConnection) -> None:
+        if connection is self._connection and not self.closed:
             self.detach()
 
     def _fail_all(self) -> None:
-        for tickets in (self._in_engine, self._held):
-            while tickets:
-                _fail(tickets.popitem()[1], _STOPPED)
+        for states in (self._in_engine, self._pending):
+            while states:
+                _fail(states.popitem()[1], _STOPPED)
 
 
-def _fail(ticket: _Ticket, cause: str) -> None:
-    ticket.listener(RequestOutput(ticket.request.id, [], finish="error", error=cause), time.perf_counter())
+def _fail(state: _RequestState, cause: str) -> None:
+    state.callback(RequestOutput(state.request.id, [], finish="error", error=cause), time.perf_counter())
 
 
-def _in_order(tickets: dict[int, _Ticket]) -> dict[int, _Ticket]:
-    return {request_id: tickets[request_id] for request_id in sorted(tickets)}
+def _oldest_first(states: dict[int, _RequestState]) -> dict[int, _RequestState]:
+    return {request_id: states[request_id] for request_id in sorted(states)}

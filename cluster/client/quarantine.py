@@ -1,34 +1,37 @@
-"""What a request has been through, and whether it may be what kills the engine."""
+"""Finds the request that crashes the engine, so that only that request fails.
+
+A request that is in the engine at repeated crashes is quarantined: it runs alone for some tokens. It is released if
+the engine survives, and it fails if the engine keeps crashing while it runs alone.
+"""
 
 from dataclasses import dataclass
 
-_INNOCENT_DEATHS = 1  # it may be present at so many without suspicion
-_TRIAL_TOKENS = 32  # for each death beyond those, so that one that kills only now and then is caught too
-_MOST_STRIKES = 3
+_TOLERATED_CRASHES = 1  # A request is quarantined after more crashes than this.
+_TOKENS_PER_CRASH = 32  # The quarantine grows with each crash, to catch a request that crashes only now and then.
+_MAX_SOLO_CRASHES = 3
 
 
 @dataclass(slots=True)
-class Record:
-    """A suspect runs alone until its reply has reached `cleared_at` tokens."""
+class CrashRecord:
+    """The engine crashes that one request has been part of."""
 
-    deaths: int = 0
-    strikes: int = 0  # deaths while it ran alone, since it was last cleared
-    cleared_at: int = 0
-
-    @property
-    def is_suspect(self) -> bool:
-        return self.cleared_at > 0
+    crashes: int = 0
+    solo_crashes: int = 0  # The request ran alone at these crashes. A release resets the count.
+    release_length: int = 0  # The request runs alone until it has generated this many tokens.
 
     @property
-    def is_guilty(self) -> bool:
-        return self.strikes >= _MOST_STRIKES
+    def is_quarantined(self) -> bool:
+        return self.release_length > 0
 
-    def witness(self, reply_length: int, alone: bool) -> None:
-        """The engine died while it had this request."""
-        self.deaths += 1
-        self.strikes += alone
-        if self.deaths > _INNOCENT_DEATHS:
-            self.cleared_at = reply_length + _TRIAL_TOKENS * (self.deaths - _INNOCENT_DEATHS)
+    @property
+    def should_fail(self) -> bool:
+        return self.solo_crashes >= _MAX_SOLO_CRASHES
 
-    def clear(self) -> None:
-        self.strikes = self.cleared_at = 0
+    def add_crash(self, output_length: int, alone: bool) -> None:
+        self.crashes += 1
+        self.solo_crashes += alone
+        if self.crashes > _TOLERATED_CRASHES:
+            self.release_length = output_length + _TOKENS_PER_CRASH * (self.crashes - _TOLERATED_CRASHES)
+
+    def release(self) -> None:
+        self.solo_crashes = self.release_length = 0

@@ -1,6 +1,7 @@
 """One copy of the model: it answers HTTP and owns the actors, which die with it."""
 
 import asyncio
+import functools
 from pathlib import Path
 
 import ray
@@ -55,9 +56,11 @@ class Replica:
                 for warning in await asyncio.to_thread(exposure_warnings, config, behind_proxy):
                     journal.warn(warning)
             host = await asyncio.to_thread(proxy_host, behind_proxy) if config.replicas == 1 else None
-            self._api = create_api(supervisor.service, host)
+            key, origins = supervisor.api_key, config.cors_origins
+            api_on = functools.partial(create_api, supervisor.service, api_key=key, cors_origins=origins)
+            self._api = api_on(host)
             if config.listen and config.replicas == 1:
-                self._listener = Listener(create_api(supervisor.service, config.listen[0]), *config.listen)
+                self._listener = Listener(api_on(config.listen[0]), *config.listen)
             await supervisor.start()
             if config.replicas > 1:
                 await self._join_router(seat)
@@ -89,5 +92,5 @@ class Replica:
         self._listener = Listener(guarded, host, 0)
         url = url_of(host, self._listener.port)
         self._reporting = await start_reporting(
-            lambda: Report(seat.index, url, guarded.ticket, service.ready, service.plan.engine_config.parallel)
+            lambda: Report(seat.index, url, guarded.ticket, service.ready, service.engine.plan.engine_config.parallel)
         )

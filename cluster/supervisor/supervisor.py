@@ -10,6 +10,7 @@ from typing import Any
 import ray
 from ray import serve
 
+from tandem.cluster.api.generation.served_model import ServedModel
 from tandem.cluster.api.generation.service import Service
 from tandem.cluster.client.engine_client import EngineClient
 from tandem.cluster.config import Config
@@ -55,12 +56,13 @@ class Supervisor:
     """Call `prepare`, then `start`; `stop` at any time, after `drain` if requests are to finish."""
 
     service: Service
+    plan: Plan
 
     def __init__(self, config: Config, journal: Journal, seat: ReplicaIndex, versions: FileVersions) -> None:
         self._config, self._journal, self._seat, self._versions = config, journal, seat, versions
         self._node = ray.get_runtime_context().get_node_id()
         self._placement: Placement | None = None
-        self._engine: EngineClient | None = None
+        self.client: EngineClient | None = None
         self._group: ActorGroup | None = None
         self._watching: asyncio.Task[None] | None = None
         self._peer_access = True
@@ -73,29 +75,24 @@ class Supervisor:
     async def prepare(self) -> None:
         """Everything that can refuse a model, before any actor starts."""
         config = self._config
-        api_key = config.read_api_key()
+        self.api_key = config.read_api_key()
         self._models = models = await asyncio.to_thread(Models, config)
         self._paths = [each.path for each in models.checkpoints]
         await asyncio.to_thread(self._versions.check_replica, self._node, models.checkpoints)
-        plan, text = await asyncio.gather(self._place(), asyncio.to_thread(models.load_text))
+        self.plan, text = await asyncio.gather(self._place(), asyncio.to_thread(models.load_text))
         if config.spec_synth_len:
             self._journal.warn(
                 f"--spec-synth-len {config.spec_synth_len:g} accepts drafted tokens by chance. "
                 "THE OUTPUT IS NOT THE MODEL'S: use this server for benchmarks only."
             )
-        self.service = Service(
-            model_name=config.model_name,
+        model = ServedModel(
+            name=config.model_name,
             tokenizer=text.tokenizer,
             template=choose_template(config, text.template, text.tokenizer),
-            plan=plan,
-            engine=None,
-            status=self._status,
-            api_key=api_key,
-            cors_origins=config.cors_origins,
             defaults=request_defaults(config, models.target.checkpoint),
-            max_queue=config.max_queue,
-            vocabulary_size=models.target.vocabulary_size,
+            vocab_size=models.target.vocabulary_size,
         )
+        self.service = Service(model, self, config.max_queue)
 
     async def start(self) -> None:
         self._watching = asyncio.create_task(self._watch(await self._launch()))
@@ -107,7 +104,7 @@ class Supervisor:
 
     async def drain(self) -> None:
         """Refuse new requests, and give the others time to finish. What is left of them ends with an error."""
-        if engine := self._engine:
+        if engine := self.client:
             self.service.draining, deadline = True, time.monotonic() + self._config.drain_timeout
             if engine.unfinished and not engine.closed:
                 self._journal.note(f"Waiting up to {self._config.drain_timeout:g} s for the running requests.")
@@ -118,8 +115,8 @@ class Supervisor:
     async def stop(self) -> None:
         if self._watching:
             self._watching.cancel()
-        if self._engine:
-            self._engine.close()
+        if self.client:
+            self.client.close()
         if self._group:
             await self._group.kill()
         await self._release()
@@ -139,25 +136,25 @@ class Supervisor:
             await asyncio.to_thread(placement.release)
 
     async def _launch(self) -> ActorGroup:
-        group = ActorGroup(self.service.plan, self._options, self._config, self._journal, self._check_files)
+        group = ActorGroup(self.plan, self._options, self._config, self._journal, self._check_files)
         self._group = group
         try:
-            await group.load(self._peer_access, needs_draft=self._engine is None)
-            link = await group.shards[self.service.plan.leader].unless_it_fails(
+            await group.load(self._peer_access, needs_draft=self.client is None)
+            link = await group.shards[self.plan.leader].unless_it_fails(
                 asyncio.to_thread(Channel.connect, group.rendezvous, "front")
             )
         except ActorFailed as failure:
             # In a restart, the likelier cause is another rank's death.
-            if not (failure.blames_transport and self._peer_access and self._engine is None):
+            if not (failure.blames_transport and self._peer_access and self.client is None):
                 raise
             self._journal.warn(f"{failure}. Starting again without peer access between the GPUs.")
             await group.kill()
             self._peer_access = False
             return await self._launch()
-        if self._engine:
-            self._engine.attach(link, self.service.plan.max_model_len)
+        if self.client:
+            self.client.attach(link, self.plan.max_model_len)
         else:
-            self._engine = self.service.engine = EngineClient(link)
+            self.client = EngineClient(link)
         return group
 
     async def _check_files(self, member: Member) -> None:
@@ -170,7 +167,7 @@ class Supervisor:
             raise
 
     async def _watch(self, group: ActorGroup) -> None:
-        backoff, engine, metrics = Backoff(), self._engine, self.service.metrics
+        backoff, engine, metrics = Backoff(), self.client, self.service.metrics
         assert engine
         try:
             while True:
@@ -198,7 +195,7 @@ class Supervisor:
             while engine.alive or engine.closed:
                 await asyncio.sleep(_LINK_SECONDS)
             await asyncio.sleep(_LINK_SECONDS)  # If the leader has died, that is the better account.
-            leader = group.shards[self.service.plan.leader]
+            leader = group.shards[self.plan.leader]
             leader.condemn(ActorFailed(leader.name, "the link to it broke"))
 
         helpers = [asyncio.create_task(self._keep_drafter(group)), asyncio.create_task(keep_link())]
@@ -213,10 +210,10 @@ class Supervisor:
         for attempt in range(_MOST_FAILED_RESTARTS):
             try:
                 await asyncio.to_thread(lambda: self._versions.check(self._node, stamps_of(self._paths)))
-                gone = await asyncio.to_thread(dead_nodes, self.service.plan)
+                gone = await asyncio.to_thread(dead_nodes, self.plan)
                 if attempt or gone:
                     await self._release()
-                    self.service.plan = await self._place()
+                    self.plan = await self._place()
                 return await self._launch()
             except FileChanged:
                 raise
@@ -255,13 +252,13 @@ class Supervisor:
         assert self._placement
         options = self._placement.draft_options() if rank is None else self._placement.shard_options(rank)
         # Ray's waiting workers have their imports done, but take no actor that asks for an environment.
-        is_local = all(device.node == self._node for device in self.service.plan.devices)
+        is_local = all(device.node == self._node for device in self.plan.devices)
         if is_local and options["runtime_env"]["env_vars"].items() <= os.environ.items():
             del options["runtime_env"]
         return options
 
-    async def _status(self) -> dict[str, Any]:
+    async def status(self) -> dict[str, Any]:
         members = self._group.members if self._group else []
         actors = await asyncio.gather(*(member.status() for member in members))
-        devices = await asyncio.to_thread(self._usage.read, self.service.plan, actors)
+        devices = await asyncio.to_thread(self._usage.read, self.plan, actors)
         return {"actors": actors, "devices": devices, "restarts": self._restarts, "peer_access": self._peer_access}

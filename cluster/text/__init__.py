@@ -1,1 +1,1 @@
-"""Text in and out: the tokenizer and chat templates."""
+"""Everything between a conversation and token ids, in both directions. It knows nothing of HTTP or the engine."""

@@ -13,7 +13,7 @@ import msgspec
 import pytest
 
 from support import chat_templates
-from support.api import Script, serving
+from support.api import Script, model_with, serving
 from support.engine import plan_for
 from support.sealed import in_sealed_network
 from support.tiny import tiny_model
@@ -73,7 +73,7 @@ def round_trip(_, program, model, folder, tool, arguments):
     script, template = Script(), chat_templates.template("qwen3.5")
     tokenizer = template.tokenizer
     with serving(plan, script.front) as api, open(f"{folder}/output", "w+") as output:
-        api.service.template, api.service.tokenizer = template, tokenizer
+        api.service.model = model_with(template)
         options, environment = globals()[program](api.url, model)
         environment |= {"HOME": f"{folder}/home", "PATH": os.environ["PATH"], "PWD": str(work)}
         command = ["timeout", "120", program, *options]

@@ -38,5 +38,5 @@ KEYWORDS += [
 def reply_of(family):
     """Reasoning and a call, as the family's own template writes them."""
     reasoning = "Hm." if chat_templates.FAMILIES[family].reasons else ""
-    tokens = chat_templates.spoken(family, [TOOL], reasoning, calls=[("weather", ARGUMENTS)])
+    tokens = chat_templates.reply_tokens(family, [TOOL], reasoning, calls=[("weather", ARGUMENTS)])
     return chat_templates.template(family).tokenizer.decode(tokens[:-1], keep_special=True)

@@ -10,7 +10,7 @@ from unittest import mock
 from fuzz.conversations import ARGUMENTS, FUNCTION, KEYWORDS, MARKUP, SCHEMA, TOOL, reply_of
 from fuzz.mutation import parsed, spelled
 from support import chat_templates
-from support.api import Script
+from support.api import Engine, Script, model_with
 from support.engine import plan_for
 from support.tiny import tiny_model
 from tandem.cluster.api.generation.service import Service
@@ -19,18 +19,16 @@ from tandem.cluster.api.protocols.chat_completions import ChatCompletionRequest
 from tandem.cluster.api.protocols.completions import CompletionRequest
 from tandem.cluster.api.protocols.messages import MessagesRequest
 from tandem.cluster.api.protocols.responses import ResponsesRequest
-from tandem.cluster.client.engine_client import EngineClient
 from tandem.cluster.deployments.router.prefix_hashes import prefix_hashes
-from tandem.cluster.text.chat import chat_format as dialect
-from tandem.cluster.text.chat import output_spec as reply_form
-from tandem.cluster.text.grammar.validation import fault_in
+from tandem.cluster.text.chat import output_spec
+from tandem.cluster.text.grammar.validation import grammar_error
 from tandem.workers.protocol.messages import Cancel, GrammarVocab, Logprobs, Request
 
 _KINDS = (ChatCompletionRequest, CompletionRequest, MessagesRequest, ResponsesRequest)
 WORDS = [*{name: None for kind in _KINDS for name in kind.model_fields}, *KEYWORDS, *MARKUP]
 WORDS += ["system", "developer", "assistant", "tool", "required", "none", "namespace", "web_search", "high", "refusal"]
 
-_TRIED_SHARE = 8  # A grammar's trial starts a process, so only one in this many is tried.
+_VALIDATED_SHARE = 8  # Validation starts a process, so only one grammar in this many is validated.
 
 _TEXT = [{"type": "text", "text": "Hi"}]
 _CALL = {"id": "c", "type": "function", "function": {"name": "weather", "arguments": json.dumps(ARGUMENTS)}}
@@ -67,7 +65,7 @@ BODIES = [
 
 
 def seeds():
-    families = chat_templates.ONE_OF_EACH_SYNTAX
+    families = chat_templates.ONE_PER_PARSER
     return spelled(
         {"how": f"{family} {path}", "body": body, "reply": reply_of(family)}
         for path, body in BODIES
@@ -78,12 +76,12 @@ def seeds():
 def run(data):
     case = parsed(data, how=str, reply=str)
     family, _, path = case["how"].partition(" ") if case else ("", "", "")
-    if family not in chat_templates.ONE_OF_EACH_SYNTAX or path not in dict(BODIES):
+    if family not in chat_templates.ONE_PER_PARSER or path not in dict(BODIES):
         return False
     body = case.get("body")
     content = (body if isinstance(body, str) else json.dumps(body)).encode(errors="surrogatepass")
     prefix_hashes(content)
-    with mock.patch.object(dialect, "Dialect", _known_dialect), mock.patch.object(reply_form, "fault_in", _some_faults):
+    with mock.patch.object(output_spec, "grammar_error", _some_errors):
         status, answer = _server(family).post(path, content, case["reply"])
     assert status == 200 or 400 <= status < 500, (status, answer)
     if status != 200:
@@ -91,11 +89,8 @@ def run(data):
     return status == 200
 
 
-_known_dialect = functools.cache(dialect.Dialect)
-
-
-def _some_faults(grammar):
-    return "" if zlib.crc32(grammar.encode()) % _TRIED_SHARE else fault_in(grammar)
+def _some_errors(grammar):
+    return "" if zlib.crc32(grammar.encode()) % _VALIDATED_SHARE else grammar_error(grammar)
 
 
 @functools.cache
@@ -106,19 +101,13 @@ def _server(family):
 class Server:
     def __init__(self, template):
         self._script, self._loop = Script(), asyncio.new_event_loop()
-        self._service = Service(
-            model_name="tiny",
-            tokenizer=template.tokenizer,
-            template=template,
-            plan=plan_for(tiny_model("qwen3", 2).gguf, ctx_size=8192),
-            engine=EngineClient(self._script.front),
-            status=None,
-        )
+        plan = plan_for(tiny_model("qwen3", 2).gguf, ctx_size=8192)
+        self._service = Service(model_with(template), Engine(plan, self._script.front))
         self._app, self._reply, self._asked = create_api(self._service), [], []
         threading.Thread(target=self._answer, daemon=True).start()
 
     def post(self, path, content, reply):
-        self._reply = [*self._service.tokenizer.encode(reply[:1000], add_special=False), 1]
+        self._reply = [*self._service.model.tokenizer.encode(reply[:1000], add_special=False), 1]
         incoming, sent = asyncio.Queue(), []
         incoming.put_nowait({"type": "http.request", "body": content})
 
@@ -129,8 +118,8 @@ class Server:
         self._loop.run_until_complete(self._app(scope, incoming.get, send))
         while self._asked:
             request = self._asked.pop()
-            assert min(request.prompt) >= 0 and max(request.prompt) < self._service.token_limit
-            assert 0 < request.max_tokens <= self._service.plan.max_model_len - len(request.prompt)
+            assert min(request.prompt) >= 0 and max(request.prompt) < self._service.model.vocab_size
+            assert 0 < request.max_tokens <= self._service.engine.plan.max_model_len - len(request.prompt)
         return sent[0]["status"], b"".join(message.get("body", b"") for message in sent)
 
     def _answer(self):

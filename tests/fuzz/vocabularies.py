@@ -6,13 +6,25 @@ from types import SimpleNamespace
 
 from fuzz.files import empty_folder
 from fuzz.mutation import parsed, spelled
-from tandem.cluster.text.chat.chat_format import Conversation, dialect_of
+from tandem.cluster.text.chat.chat_format import ChatFormat, Conversation
 from tandem.cluster.text.chat.template import TemplateError, load_template
-from tandem.cluster.text.tokenizer.pre_tokenizers import SPLITTINGS
+from tandem.cluster.text.tokenizer.pre_tokenizers import PRE_TOKENIZERS
 from tandem.cluster.text.tokenizer.tokenizer import check_same_vocabulary, load_tokenizer
 from tandem.workers.checkpoint.base import CheckpointError
 
-WORDS = [*SPLITTINGS, "gpt2", "llama", "gemma4", "Metaspace", "Strip", "<eos>", "<0x41>", "{{", "{% if x %}", "<think>"]
+WORDS = [
+    *PRE_TOKENIZERS,
+    "gpt2",
+    "llama",
+    "gemma4",
+    "Metaspace",
+    "Strip",
+    "<eos>",
+    "<0x41>",
+    "{{",
+    "{% if x %}",
+    "<think>",
+]
 
 _TEXT = "ab a<s>é😀\n\n 12</s>"
 _TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
@@ -87,7 +99,7 @@ def run(data):
         tokenizer.decode(tokenizer.encode(_TEXT, add_special=True, parse_special=parse_special))
     try:
         if template:
-            prompt, _ = dialect_of(template).prompt(Conversation(messages=[{"role": "user", "content": _TEXT}]))
+            prompt, _ = ChatFormat(template).render(Conversation(messages=[{"role": "user", "content": _TEXT}]))
             tokenizer.encode(prompt, add_special=False)
     except TemplateError:
         return False

@@ -8,6 +8,7 @@ from tokenizers import AddedToken
 
 from support import llama_cpp
 from support.tiny import tiny_model
+from tandem.cluster.text.chat.chat_format import ChatFormat
 from tandem.cluster.text.chat.template import ChatTemplate
 from tandem.cluster.text.tokenizer.tokenizer import Tokenizer
 from tandem.cluster.text.tokenizer.vocabulary import Vocabulary, byte_level_piece
@@ -20,7 +21,7 @@ _DEEPSEEK = ("<\uff5cend\u2581of\u2581sentence\uff5c>", "<think>", "</think>", "
 @dataclass(frozen=True)
 class Family:
     file: str
-    markers: tuple  # the first ends a turn
+    markers: tuple  # The first one ends a turn.
     reasons: bool = True
     parallel: bool = True
 
@@ -36,12 +37,12 @@ FAMILIES = {
     "deepseek4": Family("deepseek-ai-DeepSeek-V4", _DEEPSEEK),
     "deepseek4-0731": Family("deepseek-ai-DeepSeek-V4-Flash-0731", _DEEPSEEK),
 }
-ONE_OF_EACH_SYNTAX = ("llama3.1", "qwen3", "qwen3.5", "gemma4", "deepseek4")
+ONE_PER_PARSER = ("llama3.1", "qwen3", "qwen3.5", "gemma4", "deepseek4")
 
 
 def source(name):
     text = (llama_cpp.source() / f"models/templates/{FAMILIES[name].file}.jinja").read_text()
-    return text.replace("strftime_now(", "(")  # the same on both sides of midnight
+    return text.replace("strftime_now(", "(")  # The prompt must not change at midnight.
 
 
 @functools.cache
@@ -50,12 +51,17 @@ def template(name):
     encoder = tokenizers.Tokenizer.from_file(str(tiny_model("qwen3", 2).hf / "tokenizer.json"))
     encoder.add_special_tokens([AddedToken(text, normalized=False) for text in FAMILIES[name].markers])
     pieces = [byte_level_piece(encoder.id_to_token(token)) for token in range(encoder.get_vocab_size())]
-    tokenizer = Tokenizer(Vocabulary(encoder, pieces, [], [], set(), {"bos_token": ""}, prefixes_space=False))
+    tokenizer = Tokenizer(Vocabulary(encoder, pieces, [], [], set(), {"bos_token": ""}, add_space_prefix=False))
     return ChatTemplate(source(name), tokenizer)
 
 
-def spoken(name, tools, reasoning="", content="", calls=()):
-    """What the model would write after a question: its turn as its own template spells it, up to the stop token."""
+@functools.cache
+def chat_format(name):
+    return ChatFormat(template(name))
+
+
+def reply_tokens(name, tools, reasoning="", content="", calls=()):
+    """Return the tokens of the model's turn after a question, as its template writes it, up to the stop token."""
     own, question = template(name), {"role": "user", "content": "?"}
     entries = [{"type": "function", "function": {"name": tool, "arguments": given}} for tool, given in calls]
     turn = {"role": "assistant", "content": content, "reasoning_content": reasoning, "tool_calls": entries or None}

@@ -1,40 +1,42 @@
-"""How much of what is drafted the model accepts: in all, by position in the draft, and by context length."""
+"""Counts how many draft tokens the model accepts: in total, by position in the draft, and by context length."""
 
 from bisect import bisect_left
 from collections import Counter
 from typing import Any
 
-CONTEXT_LIMITS = (1024, 4096, 16384, 65536, 262144)  # tokens; a last band has no limit
+# These are the buckets' bounds in tokens. One more bucket has no bound.
+CONTEXT_LIMITS = (1024, 4096, 16384, 65536, 262144)
 
 
-class Acceptance:
+class AcceptanceStats:
     def __init__(self) -> None:
-        # One count a step, since this is on the path of every token. The sums are made when somebody asks.
+        # A step adds to one counter, keyed by (drafted, accepted, context bucket). `summary` does the sums, because
+        # `count` runs in every step.
         self._steps: Counter[tuple[int, int, int]] = Counter()
 
     def count(self, drafted: int, accepted: int, context: int) -> None:
         self._steps[drafted, accepted, bisect_left(CONTEXT_LIMITS, context)] += 1
 
-    def summary(self, longest_draft: int, longest_sequence: int) -> dict[str, Any]:
-        """It lists every position and band that those limits allow, used or not."""
-        positions = max([longest_draft, *(drafted for drafted, _, _ in self._steps)])
-        bands = max([bisect_left(CONTEXT_LIMITS, longest_sequence), *(band for _, _, band in self._steps)]) + 1
-        limits = [*CONTEXT_LIMITS, None][: bands if positions else 0]
+    def summary(self, draft_max: int, max_model_len: int) -> dict[str, Any]:
+        """Return the rates for every position and context bucket that these limits allow, including unused ones."""
+        positions = max([draft_max, *(drafted for drafted, _, _ in self._steps)])
+        buckets = max([bisect_left(CONTEXT_LIMITS, max_model_len), *(bucket for _, _, bucket in self._steps)]) + 1
+        limits = [*CONTEXT_LIMITS, None][: buckets if positions else 0]
         return self._totals() | {
-            "by_position": [self._at(position) for position in range(1, positions + 1)],
-            "by_context": [{"up_to": limit} | self._totals(band) for band, limit in enumerate(limits)],
+            "by_position": [self._at_position(position) for position in range(1, positions + 1)],
+            "by_context": [{"up_to": limit} | self._totals(bucket) for bucket, limit in enumerate(limits)],
         }
 
-    def _at(self, position: int) -> dict[str, Any]:
-        """Of the drafts that were this long, those accepted this far."""
+    def _at_position(self, position: int) -> dict[str, Any]:
+        """Return how many drafts reached this position, and how many were accepted up to it."""
         drafted = sum(steps for (length, _, _), steps in self._steps.items() if length >= position)
         accepted = sum(steps for (_, length, _), steps in self._steps.items() if length >= position)
         return {"position": position} | _rate(drafted, accepted)
 
-    def _totals(self, only_band: int | None = None) -> dict[str, Any]:
+    def _totals(self, only_bucket: int | None = None) -> dict[str, Any]:
         drafts = drafted = accepted = 0
-        for (length, kept, band), steps in self._steps.items():
-            if only_band in (None, band):
+        for (length, kept, bucket), steps in self._steps.items():
+            if only_bucket in (None, bucket):
                 drafts, drafted, accepted = drafts + steps, drafted + length * steps, accepted + kept * steps
         return _rate(drafted, accepted) | {"drafts": drafts, "mean_length": 1 + accepted / drafts if drafts else None}
 

@@ -1,7 +1,8 @@
-"""The request fields that the generating routes share."""
+"""The request fields that all generating routes share, and their translation to the engine's sampling parameters."""
 
 import functools
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
 
 from msgspec.structs import replace
 from pydantic import (
@@ -20,8 +21,9 @@ from pydantic import (
 
 from tandem.cluster.api.errors import invalid, unsupported
 from tandem.cluster.api.generation.unsupported_fields import NEUTRAL_VALUES, is_neutral
+from tandem.cluster.config.request_defaults import merge_defaults
 from tandem.cluster.config.samplers import TEMPERATURE_FIRST, Samplers, temperature_is_last
-from tandem.cluster.text.grammar.json_schema import Schema, within_limits
+from tandem.cluster.text.grammar.json_schema import Schema, check_schema_limits
 from tandem.workers.protocol.messages import SamplingParams
 
 MAX_BIASES = 1024
@@ -31,13 +33,13 @@ MAX_SALT_LENGTH = 1024
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 
-_LARGEST_INT32 = 2**31 - 1
-_COLDEST = 1e-5  # Dividing by less overflows on the device, and is greedy in effect.
-_NOTES, _NULL = {"title", "description", "default"}, {"type": "null"}
+_MAX_INT32 = 2**31 - 1
+_MIN_TEMPERATURE = 1e-5  # A lower temperature overflows on the device, so it is treated as greedy.
+_ANNOTATIONS, _NULL = {"title", "description", "default"}, {"type": "null"}
 
 
 def expecting(what: str) -> WrapValidator:
-    """One plain message for a union, in place of one for each of its members."""
+    """Return a validator that reports one error for a union, instead of one for each of its members."""
 
     def validate(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
         try:
@@ -49,20 +51,20 @@ def expecting(what: str) -> WrapValidator:
 
 
 def _with_nulls_and_aliases(schema: dict[str, Any], model: type[BaseModel]) -> None:
-    """What pydantic leaves out of a model's description."""
+    """Add what pydantic leaves out of a model's JSON schema: optional fields accept null, and aliases exist."""
     properties = schema["properties"]
     for name in properties.keys() - schema.get("required", ()):
-        notes = {key: properties[name].pop(key) for key in properties[name].keys() & _NOTES}
+        annotations = {key: properties[name].pop(key) for key in properties[name].keys() & _ANNOTATIONS}
         options = properties[name].get("anyOf", [properties[name]])
-        properties[name] = notes | {"anyOf": options if _NULL in options else [*options, _NULL]}
+        properties[name] = annotations | {"anyOf": options if _NULL in options else [*options, _NULL]}
     for field in model.model_fields.values():
         if isinstance(field.validation_alias, AliasChoices):
             first, *others = field.validation_alias.choices
             properties |= dict.fromkeys(others, properties[first])
 
 
-class Fields(BaseModel):
-    """Unknown fields are ignored, and null means the default."""
+class ApiModel(BaseModel):
+    """The base of all request objects. Unknown fields are ignored, and null means the default."""
 
     model_config = ConfigDict(allow_inf_nan=False, json_schema_extra=_with_nulls_and_aliases)
 
@@ -72,30 +74,30 @@ class Fields(BaseModel):
         return {name: value for name, value in data.items() if value is not None} if isinstance(data, dict) else data
 
 
-class StreamOptions(Fields):
+class StreamOptions(ApiModel):
     include_usage: bool = False
 
 
-LimitedSchema = Annotated[Schema, AfterValidator(within_limits)]
+LimitedSchema = Annotated[Schema, AfterValidator(check_schema_limits)]
 
 
-class _NamedSchema(Fields):
+class _NamedSchema(ApiModel):
     given: LimitedSchema | None = Field(default=None, alias="schema")
 
 
 class ResponseFormat(_NamedSchema):
-    """Chat has the schema inside `json_schema`. The other routes, and llama.cpp, have it beside `type`."""
+    """The format of the output. OpenAI's chat puts the schema in `json_schema`, and others put it beside `type`."""
 
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: _NamedSchema = _NamedSchema()
 
     @model_validator(mode="after")
-    def _check_schema(self) -> "ResponseFormat":
+    def _check_schema(self) -> Self:
         if self.type == "json_schema" and self.given is None and self.json_schema.given is None:
             raise ValueError("expected a `schema`")
         return self
 
-    def answer_schema(self) -> Schema | None:
+    def output_schema(self) -> Schema | None:
         schemas = (self.json_schema.given, self.given, {"type": "object"})
         return None if self.type == "text" else next(each for each in schemas if each is not None)
 
@@ -109,7 +111,9 @@ _Biases = (
 Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 
 
-class GenerationFields(Fields):
+class GenerationFields(ApiModel):
+    """The fields of every request that generates text."""
+
     model: str = Field("", description="Ignored: the server has one model.")
     max_tokens: int | None = Field(
         None,
@@ -143,15 +147,13 @@ class GenerationFields(Fields):
         "", min_length=1, max_length=MAX_SALT_LENGTH, description="Only equal salts share cached prefixes."
     )
     return_token_ids: bool = False
-    draft_min: int = Field(0, ge=0, le=_LARGEST_INT32, alias="speculative.n_min")
-    draft_max: int | None = Field(
-        None, ge=0, le=_LARGEST_INT32, alias="speculative.n_max", description="0 is no drafts."
-    )
+    draft_min: int = Field(0, ge=0, le=_MAX_INT32, alias="speculative.n_min")
+    draft_max: int | None = Field(None, ge=0, le=_MAX_INT32, alias="speculative.n_max", description="0 is no drafts.")
     synth_len: float | None = Field(None, ge=1, alias="speculative.synth_len", description="Needs --spec-synth-len.")
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_what_is_not_implemented(cls, data: Any) -> Any:
+    def _refuse_unsupported(cls, data: Any) -> Any:
         for name in _missing_fields(cls):
             if name in data and not is_neutral(name, data[name]):
                 raise unsupported(name)
@@ -161,7 +163,7 @@ class GenerationFields(Fields):
     @field_validator("logit_bias", mode="before", json_schema_input_type=_Biases)
     @classmethod
     def _take_pairs(cls, value: Any) -> Any:
-        """llama.cpp's spelling, where false bans a token."""
+        """Accept llama.cpp's list of [token, bias] pairs, in which false bans a token."""
         if isinstance(value, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in value):
             return {str(token): -100 if bias is False else bias for token, bias in value}
         return value
@@ -173,18 +175,26 @@ class GenerationFields(Fields):
             raise ValueError("expected at least 1, or -1 for no limit")
         return value
 
+    def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
+        """Return a copy in which the server's defaults fill the fields that the request leaves out."""
+        given = {name: getattr(self, name) for name in self.model_fields_set}
+        return self.model_copy(update=merge_defaults(defaults, given))
+
     def stop_strings(self) -> tuple[str, ...]:
         return tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
 
     def sampling(self, seed: int, style: str) -> SamplingParams:
-        """In llama.cpp's `style`, `repeat_last_n` also bounds the presence and frequency penalties."""
+        """Return the engine's sampling parameters.
+
+        In llama.cpp's `style`, `repeat_last_n` also bounds the presence and frequency penalties.
+        """
         sampling = SamplingParams(
             seed=seed % 2**64, temperature=1.0, temperature_last=temperature_is_last(self.samplers)
         )
         settings: dict[str, dict[str, Any]] = {
             "penalties": self._penalties(windowed=style == "llama.cpp"),
-            "temperature": {"temperature": self.temperature if self.temperature >= _COLDEST else 0.0},
-            "top_k": {"top_k": min(max(self.top_k, 0), _LARGEST_INT32)},
+            "temperature": {"temperature": self.temperature if self.temperature >= _MIN_TEMPERATURE else 0.0},
+            "top_k": {"top_k": min(max(self.top_k, 0), _MAX_INT32)},
             "top_p": {"top_p": self.top_p},
             "min_p": {"min_p": self.min_p},
         }
@@ -193,7 +203,7 @@ class GenerationFields(Fields):
     def _penalties(self, windowed: bool) -> dict[str, Any]:
         if len({1.0, self.repeat_penalty, self.repetition_penalty}) == 3:
             raise invalid("repeat_penalty", "`repeat_penalty` and `repetition_penalty` differ. Give only one of them.")
-        window = min(max(self.repeat_last_n, 0), _LARGEST_INT32)
+        window = min(max(self.repeat_last_n, 0), _MAX_INT32)
         counted: dict[str, Any] = {
             "presence_penalty": self.presence_penalty,
             "frequency_penalty": self.frequency_penalty,

@@ -1,159 +1,155 @@
-"""A job while the engine works on it."""
+"""Runs a job on the engine, and collects its output, usage and timings."""
 
 import asyncio
 import time
 from dataclasses import dataclass
 from typing import Any
 
+from msgspec.structs import replace
+
 from tandem.cluster.api.errors import ApiError
-from tandem.cluster.api.generation.job import Delta, Job
-from tandem.cluster.api.generation.output_processor import Choice
+from tandem.cluster.api.generation.job import Job
+from tandem.cluster.api.generation.output_processor import Delta, OutputProcessor
 from tandem.cluster.api.generation.service import Service
-from tandem.workers.protocol.messages import Request, RequestOutput
+from tandem.workers.protocol.messages import RequestOutput
 
 
 @dataclass(slots=True)
-class _Running:
-    choice: Choice
+class _ChoiceState:
+    """The progress of one choice."""
+
+    processor: OutputProcessor
     prompt_tokens: int
     first_choice: bool
     tokens: int = 0
-    first_at: float = 0.0
-    last_at: float = 0.0
+    first_token_time: float = 0.0
+    last_token_time: float = 0.0
 
 
 class Generation:
-    """Entering submits the job; leaving cancels whatever is left of it."""
+    """A job in progress.
+
+    Creating it admits the job. Entering it submits the requests, and leaving it cancels the unfinished ones.
+    """
 
     def __init__(self, service: Service, job: Job) -> None:
         self._job = job
-        self._engine = service.admit()
-        if job.grammar:
-            self._engine.teach(service.lexicon)
+        self._client = service.admit()
+        self._client.grammar_vocab = service.model.grammar_vocab
         self._metrics = service.metrics
         self._loop = asyncio.get_running_loop()
-        self._all = [
-            _Running(Choice(index, job, service), len(sequence.prompt), sequence.first_choice)
-            for index, sequence in enumerate(job.sequences)
+        self._choices = [
+            _ChoiceState(OutputProcessor(index, job, service.model), len(request.prompt), index % job.n == 0)
+            for index, request in enumerate(job.requests)
         ]
-        self._unfinished: dict[int, _Running] = {}
+        self._unfinished: dict[int, _ChoiceState] = {}
         self._arrived: dict[int, list[RequestOutput]] = {}
         self._waiter: asyncio.Future[None] | None = None
-        self._began = 0.0
-        self._cached = 0
-        self._drafted = 0
-        self._accepted = 0
+        self._start_time = 0.0
+        self._cached = self._drafted = self._accepted = 0
 
     def __enter__(self) -> "Generation":
-        job = self._job
-        self._began = time.perf_counter()
-        ids = [self._engine.new_id() for _ in job.sequences]
-        for request_id, sequence, running in zip(ids, job.sequences, self._all, strict=True):
-            request = Request(
-                id=request_id,
-                prompt=sequence.prompt,
-                max_tokens=sequence.max_tokens,
-                stop_tokens=job.stop_tokens,
-                sampling=sequence.sampling,
-                logprobs=job.logprobs,
-                grammar=job.grammar,
-                logit_bias=job.logit_bias,
-                drafting=job.drafting,
-                cache_salt=job.cache_salt,
-                cache_prompt=job.cache_prompt,
-                group=ids[0],
-            )
-            self._unfinished[request.id] = running
-            self._engine.submit(request, self._hear)
+        self._start_time = time.perf_counter()
+        ids = [self._client.new_id() for _ in self._choices]
+        for request_id, request, state in zip(ids, self._job.requests, self._choices, strict=True):
+            self._unfinished[request_id] = state
+            self._client.submit(replace(request, id=request_id, group=ids[0]), self._on_output)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.abandon()
+        self.abort()
 
     @property
     def done(self) -> bool:
         return not self._unfinished
 
-    async def next(self) -> list[Delta]:
-        """All that has arrived, as one delta a choice. Waits if that is nothing, until something does or `wake`."""
+    async def next_deltas(self) -> list[Delta]:
+        """Return the output that has arrived, as one delta for each choice.
+
+        If there is none, wait for it or for `wake`.
+        """
         if not self._arrived and self._unfinished:
             self._waiter = self._loop.create_future()
             await self._waiter
         arrived, self._arrived = self._arrived, {}
-        return [self._digest(request_id, outputs) for request_id, outputs in arrived.items()]
+        return [self._process(request_id, outputs) for request_id, outputs in arrived.items()]
 
     def wake(self) -> None:
         if self._waiter is not None and not self._waiter.done():
             self._waiter.set_result(None)
 
-    def abandon(self, cause: str = "cancelled") -> None:
+    def abort(self, cause: str = "cancelled") -> None:
         for request_id in list(self._unfinished):
-            self._end(request_id, cause)
+            self._finish(request_id, cause)
         self.wake()
 
     def usage(self) -> dict[str, Any]:
-        prompt, completion = self._job.prompt_tokens, sum(running.tokens for running in self._all)
+        prompt, completion = self._job.prompt_tokens, sum(state.tokens for state in self._choices)
         counts = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
-        reasoning = sum(running.choice.reasoning_tokens for running in self._all)
+        reasoning = sum(state.processor.reasoning_tokens for state in self._choices)
         return counts | {
             "prompt_tokens_details": {"cached_tokens": self._cached},
             "completion_tokens_details": {"reasoning_tokens": reasoning},
         }
 
     def timings(self) -> dict[str, Any]:
-        """llama.cpp's object. As there, a first token comes from the prefill and is left out of the decode rate."""
-        first = min(running.first_at for running in self._all)
-        prompt_ms = (first - self._began) * 1e3
-        predicted_ms = (max(running.last_at for running in self._all) - first) * 1e3
-        predicted = sum(running.tokens for running in self._all)
+        """Return llama.cpp's `timings` object.
+
+        As there, the first token belongs to the prefill and not to the decode rate.
+        """
+        first = min(state.first_token_time for state in self._choices)
+        prompt_ms = (first - self._start_time) * 1e3
+        predicted_ms = (max(state.last_token_time for state in self._choices) - first) * 1e3
+        predicted = sum(state.tokens for state in self._choices)
         computed = self._job.prompt_tokens - self._cached
         return {
             "cache_n": self._cached,
             "prompt_n": computed,
             **_rates("prompt", computed, prompt_ms),
             "predicted_n": predicted,
-            **_rates("predicted", predicted - len(self._all), predicted_ms),
+            **_rates("predicted", predicted - len(self._choices), predicted_ms),
             "draft_n": self._drafted,
             "draft_n_accepted": self._accepted,
         }
 
-    def _hear(self, output: RequestOutput, now: float) -> None:
-        running = self._unfinished[output.id]
-        running.last_at = now
-        if not running.first_at and output.tokens:
-            running.first_at = now
-            self._cached += output.cached if running.first_choice else 0
-            self._metrics.prompt_tokens += running.prompt_tokens
+    def _on_output(self, output: RequestOutput, now: float) -> None:
+        """Queue an output for `next_deltas`, and update the metrics. This runs for every token."""
+        state = self._unfinished[output.id]
+        state.last_token_time = now
+        if not state.first_token_time and output.tokens:
+            state.first_token_time = now
+            self._cached += output.cached if state.first_choice else 0
+            self._metrics.prompt_tokens += state.prompt_tokens
             self._metrics.cached_tokens += output.cached
-            self._metrics.first_token_seconds.observe(now - self._began)
+            self._metrics.first_token_seconds.observe(now - self._start_time)
         if output.drafted:
             self._drafted += output.drafted
             self._accepted += output.accepted
-            self._metrics.acceptance.count(output.drafted, output.accepted, running.prompt_tokens + running.tokens)
+            self._metrics.acceptance.count(output.drafted, output.accepted, state.prompt_tokens + state.tokens)
         self._arrived.setdefault(output.id, []).append(output)
         self.wake()
 
-    def _digest(self, request_id: int, outputs: list[RequestOutput]) -> Delta:
+    def _process(self, request_id: int, outputs: list[RequestOutput]) -> Delta:
         if outputs[-1].finish == "error":
-            self.abandon("error")
-            status = 503 if self._engine.closed else 500
+            self.abort("error")
+            status = 503 if self._client.closed else 500
             raise ApiError(status, outputs[-1].error or "The engine failed.", code="engine_error")
-        running = self._unfinished[request_id]
-        delta = running.choice.advance(outputs)
+        state = self._unfinished[request_id]
+        delta = state.processor.process(outputs)
         delta.drafted = [at < each.accepted for each in outputs for at in range(len(each.tokens))][: len(delta.tokens)]
-        running.tokens += len(delta.tokens)
+        state.tokens += len(delta.tokens)
         self._metrics.generated_tokens += len(delta.tokens)
         if delta.finish:
-            self._end(request_id, "length" if delta.finish == "length" else "stop")
+            self._finish(request_id, "length" if delta.finish == "length" else "stop")
         return delta
 
-    def _end(self, request_id: int, cause: str) -> None:
-        self._engine.cancel(request_id)
+    def _finish(self, request_id: int, cause: str) -> None:
+        self._client.cancel(request_id)
         self._arrived.pop(request_id, None)
-        running = self._unfinished.pop(request_id)
+        state = self._unfinished.pop(request_id)
         self._metrics.requests.labels(cause).inc()
-        if running.tokens > 1 and cause in ("stop", "length"):
-            self._metrics.token_seconds.observe((running.last_at - running.first_at) / (running.tokens - 1))
+        if state.tokens > 1 and cause in ("stop", "length"):
+            self._metrics.token_seconds.observe((state.last_token_time - state.first_token_time) / (state.tokens - 1))
 
 
 def _rates(name: str, tokens: int, milliseconds: float) -> dict[str, float]:

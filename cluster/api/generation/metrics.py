@@ -1,12 +1,8 @@
-"""Counts since the server started, and their Prometheus text."""
+"""The counters and histograms of the traffic since the server started."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from prometheus_client import Counter, Histogram
 
-from prometheus_client import Counter, Histogram, Metric, generate_latest
-
-from tandem.cluster.api.generation.acceptance import Acceptance
+from tandem.cluster.api.generation.acceptance import AcceptanceStats
 
 _FIRST_TOKEN_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 _TOKEN_BUCKETS = (0.001, 0.002, 0.003, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0.1, 0.25, 1)
@@ -14,11 +10,11 @@ _TOKEN_BUCKETS = (0.001, 0.002, 0.003, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 
 
 class Metrics:
     def __init__(self) -> None:
-        # Plain integers, because these change with every token.
+        # These are plain integers, because they change with every token.
         self.prompt_tokens = 0
         self.generated_tokens = 0
         self.cached_tokens = 0
-        self.acceptance = Acceptance()
+        self.acceptance = AcceptanceStats()
         self.requests = Counter("tandem_requests", "Sequences ended, by cause.", ["finish"], registry=None)
         for finish in ("stop", "length", "cancelled", "error", "rejected"):
             self.requests.labels(finish)
@@ -34,91 +30,3 @@ class Metrics:
             buckets=_TOKEN_BUCKETS,
             registry=None,
         )
-
-
-def totals(histogram: Histogram) -> dict[str, float]:
-    sums = {sample.name.rpartition("_")[2]: sample.value for each in histogram.collect() for sample in each.samples}
-    return {"count": int(sums["count"]), "seconds": sums["sum"]}
-
-
-@dataclass(frozen=True)
-class Scrape:
-    metrics: Metrics
-    status: Mapping[str, Any]
-
-    def text(self) -> bytes:
-        return generate_latest(self)
-
-    def collect(self) -> Iterator[Metric]:
-        metrics, status = self.metrics, self.status
-        for collector in (metrics.requests, metrics.first_token_seconds, metrics.token_seconds):
-            yield from collector.collect()
-        yield from _traffic(status["tokens"], status["load"])
-        yield from _drafts(status["acceptance"])
-        yield from _devices(status["devices"])
-        yield from _actors(status["actors"], status.get("restarts", {}))
-
-
-def _family(name: str, meaning: str, samples: Iterable[tuple[dict[str, str], float | None]]) -> Metric:
-    """A counter if its name ends in `_total`, else a gauge. What could not be read has no sample."""
-    kind = "counter" if name.endswith("_total") else "gauge"
-    family = Metric(f"tandem_{name.removesuffix('_total')}", meaning, kind)
-    for labels, value in samples:
-        if value is not None:
-            family.add_sample(f"tandem_{name}", labels, value)
-    return family
-
-
-def _traffic(tokens: Mapping[str, int], load: Mapping[str, int]) -> Iterator[Metric]:
-    for name, meaning, value in (
-        ("prompt_tokens_total", "Prompt tokens, cached ones included.", tokens["prompt"]),
-        ("prompt_cached_tokens_total", "Prompt tokens found in the prefix cache.", tokens["cached"]),
-        ("generated_tokens_total", "Tokens generated for clients.", tokens["generated"]),
-        ("ready", "1 when a request would be served.", load["ready"]),
-        ("requests_running", "Sequences in the engine's batch.", load["running"]),
-        ("requests_waiting", "Sequences queued for a slot or for cache.", load["waiting"]),
-        ("cache_used_tokens", "Cache in use.", load["cache_tokens_used"]),
-        ("cache_size_tokens", "Cache in all.", load["cache_tokens"]),
-    ):
-        yield _family(name, meaning, [({}, value)])
-
-
-def _drafts(acceptance: Mapping[str, Any]) -> Iterator[Metric]:
-    positions = [({"position": str(row["position"])}, row) for row in acceptance["by_position"]]
-    contexts = [({"up_to": str(row["up_to"] or "+Inf")}, row) for row in acceptance["by_context"]]
-    yield _family("drafts_total", "Drafts verified: one for each sequence in a step.", [({}, acceptance["drafts"])])
-    for name, meaning, key in (
-        ("draft_tokens", "Tokens drafted", "draft_n"),
-        ("draft_accepted_tokens", "Drafted tokens that the model accepted", "draft_n_accepted"),
-    ):
-        for suffix, division, rows in (
-            ("", "", [({}, acceptance)]),
-            ("_by_position", ", by their place in the draft, from 1", positions),
-            ("_by_context", ", by the band that the sequence's length was in", contexts),
-        ):
-            samples = [(labels, row[key]) for labels, row in rows]
-            yield _family(f"{name}{suffix}_total", f"{meaning}{division}.", samples)
-
-
-def _devices(devices: list[Mapping[str, Any]]) -> Iterator[Metric]:
-    planned = [
-        ({"device": device["name"], "part": part}, size)
-        for device in devices
-        for part, size in device["planned_bytes"].items()
-    ]
-    yield _family("device_planned_bytes", "How the plan divides a device's memory.", planned)
-    for name, meaning, key in (
-        ("device_used_bytes", "Memory in use: all of a GPU's, or a CPU worker's own.", "used_bytes"),
-        ("device_utilisation_ratio", "The share of time a GPU is busy, or of the cores a worker uses.", "utilisation"),
-    ):
-        yield _family(name, meaning, [({"device": device["name"]}, device[key]) for device in devices])
-
-
-def _actors(actors: list[Mapping[str, Any]], restarts: Mapping[str, int]) -> Iterator[Metric]:
-    up = [
-        ({label: actor.get(label, "") for label in ("name", "role", "device")}, actor["state"] == "running")
-        for actor in actors
-    ]
-    yield _family("actor_up", "1 while an actor runs and answers.", up)
-    counts = [({"role": role}, count) for role, count in restarts.items()]
-    yield _family("restarts_total", "Restarts of the drafter, or of every actor after a shard's failure.", counts)

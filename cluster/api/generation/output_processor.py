@@ -1,61 +1,88 @@
-"""One sequence's tokens, turned into text."""
+"""Turns one choice's tokens into content, reasoning and tool calls."""
 
-from tandem.cluster.api.generation.job import Delta, Job
-from tandem.cluster.api.generation.service import Service
-from tandem.cluster.api.generation.stop_strings import StopFilter
-from tandem.cluster.text.chat.output_parser import Piece, ReplyParser
-from tandem.workers.protocol.messages import RequestOutput
+from typing import Literal
+
+from msgspec import Struct, field
+
+from tandem.cluster.api.generation.job import Job
+from tandem.cluster.api.generation.served_model import ServedModel
+from tandem.cluster.api.generation.stop_strings import StopStringFilter
+from tandem.cluster.text.chat.output_parser import Fragment, OutputParser, join_text
+from tandem.workers.protocol.messages import Logprobs, RequestOutput
 
 
-class Choice:
-    """Text, tokens and counts come out the same however the engine's steps cut the tokens.
+class Delta(Struct):
+    """The new output of one choice.
 
-    Stop strings apply to the content alone, so that they cannot cut reasoning or a call's arguments.
+    `fragments` may lag behind `tokens`, because an incomplete character, tag or stop string is held back.
     """
 
-    def __init__(self, index: int, job: Job, service: Service) -> None:
+    index: int
+    fragments: list[Fragment]
+    tokens: list[int]
+    logprobs: list[Logprobs]  # There is one for each token, if the request asks for log-probabilities.
+    offsets: list[int]  # In that case, each token starts at this offset in the choice's text.
+    finish: Literal["stop", "length", "tool_calls"] | None = None
+    stop_string: str | None = None  # This stop string ended the choice.
+    drafted: list[bool] = field(default_factory=list)  # A token's flag is true if it was an accepted draft token.
+
+    @property
+    def text(self) -> str:
+        return join_text(self.fragments, "content")
+
+
+class OutputProcessor:
+    """Detokenises one choice, parses its markup and applies its stop strings.
+
+    The result does not depend on how the engine's steps divide the tokens. Stop strings apply only to the content, so
+    they cannot cut reasoning or a call's arguments.
+    """
+
+    def __init__(self, index: int, job: Job, model: ServedModel) -> None:
         self.reasoning_tokens = 0
         self._index = index
-        self._parser = ReplyParser(job.form) if job.form.reasoning or job.form.syntax else None
-        shown = service.marker_tokens if self._parser or job.grammar else frozenset()
-        self._decoder = service.tokenizer.stream(
-            keep_special=not job.skip_special_tokens, continues=job.continues, shown=shown
+        request, spec = job.requests[index], job.output_spec
+        self._parser = OutputParser(spec) if spec.reasoning or spec.tool_parser else None
+        shown = model.marker_tokens if self._parser or request.grammar else frozenset()
+        self._detokenizer = model.tokenizer.detokenizer(
+            keep_special=not job.skip_special_tokens, continues_prompt=job.continues_prompt, shown=shown
         )
-        self._stops = StopFilter(job.stop_strings)
-        self._by_token = bool(job.stop_strings or self._parser) or job.logprobs is not None
-        self._decoded = 0  # characters, held ones included
-        self._called = False
+        self._stops = StopStringFilter(job.stop_strings)
+        self._by_token = bool(job.stop_strings or self._parser) or request.logprobs is not None
+        self._decoded = 0  # This counts the characters so far, including those that are held back.
+        self._has_tool_call = False
 
-    def advance(self, outputs: list[RequestOutput]) -> Delta:
-        """Tokens after the one that completes a stop string, or the only call allowed, are dropped."""
+    def process(self, outputs: list[RequestOutput]) -> Delta:
+        """Return the delta for new outputs. It drops any tokens after a stop string, or after the only call allowed."""
         last = outputs[-1]
         tokens = last.tokens if len(outputs) == 1 else [token for output in outputs for token in output.tokens]
-        spoken = tokens[:-1] if last.finish == "stop" else tokens  # The stop token counts, but has no text.
+        text_tokens = tokens[:-1] if last.finish == "stop" else tokens  # The stop token counts, but has no text.
         if self._by_token:
-            delta = self._step_through(tokens, len(spoken))
+            delta = self._process_by_token(tokens, len(text_tokens))
             delta.logprobs = [entry for output in outputs for entry in output.logprobs or ()][: len(delta.tokens)]
         else:
-            delta = Delta(self._index, _content(self._decoder.push(spoken)), tokens, [], [])
+            delta = Delta(self._index, _content(self._detokenizer.push(text_tokens)), tokens, [], [])
         if self._has_ended():
-            self._close(delta, cut_short=False)
+            self._finish(delta, truncated=False)
         elif last.finish:
-            rest, cut_short = self._decoder.finish(), last.finish == "length"
-            self._add(delta, self._parser.finish(rest, cut_short=cut_short) if self._parser else _content(rest))
-            self._close(delta, cut_short)
+            rest, truncated = self._detokenizer.finish(), last.finish == "length"
+            self._add(delta, self._parser.finish(rest, truncated=truncated) if self._parser else _content(rest))
+            self._finish(delta, truncated)
         return delta
 
-    def _step_through(self, tokens: list[int], spoken: int) -> Delta:
+    def _process_by_token(self, tokens: list[int], num_text_tokens: int) -> Delta:
+        """Process one token at a time, to find each token's offset and the exact token that ends the choice."""
         delta, parser = Delta(self._index, [], [], [], []), self._parser
         for position, token in enumerate(tokens):
             delta.tokens.append(token)
             delta.offsets.append(self._decoded)
-            if position < spoken:
-                text = self._decoder.push([token])
+            if position < num_text_tokens:
+                text = self._detokenizer.push([token])
                 self._decoded += len(text)
                 if parser:
-                    reasoned = parser.reasons
+                    reasoned = parser.is_reasoning
                     self._add(delta, parser.push(text))
-                    self.reasoning_tokens += reasoned or parser.reasons
+                    self.reasoning_tokens += reasoned or parser.is_reasoning
                 else:
                     self._add(delta, _content(text))
                 if self._has_ended():
@@ -63,23 +90,24 @@ class Choice:
         return delta
 
     def _has_ended(self) -> bool:
-        return bool(self._stops.stopped or (self._parser and self._parser.done))
+        return bool(self._stops.matched or (self._parser and self._parser.done))
 
-    def _add(self, delta: Delta, pieces: list[Piece]) -> None:
-        for piece in pieces:
-            if self._stops.stopped:
+    def _add(self, delta: Delta, fragments: list[Fragment]) -> None:
+        for fragment in fragments:
+            if self._stops.matched:
                 return
-            if piece.kind == "content":
-                delta.pieces += _content(self._stops.push(piece.text))
+            if fragment.kind == "content":
+                delta.fragments += _content(self._stops.push(fragment.text))
             else:
-                delta.pieces += [*_content(self._stops.finish()), piece]
-                self._called |= piece.kind == "call"
+                delta.fragments += [*_content(self._stops.finish()), fragment]
+                self._has_tool_call |= fragment.kind == "call"
 
-    def _close(self, delta: Delta, cut_short: bool) -> None:
-        delta.pieces += _content(self._stops.finish())
-        delta.stop_string = self._stops.stopped
-        delta.finish = "length" if cut_short and not delta.stop_string else "tool_calls" if self._called else "stop"
+    def _finish(self, delta: Delta, truncated: bool) -> None:
+        delta.fragments += _content(self._stops.finish())
+        delta.stop_string = self._stops.matched
+        finish: Literal["stop", "tool_calls"] = "tool_calls" if self._has_tool_call else "stop"
+        delta.finish = "length" if truncated and not delta.stop_string else finish
 
 
-def _content(text: str) -> list[Piece]:
-    return [Piece("content", text)] if text else []
+def _content(text: str) -> list[Fragment]:
+    return [Fragment("content", text)] if text else []

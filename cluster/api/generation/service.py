@@ -1,95 +1,92 @@
-"""What the routes need of the server around them."""
+"""Pairs a model with the engine that runs it, and decides which requests to admit."""
 
-import time
+import asyncio
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Protocol, TypeVar
 
 from tandem.cluster.api.errors import ApiError
 from tandem.cluster.api.generation.metrics import Metrics
+from tandem.cluster.api.generation.served_model import ServedModel
 from tandem.cluster.client.engine_client import EngineClient
-from tandem.cluster.text.chat.chat_format import dialect_of
-from tandem.cluster.text.chat.template import ChatTemplate
-from tandem.cluster.text.tokenizer.tokenizer import Tokenizer
 from tandem.placement.schema.plan import Plan
-from tandem.workers.protocol.messages import GrammarVocab
+
+_SHORT_INPUT = 2048  # This many characters or tokens take about as long to process as a hand-off to a thread.
+
+# These pools are separate from asyncio's default one, so that a restart or /status never queues behind prompts.
+# The context length does not bound a text that is only counted, so such texts have a pool of their own.
+_PROMPT_POOL, _COUNTING_POOL = ThreadPoolExecutor(8, "prepare"), ThreadPoolExecutor(2, "count")
+
+_Result = TypeVar("_Result")
 
 
-@dataclass(kw_only=True)
+class Engine(Protocol):
+    """What the API needs from the supervisor of a model's actors."""
+
+    plan: Plan  # A restart may replace the plan.
+    client: EngineClient | None  # This is None until the actors have started for the first time.
+
+    async def status(self) -> Mapping[str, Any]:
+        """Return the engine's part of /status, which includes `actors`. This must not block."""
+
+
 class Service:
-    """`plan` may be replaced at any time."""
+    """The state that all routes share: the model, its engine, the admission limit and the metrics."""
 
-    model_name: str
-    tokenizer: Tokenizer
-    template: ChatTemplate | None
-    plan: Plan
-    engine: EngineClient | None  # None until the actors have started for the first time
-    status: Callable[[], Awaitable[Mapping[str, Any]]]  # JSON for /status, with `actors` at least; must not block
-    api_key: str | None = field(default=None, repr=False)
-    cors_origins: tuple[str, ...] = ()
-    vocabulary_size: int | None = None  # the model's rows, where they differ from the tokenizer's size
-    defaults: Mapping[str, Any] = field(default_factory=dict)  # for the fields that a request leaves out
-    max_queue: int = 1024  # sequences, beyond those that the plan runs at a time
-    draining: bool = False
-    # Long requests that are being tokenised, or wait to be; by whether they will generate.
-    in_preparation: Counter[bool] = field(default_factory=Counter)
-    metrics: Metrics = field(default_factory=Metrics)
-    created: int = field(default_factory=lambda: int(time.time()))
-
-    @property
-    def token_limit(self) -> int:
-        """Token ids lie below this."""
-        return self.vocabulary_size or self.tokenizer.size
-
-    @property
-    def marker_tokens(self) -> frozenset[int]:
-        return dialect_of(self.template).marker_tokens if self.template else frozenset()
-
-    def lexicon(self) -> GrammarVocab:
-        return GrammarVocab(self.tokenizer.visible_pieces(self.marker_tokens), sorted(self.tokenizer.stop_tokens))
+    def __init__(self, model: ServedModel, engine: Engine, max_queue: int = 1024) -> None:
+        self.model, self.engine = model, engine
+        self.max_queue = max_queue  # This many sequences may wait beyond those that the plan runs at once.
+        self.draining = False
+        self.metrics = Metrics()
+        self.preprocessing: Counter[ThreadPoolExecutor] = Counter()  # Each pool has this many unfinished tasks.
 
     @property
     def ready(self) -> bool:
-        return self.engine is not None and self.engine.alive and not self.draining
+        return self.engine.client is not None and self.engine.client.alive and not self.draining
 
-    def live_engine(self) -> EngineClient:
-        engine = self._open_engine()
-        if not engine.alive:
+    def check_health(self) -> None:
+        if not self._open_client().alive:
             raise _unavailable("An actor has failed, and the engine is restarting. Requests wait for it.")
-        return engine
 
     def admit(self) -> EngineClient:
-        """For a new request, which may wait out a restart. While there is any room, all its sequences are taken."""
-        engine = self._open_engine()
+        """Return the client for a new request, or raise a 429 or 503 error.
+
+        A request is admitted during a restart. If the queue has any room, all of the request's sequences are admitted.
+        """
+        client = self._open_client()
         self.refuse_if_busy()
-        return engine
+        return client
 
     def refuse_if_busy(self) -> None:
-        self._refuse_if_full(self.engine.unfinished if self.engine else 0)
+        self._refuse_if_full(self.engine.client.unfinished if self.engine.client else 0)
 
-    @contextmanager
-    def preparing(self, generates: bool) -> Iterator[None]:
-        self._refuse_if_full(self.in_preparation[generates])
-        self.in_preparation[generates] += 1
+    async def preprocess(self, length: float, work: Callable[[], _Result], *, generates: bool = True) -> _Result:
+        """Run `work` on an input of this length. A long input goes to a thread, since it would stall every stream."""
+        if generates:
+            self.refuse_if_busy()  # `admit` checks again, but by then the work is done.
+        if length <= _SHORT_INPUT:
+            return work()
+        pool = _PROMPT_POOL if generates else _COUNTING_POOL
+        self._refuse_if_full(self.preprocessing[pool])
+        self.preprocessing[pool] += 1
         try:
-            yield
+            return await asyncio.get_running_loop().run_in_executor(pool, work)
         finally:
-            self.in_preparation[generates] -= 1
+            self.preprocessing[pool] -= 1
 
     def _refuse_if_full(self, count: int) -> None:
-        if count >= self.plan.engine_config.parallel + self.max_queue:
+        if count >= self.engine.plan.engine_config.parallel + self.max_queue:
             self.metrics.requests.labels("rejected").inc()
             message = f"The server is busy: {self.max_queue} sequences are waiting (--max-queue). Try again shortly."
             raise ApiError(429, message, code="queue_full")
 
-    def _open_engine(self) -> EngineClient:
+    def _open_client(self) -> EngineClient:
         if self.draining:
             raise _unavailable("The server is shutting down.")
-        if self.engine is None or self.engine.closed:
+        if self.engine.client is None or self.engine.client.closed:
             raise _unavailable("The engine is starting or has stopped. Try again shortly.")
-        return self.engine
+        return self.engine.client
 
 
 def _unavailable(message: str) -> ApiError:

@@ -1,11 +1,11 @@
-"""Stop strings in text that arrives in pieces."""
+"""Finds stop strings in streamed text."""
 
 
-class StopFilter:
-    """Passes text on up to the first stop string to be completed, however the text is cut."""
+class StopStringFilter:
+    """Passes text through until a stop string is complete. It holds back text that may be the start of one."""
 
     def __init__(self, stops: tuple[str, ...]) -> None:
-        self.stopped: str | None = None  # by this
+        self.matched: str | None = None
         self._stops = stops
         self._initials = {stop[0] for stop in stops}
         self._held = ""
@@ -15,7 +15,7 @@ class StopFilter:
         found = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
         if found:
             end, start = min(found)
-            self.stopped = text[start:end]
+            self.matched = text[start:end]
             return text[:start]
         for start, character in enumerate(text):
             if character in self._initials:
@@ -26,6 +26,6 @@ class StopFilter:
         return text
 
     def finish(self) -> str:
-        """What was held back for a stop string that never came."""
+        """Return the text that was held back for a stop string that was never completed."""
         held, self._held = self._held, ""
         return held

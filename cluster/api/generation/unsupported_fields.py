@@ -1,4 +1,7 @@
-"""The request fields of OpenAI, llama.cpp and vLLM that would change the answer, and that a route may lack."""
+"""The request fields of OpenAI, llama.cpp and vLLM that change the output, but that a route may not implement.
+
+A route refuses such a field unless its value is neutral. Ignoring it would silently give another output.
+"""
 
 from typing import Any
 
@@ -20,7 +23,7 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "add_special_tokens": (False,),
     "add_generation_prompt": (True,),
     "continue_final_message": (False,),
-    # llama.cpp's
+    # These are llama.cpp's fields.
     "grammar": (),
     "json_schema": (),
     "lora": (),
@@ -41,7 +44,7 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "parse_tool_calls": (True,),
     "reasoning_budget_tokens": (),
     "thinking_budget_tokens": (),
-    # vLLM's
+    # These are vLLM's fields.
     "structured_outputs": (),
     "guided_json": (),
     "guided_regex": (),
@@ -65,7 +68,7 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "documents": (),
     "previous_input_messages": (),
     "vllm_xargs": (),
-    # The Responses API's, which need stored state
+    # These fields of the Responses API need stored state.
     "previous_response_id": (),
     "conversation": (),
     "background": (False,),

@@ -1,4 +1,4 @@
-"""Who may call: the API key, and the web pages that a browser lets through."""
+"""Access control: the API key, CORS, and the checks that protect a server without a key from web pages."""
 
 import base64
 import hashlib
@@ -22,17 +22,20 @@ _LOCAL_NAME = re.compile(r"(.+\.)?localhost|host\.(docker|containers)\.internal"
 
 
 def restrict_access(app: Starlette, key: str | None, origins: Sequence[str], host: str | None) -> None:
-    """`host` is the address that clients connect to. It is None behind the router, which has checked the page."""
+    """Add the access checks to `app`.
+
+    `host` is the address that clients connect to. It is None behind the router, which has already checked the origin.
+    """
     if key:
         app.add_middleware(RequireKey, key=key)
-    if origins:  # This lies outside the key, which a browser's preflight does not carry.
-        app.add_middleware(_allowing_origins, origins=origins)
+    if origins:  # CORS wraps the key check, because a browser's preflight request carries no key.
+        app.add_middleware(_cors, origins=origins)
     if not key and host is not None and "*" not in origins:
-        app.add_middleware(RefuseForeignPages, origins=origins, host=host)
+        app.add_middleware(RequireAllowedOrigin, origins=origins, host=host)
 
 
-def _allowing_origins(app: ASGIApp, origins: Sequence[str]) -> ASGIApp:
-    """Never with credentials: a page must bring the key, and cannot borrow the browser's login to /dashboard."""
+def _cors(app: ASGIApp, origins: Sequence[str]) -> ASGIApp:
+    """Allow these origins without credentials, so that a page cannot reuse the browser's login to /dashboard."""
     return CORSMiddleware(
         app,
         allow_origins=origins,
@@ -42,15 +45,16 @@ def _allowing_origins(app: ASGIApp, origins: Sequence[str]) -> ASGIApp:
     )
 
 
-class RefuseForeignPages:
-    """Guards a server with no key. CORS alone only hides the reply: the browser still sends a simple POST.
+class RequireAllowedOrigin:
+    """Middleware that refuses requests from other sites' pages, on a server without a key.
 
-    A page that rebinds its own DNS name to 127.0.0.1 counts as the same origin, so on loopback Host is checked too.
+    CORS alone only hides the response, and the browser still sends a simple POST. A page that rebinds its DNS name to
+    127.0.0.1 counts as the same origin, so a server on loopback also checks the Host header.
     """
 
     def __init__(self, app: ASGIApp, origins: Sequence[str], host: str) -> None:
         self._app, self._origins, self._checks_host = app, origins, is_loopback(host)
-        self._names = {host.lower(), *(_name_in(origin.partition("://")[2]) for origin in origins)}
+        self._names = {host.lower(), *(_hostname(origin.partition("://")[2]) for origin in origins)}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http" and (error := self._refusal(Headers(scope=scope))):
@@ -59,7 +63,7 @@ class RefuseForeignPages:
 
     def _refusal(self, headers: Headers) -> ApiError | None:
         remedy = "Give the server an API key, or name {} in --cors-origins."
-        name, origin = _name_in(headers.get("host", "localhost")), headers.get("origin", "").lower()
+        name, origin = _hostname(headers.get("host", "localhost")), headers.get("origin", "").lower()
         if self._checks_host and not (name in self._names or _LOCAL_NAME.fullmatch(name) or _is_address(name)):
             message = f"The Host header names {name!r}, but this server is on loopback and has no API key. "
             return ApiError(403, message + remedy.format("that address"), code="host_not_allowed")
@@ -70,7 +74,7 @@ class RefuseForeignPages:
         return None
 
 
-def _name_in(authority: str) -> str:
+def _hostname(authority: str) -> str:
     return re.sub(r":[0-9]*$", "", authority.lower()).strip("[]").removesuffix(".")
 
 
@@ -83,14 +87,17 @@ def _is_address(name: str) -> bool:
 
 
 def _is_cross_origin(headers: Headers) -> bool:
-    """A reverse proxy may rewrite Host. Sec-Fetch-Site survives that, and no page can set it."""
+    """Tell whether a page of another origin sent the request.
+
+    A reverse proxy may rewrite Host, so Sec-Fetch-Site is checked first. No page can set that header.
+    """
     if "origin" not in headers or headers.get("sec-fetch-site") == "same-origin":
         return False
     return headers["origin"].lower().partition("://")[2] != headers.get("host", "localhost").lower()
 
 
 class RequireKey:
-    """Guards every path but /health. It hands `send` on untouched, so it costs a token nothing."""
+    """Middleware that requires the API key on every path but /health. It adds no work for each token."""
 
     def __init__(self, app: ASGIApp, key: str) -> None:
         self._app = app
@@ -109,11 +116,12 @@ class RequireKey:
 
 
 def _digest(key: bytes) -> bytes:
-    """Equal lengths, so that comparing does not give the key's length away."""
+    """Hash a key to a fixed length, so that the time of a comparison does not reveal the key's length."""
     return hashlib.sha256(key).digest()
 
 
 def _keys(scope: Scope) -> Iterator[bytes]:
+    """Yield the keys that a request presents, in X-API-Key or in Authorization."""
     headers = dict(scope["headers"])
     if b"x-api-key" in headers:
         yield headers[b"x-api-key"]

@@ -1,4 +1,4 @@
-"""Reading a request's JSON."""
+"""Reads a request's JSON body, within limits on its size and depth."""
 
 import codecs
 from collections.abc import Callable, Coroutine
@@ -15,12 +15,14 @@ from tandem.cluster.text.grammar.json_schema import levels
 
 MAX_BODY_BYTES = 16 * 2**20
 MAX_BODY_DEPTH = 128
-MAX_BODY_VALUES = 2**18  # Each is validated on the event loop, while every stream waits.
+MAX_BODY_VALUES = 2**18  # Every stream waits while the event loop validates these values.
 
 
 class JsonRoute(APIRoute):
-    """Takes the body as JSON whatever its Content-Type (`curl -d` calls it a form), and strictly:
-    NaN and lone surrogates, which Python's own parser lets through, never reach a handler."""
+    """A route that parses its body as strict JSON, whatever the Content-Type (`curl -d` declares a form).
+
+    It refuses NaN and lone surrogates, which Python's own parser accepts.
+    """
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handler = super().get_route_handler()
@@ -34,6 +36,8 @@ class JsonRoute(APIRoute):
 
 
 class _ParsedRequest(Request):
+    """A request that gives FastAPI a body which is already parsed."""
+
     def __init__(self, request: Request, content: bytes) -> None:
         super().__init__({**request.scope, "headers": [(b"content-type", b"application/json")]}, request.receive)
         self._content = content
@@ -74,7 +78,10 @@ def _parse(content: bytes) -> dict[str, Any]:
 
 
 def _holds_token_ids(name: str, value: object) -> bool:
-    """Such lists are long, and quick to validate: that stops at the first item that is no id."""
+    """Tell whether a field is a list of token ids, which the limit on values does not count.
+
+    Such lists are long but quick to validate, because validation stops at the first item that is not an id.
+    """
     if name not in ("prompt", "tokens") or not isinstance(value, list):
         return False
     return len(value) <= MAX_CHOICES or isinstance(value[0], int)

@@ -1,4 +1,4 @@
-"""One page that holds its own style and script, and no data: the script asks /status for that."""
+"""Serves /dashboard, a single page with inline style and script. The script fetches all data from /status."""
 
 import base64
 import functools
@@ -15,7 +15,7 @@ def dashboard_page() -> HTMLResponse:
 
 @functools.cache
 def _assemble() -> tuple[str, str]:
-    """The page, and a policy under which it runs nothing else and reaches no other server."""
+    """Return the page, and a content security policy that allows no other script and no other server."""
     style, script = _read("style.css"), "\n".join(map(_read, ("common.js", "status.js", "chat.js")))
     page = _read("index.html").replace("<style></style>", f"<style>{style}</style>")
     page = page.replace("<script></script>", f'<script type="module">{script}</script>')

@@ -1,4 +1,4 @@
-"""The OpenAPI description. FastAPI derives the requests; this adds the answers, the errors and the key."""
+"""Builds /openapi.json. FastAPI derives the requests, and this module adds the responses, errors and API key."""
 
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
@@ -7,25 +7,25 @@ import msgspec
 from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 
-from tandem.cluster.api.protocols import schemas as answers
+from tandem.cluster.api.protocols import schemas
 from tandem.placement.schema.plan import Plan
 
-_ANSWERS: dict[str, Any] = {
-    "/v1/completions": answers.Completion,
-    "/v1/chat/completions": answers.ChatCompletion,
-    "/v1/responses": answers.ModelResponse,
-    "/v1/messages": answers.AnswerMessage,
-    "/v1/messages/count_tokens": answers.TokenCount,
-    "/v1/models": answers.ModelList,
-    "/v1/models/{name}": answers.ModelCard,
-    "/tokenize": answers.Tokenized,
-    "/detokenize": answers.Detokenized,
-    "/health": answers.Health,
+_RESPONSE_TYPES: dict[str, Any] = {
+    "/v1/completions": schemas.Completion,
+    "/v1/chat/completions": schemas.ChatCompletion,
+    "/v1/responses": schemas.ModelResponse,
+    "/v1/messages": schemas.MessageResponse,
+    "/v1/messages/count_tokens": schemas.TokenCount,
+    "/v1/models": schemas.ModelList,
+    "/v1/models/{name}": schemas.ModelCard,
+    "/tokenize": schemas.Tokenized,
+    "/detokenize": schemas.Detokenized,
+    "/health": schemas.Health,
     "/plan": Plan,
     "/status": dict[str, Any],
 }
 _HELLO = [{"role": "user", "content": "Hello"}]
-_GENERATING = {  # with an example of each
+_GENERATING = {  # These are the generating routes, each with an example request.
     "/v1/completions": {"prompt": "Once upon a time", "max_tokens": 8},
     "/v1/chat/completions": {"messages": _HELLO, "max_tokens": 8},
     "/v1/responses": {"input": "Hello", "max_output_tokens": 8},
@@ -55,36 +55,36 @@ _EVENTS = {
 }
 
 
-def description_of(app: FastAPI, guarded: bool) -> dict[str, Any]:
-    description = get_openapi(title=app.title, version=_version(), routes=app.routes)
-    (error, *schemas), components = msgspec.json.schema_components(
-        [answers.Error, *_ANSWERS.values()], ref_template="#/components/schemas/answer.{name}"
+def openapi_schema(app: FastAPI, needs_key: bool) -> dict[str, Any]:
+    document = get_openapi(title=app.title, version=_version(), routes=app.routes)
+    (error, *bodies), components = msgspec.json.schema_components(
+        [schemas.Error, *_RESPONSE_TYPES.values()], ref_template="#/components/schemas/response.{name}"
     )
-    by_path = dict(zip(_ANSWERS, schemas, strict=True))
-    for path, operations in description["paths"].items():
+    by_path = dict(zip(_RESPONSE_TYPES, bodies, strict=True))
+    for path, operations in document["paths"].items():
         for method, operation in operations.items():
-            responses = operation["responses"] = {"200": operation["responses"]["200"]}  # without FastAPI's 422
+            responses = operation["responses"] = {"200": operation["responses"]["200"]}  # This drops FastAPI's 422.
             if path in by_path:
                 responses["200"]["content"] = _json(by_path[path])
             if path in _GENERATING:
                 responses["200"]["content"]["text/event-stream"] = _EVENTS
                 operation["requestBody"]["content"]["application/json"]["example"] = _GENERATING[path]
-            if guarded and path != "/health":
+            if needs_key and path != "/health":
                 operation["security"] = [{name: []} for name in _KEYS]
-            for status in _failures(path, method, "security" in operation):
+            for status in _error_statuses(path, method, "security" in operation):
                 responses[str(status)] = {"description": _ERRORS[status], "content": _json(error)}
-    requests = {name: each for name, each in description["components"]["schemas"].items() if "Error" not in name}
-    description["components"] = {
-        "schemas": requests | {f"answer.{name}": schema for name, schema in components.items()},
-        "securitySchemes": _KEYS if guarded else {},
+    requests = {name: each for name, each in document["components"]["schemas"].items() if "Error" not in name}
+    document["components"] = {
+        "schemas": requests | {f"response.{name}": schema for name, schema in components.items()},
+        "securitySchemes": _KEYS if needs_key else {},
     }
-    return description
+    return document
 
 
-def _failures(path: str, method: str, guarded: bool) -> list[int]:
+def _error_statuses(path: str, method: str, needs_key: bool) -> list[int]:
     applies = {
         400: method == "post",
-        401: guarded,
+        401: needs_key,
         404: "{name}" in path,
         413: method == "post",
         429: method == "post",
@@ -101,5 +101,5 @@ def _json(schema: dict[str, Any]) -> dict[str, Any]:
 def _version() -> str:
     try:
         return version("tandem-serve")
-    except PackageNotFoundError:  # run from a folder on the path
+    except PackageNotFoundError:  # Tandem runs from a source folder.
         return "unknown"

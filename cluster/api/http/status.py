@@ -1,22 +1,22 @@
-"""What the server is doing now. /status, /metrics and /dashboard all show this one value."""
+"""Builds the server's status, which /status, /metrics and /dashboard all show."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import msgspec
+from prometheus_client import Histogram
 
-from tandem.cluster.api.generation.metrics import Scrape, totals
 from tandem.cluster.api.generation.service import Service
 from tandem.placement.schema.plan import Plan
 
-_UNREAD = {"used_bytes": None, "utilisation": None}
+_NO_READINGS = {"used_bytes": None, "utilisation": None}
 
 
 async def current_status(service: Service) -> dict[str, Any]:
-    live = msgspec.to_builtins(await service.status())
-    metrics, plan = service.metrics, service.plan
+    live = msgspec.to_builtins(await service.engine.status())
+    metrics, plan = service.metrics, service.engine.plan
     return {
-        "model": service.model_name,
+        "model": service.model.name,
         "spec_type": plan.spec_type,
         "tiers": [{"devices": tier.devices, "layers": tier.layers} for tier in plan.tiers],
         **live,
@@ -27,29 +27,31 @@ async def current_status(service: Service) -> dict[str, Any]:
             "cached": metrics.cached_tokens,
             "generated": metrics.generated_tokens,
         },
-        "latency": {"first_token": totals(metrics.first_token_seconds), "token": totals(metrics.token_seconds)},
+        "latency": {"first_token": _totals(metrics.first_token_seconds), "token": _totals(metrics.token_seconds)},
         "acceptance": metrics.acceptance.summary(plan.engine_config.draft_max, plan.max_model_len),
     }
 
 
-async def current_metrics(service: Service) -> bytes:
-    return Scrape(service.metrics, await current_status(service)).text()
+def _totals(histogram: Histogram) -> dict[str, float]:
+    sums = {sample.name.rpartition("_")[2]: sample.value for each in histogram.collect() for sample in each.samples}
+    return {"count": int(sums["count"]), "seconds": sums["sum"]}
 
 
 def _load(service: Service) -> dict[str, Any]:
-    report = service.engine.latest if service.engine else None
+    plan, client = service.engine.plan, service.engine.client
+    latest = client.latest if client else None
     return {
         "ready": service.ready,
-        "running": report.running if report else 0,
-        "waiting": report.waiting if report else 0,
-        "parallel": service.plan.engine_config.parallel,
-        "cache_tokens_used": report.cache_tokens_used if report else 0,
-        "cache_tokens": service.plan.ctx_size,
+        "running": latest.running if latest else 0,
+        "waiting": latest.waiting if latest else 0,
+        "parallel": plan.engine_config.parallel,
+        "cache_tokens_used": latest.cache_tokens_used if latest else 0,
+        "cache_tokens": plan.ctx_size,
     }
 
 
 def _devices(plan: Plan, readings: Mapping[str, Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """One for each name: two ranks on a card are two of the plan's devices."""
+    """Return one entry for each device name. Two ranks on one GPU are two devices in the plan, and one here."""
     found = []
     for name in dict.fromkeys(device.name for device in plan.devices):
         devices = [device for device in plan.devices if device.name == name]
@@ -62,5 +64,5 @@ def _devices(plan: Plan, readings: Mapping[str, Mapping[str, Any]]) -> list[dict
             "working": sum(shard.scratch_bytes + shard.runtime_bytes for shard in shards),
             "free": sum(device.usable_bytes for device in devices) - taken,
         }
-        found.append({"name": name, "planned_bytes": planned, **readings.get(name, _UNREAD)})
+        found.append({"name": name, "planned_bytes": planned, **readings.get(name, _NO_READINGS)})
     return found

@@ -1,4 +1,4 @@
-"""The answer that responses and messages share: one choice as blocks, each opened, filled and closed in turn."""
+"""The response format that responses and messages share: one choice as a sequence of blocks."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -6,17 +6,19 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tandem.cluster.api.generation.generation import Generation
-from tandem.cluster.api.generation.job import Delta
-from tandem.cluster.api.protocols.encoding import named_event, new_id
-from tandem.cluster.text.chat.output_parser import Kind
+from tandem.cluster.api.generation.output_processor import Delta
+from tandem.cluster.api.protocols.encoding import encode_event, new_id
+from tandem.cluster.text.chat.output_parser import FragmentKind
 
 Event = dict[str, Any]
 
 
 @dataclass
 class Block:
+    """A run of reasoning, a run of content, or one tool call."""
+
     index: int
-    kind: Kind  # never `call`: that opens a block of `arguments`
+    kind: FragmentKind  # This is never `call`: such a fragment starts a block of `arguments`.
     name: str = ""
     id: str = field(default_factory=lambda: new_id(""))
     parts: list[str] = field(default_factory=list)
@@ -26,51 +28,54 @@ class Block:
         return "".join(self.parts)
 
 
-class BlocksShape(ABC):
+class BlocksFormatter(ABC):
+    """Groups fragments into blocks. A subclass gives the events that start, extend and stop a block."""
+
     def __init__(self) -> None:
         self._blocks: list[Block] = []
         self._last: Delta | None = None
 
     @abstractmethod
-    def _opened(self, block: Block) -> list[Event]: ...
+    def _start_events(self, block: Block) -> list[Event]: ...
 
     @abstractmethod
-    def _grown(self, block: Block, text: str) -> list[Event]: ...
+    def _delta_events(self, block: Block, text: str) -> list[Event]: ...
 
     @abstractmethod
-    def _closed(self, block: Block) -> list[Event]: ...
+    def _stop_events(self, block: Block) -> list[Event]: ...
 
     @abstractmethod
-    def _answer(self, last: Delta, generation: Generation) -> dict[str, Any]: ...
+    def _response(self, last: Delta, generation: Generation) -> dict[str, Any]: ...
 
     @abstractmethod
-    def _ended(self, answer: dict[str, Any]) -> list[Event]: ...
+    def _final_events(self, response: dict[str, Any]) -> list[Event]: ...
 
-    def whole(self, choices: list[Delta], generation: Generation) -> dict[str, Any]:
-        for _ in self._take(choices):
+    def full_response(self, choices: list[Delta], generation: Generation) -> dict[str, Any]:
+        for _ in self._consume(choices):
             pass
-        return self._answer(choices[-1], generation)
+        return self._response(choices[-1], generation)
 
-    def events(self, deltas: list[Delta]) -> bytes:
-        return self._spelled(*self._take(deltas))
+    def stream_chunks(self, deltas: list[Delta]) -> bytes:
+        return self._encode(*self._consume(deltas))
 
-    def ending(self, deltas: list[Delta], generation: Generation) -> bytes:
-        return self.events(deltas) + self._spelled(*self._ended(self._answer(deltas[-1], generation)))
+    def stream_end(self, deltas: list[Delta], generation: Generation) -> bytes:
+        return self.stream_chunks(deltas) + self._encode(*self._final_events(self._response(deltas[-1], generation)))
 
-    def _spelled(self, *events: Event) -> bytes:
-        return b"".join(map(named_event, events))
+    def _encode(self, *events: Event) -> bytes:
+        return b"".join(map(encode_event, events))
 
-    def _take(self, deltas: list[Delta]) -> Iterator[Event]:
+    def _consume(self, deltas: list[Delta]) -> Iterator[Event]:
+        """Add the deltas to the blocks, and yield the events that describe the change."""
         blocks = self._blocks
         for delta in deltas:
-            for kind, text in delta.pieces:
+            for kind, text in delta.fragments:
                 if not blocks or kind != blocks[-1].kind:
-                    yield from self._closed(blocks[-1]) if blocks else ()
+                    yield from self._stop_events(blocks[-1]) if blocks else ()
                     blocks.append(Block(len(blocks), "arguments", text) if kind == "call" else Block(len(blocks), kind))
-                    yield from self._opened(blocks[-1])
+                    yield from self._start_events(blocks[-1])
                 if kind != "call":
                     blocks[-1].parts.append(text)
-                    yield from self._grown(blocks[-1], text)
+                    yield from self._delta_events(blocks[-1], text)
             if delta.finish:
                 self._last = delta
-                yield from self._closed(blocks[-1]) if blocks else ()
+                yield from self._stop_events(blocks[-1]) if blocks else ()

@@ -1,16 +1,17 @@
-"""POST /v1/chat/completions."""
+"""OpenAI's POST /v1/chat/completions."""
 
 from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 
 from pydantic import AliasChoices, Field, model_validator
 
 from tandem.cluster.api.errors import invalid, unsupported
-from tandem.cluster.api.generation.fields import MAX_LOGPROBS, Fields, LimitedSchema, ResponseFormat, expecting
+from tandem.cluster.api.generation.fields import MAX_LOGPROBS, ApiModel, LimitedSchema, ResponseFormat, expecting
 from tandem.cluster.api.generation.generation import Generation
-from tandem.cluster.api.generation.job import Delta
+from tandem.cluster.api.generation.output_processor import Delta
 from tandem.cluster.api.generation.service import Service
-from tandem.cluster.api.protocols.choices_formatter import ChoicesShape
-from tandem.cluster.api.protocols.conversation import (
+from tandem.cluster.api.protocols.choices_formatter import ChoicesFormatter
+from tandem.cluster.api.protocols.conversation import conversation_job, make_tool, tool_settings, with_verbosity
+from tandem.cluster.api.protocols.conversation_fields import (
     MAX_MESSAGES,
     MAX_TOOLS,
     Content,
@@ -18,30 +19,23 @@ from tandem.cluster.api.protocols.conversation import (
     Mode,
     ToolName,
     Verbosity,
-    continuing,
-    conversation_job,
-    ends_with_reply,
-    make_tool,
-    result_of,
-    text_of,
-    tool_settings,
-    with_verbosity,
+    content_text,
+    tool_result_text,
 )
-from tandem.cluster.api.protocols.encoding import finite, new_id, token_name
-from tandem.cluster.api.protocols.streaming import Reply
+from tandem.cluster.api.protocols.encoding import clamp_logprob, new_id, token_text
+from tandem.cluster.api.protocols.streaming import GenerationResponse
 from tandem.cluster.text.chat import history
 from tandem.cluster.text.chat.chat_format import Conversation
-from tandem.cluster.text.chat.output_parser import calls_in, joined
+from tandem.cluster.text.chat.output_parser import join_text, tool_calls_in
 from tandem.cluster.text.tool_parsers import free_form
 from tandem.cluster.text.tool_parsers.base import Tool
-from tandem.cluster.text.tool_parsers.json_values import arguments_object
 
 _Function = TypeVar("_Function")
 _Custom = TypeVar("_Custom")
 
 
-class FunctionOrCustom(Fields, Generic[_Function, _Custom]):
-    """A custom tool is a free-form one."""
+class FunctionOrCustom(ApiModel, Generic[_Function, _Custom]):
+    """An object with either a `function` or a `custom` key. A custom tool takes free-form text."""
 
     function: _Function | None = None
     custom: _Custom | None = None
@@ -57,7 +51,7 @@ class FunctionOrCustom(Fields, Generic[_Function, _Custom]):
         return next(each for each in (self.function, self.custom) if each is not None)
 
 
-class Named(Fields):
+class Named(ApiModel):
     name: str
 
 
@@ -73,7 +67,7 @@ class ToolCall(FunctionOrCustom[CalledFunction, CalledCustom]):
     id: str = ""
 
 
-class Message(Fields):
+class Message(ApiModel):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Content = ""
     name: str | None = None
@@ -83,23 +77,23 @@ class Message(Fields):
     function_call: dict[str, Any] | None = None
 
 
-class Function(Fields):
+class Function(ApiModel):
     name: ToolName
     description: str | None = None
     parameters: LimitedSchema | None = None
     strict: bool = False
 
 
-class Grammar(Fields):
+class Grammar(ApiModel):
     syntax: str | None = None
     definition: str | None = None
 
 
-class CustomFormat(Fields):
+class CustomFormat(ApiModel):
     grammar: Grammar = Grammar()
 
 
-class Custom(Fields):
+class Custom(ApiModel):
     name: ToolName
     description: str | None = None
     format: CustomFormat = CustomFormat()
@@ -110,16 +104,16 @@ class ChatTool(FunctionOrCustom[Function, Custom]):
 
 
 class NamedChoice(FunctionOrCustom[Named, Named]):
-    pass
+    """A `tool_choice` that names one tool."""
 
 
-class Allowance(Fields):
+class AllowedTools(ApiModel):
     mode: Mode
     tools: list[NamedChoice]
 
 
-class AllowedChoice(Fields):
-    allowed_tools: Allowance
+class AllowedChoice(ApiModel):
+    allowed_tools: AllowedTools
 
 
 class ChatCompletionRequest(ConversationFields):
@@ -138,30 +132,30 @@ class ChatCompletionRequest(ConversationFields):
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
 
 
-async def chat(service: Service, request: ChatCompletionRequest) -> Reply:
+async def create_chat_completion(service: Service, request: ChatCompletionRequest) -> GenerationResponse:
     if request.top_logprobs and not request.logprobs:
         raise invalid("top_logprobs", "`top_logprobs` needs `logprobs` to be true.")
     logprobs = request.top_logprobs if request.logprobs else None
-    conversation = _conversation(request, bool(service.defaults.get("prefill_assistant")))
+    conversation = _conversation(request, bool(service.model.defaults.get("prefill_assistant")))
     job = await conversation_job(
-        service, request, conversation, param="messages", format_param="response_format", logprobs=logprobs
+        service, request, conversation, param="messages", schema_param="response_format", logprobs=logprobs
     )
-    return Reply(Generation(service, job), _ChatShape(service, request), request.stream)
+    return GenerationResponse(Generation(service, job), _ChatFormatter(service, request), request.stream)
 
 
 def _conversation(request: ChatCompletionRequest, prefills: bool) -> Conversation:
     messages = [_for_template(message, f"messages[{index}]") for index, message in enumerate(request.messages)]
     conversation = Conversation(
         messages=with_verbosity(messages, request.verbosity),
-        schema=request.response_format.answer_schema(),
-        thinks=request.thinks(),
+        schema=request.response_format.output_schema(),
+        thinking=request.wants_thinking(),
         effort=request.effort(),
         variables=request.chat_template_kwargs,
         **_tool_settings(request),
     )
     asked = request.continue_final_message
-    if (prefills if asked is None else asked) and ends_with_reply(conversation):
-        return continuing(conversation)
+    if (prefills if asked is None else asked) and conversation.can_prefill:
+        return conversation.with_prefill()
     if asked:
         raise invalid("continue_final_message", "Only an assistant's text can be continued.")
     if not request.add_generation_prompt:
@@ -191,7 +185,7 @@ def _for_template(message: Message, param: str) -> history.Message:
     if message.role == "function" or message.function_call:
         raise unsupported(param, "The deprecated form of function calls")
     role = "system" if message.role == "developer" else message.role
-    read = result_of if role == "tool" else text_of
+    read = tool_result_text if role == "tool" else content_text
     entry: history.Message = {"role": role, "content": read(message.content, f"{param}.content")}
     if message.tool_calls and role == "assistant":
         entry["tool_calls"] = list(map(_past_call, message.tool_calls))
@@ -201,20 +195,21 @@ def _for_template(message: Message, param: str) -> history.Message:
 def _past_call(call: ToolCall) -> dict[str, Any]:
     called = call.given
     given = {free_form.KEY: called.input} if isinstance(called, CalledCustom) else called.arguments
-    return history.call_entry(call.id, called.name, arguments_object(given) if isinstance(given, str) else given)
+    return history.tool_call_entry(call.id, called.name, given)
 
 
-class _ChatShape(ChoicesShape):
+class _ChatFormatter(ChoicesFormatter):
     def __init__(self, service: Service, request: ChatCompletionRequest) -> None:
         kind = "chat.completion.chunk" if request.stream else "chat.completion"
-        super().__init__("chatcmpl-", kind, service.model_name, request)
-        self._tokenizer = service.tokenizer
+        super().__init__("chatcmpl-", kind, service.model.name, request)
+        self._tokenizer = service.model.tokenizer
         self._streams = request.stream
         self._may_call = bool(request.tools)
         self._with_logprobs = request.logprobs
         self._with_ids = request.return_token_ids
         self._custom = {tool.custom.name for tool in request.tools if tool.custom}
-        self._calls_made: dict[int, list[str]] = {}  # the tools' names, by each choice that has been opened
+        # This lists the tools called so far, for each choice that has started.
+        self._calls_made: dict[int, list[str]] = {}
 
     def choice(self, delta: Delta) -> dict[str, Any]:
         logprobs = self._logprobs(delta) if self._with_logprobs else None
@@ -230,11 +225,12 @@ class _ChatShape(ChoicesShape):
             self._calls_made[delta.index] = []
             message["role"] = "assistant"
         message["content"] = delta.text
-        if reasoning := joined(delta.pieces, "reasoning"):
+        if reasoning := join_text(delta.fragments, "reasoning"):
             message["reasoning_content"] = reasoning
-        if calls := calls_in(delta.pieces):
+        if calls := tool_calls_in(delta.fragments):
             message["tool_calls"] = [self._call(delta.index, name, arguments) for name, arguments in calls]
-        # Beside calls, no text is null. A stream cannot take an earlier "" back, so it waits until it knows.
+        # Empty content is null in a message with calls. A stream cannot retract an earlier "", so it sends null while a
+        # call may still come.
         if self._calls_made[delta.index] or (not delta.finish and (reasoning or self._may_call)):
             message["content"] = message["content"] or None
         return message
@@ -258,4 +254,4 @@ class _ChatShape(ChoicesShape):
 
     def _scored(self, token: int, logprob: float) -> dict[str, Any]:
         piece = self._tokenizer.token_bytes(token)
-        return {"token": token_name(piece), "logprob": finite(logprob), "bytes": list(piece)}
+        return {"token": token_text(piece), "logprob": clamp_logprob(logprob), "bytes": list(piece)}

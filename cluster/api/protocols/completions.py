@@ -1,4 +1,4 @@
-"""POST /v1/completions."""
+"""OpenAI's POST /v1/completions."""
 
 import math
 from typing import Annotated, Any, cast
@@ -8,17 +8,18 @@ from pydantic import Field, StrictInt
 from tandem.cluster.api.errors import invalid, unsupported
 from tandem.cluster.api.generation.fields import MAX_CHOICES, MAX_LOGPROBS, GenerationFields, ResponseFormat, expecting
 from tandem.cluster.api.generation.generation import Generation
-from tandem.cluster.api.generation.job import Delta, Job, encode_prompt, make_job, off_loop_if_long
+from tandem.cluster.api.generation.job import Job, encode_prompt, make_job
+from tandem.cluster.api.generation.output_processor import Delta
 from tandem.cluster.api.generation.service import Service
-from tandem.cluster.api.protocols.choices_formatter import ChoicesShape
-from tandem.cluster.api.protocols.encoding import finite, token_name
-from tandem.cluster.api.protocols.streaming import Reply
-from tandem.cluster.text.chat.output_spec import ReplyForm
+from tandem.cluster.api.protocols.choices_formatter import ChoicesFormatter
+from tandem.cluster.api.protocols.encoding import clamp_logprob, token_text
+from tandem.cluster.api.protocols.streaming import GenerationResponse
+from tandem.cluster.text.chat.output_spec import OutputSpec
 
 Tokens = Annotated[list[StrictInt], Field(fail_fast=True)]
 _Prompt = str | list[int]
 
-_DEFAULT_MAX_TOKENS = 16  # OpenAI's
+_DEFAULT_MAX_TOKENS = 16  # This is OpenAI's default.
 
 
 class CompletionRequest(GenerationFields):
@@ -37,7 +38,7 @@ class CompletionRequest(GenerationFields):
         return cast(list[_Prompt], [self.prompt] if single else self.prompt)
 
 
-async def complete(service: Service, request: CompletionRequest) -> Reply:
+async def create_completion(service: Service, request: CompletionRequest) -> GenerationResponse:
     if request.echo and request.logprobs is not None:
         raise unsupported("echo", "`echo` together with `logprobs`, which would score the prompt,")
     if request.tools:
@@ -48,40 +49,38 @@ async def complete(service: Service, request: CompletionRequest) -> Reply:
         raise invalid("prompt", message)
     text_work = sum(len(prompt) for prompt in prompts if isinstance(prompt, str) or request.echo)
     work = text_work if request.response_format.type == "text" else math.inf
-    service.refuse_if_busy()  # before the work, as well as after it
-    job, echoes = await off_loop_if_long(service, work, lambda: _prepare(service, request, prompts))
-    return Reply(Generation(service, job), _CompletionShape(service, request, echoes), request.stream)
+    job, echoes = await service.preprocess(work, lambda: _prepare(service, request, prompts))
+    return GenerationResponse(Generation(service, job), _CompletionFormatter(service, request, echoes), request.stream)
 
 
 def _prepare(service: Service, request: CompletionRequest, prompts: list[_Prompt]) -> tuple[Job, dict[int, str]]:
-    """The job, and the text to put before each choice."""
-    tokenizer = service.tokenizer
+    """Return the job, and the prompt text to echo before each choice."""
+    add_special = request.add_special_tokens
+    encoded = [
+        encode_prompt(service, each, "prompt", add_special=add_special) if isinstance(each, str) else each
+        for each in prompts
+    ]
     job = make_job(
         service,
         request,
-        [
-            encode_prompt(service, each, "prompt", add_special=request.add_special_tokens)
-            if isinstance(each, str)
-            else each
-            for each in prompts
-        ],
+        encoded,
         param="prompt",
         default_max_tokens=_DEFAULT_MAX_TOKENS,
         logprobs=request.logprobs,
-        continues=True,
-        form=ReplyForm(schema=request.response_format.answer_schema()),
-        form_param="response_format",
+        continues_prompt=True,
+        spec=OutputSpec(schema=request.response_format.output_schema()),
+        schema_param="response_format",
     )
     if not request.echo:
         return job, {}
-    texts = [prompt if isinstance(prompt, str) else tokenizer.decode(prompt) for prompt in prompts]
-    return job, {index: texts[index // request.n] for index in range(len(job.sequences))}
+    texts = [prompt if isinstance(prompt, str) else service.model.tokenizer.decode(prompt) for prompt in prompts]
+    return job, {index: texts[index // request.n] for index in range(len(job.requests))}
 
 
-class _CompletionShape(ChoicesShape):
+class _CompletionFormatter(ChoicesFormatter):
     def __init__(self, service: Service, request: CompletionRequest, echoes: dict[int, str]) -> None:
-        super().__init__("cmpl-", "text_completion", service.model_name, request)
-        self._tokenizer = service.tokenizer
+        super().__init__("cmpl-", "text_completion", service.model.name, request)
+        self._tokenizer = service.model.tokenizer
         self._echoes = echoes
         self._with_logprobs = request.logprobs is not None
         self._with_ids = request.return_token_ids
@@ -97,7 +96,7 @@ class _CompletionShape(ChoicesShape):
     def _logprobs(self, delta: Delta) -> dict[str, Any]:
         return {
             "tokens": list(map(self._name, delta.tokens)),
-            "token_logprobs": [finite(entry.chosen) for entry in delta.logprobs],
+            "token_logprobs": [clamp_logprob(entry.chosen) for entry in delta.logprobs],
             "top_logprobs": [
                 self._by_name([*entry.top_tokens, token], [*entry.top_logprobs, entry.chosen])
                 for token, entry in zip(delta.tokens, delta.logprobs, strict=True)
@@ -108,8 +107,9 @@ class _CompletionShape(ChoicesShape):
     def _by_name(self, tokens: list[int], logprobs: list[float]) -> dict[str, float]:
         named: dict[str, float] = {}
         for token, logprob in zip(tokens, logprobs, strict=True):
-            named.setdefault(self._name(token), finite(logprob))  # Of two tokens spelled alike, the likelier.
+            # If two tokens have the same text, the likelier one wins.
+            named.setdefault(self._name(token), clamp_logprob(logprob))
         return named
 
     def _name(self, token: int) -> str:
-        return token_name(self._tokenizer.token_bytes(token))
+        return token_text(self._tokenizer.token_bytes(token))

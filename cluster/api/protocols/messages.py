@@ -7,43 +7,38 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from tandem.cluster.api.errors import ApiError, unsupported
-from tandem.cluster.api.generation.fields import MAX_STOPS, Fields, LimitedSchema, ResponseFormat, Stop, expecting
+from tandem.cluster.api.generation.fields import MAX_STOPS, ApiModel, LimitedSchema, ResponseFormat, Stop, expecting
 from tandem.cluster.api.generation.generation import Generation
-from tandem.cluster.api.generation.job import Delta
+from tandem.cluster.api.generation.output_processor import Delta
 from tandem.cluster.api.generation.service import Service
-from tandem.cluster.api.protocols.blocks_formatter import Block, BlocksShape, Event
-from tandem.cluster.api.protocols.conversation import (
+from tandem.cluster.api.protocols.blocks_formatter import Block, BlocksFormatter, Event
+from tandem.cluster.api.protocols.conversation import conversation_job, make_tool, prompt_length, tool_settings
+from tandem.cluster.api.protocols.conversation_fields import (
     MAX_MESSAGES,
     MAX_TOOLS,
     Content,
+    ContentPart,
     ConversationFields,
     Mode,
-    Part,
     Refused,
     ToolName,
-    continuing,
-    conversation_job,
-    ends_with_reply,
-    make_tool,
+    content_text,
     part_text,
-    prompt_length,
-    result_of,
-    text_of,
-    tool_settings,
+    tool_result_text,
 )
 from tandem.cluster.api.protocols.encoding import new_id
-from tandem.cluster.api.protocols.streaming import Reply
+from tandem.cluster.api.protocols.streaming import GenerationResponse
 from tandem.cluster.text.chat import history
 from tandem.cluster.text.chat.chat_format import Conversation, Effort
-from tandem.cluster.text.tool_parsers.json_values import arguments_object
+from tandem.cluster.text.tool_parsers.json_values import parse_arguments
 
-# Claude Code opens its system prompt with this. It differs in every request, so no prefix would ever be reused.
+# Claude Code starts its system prompt with this line. It differs in every request, and would defeat the prefix cache.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 _MODES: dict[str, Mode] = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 
 
-class ContentBlock(Part):
+class ContentBlock(ContentPart):
     thinking: str = ""
     id: str = ""
     name: str = ""
@@ -53,17 +48,17 @@ class ContentBlock(Part):
     is_error: bool = False
 
 
-class TurnConfig(Fields):
-    effort: Effort | None = None  # It holds from this turn on.
+class TurnConfig(ApiModel):
+    effort: Effort | None = None  # The effort applies from this turn on.
 
 
-class Turn(Fields):
+class Turn(ApiModel):
     role: Literal["user", "assistant", "system"]
     content: Annotated[str | list[ContentBlock], expecting("a string or content blocks")]
     output_config: TurnConfig = TurnConfig()
 
 
-class MessagesTool(Fields):
+class MessagesTool(ApiModel):
     type: str = "custom"
     name: ToolName
     description: str | None = None
@@ -71,21 +66,21 @@ class MessagesTool(Fields):
     strict: bool = False
 
 
-class MessagesToolChoice(Fields):
+class MessagesToolChoice(ApiModel):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str = ""
     disable_parallel_tool_use: bool = False
 
 
-class ContextEdit(Fields):
+class ContextEdit(ApiModel):
     type: str
 
 
-class ContextManagement(Fields):
+class ContextManagement(ApiModel):
     edits: list[ContextEdit] = Field(default_factory=list)
 
 
-class OutputConfig(Fields):
+class OutputConfig(ApiModel):
     effort: Effort | None = None
     format: ResponseFormat | None = None
     task_budget: Refused = None
@@ -108,10 +103,10 @@ class MessagesRequest(ConversationFields):
     thread: Refused = None
 
 
-async def create_message(service: Service, request: MessagesRequest) -> Reply:
+async def create_message(service: Service, request: MessagesRequest) -> GenerationResponse:
     conversation = _conversation(request)
-    job = await conversation_job(service, request, conversation, param="messages", format_param="output_config.format")
-    return Reply(Generation(service, job), _MessageShape(service.model_name), request.stream)
+    job = await conversation_job(service, request, conversation, param="messages", schema_param="output_config.format")
+    return GenerationResponse(Generation(service, job), _MessagesFormatter(service.model.name), request.stream)
 
 
 async def count_tokens(service: Service, request: MessagesRequest) -> int:
@@ -119,7 +114,7 @@ async def count_tokens(service: Service, request: MessagesRequest) -> int:
 
 
 def _conversation(request: MessagesRequest) -> Conversation:
-    system = _BILLING_LINE.sub("", text_of(request.system, "system"))
+    system = _BILLING_LINE.sub("", content_text(request.system, "system"))
     messages: list[history.Message] = [{"role": "system", "content": system}] if system else []
     for index, turn in enumerate(request.messages):
         messages += _messages_of(turn, f"messages[{index}].content")
@@ -135,27 +130,28 @@ def _conversation(request: MessagesRequest) -> Conversation:
     efforts = (turn.output_config.effort for turn in reversed(request.messages))
     conversation = Conversation(
         messages=messages,
-        schema=(request.output_config.format or request.output_format).answer_schema(),
-        thinks=request.thinks(),
-        thinks_by_default=None if request.effort() else False,  # Anthropic's own effort only sets the level.
+        schema=(request.output_config.format or request.output_format).output_schema(),
+        thinking=request.wants_thinking(),
+        default_thinking=None if request.effort() else False,  # Anthropic's own effort only sets the level.
         effort=request.effort() or next(filter(None, efforts), request.output_config.effort),
         variables=request.chat_template_kwargs,
         **tool_settings(tools, _MODES[choice.type], only, parallel=not (only or choice.disable_parallel_tool_use)),
     )
-    return continuing(conversation) if ends_with_reply(conversation) else conversation
+    return conversation.with_prefill() if conversation.can_prefill else conversation
 
 
 def _messages_of(turn: Turn, param: str) -> Iterator[history.Message]:
+    """Yield a turn's messages for the template. Each tool result becomes a message of its own."""
     if isinstance(turn.content, str):
         yield {"role": turn.role, "content": turn.content}
         return
     texts, thoughts, calls = [], [], []
     for index, block in enumerate(turn.content):
         if block.type == "tool_result":
-            result = "Error: " * block.is_error + result_of(block.content, f"{param}[{index}].content")
+            result = "Error: " * block.is_error + tool_result_text(block.content, f"{param}[{index}].content")
             yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": result}
         elif block.type == "tool_use" and turn.role == "assistant":
-            calls.append(history.call_entry(block.id, block.name, block.input))
+            calls.append(history.tool_call_entry(block.id, block.name, block.input))
         elif block.type == "thinking":
             thoughts.append(block.thinking)
         elif block.type != "redacted_thinking":
@@ -165,25 +161,25 @@ def _messages_of(turn: Turn, param: str) -> Iterator[history.Message]:
         yield {"role": turn.role, "content": "\n".join(texts)} | {key: value for key, value in extras.items() if value}
 
 
-class _MessageShape(BlocksShape):
+class _MessagesFormatter(BlocksFormatter):
     def __init__(self, model: str) -> None:
         super().__init__()
         self._envelope = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model}
 
-    def opening(self, generation: Generation) -> bytes:
+    def stream_start(self, generation: Generation) -> bytes:
         empty: Event = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": _usage(generation)}
-        return self._spelled({"type": "message_start", "message": self._envelope | empty})
+        return self._encode({"type": "message_start", "message": self._envelope | empty})
 
     def keep_alive(self) -> bytes:
-        return self._spelled({"type": "ping"})
+        return self._encode({"type": "ping"})
 
-    def failure(self, error: ApiError) -> bytes:
-        return self._spelled(error.anthropic_body)
+    def stream_error(self, error: ApiError) -> bytes:
+        return self._encode(error.anthropic_body)
 
-    def _opened(self, block: Block) -> list[Event]:
+    def _start_events(self, block: Block) -> list[Event]:
         return [{"type": "content_block_start", "index": block.index, "content_block": _content_block(block)}]
 
-    def _grown(self, block: Block, text: str) -> list[Event]:
+    def _delta_events(self, block: Block, text: str) -> list[Event]:
         kind, key = {
             "reasoning": ("thinking_delta", "thinking"),
             "content": ("text_delta", "text"),
@@ -191,34 +187,35 @@ class _MessageShape(BlocksShape):
         }[block.kind]
         return [{"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: text}}]
 
-    def _closed(self, block: Block) -> list[Event]:
+    def _stop_events(self, block: Block) -> list[Event]:
         stop: Event = {"type": "content_block_stop", "index": block.index}
         signature = {"type": "content_block_delta", "delta": {"type": "signature_delta", "signature": block.id}}
         return [stop | signature, stop] if block.kind == "reasoning" else [stop]
 
-    def _answer(self, last: Delta, generation: Generation) -> dict[str, Any]:
+    def _response(self, last: Delta, generation: Generation) -> dict[str, Any]:
         by_string = last.finish == "stop" and last.stop_string
         return self._envelope | {
-            "content": [_content_block(block, cut_short=last.finish == "length") for block in self._blocks],
+            "content": [_content_block(block, truncated=last.finish == "length") for block in self._blocks],
             "stop_reason": "stop_sequence" if by_string else _STOP_REASONS[str(last.finish)],
             "stop_sequence": by_string or None,
             "usage": _usage(generation),
             "timings": generation.timings(),
         }
 
-    def _ended(self, answer: dict[str, Any]) -> list[Event]:
-        delta = {key: answer[key] for key in ("stop_reason", "stop_sequence")}
-        totals = {key: answer[key] for key in ("usage", "timings")}
+    def _final_events(self, response: dict[str, Any]) -> list[Event]:
+        delta = {key: response[key] for key in ("stop_reason", "stop_sequence")}
+        totals = {key: response[key] for key in ("usage", "timings")}
         return [{"type": "message_delta", "delta": delta, **totals}, {"type": "message_stop"}]
 
 
-def _content_block(block: Block, cut_short: bool = False) -> dict[str, Any]:
+def _content_block(block: Block, truncated: bool = False) -> dict[str, Any]:
     if block.kind == "content":
         return {"type": "text", "text": block.text}
-    if block.kind == "reasoning":  # Clients drop a block that has no signature. Nothing checks it.
+    if block.kind == "reasoning":  # Clients drop a block without a signature, but never check it.
         return {"type": "thinking", "thinking": block.text, "signature": block.id if block.parts else ""}
-    # Nothing tells the client that the model broke a call off, so it must not get a part of the input to run.
-    given = arguments_object(block.text, partial=cut_short)
+    # A client cannot tell that the model abandoned a call, so it gets partial input only when `max_tokens` cut the
+    # call.
+    given = parse_arguments(block.text, partial=truncated)
     return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": given}
 
 

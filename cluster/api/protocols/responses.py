@@ -1,43 +1,37 @@
-"""POST /v1/responses. Nothing is stored, so each request carries the whole conversation."""
+"""OpenAI's POST /v1/responses. The server stores nothing, so each request carries the whole conversation."""
 
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
 from tandem.cluster.api.errors import invalid, unsupported
-from tandem.cluster.api.generation.fields import Fields, ResponseFormat, expecting
+from tandem.cluster.api.generation.fields import ApiModel, ResponseFormat, expecting
 from tandem.cluster.api.generation.generation import Generation
-from tandem.cluster.api.generation.job import with_defaults
 from tandem.cluster.api.generation.service import Service
-from tandem.cluster.api.protocols.conversation import (
+from tandem.cluster.api.protocols.conversation import conversation_job, tool_settings, with_verbosity
+from tandem.cluster.api.protocols.conversation_fields import (
     MAX_MESSAGES,
     MAX_TOOLS,
     Content,
+    ContentPart,
     ConversationFields,
     Mode,
-    Part,
     Refused,
     Verbosity,
-    continuing,
-    conversation_job,
-    ends_with_reply,
-    result_of,
-    text_of,
-    tool_settings,
-    with_verbosity,
+    content_text,
+    tool_result_text,
 )
-from tandem.cluster.api.protocols.responses_formatter import ResponseShape
-from tandem.cluster.api.protocols.responses_tools import SEARCH, Callee, ResponsesTool, callees, full_name
-from tandem.cluster.api.protocols.streaming import Reply
+from tandem.cluster.api.protocols.responses_formatter import ResponsesApiFormatter
+from tandem.cluster.api.protocols.responses_tools import SEARCH, ClientTool, ResponsesTool, client_tools, full_name
+from tandem.cluster.api.protocols.streaming import GenerationResponse
 from tandem.cluster.text.chat import history
 from tandem.cluster.text.chat.chat_format import Conversation
 from tandem.cluster.text.tool_parsers import free_form
-from tandem.cluster.text.tool_parsers.json_values import arguments_object
 
 _ITEMS_WITH_TOOLS = ("additional_tools", "tool_search_output")
 
 
-class Item(Fields):
+class Item(ApiModel):
     type: str = "message"
     role: Literal["system", "developer", "user", "assistant"] = "user"
     content: Content = ""
@@ -54,18 +48,18 @@ class Item(Fields):
 _Items = Annotated[list[Item], Field(min_length=1, max_length=MAX_MESSAGES)]
 
 
-class NamedFunction(Fields):
+class NamedFunction(ApiModel):
     type: Literal["function", "custom"]
     name: str
 
 
-class AllowedFunctions(Fields):
+class AllowedFunctions(ApiModel):
     type: Literal["allowed_tools"]
     mode: Mode
     tools: list[NamedFunction]
 
 
-class TextOptions(Fields):
+class TextOptions(ApiModel):
     format: ResponseFormat = ResponseFormat()
     verbosity: Verbosity = "medium"
 
@@ -93,55 +87,56 @@ class ResponsesRequest(ConversationFields):
         return [{"content": value}] if isinstance(value, str) else value
 
 
-async def respond(service: Service, request: ResponsesRequest) -> Reply:
+async def create_response(service: Service, request: ResponsesRequest) -> GenerationResponse:
     if request.prompt:
         raise unsupported("prompt", "A stored prompt")
     if "message.output_text.logprobs" in request.include:
         raise unsupported("include", "Including log-probabilities")
-    offered = _callees(request)
+    offered = _client_tools(request)
     conversation = Conversation(
         messages=with_verbosity(_messages(request), request.text.verbosity),
-        schema=request.text.format.answer_schema(),
-        thinks=request.thinks(),
+        schema=request.text.format.output_schema(),
+        thinking=request.wants_thinking(),
         effort=request.effort(),
         variables=request.chat_template_kwargs,
         **_tool_settings(request, offered),
     )
-    if service.defaults.get("prefill_assistant") and ends_with_reply(conversation):
-        conversation = continuing(conversation)
-    job = await conversation_job(service, request, conversation, param="input", format_param="text.format")
-    names = {each.tool.name: each for each in offered}
-    return Reply(Generation(service, job), ResponseShape(_settings_in_force(service, request), names), request.stream)
+    if service.model.defaults.get("prefill_assistant") and conversation.can_prefill:
+        conversation = conversation.with_prefill()
+    job = await conversation_job(service, request, conversation, param="input", schema_param="text.format")
+    formatter = ResponsesApiFormatter(_echoed_settings(service, request), {each.tool.name: each for each in offered})
+    return GenerationResponse(Generation(service, job), formatter, request.stream)
 
 
-def _settings_in_force(service: Service, request: ResponsesRequest) -> dict[str, Any]:
+def _echoed_settings(service: Service, request: ResponsesRequest) -> dict[str, Any]:
+    """Return the settings that the response repeats, with the server's defaults applied."""
     echoed = {"instructions", "tool_choice", "parallel_tool_calls", "temperature", "top_p", "metadata", "reasoning"}
-    used = with_defaults(service, request)
+    used = request.with_defaults(service.model.defaults)
     offered = [tool for tool in request.tools if not tool.hosted]
     return used.model_dump(include=echoed) | {
-        "model": service.model_name,
+        "model": service.model.name,
         "max_output_tokens": None if used.max_tokens == -1 else used.max_tokens,
         "tools": [tool.model_dump(exclude_unset=True) for tool in offered],
     }
 
 
-def _callees(request: ResponsesRequest) -> list[Callee]:
-    """Items add tools too. Two searches may find the same one."""
-    listed = list(callees(request.tools, "tools"))
+def _client_tools(request: ResponsesRequest) -> list[ClientTool]:
+    """Return the tools from `tools` and from the input items. A tool that is added again replaces the earlier one."""
+    listed = list(client_tools(request.tools, "tools"))
     added = {
-        callee.tool.name: callee
+        entry.tool.name: entry
         for index, item in enumerate(request.input)
         if item.type in _ITEMS_WITH_TOOLS
-        for callee in callees(item.tools, f"input[{index}].tools")
+        for entry in client_tools(item.tools, f"input[{index}].tools")
     }
-    offered = [callee for callee in listed if callee.tool.name not in added] + list(added.values())
+    offered = [entry for entry in listed if entry.tool.name not in added] + list(added.values())
     if len(offered) > MAX_TOOLS:
         raise invalid("tools", f"There are more than {MAX_TOOLS} tools.")
     return offered
 
 
-def _tool_settings(request: ResponsesRequest, offered: list[Callee]) -> dict[str, Any]:
-    tools = [callee.tool for callee in offered]
+def _tool_settings(request: ResponsesRequest, offered: list[ClientTool]) -> dict[str, Any]:
+    tools = [entry.tool for entry in offered]
     choice, parallel = request.tool_choice, request.parallel_tool_calls
     if isinstance(choice, NamedFunction):
         return tool_settings(tools, "required", [choice.name], parallel=False)
@@ -151,10 +146,10 @@ def _tool_settings(request: ResponsesRequest, offered: list[Callee]) -> dict[str
 
 
 def _messages(request: ResponsesRequest) -> list[history.Message]:
-    """An assistant's reasoning, text and calls come as separate items, and go to the template as one message."""
+    """Convert the input items to messages. An assistant's reasoning, text and calls are joined into one message."""
     messages: list[history.Message] = [{"role": "system", "content": text} for text in [request.instructions] if text]
 
-    def assistants(*unless_it_has: str) -> history.Message:
+    def assistant_turn(*unless_it_has: str) -> history.Message:
         if not messages or messages[-1]["role"] != "assistant" or any(map(messages[-1].get, unless_it_has)):
             messages.append({"role": "assistant", "content": ""})
         return messages[-1]
@@ -162,40 +157,44 @@ def _messages(request: ResponsesRequest) -> list[history.Message]:
     for index, item in enumerate(request.input):
         param = f"input[{index}]"
         if item.type == "message" and item.role == "assistant":
-            turn, text = assistants(), text_of(item.content, f"{param}.content")
+            turn, text = assistant_turn(), content_text(item.content, f"{param}.content")
             turn["content"] = "\n".join(filter(None, [turn["content"], text]))
         elif item.type == "message":
             role = "user" if item.role == "user" else "system"
-            messages.append({"role": role, "content": text_of(item.content, f"{param}.content")})
+            messages.append({"role": role, "content": content_text(item.content, f"{param}.content")})
         elif item.type == "agent_message":
-            messages.append({"role": "user", "content": _agents_text(item, f"{param}.content")})
+            messages.append({"role": "user", "content": _agent_message_text(item, f"{param}.content")})
         elif item.type == "reasoning":
-            if text := text_of(item.content or item.summary, f"{param}.content"):
-                assistants("reasoning_content", "content", "tool_calls")["reasoning_content"] = text
+            if text := content_text(item.content or item.summary, f"{param}.content"):
+                assistant_turn("reasoning_content", "content", "tool_calls")["reasoning_content"] = text
         elif item.type in ("function_call", "custom_tool_call", "tool_search_call"):
-            assistants().setdefault("tool_calls", []).append(_past_call(item))
+            assistant_turn().setdefault("tool_calls", []).append(_past_call(item))
         elif item.type == "tool_search_output":
-            found = ", ".join(callee.tool.name for callee in callees(item.tools, f"{param}.tools")) or "none"
+            found = ", ".join(entry.tool.name for entry in client_tools(item.tools, f"{param}.tools")) or "none"
             messages.append({"role": "tool", "tool_call_id": item.call_id, "content": f"Tools found: {found}"})
         elif item.type in ("function_call_output", "custom_tool_call_output"):
-            output = result_of(item.output, f"{param}.output")
+            output = tool_result_text(item.output, f"{param}.output")
             messages.append({"role": "tool", "tool_call_id": item.call_id, "content": output})
         elif item.type != "additional_tools":
             raise unsupported(param, f"An item of type `{item.type}`")
     return messages
 
 
-def _agents_text(item: Item, param: str) -> str:
-    """Codex marks what one agent writes to another as encrypted. This server encrypts nothing, so it is plain text."""
+def _agent_message_text(item: Item, param: str) -> str:
+    """Return the text that one Codex agent sends to another.
+
+    Codex marks it as encrypted, but it is plain text, because this server encrypts nothing.
+    """
     if isinstance(item.content, str):
         return item.content
     parts = [
-        Part(type="text", text=each.encrypted_content) if each.encrypted_content else each for each in item.content
+        ContentPart(type="text", text=each.encrypted_content) if each.encrypted_content else each
+        for each in item.content
     ]
-    return text_of(parts, param)
+    return content_text(parts, param)
 
 
 def _past_call(item: Item) -> dict[str, Any]:
     name = SEARCH if item.type == "tool_search_call" else full_name(item.namespace, item.name)
     given = {free_form.KEY: item.input} if item.type == "custom_tool_call" else item.arguments
-    return history.call_entry(item.call_id, name, arguments_object(given) if isinstance(given, str) else given)
+    return history.tool_call_entry(item.call_id, name, given)

@@ -1,4 +1,4 @@
-"""The tools of POST /v1/responses. The model sees each as a function."""
+"""The tools of POST /v1/responses. The model sees each of them as a function."""
 
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
@@ -6,41 +6,45 @@ from typing import Literal, NamedTuple
 from pydantic import Field
 
 from tandem.cluster.api.errors import invalid, unsupported
-from tandem.cluster.api.generation.fields import Fields, LimitedSchema
-from tandem.cluster.api.protocols.conversation import MAX_TOOLS, ToolName, make_tool
+from tandem.cluster.api.generation.fields import ApiModel, LimitedSchema
+from tandem.cluster.api.protocols.conversation import make_tool
+from tandem.cluster.api.protocols.conversation_fields import MAX_TOOLS, ToolName
 from tandem.cluster.text.tool_parsers.base import Tool
 from tandem.cluster.text.tool_parsers.free_form import free_form_tool
 
 SEARCH = "tool_search"
 
-# OpenAI's servers would run these. Agents list them unasked, so they are left out rather than refused.
+# OpenAI's servers would run these tools. Agents list them by default, so they are dropped rather than refused.
 _HOSTED = ("web_search", "file_search", "code_interpreter", "image_generation")
 
 
-class InputFormat(Fields):
+class InputFormat(ApiModel):
     type: str = "text"
     syntax: str | None = None
     definition: str | None = None
 
 
-class ResponsesTool(Fields):
+class ResponsesTool(ApiModel):
     type: str
     name: ToolName | None = None
     description: str | None = None
     parameters: LimitedSchema | None = None
     strict: bool = False
-    format: InputFormat = InputFormat()  # of a custom tool
-    execution: Literal["server", "client"] = "server"  # of a tool search
-    tools: list["ResponsesTool"] = Field(default_factory=list, max_length=MAX_TOOLS)  # of a namespace
+    format: InputFormat = InputFormat()  # A custom tool has this field.
+    execution: Literal["server", "client"] = "server"  # A tool search has this field.
+    tools: list["ResponsesTool"] = Field(default_factory=list, max_length=MAX_TOOLS)  # A namespace has this field.
 
     @property
     def hosted(self) -> bool:
-        """The model sees deferred tools from the start, so the server has none to search for."""
+        """Whether the server would run this tool.
+
+        A tool search on the server has nothing to find, because the model sees deferred tools from the start.
+        """
         return self.type.startswith(_HOSTED) or (self.type == SEARCH and self.execution == "server")
 
 
-class Callee(NamedTuple):
-    """A tool under the client's name and type, and as the model sees it."""
+class ClientTool(NamedTuple):
+    """A tool's namespace, name and type in the client, and the `Tool` that the model sees."""
 
     namespace: str
     name: str
@@ -48,7 +52,8 @@ class Callee(NamedTuple):
     tool: Tool
 
 
-def callees(tools: list[ResponsesTool], param: str, namespace: str = "") -> Iterator[Callee]:
+def client_tools(tools: list[ResponsesTool], param: str, namespace: str = "") -> Iterator[ClientTool]:
+    """Yield the tools that the client runs, with namespaces flattened."""
     for index, given in enumerate(tools):
         place, name = f"{param}[{index}]", SEARCH if given.type == SEARCH else given.name
         if given.hosted:
@@ -58,9 +63,9 @@ def callees(tools: list[ResponsesTool], param: str, namespace: str = "") -> Iter
         if name is None:
             raise invalid(f"{place}.name", f"`{place}` has no `name`.")
         if given.type == "namespace":
-            yield from callees(given.tools, f"{place}.tools", name)
+            yield from client_tools(given.tools, f"{place}.tools", name)
         else:
-            yield Callee(namespace, name, given.type, _for_model(full_name(namespace, name), given))
+            yield ClientTool(namespace, name, given.type, _for_model(full_name(namespace, name), given))
 
 
 def full_name(namespace: str, name: str) -> str:

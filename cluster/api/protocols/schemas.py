@@ -1,9 +1,9 @@
-"""The routes' answers, for the OpenAPI description. The routes build plain dicts, which a test holds to these."""
+"""The types of the response bodies, for /openapi.json. The routes build plain dicts, and a test checks them."""
 
 from typing import Any, Literal, NotRequired, TypedDict
 
 
-class Fault(TypedDict):
+class ErrorDetail(TypedDict):
     message: str
     type: str
     code: str | None
@@ -13,8 +13,8 @@ class Fault(TypedDict):
 
 
 class Error(TypedDict):
-    type: NotRequired[Literal["error"]]  # on Anthropic's routes
-    error: Fault
+    type: NotRequired[Literal["error"]]  # Only Anthropic's routes have this key.
+    error: ErrorDetail
 
 
 class Timings(TypedDict):
@@ -39,7 +39,7 @@ class Usage(TypedDict):
     completion_tokens_details: dict[str, int]
 
 
-class _Generated(TypedDict):
+class _GenerationResponse(TypedDict):
     id: str
     model: str
     timings: Timings
@@ -63,7 +63,7 @@ class TextChoice(_Choice):
     logprobs: TextLogprobs | None
 
 
-class Completion(_Generated):
+class Completion(_GenerationResponse):
     object: Literal["text_completion"]
     created: int
     choices: list[TextChoice]
@@ -95,7 +95,7 @@ class CustomCall(TypedDict):
     input: str
 
 
-class MadeCall(TypedDict):
+class ToolCallOutput(TypedDict):
     id: str
     type: Literal["function", "custom"]
     function: NotRequired[FunctionCall]
@@ -106,7 +106,7 @@ class AssistantMessage(TypedDict):
     role: Literal["assistant"]
     content: str | None
     reasoning_content: NotRequired[str]
-    tool_calls: NotRequired[list[MadeCall]]
+    tool_calls: NotRequired[list[ToolCallOutput]]
 
 
 class ChatChoice(_Choice):
@@ -115,7 +115,7 @@ class ChatChoice(_Choice):
     drafted: NotRequired[list[bool]]
 
 
-class ChatCompletion(_Generated):
+class ChatCompletion(_GenerationResponse):
     object: Literal["chat.completion"]
     created: int
     choices: list[ChatChoice]
@@ -132,7 +132,7 @@ class OutputItem(TypedDict):
     call_id: NotRequired[str]
     namespace: NotRequired[str]
     name: NotRequired[str]
-    arguments: NotRequired[str | dict[str, Any]]  # an object in a tool search
+    arguments: NotRequired[str | dict[str, Any]]  # A tool search has an object here.
     execution: NotRequired[Literal["client"]]
     input: NotRequired[str]
 
@@ -145,7 +145,7 @@ class ResponseUsage(TypedDict):
     output_tokens_details: dict[str, int]
 
 
-class ModelResponse(_Generated):
+class ModelResponse(_GenerationResponse):
     object: Literal["response"]
     created_at: int
     status: Literal["completed", "incomplete"]
@@ -154,7 +154,7 @@ class ModelResponse(_Generated):
     store: bool
     output: list[OutputItem]
     usage: ResponseUsage
-    # As in the request.
+    # The remaining keys echo the request.
     instructions: str | None
     max_output_tokens: int | None
     metadata: dict[str, str]
@@ -166,7 +166,7 @@ class ModelResponse(_Generated):
     top_p: float
 
 
-class AnswerBlock(TypedDict):
+class MessageBlock(TypedDict):
     type: Literal["text", "thinking", "tool_use"]
     text: NotRequired[str]
     thinking: NotRequired[str]
@@ -186,10 +186,10 @@ class MessageUsage(TokenCount):
     output_tokens: int
 
 
-class AnswerMessage(_Generated):
+class MessageResponse(_GenerationResponse):
     type: Literal["message"]
     role: Literal["assistant"]
-    content: list[AnswerBlock]
+    content: list[MessageBlock]
     stop_reason: Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"]
     stop_sequence: str | None
     usage: MessageUsage

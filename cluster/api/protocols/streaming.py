@@ -1,4 +1,4 @@
-"""Sending a generation to its client, whole or as server-sent events."""
+"""Sends a generation to its client, as one JSON body or as server-sent events."""
 
 import asyncio
 from collections import defaultdict
@@ -9,104 +9,110 @@ from starlette.types import Receive, Scope, Send
 
 from tandem.cluster.api.errors import ApiError, json_response
 from tandem.cluster.api.generation.generation import Generation
-from tandem.cluster.api.generation.job import Delta
+from tandem.cluster.api.generation.output_processor import Delta
 
 KEEP_ALIVE_SECONDS = 15.0
 
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # or nginx holds chunks back
+    (b"x-accel-buffering", b"no"),  # Without this, nginx buffers the chunks.
 )
 
 
-class Shape(Protocol):
-    """How a route spells its answer. A stream is `opening`, `events` for each step, then `ending` or `failure`."""
+class ResponseFormatter(Protocol):
+    """Formats a generation's output for one protocol.
 
-    def whole(self, choices: list[Delta], generation: Generation) -> dict[str, Any]: ...
+    A stream consists of `stream_start`, then `stream_chunks` for each step, then `stream_end` or `stream_error`.
+    """
 
-    def opening(self, generation: Generation) -> bytes: ...
+    def full_response(self, choices: list[Delta], generation: Generation) -> dict[str, Any]: ...
 
-    def events(self, deltas: list[Delta]) -> bytes: ...
+    def stream_start(self, generation: Generation) -> bytes: ...
+
+    def stream_chunks(self, deltas: list[Delta]) -> bytes: ...
 
     def keep_alive(self) -> bytes: ...
 
-    def ending(self, deltas: list[Delta], generation: Generation) -> bytes: ...
+    def stream_end(self, deltas: list[Delta], generation: Generation) -> bytes: ...
 
-    def failure(self, error: ApiError) -> bytes: ...
+    def stream_error(self, error: ApiError) -> bytes: ...
 
 
-class Reply(Response):
-    def __init__(self, generation: Generation, shape: Shape, stream: bool) -> None:
+class GenerationResponse(Response):
+    """The ASGI response that runs a generation. It cancels the generation if the client disconnects."""
+
+    def __init__(self, generation: Generation, formatter: ResponseFormatter, stream: bool) -> None:
         super().__init__()
         self._generation = generation
-        self._shape = shape
+        self._formatter = formatter
         self._streams = stream
-        self._left = self._keep_alive_due = False
+        self._disconnected = self._keep_alive_due = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._generation:
-            watcher = asyncio.create_task(self._notice_leaving(receive))
+            watcher = asyncio.create_task(self._watch_disconnect(receive))
             try:
                 if self._streams:
                     await self._stream(send)
                 else:
-                    await (await self._whole())(scope, receive, send)
+                    await (await self._full_response())(scope, receive, send)
             finally:
                 watcher.cancel()
 
-    async def _notice_leaving(self, receive: Receive) -> None:
+    async def _watch_disconnect(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        self._left = True
-        self._generation.abandon()
+        self._disconnected = True
+        self._generation.abort()
 
-    async def _whole(self) -> Response:
+    async def _full_response(self) -> Response:
         generation = self._generation
         parts: dict[int, list[Delta]] = defaultdict(list)
         while not generation.done:
-            for delta in await generation.next():
+            for delta in await generation.next_deltas():
                 parts[delta.index].append(delta)
-        if self._left:
-            return Response(status_code=499)  # Only the access log sees it.
-        return json_response(self._shape.whole([_join(parts[index]) for index in sorted(parts)], generation))
+        if self._disconnected:
+            return Response(status_code=499)  # Only the access log sees this status.
+        choices = [_merge(parts[index]) for index in sorted(parts)]
+        return json_response(self._formatter.full_response(choices, generation))
 
     async def _stream(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
-        keep_alive = asyncio.create_task(self._wake_now_and_then())
+        keep_alive = asyncio.create_task(self._keep_alive())
         try:
-            ending = await self._send_chunks(send)
+            last_chunk = await self._send_chunks(send)
         except ApiError as error:
-            ending = self._shape.failure(error)
+            last_chunk = self._formatter.stream_error(error)
         finally:
             keep_alive.cancel()
-        await send({"type": "http.response.body", "body": ending})
+        await send({"type": "http.response.body", "body": last_chunk})
 
     async def _send_chunks(self, send: Send) -> bytes:
-        """The path of every token. Returns the stream's ending, which goes out in one piece."""
-        generation, shape = self._generation, self._shape
-        body = shape.opening(generation)
+        """Send chunks until the generation ends, and return the last ones unsent. This loop runs for every token."""
+        generation, formatter = self._generation, self._formatter
+        body = formatter.stream_start(generation)
         while True:
             if body or self._keep_alive_due:
                 self._keep_alive_due = False
-                await send({"type": "http.response.body", "body": body or shape.keep_alive(), "more_body": True})
-            deltas = await generation.next()
+                await send({"type": "http.response.body", "body": body or formatter.keep_alive(), "more_body": True})
+            deltas = await generation.next_deltas()
             if generation.done:
-                return b"" if self._left else shape.ending(deltas, generation)
-            body = shape.events(deltas)
+                return b"" if self._disconnected else formatter.stream_end(deltas, generation)
+            body = formatter.stream_chunks(deltas)
 
-    async def _wake_now_and_then(self) -> None:
-        """A stream with nothing to say still says something, so that a long queue or prefill is not timed out."""
+    async def _keep_alive(self) -> None:
+        """Make an idle stream send something at intervals, so that it does not time out in a long queue or prefill."""
         while True:
             await asyncio.sleep(KEEP_ALIVE_SECONDS)
             self._keep_alive_due = True
             self._generation.wake()
 
 
-def _join(deltas: list[Delta]) -> Delta:
+def _merge(deltas: list[Delta]) -> Delta:
     return Delta(
         index=deltas[0].index,
-        pieces=[piece for delta in deltas for piece in delta.pieces],
+        fragments=[fragment for delta in deltas for fragment in delta.fragments],
         tokens=[token for delta in deltas for token in delta.tokens],
         logprobs=[entry for delta in deltas for entry in delta.logprobs],
         offsets=[offset for delta in deltas for offset in delta.offsets],

@@ -1,18 +1,18 @@
-"""Reads ahead to tell a real call from text that looks like one. The text is held until that is settled."""
+"""Reads ahead to tell a real tool call from text that looks like one. The text is held back until that is decided."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from tandem.cluster.text.chat.markdown import LaterFences, Lines
-from tandem.cluster.text.tool_parsers.base import CallSyntax, Listener, Tool
-from tandem.cluster.text.tool_parsers.scanner import SPACE, Malformed, Reading, Scanner, discard
+from tandem.cluster.text.chat.markdown import FenceIndex, MarkdownTracker
+from tandem.cluster.text.tool_parsers.base import CallListener, Tool, ToolParser
+from tandem.cluster.text.tool_parsers.scanner import SPACE, Malformed, Parsing, Scanner, discard
 
-_MOST_REREADS = 4  # times the reply's length
+_MAX_REREAD_RATIO = 4  # Backtracking may reread the output this many times over.
 
 
 @dataclass
-class Trial:
-    """A listener that records one call."""
+class CallRecorder:
+    """A `CallListener` that records one call, so that it can be replayed or discarded."""
 
     tools: Mapping[str, Tool]
     bare: bool
@@ -22,7 +22,7 @@ class Trial:
     closed: bool = False
 
     def begin_call(self, name: str) -> None:
-        # No grammar has checked a call without its opener, so it cannot be one of a strict tool.
+        # No grammar has checked a call without its start tag, so it must not call a strict tool.
         if not name or (self.bare and (name not in self.tools or self.tools[name].strict)):
             raise Malformed
         self.name = name
@@ -33,150 +33,159 @@ class Trial:
     def end_call(self) -> None:
         self.closed = True
 
-    def replay(self, listener: Listener) -> None:
+    def replay(self, listener: CallListener) -> None:
         listener.begin_call(self.name)
         listener.add_arguments("".join(self.arguments))
         listener.end_call()
 
 
-def _without_calls(text: str, syntax: CallSyntax) -> str:
-    """Overwrites each call, so that a fence in its values does not count. The length is kept."""
-    first, *parts = text.split(syntax.opener)
+def _without_calls(text: str, parser: ToolParser) -> str:
+    """Overwrite each call with filler of the same length, so that a fence in its values does not count."""
+    first, *parts = text.split(parser.start_tag)
     for index, part in enumerate(parts):
-        if part.lstrip().startswith(syntax.block_start) and (end := part.find(syntax.closer)) > 0:
+        if part.lstrip().startswith(parser.block_start) and (end := part.find(parser.end_tag)) > 0:
             parts[index] = "x" * end + part[end:]
-    return syntax.opener.join([first, *parts])
+    return parser.start_tag.join([first, *parts])
 
 
 class Lookahead:
+    """Parses possible calls tentatively, and backtracks if they turn out to be text."""
+
     def __init__(self, scanner: Scanner, tools: Mapping[str, Tool]) -> None:
         self.in_call = False
         self._scanner, self._tools = scanner, tools
         self._reread = self._furthest = 0
-        self._calls_end_reply = False
-        self._fences: LaterFences | None = None
+        self._calls_end_output = False
+        self._fences: FenceIndex | None = None
 
     @property
-    def affordable(self) -> bool:
-        """Parsing stays linear: after many long false starts, a further one is taken for text."""
-        return self._reread <= _MOST_REREADS * max(self._furthest, self._scanner.position)
+    def within_budget(self) -> bool:
+        """Whether more backtracking is allowed. After that, a possible call counts as text, so parsing stays linear."""
+        return self._reread <= _MAX_REREAD_RATIO * max(self._furthest, self._scanner.position)
 
-    def go_back(self, position: int) -> None:
+    def backtrack(self, position: int) -> None:
         self._furthest = max(self._furthest, self._scanner.position)
         self._reread += self._scanner.position - position
         self._scanner.rewind(position)
 
-    def bare_call(self, syntax: CallSyntax) -> Reading[Trial | None]:
-        """Takes a closed block that has no opener, if it names an offered tool."""
+    def bare_call(self, parser: ToolParser) -> Parsing[CallRecorder | None]:
+        """Consume a complete call that lacks its start tag, if it names an offered tool."""
         start = self._scanner.position
-        if self.affordable and (trial := (yield from self._try(syntax))).closed:
-            return trial
-        self.go_back(start)
+        if self.within_budget and (call := (yield from self._record_call(parser))).closed:
+            return call
+        self.backtrack(start)
         return None
 
-    def example(self, syntax: CallSyntax) -> Reading[str]:
-        """Takes calls as text if prose follows them. In a syntax with no opener, nothing else marks an example."""
+    def example(self, parser: ToolParser) -> Parsing[str]:
+        """Consume calls and return them as text if prose follows. Without start tags, only that marks an example."""
         scanner, start = self._scanner, self._scanner.position
-        if self._calls_end_reply or not self.affordable:
+        if self._calls_end_output or not self.within_budget:
             return ""
-        called = (yield from self._calls(syntax)).closed
-        self._calls_end_reply = called and scanner.exhausted
-        if called and not self._calls_end_reply:
-            return scanner.since(start)
-        self.go_back(start)
+        called = (yield from self._skip_calls(parser)).closed
+        self._calls_end_output = called and scanner.exhausted
+        if called and not self._calls_end_output:
+            return scanner.text_since(start)
+        self.backtrack(start)
         return ""
 
-    def skip_to_closer(self, syntax: CallSyntax) -> Reading[None]:
-        """Drops the text before the closer, if that comes before any other call."""
+    def skip_to_end_tag(self, parser: ToolParser) -> Parsing[None]:
+        """Drop the text before the end tag, unless another call comes first."""
         scanner, start = self._scanner, self._scanner.position
-        found = yield from scanner.pass_on(discard, syntax.closer, syntax.opener, "\n" + syntax.block_start)
-        if found != syntax.closer:
+        found = yield from scanner.read_until(discard, parser.end_tag, parser.start_tag, "\n" + parser.block_start)
+        if found != parser.end_tag:
             scanner.rewind(start)
 
-    def quoted_calls(self, syntax: CallSyntax, lines: Lines) -> Reading[str | None]:
-        """Takes calls in code as text. Takes none if the model has only left its code open, and is calling.
+    def quoted_calls(self, parser: ToolParser, markdown: MarkdownTracker) -> Parsing[str | None]:
+        """Consume calls inside Markdown code and return them as text.
 
-        Returns None if no whole call begins here.
+        Return "" if the calls are real and the model has only left its code open, and None if no complete call starts
+        here.
         """
         scanner, start = self._scanner, self._scanner.position
-        if not (self.affordable and (yield from self._calls(syntax)).closed):
-            self.go_back(start)
+        if not (self.within_budget and (yield from self._skip_calls(parser)).closed):
+            self.backtrack(start)
             return None
-        if lines.fence:
-            length = len(scanner.since(start).rstrip(SPACE))
-            quoted = yield from self._fence_closes(syntax, lines.fence)
+        if markdown.fence:
+            length = len(scanner.text_since(start).rstrip(SPACE))
+            quoted = yield from self._fence_closes(parser, markdown.fence)
         else:
-            quoted = yield from self._span_closes(lines.span, scanner.since(start).rstrip(" ").endswith("\n"))
+            quoted = yield from self._span_closes(markdown.span, scanner.text_since(start).rstrip(" ").endswith("\n"))
             length = scanner.position - start
-        self.go_back(start)
-        return (yield from scanner.characters(length if quoted else 0))
+        self.backtrack(start)
+        return (yield from scanner.read(length if quoted else 0))
 
-    def _fence_closes(self, syntax: CallSyntax, fence: str) -> Reading[bool]:
+    def _fence_closes(self, parser: ToolParser, fence: str) -> Parsing[bool]:
         scanner, start = self._scanner, self._scanner.position
-        if (yield from scanner.sees(fence + "\n")):
+        if (yield from scanner.peek(fence + "\n")):
             return True
         if self._fences is None:
-            self._fences = LaterFences(_without_calls((yield from scanner.rest()), syntax), start)
-        return scanner.cut_short or self._fences.close(fence, start)
+            self._fences = FenceIndex(_without_calls((yield from scanner.read_rest()), parser), start)
+        return scanner.truncated or self._fences.closes(fence, start)
 
-    def _span_closes(self, backticks: int, line_ended: bool) -> Reading[bool]:
-        """Reads through the backticks that close inline code. Those that begin a word open other code."""
+    def _span_closes(self, backticks: int, line_ended: bool) -> Parsing[bool]:
+        """Tell whether the inline code is closed, and read through its backticks.
+
+        Those before a word open other code.
+        """
         scanner, before = self._scanner, self._scanner.position - 1
-        if line_ended and not (yield from scanner.sees("`")):
-            return scanner.exhausted and scanner.cut_short
-        while (found := (yield from scanner.pass_on(discard, "`", "\n"))) == "`":
-            spaced, start = scanner.since(before)[-1] in SPACE, scanner.position
+        if line_ended and not (yield from scanner.peek("`")):
+            return scanner.exhausted and scanner.truncated
+        while (found := (yield from scanner.read_until(discard, "`", "\n"))) == "`":
+            spaced, start = scanner.text_since(before)[-1] in SPACE, scanner.position
             yield from scanner.skip("`")
             before = scanner.position - 1
             if scanner.position - start == backticks:
-                return not spaced or scanner.exhausted or bool((yield from scanner.sees(*SPACE, *",.;:!?)")))
-        return found is None and scanner.cut_short
+                return not spaced or scanner.exhausted or bool((yield from scanner.peek(*SPACE, *",.;:!?)")))
+        return found is None and scanner.truncated
 
-    def thought_at_call(self, syntax: CallSyntax, closer: str) -> Reading[str]:
-        """Takes text that is still reasoning, though it begins like a call. Takes none if a real call begins here."""
+    def reasoning_at_call(self, parser: ToolParser, end_tag: str) -> Parsing[str]:
+        """Consume and return reasoning that starts like a call. Return "" if a real call starts here."""
         start = self._scanner.position
-        length = (yield from self._thought_length(syntax, closer)) if self.affordable else 1
-        self.go_back(start)
-        return (yield from self._scanner.characters(length))
+        length = (yield from self._reasoning_length(parser, end_tag)) if self.within_budget else 1
+        self.backtrack(start)
+        return (yield from self._scanner.read(length))
 
-    def _thought_length(self, syntax: CallSyntax, closer: str) -> Reading[int]:
-        """A call that the model goes on to think about, or makes again after the closer, is a draft."""
+    def _reasoning_length(self, parser: ToolParser, end_tag: str) -> Parsing[int]:
+        """Count the characters from here that are reasoning.
+
+        A call is part of the reasoning if the model reasons on after it, or calls again after the end tag.
+        """
         scanner, start = self._scanner, self._scanner.position
-        trial = yield from self._calls(syntax)
-        if not trial.closed:
-            broke_off = scanner.exhausted and not trial.bare and trial.name in self._tools
-            return 0 if broke_off and closer not in scanner.since(start) else 1
-        end = scanner.position
-        while (found := (yield from scanner.pass_on(discard, closer, syntax.opener or closer))) not in (closer, None):
-            if not (yield from self._calls(syntax)).closed and closer in scanner.since(end):
+        call = yield from self._skip_calls(parser)
+        if not call.closed:
+            is_incomplete = scanner.exhausted and not call.bare and call.name in self._tools
+            return 0 if is_incomplete and end_tag not in scanner.text_since(start) else 1
+        end, markers = scanner.position, (end_tag, parser.start_tag or end_tag)
+        while (found := (yield from scanner.read_until(discard, *markers))) not in (end_tag, None):
+            if not (yield from self._skip_calls(parser)).closed and end_tag in scanner.text_since(end):
                 return end - start
             end = scanner.position
-        length, thinks_on = scanner.position - start, scanner.position > end
+        length, reasons_on = scanner.position - start, scanner.position > end
         if found is None:
-            return length if thinks_on and scanner.cut_short else 0
-        if thinks_on:
+            return length if reasons_on and scanner.truncated else 0
+        if reasons_on:
             return length
-        answer = (yield from scanner.rest()).removeprefix(closer).strip(SPACE)
-        return length if (answer if trial.bare else syntax.opener in answer) else 0
+        answer = (yield from scanner.read_rest()).removeprefix(end_tag).strip(SPACE)
+        return length if (answer if call.bare else parser.start_tag in answer) else 0
 
-    def _calls(self, syntax: CallSyntax) -> Reading[Trial]:
-        """Passes over a run of calls and their closers. Returns the first."""
+    def _skip_calls(self, parser: ToolParser) -> Parsing[CallRecorder]:
+        """Consume consecutive calls with their end tags, and return the first."""
         scanner = self._scanner
-        first = trial = yield from self._try(syntax)
-        while trial.closed:
-            yield from scanner.skip_all(*syntax.closers)
-            if not (yield from scanner.peek(syntax.opener or syntax.block_start, syntax.block_start)):
+        first = call = yield from self._record_call(parser)
+        while call.closed:
+            yield from scanner.skip_all(*parser.end_tags)
+            if not (yield from scanner.peek_marker(parser.start_tag or parser.block_start, parser.block_start)):
                 break
-            trial = yield from self._try(syntax)
+            call = yield from self._record_call(parser)
         return first
 
-    def _try(self, syntax: CallSyntax) -> Reading[Trial]:
-        trial = Trial(self._tools, bare=not (yield from self._scanner.take(syntax.opener)))
+    def _record_call(self, parser: ToolParser) -> Parsing[CallRecorder]:
+        call = CallRecorder(self._tools, bare=not (yield from self._scanner.accept(parser.start_tag)))
         self.in_call = True
         try:
-            yield from syntax.read(self._scanner, trial, trial.bare)
+            yield from parser.read(self._scanner, call, call.bare)
         except Malformed:
             pass
         finally:
             self.in_call = False
-        return trial
+        return call

@@ -1,70 +1,78 @@
-"""What a reply may hold, and the grammar that holds a model to it."""
+"""Describes what a model's output may contain, and builds the grammar that enforces it."""
 
 from dataclasses import dataclass
 
-from tandem.cluster.text.grammar.builder import ANY_TEXT, Rules, either, literal
+from tandem.cluster.text.grammar.builder import ANY_TEXT, GrammarBuilder, any_of, literal
 from tandem.cluster.text.grammar.json_schema import Schema, SchemaError
-from tandem.cluster.text.grammar.validation import fault_in
-from tandem.cluster.text.tool_parsers.base import CallSyntax, Tool
+from tandem.cluster.text.grammar.validation import grammar_error
+from tandem.cluster.text.tool_parsers.base import Tool, ToolParser
 
 _GAP = r"/[ \n]{1,4}/?"
 _LEADING_SPACE = r"/[ \t\r\n]*/"
 
 
 @dataclass(frozen=True)
-class Reasoning:
-    opener: str
-    closer: str
-    label: str = ""  # follows the opener
+class ReasoningMarkers:
+    """The tags around a model's reasoning."""
+
+    start_tag: str
+    end_tag: str
+    label: str = ""  # This word follows the start tag.
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReplyForm:
-    reasoning: Reasoning | None = None
-    begins_reasoning: bool = False  # the prompt has opened it
-    reasoning_closed: bool = False  # the prompt has closed it, so a grammar allows no more
-    continued: str = ""  # the content, or else the reasoning, that the reply goes on from
-    syntax: CallSyntax | None = None  # None without tools
+class OutputSpec:
+    """The structure of one request's output. The output parser and the grammar both follow it."""
+
+    reasoning: ReasoningMarkers | None = None
+    starts_in_reasoning: bool = False  # The prompt ends with the reasoning's start tag.
+    reasoning_closed: bool = False  # The prompt ends with the reasoning's end tag, so a grammar allows no reasoning.
+    prefix: str = ""  # The output continues this content or reasoning.
+    tool_parser: ToolParser | None = None  # This is None if no tool may be called.
     tools: tuple[Tool, ...] = ()
     must_call: bool = False
     parallel: bool = True
-    schema: Schema | None = None  # of an answer that is not a call
+    schema: Schema | None = None  # Content must be JSON that matches this schema.
 
     @property
     def constrained(self) -> bool:
+        """Whether the output needs a grammar."""
         return self.must_call or self.schema is not None or any(tool.strict for tool in self.tools)
 
 
-def grammar_of(form: ReplyForm) -> str:
-    """It speaks of text, as the parser does, so the two agree whichever tokens spell a marker. Raises SchemaError."""
-    rules = Rules()
-    start = _answer(rules, form)
-    if (reasoning := form.reasoning) and not form.reasoning_closed:
-        if form.begins_reasoning:
-            start = f"{rules.text_through(reasoning.closer)} {start}"
+def build_grammar(spec: OutputSpec) -> str:
+    """Return a validated grammar for the output, or raise SchemaError.
+
+    Like the parser, the grammar works on text, so the two agree whichever tokens spell a tag.
+    """
+    builder = GrammarBuilder()
+    start = _answer(builder, spec)
+    if (reasoning := spec.reasoning) and not spec.reasoning_closed:
+        if spec.starts_in_reasoning:
+            start = f"{builder.text_through(reasoning.end_tag)} {start}"
         else:
-            thought = rules.text_through(reasoning.closer, f"{literal(reasoning.opener)} {ANY_TEXT}")
+            thought = builder.text_through(reasoning.end_tag, f"{literal(reasoning.start_tag)} {ANY_TEXT}")
             start = f"{thought}? {start}"
-    grammar = rules.grammar(start)
-    if fault := fault_in(grammar):
+    grammar = builder.grammar(start)
+    if fault := grammar_error(grammar):
         raise SchemaError(fault)
     return grammar
 
 
-def _answer(rules: Rules, form: ReplyForm) -> str:
-    gap = _GAP if form.reasoning and not form.reasoning_closed else ""
-    options = [] if form.schema is None or form.must_call else [rules.json(form.schema, exact=True)]
-    if syntax := form.syntax:
-        calls = syntax.grammar(rules, form.tools, form.parallel)
-        if not form.must_call and form.schema is None:
-            return _text_or_calls(rules, form, syntax.opener, calls)
-        options.append(f"{literal(syntax.opener)} {calls}" if syntax.opener else calls)
-        gap = _GAP if syntax.opener else gap
-    return f"{gap} {either(options)}"
+def _answer(builder: GrammarBuilder, spec: OutputSpec) -> str:
+    gap = _GAP if spec.reasoning and not spec.reasoning_closed else ""
+    options = [] if spec.schema is None or spec.must_call else [builder.json(spec.schema, exact=True)]
+    if parser := spec.tool_parser:
+        calls = parser.grammar(builder, spec.tools, spec.parallel)
+        if not spec.must_call and spec.schema is None:
+            return _text_or_calls(builder, spec, parser.start_tag, calls)
+        options.append(f"{literal(parser.start_tag)} {calls}" if parser.start_tag else calls)
+        gap = _GAP if parser.start_tag else gap
+    return f"{gap} {any_of(options)}"
 
 
-def _text_or_calls(rules: Rules, form: ReplyForm, opener: str, calls: str) -> str:
-    openings = [*([form.reasoning.opener] if form.reasoning else []), *([] if opener else ["{"])]
+def _text_or_calls(builder: GrammarBuilder, spec: OutputSpec, start_tag: str, calls: str) -> str:
+    openings = [*([spec.reasoning.start_tag] if spec.reasoning else []), *([] if start_tag else ["{"])]
     text = ANY_TEXT + "".join(f" & ~({_LEADING_SPACE} {literal(each)} {ANY_TEXT})" for each in openings)
-    rules.define("TEXT", text)
-    return either(["TEXT", f"{rules.text_through(opener, 'TEXT')} {calls}" if opener else calls])
+    builder.define("TEXT", text)
+    return any_of(["TEXT", f"{builder.text_through(start_tag, 'TEXT')} {calls}" if start_tag else calls])

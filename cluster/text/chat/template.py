@@ -1,4 +1,4 @@
-"""Chat templates. They are programs that come with a download, so they run in Jinja's sandbox."""
+"""Loads and renders chat templates. They are programs that come with a download, so they run in Jinja's sandbox."""
 
 import functools
 import json
@@ -22,25 +22,25 @@ from tandem.cluster.text.tokenizer.tokenizer import Tokenizer
 from tandem.workers.checkpoint.base import Checkpoint, CheckpointError
 from tandem.workers.checkpoint.documents import read_json, read_text
 
-MAX_RENDER_SECONDS = 10  # of CPU. Some templates take time in the square of the messages.
+MAX_RENDER_SECONDS = 10  # This is CPU time. Some templates are quadratic in the number of messages.
 
 _deadline: ContextVar[float] = ContextVar("deadline")
 _log = logging.getLogger(__name__)
 
 
 class TemplateError(ValueError):
-    """The template refuses these messages, or fails on them."""
+    """The template refuses the messages, or fails on them."""
 
 
 class ChatTemplate:
     def __init__(self, source: str, tokenizer: Tokenizer, tool_source: str | None = None) -> None:
-        """Some models have a second template for requests with tools."""
+        """`tool_source` is a second template that some models have for requests with tools."""
         self.source, self._tool_source, self.tokenizer = source, tool_source or source, tokenizer
 
     def render(self, messages: list[dict[str, Any]], /, **variables: Any) -> str:
-        """The prompt for the assistant's next turn; encode it with `add_special=False`.
+        """Return the prompt for the assistant's next turn. Encode it with `add_special=False`.
 
-        Control tokens spelled in the arguments are quoted, so a message cannot end its turn or forge another.
+        Control tokens in the arguments are escaped, so a message cannot end its turn or forge another.
         """
         # Clients send null for fields they do not use, and templates test whether a field is there.
         present = [{key: value for key, value in message.items() if value is not None} for message in messages]
@@ -48,18 +48,18 @@ class ChatTemplate:
         try:
             template = _compile(self._tool_source if variables.get("tools") else self.source)
             _deadline.set(time.thread_time() + MAX_RENDER_SECONDS)
-            return template.render(defaults | self._quoted(variables | {"messages": present}))
+            return template.render(defaults | self._escaped(variables | {"messages": present}))
         except TemplateError:
             raise
         except Exception as error:  # A template is a program: it can fail in any way.
             raise TemplateError(f"{type(error).__name__}: {error}") from error
 
-    def _quoted(self, value: Any) -> Any:
+    def _escaped(self, value: Any) -> Any:
         if isinstance(value, str):
-            return self.tokenizer.quote(value)
+            return self.tokenizer.escape(value)
         if isinstance(value, Mapping):
-            return {self._quoted(key): self._quoted(item) for key, item in value.items()}
-        return [self._quoted(item) for item in value] if isinstance(value, list | tuple) else value
+            return {self._escaped(key): self._escaped(item) for key, item in value.items()}
+        return [self._escaped(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def load_template(checkpoint: Checkpoint, tokenizer: Tokenizer) -> ChatTemplate | None:
@@ -81,7 +81,7 @@ def load_template(checkpoint: Checkpoint, tokenizer: Tokenizer) -> ChatTemplate 
 
 
 def _folder_sources(folder: Path) -> dict[str, Any]:
-    """By name, from the newest of the places where transformers has kept them."""
+    """Return a folder's templates by name, from the newest of the places where transformers has stored them."""
     files = {"default": folder / "chat_template.jinja", "tool_use": folder / "additional_chat_templates/tool_use.jinja"}
     if files["default"].exists():
         return {name: read_text(path) for name, path in files.items() if path.exists()}
@@ -98,13 +98,15 @@ def _folder_sources(folder: Path) -> dict[str, Any]:
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
+    """Jinja's sandbox, with a limit on CPU time."""
+
     def call(self, context: Context, function: Any, /, *arguments: Any, **named: Any) -> Any:
         if time.thread_time() > _deadline.get():
             raise TemplateError(f"The chat template takes more than {MAX_RENDER_SECONDS} seconds on these messages.")
         return super().call(context, function, *arguments, **named)
 
     def getattr(self, owner: Any, attribute: str) -> Any:
-        """A namespace holds only what the template has put there, so it is spared the checks, which are slow."""
+        """Skip the slow safety checks for a namespace, which holds only what the template has put there."""
         if type(owner) is Namespace and not attribute.startswith("_"):
             try:
                 return getattr(owner, attribute)
@@ -114,7 +116,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
 
 class _GenerationTag(Extension):
-    """`{% generation %}` marks what to train on, and changes no text."""
+    """The `{% generation %}` tag, which marks text for training and changes no output."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -123,12 +125,12 @@ class _GenerationTag(Extension):
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
 
-def _refuse(message: str) -> NoReturn:
+def _raise_exception(message: str) -> NoReturn:
     raise TemplateError(message)
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, which models were not trained on."""
+    """Replace Jinja's `tojson`, which escapes HTML and sorts keys. Models were not trained on that."""
     layout = {name: options[name] for name in ("separators", "sort_keys") if name in options}
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **layout)
 
@@ -138,5 +140,7 @@ def _compile(source: str) -> jinja2.Template:
     extensions = [loopcontrols, _GenerationTag]
     environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
     environment.filters.update(tojson=_to_json, from_json=json.loads)
-    environment.globals.update(raise_exception=_refuse, strftime_now=lambda layout: datetime.now().strftime(layout))
+    environment.globals.update(
+        raise_exception=_raise_exception, strftime_now=lambda layout: datetime.now().strftime(layout)
+    )
     return environment.from_string(source)

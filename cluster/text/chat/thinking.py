@@ -1,16 +1,19 @@
-"""Resolves the several spellings of the thinking switch to one value."""
+"""Resolves the template variables that turn thinking on or off to one value."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from tandem.cluster.text.chat.template import TemplateError
 
-SWITCHES = ("enable_thinking", "thinking")  # Templates read one or the other. The first wins if they disagree.
+THINKING_VARIABLES = (
+    "enable_thinking",
+    "thinking",
+)  # Templates read one or the other. The first wins if they disagree.
 
 
 def thinking_setting(variables: Mapping[str, Any]) -> bool | None:
-    """What a set of template variables says about thinking. Raises TemplateError."""
-    given = [name for name in SWITCHES if variables.get(name) is not None]
+    """Return whether these variables turn thinking on, or None if they do not say. Raise TemplateError if invalid."""
+    given = [name for name in THINKING_VARIABLES if variables.get(name) is not None]
     for name in given:
         if variables[name] not in (True, False):  # A template would take "false" for true.
             raise TemplateError(f"`{name}` in `chat_template_kwargs` must be true or false.")
@@ -19,10 +22,12 @@ def thinking_setting(variables: Mapping[str, Any]) -> bool | None:
     return False if variables.get("reasoning_effort") == "none" else None
 
 
-def with_switch(variables: Mapping[str, Any], *choices: bool | None) -> dict[str, Any]:
-    """Sets both switches to the first choice that is not None. Without one, the template decides."""
-    others = {name: value for name, value in variables.items() if name not in SWITCHES}
-    thinks = next((choice for choice in choices if choice is not None), None)
-    if thinks is not None and thinks == (others.get("reasoning_effort") == "none"):  # The effort contradicts it.
+def with_thinking(variables: Mapping[str, Any], *choices: bool | None) -> dict[str, Any]:
+    """Set both thinking variables to the first choice that is not None. If there is none, the template decides."""
+    others = {name: value for name, value in variables.items() if name not in THINKING_VARIABLES}
+    thinking = next((choice for choice in choices if choice is not None), None)
+    if thinking is not None and thinking == (
+        others.get("reasoning_effort") == "none"
+    ):  # The effort contradicts the choice.
         others.pop("reasoning_effort", None)
-    return others if thinks is None else others | dict.fromkeys(SWITCHES, thinks)
+    return others if thinking is None else others | dict.fromkeys(THINKING_VARIABLES, thinking)

@@ -1,4 +1,4 @@
-"""Rewrites tools for a template that skips parts of their schemas, as Gemma 4's does."""
+"""Rewrites tool declarations for a template that skips parts of their schemas, as Gemma 4's does."""
 
 import json
 import secrets
@@ -16,12 +16,13 @@ KEYWORDS = ("description", "type", "properties", "required", "nullable")
 _NESTING = ("$ref", "$defs", "definitions", *COMBINATORS)
 
 
-def with_names_marked(tool: Tool) -> Tool:
+def mark_keyword_names(tool: Tool) -> Tool:
+    """Add `SUFFIX` to each property name that the template would mistake for a schema keyword."""
     return replace(tool, parameters=_marked(tool.parameters))
 
 
-def with_nesting_described(tool: Tool) -> Tool:
-    """Copies references and combinators into the description that is next to them."""
+def describe_nesting(tool: Tool) -> Tool:
+    """Copy references and combinators into the neighbouring description, which the template does show."""
     described = _described(tool.parameters | {"description": tool.description})
     return replace(tool, description=described["description"], parameters=tool.parameters | _inner(described))
 
@@ -45,7 +46,7 @@ def _described(schema: Any) -> Any:
     if isinstance(listed := schema.get("properties"), dict):
         changes["properties"] = {key: _described(each) for key, each in listed.items()}
     nesting = {key: schema[key] for key in _NESTING if key in schema}
-    if isinstance(schema.get("type"), list):  # Such a template looks inside only under a plain type.
+    if isinstance(schema.get("type"), list):  # The template shows nested schemas only under a single type.
         nesting |= {key: schema[key] for key in ("properties", "items", "enum") if key in schema}
         changes = {}
     if nesting:

@@ -1,0 +1,1 @@
+"""Builds and validates the llguidance grammars for structured output. The engine enforces them."""

@@ -1,29 +1,29 @@
-"""Writing a grammar in llguidance's dialect of Lark."""
+"""Builds a grammar in llguidance's dialect of Lark."""
 
 import json
 from collections.abc import Iterable
 
-from tandem.cluster.text.grammar.json_schema import Schema, SchemaError, simplified
+from tandem.cluster.text.grammar.json_schema import Schema, SchemaError, simplify
 
 MAX_GRAMMAR_LENGTH = 2**20
 
 ANY_TEXT = "/(?s:.*)/"
 
-# Unbounded white space would let a model that dislikes the schema pad for ever.
-_SPACIOUS = {"whitespace_pattern": r"\x20|\x0A[\x20\x09]{0,32}"}
+# White space is bounded, or a model could emit it for ever instead of following the schema.
+_FLEXIBLE_WHITESPACE = {"whitespace_pattern": r"\x20|\x0A[\x20\x09]{0,32}"}
 # Inside markup, white space around a value could be taken for the markup's.
-_TIGHT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_COMPACT_WHITESPACE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
 
-class Rules:
-    """Each method returns the name of a new rule."""
+class GrammarBuilder:
+    """Collects a grammar's rules. A method that adds a rule returns the rule's name."""
 
     def __init__(self) -> None:
         self._lines: list[str] = []
         self._count = self._length = 0
 
     def reserve(self) -> str:
-        """For a rule that is used before it is defined."""
+        """Return a new name, for a rule that is used before it is defined."""
         self._count += 1
         return f"r{self._count}"
 
@@ -38,16 +38,19 @@ class Rules:
         return self.define(self.reserve(), body)
 
     def text_through(self, marker: str, text: str = ANY_TEXT) -> str:
-        """Up to the marker's first appearance, and the marker."""
+        """Add a rule for text up to and including the first occurrence of `marker`."""
         return self.define(self.reserve(), f"{text} {literal(marker)}", "[lazy]")
 
-    def json(self, schema: Schema, *, exact: bool, tight: bool = False) -> str:
-        """Unless `exact`, keywords that llguidance does not know are ignored."""
-        options = (_TIGHT if tight else _SPACIOUS) | {"lenient": not exact}
-        return self.add("%json " + json.dumps(simplified(schema, exact) | {"x-guidance": options}, ensure_ascii=False))
+    def json(self, schema: Schema, *, exact: bool, compact: bool = False) -> str:
+        """Add a rule for JSON that matches `schema`.
+
+        Unless `exact`, llguidance ignores keywords that it does not know.
+        """
+        options = (_COMPACT_WHITESPACE if compact else _FLEXIBLE_WHITESPACE) | {"lenient": not exact}
+        return self.add("%json " + json.dumps(simplify(schema, exact) | {"x-guidance": options}, ensure_ascii=False))
 
     def grammar(self, start: str) -> str:
-        # Forcing would pick tokens by an encoder, which the engine has not.
+        # Forcing tokens needs a tokenizer's encoder, and the engine has none.
         return "\n".join(['%llguidance {"no_forcing": true}', f"start: {start}", *self._lines])
 
 
@@ -55,5 +58,5 @@ def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
-def either(options: Iterable[str]) -> str:
+def any_of(options: Iterable[str]) -> str:
     return f"({' | '.join(options)})"

@@ -1,4 +1,4 @@
-"""What is read from a JSON schema here. Enforcing one is llguidance's job. A client's schema may hold anything."""
+"""Inspects and rewrites JSON schemas. They come from clients, so no function assumes that one is well formed."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -27,22 +27,22 @@ class SchemaError(ValueError):
 
 
 @dataclass(frozen=True)
-class Member:
+class Property:
     key: str
     schema: Any
     required: bool
 
 
 @dataclass(frozen=True)
-class Strings:
-    """A schema that asks so little that markup without quotes can enforce it."""
+class StringSchema:
+    """A string schema that is simple enough to enforce on unquoted text."""
 
-    choices: list[str] | None  # None is any text
+    choices: list[str] | None  # None allows any text.
     nullable: bool
 
 
 def levels(document: dict[str, Any]) -> Iterator[list[Any]]:
-    """Its objects and arrays, a depth at a time."""
+    """Yield a document's objects and arrays, one nesting level at a time."""
     level: list[Any] = [document]
     while level:
         yield level
@@ -50,7 +50,7 @@ def levels(document: dict[str, Any]) -> Iterator[list[Any]]:
         level = [item for item in inside if isinstance(item, dict | list)]
 
 
-def within_limits(schema: Schema) -> Schema:
+def check_schema_limits(schema: Schema) -> Schema:
     if sum(1 for _ in levels(schema)) > MAX_SCHEMA_DEPTH:
         raise SchemaError(f"it nests more than {MAX_SCHEMA_DEPTH} objects and arrays")
     if len(msgspec.json.encode(schema)) > MAX_SCHEMA_BYTES:
@@ -59,7 +59,10 @@ def within_limits(schema: Schema) -> Schema:
 
 
 def alternatives(schema: Any, root: Schema) -> list[Schema]:
-    """With `$ref`, `anyOf` and lists of types opened up where they stand alone, and without annotations."""
+    """Return the schemas that a value may match.
+
+    It expands a lone `$ref` or `anyOf` and lists of types, and drops annotations.
+    """
     found: list[Schema] = []
     seen, pending = set(), [schema]
     while pending:
@@ -69,7 +72,7 @@ def alternatives(schema: Any, root: Schema) -> list[Schema]:
         seen.add(id(each))
         given = each if isinstance(each, dict) else {"allOf": [each]}
         own = {key: value for key, value in given.items() if key not in _ANNOTATIONS and key not in _DEFINITIONS}
-        if own.keys() == {"$ref"} and (target := _referent(own["$ref"], root)) is not None:
+        if own.keys() == {"$ref"} and (target := _resolve_ref(own["$ref"], root)) is not None:
             pending.append(target)
         elif own.keys() == {"anyOf"} and isinstance(own["anyOf"], list):
             pending += reversed(own["anyOf"])
@@ -85,19 +88,22 @@ def type_name(value: Any) -> str:
 
 
 def property_names(root: Schema) -> set[str]:
-    """The properties that the schema lists, in any of its branches."""
+    """Return the properties that the schema lists in any of its branches."""
     names: set[str] = set()
     seen, pending = set(), [root]
     while pending:
         if isinstance(each := pending.pop(), dict) and id(each) not in seen:
             seen.add(id(each))
             names.update(_mapping(each, "properties"))
-            pending += [_referent(each.get("$ref"), root), *(part for key in COMBINATORS for part in _list(each, key))]
+            pending += [
+                _resolve_ref(each.get("$ref"), root),
+                *(part for key in COMBINATORS for part in _list(each, key)),
+            ]
     return names
 
 
 def property_types(key: str, root: Schema) -> set[str] | None:
-    """The types that a property may have, or None if the schema does not say. `number` brings `integer` with it."""
+    """Return the types that a property may have, or None if the schema does not say. `number` includes `integer`."""
     of_value = _TypeSearch(root, _own_types, silent_branch_allows_all=True)
     for schema_in in (
         lambda each: _mapping(each, "properties").get(key),
@@ -110,7 +116,7 @@ def property_types(key: str, root: Schema) -> set[str] | None:
 
 
 class _TypeSearch:
-    """Combines what `own` says of each schema through `$ref`, `allOf`, `anyOf` and `oneOf`. None is any type."""
+    """Combines the types that `own` finds in each schema through `$ref` and the combinators. None means any type."""
 
     def __init__(self, root: Schema, own: Callable[..., set[str] | None], silent_branch_allows_all: bool) -> None:
         self._root, self._own, self._silent_allows_all = root, own, silent_branch_allows_all
@@ -120,8 +126,8 @@ class _TypeSearch:
         if not isinstance(schema, dict) or depth > MAX_SCHEMA_DEPTH:
             return None
         if id(schema) not in self._known:
-            self._known[id(schema)] = set()  # A reference that goes round adds no type.
-            parts = [_referent(schema.get("$ref"), self._root), *_list(schema, "allOf")]
+            self._known[id(schema)] = set()  # A cyclic reference adds no type.
+            parts = [_resolve_ref(schema.get("$ref"), self._root), *_list(schema, "allOf")]
             limits = [self._own(schema), *(self(part, depth + 1) for part in parts)]
             for key in ("anyOf", "oneOf"):
                 branches = [self(branch, depth + 1) for branch in _list(schema, key)]
@@ -139,7 +145,8 @@ def _own_types(schema: Schema) -> set[str] | None:
     return types | {"integer"} if "number" in types else types or None
 
 
-def plain_strings(schema: Any, root: Schema, terminator: str) -> Strings | None:
+def simple_strings(schema: Any, root: Schema, terminator: str) -> StringSchema | None:
+    """Describe a schema that allows only any string, listed strings or null. Return None for other schemas."""
     choices: list[str] = []
     free = nullable = False
     for each in alternatives(schema, root):
@@ -154,11 +161,11 @@ def plain_strings(schema: Any, root: Schema, terminator: str) -> Strings | None:
             if not all(isinstance(value, str) and terminator not in value for value in values):
                 return None
             choices += values
-    return Strings(None if free else choices, nullable) if free or choices else None
+    return StringSchema(None if free else choices, nullable) if free or choices else None
 
 
-def plain_members(schema: Any, root: Schema) -> list[Member] | None:
-    """Of an object whose schema only lists its properties."""
+def simple_properties(schema: Any, root: Schema) -> list[Property] | None:
+    """Return the properties of an object schema that does nothing but list them, or else None."""
     options = alternatives(schema, root)
     if len(options) != 1 or options[0].keys() - {"type", "properties", "required", "additionalProperties"}:
         return None
@@ -170,11 +177,11 @@ def plain_members(schema: Any, root: Schema) -> list[Member] | None:
         return None
     if not properties and own.get("additionalProperties"):
         return None
-    return [Member(key, value, key in required) for key, value in properties.items()]
+    return [Property(key, value, key in required) for key, value in properties.items()]
 
 
-def standing_alone(schema: Schema, root: Schema) -> Schema:
-    """A schema made of parts of `root`, with what their references need."""
+def self_contained(schema: Schema, root: Schema) -> Schema:
+    """Return a part of `root` as a schema of its own, with a copy of `root` if its references need that."""
     moved = _with_references_moved(schema)
     if moved == schema:
         return schema
@@ -187,17 +194,20 @@ def _with_references_moved(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
     moved = {key: _with_references_moved(item) for key, item in value.items()}
-    if isinstance(value.get("$id"), str):  # References inside would be relative to it.
+    if isinstance(value.get("$id"), str):  # References inside would be relative to this `$id`.
         del moved["$id"]
     if isinstance(reference := value.get("$ref"), str) and (reference == "#" or reference.startswith("#/")):
         moved["$ref"] = f"#/$defs/root{reference[1:]}"
     return moved
 
 
-def simplified(schema: Any, exact: bool) -> Any:
-    """Without what llguidance would refuse and can be spared: zod writes both into ordinary schemas."""
+def simplify(schema: Any, exact: bool) -> Any:
+    """Drop two constructs that zod writes into ordinary schemas and llguidance refuses.
+
+    One is a `propertyNames` that allows everything. The other is a pattern with look-around, which stays if `exact`.
+    """
     if isinstance(schema, list):
-        return [simplified(each, exact) for each in schema]
+        return [simplify(each, exact) for each in schema]
     if not isinstance(schema, dict):
         return schema
     kept = {}
@@ -207,9 +217,9 @@ def simplified(schema: Any, exact: bool) -> Any:
         if always_true or (looks_around and not exact):
             continue
         if key in _BY_NAME and isinstance(value, dict):
-            kept[key] = {name: simplified(each, exact) for name, each in value.items()}
+            kept[key] = {name: simplify(each, exact) for name, each in value.items()}
         else:
-            kept[key] = value if key in ("const", "enum") else simplified(value, exact)
+            kept[key] = value if key in ("const", "enum") else simplify(value, exact)
     return kept
 
 
@@ -226,7 +236,7 @@ def _listed(schema: Schema) -> list[Any] | None:
     return values if isinstance(values, list) else None
 
 
-def _referent(reference: Any, root: Schema) -> Any:
+def _resolve_ref(reference: Any, root: Schema) -> Any:
     if not isinstance(reference, str) or reference.split("/")[0] != "#":
         return None
     target: Any = root

@@ -1,4 +1,4 @@
-"""Rebuilds a tokenizer from a GGUF's `tokenizer.ggml` keys."""
+"""Builds a vocabulary from a GGUF file's `tokenizer.ggml` keys."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import tokenizers
 from gguf import TokenType
 from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers
 
-from tandem.cluster.text.tokenizer.pre_tokenizers import SPLITTINGS, Splitting
+from tandem.cluster.text.tokenizer.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
 from tandem.cluster.text.tokenizer.vocabulary import (
     END_MARKERS,
     SPACE_MARK,
@@ -19,7 +19,7 @@ from tandem.workers.checkpoint.base import Checkpoint, CheckpointError
 _PREFIX = "tokenizer.ggml."
 _CONTROL = {TokenType.CONTROL, TokenType.UNKNOWN}
 _ADDED = _CONTROL | {TokenType.USER_DEFINED}
-_NEVER_TEXT = END_MARKERS - {"</s>"}  # which closes an HTML tag in Qwen's and Gemma's vocabularies
+_NEVER_TEXT = END_MARKERS - {"</s>"}  # `</s>` is an HTML tag in Qwen's and Gemma's vocabularies.
 _NAMES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 _SENTENCE_PIECE_DEFAULTS = {
     "unknown_token_id": 0,
@@ -52,16 +52,16 @@ def _vocabulary(keys: dict[str, Any]) -> Vocabulary:
         for token, kind in zip(tokens, types, strict=True)
     ]
     if keys["model"] == "gpt2":
-        splitting = _splitting(keys.get("pre"))
-        keys = {"add_bos_token": splitting.adds_bos} | keys | {"add_space_prefix": False}
-        encoder, piece = _byte_level(tokens, keys["merges"], splitting), byte_level_piece
+        pre_tokenizer = _pre_tokenizer(keys.get("pre"))
+        keys = {"add_bos_token": pre_tokenizer.add_bos} | keys | {"add_space_prefix": False}
+        encoder, piece = _byte_level_bpe(tokens, keys["merges"], pre_tokenizer), byte_level_piece
     elif keys["model"] == "gemma4":
-        # Early files deny the BOS that the model needs.
+        # Early files turn off the BOS token, but the model needs it.
         keys = keys | {"add_bos_token": True, "add_space_prefix": False}
-        encoder, piece = _raw_text(tokens, keys["merges"]), sentence_piece
+        encoder, piece = _gemma4_bpe(tokens, keys["merges"]), sentence_piece
     else:
         keys = _SENTENCE_PIECE_DEFAULTS | keys
-        encoder, piece = _sentence_piece(tokens, types, keys), sentence_piece
+        encoder, piece = _sentence_piece_bpe(tokens, types, keys), sentence_piece
 
     pieces = list(map(piece, tokens))
     added = []
@@ -79,33 +79,33 @@ def _vocabulary(keys: dict[str, Any]) -> Vocabulary:
     return Vocabulary(
         encoder,
         pieces,
-        before=[ids["bos"]] if keys["add_bos_token"] and "bos" in ids else [],
-        after=[ids["eos"]] if keys.get("add_eos_token") and "eos" in ids else [],
-        ends={ids[role] for role in ("eos", "eot", "eom") if role in ids},
-        named={name: tokens[ids[role]] for role, name in _NAMES.items() if role in ids},
-        prefixes_space=keys["add_space_prefix"],
+        prefix_ids=[ids["bos"]] if keys["add_bos_token"] and "bos" in ids else [],
+        suffix_ids=[ids["eos"]] if keys.get("add_eos_token") and "eos" in ids else [],
+        eos_ids={ids[role] for role in ("eos", "eot", "eom") if role in ids},
+        named_tokens={name: tokens[ids[role]] for role, name in _NAMES.items() if role in ids},
+        add_space_prefix=keys["add_space_prefix"],
     )
 
 
-def _splitting(pre: str | None) -> Splitting:
+def _pre_tokenizer(pre: str | None) -> PreTokenizer:
     if pre is None:
         raise ValueError(f"{_PREFIX}pre is missing, as in files from before May 2024. Convert the model again")
-    if pre not in SPLITTINGS:
-        raise ValueError(f"{_PREFIX}pre {pre!r} is not supported; {', '.join(SPLITTINGS)} are")
-    return SPLITTINGS[pre]
+    if pre not in PRE_TOKENIZERS:
+        raise ValueError(f"{_PREFIX}pre {pre!r} is not supported; {', '.join(PRE_TOKENIZERS)} are")
+    return PRE_TOKENIZERS[pre]
 
 
-def _byte_level(tokens: list[str], merges: list[str], splitting: Splitting) -> tokenizers.Tokenizer:
+def _byte_level_bpe(tokens: list[str], merges: list[str], pre_tokenizer: PreTokenizer) -> tokenizers.Tokenizer:
     ids = {token: index for index, token in enumerate(tokens)}
-    encoder = tokenizers.Tokenizer(models.BPE(ids, _pairs(merges), ignore_merges=splitting.whole_words))
-    cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
+    encoder = tokenizers.Tokenizer(models.BPE(ids, _pairs(merges), ignore_merges=pre_tokenizer.ignore_merges))
+    cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in pre_tokenizer.patterns]
     spelling = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     encoder.pre_tokenizer = pre_tokenizers.Sequence([*cuts, spelling])
     return encoder
 
 
-def _raw_text(tokens: list[str], merges: list[str]) -> tokenizers.Tokenizer:
-    """Merges of characters rather than bytes. No token joins a newline to anything else."""
+def _gemma4_bpe(tokens: list[str], merges: list[str]) -> tokenizers.Tokenizer:
+    """Build a BPE over characters rather than bytes. No token joins a newline to anything else."""
     ids = {token: index for index, token in enumerate(tokens)}
     encoder = tokenizers.Tokenizer(models.BPE(ids, _pairs(merges), byte_fallback=True))
     encoder.normalizer = normalizers.Replace(" ", SPACE_MARK)
@@ -117,8 +117,11 @@ def _pairs(merges: list[str]) -> list[tuple[str, str]]:
     return [(merge[: (cut := merge.index(" ", 1))], merge[cut + 1 :]) for merge in merges]
 
 
-def _sentence_piece(tokens: list[str], types: list[int], keys: dict[str, Any]) -> tokenizers.Tokenizer:
-    """SentencePiece joins the neighbours that make the best-scoring token: any cut of a token is a merge."""
+def _sentence_piece_bpe(tokens: list[str], types: list[int], keys: dict[str, Any]) -> tokenizers.Tokenizer:
+    """Build a BPE that acts like SentencePiece, which merges the neighbours that form the best-scoring token.
+
+    Every way to split a token into two others is therefore a merge.
+    """
     ids = {token: index for index, token in enumerate(tokens)}
     scores = keys.get("scores", [0.0] * len(tokens))
     normal = (index for index, kind in enumerate(types) if kind == TokenType.NORMAL)

@@ -1,4 +1,4 @@
-"""Loads the tokenizer that transformers saved beside safetensors weights."""
+"""Builds a vocabulary from the tokenizer files in a Hugging Face folder."""
 
 import json
 from pathlib import Path
@@ -11,17 +11,17 @@ from tandem.workers.checkpoint.base import CheckpointError
 from tandem.workers.checkpoint.documents import read_json
 
 _NAMES = ("bos_token", "eos_token", "unk_token", "pad_token")
-_MOST_UNUSED_IDS = 2**16
+_MAX_UNUSED_IDS = 2**16
 
 
-def folder_vocabulary(folder: Path) -> Vocabulary:
+def hf_vocabulary(folder: Path) -> Vocabulary:
     path = folder / "tokenizer.json"
     if not path.exists():
         raise CheckpointError(f"{folder} has no tokenizer.json. transformers' `tokenizer.save_pretrained` writes one")
     description = read_json(path)
     try:
         for token in description.get("added_tokens", []):
-            if token["special"]:  # Matched in the text as given, as in a GGUF, so that they can be quoted.
+            if token["special"]:  # As in a GGUF file, these match before normalization, so escaping works.
                 token["normalized"] = False
         encoder = tokenizers.Tokenizer.from_str(json.dumps(description))
     except Exception as error:  # The tokenizers package raises bare Exceptions.
@@ -37,21 +37,21 @@ def folder_vocabulary(folder: Path) -> Vocabulary:
     by_id = {index: piece(token) for token, index in encoder.get_vocab(with_added_tokens=False).items()}
     by_id |= {index: token.content.encode() for index, token in encoder.get_added_tokens_decoder().items()}
 
-    if max(by_id, default=0) > len(by_id) + _MOST_UNUSED_IDS:
+    if max(by_id, default=0) > len(by_id) + _MAX_UNUSED_IDS:
         raise CheckpointError(f"{path} has {len(by_id):,} tokens, but one has the id {max(by_id):,}")
 
-    sample = encoder.encode("a")  # The post-processor shows what it adds only by adding it.
+    sample = encoder.encode("a")  # Only a sample shows which tokens the post-processor adds.
     own = [at for at, added in enumerate(sample.special_tokens_mask) if not added]
     named = _named_tokens(folder)
     eos = encoder.token_to_id(named["eos_token"]) if "eos_token" in named else None
     return Vocabulary(
         encoder,
         [by_id.get(index, b"") for index in range(max(by_id, default=-1) + 1)],
-        before=sample.ids[: min(own, default=0)],
-        after=sample.ids[max(own, default=len(sample.ids)) + 1 :],
-        ends=_configured_ends(folder) | ({eos} if eos is not None else set()),
-        named=named,
-        prefixes_space=_strips_space(steps),
+        prefix_ids=sample.ids[: min(own, default=0)],
+        suffix_ids=sample.ids[max(own, default=len(sample.ids)) + 1 :],
+        eos_ids=_configured_eos_ids(folder) | ({eos} if eos is not None else set()),
+        named_tokens=named,
+        add_space_prefix=_strips_space(steps),
     )
 
 
@@ -72,7 +72,7 @@ def _named_tokens(folder: Path) -> dict[str, str]:
     return named
 
 
-def _configured_ends(folder: Path) -> set[int]:
+def _configured_eos_ids(folder: Path) -> set[int]:
     ends = set()
     for file in ("config.json", "generation_config.json"):
         given = read_json(folder / file, optional=True).get("eos_token_id")

@@ -1,13 +1,13 @@
-"""How each byte-level BPE family cuts text into words. GGUF stores only a name, `tokenizer.ggml.pre`."""
+"""The pre-tokenizers that split text into words for byte-level BPE. GGUF stores only a name, `tokenizer.ggml.pre`."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Splitting:
-    patterns: tuple[str, ...]  # each cuts what the one before left
-    whole_words: bool = False  # a word that is in the vocabulary is one token, whatever the merges would make
-    adds_bos: bool = False  # where the file does not say
+class PreTokenizer:
+    patterns: tuple[str, ...]  # Each pattern splits the pieces that the previous one made.
+    ignore_merges: bool = False  # A word in the vocabulary becomes one token, whatever the merges would give.
+    add_bos: bool = False  # This applies if the file does not say.
 
 
 _CONTRACTION = "'s|'t|'re|'ve|'m|'ll|'d"
@@ -26,31 +26,31 @@ def _words_and(number: str) -> str:
     return "|".join([f"(?i:{_CONTRACTION})", _LEAD + r"\p{L}+", number, _SYMBOLS + r"[\r\n]*", _SPACES])
 
 
-_LLAMA3 = Splitting((_words_and(r"\p{N}{1,3}"),), whole_words=True, adds_bos=True)
-_QWEN2 = Splitting((_words_and(r"\p{N}"),))
+_LLAMA3 = PreTokenizer((_words_and(r"\p{N}{1,3}"),), ignore_merges=True, add_bos=True)
+_QWEN2 = PreTokenizer((_words_and(r"\p{N}"),))
 # Combining marks count as letters.
 _QWEN35 = "|".join(
     [f"(?i:{_CONTRACTION})", _LEAD + r"[\p{L}\p{M}]+", r"\p{N}", r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*", _SPACES]
 )
-# Digits first, then Chinese characters and kana, then words. One ASCII mark may lead a word of ASCII letters.
+# DeepSeek splits off digits, then CJK characters, then words. One ASCII mark may start a word of ASCII letters.
 _DEEPSEEK_WORDS = r"[!-/:-@\[-`{-~][A-Za-z]+", r"[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+", r" ?[\p{P}\p{S}]+[\r\n]*"
-_DEEPSEEK = Splitting((r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+", "|".join([*_DEEPSEEK_WORDS, _SPACES])))
+_DEEPSEEK = PreTokenizer((r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+", "|".join([*_DEEPSEEK_WORDS, _SPACES])))
 
-SPLITTINGS = {
+PRE_TOKENIZERS = {
     "llama-bpe": _LLAMA3,
     "llama3": _LLAMA3,
     "llama-v3": _LLAMA3,
     "falcon3": _LLAMA3,
-    "dbrx": Splitting(_LLAMA3.patterns),
-    "smaug-bpe": Splitting(_LLAMA3.patterns),
+    "dbrx": PreTokenizer(_LLAMA3.patterns),
+    "smaug-bpe": PreTokenizer(_LLAMA3.patterns),
     "qwen2": _QWEN2,
     "deepseek-r1-qwen": _QWEN2,
     "megrez": _QWEN2,
-    "qwen35": Splitting((_QWEN35,)),
+    "qwen35": PreTokenizer((_QWEN35,)),
     "deepseek-v3": _DEEPSEEK,
     "joyai-llm": _DEEPSEEK,
-    "smollm": Splitting((r"\p{N}", _GPT2)),
-    "refact": Splitting((r"\p{N}", _GPT2)),
-    "gpt-2": Splitting((_GPT2,)),
-    **dict.fromkeys(["tekken", "pixtral"], Splitting((_TEKKEN,), whole_words=True, adds_bos=True)),
+    "smollm": PreTokenizer((r"\p{N}", _GPT2)),
+    "refact": PreTokenizer((r"\p{N}", _GPT2)),
+    "gpt-2": PreTokenizer((_GPT2,)),
+    **dict.fromkeys(["tekken", "pixtral"], PreTokenizer((_TEKKEN,), ignore_merges=True, add_bos=True)),
 }

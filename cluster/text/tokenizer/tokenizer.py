@@ -1,4 +1,4 @@
-"""Text to token ids, and back."""
+"""Encodes text to token ids, and decodes them."""
 
 import codecs
 import itertools
@@ -11,20 +11,22 @@ from contextlib import nullcontext
 from tokenizers import normalizers
 
 from tandem.cluster.text.tokenizer.gguf_vocabulary import gguf_vocabulary
-from tandem.cluster.text.tokenizer.hf_vocabulary import folder_vocabulary
+from tandem.cluster.text.tokenizer.hf_vocabulary import hf_vocabulary
 from tandem.cluster.text.tokenizer.vocabulary import END_MARKERS, Vocabulary
 from tandem.workers.checkpoint.base import Checkpoint, CheckpointError
 
-# Put inside a control token's spelling this stops the match, and it is dropped after matching.
+# Inside a control token's text, this keeps the token from matching. The normalizer then removes it.
 # It is a random run of Unicode noncharacters, so no user's text holds it.
-_BREAK = "".join(chr(0xFDD0 + secrets.randbelow(32)) for _ in range(12))
-_LONG_TEXT, _ONE_AT_A_TIME = 2**20, threading.Lock()  # Encoding takes some 80 bytes of memory a character.
-_EVERY_BYTE = "".join(map(chr, [*range(0x800), 0x800, *range(0x1000, 0x110000, 0x1000)]))  # that UTF-8 has
+_ESCAPE = "".join(chr(0xFDD0 + secrets.randbelow(32)) for _ in range(12))
+# Long texts are encoded one at a time, because encoding takes about 80 bytes of memory for each character.
+_LONG_TEXT, _LONG_TEXT_LOCK = 2**20, threading.Lock()
+# The UTF-8 encoding of this text contains every byte that UTF-8 uses.
+_EVERY_BYTE = "".join(map(chr, [*range(0x800), 0x800, *range(0x1000, 0x110000, 0x1000)]))
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Tokenizer:
-    """Safe to share between threads."""
+    """A model's tokenizer. Threads may share it."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary, self._encoder = vocabulary, vocabulary.encoder
@@ -32,39 +34,45 @@ class Tokenizer:
         control = {index: token.content for index, token in added.items() if token.special}
 
         self.size = len(vocabulary.pieces)
-        self.named_tokens = vocabulary.named
+        self.named_tokens = vocabulary.named_tokens
         self.added_tokens = frozenset(added)
         markers = {index for index, token in added.items() if token.content in END_MARKERS}
-        self.stop_tokens = frozenset(index for index in vocabulary.ends | markers if 0 <= index < self.size)
+        self.stop_tokens = frozenset(index for index in vocabulary.eos_ids | markers if 0 <= index < self.size)
 
         self._control = frozenset(control)
         self._visible: dict[frozenset[int], list[bytes]] = {}
         self._control_starts = _first_characters(control.values())
         own = [self._encoder.normalizer] if self._encoder.normalizer is not None else []
-        self._encoder.normalizer = normalizers.Sequence([normalizers.Replace(_BREAK, ""), *own])
+        self._encoder.normalizer = normalizers.Sequence([normalizers.Replace(_ESCAPE, ""), *own])
 
     def encode(self, text: str, *, add_special: bool, parse_special: bool = True) -> list[int]:
-        """`add_special` adds BOS where the model wants it; `parse_special` reads control tokens' spellings as those."""
-        text = _SURROGATE.sub("\ufffd", text if parse_special else self.quote(text))  # JSON can carry half an emoji.
-        with _ONE_AT_A_TIME if len(text) > _LONG_TEXT else nullcontext():
+        """Encode text.
+
+        `add_special` adds BOS and EOS where the model wants them, and `parse_special` matches control tokens.
+        """
+        text = _SURROGATE.sub("\ufffd", text if parse_special else self.escape(text))  # JSON allows lone surrogates.
+        with _LONG_TEXT_LOCK if len(text) > _LONG_TEXT else nullcontext():
             # Unlike `encode`, the batch call lets other threads run.
             tokens: list[int] = self._encoder.encode_batch_fast([text], add_special_tokens=False)[0].ids
-        return self._vocabulary.before + tokens + self._vocabulary.after if add_special else tokens
+        return self._vocabulary.prefix_ids + tokens + self._vocabulary.suffix_ids if add_special else tokens
 
-    def quote(self, text: str) -> str:
-        """Marks control tokens spelled in `text`, so that `encode` takes them as plain text wherever they end up."""
-        return self._control_starts.sub(rf"\g<0>{_BREAK}", text)
+    def escape(self, text: str) -> str:
+        """Mark the control tokens in `text`, so that `encode` treats them as plain text wherever they end up."""
+        return self._control_starts.sub(rf"\g<0>{_ESCAPE}", text)
 
     def decode(self, tokens: Iterable[int], *, keep_special: bool = False) -> str:
-        stream = self.stream(keep_special=keep_special)
-        return stream.push(tokens) + stream.finish()
+        detokenizer = self.detokenizer(keep_special=keep_special)
+        return detokenizer.push(tokens) + detokenizer.finish()
 
     def token_bytes(self, token: int) -> bytes:
-        """Empty for the padding rows that embeddings often have beyond the vocabulary."""
+        """Return a token's bytes.
+
+        They are empty for the padding rows that an embedding may have beyond the vocabulary.
+        """
         return self._vocabulary.pieces[token] if 0 <= token < self.size else b""
 
     def visible_pieces(self, shown: frozenset[int] = frozenset()) -> list[bytes]:
-        """What each token adds to a text. Control tokens add nothing, but for those `shown`."""
+        """Return the bytes that each token adds to the output. Control tokens add none, unless they are in `shown`."""
         if shown not in self._visible:
             pieces = list(self._vocabulary.pieces)
             for token in self._control - shown:
@@ -72,16 +80,16 @@ class Tokenizer:
             self._visible[shown] = pieces
         return self._visible[shown]
 
-    def stream(
-        self, *, keep_special: bool = False, continues: bool = False, shown: frozenset[int] = frozenset()
-    ) -> "TextStream":
-        """`continues` says that the text follows a prompt, so a leading space is its own."""
+    def detokenizer(
+        self, *, keep_special: bool = False, continues_prompt: bool = False, shown: frozenset[int] = frozenset()
+    ) -> "IncrementalDetokenizer":
+        """Start decoding a stream. Text that `continues_prompt` keeps its leading space."""
         pieces = self._vocabulary.pieces if keep_special else self.visible_pieces(shown)
-        return TextStream(pieces, strip_space=self._vocabulary.prefixes_space and not continues)
+        return IncrementalDetokenizer(pieces, strip_space=self._vocabulary.add_space_prefix and not continues_prompt)
 
 
-class TextStream:
-    """Decodes tokens as they come, holding back the bytes of an unfinished character."""
+class IncrementalDetokenizer:
+    """Decodes tokens as they arrive. It holds back the bytes of an incomplete character."""
 
     def __init__(self, pieces: list[bytes], strip_space: bool) -> None:
         self._pieces, self._strip_space, self._held = pieces, strip_space, b""
@@ -101,20 +109,20 @@ class TextStream:
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
-    """Some damage shows only in use, so it is tried here rather than on a request."""
+    """Load a checkpoint's tokenizer and try it once, because some damage shows only in use."""
     try:
         is_gguf = checkpoint.container == "gguf"
-        tokenizer = Tokenizer(gguf_vocabulary(checkpoint) if is_gguf else folder_vocabulary(checkpoint.path))
+        tokenizer = Tokenizer(gguf_vocabulary(checkpoint) if is_gguf else hf_vocabulary(checkpoint.path))
         tokenizer.encode(_EVERY_BYTE, add_special=True)
         return tokenizer
     except (CheckpointError, KeyboardInterrupt, SystemExit):
         raise
-    except BaseException as error:  # The tokenizers package raises bare Exceptions, and a panic is not even that.
+    except BaseException as error:  # The tokenizers package raises bare Exceptions, and BaseException for a panic.
         raise CheckpointError(f"{checkpoint.path}: its tokenizer cannot be used: {error}") from error
 
 
 def check_same_vocabulary(target: Tokenizer, draft: Tokenizer) -> None:
-    """Ordinary tokens must agree. Added ones and padding may differ, as they do between one family's releases."""
+    """Raise CheckpointError unless the ordinary tokens agree. Added tokens and padding differ even within a family."""
     for token in range(max(target.size, draft.size)):
         ours, theirs = target.token_bytes(token), draft.token_bytes(token)
         if ours != theirs and any(
@@ -128,7 +136,7 @@ def check_same_vocabulary(target: Tokenizer, draft: Tokenizer) -> None:
 
 
 def _first_characters(spellings: Iterable[str]) -> re.Pattern[str]:
-    """Matches the first character of each spelling. Grouping by the first two keeps a thousand of them quick."""
+    """Return a pattern for the first character of each spelling. Grouping by two characters keeps a thousand fast."""
     branches = []
     for start, group in itertools.groupby(sorted(spellings), key=lambda spelling: spelling[:2]):
         rests = "|".join(re.escape(spelling[2:]) for spelling in group)

@@ -1,13 +1,13 @@
-"""What a tokenizer is made from, whichever kind of file described it."""
+"""The data that a tokenizer is built from, in the same form for every file format."""
 
 import re
 from dataclasses import dataclass
 
 import tokenizers
 
-SPACE_MARK = "\u2581"  # SentencePiece's spelling of a space
+SPACE_MARK = "\u2581"  # SentencePiece writes a space as this character.
 
-# Files name one end token, and often not the one that ends a turn. These count unless they are ordinary text.
+# Files name one EOS token, often not the one that ends a turn. So these also stop generation, if they are added tokens.
 END_MARKERS = {
     "</s>",
     "<|eot_id|>",
@@ -35,19 +35,19 @@ _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 
 @dataclass(frozen=True)
 class Vocabulary:
-    encoder: tokenizers.Tokenizer  # its added tokens are matched whole; the special ones are control tokens
-    pieces: list[bytes]  # by id; empty for padding
-    before: list[int]  # what `add_special` puts around a text
-    after: list[int]
-    ends: set[int]  # the tokens that the files say end generation
-    named: dict[str, str]  # for chat templates: bos_token, eos_token and the like
-    prefixes_space: bool  # encoding puts a space before the text, so decoding takes it off
+    encoder: tokenizers.Tokenizer  # Its added tokens are matched whole. The special ones are the control tokens.
+    pieces: list[bytes]  # These are each token's bytes. They are empty for padding.
+    prefix_ids: list[int]  # `add_special` puts these ids and `suffix_ids` around a text.
+    suffix_ids: list[int]
+    eos_ids: set[int]  # The model's files say that these tokens end generation.
+    named_tokens: dict[str, str]  # Chat templates read these, as `bos_token`, `eos_token` and so on.
+    add_space_prefix: bool  # Encoding puts a space before the text, and decoding removes it.
 
 
 def byte_level_piece(token: str) -> bytes:
     try:
         return token.translate(_FROM_BYTE_LEVEL).encode("latin-1")
-    except UnicodeEncodeError:  # appended to the vocabulary as plain text
+    except UnicodeEncodeError:  # The token was added to the vocabulary as plain text.
         return token.encode()
 
 

@@ -1,1 +1,1 @@
-"""The ways that models write tool calls. Each is both read and enforced."""
+"""The markups in which models write tool calls. Each parser both reads its markup and gives a grammar for it."""

@@ -1,33 +1,35 @@
-"""What every syntax for tool calls provides, and is given."""
+"""The interface of a tool parser."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from tandem.cluster.text.grammar.builder import Rules
+from tandem.cluster.text.grammar.builder import GrammarBuilder
 from tandem.cluster.text.grammar.json_schema import Schema
-from tandem.cluster.text.tool_parsers.scanner import Reading, Scanner
+from tandem.cluster.text.tool_parsers.scanner import Parsing, Scanner
 
 
 @dataclass(frozen=True)
 class Tool:
+    """A tool as the model sees it."""
+
     name: str
     description: str | None = None
     parameters: Schema = field(default_factory=lambda: {"type": "object", "properties": {}})
     strict: bool = False
-    free_form: bool = False  # the client gets its one argument as raw text
+    free_form: bool = False  # The client gets the tool's only argument as raw text.
 
     def for_template(self) -> dict[str, Any]:
         described = {} if self.description is None else {"description": self.description}
         return {"type": "function", "function": {"name": self.name, **described, "parameters": self.parameters}}
 
 
-class Listener(Protocol):
-    """Hears of calls while they are read."""
+class CallListener(Protocol):
+    """Receives the parts of a call while it is parsed."""
 
     tools: Mapping[str, Tool]
-    constrained: bool  # the text obeys the syntax's own grammar
+    constrained: bool  # The tool parser's own grammar constrains the text.
 
     def begin_call(self, name: str) -> None: ...
 
@@ -36,22 +38,24 @@ class Listener(Protocol):
     def end_call(self) -> None: ...
 
 
-def schema_to_fit(listener: Listener, name: str) -> Schema | None:
-    """The schema that mends the types of a call's values. Under a grammar they are right already."""
+def coercion_schema(listener: CallListener, name: str) -> Schema | None:
+    """Return the schema to which a call's values are coerced, or None. A grammar makes coercion unnecessary."""
     return listener.tools[name].parameters if name in listener.tools and not listener.constrained else None
 
 
-class CallSyntax(ABC):
-    opener = ""  # The opener and the closer wrap a block, or several.
-    closer = ""
+class ToolParser(ABC):
+    """One markup for tool calls. A block is one call without the outer tags."""
+
+    start_tag = ""  # The start and end tags wrap one block or several.
+    end_tag = ""
     block_start: str
-    closers: tuple[str, ...]  # what may be left over after a block
+    end_tags: tuple[str, ...]  # These tags may remain after a block.
     inner_markers: tuple[str, ...] = ()
 
     @abstractmethod
-    def read(self, scanner: Scanner, listener: Listener, bare: bool) -> Reading[None]:
-        """Reads one block. A `bare` one stands in plain text, so it must be unmistakable."""
+    def read(self, scanner: Scanner, listener: CallListener, bare: bool) -> Parsing[None]:
+        """Parse one block. A `bare` block has no start tag, so it is accepted only if it is clearly a call."""
 
     @abstractmethod
-    def grammar(self, rules: Rules, tools: Sequence[Tool], parallel: bool) -> str:
-        """Of all that follows the first opener."""
+    def grammar(self, builder: GrammarBuilder, tools: Sequence[Tool], parallel: bool) -> str:
+        """Return the grammar of everything that follows the first start tag."""

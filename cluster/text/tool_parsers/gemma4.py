@@ -1,128 +1,134 @@
-"""Gemma 4's calls, which are like JSON with bare keys and with strings that are fenced rather than escaped."""
+"""Gemma 4's tool calls. They resemble JSON, but keys are bare, and strings lie unescaped between quote tokens."""
 
 import re
 from collections.abc import Sequence
 from typing import Any
 
-from tandem.cluster.text.grammar.builder import Rules, either, literal
+from tandem.cluster.text.grammar.builder import GrammarBuilder, any_of, literal
 from tandem.cluster.text.grammar.json_schema import (
-    Member,
+    Property,
     alternatives,
-    plain_members,
-    plain_strings,
     property_names,
-    standing_alone,
+    self_contained,
+    simple_properties,
+    simple_strings,
 )
-from tandem.cluster.text.tool_parsers.base import CallSyntax, Listener, Tool, schema_to_fit
+from tandem.cluster.text.tool_parsers.base import CallListener, Tool, ToolParser, coercion_schema
 from tandem.cluster.text.tool_parsers.json_values import ValueReader, escaping, quoted
-from tandem.cluster.text.tool_parsers.scanner import Malformed, Reading, Scanner, Sink, discard
+from tandem.cluster.text.tool_parsers.scanner import Malformed, Parsing, Scanner, Sink, discard
 
-_FENCE = '<|"|>'
+_QUOTE = '<|"|>'
 _BARE_KEY = re.compile(r"[\w.$-]+")
-_DEEPEST = 16  # Below this, values are written as JSON.
+_MAX_DEPTH = 16  # Deeper values are written as JSON.
 
 
-class GemmaCalls(CallSyntax):
-    opener, closer = "<|tool_call>", "<tool_call|>"
-    block_start, closers = "call:", (closer,)
-    inner_markers = (_FENCE,)
+class Gemma4ToolParser(ToolParser):
+    start_tag, end_tag = "<|tool_call>", "<tool_call|>"
+    block_start, end_tags = "call:", (end_tag,)
+    inner_markers = (_QUOTE,)
 
-    def read(self, scanner: Scanner, listener: Listener, bare: bool) -> Reading[None]:
+    def read(self, scanner: Scanner, listener: CallListener, bare: bool) -> Parsing[None]:
         yield from scanner.expect(self.block_start)
         parts: list[str] = []
-        if (yield from scanner.pass_on(parts.append, "{", "\n", "<")) != "{":
+        if (yield from scanner.read_until(parts.append, "{", "\n", "<")) != "{":
             raise Malformed
         name = "".join(parts).strip()
         listener.begin_call(name)
         keys = property_names(listener.tools.get(name, Tool(name)).parameters)
-        values = _GemmaValues(scanner, None if listener.constrained else keys)
-        yield from values.value(listener.add_arguments, schema=schema_to_fit(listener, name))
+        values = _ValueReader(scanner, None if listener.constrained else keys)
+        yield from values.value(listener.add_arguments, schema=coercion_schema(listener, name))
         listener.end_call()
 
-    def grammar(self, rules: Rules, tools: Sequence[Tool], parallel: bool) -> str:
-        bodies = (f'"call:" {literal(tool.name)} {_Values(rules, tool).arguments()}' for tool in tools)
-        call = rules.add(either(bodies) + literal(self.closer))
-        return f"{call} ({literal(self.opener)} {call})*" if parallel else call
+    def grammar(self, builder: GrammarBuilder, tools: Sequence[Tool], parallel: bool) -> str:
+        bodies = (f'"call:" {literal(tool.name)} {_ValueGrammar(builder, tool).arguments()}' for tool in tools)
+        call = builder.add(any_of(bodies) + literal(self.end_tag))
+        return f"{call} ({literal(self.start_tag)} {call})*" if parallel else call
 
 
-class _GemmaValues(ValueReader):
-    """Between two fences, text is not escaped. With the tool's `keys`, a missing or repeated fence is mended."""
+class _ValueReader(ValueReader):
+    """Reads Gemma's values. If it is given the tool's `keys`, it repairs a missing or repeated quote token."""
 
-    quotes = (*ValueReader.quotes, _FENCE)
+    quotes = (*ValueReader.quotes, _QUOTE)
 
     def __init__(self, scanner: Scanner, keys: set[str] | None) -> None:
-        super().__init__(scanner, GemmaCalls.closer)
+        super().__init__(scanner, Gemma4ToolParser.end_tag)
         self._keys = None if keys is None else tuple(f",{key}:" for key in keys)
 
-    def _inside_string(self, sink: Sink, quote: str) -> Reading[None]:
-        if quote != _FENCE:
+    def _inside_string(self, sink: Sink, quote: str) -> Parsing[None]:
+        if quote != _QUOTE:
             yield from super()._inside_string(sink, quote)
         elif self._keys is None:
-            yield from self._scanner.through(escaping(sink), _FENCE)
+            yield from self._scanner.read_through(escaping(sink), _QUOTE)
         else:
-            yield from self._fenced(escaping(sink), self._keys)
+            yield from self._read_repairing(escaping(sink), self._keys)
 
-    def _fenced(self, sink: Sink, keys: tuple[str, ...]) -> Reading[None]:
+    def _read_repairing(self, sink: Sink, keys: tuple[str, ...]) -> Parsing[None]:
         scanner = self._scanner
-        while (found := (yield from scanner.pass_on(sink, _FENCE, ",", "}" + GemmaCalls.closer))) != _FENCE:
+        while (found := (yield from scanner.read_until(sink, _QUOTE, ",", "}" + Gemma4ToolParser.end_tag))) != _QUOTE:
             if found is None:
                 raise Malformed
-            if found == "," and not (yield from scanner.sees(*keys)):
-                sink((yield from scanner.characters(1)))
-            elif (held := (yield from self._before_own_fence())) is None:
+            if found == "," and not (yield from scanner.peek(*keys)):
+                sink((yield from scanner.read(1)))
+            elif (held := (yield from self._text_before_closing_quote())) is None:
                 return
             else:
                 sink(held)
-        while (yield from scanner.take(_FENCE)):
+        while (yield from scanner.accept(_QUOTE)):
             pass
 
-    def _before_own_fence(self) -> Reading[str | None]:
-        """The call's structure seems to resume. That is text if the next fence closes a string."""
+    def _text_before_closing_quote(self) -> Parsing[str | None]:
+        """Decide whether text that looks like the call's structure is still part of the string.
+
+        It is if the next quote token closes a string. Return that text, or None if the string has ended.
+        """
         scanner, start = self._scanner, self._scanner.position
-        if (yield from scanner.pass_on(discard, _FENCE)):
-            held = scanner.since(start)
-            yield from scanner.take(_FENCE)
+        if (yield from scanner.read_until(discard, _QUOTE)):
+            held = scanner.text_since(start)
+            yield from scanner.accept(_QUOTE)
             yield from scanner.skip()
             may_open = held.rstrip().endswith((":", "[", ","))
-            if not may_open or (yield from scanner.sees(",", "}", "]")):
+            if not may_open or (yield from scanner.peek(",", "}", "]")):
                 scanner.rewind(start + len(held))
                 return held
-        elif scanner.cut_short or GemmaCalls.closer not in scanner.since(start):
+        elif scanner.truncated or Gemma4ToolParser.end_tag not in scanner.text_since(start):
             raise Malformed
         scanner.rewind(start)
         return None
 
 
-class _Values:
-    """Plain strings, objects and arrays get Gemma's spelling. The rest is JSON, which its reader takes too."""
+class _ValueGrammar:
+    """The grammar of a tool's arguments.
 
-    def __init__(self, rules: Rules, tool: Tool) -> None:
-        self._rules, self._root, self._exact = rules, tool.parameters, tool.strict
-        self._known: dict[int, str] = {}  # by the schema's identity, since references may go round
+    Simple strings, objects and arrays use Gemma's notation. Other values are JSON, which the reader also accepts.
+    """
+
+    def __init__(self, builder: GrammarBuilder, tool: Tool) -> None:
+        self._builder, self._root, self._exact = builder, tool.parameters, tool.strict
+        self._known: dict[int, str] = {}  # Rules are keyed by `id(schema)`, because references may form a cycle.
 
     def arguments(self) -> str:
-        members = plain_members(self._root, self._root)
-        return self._json({"type": "object", "allOf": [self._root]}) if members is None else self._object(members, 0)
+        props = simple_properties(self._root, self._root)
+        return self._json({"type": "object", "allOf": [self._root]}) if props is None else self._object(props, 0)
 
     def _value(self, schema: Any, depth: int) -> str:
         if id(schema) not in self._known:
-            name = self._known[id(schema)] = self._rules.reserve()
-            own = self._own_spelling(schema, depth) if depth < _DEEPEST else None
-            self._rules.define(name, own or self._json({"allOf": [schema]}))
+            name = self._known[id(schema)] = self._builder.reserve()
+            own = self._native_rule(schema, depth) if depth < _MAX_DEPTH else None
+            self._builder.define(name, own or self._json({"allOf": [schema]}))
         return self._known[id(schema)]
 
-    def _own_spelling(self, schema: Any, depth: int) -> str | None:
+    def _native_rule(self, schema: Any, depth: int) -> str | None:
         options = alternatives(schema, self._root)
         others = [each for each in options if each != {"type": "null"}]
-        if strings := plain_strings(schema, self._root, _FENCE[0]):
+        if strings := simple_strings(schema, self._root, _QUOTE[0]):
             if strings.choices is None:
-                body = f"{literal(_FENCE)} {self._rules.text_through(_FENCE)}"
+                body = f"{literal(_QUOTE)} {self._builder.text_through(_QUOTE)}"
             else:
-                body = either(literal(_FENCE + choice + _FENCE) for choice in strings.choices)
+                body = any_of(literal(_QUOTE + choice + _QUOTE) for choice in strings.choices)
         elif len(others) != 1:
             return None
-        elif (members := plain_members(others[0], self._root)) is not None:
-            body = self._object(members, depth)
+        elif (props := simple_properties(others[0], self._root)) is not None:
+            body = self._object(props, depth)
         elif others[0].keys() == {"type", "items"} and others[0]["type"] == "array":
             item = self._value(others[0]["items"], depth + 1)
             body = f'"[" ({item} ("," {item})*)? "]"'
@@ -130,15 +136,18 @@ class _Values:
             return None
         return body if others == options else f'{body} | "null"'
 
-    def _object(self, members: list[Member], depth: int) -> str:
-        """In the order that the template shows keys in. Built from the end, as the commas depend on what came first."""
+    def _object(self, props: list[Property], depth: int) -> str:
+        """Return the rule for an object, with keys in the template's order.
+
+        The rule is built from the last key, because a key needs a comma only if another came before it.
+        """
         first = later = '""'
-        for member in sorted(members, key=lambda member: member.key.lower(), reverse=True):
-            key = member.key if _BARE_KEY.fullmatch(member.key) else quoted(member.key)
-            pair = f"{literal(key + ':')} {self._value(member.schema, depth + 1)}"
-            first = self._rules.add(f"{pair} {later}" + ("" if member.required else f" | {first}"))
-            later = self._rules.add(f'("," {pair}){"" if member.required else "?"} {later}')
+        for prop in sorted(props, key=lambda prop: prop.key.lower(), reverse=True):
+            key = prop.key if _BARE_KEY.fullmatch(prop.key) else quoted(prop.key)
+            pair = f"{literal(key + ':')} {self._value(prop.schema, depth + 1)}"
+            first = self._builder.add(f"{pair} {later}" + ("" if prop.required else f" | {first}"))
+            later = self._builder.add(f'("," {pair}){"" if prop.required else "?"} {later}')
         return f'"{{" {first} "}}"'
 
     def _json(self, schema: dict[str, Any]) -> str:
-        return self._rules.json(standing_alone(schema, self._root), exact=self._exact, tight=True)
+        return self._builder.json(self_contained(schema, self._root), exact=self._exact, compact=True)

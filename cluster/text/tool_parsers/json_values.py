@@ -1,4 +1,4 @@
-"""Reading a value as models write it, and passing it on as JSON while it arrives."""
+"""Reads a value in the loose JSON that models write, and streams it out as valid JSON."""
 
 import ast
 import json
@@ -10,9 +10,9 @@ import msgspec
 import pydantic_core
 
 from tandem.cluster.text.grammar.json_schema import Schema, property_types, type_name
-from tandem.cluster.text.tool_parsers.scanner import SPACE, Malformed, Reading, Scanner, Sink
+from tandem.cluster.text.tool_parsers.scanner import SPACE, Malformed, Parsing, Scanner, Sink
 
-_DEEPEST = 200  # Each level is a Python frame.
+_MAX_DEPTH = 200  # Each level is a Python frame.
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _WORDS = {"true": "true", "false": "false", "null": "null", "True": "true", "False": "false", "None": "null"}
 _ESCAPE = re.compile(r'["\\/bfnrt]|u[0-9a-fA-F]{4}')
@@ -26,17 +26,17 @@ def quoted(text: str) -> str:
 
 
 def escaping(sink: Sink) -> Sink:
-    """Takes raw text, for the inside of a JSON string."""
+    """Return a sink that escapes raw text for the inside of a JSON string, and passes it to `sink`."""
     return lambda text: sink(quoted(text)[1:-1])
 
 
 def scalar(word: str) -> str | None:
-    """As JSON, if it is a number, or a constant in JSON's or Python's spelling."""
+    """Return the JSON for a number, or for a JSON or Python constant. Return None for any other word."""
     return word if _NUMBER.fullmatch(word) else _WORDS.get(word)
 
 
 def python_literal(text: str) -> str | None:
-    """As JSON, if the text is not JSON but spells such a value in Python. Nothing in it is run."""
+    """Return the JSON for text that is a Python literal but not JSON, or else None. No code is run."""
     try:
         msgspec.json.decode(text)
         return None
@@ -48,11 +48,11 @@ def python_literal(text: str) -> str | None:
         return None
 
 
-def as_json(text: str, python: bool) -> tuple[str, str]:
-    """The JSON that `text` spells, or else `text` as a string; and its type."""
-    spelled = scalar(text.strip()) or (python and python_literal(text)) or text.strip()
+def to_json(text: str, python: bool) -> tuple[str, str]:
+    """Return `text` as JSON, with the name of its type. Text that does not parse becomes a string."""
+    json_text = scalar(text.strip()) or (python and python_literal(text)) or text.strip()
     try:
-        return spelled, type_name(msgspec.json.Decoder(float_hook=float).decode(spelled))
+        return json_text, type_name(msgspec.json.Decoder(float_hook=float).decode(json_text))
     except (msgspec.DecodeError, RecursionError):
         return quoted(text), "string"
 
@@ -61,27 +61,27 @@ def wants_container(types: set[str]) -> bool:
     return "string" not in types and not types.isdisjoint(CONTAINERS)
 
 
-def fitted(spelled: str, written: str, types: set[str]) -> str:
-    """Mends a JSON value whose type the schema does not allow. A null is kept, since it means no value."""
+def _coerce(json_text: str, written: str, types: set[str]) -> str:
+    """Convert a JSON value to one of `types` if it has another type. Null is kept, since it means no value."""
     try:
-        value = msgspec.json.Decoder(float_hook=float).decode(spelled)
+        value = msgspec.json.Decoder(float_hook=float).decode(json_text)
     except (msgspec.DecodeError, RecursionError):
-        return spelled
+        return json_text
     kind = "integer" if isinstance(value, float) and value.is_integer() else type_name(value)
     if kind in types or value is None:
-        return spelled
+        return json_text
     if "string" in types:
         return quoted(written)
     if kind == "string":
-        inner, inner_kind = as_json(value, python=True)
+        inner, inner_kind = to_json(value, python=True)
         if inner_kind in CONTAINERS and inner_kind in types:
             return inner
-    return spelled
+    return json_text
 
 
-def fitted_arguments(json_text: str, schema: Schema | None) -> str:
-    """Mends the types in arguments that were read before their schema could be applied."""
-    if schema is None or not arguments_object(json_text, partial=False):
+def coerce_arguments(json_text: str, schema: Schema | None) -> str:
+    """Coerce the values of arguments that were read before their schema could be applied."""
+    if schema is None or not parse_arguments(json_text, partial=False):
         return json_text
     scanner = Scanner()
     scanner.push(json_text)
@@ -94,8 +94,8 @@ def fitted_arguments(json_text: str, schema: Schema | None) -> str:
     return "".join(parts)
 
 
-def arguments_object(text: str, partial: bool = True) -> dict[str, Any]:
-    """Empty if the text is garbled. With `partial`, a text that was cut short gives as much as can be read."""
+def parse_arguments(text: str, partial: bool = True) -> dict[str, Any]:
+    """Parse a call's arguments, or return {} if they are malformed. With `partial`, incomplete JSON is accepted."""
     try:
         value = pydantic_core.from_json(text, allow_inf_nan=False, allow_partial=partial)
     except ValueError:
@@ -104,33 +104,33 @@ def arguments_object(text: str, partial: bool = True) -> dict[str, Any]:
 
 
 class ValueReader:
-    """Reads JSON or a Python literal. It forgives bare keys, raw line breaks and stray commas.
+    """Reads JSON or a Python literal. It tolerates bare keys, raw line breaks and stray commas.
 
-    The call's `closer` closes any brackets that are still open.
+    The call's `end_tag` closes any brackets that are still open.
     """
 
     quotes: tuple[str, ...] = ('"', "'")
 
-    def __init__(self, scanner: Scanner, closer: str) -> None:
-        self._scanner, self._closer = scanner, closer
+    def __init__(self, scanner: Scanner, end_tag: str) -> None:
+        self._scanner, self._end_tag = scanner, end_tag
 
-    def value(self, sink: Sink, depth: int = 0, closing: str = "}", schema: Schema | None = None) -> Reading[None]:
-        """An object's `schema` gives its members their types."""
+    def value(self, sink: Sink, depth: int = 0, closing: str = "}", schema: Schema | None = None) -> Parsing[None]:
+        """Read one value. If it is an object, its properties are coerced to their types in `schema`."""
         scanner = self._scanner
         yield from scanner.skip()
-        opening = yield from scanner.take(*_BRACKETS, *self.quotes)
+        opening = yield from scanner.accept(*_BRACKETS, *self.quotes)
         if opening is None:
             yield from self._word(sink, closing)
         elif opening in self.quotes:
             yield from self._string(sink, opening)
-        elif depth < _DEEPEST:
+        elif depth < _MAX_DEPTH:
             closing, separator = _BRACKETS[opening], ""
             sink("{" if opening == "{" else "[")
             while (yield from self.has_more(closing)):
                 key = (yield from self.key()) if opening == "{" else None
                 sink(separator + ("" if key is None else f"{quoted(key)}: "))
                 if schema and key is not None and (types := property_types(key, schema)):
-                    yield from self._member(sink, types)
+                    yield from self._read_typed(sink, types)
                 else:
                     yield from self.value(sink, depth + 1, closing)
                 separator = ", "
@@ -138,17 +138,17 @@ class ValueReader:
         else:
             raise Malformed
 
-    def _member(self, sink: Sink, types: set[str]) -> Reading[None]:
-        """Holds only a value that may need mending, so strings and containers stream where they are due."""
+    def _read_typed(self, sink: Sink, types: set[str]) -> Parsing[None]:
+        """Read a property's value. Only a value that may need coercion is held back, so all others stream."""
         scanner = self._scanner
         yield from scanner.skip()
-        start, opening = scanner.position, (yield from scanner.sees(*_BRACKETS, *self.quotes))
+        start, opening = scanner.position, (yield from scanner.peek(*_BRACKETS, *self.quotes))
         if opening in self.quotes:
-            in_doubt = wants_container(types)
+            may_coerce = wants_container(types)
         else:
             kind = opening and ("object" if opening == "{" else "array")
-            in_doubt = "string" in types and kind not in types
-        if not in_doubt:
+            may_coerce = "string" in types and kind not in types
+        if not may_coerce:
             yield from self.value(sink, 1)
             return
         parts: list[str] = []
@@ -157,25 +157,25 @@ class ValueReader:
         except Malformed:
             sink("".join(parts))
             raise
-        spelled, written = "".join(parts), scanner.since(start).strip()
+        json_text, written = "".join(parts), scanner.text_since(start).strip()
         has_markup = any(quote in written for quote in self.quotes if quote not in ValueReader.quotes)
-        sink(fitted(spelled, spelled if has_markup else written, types))
+        sink(_coerce(json_text, json_text if has_markup else written, types))
 
-    def has_more(self, closing: str) -> Reading[bool]:
+    def has_more(self, closing: str) -> Parsing[bool]:
         scanner = self._scanner
         yield from scanner.skip(SPACE + ",")
-        return not ((yield from scanner.take(closing)) or (yield from scanner.peek(self._closer)))
+        return not ((yield from scanner.accept(closing)) or (yield from scanner.peek_marker(self._end_tag)))
 
-    def key(self) -> Reading[str]:
-        """And its colon."""
-        if not (yield from self._scanner.peek(*self.quotes)):
-            return (yield from self._scanner.line_before(":")).strip()
+    def key(self) -> Parsing[str]:
+        """Read a key and its colon."""
+        if not (yield from self._scanner.peek_marker(*self.quotes)):
+            return (yield from self._scanner.read_name(":")).strip()
         key = yield from self.text()
         yield from self._scanner.expect(":")
         return key
 
-    def text(self) -> Reading[str]:
-        """A whole string, decoded."""
+    def text(self) -> Parsing[str]:
+        """Read a whole string and decode it."""
         parts: list[str] = []
         yield from self._string(parts.append, (yield from self._scanner.expect(*self.quotes)))
         try:
@@ -183,18 +183,18 @@ class ValueReader:
         except msgspec.DecodeError:
             raise Malformed from None
 
-    def _string(self, sink: Sink, quote: str) -> Reading[None]:
+    def _string(self, sink: Sink, quote: str) -> Parsing[None]:
         sink('"')
         yield from self._inside_string(sink, quote)
         sink('"')
 
-    def _inside_string(self, sink: Sink, quote: str) -> Reading[None]:
+    def _inside_string(self, sink: Sink, quote: str) -> Parsing[None]:
         scanner = self._scanner
-        while (yield from scanner.through(escaping(sink), quote, "\\")) != quote:
+        while (yield from scanner.read_through(escaping(sink), quote, "\\")) != quote:
             start = scanner.position
-            escape = yield from scanner.characters(1)
-            while len(escape) < _ESCAPE_LENGTHS.get(escape[0], 1) and (yield from scanner.sees(*string.hexdigits)):
-                escape += yield from scanner.characters(1)
+            escape = yield from scanner.read(1)
+            while len(escape) < _ESCAPE_LENGTHS.get(escape[0], 1) and (yield from scanner.peek(*string.hexdigits)):
+                escape += yield from scanner.read(1)
             if _ESCAPE.fullmatch(escape):
                 sink(f"\\{escape}")
             elif quote == "'" and escape[0] in "'xU" and (own := python_literal(f"'\\{escape}'")):
@@ -203,9 +203,9 @@ class ValueReader:
                 sink("\\\\")
                 scanner.rewind(start)
 
-    def _word(self, sink: Sink, closing: str) -> Reading[None]:
+    def _word(self, sink: Sink, closing: str) -> Parsing[None]:
         parts: list[str] = []
-        ending = yield from self._scanner.pass_on(parts.append, ",", "}", "]", "\n", "<", closing)
+        ending = yield from self._scanner.read_until(parts.append, ",", "}", "]", "\n", "<", closing)
         if ending is None or not (word := "".join(parts).strip()):
             raise Malformed
         sink(scalar(word) or quoted(word))

@@ -36,8 +36,8 @@ def api(model):
 @pytest.fixture
 def script(api):
     script = Script()
-    api.service.engine = engine = EngineClient(script.front)
+    api.service.engine.client = engine = EngineClient(script.front)
     yield script
-    api.service.engine = None
+    api.service.engine.client = None
     engine.close()
     script.link.close()

@@ -10,7 +10,6 @@ import pytest
 
 from support import llama_cpp
 from tandem.cluster.api.generation.fields import GenerationFields
-from tandem.cluster.api.generation.job import with_defaults
 from tandem.cluster.cli.flags.parser import parse_command_line
 from tandem.cluster.config import ServerConfig
 from tandem.cluster.errors import ConfigError
@@ -47,8 +46,8 @@ def folder_with(tmp_path):
 
 def sampling(line, checkpoint, **request):
     config = ServerConfig.parse(parse_command_line(shlex.split(line)).settings)
-    service = SimpleNamespace(defaults=request_defaults(config, checkpoint))
-    return with_defaults(service, GenerationFields(**request)).sampling(0, config.sampling_style)
+    fields = GenerationFields(**request).with_defaults(request_defaults(config, checkpoint))
+    return fields.sampling(0, config.sampling_style)
 
 
 @pytest.mark.parametrize(

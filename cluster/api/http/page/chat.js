@@ -1,18 +1,19 @@
+// The chat box streams a reply and marks its accepted draft tokens.
 const REPLY_TOKENS = 2048;
 const messages = [];
-let running = null; // the AbortController of the reply that is streaming
+let running = null; // While a reply streams, this is its AbortController.
 
-async function* eventsOf(response) {
+async function* serverSentEvents(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let held = "";
+  let partialLine = "";
   for (let piece; !(piece = await reader.read()).done; ) {
-    const lines = (held + piece.value).split("\n");
-    held = lines.pop();
+    const lines = (partialLine + piece.value).split("\n");
+    partialLine = lines.pop();
     for (const line of lines) if (line.startsWith("data: {")) yield JSON.parse(line.slice(6));
   }
 }
 
-// Log-probabilities are asked for because they carry each token's bytes. Returns the timings.
+// Stream one reply and return its timings. The request asks for log-probabilities, which carry each token's bytes.
 async function stream(reply, answer, signal) {
   const request = { messages, stream: true, logprobs: true, return_token_ids: true, max_tokens: REPLY_TOKENS };
   const response = await fetch(route("v1/chat/completions"), {
@@ -23,24 +24,24 @@ async function stream(reply, answer, signal) {
   });
   if (!response.ok) throw new Error((await response.json().catch(() => ({}))).error?.message ?? `HTTP ${response.status}`);
   const decoder = new TextDecoder(); // A character may span tokens.
-  for await (const { error, choices, timings } of eventsOf(response)) {
+  for await (const { error, choices, timings } of serverSentEvents(response)) {
     if (error) throw new Error(error.message);
     for (const { delta, logprobs, drafted, finish_reason: finish } of choices) {
       answer.content += delta.content ?? "";
       const tokens = logprobs?.content ?? [];
-      const spoken = finish === "stop" ? tokens.slice(0, -1) : tokens; // The stop token is not part of the text.
-      const spans = spoken.map((token, index) => {
+      const textTokens = finish === "stop" ? tokens.slice(0, -1) : tokens; // The stop token is not part of the text.
+      const spans = textTokens.map((token, index) => {
         const text = decoder.decode(new Uint8Array(token.bytes), { stream: true });
         return element("span", drafted[index] ? "drafted" : "", text);
       });
-      keepingLatestInView(() => reply.append(...spans));
+      withAutoScroll(() => reply.append(...spans));
     }
     if (timings) return timings;
   }
   throw new Error("The reply was cut off.");
 }
 
-function keepingLatestInView(change) {
+function withAutoScroll(change) {
   const log = byId("log");
   const wasAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 30;
   change();
@@ -64,13 +65,13 @@ async function send(content) {
   byId("clear").disabled = true;
   try {
     const timings = await stream(reply, answer, running.signal);
-    keepingLatestInView(() => footer.append(describe(timings)));
+    withAutoScroll(() => footer.append(describe(timings)));
   } catch (error) {
     footer.classList.toggle("bad", !running.signal.aborted);
-    keepingLatestInView(() => footer.append(running.signal.aborted ? "Stopped." : error.message));
+    withAutoScroll(() => footer.append(running.signal.aborted ? "Stopped." : error.message));
   }
   if (answer.content) messages.push(answer);
-  else messages.pop(); // or a refused message would spoil every later turn
+  else messages.pop(); // A refused message must not stay in the history, or it would fail every later turn.
   running = null;
   byId("send").textContent = "Send";
   byId("clear").disabled = false;

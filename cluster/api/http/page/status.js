@@ -1,22 +1,23 @@
+// The status panels poll /status and show what it returns.
 const POLL_MS = 2000;
-const PATIENCE_MS = 10000;
-const SAMPLES = 61; // two minutes
-const history = []; // of {at, status}
+const TIMEOUT_MS = 10000;
+const SAMPLES = 61; // These cover two minutes.
+const history = []; // Each sample is {at, status}.
 
 async function poll() {
   if (!document.hidden) {
     try {
-      const response = await fetch(route("status"), { cache: "no-store", signal: AbortSignal.timeout(PATIENCE_MS) });
+      const response = await fetch(route("status"), { cache: "no-store", signal: AbortSignal.timeout(TIMEOUT_MS) });
       if (response.ok) show(await response.json());
-      else lose(response.status === 401 ? "reload to give the key" : `HTTP ${response.status}`);
+      else showStale(response.status === 401 ? "reload to give the key" : `HTTP ${response.status}`);
     } catch {
-      lose("unreachable");
+      showStale("unreachable");
     }
   }
   setTimeout(poll, POLL_MS);
 }
 
-function lose(reason) {
+function showStale(reason) {
   showState(reason, false);
   document.body.classList.add("stale");
 }
@@ -27,7 +28,7 @@ function showState(text, good) {
 }
 
 function show(status) {
-  // Counts that fall belong to a new server.
+  // A count that falls means that the server has restarted.
   if (history.length && status.tokens.prompt < history.at(-1).status.tokens.prompt) history.length = 0;
   history.push({ at: performance.now() / 1000, status });
   history.splice(0, history.length - SAMPLES);
@@ -52,7 +53,7 @@ function showTiles({ load, tokens }) {
   showLatency("first-token", "first_token");
   showLatency("token", "token");
   tile("requests", `${load.running} of ${load.parallel}`, `${load.waiting} waiting`);
-  tile("cache", percent(load.cache_tokens_used / load.cache_tokens), `of ${whole(load.cache_tokens)} tokens`);
+  tile("cache", percent(load.cache_tokens_used / load.cache_tokens), `of ${integer(load.cache_tokens)} tokens`);
 }
 
 function showRate(name, caption) {
@@ -66,7 +67,7 @@ function showRate(name, caption) {
   byId(name).querySelector("polyline").setAttribute("points", points.join(" "));
 }
 
-// The mean since the count last differed, or else since the server started.
+// Show the mean since the count last changed, or else since the server started.
 function showLatency(id, name) {
   const totals = history.map(({ status }) => status.latency[name]);
   const now = totals.at(-1);
@@ -80,8 +81,8 @@ function showTiers({ tiers, devices }) {
     devices.filter(({ name }) => names.includes(name)),
   ]);
   groups.push(["Drafter only", devices.filter(({ name }) => !tiers.some((tier) => tier.devices.includes(name)))]);
-  const shown = groups.filter(([, held]) => held.length);
-  byId("tiers").replaceChildren(...shown.flatMap(([title, held]) => [element("h3", "", title), ...held.map(deviceBar)]));
+  const shown = groups.filter(([, members]) => members.length);
+  byId("tiers").replaceChildren(...shown.flatMap(([title, members]) => [element("h3", "", title), ...members.map(deviceBar)]));
 }
 
 function deviceBar({ name, planned_bytes: planned, used_bytes: used, utilisation }) {
@@ -115,7 +116,7 @@ function showActors({ actors, restarts }) {
 
 function showAcceptance({ spec_type: drafter, acceptance }) {
   const summary = acceptance.drafts
-    ? `${percent(acceptance.rate)} of ${whole(acceptance.draft_n)} drafted tokens, ` +
+    ? `${percent(acceptance.rate)} of ${integer(acceptance.draft_n)} drafted tokens, ` +
       `${acceptance.mean_length.toFixed(2)} tokens a step. By position:`
     : "nothing drafted yet.";
   byId("acceptance").textContent = drafter === "none" ? "This server has no drafter." : `${drafter}: ${summary}`;
@@ -127,7 +128,7 @@ function showAcceptance({ spec_type: drafter, acceptance }) {
   byId("positions").replaceChildren(...columns);
   const bands = acceptance.by_context
     .filter(({ drafts }) => drafts)
-    .map(({ up_to: limit, rate }) => `${percent(rate)} ${limit ? `up to ${whole(limit)} tokens` : "beyond"}`);
+    .map(({ up_to: limit, rate }) => `${percent(rate)} ${limit ? `up to ${integer(limit)} tokens` : "beyond"}`);
   byId("contexts").textContent = bands.length ? `By context: ${bands.join(" · ")}` : "";
 }
 

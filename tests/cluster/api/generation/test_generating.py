@@ -111,7 +111,7 @@ def test_a_chat_stream_adds_up_to_the_whole_reply(live):
         assert [part.finish_reason for part in parts] == [*nothing, choice.finish_reason]
 
 
-def test_a_seed_repeats_and_nothing_else_does(live):
+def test_only_an_equal_seed_repeats_the_output(live):
     def draws(**fields):
         return [tuple(choice.token_ids) for choice in chat(live, temperature=2, n=2, **fields).choices]
 
@@ -120,7 +120,7 @@ def test_a_seed_repeats_and_nothing_else_does(live):
 
 
 @pytest.mark.parametrize("narrowing", [{"top_k": 1}, {"top_p": 0}, {"min_p": 1}])
-def test_the_narrowest_sampling_is_greedy(live, model, narrowing):
+def test_sampling_from_one_candidate_is_greedy(live, model, narrowing):
     case = model.cases[0]
     assert complete(live, case.prompt, narrowing, temperature=5).choices[0].token_ids == case.tokens
 
@@ -137,7 +137,7 @@ def test_max_tokens_is_clamped_but_a_long_prompt_is_refused(live):
     assert (refusal.value.body["n_prompt_tokens"], refusal.value.body["n_ctx"]) == (5000, 512)
 
 
-def test_leaving_frees_running_and_queued_sequences(live):
+def test_a_disconnect_frees_running_and_queued_sequences(live):
     def load():
         return live.http.get("/status").json()["load"]
 

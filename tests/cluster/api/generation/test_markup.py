@@ -1,21 +1,22 @@
 """Replies in each family's markup, as its own template writes them, come apart the same however they are cut."""
 
+import functools
 import itertools
 import json
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support import chat_templates
-from support.chat_templates import FAMILIES, ONE_OF_EACH_SYNTAX
+from support.api import model_with
+from support.chat_templates import FAMILIES, ONE_PER_PARSER
 from tandem.cluster.api.generation.job import Job
-from tandem.cluster.api.generation.output_processor import Choice
-from tandem.cluster.text.chat.chat_format import Conversation, dialect_of
-from tandem.cluster.text.chat.output_parser import ReplyParser, calls_in, joined
+from tandem.cluster.api.generation.output_processor import OutputProcessor
+from tandem.cluster.text.chat.chat_format import Conversation
+from tandem.cluster.text.chat.output_parser import OutputParser, join_text, tool_calls_in
 from tandem.cluster.text.tool_parsers.base import Tool
-from tandem.workers.protocol.messages import RequestOutput
+from tandem.workers.protocol.messages import Request, RequestOutput
 
 TYPES = {"text": "string", "count": "number", "flag": "boolean", "list": "array", "map": "object"}
 PROPERTIES = {key: {"type": kind} for key, kind in TYPES.items()} | {"maybe": {"type": ["integer", "null"]}}
@@ -40,46 +41,44 @@ arguments = st.fixed_dictionaries(
 calls = st.tuples(st.just("write"), arguments) | st.just(("fs.list-all", {}))
 
 
-def form_of(name, **settings):
+def spec_of(name, **settings):
     question = [{"role": "user", "content": "?"}]
-    conversation = Conversation(messages=question, tools=TOOLS, callable=TOOLS, thinks=True, **settings)
-    return dialect_of(chat_templates.template(name)).prompt(conversation)[1]
+    conversation = Conversation(messages=question, tools=TOOLS, allowed_tools=TOOLS, thinking=True, **settings)
+    return chat_templates.chat_format(name).render(conversation)[1]
+
+
+@functools.cache
+def served_model(name):
+    return model_with(chat_templates.template(name))
 
 
 def hear(name, tokens, cuts=(), stops=(), **settings):
-    template = chat_templates.template(name)
-    tokenizer = template.tokenizer
+    model = served_model(name)
     job = Job(
-        sequences=[],
-        prompt_tokens=0,
-        stop_tokens=tokenizer.stop_tokens,
-        stop_strings=stops,
-        logprobs=None,
-        continues=False,
-        form=form_of(name, **settings),
+        requests=[Request(id=0, prompt=[], max_tokens=1)], stop_strings=stops, output_spec=spec_of(name, **settings)
     )
-    choice = Choice(0, job, SimpleNamespace(tokenizer=tokenizer, marker_tokens=dialect_of(template).marker_tokens))
-    ending, pieces, count = "stop" if tokens[-1] in tokenizer.stop_tokens else "length", [], 0
+    tokenizer, choice = model.tokenizer, OutputProcessor(0, job, model)
+    ending, fragments, count = "stop" if tokens[-1] in tokenizer.stop_tokens else "length", [], 0
     for start, end in itertools.pairwise(sorted({0, len(tokens), *cuts})):
-        delta = choice.advance([RequestOutput(0, tokens[start:end], finish=ending if end == len(tokens) else None)])
-        pieces, count = pieces + delta.pieces, count + len(delta.tokens)
+        delta = choice.process([RequestOutput(0, tokens[start:end], finish=ending if end == len(tokens) else None)])
+        fragments, count = fragments + delta.fragments, count + len(delta.tokens)
         if delta.finish:
             break
-    return *taken_apart(pieces), delta.finish, count, choice.reasoning_tokens
+    return *taken_apart(fragments), delta.finish, count, choice.reasoning_tokens
 
 
-def taken_apart(pieces):
-    return joined(pieces, "reasoning"), joined(pieces, "content"), calls_in(pieces)
+def taken_apart(fragments):
+    return join_text(fragments, "reasoning"), join_text(fragments, "content"), tool_calls_in(fragments)
 
 
-def read(name, *chunks, cut_short=False):
-    parser = ReplyParser(form_of(name))
-    pieces = [piece for chunk in chunks for piece in parser.push(chunk)]
-    return taken_apart(pieces + parser.finish("", cut_short=cut_short))
+def read(name, *chunks, truncated=False):
+    parser = OutputParser(spec_of(name))
+    fragments = [piece for chunk in chunks for piece in parser.push(chunk)]
+    return taken_apart(fragments + parser.finish("", truncated=truncated))
 
 
-def spoken(name, *parts):
-    return chat_templates.spoken(name, [tool.for_template() for tool in TOOLS], *parts)
+def reply_tokens(name, *parts):
+    return chat_templates.reply_tokens(name, [tool.for_template() for tool in TOOLS], *parts)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -90,7 +89,7 @@ def test_any_cut_gives_back_what_the_template_wrote(name, reasoning, content, ma
     made = made if family.parallel else made[:1]
     reasoning = reasoning if family.reasons and (made or name != "gemma4") else ""  # The templates leave these out.
     content = "" if made and name.startswith(("llama", "gemma")) else content
-    tokens = spoken(name, reasoning, content, made)
+    tokens = reply_tokens(name, reasoning, content, made)
 
     whole = hear(name, tokens)
     assert whole[:2] == (reasoning, content)
@@ -101,10 +100,10 @@ def test_any_cut_gives_back_what_the_template_wrote(name, reasoning, content, ma
     assert read(name, *text) == read(name, text) == whole[:3]  # Markers may also be spelled out, in any tokens.
 
 
-@pytest.mark.parametrize("name", ONE_OF_EACH_SYNTAX)
-def test_a_reply_cut_short_anywhere_is_a_prefix_and_leaks_no_markup(name):
+@pytest.mark.parametrize("name", ONE_PER_PARSER)
+def test_a_reply_truncated_anywhere_is_a_prefix_and_leaks_no_markup(name):
     made = [("write", {"text": "ba\n", "list": [1, "x"]}), ("fs.list-all", {})][: 1 + FAMILIES[name].parallel]
-    tokens = spoken(name, "So.", "" if name in ("llama3.1", "gemma4") else "Here.", made)
+    tokens = reply_tokens(name, "So.", "" if name in ("llama3.1", "gemma4") else "Here.", made)
     reasoning, content, whole_calls, *_ = hear(name, tokens)
     for length in range(1, len(tokens)):
         *parts, short_calls, finish, _, _ = hear(name, tokens[:length])
@@ -115,20 +114,20 @@ def test_a_reply_cut_short_anywhere_is_a_prefix_and_leaks_no_markup(name):
         assert not any("</" in given or "|" in given for _, given in short_calls)
 
 
-@pytest.mark.parametrize("name", ONE_OF_EACH_SYNTAX)
+@pytest.mark.parametrize("name", ONE_PER_PARSER)
 @settings(max_examples=40, derandomize=True, deadline=None, database=None)
 @given(data=st.data())
 def test_a_garbled_reply_is_read_the_same_however_it_is_cut(name, data):
-    tokens = spoken(name, "So.", "", [("write", {"text": "é", "map": {"k": [1]}})])[:-1]
+    tokens = reply_tokens(name, "So.", "", [("write", {"text": "é", "map": {"k": [1]}})])[:-1]
     for _ in range(3):
         start, length, to = (data.draw(st.integers(0, most)) for most in (len(tokens), 12, len(tokens)))
         moved = tokens[start : start + length]
         tokens = tokens[:start] + tokens[start + length :] if to % 2 else tokens[:to] + moved + tokens[to:]
-    text, cut_short = (
+    text, truncated = (
         chat_templates.template(name).tokenizer.decode(tokens, keep_special=True),
         data.draw(st.booleans()),
     )
-    assert read(name, *text, cut_short=cut_short) == read(name, text, cut_short=cut_short)
+    assert read(name, *text, truncated=truncated) == read(name, text, truncated=truncated)
 
 
 XML_CALL = "<tool_call>\n<function=write>\n<parameter=text>\n{}\n</parameter>\n</function>\n</tool_call>"
@@ -150,27 +149,27 @@ XML_CALL = "<tool_call>\n<function=write>\n<parameter=text>\n{}\n</parameter>\n<
         ("llama3.1", '{"type": "function", "name": "write"}; {"name": "write"}', ("", "", [("write", "{}")] * 2)),
     ],
 )
-def test_what_models_write_beside_the_canonical_form(name, text, expected):
+def test_non_canonical_markup_is_parsed(name, text, expected):
     assert read(name, *text) == expected
 
 
-@pytest.mark.parametrize("name", ONE_OF_EACH_SYNTAX)
+@pytest.mark.parametrize("name", ONE_PER_PARSER)
 def test_a_long_argument_is_passed_on_while_it_is_written(name):
     text = chat_templates.template(name).tokenizer.decode(
-        spoken(name, "", "", [("write", {"text": "ab"})]), keep_special=True
+        reply_tokens(name, "", "", [("write", {"text": "ab"})]), keep_special=True
     )
-    assert calls_in(ReplyParser(form_of(name)).push(text[: text.index("ab") + 1])) == [("write", '{"text": "a')]
+    assert tool_calls_in(OutputParser(spec_of(name)).push(text[: text.index("ab") + 1])) == [("write", '{"text": "a')]
 
 
-@pytest.mark.parametrize("name", ONE_OF_EACH_SYNTAX[1:])
+@pytest.mark.parametrize("name", ONE_PER_PARSER[1:])
 def test_without_parallel_calls_the_first_ends_the_reply(name):
-    tokens = spoken(name, "", "", [("fs.list-all", {}), ("write", {})])
+    tokens = reply_tokens(name, "", "", [("fs.list-all", {}), ("write", {})])
     _, _, made, finish, count, _ = hear(name, tokens, parallel=False)
     assert (made, finish) == ([("fs.list-all", "{}")], "tool_calls")
     assert "write" not in chat_templates.template(name).tokenizer.decode(tokens[:count])
 
 
-def test_stop_strings_spare_reasoning_and_arguments():
-    heard = hear("qwen3", spoken("qwen3", "a.b", "c", [("write", {"text": "d.e"})]), stops=(".", "cc"))
+def test_stop_strings_do_not_apply_to_reasoning_and_arguments():
+    heard = hear("qwen3", reply_tokens("qwen3", "a.b", "c", [("write", {"text": "d.e"})]), stops=(".", "cc"))
     assert heard[:4] == ("a.b", "c", [("write", '{"text": "d.e"}')], "tool_calls")
-    assert hear("qwen3", spoken("qwen3", "a.b", "c.d"), stops=(".",))[:4] == ("a.b", "c", [], "stop")
+    assert hear("qwen3", reply_tokens("qwen3", "a.b", "c.d"), stops=(".",))[:4] == ("a.b", "c", [], "stop")

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tandem.cluster.api.generation.job import Job
-from tandem.cluster.api.generation.output_processor import Choice
-from tandem.workers.protocol.messages import Logprobs, RequestOutput
+from tandem.cluster.api.generation.output_processor import OutputProcessor
+from tandem.workers.protocol.messages import Logprobs, Request, RequestOutput
 
 STOP_TOKEN = 1
 
@@ -43,17 +43,11 @@ def test_any_cut_gives_the_same_text_tokens_and_finish(api, oracle, text, stops,
         )
         for start, end in itertools.pairwise(cuts)
     ]
-    job = Job(
-        sequences=[],
-        prompt_tokens=0,
-        stop_tokens=frozenset([STOP_TOKEN]),
-        stop_strings=tuple(stops),
-        logprobs=0 if scored else None,
-        continues=True,
-    )
-    choice, backlog, deltas = Choice(0, job, api.service), data.draw(st.integers(1, 3)), []
+    request = Request(id=0, prompt=[], max_tokens=1, logprobs=0 if scored else None)
+    job = Job(requests=[request], stop_strings=tuple(stops), continues_prompt=True)
+    choice, backlog, deltas = OutputProcessor(0, job, api.service.model), data.draw(st.integers(1, 3)), []
     for start in range(0, len(outputs), backlog):
-        deltas.append(choice.advance(outputs[start : start + backlog]))
+        deltas.append(choice.process(outputs[start : start + backlog]))
         if deltas[-1].finish:
             break
 

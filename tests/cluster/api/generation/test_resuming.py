@@ -13,7 +13,7 @@ from support.api import Script, events, eventually, serving
 from support.engine import start_engine
 from tandem.cluster.api.generation.generation import Generation
 from tandem.cluster.api.http.routes import create_api
-from tandem.cluster.client import connection as engine_link
+from tandem.cluster.client import connection
 from tandem.cluster.client.engine_client import EngineClient
 from tandem.cluster.process import listener
 from tandem.workers.protocol.messages import Cancel, Request
@@ -22,11 +22,11 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's wor
 
 
 def restart(api, link, max_model_len=32768):
-    engine = api.service.engine
+    engine = api.service.engine.client
     engine._loop.call_soon_threadsafe(engine.attach, link, max_model_len)
 
 
-def test_a_stream_goes_on_from_the_tokens_that_were_sent_and_a_new_request_waits(api, script):
+def test_after_a_restart_a_stream_resumes_and_a_new_request_waits(api, script):
     fields = dict(model="tiny", prompt=[5, 6], stream=True, extra_body={"return_token_ids": True})
     old = api.client.completions.create(max_tokens=500, **fields)
     script.say(script.hear(), [70, 71])
@@ -50,8 +50,8 @@ def test_a_stream_goes_on_from_the_tokens_that_were_sent_and_a_new_request_waits
         assert [[chunk.choices[0].token_ids for chunk in stream] for stream in (old, new)] == [[[72]], [[72]]]
 
 
-def test_an_engine_that_freezes_in_the_middle_of_a_report_is_dropped(monkeypatch):
-    monkeypatch.setattr(engine_link, "HALF_REPORT_SECONDS", 0.1)
+def test_an_engine_that_freezes_in_the_middle_of_a_message_is_dropped(monkeypatch):
+    monkeypatch.setattr(connection, "READ_TIMEOUT_SECONDS", 0.1)
     with closing((script := Script()).link):
         client = EngineClient(script.front)
         os.write(script.link.fileno(), (20000).to_bytes(4, "big"))
@@ -101,13 +101,13 @@ def test_only_the_request_that_keeps_killing_the_engine_alone_fails():
     assert replies == [list(range(100)), list(range(10)), list(range(100))]
 
 
-def test_one_that_kills_it_every_fifty_tokens_fails_too():
+def test_a_request_that_kills_the_engine_every_fifty_tokens_fails():
     _, endings, deaths = survive(lambda batch, deaths: batch.get(0, 0) >= 50 * (deaths + 1), length=900)
     assert endings == ["error", "length", "length"]
     assert deaths <= 6
 
 
-def test_requests_that_kill_it_only_together_all_finish():
+def test_requests_that_kill_the_engine_only_together_all_finish():
     replies, endings, deaths = survive(lambda batch, deaths: len(batch) > 1)
     assert (replies, endings) == ([list(range(100))] * 3, ["length"] * 3)
     assert deaths <= 4
@@ -131,12 +131,16 @@ def test_a_resumed_reply_keeps_its_seed_penalties_grammar_and_log_probabilities(
         hear(*arguments)
         if next(heard) == 40:
             first.close()
-            api.service.engine.attach(second.link, second.plan.max_model_len)
+            api.service.engine.client.attach(second.channel, second.plan.max_model_len)
 
-    hear, heard = Generation._hear, itertools.count()
-    with start_engine(model.gguf) as first, start_engine(model.gguf) as second, serving(first.plan, first.link) as api:
+    hear, heard = Generation._on_output, itertools.count()
+    with (
+        start_engine(model.gguf) as first,
+        start_engine(model.gguf) as second,
+        serving(first.plan, first.channel) as api,
+    ):
         tokens, scores = reply()
-        monkeypatch.setattr(Generation, "_hear", hear_then_change_engines)
+        monkeypatch.setattr(Generation, "_on_output", hear_then_change_engines)
         resumed_tokens, resumed_scores = reply()
     assert len(tokens) == 150
     assert resumed_tokens == tokens

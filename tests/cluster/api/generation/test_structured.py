@@ -12,10 +12,9 @@ from msgspec.structs import replace
 from support import chat_templates
 from support.api import serving
 from support.engine import complete, request, start_engine
-from tandem.cluster.text.chat.chat_format import dialect_of
-from tandem.cluster.text.chat.output_spec import Reasoning
+from tandem.cluster.text.chat.output_spec import ReasoningMarkers
 from tandem.cluster.text.chat.template import ChatTemplate
-from tandem.cluster.text.grammar.builder import Rules
+from tandem.cluster.text.grammar.builder import GrammarBuilder
 from tandem.cluster.text.grammar.json_schema import MAX_SCHEMA_BYTES, MAX_SCHEMA_DEPTH
 from tandem.workers.protocol.messages import GrammarVocab
 
@@ -53,7 +52,7 @@ def test_a_hundred_sampled_and_drafted_answers_all_validate(live):
     assert sum(answer.timings["draft_n_accepted"] for answer in answers) > 0
 
 
-def test_a_drafter_and_a_neighbour_change_nothing(live, model):
+def test_a_drafter_and_a_concurrent_request_do_not_change_structured_output(live, model):
     """The other engine has no drafter, so it runs a step ahead where it may, and two ranks, which must agree."""
 
     def answers(api):
@@ -79,9 +78,9 @@ def test_the_clients_parse_their_own_models(live):
 
 
 def test_json_object_is_any_object(live, oracle):
-    closers = {oracle.token_to_id(text): 12 for text in '"}]'}
+    end_tags = {oracle.token_to_id(text): 12 for text in '"}]'}
     answer = live.client.chat.completions.create(
-        response_format={"type": "json_object"}, logit_bias=closers, seed=1, n=4, **ASK
+        response_format={"type": "json_object"}, logit_bias=end_tags, seed=1, n=4, **ASK
     )
     assert [type(json.loads(choice.message.content)) for choice in answer.choices] == [dict] * 4
 
@@ -89,10 +88,10 @@ def test_json_object_is_any_object(live, oracle):
 @pytest.mark.parametrize("family", [None, "qwen3.5"])
 def test_a_forced_call_is_made_on_every_route(live, family, monkeypatch):
     if family:  # Their markers are spelled out, in the tiny model's own tokens.
-        monkeypatch.setattr(
-            live.service, "template", ChatTemplate(chat_templates.source(family), live.service.tokenizer)
+        live.change_model(
+            monkeypatch, template=ChatTemplate(chat_templates.source(family), live.service.model.tokenizer)
         )
-    monkeypatch.setattr(live.service.template, "render", shortened(live.service.template.render))
+    monkeypatch.setattr(live.service.model.template, "render", shortened(live.service.model.template.render))
     schema, more = Vote.model_json_schema(), {"seed": 1, "chat_template_kwargs": {"enable_thinking": False}}
 
     choice = {"type": "function", "function": {"name": "Vote"}}
@@ -112,13 +111,13 @@ def test_a_forced_call_is_made_on_every_route(live, family, monkeypatch):
 
 
 def shortened(render):
-    """A template's account of the tools would not fit the tiny model's context. The dialect's probes are spared."""
+    """A template's account of the tools would not fit the tiny model's context. The chat format's probes stay whole."""
     return lambda messages, **more: render(messages, **more)[-40 if messages[-1]["content"] == "ba" else 0 :]
 
 
 def test_the_schema_applies_after_the_reasoning(live, monkeypatch):
     """The prompt's last word stands for `<think>`, and a letter for `</think>`: the random model comes upon that."""
-    monkeypatch.setattr(dialect_of(live.service.template), "reasoning", Reasoning("assistant", "o"))
+    monkeypatch.setattr(live.service.model.chat_format, "reasoning", ReasoningMarkers("assistant", "o"))
     answer = live.client.chat.completions.create(response_format=FORMAT, seed=1, n=4, **ASK)
     for choice in answer.choices:
         Pet.model_validate_json(choice.message.content)
@@ -144,7 +143,9 @@ def test_the_engine_survives_what_the_front_end_should_have_refused(model):
     with start_engine(model.gguf) as engine:
         early = complete(engine, [replace(plain, grammar='start: "a"'), replace(plain, logit_bias={512: 1.0})])
         engine.channel.send(GrammarVocab([b"", b"", b"a"], [1]))
-        bad, good = complete(engine, [replace(plain, grammar=each) for each in ("start: (", Rules().grammar('"aa"'))])
+        bad, good = complete(
+            engine, [replace(plain, grammar=each) for each in ("start: (", GrammarBuilder().grammar('"aa"'))]
+        )
     assert [each.finish for each in (*early, bad)] == ["error"] * 3
     assert good.tokens == [2, 2, 1]
 

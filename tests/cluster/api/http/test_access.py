@@ -1,7 +1,5 @@
 """Which web pages may call the API."""
 
-import dataclasses
-
 import pytest
 from starlette.testclient import TestClient
 
@@ -9,7 +7,7 @@ from tandem.cluster.api.http.routes import create_api
 
 
 def status(api, headers, host="127.0.0.1", auth=None, **settings):
-    app = create_api(dataclasses.replace(api.service, **settings), host)
+    app = create_api(api.service, host, **settings)
     client = TestClient(app, base_url="http://127.0.0.1:8000")
     return client.post("/tokenize", json={"content": "a"}, headers=headers, auth=auth).status_code
 

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from tandem.cluster.api.http.body import MAX_BODY_BYTES, MAX_BODY_DEPTH, MAX_BODY_VALUES
-from tandem.cluster.api.protocols.conversation import MAX_MESSAGES
+from tandem.cluster.api.protocols.conversation_fields import MAX_MESSAGES
 from tandem.cluster.text.chat import template
 
 COUNT, TOKENIZE = "/v1/messages/count_tokens", "/tokenize"
@@ -17,7 +17,7 @@ def refusal(response):
     return response.status_code, response.json()["error"]["code"]
 
 
-def test_messages(api):
+def test_the_number_of_messages_is_limited(api):
     assert api.http.post(COUNT, json={"messages": [SAID] * MAX_MESSAGES}).json()["input_tokens"] > MAX_MESSAGES
     for path, name in [(COUNT, "messages"), ("/v1/chat/completions", "messages"), ("/v1/responses", "input")]:
         response = api.http.post(path, json={name: [SAID] * (MAX_MESSAGES + 1)})
@@ -25,7 +25,7 @@ def test_messages(api):
         assert f"at most {MAX_MESSAGES} items" in response.json()["error"]["message"]
 
 
-def test_values_but_not_token_ids(api):
+def test_the_limit_on_values_does_not_count_token_ids(api):
     assert api.http.post(TOKENIZE, json={"content": "", "more": [0] * (MAX_BODY_VALUES - 2)}).is_success
     past = api.http.post(TOKENIZE, json={"content": "", "more": [0] * (MAX_BODY_VALUES - 1)})
     assert refusal(past) == (413, "request_too_large")
@@ -33,7 +33,7 @@ def test_values_but_not_token_ids(api):
     assert refusal(api.http.post("/v1/completions", json={"prompt": ["a"] * MAX_BODY_VALUES}))[0] == 413
 
 
-def test_depth(api):
+def test_the_depth_of_a_body_is_limited(api):
     def nested(depth):
         return {"content": "", "more": json.loads("[" * (depth - 1) + "]" * (depth - 1))}
 
@@ -41,20 +41,20 @@ def test_depth(api):
     assert refusal(api.http.post(TOKENIZE, json=nested(MAX_BODY_DEPTH + 1))) == (400, "invalid_json")
 
 
-def test_a_body_that_announces_too_much_is_refused_unread(api):
+def test_a_content_length_over_the_limit_is_refused_before_reading(api):
     connection = http.client.HTTPConnection(api.url.removeprefix("http://"), timeout=30)
     connection.request("POST", TOKENIZE, headers={"Content-Length": str(MAX_BODY_BYTES + 1)})
     assert connection.getresponse().status == 413
     connection.close()
 
 
-def test_a_body_that_announces_nothing_is_refused_as_it_grows(api):
+def test_a_chunked_body_is_refused_when_it_passes_the_limit(api):
     assert api.http.post(TOKENIZE, content=iter([b" " * MAX_BODY_BYTES, b"{}"])).status_code == 413
 
 
 @pytest.mark.parametrize("path", ["/v1/completions", "/v1/responses"])
 def test_a_prompt_far_past_the_context_is_refused_by_its_beginning(api, oracle, monkeypatch, path):
-    tokenizer, lengths = api.service.tokenizer, []
+    tokenizer, lengths = api.service.model.tokenizer, []
     encode = tokenizer.encode
     monkeypatch.setattr(tokenizer, "encode", lambda text, **how: lengths.append(len(text)) or encode(text, **how))
     sentence = "so much to say.\n"
@@ -65,10 +65,10 @@ def test_a_prompt_far_past_the_context_is_refused_by_its_beginning(api, oracle, 
     assert sum(lengths) < 600_000
 
 
-def test_a_template_that_runs_on_is_stopped(api, monkeypatch):
+def test_a_template_that_exceeds_its_cpu_time_is_stopped(api, monkeypatch):
     endless = "{% if messages|length > 9 %}{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}"
     source = endless + "{% endfor %}{% endif %}"
-    monkeypatch.setattr(api.service, "template", template.ChatTemplate(source, api.service.tokenizer))
+    api.change_model(monkeypatch, template=template.ChatTemplate(source, api.service.model.tokenizer))
     monkeypatch.setattr(template, "MAX_RENDER_SECONDS", 0.05)
     response = api.http.post(COUNT, json={"messages": [SAID] * 10})
     assert response.status_code == 400 and "template takes more than" in response.json()["error"]["message"]

@@ -59,7 +59,7 @@ def test_acceptance_by_position_and_by_context(scripted):
 
 def test_a_devices_parts_add_up_to_what_it_may_use(scripted):
     api, _ = scripted
-    plan = api.service.plan
+    plan = api.service.engine.plan
     for shown, device in zip(api.http.get("/status").json()["devices"], plan.devices, strict=True):
         assert sum(shown["planned_bytes"].values()) == device.usable_bytes
         assert (shown["planned_bytes"]["drafter"] > 0) == (device.name in plan.draft.devices)

@@ -36,7 +36,7 @@ def is_described(description, path, body):
     return True
 
 
-def test_requests_with_tools_and_their_answers_are_as_described(description):
+def test_requests_with_tools_and_their_responses_match_the_schema(description):
     reply = "<think>\nHm.\n</think>\n\nSo.\n" + reply_of("qwen3").partition("</think>")[2]
     server = requests.Server(chat_templates.template("qwen3"))
     for path, body in requests.BODIES:
@@ -60,7 +60,7 @@ def test_requests_with_tools_and_their_answers_are_as_described(description):
         ("/v1/messages", {"messages": HELLO, "stop_sequences": ["x"] * 65}, 400),
     ],
 )
-def test_other_spellings_and_errors_are_as_described(api, description, path, body, status):
+def test_field_aliases_and_errors_match_the_schema(api, description, path, body, status):
     """There is no engine, so a request that is accepted gets 503."""
     response = api.http.post(path, json=body)
     assert (response.status_code, is_described(description, path, body)) == (status, status == 503)
@@ -68,6 +68,6 @@ def test_other_spellings_and_errors_are_as_described(api, description, path, bod
 
 
 @pytest.mark.parametrize("path", ["/v1/models", "/v1/models/{name}", "/health", "/plan", "/status"])
-def test_what_is_only_read_is_as_described(api, description, path):
+def test_get_routes_match_the_schema(api, description, path):
     response = api.http.get(path.format(name="tiny"))
     check_answer(description, "get", path, response.status_code, response.json())

@@ -1,6 +1,5 @@
 """The routes that generate nothing, and the API key."""
 
-import dataclasses
 import re
 
 import anthropic
@@ -35,7 +34,11 @@ def test_models(api):
 def test_anthropics_client_reads_the_model_too(api):
     with api.anthropic() as claude:
         (model,) = claude.models.list()
-    assert (model.type, model.display_name, model.created_at.timestamp()) == ("model", "tiny", api.service.created)
+    assert (model.type, model.display_name, model.created_at.timestamp()) == (
+        "model",
+        "tiny",
+        api.service.model.created,
+    )
 
 
 def test_a_base_url_with_v1_too_few_or_too_many(api):
@@ -53,12 +56,12 @@ def test_a_base_url_with_v1_too_few_or_too_many(api):
 def test_without_an_engine_the_server_is_unhealthy_but_explains_itself(api):
     assert api.http.get("/health").status_code == 503
     assert api.http.get("/status").json()["load"]["ready"] is False
-    assert msgspec.json.decode(api.http.get("/plan").content, type=Plan) == api.service.plan
+    assert msgspec.json.decode(api.http.get("/plan").content, type=Plan) == api.service.engine.plan
 
 
 def test_the_dashboard_holds_no_data_and_may_load_nothing(api, monkeypatch):
     page = api.http.get("/dashboard")
-    monkeypatch.setattr(api.service, "model_name", "<script>{{ 1 }}</script>")
+    api.change_model(monkeypatch, name="<script>{{ 1 }}</script>")
     assert api.http.get("/dashboard").text == page.text
     assert "default-src 'none'" in page.headers["content-security-policy"]
     assert not re.search(r"https?:|innerHTML|insertAdjacentHTML", page.text)
@@ -70,7 +73,7 @@ def test_wrong_paths_and_methods_get_openai_errors(api):
 
 
 def test_the_key_guards_every_route_but_health(api):
-    with serving(api.service.plan, api_key="s3cret") as guarded:
+    with serving(api.service.engine.plan, api_key="s3cret") as guarded:
         paths = guarded.http.get("/openapi.json", headers={"Authorization": "bearer s3cret"}).json()["paths"]
         routes = [(method, path) for path, methods in paths.items() for method in methods if path != "/health"]
         assert ("post", "/v1/chat/completions") in routes
@@ -94,7 +97,7 @@ def test_the_key_guards_every_route_but_health(api):
 def test_only_pages_of_the_named_origins_may_call_and_they_need_the_key(api, origins, admitted):
     pages = ["https://chat.example", "http://localhost:3000", "http://localhost.example"]
     asking = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization,x-stainless-os"}
-    client = TestClient(create_api(dataclasses.replace(api.service, api_key="s3cret", cors_origins=origins)))
+    client = TestClient(create_api(api.service, api_key="s3cret", cors_origins=origins))
     for index, page in enumerate(pages):
         preflight = client.options("/v1/chat/completions", headers={"Origin": page, **asking})
         keyless = client.get("/v1/models", headers={"Origin": page})

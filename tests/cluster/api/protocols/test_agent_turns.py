@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 
 from support import chat_templates
 from support.api import events
-from support.chat_templates import FAMILIES, ONE_OF_EACH_SYNTAX
+from support.chat_templates import FAMILIES, ONE_PER_PARSER
 from tandem.workers.protocol.messages import Request
 
 ROUTES = ("chat/completions", "responses", "messages")
@@ -38,9 +38,8 @@ class Model:
 
     def __call__(self, name, **defaults):
         self.name, self._tokenizer = name, chat_templates.template(name).tokenizer
-        self._patch.setattr(self._api.service, "template", chat_templates.template(name))
-        self._patch.setattr(self._api.service, "tokenizer", self._tokenizer)
-        self._patch.setattr(self._api.service, "defaults", defaults)
+        template = chat_templates.template(name)
+        self._api.change_model(self._patch, template=template, tokenizer=self._tokenizer, defaults=defaults)
         return self
 
     def post(self, route, reply="Done.", messages=(QUESTION,), **fields):
@@ -66,7 +65,7 @@ class Model:
 
     def call(self, tool, arguments):
         """As the template writes it."""
-        tokens = chat_templates.spoken(self.name, tools_for(ROUTES[0]), "", "", [(tool, arguments)])
+        tokens = chat_templates.reply_tokens(self.name, tools_for(ROUTES[0]), "", "", [(tool, arguments)])
         return self._tokenizer.decode(tokens[:-1], keep_special=True).rpartition("</think>")[2].lstrip()
 
 
@@ -126,14 +125,14 @@ SLIPS = {
 
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("slip", SLIPS)
-def test_a_slip_does_not_lose_the_turn(model_of, route, slip):
+def test_malformed_markup_does_not_lose_the_turn(model_of, route, slip):
     name, thinks, text, expected = SLIPS[slip]
     for stream in (False, True):
         fields = dict(tools=tools_for(route), stream=stream, chat_template_kwargs={"enable_thinking": thinks})
         assert gist(route, model_of(name).post(route, text, **fields), stream) == expected
 
 
-@pytest.mark.parametrize("name", ONE_OF_EACH_SYNTAX)
+@pytest.mark.parametrize("name", ONE_PER_PARSER)
 def test_a_free_form_tool_in_responses(api, model_of, name):
     model, grammar = model_of(name), {"type": "grammar", "syntax": "lark", "definition": "start: PATCH"}
     fields = dict(tools=[{"type": "custom", "name": "apply_patch", "format": grammar}], reasoning={"effort": "none"})
@@ -197,7 +196,7 @@ def test_claude_codes_tool_references_and_effort_for_a_turn(model_of):
     assert ("Tool found: save" in prompt, prompt.startswith("Reasoning Effort: Absolute maximum")) == (True, True)
 
 
-def test_messages_gives_no_part_of_a_call_that_the_model_broke_off(model_of):
+def test_messages_gives_no_part_of_a_call_that_the_model_abandoned(model_of):
     text = '<tool_call>{"name": "save", "arguments": {"tags": ["a", "b'
     assert gist("messages", model_of("qwen3").post("messages", text, tools=tools_for("messages")), False)[2] == {}
 
@@ -253,7 +252,7 @@ def compacted(route, steps):
 
 
 @pytest.mark.parametrize("route", ROUTES)
-@pytest.mark.parametrize("name", ONE_OF_EACH_SYNTAX)
+@pytest.mark.parametrize("name", ONE_PER_PARSER)
 def test_a_history_without_a_users_turn_keeps_every_message_and_its_prefix(model_of, name, route):
     model, tools = model_of(name), tools_for(route)
     first, second = (model.sees(route, messages=compacted(route, steps), tools=tools) for steps in (1, 2))
@@ -264,7 +263,7 @@ def test_a_history_without_a_users_turn_keeps_every_message_and_its_prefix(model
 
 def test_no_turn_is_added_to_a_chat_that_the_template_takes(model_of):
     messages = [{"role": "assistant", "content": "Hello."}, QUESTION]
-    for name in ONE_OF_EACH_SYNTAX:
+    for name in ONE_PER_PARSER:
         assert model_of(name).sees(ROUTES[0], messages=messages) == chat_templates.template(name).render(messages)
 
 
@@ -279,6 +278,7 @@ def switches(route, on):
         {"enable_thinking": on},
         {"reasoning": {"enabled": on}},
         {"reasoning_effort": "high" if on else "none"},
+        {"think": on},
         *({"chat_template_kwargs": {key: on}} for key in ("thinking", "enable_thinking")),
     ]
 
@@ -346,6 +346,6 @@ def test_verbosity_reaches_the_model(model_of):
 )
 def test_a_field_without_effect_is_refused_by_name(api, model_of, route, name, value, neutral):
     assert model_of("qwen3").post(route, **{name: neutral}).status_code == 200
-    api.service.engine.close()  # A request that is wrongly accepted gets a 503 rather than waiting.
+    api.service.engine.client.close()  # A request that is wrongly accepted gets a 503 rather than waiting.
     response = api.http.post(f"/v1/{route}", json={"messages": [QUESTION], "input": "?", name: value})
     assert (response.status_code, name in response.json()["error"]["message"]) == (400, True)

@@ -10,8 +10,8 @@ from pydantic import TypeAdapter
 
 from support import chat_templates
 from support.api import events, serving
-from support.chat_templates import FAMILIES, ONE_OF_EACH_SYNTAX
-from tandem.cluster.api.protocols import streaming as reply
+from support.chat_templates import FAMILIES, ONE_PER_PARSER
+from tandem.cluster.api.protocols import streaming
 from tandem.workers.protocol.messages import Request
 
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}
@@ -33,7 +33,7 @@ class Actor:
 
     def answers(self, ask, *turn, limit=None, cached=0):
         """What `ask` returns when the model takes this turn, three tokens a step."""
-        self.tokens = chat_templates.spoken(self._name, CHAT_TOOLS, *turn)[:limit]
+        self.tokens = chat_templates.reply_tokens(self._name, CHAT_TOOLS, *turn)[:limit]
         with ThreadPoolExecutor() as pool:
             answer = pool.submit(ask)
             self.request = None
@@ -65,8 +65,8 @@ class Actor:
 @pytest.fixture
 def actor(request, api, script, monkeypatch):
     name = getattr(request, "param", "qwen3")
-    monkeypatch.setattr(api.service, "template", chat_templates.template(name))
-    monkeypatch.setattr(api.service, "tokenizer", chat_templates.template(name).tokenizer)
+    api.change_model(monkeypatch, template=chat_templates.template(name))
+    api.change_model(monkeypatch, tokenizer=chat_templates.template(name).tokenizer)
     return Actor(script, name)
 
 
@@ -77,12 +77,12 @@ def claude(api):
 
 
 def each_way(test):
-    for_each_family = pytest.mark.parametrize("actor", ONE_OF_EACH_SYNTAX, indirect=True)
+    for_each_family = pytest.mark.parametrize("actor", ONE_PER_PARSER, indirect=True)
     return for_each_family(pytest.mark.parametrize("streamed", [False, True])(test))
 
 
 @each_way
-def test_chat(api, actor, streamed):
+def test_a_conversation_with_tools_on_the_chat_route(api, actor, streamed):
     messages = [{"role": "developer", "content": [{"type": "text", "text": "Be brief."}]}, QUESTION]
 
     def ask():
@@ -107,7 +107,7 @@ def test_chat(api, actor, streamed):
 
 
 @each_way
-def test_responses(api, actor, streamed):
+def test_a_conversation_with_tools_on_the_responses_route(api, actor, streamed):
     items, heard = [QUESTION], []
 
     def ask():
@@ -142,7 +142,7 @@ def test_responses(api, actor, streamed):
 
 
 @each_way
-def test_messages(claude, actor, streamed):
+def test_a_conversation_with_tools_on_the_messages_route(claude, actor, streamed):
     system = [{"type": "text", "text": text} for text in ("x-anthropic-billing-header: cch=1f;", "Be brief.")]
     fields = dict(model="any", system=system, messages=[QUESTION], tools=MESSAGES_TOOLS, thinking=THINKING)
 
@@ -210,10 +210,10 @@ def test_a_screenshot_from_a_tool_does_not_end_an_agents_conversation(api, claud
         lambda: claude.messages.create(model="any", messages=in_messages, max_tokens=99),
     ):
         actor.answers(ask, "", "Yes.")
-        assert "Taken.\n[Content of type image is left out" in api.service.tokenizer.decode(actor.request.prompt)
+        assert "Taken.\n[Content of type image is left out" in api.service.model.tokenizer.decode(actor.request.prompt)
 
 
-def test_a_call_cut_short_is_reported_as_such(api, claude, actor):
+def test_a_truncated_call_is_reported_as_such(api, claude, actor):
     response = actor.calls_tools(
         lambda: api.client.responses.create(model="any", input="?", tools=RESPONSES_TOOLS, max_output_tokens=99),
         limit=-12,
@@ -225,7 +225,7 @@ def test_a_call_cut_short_is_reported_as_such(api, claude, actor):
     assert (message.stop_reason, message.content[-1].input) == ("max_tokens", {})
 
 
-def test_a_namespace_is_given_back_apart_from_the_name(api, actor):
+def test_a_namespace_is_returned_separately_from_the_name(api, actor):
     tools = [{"type": "namespace", "name": "sky", "description": "", "tools": RESPONSES_TOOLS[:1]}]
     ask = api.client.responses.create
     (call,) = actor.answers(lambda: ask(model="any", input="?", tools=tools), "", "", [("sky.weather", {})]).output
@@ -238,7 +238,7 @@ def test_a_reply_is_continued_and_messages_names_its_stop_sequence(api, claude, 
     fields = dict(model="any", max_tokens=99, messages=messages, stop_sequences=["!", "."])
     answer = actor.answers(lambda: claude.messages.create(**fields), "", " wet. Very")
     assert (answer.content[0].text, answer.stop_reason, answer.stop_sequence) == (" wet", "stop_sequence", ".")
-    assert api.service.tokenizer.decode(actor.request.prompt).endswith("assistant\nIt is")
+    assert api.service.model.tokenizer.decode(actor.request.prompt).endswith("assistant\nIt is")
     prompt, more = actor.request.prompt, {"continue_final_message": True, "add_generation_prompt": False}
     actor.answers(lambda: api.client.chat.completions.create(model="any", messages=messages, extra_body=more), "", ".")
     assert actor.request.prompt == prompt
@@ -253,7 +253,7 @@ def test_the_ways_to_turn_reasoning_and_tools_off(api, claude, actor):
         lambda: claude.messages.create(model="any", messages=[QUESTION], max_tokens=99),
     ]:
         actor.answers(ask, "", "No.")
-        assert api.service.tokenizer.decode(actor.request.prompt, keep_special=True) == (
+        assert api.service.model.tokenizer.decode(actor.request.prompt, keep_special=True) == (
             "<|im_start|>user\nRain?<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
         )
 
@@ -263,7 +263,7 @@ def test_the_ways_to_turn_reasoning_and_tools_off(api, claude, actor):
     [("messages", "ping", "error"), ("responses", "response.in_progress", "response.failed")],
 )
 def test_a_waiting_stream_is_kept_alive_and_a_failure_ends_it(api, script, monkeypatch, path, alive, failed):
-    monkeypatch.setattr(reply, "KEEP_ALIVE_SECONDS", 0.01)
+    monkeypatch.setattr(streaming, "KEEP_ALIVE_SECONDS", 0.01)
     with api.http.stream("POST", f"/v1/{path}", json={"messages": [QUESTION], "input": "?", "stream": True}) as stream:
         names = (line.removeprefix("event: ") for line in stream.iter_lines() if line.startswith("event: "))
         assert [next(names) for _ in range(4)][1:] == [alive] * 3
@@ -271,7 +271,7 @@ def test_a_waiting_stream_is_kept_alive_and_a_failure_ends_it(api, script, monke
         assert list(names)[-1] == failed
 
 
-def test_anthropics_errors_have_anthropics_shape(api, claude):
+def test_anthropics_errors_have_anthropics_format(api, claude):
     def refusal(client, content="?", **fields):
         with pytest.raises(anthropic.APIStatusError) as caught:
             client.messages.create(model="any", max_tokens=9, messages=[{"role": "user", "content": content}], **fields)
@@ -282,7 +282,7 @@ def test_anthropics_errors_have_anthropics_shape(api, claude):
     assert refusal(claude, [image])[:2] == (400, "invalid_request_error")
     assert "tools[0].name" in refusal(claude, tools=[{"name": "a b", "input_schema": {}}])[2]
     assert refusal(claude, "1" * 40_000)[2].startswith("prompt is too long: 400")
-    with serving(api.service.plan, api_key="key") as guarded:
+    with serving(api.service.engine.plan, api_key="key") as guarded:
         assert refusal(guarded.anthropic("another"))[:2] == (401, "authentication_error")
         assert refusal(guarded.anthropic("key"))[:2] == (503, "api_error")  # It has no engine.
 

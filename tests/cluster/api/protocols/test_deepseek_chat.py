@@ -71,7 +71,7 @@ def converted(body):
 
 
 def test_ids_are_those_of_the_releases_tokenizer(api, oracle):
-    ours = api.service.tokenizer
+    ours = api.service.model.tokenizer
     assert ours.stop_tokens == {oracle.token_to_id(END)}
     pieces = st.sampled_from([*" \n\r\t.'_-1", "12345", "北京", "カナ", "한", "e\u0301", "word", "</think>", DSML, END])
 
@@ -132,7 +132,7 @@ def gist(choice):
     [[ANSWER, QUESTION], CALLING, [CALLING[0] | {"content": "", "tool_calls": [call("tides")]}, CALLING[1]]],
     ids=["an answer", "two calls", "a call without arguments"],
 )
-def test_a_reply_comes_apart_as_in_deepseeks_parser(turn, effort, api, script, oracle):
+def test_a_reply_is_parsed_as_by_deepseeks_parser(turn, effort, api, script, oracle):
     body = dict(messages=[SYSTEM, QUESTION], tools=TOOLS, reasoning_effort=effort)
     text = their_turn(body, turn)
     with api.client.chat.completions.stream(model="tiny", **body) as stream:

@@ -58,7 +58,7 @@ def test_sampling_fields_reach_the_engine(api, script, path):
     ],
 )
 def test_llama_cpps_sampling_fields_reach_the_engine(api, script, monkeypatch, defaults, fields, meant):
-    monkeypatch.setattr(api.service, "defaults", defaults)
+    api.change_model(monkeypatch, defaults=defaults)
     assert asked(api, script, CHAT, seed=1, **fields).sampling == SamplingParams(temperature=1, seed=1, **meant)
 
 
@@ -78,9 +78,9 @@ def test_the_choices_of_a_request_share_a_group(api, script):
 
 def test_special_tokens_are_added_and_shown_on_request(api, script, oracle, monkeypatch):
     token = oracle.token_to_id("<|im_start|>")
-    encode = api.service.tokenizer.encode
+    encode = api.service.model.tokenizer.encode
     monkeypatch.setattr(
-        api.service.tokenizer,
+        api.service.model.tokenizer,
         "encode",
         lambda text, add_special: [token] * add_special + encode(text, add_special=False),
     )
@@ -97,7 +97,7 @@ def test_special_tokens_are_added_and_shown_on_request(api, script, oracle, monk
 def test_extreme_values_are_brought_into_the_engines_range(api, script):
     request = asked(api, script, COMPLETIONS, temperature=1e-40, top_k=10**15, seed=-2, max_tokens=-1)
     assert request.sampling == SamplingParams(temperature=0, top_k=2**31 - 1, seed=2**64 - 2)
-    assert len(request.prompt) + request.max_tokens == api.service.plan.max_model_len
+    assert len(request.prompt) + request.max_tokens == api.service.engine.plan.max_model_len
 
 
 def test_null_neutral_and_unknown_fields_change_nothing(api, script):
@@ -208,5 +208,5 @@ def test_curls_content_type_and_a_byte_order_mark_are_fine(api, oracle):
 
 
 def test_chat_needs_a_template(api, monkeypatch):
-    monkeypatch.setattr(api.service, "template", None)
+    api.change_model(monkeypatch, template=None)
     assert api.http.post(CHAT, json=VALID[CHAT]).json()["error"]["code"] == "no_chat_template"

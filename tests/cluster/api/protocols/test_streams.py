@@ -11,7 +11,7 @@ import openai
 import pytest
 
 from support.api import events, eventually
-from tandem.cluster.api.protocols import streaming as reply
+from tandem.cluster.api.protocols import streaming
 from tandem.workers.protocol.messages import Cancel, Logprobs
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on /v1/completions
@@ -39,7 +39,7 @@ def test_a_backlog_is_merged_into_one_chunk(api, script, oracle, monkeypatch):
         release.wait(30)
         return {}
 
-    monkeypatch.setattr(api.service, "status", stall_the_loop)
+    monkeypatch.setattr(api.service.engine, "status", stall_the_loop)
     chunks = stream(api)
     request = script.hear()
     with ThreadPoolExecutor() as pool:
@@ -58,7 +58,7 @@ def test_a_stop_token_counts_but_has_no_text(api, script, oracle):
     assert (chunk.choices[0].text, chunk.choices[0].finish_reason, chunk.timings["predicted_n"]) == ("1", "stop", 2)
 
 
-def test_half_characters_and_impossible_tokens_have_a_spelling(api, script, oracle):
+def test_half_characters_and_impossible_tokens_can_be_encoded_in_json(api, script, oracle):
     chunks = stream(api, logprobs=1)
     first, second = oracle.encode("é").ids
     scores = [Logprobs(-1.0, [second], [-math.inf]), Logprobs(math.nan, [], [])]
@@ -82,7 +82,7 @@ def test_messages_larger_than_the_sockets_buffers_pass_both_ways(api, script, or
 
 @pytest.mark.parametrize("streamed", [False, True])
 @pytest.mark.parametrize("started", [False, True])
-def test_a_client_that_leaves_cancels_its_request(api, script, streamed, started):
+def test_a_client_that_disconnects_cancels_its_request(api, script, streamed, started):
     with closing(http.client.HTTPConnection(api.url.removeprefix("http://"))) as connection:
         connection.request("POST", "/v1/completions", json.dumps({"prompt": "ba", "stream": streamed}))
         request = script.hear()
@@ -92,7 +92,7 @@ def test_a_client_that_leaves_cancels_its_request(api, script, streamed, started
 
 
 def test_a_waiting_stream_is_kept_alive(api, script, monkeypatch):
-    monkeypatch.setattr(reply, "KEEP_ALIVE_SECONDS", 0.01)
+    monkeypatch.setattr(streaming, "KEEP_ALIVE_SECONDS", 0.01)
     with api.http.stream("POST", "/v1/completions", json={"prompt": "ba", "stream": True}) as response:
         assert response.headers["content-type"].startswith("text/event-stream")
         texts = response.iter_text()
@@ -103,14 +103,14 @@ def test_a_waiting_stream_is_kept_alive(api, script, monkeypatch):
     assert rest.endswith("\n\ndata: [DONE]\n\n")
 
 
-def test_an_engine_that_is_given_up_ends_its_requests(api, script):
+def test_closing_the_engine_client_ends_its_requests(api, script):
     with ThreadPoolExecutor() as pool:
         whole = pool.submit(api.http.post, "/v1/completions", json={"prompt": "ba"})
         script.hear()
         chunks = stream(api)
         script.say(script.hear(), [70])
         next(chunks)
-        api.service.engine.close()
+        api.service.engine.client.close()
         assert (whole.result().status_code, whole.result().json()["error"]["code"]) == (503, "engine_error")
     with pytest.raises(openai.APIError, match="engine stopped"):
         next(chunks)
@@ -129,7 +129,7 @@ def test_the_client_does_not_repeat_a_request_that_the_engine_failed_on(api, scr
 
 def test_a_full_queue_gets_429_until_there_is_room(api, script, monkeypatch):
     monkeypatch.setattr(api.service, "max_queue", 2)
-    streams = [stream(api) for _ in range(api.service.plan.engine_config.parallel + 2)]
+    streams = [stream(api) for _ in range(api.service.engine.plan.engine_config.parallel + 2)]
     with pytest.raises(openai.RateLimitError, match="--max-queue") as refusal:
         stream(api)
     assert (refusal.value.code, refusal.value.response.headers["retry-after"]) == ("queue_full", "2")
@@ -140,16 +140,16 @@ def test_a_full_queue_gets_429_until_there_is_room(api, script, monkeypatch):
 
 
 def test_long_texts_that_wait_to_be_tokenised_are_bounded_too(api, monkeypatch):
-    release, count = threading.Event(), api.service.plan.engine_config.parallel + 1
+    release, count = threading.Event(), api.service.engine.plan.engine_config.parallel + 1
     monkeypatch.setattr(api.service, "max_queue", 1)
-    monkeypatch.setattr(api.service.tokenizer, "encode", lambda *_, **__: [5] * release.wait(60))
+    monkeypatch.setattr(api.service.model.tokenizer, "encode", lambda *_, **__: [5] * release.wait(60))
 
     def post():
         return api.http.post("/tokenize", json={"content": "ba" * 2000}).status_code
 
     with ThreadPoolExecutor(count) as pool:
         waiting = [pool.submit(post) for _ in range(count)]
-        eventually(lambda: api.service.in_preparation.total() == count)
+        eventually(lambda: api.service.preprocessing.total() == count)
         assert post() == 429
         release.set()
         assert [each.result() for each in waiting] == [200] * count
@@ -158,11 +158,13 @@ def test_long_texts_that_wait_to_be_tokenised_are_bounded_too(api, monkeypatch):
 
 def test_texts_that_are_only_counted_hold_up_no_prompt(api, script, monkeypatch):
     release, count = threading.Event(), 9
-    api.service.max_queue = count - api.service.plan.engine_config.parallel  # They fill their queue.
-    monkeypatch.setattr(api.service.tokenizer, "encode", lambda text, **_: [5] * (text[0] == "a" or release.wait(60)))
+    api.service.max_queue = count - api.service.engine.plan.engine_config.parallel  # They fill their queue.
+    monkeypatch.setattr(
+        api.service.model.tokenizer, "encode", lambda text, **_: [5] * (text[0] == "a" or release.wait(60))
+    )
     with ThreadPoolExecutor(count) as pool:
         waiting = [pool.submit(api.http.post, "/tokenize", json={"content": "b" * 4000}) for _ in range(count)]
-        eventually(lambda: api.service.in_preparation.total() == count)
+        eventually(lambda: api.service.preprocessing.total() == count)
         with stream(api, "a" * 4000):
             assert script.hear().prompt == [5]
         assert not any(each.done() for each in waiting)

@@ -8,8 +8,8 @@ import transformers
 from support import chat_templates, llama_cpp
 from support.chat_templates import FAMILIES
 from support.tiny import tiny_model
-from tandem.cluster.text.chat.chat_format import Conversation, Dialect
-from tandem.cluster.text.chat.history import call_entry
+from tandem.cluster.text.chat.chat_format import ChatFormat, Conversation
+from tandem.cluster.text.chat.history import tool_call_entry
 from tandem.cluster.text.chat.template import ChatTemplate
 from tandem.cluster.text.tool_parsers.base import Tool
 
@@ -22,7 +22,7 @@ def says(role, content, **more):
 
 
 def calls(*cities, content="", **more):
-    entries = [call_entry(city, "weather", {"city": city, "days": 2}) for city in cities]
+    entries = [tool_call_entry(city, "weather", {"city": city, "days": 2}) for city in cities]
     return says("assistant", content, tool_calls=entries, **more)
 
 
@@ -32,7 +32,7 @@ def result(city):
 
 def prompt(name, messages, **settings):
     template = chat_templates.template(name) if isinstance(name, str) else name
-    return Dialect(template).prompt(Conversation(messages=messages, tools=(WEATHER,), **settings))[0]
+    return ChatFormat(template).render(Conversation(messages=messages, tools=(WEATHER,), **settings))[0]
 
 
 @pytest.fixture(scope="module")
@@ -40,9 +40,9 @@ def theirs():
     return transformers.AutoTokenizer.from_pretrained(tiny_model("qwen3", 2).hf)
 
 
-@pytest.mark.parametrize("thinks", [True, False])
+@pytest.mark.parametrize("thinking", [True, False])
 @pytest.mark.parametrize("name", FAMILIES)
-def test_turns_with_tools_render_as_in_transformers(name, thinks, theirs):
+def test_turns_with_tools_render_as_in_transformers(name, thinking, theirs):
     cities = ["Oslo", 'Zürich "ZH"'][: 1 + FAMILIES[name].parallel]
     messages = [
         says("system", "Be brief."),
@@ -56,18 +56,18 @@ def test_turns_with_tools_render_as_in_transformers(name, thinks, theirs):
     ]
     # transformers lacks this filter, which DeepSeek's templates use only on arguments given as a string.
     source = chat_templates.source(name).replace("| from_json", "")
-    variables = dict(tools=[WEATHER.for_template()], enable_thinking=thinks, bos_token="", add_generation_prompt=True)
+    variables = dict(tools=[WEATHER.for_template()], enable_thinking=thinking, bos_token="", add_generation_prompt=True)
     expected = theirs.apply_chat_template(messages, chat_template=source, tokenize=False, **variables)
     tokenizer = chat_templates.template(name).tokenizer
-    ours = tokenizer.encode(prompt(name, messages, thinks=thinks), add_special=False)
+    ours = tokenizer.encode(prompt(name, messages, thinking=thinking), add_special=False)
     assert tokenizer.decode(ours, keep_special=True) == expected
 
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_late_system_message_stays_late_and_keeps_the_prefix(name):
     before = [says("system", "One."), says("system", "Two."), says("user", "Hi"), calls("Oslo", reasoning_content="Hm")]
-    earlier = prompt(name, [*before, result("Oslo")], thinks=True)
-    later = prompt(name, [*before, result("Oslo"), says("system", "LATE")], thinks=True)
+    earlier = prompt(name, [*before, result("Oslo")], thinking=True)
+    later = prompt(name, [*before, result("Oslo"), says("system", "LATE")], thinking=True)
     prefix = earlier.partition("rain in Oslo")[0]
     assert "One.\n\nTwo." in prefix
     assert "LATE" in later.removeprefix(prefix) != later
@@ -80,7 +80,7 @@ def test_parallel_calls_keep_their_results_in_order(name):
     assert text.index("Rome") < text.index("rain in Rome") > text.index("rain in Oslo")
 
 
-def test_a_remark_beside_a_call_does_not_end_gemmas_turn():
+def test_content_beside_a_call_does_not_end_gemmas_turn():
     text = prompt("gemma4", [says("user", "Hi"), calls("Oslo", content="Let me see."), result("Oslo")])
     assert text.endswith("<tool_response|>")
     assert "Let me see." in text

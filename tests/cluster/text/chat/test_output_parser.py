@@ -7,9 +7,9 @@ import random
 import pytest
 
 from support import chat_templates
-from support.chat_templates import ONE_OF_EACH_SYNTAX
-from tandem.cluster.text.chat.chat_format import Conversation, dialect_of
-from tandem.cluster.text.chat.output_parser import ReplyParser, calls_in, joined
+from support.chat_templates import ONE_PER_PARSER
+from tandem.cluster.text.chat.chat_format import Conversation
+from tandem.cluster.text.chat.output_parser import OutputParser, join_text, tool_calls_in
 from tandem.cluster.text.tool_parsers.base import Tool
 from tandem.cluster.text.tool_parsers.scanner import Scanner
 
@@ -37,32 +37,34 @@ THOUGHTS = {  # with thinking on, after the prompt
 
 def written(name, arguments=GIVEN, tool="save"):
     """One call, as the family's own template writes it."""
-    tokens = chat_templates.spoken(name, [SAVE.for_template()], "", "", [(tool, arguments)])
+    tokens = chat_templates.reply_tokens(name, [SAVE.for_template()], "", "", [(tool, arguments)])
     text = chat_templates.template(name).tokenizer.decode(tokens[:-1], keep_special=True)
     return text[text.index(WRAPPERS[name][0]) :]
 
 
 def block(name, **options):
-    opener, closer = WRAPPERS[name]
-    return written(name, **options).removeprefix(opener).removesuffix(closer).strip()
+    start_tag, end_tag = WRAPPERS[name]
+    return written(name, **options).removeprefix(start_tag).removesuffix(end_tag).strip()
 
 
-def parser_of(name, tools=(SAVE,), thinks=False):
-    conversation = Conversation(messages=[{"role": "user", "content": "?"}], tools=tools, callable=tools, thinks=thinks)
-    return ReplyParser(dialect_of(chat_templates.template(name)).prompt(conversation)[1])
+def parser_of(name, tools=(SAVE,), thinking=False):
+    conversation = Conversation(
+        messages=[{"role": "user", "content": "?"}], tools=tools, allowed_tools=tools, thinking=thinking
+    )
+    return OutputParser(chat_templates.chat_format(name).render(conversation)[1])
 
 
-def read(name, text, cut_short=False, **settings):
+def read(name, text, truncated=False, **settings):
     """Reads the text whole, a character at a time and in fives. All three must agree."""
     results = []
     for size in (len(text), 1, 5):
         parser = parser_of(name, **settings)
-        pieces = [piece for at in range(0, len(text), size) for piece in parser.push(text[at : at + size])]
-        pieces += parser.finish("", cut_short=cut_short)
-        results.append((joined(pieces, "reasoning"), joined(pieces, "content"), calls_in(pieces)))
+        fragments = [piece for at in range(0, len(text), size) for piece in parser.push(text[at : at + size])]
+        fragments += parser.finish("", truncated=truncated)
+        results.append((join_text(fragments, "reasoning"), join_text(fragments, "content"), tool_calls_in(fragments)))
     assert results[0] == results[1] == results[2]
     reasoning, content, calls = results[0]
-    return reasoning, content, [(tool, given if cut_short else json.loads(given)) for tool, given in calls]
+    return reasoning, content, [(tool, given if truncated else json.loads(given)) for tool, given in calls]
 
 
 @pytest.mark.parametrize("name", INNER_CLOSERS)
@@ -77,10 +79,10 @@ def test_any_closing_tag_may_be_missing_or_repeated(name, copies):
         assert read(name, text) == ("", "", CALL)
         assert read(name, f"{text}\n{written(name)}") == ("", "", CALL * 2)
     else:  # Nothing shows that the last value is whole.
-        assert calls_in(parser_of(name).finish(text, cut_short=False)) == [("save", json.dumps(GIVEN)[:-2])]
+        assert tool_calls_in(parser_of(name).finish(text, truncated=False)) == [("save", json.dumps(GIVEN)[:-2])]
 
 
-@pytest.mark.parametrize("name", ONE_OF_EACH_SYNTAX)
+@pytest.mark.parametrize("name", ONE_PER_PARSER)
 @pytest.mark.parametrize(
     "value",
     [
@@ -127,7 +129,7 @@ def test_tags_in_a_value_are_text(name, value):
         ("qwen3", "<tool_call>{\"name\": \"save\", \"arguments\": \"{'path': 'a.txt', 'text': 'hi'}\"}</tool_call>"),
     ],
 )
-def test_other_slips(name, text):
+def test_other_malformed_calls_are_repaired(name, text):
     assert read(name, text) == ("", "", CALL)
 
 
@@ -136,9 +138,9 @@ def test_a_windows_path_in_json_keeps_its_backslash():
     assert read("qwen3", text) == ("", "", [("save", {"path": "C:\\usersé"})])
 
 
-@pytest.mark.parametrize("name", ONE_OF_EACH_SYNTAX)
+@pytest.mark.parametrize("name", ONE_PER_PARSER)
 @pytest.mark.parametrize("closed", [False, True])
-def test_a_block_without_its_opener_is_a_call(name, closed):
+def test_a_block_without_its_start_tag_is_a_call(name, closed):
     text = f"Saving.\n\n{block(name)}\n" + WRAPPERS[name][1] * closed
     assert read(name, text) == ("", "Saving.", CALL)
     after = "Done." if WRAPPERS[name][0] else ""
@@ -153,21 +155,21 @@ def test_llamas_json_inside_prose_is_an_example(copies):
     assert read("llama3.1", text + "\n" + written("llama3.1")) == ("", text, CALL)
 
 
-@pytest.mark.parametrize("name", ONE_OF_EACH_SYNTAX)
-def test_text_after_a_call_without_its_closer_is_kept(name):
+@pytest.mark.parametrize("name", ONE_PER_PARSER)
+def test_text_after_a_call_without_its_end_tag_is_kept(name):
     assert read(name, written(name).removesuffix(WRAPPERS[name][1]) + "\nDone.") == ("", "Done.", CALL)
 
 
-@pytest.mark.parametrize("name", ONE_OF_EACH_SYNTAX)
+@pytest.mark.parametrize("name", ONE_PER_PARSER)
 def test_a_mention_stays_whole_in_the_content(name):
-    opener, closer = WRAPPERS[name]
+    start_tag, end_tag = WRAPPERS[name]
     for text in [
         "Write <function=save> to begin.",
-        f"Write {opener}<function=save> to begin.",
-        f"Write {opener} and then {closer} around it.",
-        f"{opener} is the tag.",
-        f"{opener} opens a call and {closer} closes it.",
-        f"The format is:\n{opener}\nyour call\n{closer}\nOK?",
+        f"Write {start_tag}<function=save> to begin.",
+        f"Write {start_tag} and then {end_tag} around it.",
+        f"{start_tag} is the tag.",
+        f"{start_tag} opens a call and {end_tag} closes it.",
+        f"The format is:\n{start_tag}\nyour call\n{end_tag}\nOK?",
         f"Write `x {written(name)} y` or `{written(name)}` or ``a ` {written(name)} ``.",
         f"1. ```\n{block(name)}\n```",
         f"- ```xml\n  {written(name)}\n  more\n  ```\nOr:\n```\n{written(name)}\nmore```",
@@ -177,7 +179,7 @@ def test_a_mention_stays_whole_in_the_content(name):
         f"So:\n````\n```\n{block(name)}\n````\nSee?",
         f"So:\n~~~\n{written(name)}\n~~~",
         f"Write `{written(name)}` to save.",
-        f"So:\n{block(name, tool='other')}\n{closer}",
+        f"So:\n{block(name, tool='other')}\n{end_tag}",
         f"So:\n{block(name).partition('hi')[0]}",
         'So:\n{"name": "save"}',
     ]:
@@ -201,24 +203,24 @@ def test_code_that_does_not_enclose_a_call_does_not_hide_it(name, before, after)
 
 
 @pytest.mark.parametrize("name", INNER_CLOSERS)
-def test_a_parameters_tag_in_an_open_value(name):
-    closer = INNER_CLOSERS[name][0]
+def test_a_parameter_tag_inside_an_unclosed_value(name):
+    end_tag = INNER_CLOSERS[name][0]
     given = {"path": "a.txt", "mode": "w"}
-    unclosed = written(name, given).replace("\n" + closer, closer).replace(closer, "", 1)
+    unclosed = written(name, given).replace("\n" + end_tag, end_tag).replace(end_tag, "", 1)
     assert read(name, unclosed) == ("", "", [("save", given)])
     tag = written(name).partition("a.txt")[0].strip().rpartition("\n")[2]
-    for text in (f"See:\n{tag}\nx", f"See:\n{tag}\nx\n{closer}\nend", f"See:\n{tag}\nx\n{closer}"):
+    for text in (f"See:\n{tag}\nx", f"See:\n{tag}\nx\n{end_tag}\nend", f"See:\n{tag}\nx\n{end_tag}"):
         given = {"text": text, "path": "doc.md"}
         assert read(name, written(name, given)) == ("", "", [("save", given)])
 
 
 @pytest.mark.parametrize("gap", ["", "\n"])
-def test_a_closer_on_the_values_line_may_be_repeated(gap):
+def test_an_end_tag_on_the_values_line_may_be_repeated(gap):
     assert read("qwen3.5", written("qwen3.5").replace("a.txt\n", "a.txt</parameter>" + gap)) == ("", "", CALL)
 
 
-@pytest.mark.parametrize("name", ONE_OF_EACH_SYNTAX)
-def test_the_schema_mends_types_in_every_syntax(name):
+@pytest.mark.parametrize("name", ONE_PER_PARSER)
+def test_values_are_coerced_to_the_schema_in_every_markup(name):
     for given, meant in [
         ({"path": 42, "tags": "['a', 'b']"}, {"path": "42", "tags": ["a", "b"]}),
         ({"path": "['a']", "tags": '["a"]'}, {"path": "['a']", "tags": ["a"]}),
@@ -229,13 +231,13 @@ def test_the_schema_mends_types_in_every_syntax(name):
     given = {"a": 42, "b": "['a']", "c": ["a"]}
     assert read(name, written(name, given), tools=either) == ("", "", [("save", given)])
     begun = written(name, {"text": "word " * 50 + "end"}).partition("end")[0]
-    assert joined(parser_of(name).push(begun), "arguments").count("word") == 50
+    assert join_text(parser_of(name).push(begun), "arguments").count("word") == 50
 
 
 @pytest.mark.parametrize(
     "body", ['"arguments": {"path": 1.10}, "name": "save"', '"name": "save", "arguments": "{\\"path\\": 1.10}"']
 )
-def test_early_or_quoted_arguments_are_mended_too(body):
+def test_early_or_quoted_arguments_are_coerced_too(body):
     assert read("qwen3", f"<tool_call>{{{body}}}</tool_call>") == ("", "", [("save", {"path": "1.10"})])
 
 
@@ -243,32 +245,32 @@ def test_early_or_quoted_arguments_are_mended_too(body):
 def test_a_call_ends_the_reasoning(name):
     start, end = THOUGHTS[name]
     for call in (written(name), block(name), written(name) + end):
-        assert read(name, f"{start}Hm.\n\n{call}", thinks=True) == ("Hm.", "", CALL)
-    assert read(name, f"{start}Hm.{written(name)}\nDone.", thinks=True) == ("Hm.", "Done.", CALL)
-    cut = read(name, f"{start}Hm.{written(name).partition('.txt')[0]}", thinks=True, cut_short=True)
+        assert read(name, f"{start}Hm.\n\n{call}", thinking=True) == ("Hm.", "", CALL)
+    assert read(name, f"{start}Hm.{written(name)}\nDone.", thinking=True) == ("Hm.", "Done.", CALL)
+    cut = read(name, f"{start}Hm.{written(name).partition('.txt')[0]}", thinking=True, truncated=True)
     assert cut == ("Hm.", "", [("save", '{"path": "a')])
 
 
 @pytest.mark.parametrize("name", THOUGHTS)
-def test_a_named_or_drafted_call_stays_in_the_reasoning(name):
-    (start, end), opener = THOUGHTS[name], WRAPPERS[name][0]
+def test_a_mentioned_or_tentative_call_stays_in_the_reasoning(name):
+    (start, end), start_tag = THOUGHTS[name], WRAPPERS[name][0]
     for thought in [
-        f"A {opener} block is not needed.",
+        f"A {start_tag} block is not needed.",
         f"It begins {written(name).partition('.txt')[0]} and so on.",
         f"I could write {written(name)} but I will not.",
-        f"I could write\n{block(name)}\nbut no {opener} is needed.",
+        f"I could write\n{block(name)}\nbut no {start_tag} is needed.",
     ]:
-        assert read(name, f"{start}{thought}{end}Done.", thinks=True) == (thought, "Done.", [])
-    assert read(name, start + written(name) + end + written(name), thinks=True) == (written(name), "", CALL)
+        assert read(name, f"{start}{thought}{end}Done.", thinking=True) == (thought, "Done.", [])
+    assert read(name, start + written(name) + end + written(name), thinking=True) == (written(name), "", CALL)
 
 
 @pytest.mark.parametrize("name", THOUGHTS)
 @pytest.mark.parametrize("tools", [(), (SAVE,)])
-def test_a_thought_block_at_the_start_is_never_content(name, tools):
+def test_a_reasoning_block_at_the_start_is_never_content(name, tools):
     start, end = THOUGHTS[name][0] or "<think>", THOUGHTS[name][1]
     assert read(name, f"{start}{end}Done.", tools=tools) == ("", "Done.", [])
     assert read(name, f"\n{start}Hm.{end}\n\nDone.", tools=tools) == ("Hm.", "Done.", [])
-    assert read(name, f"{end}{start}{end}Done.", tools=tools, thinks=True) == ("", "Done.", [])
+    assert read(name, f"{end}{start}{end}Done.", tools=tools, thinking=True) == ("", "Done.", [])
 
 
 NULL, LIST = {"type": "null"}, {"type": "array"}
@@ -308,9 +310,9 @@ def test_the_schema_gives_the_type_where_the_markup_does_not(schema, text, value
             assert read(name, call, tools=tools) == ("", "", [("save", {"key": value})])
 
 
-@pytest.mark.parametrize("name", ONE_OF_EACH_SYNTAX)
+@pytest.mark.parametrize("name", ONE_PER_PARSER)
 def test_a_damaged_call_is_read_as_the_well_formed_one(name):
-    draw, (opener, closer) = random.Random(13), WRAPPERS[name]
+    draw, (start_tag, end_tag) = random.Random(13), WRAPPERS[name]
     words = ["a", "é🦙", "42", " ", "\n", '"', "'", "\\", "<", "}", ",", "```", "x </function> y", "x </parameter> y"]
 
     def damaged(given):
@@ -325,22 +327,22 @@ def test_a_damaged_call_is_read_as_the_well_formed_one(name):
             whole = ("\n" if name == "qwen3.5" else "") + tag + "\n"
             *parts, last = text.split(whole)
             text = "".join(part + draw.choice([whole, "\n", f"{whole}{tag}\n"]) for part in parts) + last
-        text = text.removesuffix(closer) + closer * draw.randrange(3)
-        return text.removeprefix(opener).lstrip() if bare else text
+        text = text.removesuffix(end_tag) + end_tag * draw.randrange(3)
+        return text.removeprefix(start_tag).lstrip() if bare else text
 
     for _ in range(150):
         values = {key: "".join(draw.choices(words, k=draw.randrange(5))) for key in GIVEN} | {"tags": ["x", 1]}
         calls = [{key: values[key] for key in draw.sample(sorted(values), draw.randrange(4))} for _ in range(2)]
-        calls, thinks = calls[: draw.randint(1, 2)], name in THOUGHTS and draw.random() < 0.5
-        lead = THOUGHTS[name][0] + "Hm.\n" if thinks else "Saving.\n\n"
+        calls, thinking = calls[: draw.randint(1, 2)], name in THOUGHTS and draw.random() < 0.5
+        lead = THOUGHTS[name][0] + "Hm.\n" if thinking else "Saving.\n\n"
         text = lead + "\n".join(map(damaged, calls))
-        expected = ("Hm.", "") if thinks else ("", "Saving.")
-        assert read(name, text, thinks=thinks) == (*expected, [("save", given) for given in calls]), text
+        expected = ("Hm.", "") if thinking else ("", "Saving.")
+        assert read(name, text, thinking=thinking) == (*expected, [("save", given) for given in calls]), text
 
 
-@pytest.mark.parametrize("name", ONE_OF_EACH_SYNTAX)
-@pytest.mark.parametrize("thinks", [False, True])
-def test_false_starts_are_reread_a_bounded_number_of_times(name, thinks, monkeypatch):
+@pytest.mark.parametrize("name", ONE_PER_PARSER)
+@pytest.mark.parametrize("thinking", [False, True])
+def test_false_starts_are_reread_a_bounded_number_of_times(name, thinking, monkeypatch):
     reread, rewind = [], Scanner.rewind
     monkeypatch.setattr(Scanner, "rewind", lambda self, to: (reread.append(self.position - to), rewind(self, to)))
     call, draw = written(name), random.Random(13)
@@ -357,7 +359,7 @@ def test_false_starts_are_reread_a_bounded_number_of_times(name, thinks, monkeyp
         "\n<parameter=other>\nx",
     ]:
         for lead in ("", call.partition("hi")[0]):
-            text = THOUGHTS.get(name, [""])[0] * thinks + lead + unit * 150
+            text = THOUGHTS.get(name, [""])[0] * thinking + lead + unit * 150
             reread.clear()
-            parser_of(name, thinks=thinks).finish(text, cut_short=False)
+            parser_of(name, thinking=thinking).finish(text, truncated=False)
             assert sum(reread) < 30 * len(text), unit

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from support import chat_templates
-from support.chat_templates import FAMILIES, ONE_OF_EACH_SYNTAX
-from tandem.cluster.text.chat.chat_format import Conversation, dialect_of
-from tandem.cluster.text.chat.output_parser import ReplyParser, calls_in, joined
-from tandem.cluster.text.chat.output_spec import grammar_of
+from support.chat_templates import FAMILIES, ONE_PER_PARSER
+from tandem.cluster.text.chat.chat_format import Conversation
+from tandem.cluster.text.chat.output_parser import OutputParser, join_text, tool_calls_in
+from tandem.cluster.text.chat.output_spec import build_grammar
 from tandem.cluster.text.grammar.json_schema import SchemaError
 from tandem.cluster.text.tool_parsers.base import Tool
 from tandem.workers.engine.grammar import GrammarCompiler
@@ -46,13 +46,15 @@ STAY = {
 def prepared(name, tools=None, **settings):
     tools = tools or tuple(TOOLS.values())
     template = chat_templates.template(name)
-    dialect, tokenizer = dialect_of(template), template.tokenizer
+    chat_format, tokenizer = chat_templates.chat_format(name), template.tokenizer
     question = [{"role": "user", "content": "?"}]
-    _, form = dialect.prompt(Conversation(messages=question, tools=tools, callable=tools, thinks=True, **settings))
-    grammars, pieces = GrammarCompiler(tokenizer.size), tokenizer.visible_pieces(dialect.marker_tokens)
+    _, spec = chat_format.render(
+        Conversation(messages=question, tools=tools, allowed_tools=tools, thinking=True, **settings)
+    )
+    grammars, pieces = GrammarCompiler(tokenizer.size), tokenizer.visible_pieces(chat_format.marker_tokens)
     grammars.set_vocab(GrammarVocab(pieces, sorted(tokenizer.stop_tokens)))
-    asked = Request(id=0, prompt=[0], max_tokens=1, stop_tokens=tokenizer.stop_tokens, grammar=grammar_of(form))
-    return form, pieces, lambda: grammars.matcher(asked)
+    asked = Request(id=0, prompt=[0], max_tokens=1, stop_tokens=tokenizer.stop_tokens, grammar=build_grammar(spec))
+    return spec, pieces, lambda: grammars.matcher(asked)
 
 
 def allowed(guide, size):
@@ -61,60 +63,62 @@ def allowed(guide, size):
     return logits[0].isfinite().nonzero()[:, 0].tolist()
 
 
-def wander(name, guide, pieces, draw):
+def wander(name, guide, fragments, draw):
     """A random reply. It is drawn towards markers, or no free text would ever end."""
     tokenizer = chat_templates.template(name).tokenizer
     lures = [*FAMILIES[name].markers, "</parameter>", "</\uff5cDSML\uff5cparameter>", "<\uff5cDSML\uff5ctool_calls>"]
     lures = [tokenizer.encode(each, add_special=False) for each in [*lures, '"', "}", "]", ",", "\n", "{", "null"]]
     text, planned = b"", []
     while True:
-        options = allowed(guide, len(pieces))
+        options = allowed(guide, len(fragments))
         planned = planned or (list(draw.choice(lures)) if draw.random() < 0.7 else [])
         token, planned = (planned[0], planned[1:]) if planned and planned[0] in options else (draw.choice(options), [])
         assert guide.advance([token]) is None
         if token in tokenizer.stop_tokens:
             return text.decode()
-        text += pieces[token]
+        text += fragments[token]
 
 
 @pytest.mark.parametrize("settings", [{"must_call": True}, {"schema": ANSWER}, {}], ids=["forced", "schema", "strict"])
-@pytest.mark.parametrize("name", ONE_OF_EACH_SYNTAX)
+@pytest.mark.parametrize("name", ONE_PER_PARSER)
 def test_random_replies_under_the_grammar_are_valid(name, settings):
-    (form, pieces, new_guide), draw = prepared(name, **settings), random.Random(0)
+    (spec, fragments, new_guide), draw = prepared(name, **settings), random.Random(0)
     for _ in range(5):
-        text = wander(name, new_guide(), pieces, draw)
-        read = ReplyParser(form).finish(text, cut_short=False)
-        for tool, arguments in calls_in(read):
+        text = wander(name, new_guide(), fragments, draw)
+        read = OutputParser(spec).finish(text, truncated=False)
+        for tool, arguments in tool_calls_in(read):
             jsonschema.validate(json.loads(arguments), TOOLS[tool].parameters)
-        if calls_in(read):
-            assert not settings or not joined(read, "content"), text
+        if tool_calls_in(read):
+            assert not settings or not join_text(read, "content"), text
         elif settings:
-            assert not form.must_call, text
-            jsonschema.validate(json.loads(joined(read, "content")), ANSWER)
+            assert not spec.must_call, text
+            jsonschema.validate(json.loads(join_text(read, "content")), ANSWER)
 
 
 @pytest.mark.parametrize("settings", [{"must_call": True}, {"schema": ANSWER}, {}], ids=["forced", "schema", "strict"])
-@pytest.mark.parametrize("name", ONE_OF_EACH_SYNTAX)
-def test_the_templates_own_spelling_passes_and_a_wrong_value_does_not(name, settings):
-    form, pieces, new_guide = prepared(name, **settings)
+@pytest.mark.parametrize("name", ONE_PER_PARSER)
+def test_the_templates_own_markup_passes_and_a_wrong_value_does_not(name, settings):
+    spec, fragments, new_guide = prepared(name, **settings)
 
     def passes(*calls, content=""):
-        *tokens, stop = chat_templates.spoken(name, [each.for_template() for each in form.tools], "So.", content, calls)
+        *tokens, stop = chat_templates.reply_tokens(
+            name, [each.for_template() for each in spec.tools], "So.", content, calls
+        )
         guide = new_guide()
-        return guide.advance(tokens) is None and stop in allowed(guide, len(pieces))
+        return guide.advance(tokens) is None and stop in allowed(guide, len(fragments))
 
     # Gemma's template spells null as Python does.
     stay = {key: value for key, value in STAY.items() if value is not None or name != "gemma4"}
     assert passes(*[("book", stay), ("book_all", {})][: 1 + FAMILIES[name].parallel])
     if settings:
-        assert passes(content='{"say": "<b>"}') == (not form.must_call)
+        assert passes(content='{"say": "<b>"}') == (not spec.must_call)
     assert passes(content="Hello.") == (not settings)
     for wrong in [{"nights": 31}, {"room": "suite"}, {"guests": [{}]}, {"pets": 1}]:
         assert not passes(("book", stay | wrong))
     assert not passes(("cancel", {}))
 
 
-@pytest.mark.parametrize("name", ONE_OF_EACH_SYNTAX)
+@pytest.mark.parametrize("name", ONE_PER_PARSER)
 @pytest.mark.parametrize(
     "parameters",
     [
@@ -126,9 +130,9 @@ def test_the_templates_own_spelling_passes_and_a_wrong_value_does_not(name, sett
 def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced(name, parameters):
     with pytest.raises(SchemaError, match=r"uniqueItems|colour|look-around"):
         prepared(name, (Tool("f", "", parameters, strict=True),), must_call=True)
-    form, pieces, new_guide = prepared(name, (Tool("f", "", parameters),), must_call=True, parallel=False)
-    text = wander(name, new_guide(), pieces, random.Random(0))
-    ((_, arguments),) = calls_in(ReplyParser(form).finish(text, cut_short=False))
+    spec, fragments, new_guide = prepared(name, (Tool("f", "", parameters),), must_call=True, parallel=False)
+    text = wander(name, new_guide(), fragments, random.Random(0))
+    ((_, arguments),) = tool_calls_in(OutputParser(spec).finish(text, truncated=False))
     assert list(json.loads(arguments)) == parameters["required"]
 
 
@@ -137,5 +141,5 @@ def test_zods_record_is_enforced_and_a_constant_that_looks_like_one_is_kept():
     record = {"type": "object", "additionalProperties": {"const": names}} | names
     _, _, new_guide = prepared("qwen3", schema=record)
     for value, valid in [(names, True), ({}, False)]:
-        *tokens, _ = chat_templates.spoken("qwen3", None, "So.", json.dumps({"a": value}))
+        *tokens, _ = chat_templates.reply_tokens("qwen3", None, "So.", json.dumps({"a": value}))
         assert (new_guide().advance(tokens) is None) == valid

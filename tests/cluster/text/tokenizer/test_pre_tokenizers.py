@@ -5,7 +5,7 @@ import pytest
 
 from support import llama_cpp
 from support.gguf_files import write_gguf
-from tandem.cluster.text.tokenizer.pre_tokenizers import SPLITTINGS
+from tandem.cluster.text.tokenizer.pre_tokenizers import PRE_TOKENIZERS
 from tandem.cluster.text.tokenizer.tokenizer import load_tokenizer
 from tandem.workers.sources.opening import open_checkpoint
 
@@ -26,7 +26,7 @@ def model_with(pre, path):
 
 
 @pytest.mark.external
-@pytest.mark.parametrize("pre", SPLITTINGS)
+@pytest.mark.parametrize("pre", PRE_TOKENIZERS)
 def test_ids_are_llama_servers(pre, tmp_path):
     model = model_with(pre, tmp_path / "model.gguf")
     ours = load_tokenizer(open_checkpoint(model))

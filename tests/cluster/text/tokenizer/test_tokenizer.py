@@ -75,9 +75,9 @@ def test_rebuilt_merges_agree_with_sentencepiece(runs):
 @given(runs=st.lists(st.lists(st.integers(0, 300) | st.integers(0, 152000), max_size=4)), keep=st.booleans())
 def test_a_stream_cut_anywhere_gives_the_text_of_all_its_bytes(name, runs, keep):
     tokens = list(itertools.chain(*runs))
-    stream = tokenizer(name).stream(keep_special=keep)
+    stream = tokenizer(name).detokenizer(keep_special=keep)
     assert "".join(map(stream.push, runs)) + stream.finish() == tokenizer(name).decode(tokens, keep_special=keep)
-    stream = tokenizer(name).stream(keep_special=True, continues=True)
+    stream = tokenizer(name).detokenizer(keep_special=True, continues_prompt=True)
     whole = b"".join(map(tokenizer(name).token_bytes, tokens)).decode(errors="replace")
     assert "".join(map(stream.push, runs)) + stream.finish() == whole
 
@@ -85,9 +85,9 @@ def test_a_stream_cut_anywhere_gives_the_text_of_all_its_bytes(name, runs, keep)
 def test_a_stream_holds_back_half_a_character_and_keeps_a_continuations_space():
     spm = tokenizer("llama-spm")
     tokens = spm.encode("Hi🦙", add_special=True)
-    stream = spm.stream()
+    stream = spm.detokenizer()
     assert [stream.push([token]) for token in tokens] == ["", "Hi", "", "", "", "🦙"]
-    assert spm.stream(continues=True).push(tokens) == " Hi🦙"
+    assert spm.detokenizer(continues_prompt=True).push(tokens) == " Hi🦙"
 
 
 @pytest.mark.parametrize(
