@@ -21,6 +21,12 @@ DEVICE int lane_index() { return threadIdx.x % 32; }
 DEVICE int warp_index() { return threadIdx.x / 32; }
 DEVICE float minus_infinity() { return __uint_as_float(0xff800000u); }
 
+// Maps floats to integers of the same order. NaNs get a place too, so a top-k by this key always fills every choice.
+DEVICE u32 ordered(float value) {
+  const u32 bits = __float_as_uint(value);
+  return value == 0 ? 0x80000000 : bits >> 31 ? ~bits : bits | 0x80000000;
+}
+
 // Returns the offset of a 16-byte unit among 128-byte lines. Eight lines keep the same unit in different banks.
 DEVICE u32 swizzled(u32 line, u32 unit) { return 128 * line + 16 * (unit ^ line % 8); }
 

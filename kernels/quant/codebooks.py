@@ -83,14 +83,11 @@ def _iq3_s(b: Tensor) -> Lookups:
 
 
 CODEBOOKS = {
-    each.name: each
-    for each in (
-        Codebook("IQ2_XXS", _iq2_xxs, 0.25, even_signs=True),
-        Codebook("IQ2_XS", _iq2_xs, 0.25, even_signs=True),
-        Codebook("IQ2_S", _iq2_s, 0.25, even_signs=False),
-        Codebook("IQ3_XXS", _iq3_xxs, 0.5, even_signs=True),
-        Codebook("IQ3_S", _iq3_s, 2, even_signs=False),
-    )
+    "IQ2_XXS": Codebook("IQ2_XXS", _iq2_xxs, 0.25, even_signs=True),
+    "IQ2_XS": Codebook("IQ2_XS", _iq2_xs, 0.25, even_signs=True),
+    "IQ2_S": Codebook("IQ2_S", _iq2_s, 0.25, even_signs=False),
+    "IQ3_XXS": Codebook("IQ3_XXS", _iq3_xxs, 0.5, even_signs=True),
+    "IQ3_S": Codebook("IQ3_S", _iq3_s, 2, even_signs=False),
 }
 
 

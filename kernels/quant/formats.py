@@ -41,11 +41,10 @@ class Format:
         return Storage(CUDA_TILE_ROWS, max(self.block, 128), bits)
 
 
-_GGML_TYPES = (
-    "F32 F16 BF16 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K "
-    "IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S IQ4_XS IQ4_NL MXFP4 NVFP4"
-)
-FORMATS = {
-    name: Format(name, *GGML_QUANT_SIZES[GGMLQuantizationType[name]], scaled=name == "NVFP4")
-    for name in _GGML_TYPES.split()
-} | {"F8_E4M3": Format("F8_E4M3", 1, 1, scaled=True)}
+def _from_gguf(names: str, scaled: bool = False) -> dict[str, Format]:
+    return {name: Format(name, *GGML_QUANT_SIZES[GGMLQuantizationType[name]], scaled) for name in names.split()}
+
+
+FORMATS = _from_gguf("F32 F16 BF16 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K")
+FORMATS |= _from_gguf("IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S IQ4_XS IQ4_NL MXFP4")
+FORMATS |= _from_gguf("NVFP4", scaled=True) | {"F8_E4M3": Format("F8_E4M3", 1, 1, scaled=True)}

@@ -1,4 +1,4 @@
-"""Compiled kernels and the results of checks and timings, kept between starts. Anything here can be deleted."""
+"""The kernel cache keeps compiled kernels, passed checks and tuned configs between starts. It is safe to delete."""
 
 import contextlib
 import fcntl
@@ -29,7 +29,7 @@ def cache_folder() -> Path:
 
 
 def cached(label: str, key: str, make: Callable[[], bytes]) -> bytes:
-    """What `make` returned for this key before, or returns now. Safe when several processes start at once."""
+    """Return the value stored under this key, or make and store it. Several processes may call this at once."""
     made = stored(label, key)
     if made is None:
         made = make()
@@ -42,19 +42,19 @@ def stored(label: str, key: str) -> bytes | None:
         content = _path(label, key).read_bytes()
     except FileNotFoundError:
         return None
-    whole = hashlib.sha256(content[32:]).digest() == content[:32]  # The driver crashes on half a binary.
+    whole = hashlib.sha256(content[32:]).digest() == content[:32]  # The driver crashes on a truncated binary.
     return content[32:] if whole else None
 
 
 def store(label: str, key: str, value: bytes) -> None:
-    """The first value stored under a key stays."""
+    """Store the value, unless the key already has one."""
     with locked(label):
         cached(label, key, lambda: value)
 
 
 @contextlib.contextmanager
 def locked(name: str) -> Iterator[None]:
-    """Against every process that shares the cache. A process that dies lets go."""
+    """Hold a lock against every process that shares the cache. The lock is released if its holder dies."""
     with open(cache_folder() / f"{name}.lock", "w") as file:
         with contextlib.suppress(OSError):  # Some network file systems have no locks.
             fcntl.flock(file, fcntl.LOCK_EX)
@@ -62,7 +62,7 @@ def locked(name: str) -> Iterator[None]:
 
 
 def tuning_seconds() -> float:
-    """How long a first start may time kernels. At 0, every optional kernel is off."""
+    """Return how long a first start may time kernels. At 0, every optional kernel is off."""
     text = os.environ.get("TANDEM_TUNE") or "30"
     if not (text.isascii() and text.isdigit() and len(text) < 6):
         raise ValueError(f"TANDEM_TUNE must be a whole number of seconds, or 0 for no tuning, not {text!r}")

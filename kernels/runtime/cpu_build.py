@@ -1,7 +1,6 @@
 """Compiles the kernels for this CPU, once, into the kernel cache."""
 
 import ctypes
-import fcntl
 import os
 import platform
 import shlex
@@ -13,7 +12,7 @@ from pathlib import Path
 
 from tandem.kernels.batch import PAGE_TOKENS
 from tandem.kernels.quant.codebooks import tables_header
-from tandem.kernels.runtime.cache import cache_folder, cached
+from tandem.kernels.runtime.cache import cache_folder, cached, locked
 
 SOURCES = Path(__file__).parents[1]
 THIS_CPU = ("-march=native",) if platform.machine() == "x86_64" else ("-mcpu=native",)
@@ -29,12 +28,11 @@ class NoCompiler(RuntimeError):
 
 
 def build(target: Sequence[str] = THIS_CPU) -> ctypes.CDLL:
-    """The library, using the instructions that the compiler flags in `target` allow."""
+    """Return the library, built with the instructions that the compiler flags in `target` allow."""
     command = [*_compiler(), *FLAGS, *target, f"-DPAGE_TOKENS={PAGE_TOKENS}"]
     key, folder = _fingerprint(command), cache_folder()
     try:
-        with (folder / "cpu.lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)  # Workers start together: one compiles while the others wait.
+        with locked("cpu"):  # Workers start together, so one compiles while the others wait.
             binary = cached("cpu", key, lambda: _compile(command))
         with tempfile.NamedTemporaryFile(dir=folder, suffix=".so") as file:
             file.write(binary)

@@ -58,12 +58,9 @@ def address_of(tensor: Tensor | None, dtype: torch.dtype, *shape: int) -> int | 
     )
 
 
-def c_batch(batch: Batch, tokens: int) -> ctypes.Structure:
+def c_batch(batch: Batch, tokens: int) -> object:
+    """Return a pointer to the batch as a C struct."""
     spans, (slots, pages) = batch.spans.shape[0], batch.page_table.shape
-    return CBatch(
-        address_of(batch.positions, int32, tokens),
-        address_of(batch.slots, int32, tokens),
-        address_of(batch.spans, int32, spans, 2),
-        address_of(batch.page_table, int32, slots, pages),
-        *(tokens, spans, slots, pages),
-    )
+    per_token = (address_of(each, int32, tokens) for each in (batch.positions, batch.slots))
+    tables = address_of(batch.spans, int32, spans, 2), address_of(batch.page_table, int32, slots, pages)
+    return ctypes.byref(CBatch(*per_token, *tables, tokens, spans, slots, pages))

@@ -157,9 +157,8 @@ class Launcher:
 @functools.cache
 def source_files() -> dict[str, str]:
     """Return the CUDA sources of every `csrc` folder. Their names are unique, so an include needs no path."""
-    return {path.name: path.read_text() for path in sorted(SOURCES.rglob("csrc/*.cu*"))} | {
-        "tables.cuh": tables_header()
-    }
+    files = {path.name: path.read_text() for path in sorted(SOURCES.rglob("csrc/*.cu*"))}
+    return files | {"tables.cuh": tables_header()}
 
 
 def compile_for(source: str, capability: tuple[int, int], portable: bool = False) -> bytes:

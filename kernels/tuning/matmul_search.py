@@ -62,9 +62,8 @@ def decode_search(launch: Launcher, matrix: CudaMatrix) -> Search:
         return []
     best = yield from _best_prefetch(matrix, best, 1)
 
-    splits = [
-        k for k in ((2, 4, 8) if matrix.is_tall else (4, 6, 8, 12)) if k <= max(p.data.shape[1] for p in matrix.parts)
-    ]
+    pieces = max(part.data.shape[1] for part in matrix.parts)
+    splits = [k for k in ((2, 4, 8) if matrix.is_tall else (4, 6, 8, 12)) if k <= pieces]
     orders = [best._replace(warps=k, splits=k) for k in splits]
     configs = [best, *(each for order in orders for each in candidates(matrix, order, 2))]
     times = yield [*_trials(matrix, configs, 1), *_trials(matrix, configs, 8)]

@@ -28,6 +28,8 @@ _MAX_ROWS = 300_000  # This exceeds every vocabulary. A taller matrix's outputs 
 _PREFILL_ROWS = 5120  # Prefill is timed on this many rows, for the same reason.
 
 Member = TypeVar("Member")
+MoELayers = Sequence[tuple[LocalExperts[CudaMatrix], int]]
+Begin = Callable[[Sequence[Member]], tuple[Tunable, Search]]
 
 
 class Tuner:
@@ -36,12 +38,7 @@ class Tuner:
     def __init__(self, launch: Launcher, setting: str, seconds: float, timer: Callable[[], GpuTimer]) -> None:
         self._launch, self._setting, self._seconds, self._timer = launch, setting, seconds, timer
 
-    def tune(
-        self,
-        matrices: Iterable[CudaMatrix],
-        prefill_tokens: int,
-        moe_layers: Sequence[tuple[LocalExperts[CudaMatrix], int]] = (),
-    ) -> None:
+    def tune(self, matrices: Iterable[CudaMatrix], prefill_tokens: int, moe_layers: MoELayers = ()) -> None:
         """Set the configs of these matrices and experts. `moe_layers` holds each layer's experts and its top-k."""
         self._matrices, self._started = [each for each in matrices if each.rows <= _MAX_ROWS], time.monotonic()
         with self._launch.temporary_modules():
@@ -52,9 +49,7 @@ class Tuner:
                 for kernel, signature in group.kernels(config).items() if config else ():
                     self._launch.load(kernel, signature)
 
-    def _tune_experts(
-        self, moe_layers: Sequence[tuple[LocalExperts[CudaMatrix], int]], prefill_tokens: int
-    ) -> list[tuple[Tunable, CudaMatrix]]:
+    def _tune_experts(self, moe_layers: MoELayers, prefill_tokens: int) -> list[tuple[Tunable, CudaMatrix]]:
         shapes, top_k = defaultdict(list), min((count for _, count in moe_layers), default=0)
         for matmul in (ExpertMatmul(experts, gated) for experts, _ in moe_layers for gated in (True, False)):
             shapes[repr((matmul.shape, top_k))].append(matmul)
@@ -98,11 +93,7 @@ class Tuner:
         return Benchmark(self._launch, self._matrices, self._timer())
 
     def _choose(
-        self,
-        purpose: str,
-        shapes: dict[str, list[Member]],
-        begin: Callable[[Sequence[Member]], tuple[Tunable, Search]],
-        end: float,
+        self, purpose: str, shapes: dict[str, list[Member]], begin: Begin[Member], end: float
     ) -> list[tuple[Member, Choices]]:
         deadline = max(self._started + end * self._seconds, time.monotonic() + _MIN_SHARE * self._seconds)
         keys = {shape: repr((purpose, shape, self._seconds, self._setting)) for shape in shapes}
@@ -115,9 +106,7 @@ class Tuner:
             try:
                 self._launch.synchronize()
             except RuntimeError:
-                raise KernelError(
-                    f"a kernel faulted while it was timed; the next start leaves it out: {error}"
-                ) from error
+                raise KernelError(f"a kernel faulted in tuning; the next start skips it: {error}") from error
             log.warning("The kernels could not be timed, so they keep their defaults: %s", error)
         else:
             for shape, (group, _) in new.items():

@@ -7,6 +7,7 @@ import torch
 
 from support.emulator import EmulatedKernels
 from support.tiny import dequantised, random_blocks
+from tandem.kernels.ops.matmul.cuda_matrix import CudaMatrix
 from tandem.kernels.quant.formats import FORMATS
 from tandem.kernels.quant.tensor import QuantTensor
 from tandem.kernels.runtime.launch import Launcher, signature_of
@@ -30,6 +31,15 @@ def weights(name, rows, columns, seed=0, spread=None):
     data = random_blocks(name, rows, columns, seed, spread=spread or columns**-0.5)
     expected = dequantised(name, data)
     return QuantTensor(FORMATS[name], torch.from_numpy(data)), torch.from_numpy(expected)
+
+
+def inputs(tokens, columns):
+    return torch.randn(tokens, columns, generator=torch.Generator().manual_seed(0)).half()
+
+
+def stack(launch, columns, **rows):
+    parts, dense = zip(*(weights(name, count, columns) for name, count in rows.items()), strict=True)
+    return CudaMatrix.stacked(launch, parts), torch.cat(dense)
 
 
 def error(ours, expected):

@@ -18,8 +18,5 @@ def check_act_and_mul(kernels: ActivationOps) -> None:
 def check_sigmoid_gate(kernels: ActivationOps) -> None:
     x, gates = torch.randn(3, 336).to(kernels.activation_dtype), 4 * torch.randn(3, 336)
     gates[0, :2] = torch.tensor([-200, 200])
-    require_close(
-        "the sigmoid gate",
-        kernels.sigmoid_gate(x.to(kernels.device), gates.to(kernels.device)),
-        _REFERENCE.sigmoid_gate(x.float(), gates),
-    )
+    ours = kernels.sigmoid_gate(x.to(kernels.device), gates.to(kernels.device))
+    require_close("the sigmoid gate", ours, _REFERENCE.sigmoid_gate(x.float(), gates))

@@ -18,7 +18,7 @@ _REFERENCE = ReferenceAttention()
 def check_attention(
     kernels: AttentionOps,
     size: int = 128,
-    adjacent_pairs: bool = False,
+    interleaved: bool = False,
     cache_type: str = "f16",
     mask: AttentionMask = CAUSAL,
     values: ValueMode = "plain",
@@ -28,9 +28,8 @@ def check_attention(
     """Run an old and a new sequence through prefill, and then through verification with padding."""
     keys, pages = 2, start // PAGE_TOKENS + 2
     bias, norms = torch.randn((group + 2) * keys * size), torch.randn(2, size)
-    heads = AttentionParams(
-        group * keys, keys, size, 0.7 ** torch.arange(size * 3 // 8), adjacent_pairs, 1.1, bias, *norms
-    )
+    inv_freq = 0.7 ** torch.arange(size * 3 // 8)
+    heads = AttentionParams(group * keys, keys, size, inv_freq, interleaved, 1.1, bias, *norms)
     heads = replace(heads, value_mode=values)
     heads = replace(heads, bias=bias[: heads.width])
     page_table = torch.randperm(2 * pages, dtype=torch.int32).view(2, pages)
@@ -51,19 +50,16 @@ def check_attention(
         attended = ours(qkv, batch)
         require_close("the KV cache", kv_cache.read(our_cache.cpu()), kv_cache.read(cache))
         cache.copy_(our_cache)  # A value halfway between two codes may have been rounded either way.
-        require_close(
-            "attention", attended[real], _REFERENCE.paged_attention(queries, cache, batch, size**-0.5, mask)[real]
-        )
+        expected = _REFERENCE.paged_attention(queries, cache, batch, size**-0.5, mask)
+        require_close("attention", attended[real], expected[real])
     for row in (1, 6) if mask.causal else ():
-        require_invariant(
-            "attention", ours(qkv[[row, row]], make_batch([(1, start + row, 1)], page_table, True))[0], attended[row]
-        )
+        alone = ours(qkv[[row, row]], make_batch([(1, start + row, 1)], page_table, True))
+        require_invariant("attention", alone[0], attended[row])
 
 
 def check_query_rope(kernels: AttentionOps, size: int, cache_type: str, values: ValueMode) -> None:
-    heads = AttentionParams(
-        3, 0, size, 0.7 ** torch.arange(size // 2), False, query_norm=torch.randn(size), value_mode=values
-    )
+    inv_freq = 0.7 ** torch.arange(size // 2)
+    heads = AttentionParams(3, 0, size, inv_freq, False, query_norm=torch.randn(size), value_mode=values)
     batch, projected = make_batch([(0, 41, 2)], torch.zeros(1, 1, dtype=torch.int32), True), torch.randn(3, heads.width)
     cache, device = CACHE_TYPES[cache_type].zeros(1, 0, size, kernels.device), kernels.device
     ours = kernels.rope_and_cache(projected.to(device), to_device(heads, device), cache, to_device(batch, device))

@@ -1,6 +1,5 @@
 """Calls `csrc/rope.h` and `csrc/attention.h`."""
 
-import ctypes
 from ctypes import byref
 
 import torch
@@ -8,7 +7,7 @@ from torch import Tensor, float32
 
 from tandem.kernels.batch import PAGE_TOKENS, Batch
 from tandem.kernels.ops.attention import kv_cache
-from tandem.kernels.ops.attention.interface import CAUSAL, AttentionMask, AttentionOps, AttentionParams
+from tandem.kernels.ops.attention.interface import AttentionMask, AttentionOps, AttentionParams
 from tandem.kernels.runtime.cpu_library import CpuLibrary, address_of, c_batch, c_struct
 
 CCache = c_struct(p="data", i="pages heads size bits entry_bytes")
@@ -32,31 +31,25 @@ class CpuAttention(AttentionOps, CpuLibrary):
             *(heads.num_heads, pairs, heads.interleaved, heads.value_mode != "plain", width),
             *(heads.rope_scale, heads.epsilon),
         )
-        out = torch.empty(tokens, heads.num_heads * size, dtype=float32)
+        out, spans = torch.empty(tokens, heads.num_heads * size, dtype=float32), c_batch(batch, tokens)
         inputs, pages = address_of(qkv, float32, tokens, width), _cache(cache, heads.num_kv_heads, size)
-        if not self._library.rope_and_cache(
-            self._pool, inputs, byref(described), byref(pages), byref(c_batch(batch, tokens)), out.data_ptr()
-        ):
+        if not self._library.rope_and_cache(self._pool, inputs, byref(described), pages, spans, out.data_ptr()):
             raise IndexError("A token's slot, position or page is outside the cache.")
         return out
 
-    def paged_attention(
-        self, queries: Tensor, cache: Tensor, batch: Batch, scale: float, mask: AttentionMask = CAUSAL
-    ) -> Tensor:
-        tokens, width = queries.shape
+    def paged_attention(self, q: Tensor, cache: Tensor, batch: Batch, scale: float, mask: AttentionMask) -> Tensor:
+        tokens, width = q.shape
         keys, size = cache.shape[2], kv_cache.head_size(cache)
         heads = width // size // keys * keys if keys else 0
-        out = torch.empty_like(queries)
-        inputs, pages = address_of(queries, float32, tokens, heads * size), _cache(cache, keys, size)
-        if not self._library.paged_attention(
-            self._pool, inputs, heads, byref(pages), byref(c_batch(batch, tokens)), scale, *mask, out.data_ptr()
-        ):
+        out, spans = torch.empty_like(q), c_batch(batch, tokens)
+        inputs, pages = address_of(q, float32, tokens, heads * size), _cache(cache, keys, size)
+        if not self._library.paged_attention(self._pool, inputs, heads, pages, spans, scale, *mask, out.data_ptr()):
             raise IndexError("A span is outside the batch or the cache, or is not one sequence in order.")
         return out
 
 
-def _cache(cache: Tensor, keys: int, size: int) -> ctypes.Structure:
+def _cache(cache: Tensor, keys: int, size: int) -> object:
     pages, kind = cache.shape[0], kv_cache.type_of(cache)
     entry_bytes = kind.entry_bytes(size)
     address = address_of(cache, kind.dtype, pages, 2, keys, PAGE_TOKENS, entry_bytes // kind.dtype.itemsize)
-    return CCache(address, pages, keys, size, kind.bits, entry_bytes)
+    return byref(CCache(address, pages, keys, size, kind.bits, entry_bytes))

@@ -5,13 +5,7 @@ from torch import Tensor
 
 from tandem.kernels.batch import Batch
 from tandem.kernels.ops.attention import attention_hopper, kv_cache
-from tandem.kernels.ops.attention.interface import (
-    CAUSAL,
-    AttentionMask,
-    AttentionOps,
-    AttentionParams,
-    attention_splits,
-)
+from tandem.kernels.ops.attention.interface import AttentionMask, AttentionOps, AttentionParams, attention_splits
 from tandem.kernels.runtime.launch import Kernel, Launcher
 
 _PREFILL_WARPS = 4
@@ -37,13 +31,11 @@ class CudaAttention(AttentionOps):
         )
         return queries
 
-    def paged_attention(
-        self, queries: Tensor, cache: Tensor, batch: Batch, scale: float, mask: AttentionMask = CAUSAL
-    ) -> Tensor:
+    def paged_attention(self, q: Tensor, cache: Tensor, batch: Batch, scale: float, mask: AttentionMask) -> Tensor:
         kv_heads, size, kind = cache.shape[2], kv_cache.head_size(cache), kv_cache.type_of(cache)
         if self.launch.is_hopper and not batch.invariant and size in attention_hopper.TILES:
-            return attention_hopper.attend(self.launch, queries, cache, batch, scale, mask)
-        tokens, heads, sequences = len(queries), queries.shape[1] // size, len(batch.spans)
+            return attention_hopper.attend(self.launch, q, cache, batch, scale, mask)
+        tokens, heads, sequences = len(q), q.shape[1] // size, len(batch.spans)
         group, keys = heads // kv_heads, 64 if size <= 128 else 32 if size <= _WARP_DIMENSIONS else 16
         query_warps, key_warps, splits = (
             (1, keys // 16, attention_splits(kv_heads)) if batch.invariant else (_PREFILL_WARPS, 1, 1)
@@ -53,7 +45,7 @@ class CudaAttention(AttentionOps):
         tiles = -(-batch.longest * group // (16 * query_warps))
         split_blocks = min(splits, -(-_BLOCKS_PER_SM * self.launch.num_sms // (tiles * kv_heads * sequences)))
 
-        out = torch.empty_like(queries)
+        out = torch.empty_like(q)
         parts = torch.empty(tokens, heads, splits, size + 4, device=out.device) if batch.invariant else out
         stage = 2 * keys * (size + 8) * 2
         shared_bytes = stage + (2 * 2 * keys * kind.entry_bytes(size) if kind.quantised else stage)
@@ -63,7 +55,7 @@ class CudaAttention(AttentionOps):
         self.launch(
             Kernel("attention.cu", f"paged_attention<{', '.join(map(str, shape))}>", warps, shared_bytes),
             (tiles * split_blocks, kv_heads, sequences),
-            *(queries, cache, parts, batch.positions, batch.slots, batch.spans, batch.page_table),
+            *(q, cache, parts, batch.positions, batch.slots, batch.spans, batch.page_table),
             *(batch.page_table.shape[1], group, split_blocks, float(scale)),
             *(mask.window or _NO_WINDOW, int(mask.causal), mask.first),
         )

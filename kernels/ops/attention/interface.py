@@ -57,10 +57,11 @@ class AttentionOps(Ops):
         """
 
     @abstractmethod
-    def paged_attention(
-        self, queries: Tensor, cache: Tensor, batch: Batch, scale: float, mask: AttentionMask = CAUSAL
-    ) -> Tensor:
-        """Attend from each token to its sequence's KV cache, its own entry included. No wholly masked page is read."""
+    def paged_attention(self, q: Tensor, cache: Tensor, batch: Batch, scale: float, mask: AttentionMask) -> Tensor:
+        """Attend from the queries `q` to their sequences' KV cache, their own entries included.
+
+        No page is read that the mask hides completely.
+        """
 
 
 def attention_splits(kv_heads: int) -> int:

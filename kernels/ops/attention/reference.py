@@ -5,7 +5,7 @@ from torch import Tensor
 
 from tandem.kernels.batch import PAGE_TOKENS, Batch
 from tandem.kernels.ops.attention import kv_cache
-from tandem.kernels.ops.attention.interface import CAUSAL, AttentionMask, AttentionOps, AttentionParams
+from tandem.kernels.ops.attention.interface import AttentionMask, AttentionOps, AttentionParams
 from tandem.kernels.ops.norm.reference import rms_norm
 
 
@@ -14,10 +14,7 @@ class ReferenceAttention(AttentionOps):
         if heads.bias is not None:
             qkv = qkv + heads.bias
         projected = qkv.view(len(qkv), heads.width // heads.head_dim, heads.head_dim)
-        queries, keys = (
-            projected[:, : heads.num_heads],
-            projected[:, heads.num_heads : heads.num_heads + heads.num_kv_heads],
-        )
+        queries, keys = projected[:, : heads.num_heads], projected[:, heads.num_heads :][:, : heads.num_kv_heads]
         queries = _rope(queries, heads.query_norm, heads, batch.positions)
         if not heads.num_kv_heads:
             return queries.flatten(1)
@@ -31,10 +28,8 @@ class ReferenceAttention(AttentionOps):
         kv_cache.write(cache, pages, positions % PAGE_TOKENS, torch.stack([keys, values], 1)[real])
         return queries.flatten(1)
 
-    def paged_attention(
-        self, queries: Tensor, cache: Tensor, batch: Batch, scale: float, mask: AttentionMask = CAUSAL
-    ) -> Tensor:
-        out = torch.zeros_like(queries)
+    def paged_attention(self, q: Tensor, cache: Tensor, batch: Batch, scale: float, mask: AttentionMask) -> Tensor:
+        out = torch.zeros_like(q)
         for first, count in batch.spans.tolist():
             together = 1 if batch.invariant else max(count, 1)
             for row in range(first, first + count, together):
@@ -42,7 +37,7 @@ class ReferenceAttention(AttentionOps):
                 pages, own = batch.page_table[int(batch.slots[row])], batch.positions[rows]
                 lowest = ((own + 1 - mask.window) * bool(mask.window)).clamp(min=mask.first)
                 highest = own if mask.causal else batch.positions[first + count - 1].expand_as(own)
-                out[rows] = _attend(queries[rows], cache, pages, lowest, highest, scale)
+                out[rows] = _attend(q[rows], cache, pages, lowest, highest, scale)
         return out
 
 

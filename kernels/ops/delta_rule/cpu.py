@@ -17,25 +17,20 @@ class CpuDeltaRule(DeltaRuleOps, CpuLibrary):
     signatures = "delta_rule pppppbp>b"
 
     def delta_rule(self, projected: Tensor, heads: DeltaRuleParams, state: DeltaRuleState, batch: Batch) -> Tensor:
-        tokens, slots, taps = projected.shape[0], state.matrices.shape[0], heads.conv_weight.shape[0]
-        sizes = heads.num_k_heads, heads.num_v_heads, heads.head_dim, taps
+        tokens, slots, sizes = len(projected), len(state.matrices), heads.sizes
         if heads.head_dim % 32 or heads.num_v_heads % heads.num_k_heads:
             raise ValueError("The delta rule cannot run {} key heads and {} value heads of size {}.".format(*sizes))
-        described = CDeltaRuleParams(
-            address_of(heads.conv_weight, float32, taps, heads.channels),
-            address_of(heads.decay_rates, float32, heads.num_v_heads),
-            address_of(heads.dt_bias, float32, heads.num_v_heads),
-            address_of(heads.norm, float32, heads.head_dim),
-            *sizes,
-            heads.epsilon,
-        )
+        taps = address_of(heads.conv_weight, float32, len(heads.conv_weight), heads.channels)
+        per_head = (address_of(each, float32, heads.num_v_heads) for each in (heads.decay_rates, heads.dt_bias))
+        norm = address_of(heads.norm, float32, heads.head_dim)
+        params = byref(CDeltaRuleParams(taps, *per_head, norm, *sizes, heads.epsilon))
         fields = zip(vars(state).values(), DeltaRuleState.shapes(slots, state.longest, *sizes), strict=True)
         addresses = [address_of(each, int32 if each is state.committed else float32, *shape) for each, shape in fields]
         held = CDeltaRuleState(*addresses, slots, state.longest, state.inputs.shape[1], state.keys.shape[1])
         out = torch.zeros(tokens, heads.num_v_heads * heads.head_dim, dtype=float32)
         inputs, spans = address_of(projected, float32, tokens, heads.width), c_batch(batch, tokens)
         if not self._library.delta_rule(
-            self._pool, inputs, byref(described), byref(held), byref(spans), batch.invariant, out.data_ptr()
+            self._pool, inputs, params, byref(held), spans, batch.invariant, out.data_ptr()
         ):
             raise IndexError("A span is outside the batch or the state, or does not follow its slot's last span.")
         return out

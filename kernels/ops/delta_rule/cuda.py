@@ -22,8 +22,7 @@ class CudaDeltaRule(DeltaRuleOps):
     def delta_rule(self, projected: Tensor, heads: DeltaRuleParams, state: DeltaRuleState, batch: Batch) -> Tensor:
         if batch.invariant and batch.longest > state.longest:
             raise ValueError(f"the state has room for decode spans of {state.longest} tokens, not {batch.longest}")
-        sizes = heads.num_k_heads, heads.num_v_heads, heads.head_dim, len(heads.conv_weight), state.longest
-        shape, tokens = "Delta<{}, {}, {}, {}, {}>".format(*sizes), len(projected)
+        shape, tokens = "Delta<{}, {}, {}, {}, {}>".format(*heads.sizes, state.longest), len(projected)
         read = projected.new_empty(tokens, heads.num_v_heads * heads.head_dim)
         (self._decode if batch.invariant else self._prefill)(shape, projected, read, heads, state, batch)
         out = torch.empty_like(read, dtype=torch.float16)

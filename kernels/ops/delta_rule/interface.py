@@ -27,6 +27,11 @@ class DeltaRuleParams:
     epsilon: float = 1e-6
 
     @property
+    def sizes(self) -> tuple[int, int, int, int]:
+        """The numbers of key heads, value heads, dimensions and convolution taps."""
+        return self.num_k_heads, self.num_v_heads, self.head_dim, len(self.conv_weight)
+
+    @property
     def channels(self) -> int:
         return (2 * self.num_k_heads + self.num_v_heads) * self.head_dim
 
@@ -69,9 +74,7 @@ class DeltaRuleState:
 
     @classmethod
     def zeros(cls, heads: DeltaRuleParams, slots: int, longest: int) -> "DeltaRuleState":
-        shapes = cls.shapes(
-            slots, longest, heads.num_k_heads, heads.num_v_heads, heads.head_dim, len(heads.conv_weight)
-        )
+        shapes = cls.shapes(slots, longest, *heads.sizes)
         matrices, committed, *rings = map(heads.norm.new_zeros, shapes)
         return cls(matrices, committed.view(torch.int32), *rings)
 

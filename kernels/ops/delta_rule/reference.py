@@ -26,10 +26,9 @@ def _run_span(rows: Tensor, heads: DeltaRuleParams, slot: DeltaRuleState, start:
         at = position % len(slot.keys)
         matrices = _updated(matrices, slot.decays[at], slot.updates[at], slot.keys[at])
 
+    sections = [heads.channels, heads.num_v_heads * heads.head_dim, heads.num_v_heads, heads.num_v_heads]
     for position, row in enumerate(rows, start):
-        inputs, gates, betas, alphas = row.split(
-            [heads.channels, heads.num_v_heads * heads.head_dim, *[heads.num_v_heads] * 2]
-        )
+        inputs, gates, betas, alphas = row.split(sections)
         queries, keys, values = _convolved(inputs, heads, slot.inputs, position)
         decays = (heads.decay_rates * softplus(alphas + heads.dt_bias)).exp()
         updates = betas.sigmoid()[:, None] * (values - decays[:, None] * _read(matrices, keys))
@@ -51,9 +50,8 @@ def _convolved(inputs: Tensor, heads: DeltaRuleParams, ring: Tensor, position: i
     for back in range(1, min(len(heads.conv_weight), position + 1)):
         total += ring[(position - back) % len(ring)] * heads.conv_weight[-1 - back]
     ring[position % len(ring)] = inputs
-    queries, keys, values = (
-        silu(total).view(-1, heads.head_dim).split([heads.num_k_heads, heads.num_k_heads, heads.num_v_heads])
-    )
+    convolved = silu(total).view(-1, heads.head_dim)
+    queries, keys, values = convolved.split([heads.num_k_heads] * 2 + [heads.num_v_heads])
     queries, keys = (each / (each.square().sum(1, keepdim=True) + 1e-6).sqrt() for each in (queries, keys))
     return queries * heads.head_dim**-0.5, keys, values
 

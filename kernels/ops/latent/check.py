@@ -51,7 +51,7 @@ def check_latent(kernels: LatentOps, sizes: LatentSizes, far: int = 20 * 128) ->
         projected = torch.randn(tokens + 1, sum(latent.sections))
         queries = 3 * torch.randn(tokens + 1, _HEADS * sizes.size + sizes.index_heads * sizes.index_size)
         projected[tokens] = queries[tokens] = torch.nan
-        expected = _run(_REFERENCE, projected, queries, latent, state, batch)
+        expected = _run(_REFERENCE, projected, queries, latent, state, batch, None)
         ours = _run(kernels, projected, queries, latent, state, batch, expected.selected)
         for what, own, theirs in zip(("query input", "entry", "result"), ours[:3], expected[:3], strict=True):
             require_close(f"latent attention's {what}", own[:tokens], theirs[:tokens])
@@ -79,24 +79,17 @@ def _check_selection(ours: Tensor, expected: Tensor) -> None:
 
 
 def _run(
-    on: LatentOps,
-    projected: Tensor,
-    queries: Tensor,
-    latent: LatentParams,
-    state: LatentState,
-    batch: Batch,
-    attended: Tensor | None = None,
+    on: LatentOps, x: Tensor, q: Tensor, latent: LatentParams, state: LatentState, batch: Batch, given: Tensor | None
 ) -> _Results:
-    """Run every operation on a copy of the state. If `attended` is given, attention uses it as the selection."""
+    """Run every operation on a copy of the state. Attention uses the `given` selection, if there is one."""
     device = on.device
-    projected, queries = projected.to(device), queries.to(device)
-    state, batch = _copy(state, device), to_device(batch, device)
+    x, q, state, batch = x.to(device), q.to(device), _copy(state, device), to_device(batch, device)
     compressors = tuple(to_device(each, device) for each in latent.compressors)
     latent = replace(to_device(latent, device), compressors=compressors)
-    for_queries, entries = on.store_latent(projected, latent, state, batch)
-    selected = on.index_top_k(queries, projected, latent, state, batch) if latent.index_topk else None
-    used = selected if attended is None else attended.to(device)
-    result = on.latent_attention(queries, entries, used, latent, state, batch)
+    for_queries, entries = on.store_latent(x, latent, state, batch)
+    selected = on.index_top_k(q, x, latent, state, batch) if latent.index_topk else None
+    used = selected if given is None else given.to(device)
+    result = on.latent_attention(q, entries, used, latent, state, batch)
     if not latent.causal:
         on.store_window(entries, state, batch)
     return _Results(for_queries, entries, result.transpose(0, 1), selected, state)
@@ -105,21 +98,11 @@ def _run(
 def _random_latent(sizes: LatentSizes) -> LatentParams:
     copies = 2 if sizes.index_heads else 1
     pooled = [size for size in (sizes.size, sizes.index_size) if size and sizes.ratio]
-    return LatentParams(
-        query_norm=torch.rand(sizes.rank) + 0.5,
-        norm=torch.rand(sizes.size) + 0.5,
-        sinks=3 * torch.randn(_HEADS),
-        inv_freq=torch.rand(11),
-        groups=_GROUPS,
-        window=_WINDOW,
-        epsilon=0.1,
-        compressors=tuple(
-            Compressor(torch.randn(sizes.ratio, copies * size), torch.rand(size) + 0.5) for size in pooled
-        ),
-        index_heads=sizes.index_heads,
-        index_topk=_SELECTED if sizes.index_heads else 0,
-        causal=sizes.causal,
-    )
+    norms = torch.rand(sizes.rank) + 0.5, torch.rand(sizes.size) + 0.5
+    sinks, inv_freq = 3 * torch.randn(_HEADS), torch.rand(11)
+    compressors = tuple(Compressor(torch.randn(sizes.ratio, copies * size), torch.rand(size) + 0.5) for size in pooled)
+    indexer = sizes.index_heads, _SELECTED if sizes.index_heads else 0
+    return LatentParams(*norms, sinks, inv_freq, _GROUPS, _WINDOW, 0.1, compressors, *indexer, sizes.causal)
 
 
 def _random_state(latent: LatentParams, pages: int) -> LatentState:

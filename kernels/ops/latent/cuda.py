@@ -59,23 +59,17 @@ class CudaLatent(LatentOps):
         return selected
 
     def latent_attention(
-        self,
-        queries: Tensor,
-        entries: Tensor,
-        selected: Tensor | None,
-        latent: LatentParams,
-        state: LatentState,
-        batch: Batch,
+        self, q: Tensor, kv: Tensor, indices: Tensor | None, latent: LatentParams, state: LatentState, batch: Batch
     ) -> Tensor:
-        tokens, heads, size, group_heads = len(queries), latent.heads, latent.size, latent.heads // latent.groups
+        tokens, heads, size, group_heads = len(q), latent.heads, latent.size, latent.heads // latent.groups
         tiles, splits = (1, LATENT_SPLITS) if batch.invariant else (min(_PREFILL_TILES, -(-heads // 16)), 1)
-        out = entries.new_empty(latent.groups, tokens, group_heads * size)
-        parts = queries.new_empty(tokens, heads, splits, size + 4) if batch.invariant else None
+        out = kv.new_empty(latent.groups, tokens, group_heads * size)
+        parts = q.new_empty(tokens, heads, splits, size + 4) if batch.invariant else None
         pooled, ratio = (state.pooled[0], latent.compressors[0].ratio) if latent.compressors else (None, 0)
         arguments = (
-            *(queries, entries, state.window, pooled, selected, parts, out, latent.sinks, latent.inv_freq),
+            *(q, kv, state.window, pooled, indices, parts, out, latent.sinks, latent.inv_freq),
             *(batch.positions, batch.slots, batch.spans, batch.page_table, len(batch.spans), batch.page_table.shape[1]),
-            *(queries.shape[1], heads, group_heads, len(latent.inv_freq), latent.window, state.window.shape[1]),
+            *(q.shape[1], heads, group_heads, len(latent.inv_freq), latent.window, state.window.shape[1]),
             *(ratio, latent.index_topk, int(latent.causal), float(latent.epsilon)),
         )
         warps = _TEAM * tiles
@@ -87,7 +81,7 @@ class CudaLatent(LatentOps):
             join = Kernel("latent_attention.cu", f"join_latent<{size}, {splits}>", size // 64)
             self.launch(join, (tokens, heads + latent.causal, 1), *arguments)
         elif latent.causal:
-            _write_ring(self.launch, entries, state.window, batch)
+            _write_ring(self.launch, kv, state.window, batch)
         return out
 
     def store_window(self, entries: Tensor, state: LatentState, batch: Batch) -> None:
@@ -95,9 +89,6 @@ class CudaLatent(LatentOps):
 
 
 def _write_ring(launch: Launcher, lines: Tensor, rings: Tensor, batch: Batch) -> None:
-    launch(
-        _WRITE_RING,
-        (len(lines), 1, 1),
-        *(lines, rings, batch.positions, batch.slots, batch.spans, len(batch.spans)),
-        *(lines.stride(0) * lines.itemsize, lines.shape[1] * lines.itemsize, rings.shape[1]),
-    )
+    spans = batch.positions, batch.slots, batch.spans, len(batch.spans)
+    sizes = lines.stride(0) * lines.itemsize, lines.shape[1] * lines.itemsize, rings.shape[1]
+    launch(_WRITE_RING, (len(lines), 1, 1), lines, rings, *spans, *sizes)

@@ -109,15 +109,12 @@ class LatentOps(Ops):
 
     @abstractmethod
     def latent_attention(
-        self,
-        queries: Tensor,
-        entries: Tensor,
-        selected: Tensor | None,
-        latent: LatentParams,
-        state: LatentState,
-        batch: Batch,
+        self, q: Tensor, kv: Tensor, indices: Tensor | None, latent: LatentParams, state: LatentState, batch: Batch
     ) -> Tensor:
-        """Norm and rotate the queries, attend, and store the entries. The result goes to `grouped_linear`."""
+        """Norm and rotate the queries `q`, attend, and store the tokens' entries `kv` in the window.
+
+        `indices` comes from `index_top_k`. The result is the input of `grouped_linear`.
+        """
 
     @abstractmethod
     def store_window(self, entries: Tensor, state: LatentState, batch: Batch) -> None:

@@ -55,30 +55,24 @@ class ReferenceLatent(LatentOps):
         return selected
 
     def latent_attention(
-        self,
-        queries: Tensor,
-        entries: Tensor,
-        selected: Tensor | None,
-        latent: LatentParams,
-        state: LatentState,
-        batch: Batch,
+        self, q: Tensor, kv: Tensor, indices: Tensor | None, latent: LatentParams, state: LatentState, batch: Batch
     ) -> Tensor:
-        out = torch.zeros(latent.groups, len(queries), latent.heads // latent.groups * latent.size)
+        out = torch.zeros(latent.groups, len(q), latent.heads // latent.groups * latent.size)
         for token in _tokens(batch):
             after = 0 if latent.causal else token.span.stop - 1 - token.row
             last = token._replace(row=token.row + after, position=token.position + after)
-            seen = _recent(last, latent.window + (0 if latent.causal else len(token.span)), entries, state.window)
+            seen = _recent(last, latent.window + (0 if latent.causal else len(token.span)), kv, state.window)
             if latent.compressors:
                 ratio = latent.compressors[0].ratio
                 count = (token.position + 1) // ratio
-                wanted = torch.arange(count) if selected is None or count <= latent.index_topk else selected[token.row]
+                wanted = torch.arange(count) if indices is None or count <= latent.index_topk else indices[token.row]
                 seen = torch.cat([seen, state.pooled[0][_places(wanted.long(), ratio, batch.page_table[token.slot])]])
-            heads, seen = queries[token.row, : latent.heads * latent.size].view(latent.heads, -1), seen.float()
+            heads, seen = q[token.row, : latent.heads * latent.size].view(latent.heads, -1), seen.float()
             scores = _rope(rms_norm(heads, latent.epsilon), latent, token.position) @ seen.T * latent.size**-0.5
             probs = torch.cat([scores, latent.sinks[:, None]], 1).softmax(1)[:, :-1]
             out[:, token.row] = _rope(probs @ seen, latent, -token.position).view(latent.groups, -1)
         if latent.causal:
-            _write_ring(entries, state.window, batch)
+            _write_ring(kv, state.window, batch)
         return out
 
     def store_window(self, entries: Tensor, state: LatentState, batch: Batch) -> None:

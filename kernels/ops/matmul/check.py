@@ -41,9 +41,8 @@ def check_int8_matmul(kernels: MatmulOps[Any], name: str) -> None:
     ours = kernels.linear(x.to(kernels.device), kernels.matrix([gate, up]), False)
     require_close(f"an int8 {name} matmul", ours, _REFERENCE.linear(x.float(), (gate, up), False), _INT8_TOLERANCE)
     ours = kernels.gated_linear(x.to(kernels.device), kernels.gated_matrix(gate, up), False)
-    require_close(
-        f"a gated int8 {name} matmul", ours, _REFERENCE.gated_linear(x.float(), (gate, up), False), _INT8_TOLERANCE
-    )
+    expected = _REFERENCE.gated_linear(x.float(), (gate, up), False)
+    require_close(f"a gated int8 {name} matmul", ours, expected, _INT8_TOLERANCE)
 
 
 def check_gated_matmul(kernels: MatmulOps[Any], types: tuple[str, str], activation: Activation) -> None:
@@ -81,6 +80,5 @@ def random_weight(name: str, rows: int, columns: int) -> QuantTensor:
     draws = QuantTensor(form, torch.randint(256, (4096, form.block_bytes), dtype=torch.uint8))
     peaks = draws.dequantise().abs().amax(1)
     moderate = draws.data[(peaks > 0.5) & (peaks < 8)]
-    return QuantTensor(
-        form, moderate[torch.randint(len(moderate), (rows * columns // form.block,))].view(rows, -1), scale
-    )
+    picks = torch.randint(len(moderate), (rows * columns // form.block,))
+    return QuantTensor(form, moderate[picks].view(rows, -1), scale)

@@ -64,11 +64,8 @@ def check_fused_moe(
 
     ids = torch.tensor([0, 4], dtype=torch.int32).repeat(tokens, 1)
     ids[:19, 1], ids[-51:, 0], ids[2:12:2, 0], ids[-1, 1], ids[3] = 2, 2, 3, 1, -1
-    x, weights, experts = (
-        torch.randn(tokens, width).to(kernels.activation_dtype),
-        torch.rand(tokens, 2),
-        experts_on(kernels),
-    )
+    x, weights = torch.randn(tokens, width).to(kernels.activation_dtype), torch.rand(tokens, 2)
+    experts = experts_on(kernels)
     expected = _REFERENCE.fused_moe(x.float(), Routes(ids, weights), experts_on(_REFERENCE), False)
     x[3] = torch.nan
 

@@ -26,14 +26,10 @@ def check_post_norm(kernels: NormOps, hidden_size: int = 1120) -> None:
     for count, stack, scaled in ((1, (), True), (1, (3,), False), (2, (), True)):
         residual, weights = torch.randn(3, hidden_size), torch.randn(*stack, hidden_size)
         outputs = [size * torch.randn(3, hidden_size) for size in (5, 0.4)[:count]]
-        post_norm = PostNormWeights(
-            torch.randn(hidden_size),
-            torch.randn(2, hidden_size) if count == 2 else None,
-            torch.tensor([0.7]) if scaled else None,
-        )
+        norm, output_norms = torch.randn(hidden_size), torch.randn(2, hidden_size) if count == 2 else None
+        post_norm = PostNormWeights(norm, output_norms, torch.tensor([0.7]) if scaled else None)
         ours, our_weights, *our_outputs = (each.to(kernels.device, copy=True) for each in (residual, weights, *outputs))
         normed = kernels.post_norm_add(ours, our_outputs, to_device(post_norm, kernels.device), our_weights, 0.1)
-        require_close(
-            "the norm after a post-norm", normed, _REFERENCE.post_norm_add(residual, outputs, post_norm, weights, 0.1)
-        )
+        expected = _REFERENCE.post_norm_add(residual, outputs, post_norm, weights, 0.1)
+        require_close("the norm after a post-norm", normed, expected)
         require_close("the residual after a post-norm", ours, residual)

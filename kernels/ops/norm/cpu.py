@@ -36,11 +36,7 @@ class CpuNorm(ReferenceNorm, CpuLibrary):
             address_of(post_norm.scale, float32, 1),
         )
         out = torch.empty(*stack, tokens, hidden_size, dtype=float32)
-        self._library.post_norm_add(
-            self._pool,
-            *(address_of(each, float32, tokens, hidden_size) for each in (residual, outputs[0], outputs[-1])),
-            byref(described),
-            address_of(weights, float32, *stack, hidden_size),
-            *(stack.numel(), tokens, hidden_size, epsilon, out.data_ptr()),
-        )
+        inputs = (address_of(each, float32, tokens, hidden_size) for each in (residual, outputs[0], outputs[-1]))
+        norms, sizes = address_of(weights, float32, *stack, hidden_size), (stack.numel(), tokens, hidden_size)
+        self._library.post_norm_add(self._pool, *inputs, byref(described), norms, *sizes, epsilon, out.data_ptr())
         return out

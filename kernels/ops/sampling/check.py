@@ -31,16 +31,13 @@ def check_sampling(kernels: SamplingOps, vocabulary: int = 3001, positions: int 
     slots, places = rows % len(rules), 20 + rows // len(rules)
     logits = 2 * torch.randn(len(rows), vocabulary)
     logits[:, :8] += 7
-    inputs = [each.to(kernels.device) for each in (logits, slots, places)]
-    tokens = kernels.sample(inputs[0], inputs[1], inputs[2], to_device(state, kernels.device))
-    if not tokens.cpu().equal(_REFERENCE.sample(logits, slots, places, state)):
+    our_logits, our_slots, our_places = (each.to(kernels.device) for each in (logits, slots, places))
+    ours = our_slots, our_places, to_device(state, kernels.device)
+    if not kernels.sample(our_logits, *ours).cpu().equal(_REFERENCE.sample(logits, slots, places, state)):
         raise KernelError("sampling draws other tokens than the reference")
-    penalised = kernels.apply_penalties(
-        inputs[0][:, 3:].contiguous(), 3, inputs[1], inputs[2], to_device(state, kernels.device)
-    )
-    require_close(
-        "the penalised output", penalised[:, :8], _REFERENCE.apply_penalties(logits, 0, slots, places, state)[:, 3:11]
-    )
+    penalised = kernels.apply_penalties(our_logits[:, 3:].contiguous(), 3, *ours)
+    expected = _REFERENCE.apply_penalties(logits, 0, slots, places, state)
+    require_close("the penalised output", penalised[:, :8], expected[:, 3:11])
 
 
 def check_top_k(kernels: SamplingOps, count: int = 16, size: int = 3001) -> None:

@@ -10,10 +10,8 @@ _WORD = 0xFFFFFFFF
 
 class ReferenceSampling(SamplingOps):
     def sample(self, logits: Tensor, slots: Tensor, positions: Tensor, state: SamplerState) -> Tensor:
-        tokens = [
-            _draw(row, slot, position, state) if position >= 0 else 0
-            for row, slot, position in zip(logits, slots.tolist(), positions.tolist(), strict=True)
-        ]
+        rows = zip(logits, slots.tolist(), positions.tolist(), strict=True)
+        tokens = [_draw(row, slot, position, state) if position >= 0 else 0 for row, slot, position in rows]
         return torch.tensor(tokens, dtype=torch.int32, device=logits.device)
 
     def apply_penalties(

@@ -8,7 +8,7 @@ from tandem.kernels.backends.cpu import CpuKernels
 from tandem.kernels.backends.reference import ReferenceKernels
 from tandem.kernels.batch import PAGE_TOKENS, Batch
 from tandem.kernels.ops.attention.check import check_attention
-from tandem.kernels.ops.attention.interface import AttentionParams
+from tandem.kernels.ops.attention.interface import CAUSAL, AttentionParams
 
 REFERENCE = ReferenceKernels()
 SLOTS, PAGES = 3, 4
@@ -99,9 +99,9 @@ def test_paged_attention(target, dtype, queries, keys, size):
     batch = batch_of((1, 0, 140), (0, 255, 1), (2, 61, 5), padding=3)
     x, cache = 3 * torch.randn(149, queries * size), random_cache(keys, size, dtype)
     x[140] *= 40  # These scores' exponentials overflow.
-    ours = CpuKernels(3, target).paged_attention(x, cache, batch, size**-0.5)
+    ours = CpuKernels(3, target).paged_attention(x, cache, batch, size**-0.5, CAUSAL)
     torch.testing.assert_close(
-        ours[:146], REFERENCE.paged_attention(x, cache, batch, size**-0.5)[:146], atol=1e-4, rtol=1e-5
+        ours[:146], REFERENCE.paged_attention(x, cache, batch, size**-0.5, CAUSAL)[:146], atol=1e-4, rtol=1e-5
     )
 
 
@@ -112,11 +112,11 @@ def test_a_token_attends_identically_in_any_batch_and_whatever_follows_it(target
     batch, cache = batch_of((0, 9, 2), (1, 100, 60)), random_cache(keys, size, dtype)
     x, alone, shared = torch.randn(62, queries * size), CpuKernels(1, target), CpuKernels(3, target)
     expected = torch.cat(
-        [alone.paged_attention(x[2 + i, None], cache, batch_of((1, 100 + i, 1)), 0.2) for i in range(60)]
+        [alone.paged_attention(x[2 + i, None], cache, batch_of((1, 100 + i, 1)), 0.2, CAUSAL) for i in range(60)]
     )
-    assert torch.equal(shared.paged_attention(x, cache, batch, 0.2)[2:], expected)
+    assert torch.equal(shared.paged_attention(x, cache, batch, 0.2, CAUSAL)[2:], expected)
     cache[batch.page_table[1, 2], :, :, 3:] = torch.nan
-    assert torch.equal(shared.paged_attention(x, cache, batch, 0.2)[2:33], expected[:31])
+    assert torch.equal(shared.paged_attention(x, cache, batch, 0.2, CAUSAL)[2:33], expected[:31])
 
 
 @pytest.mark.parametrize("run", [(SLOTS, 0, 1), (-1, 0, 1), (0, PAGES * PAGE_TOKENS, 1), (0, 2 * PAGE_TOKENS, 1)])
@@ -125,7 +125,7 @@ def test_tokens_outside_the_cache_are_refused(run):
     with pytest.raises(IndexError, match="outside"):
         kernels.rope_and_cache(torch.ones(1, 24), heads_of(1, 1, 8, True), cache, batch_of(run))
     with pytest.raises(IndexError, match="outside"):
-        kernels.paged_attention(torch.ones(1, 8), cache, batch_of(run), 1.0)
+        kernels.paged_attention(torch.ones(1, 8), cache, batch_of(run), 1.0, CAUSAL)
 
 
 @pytest.mark.parametrize("mask", MASKS, ids=str)

@@ -3,9 +3,8 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import torch
 
-from support.cuda_kernels import DEVICES, error, launcher, offered, weights
+from support.cuda_kernels import DEVICES, error, inputs, launcher, offered, stack, weights
 from tandem.kernels.ops.matmul.config import MatmulConfig
 from tandem.kernels.ops.matmul.cuda_matrix import CudaMatrix
 from tandem.kernels.runtime.launch import compile_for
@@ -17,15 +16,6 @@ GPUS = [(8, 6), (8, 9), (9, 0), (12, 0)]
 @pytest.fixture(params=DEVICES)
 def launch(request):
     return launcher(request.param)
-
-
-def inputs(tokens, columns):
-    return torch.randn(tokens, columns, generator=torch.Generator().manual_seed(0)).half()
-
-
-def stack(launch, columns, **rows):
-    parts, dense = zip(*(weights(name, count, columns) for name, count in rows.items()), strict=True)
-    return CudaMatrix.stacked(launch, parts), torch.cat(dense)
 
 
 def matmul(matrix, config, x):

@@ -1,10 +1,9 @@
 """The int8 prefill matmul: emulated on the CPU, and on the GPU where there is one."""
 
 import pytest
-import torch
 from torch.nn.functional import gelu, silu
 
-from support.cuda_kernels import DEVICES, error, launcher, weights
+from support.cuda_kernels import DEVICES, error, inputs, launcher, stack, weights
 from tandem.kernels.backends.cuda import CudaKernels
 from tandem.kernels.ops.check import Check
 from tandem.kernels.ops.matmul import w8a8
@@ -20,15 +19,6 @@ ROUNDING = 0.014
 @pytest.fixture(params=DEVICES)
 def launch(request):
     return launcher(request.param)
-
-
-def inputs(tokens, columns):
-    return torch.randn(tokens, columns, generator=torch.Generator().manual_seed(0)).half()
-
-
-def stack(launch, columns, **rows):
-    parts, dense = zip(*(weights(name, count, columns) for name, count in rows.items()), strict=True)
-    return CudaMatrix.stacked(launch, parts), torch.cat(dense)
 
 
 def row_errors(ours, expected):

@@ -1,6 +1,5 @@
 // The indexer, which selects a token's pooled entries. A token that sees no more than `top_k` needs neither kernel.
 #include <latent.cuh>
-#include <ordered.cuh>
 
 constexpr int RATIO = 4, PAGE_ENTRIES = PAGE_TOKENS / RATIO;
 

@@ -1,6 +1,6 @@
 // MoE routing, and the steps around the experts' matmuls. A pair is a token and one of its experts, and its index is
 // token * top_k + choice.
-#include <ordered.cuh>
+#include <common.cuh>
 
 // Each token has a block. Each expert has a thread, which counts the experts that rank above it.
 template <int EXPERTS, int TOP_K>
