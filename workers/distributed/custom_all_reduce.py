@@ -3,22 +3,15 @@
 import itertools
 import json
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tandem.kernels.ops.all_reduce.cuda import (
-    MAX_FLOATS,
-    AllReduce,
-    HostMailboxes,
-    Mailboxes,
-    PeerMailboxes,
-    mailbox_bytes,
-    takes,
-)
+from tandem.kernels.ops.all_reduce import cuda as kernel
+from tandem.kernels.ops.all_reduce.cuda import MAX_FLOATS, AllReduce, Mailboxes
 from tandem.kernels.runtime.launch import Launcher
 from tandem.kernels.runtime.timing import GpuTimer
 
@@ -26,6 +19,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Reduce = Callable[[Tensor], Tensor]
+Transports = dict[str, Callable[[], Mailboxes]]
 
 _TRIAL_SECONDS = 2.0
 _SERVING_SECONDS = 60.0  # While the engine starts, one rank may be compiling as another waits.
@@ -72,7 +66,7 @@ class CustomAllReduce:
         self._launch, self._group, self._mailboxes = launch, group, mailboxes
         launch.synchronize()  # The driver's calls need the GPU's context on this thread.
         try:
-            own = group.attempt(lambda: mailboxes.create(mailbox_bytes(group.size)))
+            own = group.attempt(lambda: mailboxes.create(kernel.mailbox_bytes(group.size)))
             names = [bytes.fromhex(name) for name in group.gather(own.hex())]
             self._reduce = group.attempt(lambda: AllReduce(launch, group.rank, mailboxes.open(names, group.rank)))
             mailboxes.unlist()
@@ -82,7 +76,7 @@ class CustomAllReduce:
             raise
 
     def supports(self, tensor: Tensor) -> bool:
-        return takes(tensor) and tensor.numel() <= self.max_floats
+        return kernel.takes(tensor) and tensor.numel() <= self.max_floats
 
     def __call__(self, tensor: Tensor) -> Tensor:
         return self._reduce(tensor, _SERVING_SECONDS, fatal=True)
@@ -115,18 +109,14 @@ class CustomAllReduce:
         self._mailboxes.free()
 
 
-def transports(peer_access: bool) -> dict[str, Callable[[], Mailboxes]]:
+def transports(peer_access: bool) -> Transports:
     """Return the transports to try, in order of preference."""
-    host: dict[str, Callable[[], Mailboxes]] = {"pinned host memory": HostMailboxes}
-    return {"peer memory": PeerMailboxes, **host} if peer_access else host
+    host: Transports = {"pinned host memory": kernel.HostMailboxes}
+    return {"peer memory": kernel.PeerMailboxes, **host} if peer_access else host
 
 
 def select_transport(
-    launch: Launcher,
-    group: StoreGroup,
-    offered: Mapping[str, Callable[[], Mailboxes]],
-    fallback: Reduce,
-    timer: GpuTimer,
+    launch: Launcher, group: StoreGroup, offered: Transports, fallback: Reduce, timer: GpuTimer
 ) -> CustomAllReduce | None:
     """Return the first transport that works and beats `fallback`, limited to the sizes at which it does."""
     reasons = []
