@@ -1,4 +1,4 @@
-"""What the targets for requests and replies start from."""
+"""The seed inputs that the fuzz targets for requests and replies share."""
 
 from support import chat_templates
 
@@ -36,7 +36,7 @@ KEYWORDS += [
 
 
 def reply_of(family):
-    """Reasoning and a call, as the family's own template writes them."""
+    """Return reasoning and a call, as the family's own template writes them."""
     reasoning = "Hm." if chat_templates.FAMILIES[family].reasons else ""
     tokens = chat_templates.reply_tokens(family, [TOOL], reasoning, calls=[("weather", ARGUMENTS)])
     return chat_templates.template(family).tokenizer.decode(tokens[:-1], keep_special=True)

@@ -1,4 +1,4 @@
-"""What a model may write, through the parsers of reasoning and tool calls and the stop strings, cut in any way."""
+"""Fuzzes the output parser and the stop strings with model output that is divided in any way."""
 
 import itertools
 

@@ -1,4 +1,4 @@
-"""Request bodies and their schemas, through the whole API and real templates, to an engine that says `reply`."""
+"""Fuzzes request bodies through the whole API and real templates. A scripted engine answers with `reply`."""
 
 import asyncio
 import functools

@@ -1,4 +1,4 @@
-"""A GGUF's tokenizer keys or a folder's tokenizer files, with their chat template: built, and then used."""
+"""Fuzzes a GGUF's tokenizer keys and a folder's tokenizer files, and uses the tokenizer and template that result."""
 
 import json
 from pathlib import Path

@@ -27,7 +27,7 @@ def tokenizer_json() -> Path:
 
 
 def vocabulary() -> Path:
-    """A GGUF without tensors. The converter chooses its chat template by the folder's name."""
+    """Return a GGUF without tensors. The converter chooses its chat template by the folder's name."""
 
     def gather(folder: Path) -> None:
         for name in ("tokenizer.json", "tokenizer_config.json"):

@@ -1,4 +1,4 @@
-"""Prometheus text and Grafana's queries, as Prometheus's own client and grammar read them."""
+"""Parses Prometheus text and Grafana's queries with Prometheus's own client and grammar."""
 
 import json
 from pathlib import Path
@@ -10,7 +10,7 @@ DEPLOY = Path(__file__).parents[2] / "deploy"
 
 
 def samples(text):
-    """Values by name and sorted labels."""
+    """Return the values by name and sorted labels."""
     found = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
     values = {(each.name, tuple(sorted(each.labels.items()))): each.value for each in found}
     assert len(values) == len(found), "a series is there twice"
@@ -18,7 +18,7 @@ def samples(text):
 
 
 def grafana_queries():
-    """Each with its legend, and with the dashboard's variables filled in."""
+    """Each query comes with its legend, and has the dashboard's variables filled in."""
     panels = json.loads((DEPLOY / "grafana.json").read_text())["panels"]
     return [
         (target["expr"].replace("$__rate_interval", "5m").replace("$instance", ".*"), target["legendFormat"])
@@ -28,7 +28,7 @@ def grafana_queries():
 
 
 def names_in(query):
-    """The metrics and the labels that it uses."""
+    """Return the metrics and labels that a query uses."""
     metrics, labels = set(), set()
 
     def visit(node):

@@ -14,13 +14,13 @@ def model():
 
 @pytest.fixture(scope="session")
 def oracle(model):
-    """The tokenizer that the model was made with."""
+    """Return the tokenizer that the model was made with."""
     return Tokenizer.from_file(str(model.hf / "tokenizer.json"))
 
 
 @pytest.fixture(scope="module")
 def live(model):
-    """The real engine. It drafts for itself, so that steps bring several tokens."""
+    """Serve the real engine. It drafts for itself, so that steps bring several tokens."""
     options = dict(draft_inline=True, ctx_size=2048, max_model_len=512)
     with start_engine(model.gguf, model.gguf, **options) as engine, serving(engine.plan, engine.channel) as api:
         yield api
@@ -28,7 +28,7 @@ def live(model):
 
 @pytest.fixture(scope="module")
 def api(model):
-    """No engine, until a test asks for `script`."""
+    """Serve the API without an engine, until a test asks for `script`."""
     with serving(plan_for(model.gguf, ctx_size=32768)) as api:
         yield api
 

@@ -1,4 +1,4 @@
-"""A request's own draft length, through the real engine. Its model drafts for itself, and so is always right."""
+"""A request sets its own draft length. The real engine's model drafts for itself, so every draft is accepted."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""The official client against the real engine. Expected tokens and log-probabilities are transformers'."""
+"""Tests the official client against the real engine. Expected tokens and log-probabilities are transformers'."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from support.api import ACTORS, eventually
 
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on /v1/completions
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client deprecates /v1/completions.
 
 HELLO = [{"role": "user", "content": "héllo"}]
 HELLO_PROMPT = "<|im_start|>user\nhéllo<|im_end|>\n<|im_start|>assistant\n"

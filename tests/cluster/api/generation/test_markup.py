@@ -1,4 +1,4 @@
-"""Replies in each family's markup, as its own template writes them, come apart the same however they are cut."""
+"""Output in each family's markup, as its template writes it, is parsed the same however it is divided."""
 
 import functools
 import itertools

@@ -17,7 +17,7 @@ def texts(shortest, longest):
 
 
 def expected(oracle, tokens, stops):
-    """By brute force: the fewest tokens, then the fewest characters, that hold a stop string."""
+    """Find by brute force the fewest tokens, and then the fewest characters, that contain a stop string."""
     for count in range(1, len(tokens) + 1):
         text = oracle.decode(tokens[:count])
         for end in range(len(text) + 1):
@@ -30,7 +30,7 @@ def expected(oracle, tokens, stops):
 @given(text=texts(2, 24), stops=st.lists(texts(1, 4), max_size=3), scored=st.booleans(), data=st.data())
 def test_any_cut_gives_the_same_text_tokens_and_finish(api, oracle, text, stops, scored, data):
     tokens = oracle.encode(text).ids
-    tokens = tokens[: len(tokens) - data.draw(st.integers(0, 1))] or tokens  # perhaps in mid-character
+    tokens = tokens[: len(tokens) - data.draw(st.integers(0, 1))] or tokens  # This may split a character.
     tokens += [STOP_TOKEN] * data.draw(st.integers(0, 1))
     cuts = sorted({0, len(tokens)} | data.draw(st.sets(st.integers(0, len(tokens)))))
     ending = "stop" if tokens[-1] == STOP_TOKEN else "length"

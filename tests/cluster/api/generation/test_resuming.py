@@ -1,4 +1,4 @@
-"""Requests that outlive their engine."""
+"""Requests resume after an engine restart, and a request that crashes the engine fails alone."""
 
 import asyncio
 import itertools
@@ -18,7 +18,7 @@ from tandem.cluster.client.engine_client import EngineClient
 from tandem.cluster.process import listener
 from tandem.workers.protocol.messages import Cancel, Request
 
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on /v1/completions
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client deprecates /v1/completions.
 
 
 def restart(api, link, max_model_len=32768):
@@ -33,6 +33,7 @@ def test_after_a_restart_a_stream_resumes_and_a_new_request_waits(api, script):
     assert next(old).choices[0].token_ids == [70, 71]
     script.link.close()
     eventually(lambda: api.http.get("/health").status_code == 503)
+    assert api.service.engine.client.has_generated
     new, left = (api.client.completions.create(max_tokens=1, **fields) for _ in range(2))
     left.close()
     eventually(lambda: api.http.get("/status").json()["load"]["waiting"] == 2)
@@ -45,9 +46,11 @@ def test_after_a_restart_a_stream_resumes_and_a_new_request_waits(api, script):
             ([5, 6], [], 1),
         ]
         assert api.http.get("/health").status_code == 200
+        assert not api.service.engine.client.has_generated
         for request in requests:
             successor.say(request, [72], finish="length")
         assert [[chunk.choices[0].token_ids for chunk in stream] for stream in (old, new)] == [[[72]], [[72]]]
+        assert api.service.engine.client.has_generated
 
 
 def test_an_engine_that_freezes_in_the_middle_of_a_message_is_dropped(monkeypatch):
@@ -59,7 +62,7 @@ def test_an_engine_that_freezes_in_the_middle_of_a_message_is_dropped(monkeypatc
 
 
 def survive(kills, requests=3, length=100):
-    """Each reply, how it ended, and the deaths. A toy engine counts upwards, unless `kills` says so of its batch."""
+    """Return the outputs, finish reasons and crash count of a toy engine that crashes whenever `kills` is true."""
 
     async def run():
         script, deaths, batch = Script(), 0, {}

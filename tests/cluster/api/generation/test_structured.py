@@ -1,4 +1,4 @@
-"""Schemas, forced calls and biases on the real engine. Its model is random, so only the grammar can make JSON."""
+"""Tests schemas, forced calls and biases on the real engine. Its model is random, so only the grammar can make JSON."""
 
 import json
 from typing import Literal
@@ -18,11 +18,11 @@ from tandem.cluster.text.grammar.builder import GrammarBuilder
 from tandem.cluster.text.grammar.json_schema import MAX_SCHEMA_BYTES, MAX_SCHEMA_DEPTH
 from tandem.workers.protocol.messages import GrammarVocab
 
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on /v1/completions
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client deprecates /v1/completions.
 
 
 class Pet(pydantic.BaseModel, extra="forbid"):
-    """Short, since nearly every character is a step."""
+    """This object is short, because nearly every character takes a step."""
 
     a: Literal["cat", "dog"] | None
     b: list[pydantic.constr(max_length=3)] = pydantic.Field(min_length=1, max_length=1)
@@ -111,12 +111,12 @@ def test_a_forced_call_is_made_on_every_route(live, family, monkeypatch):
 
 
 def shortened(render):
-    """A template's account of the tools would not fit the tiny model's context. The chat format's probes stay whole."""
+    """Truncate prompts, since the tool declarations would not fit the context. The chat format's probes stay whole."""
     return lambda messages, **more: render(messages, **more)[-40 if messages[-1]["content"] == "ba" else 0 :]
 
 
 def test_the_schema_applies_after_the_reasoning(live, monkeypatch):
-    """The prompt's last word stands for `<think>`, and a letter for `</think>`: the random model comes upon that."""
+    """The prompt's last word stands for `<think>`, and a letter for `</think>`, which the random model soon writes."""
     monkeypatch.setattr(live.service.model.chat_format, "reasoning", ReasoningMarkers("assistant", "o"))
     answer = live.client.chat.completions.create(response_format=FORMAT, seed=1, n=4, **ASK)
     for choice in answer.choices:

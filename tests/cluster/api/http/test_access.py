@@ -1,4 +1,4 @@
-"""Which web pages may call the API."""
+"""Tests which web pages may call the API."""
 
 import pytest
 from starlette.testclient import TestClient

@@ -1,4 +1,4 @@
-"""/status and /metrics after steps whose outcome the test chooses, and the server's defaults for requests."""
+"""Tests /status and /metrics after scripted steps, and the server's defaults for requests."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -18,7 +18,7 @@ def scripted(model):
     with serving(plan, script.front, defaults={"temperature": 0.25, "top_k": 7, "max_tokens": 40}) as api:
 
         def exchange(path, body, steps):
-            """A step is the tokens drafted and accepted. Returns what the engine was asked, and the answer."""
+            """Play steps of (drafted, accepted) tokens. Return the engine's request and the response."""
             with ThreadPoolExecutor(1) as pool:
                 answer = pool.submit(api.http.post, path, json=body)
                 request = script.hear()

@@ -1,4 +1,4 @@
-"""The OpenAPI description against what the routes really take and answer."""
+"""Checks the OpenAPI document against the routes' real requests and responses."""
 
 import json
 
@@ -22,7 +22,7 @@ def check(value, content, components):
 
 
 def check_answer(description, method, path, status, answer):
-    """With every object closed, so that a field that is not described fails too."""
+    """Every object is closed here, so that a field which the schema lacks also fails."""
     schemas = description["components"]["schemas"]
     closed = {name: {"additionalProperties": False} | schema for name, schema in schemas.items()}
     check(answer, description["paths"][path][method]["responses"][str(status)]["content"], {"schemas": closed})

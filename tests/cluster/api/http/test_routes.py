@@ -1,4 +1,4 @@
-"""The routes that generate nothing, and the API key."""
+"""Tests the routes that generate nothing, and the API key."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""What agents send and what models write back, on each chat route, whole and streamed."""
+"""Tests what agents send and what models write back, on each chat route, with and without streaming."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -31,7 +31,7 @@ def tools_for(route, properties=PROPERTIES, **more):
 
 
 class Model:
-    """Plays one family's model, a token a step."""
+    """Plays one family's model, with one token in each step."""
 
     def __init__(self, api, script, monkeypatch):
         self._api, self._script, self._patch = api, script, monkeypatch
@@ -64,7 +64,7 @@ class Model:
         return self.prompt
 
     def call(self, tool, arguments):
-        """As the template writes it."""
+        """Return the call as the template writes it."""
         tokens = chat_templates.reply_tokens(self.name, tools_for(ROUTES[0]), "", "", [(tool, arguments)])
         return self._tokenizer.decode(tokens[:-1], keep_special=True).rpartition("</think>")[2].lstrip()
 
@@ -75,7 +75,7 @@ def model_of(api, script, monkeypatch):
 
 
 def gist(route, response, stream):
-    """The reasoning, the content and the calls' arguments. A stream's come from its deltas alone."""
+    """Return the reasoning, content and call arguments. For a stream, they come from the deltas alone."""
     if route == "chat/completions":
         chunks = events(response.text) if stream else [response.json()]
         parts = [chunk["choices"][0]["delta" if stream else "message"] for chunk in chunks]
@@ -229,7 +229,7 @@ def test_parameters_behind_references_and_combinators_reach_the_model(model_of, 
 
 
 def compacted(route, steps):
-    """A system message and some calls, each with its result."""
+    """Return a system message and some calls, each with its result."""
     messages = [{"role": "system", "content": "SUMMARY"}]
     for step in map(str, range(steps)):
         given, result = {"path": f"FILE{step}"}, f"SAVED{step}"

@@ -32,7 +32,7 @@ class Actor:
         self.calls = CALLS[: 1 + FAMILIES[name].parallel]
 
     def answers(self, ask, *turn, limit=None, cached=0):
-        """What `ask` returns when the model takes this turn, three tokens a step."""
+        """Return the result of `ask` when the model writes this turn, three tokens in each step."""
         self.tokens = chat_templates.reply_tokens(self._name, CHAT_TOOLS, *turn)[:limit]
         with ThreadPoolExecutor() as pool:
             answer = pool.submit(ask)

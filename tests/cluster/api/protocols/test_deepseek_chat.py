@@ -1,4 +1,4 @@
-"""DeepSeek-V4's real vocabulary and template behind the API, against its makers' encoder and parser."""
+"""Checks DeepSeek-V4's real vocabulary and template, through the API, against its makers' encoder and parser."""
 
 import json
 
@@ -99,7 +99,7 @@ def test_the_prompt_is_the_one_that_deepseeks_encoder_makes(name, effort, api, s
 
 
 def their_turn(body, turn):
-    """What the model would write: the turn as DeepSeek's encoder spells it."""
+    """Return the model's turn as DeepSeek's encoder writes it."""
     before, after = (
         recipe().DeepseekV4Encoding().render_conversation(converted(body | {"messages": each}).conversation).prompt
         for each in (body["messages"], body["messages"] + turn)

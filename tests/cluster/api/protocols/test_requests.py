@@ -1,4 +1,4 @@
-"""What the engine is asked for, and what is refused."""
+"""Tests which requests reach the engine, and which are refused."""
 
 import codecs
 import json
@@ -18,7 +18,7 @@ def asked(api, script, path, **fields):
     with api.http.stream("POST", path, json=BODIES[path] | fields | {"stream": True}) as response:
         assert response.status_code == 200, response.read()
         request = script.hear()
-    script.hear()  # its cancellation
+    script.hear()  # This is its cancellation.
     return request
 
 

@@ -1,4 +1,4 @@
-"""What passes between client and engine, and when."""
+"""Tests what passes between the HTTP client and the engine, and when."""
 
 import http.client
 import json
@@ -14,7 +14,7 @@ from support.api import events, eventually
 from tandem.cluster.api.protocols import streaming
 from tandem.workers.protocol.messages import Cancel, Logprobs
 
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on /v1/completions
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client deprecates /v1/completions.
 
 
 def stream(api, prompt="ba", **fields):

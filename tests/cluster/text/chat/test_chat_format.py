@@ -1,4 +1,4 @@
-"""Conversations through each family's real template."""
+"""Renders conversations with each family's real template."""
 
 import json
 
@@ -100,7 +100,7 @@ def test_other_templates_are_told_of_tools_in_plain_messages(file):
     ("effort", "shown"), [("minimal", "low"), ("medium", "medium"), ("high", "xhigh"), ("max", "xhigh"), ("none", "")]
 )
 def test_an_effort_becomes_the_nearest_that_the_template_takes(effort, shown):
-    source = (  # Qwen3.8's rule
+    source = (  # This is Qwen3.8's rule.
         "{% if enable_thinking %}{{ reasoning_effort if reasoning_effort in ('low', 'medium', 'xhigh') "
         "else raise_exception('no') }}{% endif %}"
     )

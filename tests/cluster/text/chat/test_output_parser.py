@@ -1,4 +1,4 @@
-"""A sloppy call is read as the call that was meant, and text that only looks like a call stays text."""
+"""A malformed call is read as the call that was meant, and text that only looks like a call stays text."""
 
 import itertools
 import json
@@ -27,7 +27,7 @@ WRAPPERS = {
     "deepseek4": (f"<{DSML}tool_calls>", f"</{DSML}tool_calls>"),
 }
 INNER_CLOSERS = {"qwen3.5": ("</parameter>", "</function>"), "deepseek4": (f"</{DSML}parameter>", f"</{DSML}invoke>")}
-THOUGHTS = {  # with thinking on, after the prompt
+THOUGHTS = {  # These follow the prompt when thinking is on.
     "qwen3": ("<think>\n", "</think>"),
     "qwen3.5": ("", "</think>"),
     "gemma4": ("<|channel>thought\n", "<channel|>"),
@@ -36,7 +36,7 @@ THOUGHTS = {  # with thinking on, after the prompt
 
 
 def written(name, arguments=GIVEN, tool="save"):
-    """One call, as the family's own template writes it."""
+    """Return one call as the family's own template writes it."""
     tokens = chat_templates.reply_tokens(name, [SAVE.for_template()], "", "", [(tool, arguments)])
     text = chat_templates.template(name).tokenizer.decode(tokens[:-1], keep_special=True)
     return text[text.index(WRAPPERS[name][0]) :]
@@ -55,7 +55,7 @@ def parser_of(name, tools=(SAVE,), thinking=False):
 
 
 def read(name, text, truncated=False, **settings):
-    """Reads the text whole, a character at a time and in fives. All three must agree."""
+    """Parse the text whole, by single characters and by five characters. All three results must agree."""
     results = []
     for size in (len(text), 1, 5):
         parser = parser_of(name, **settings)

@@ -1,4 +1,4 @@
-"""Whatever a grammar lets through is read as what was asked for, and it lets the family's own spelling through."""
+"""Any output that a grammar allows parses to what was asked for, and the grammar allows the family's own markup."""
 
 import json
 import random
@@ -64,7 +64,7 @@ def allowed(guide, size):
 
 
 def wander(name, guide, fragments, draw):
-    """A random reply. It is drawn towards markers, or no free text would ever end."""
+    """Sample an output. The sampling favours tags, because free text would otherwise never end."""
     tokenizer = chat_templates.template(name).tokenizer
     lures = [*FAMILIES[name].markers, "</parameter>", "</\uff5cDSML\uff5cparameter>", "<\uff5cDSML\uff5ctool_calls>"]
     lures = [tokenizer.encode(each, add_special=False) for each in [*lures, '"', "}", "]", ",", "\n", "{", "null"]]

@@ -1,4 +1,4 @@
-"""Chat templates against transformers' rendering."""
+"""Checks chat templates against transformers' rendering."""
 
 import json
 import shutil
@@ -72,7 +72,7 @@ def test_smollm2_gives_transformers_text_and_ids():
 )
 def test_real_templates_render_as_in_transformers(name, variables, hf, tokenizer):
     source = (llama_cpp.source() / f"models/templates/{name}.jinja").read_text()
-    source = source.replace("strftime_now(", "(")  # the same on both sides of midnight
+    source = source.replace("strftime_now(", "(")  # It must not change at midnight.
     theirs = transformers.AutoTokenizer.from_pretrained(hf).apply_chat_template(
         CHAT, chat_template=source, tokenize=False, add_generation_prompt=True, **variables
     )

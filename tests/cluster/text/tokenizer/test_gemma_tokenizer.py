@@ -1,4 +1,4 @@
-"""Gemma 4's tokenizer, against llama.cpp's own cases."""
+"""Checks Gemma 4's tokenizer against llama.cpp's own cases."""
 
 import pytest
 
@@ -28,7 +28,7 @@ def test_a_run_of_newlines_is_one_token_where_the_vocabulary_has_it(tokenizer):
 
 def test_bos_stop_tokens_and_markers(tokenizer):
     assert tokenizer.encode("", add_special=True) == [2]
-    assert tokenizer.stop_tokens == {1, 50, 106}  # and not </s>, which is text here
+    assert tokenizer.stop_tokens == {1, 50, 106}  # </s> is text here.
     assert tokenizer.decode([105, 48, 49, 106]) == "<|tool_call><tool_call|>"
     assert 106 not in tokenizer.encode("a<turn|>", add_special=False, parse_special=False)
 

@@ -1,4 +1,4 @@
-"""Every pre-tokenizer that we name, against llama.cpp's server on the same file."""
+"""Checks every supported pre-tokenizer against llama.cpp's server on the same file."""
 
 import numpy as np
 import pytest
@@ -11,7 +11,7 @@ from tandem.workers.sources.opening import open_checkpoint
 
 
 def model_with(pre, path):
-    """The least that llama.cpp loads, around Llama 3's vocabulary."""
+    """Write the smallest model that llama.cpp loads, with Llama 3's vocabulary."""
     real = open_checkpoint(llama_cpp.vocabulary("llama-bpe")).metadata
     keys = {key: value for key, value in real.items() if key.startswith("tokenizer.ggml.")}
     sizes = ("context_length", "embedding_length", "feed_forward_length")

@@ -1,4 +1,4 @@
-"""Token ids against llama.cpp's own cases, sentencepiece and transformers."""
+"""Checks token ids against llama.cpp's own cases, sentencepiece and transformers."""
 
 import functools
 import itertools
