@@ -11,9 +11,7 @@ _TOKEN_BUCKETS = (0.001, 0.002, 0.003, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 
 class Metrics:
     def __init__(self) -> None:
         # These are plain integers, because they change with every token.
-        self.prompt_tokens = 0
-        self.generated_tokens = 0
-        self.cached_tokens = 0
+        self.prompt_tokens = self.generated_tokens = self.cached_tokens = 0
         self.acceptance = AcceptanceStats()
         self.requests = Counter("tandem_requests", "Sequences ended, by cause.", ["finish"], registry=None)
         for finish in ("stop", "length", "cancelled", "error", "rejected"):
