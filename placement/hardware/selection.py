@@ -83,9 +83,8 @@ class DeviceSelection:
         for index, (name, place) in enumerate(zip(names, places, strict=True)):
             machine, ranks, draft_only = machines[place[0]], places.count(place), index >= target_count
             if name.kind == "cpu":
-                budgets.append(
-                    DeviceBudget(str(name), machine.host_bytes // workers[place[0]], None, machine.node, draft_only)
-                )
+                usable_bytes = machine.host_bytes // workers[place[0]]
+                budgets.append(DeviceBudget(str(name), usable_bytes, None, machine.node, draft_only))
                 continue
             gpu = next(gpu for gpu in machine.gpus if gpu.ordinal == name.ordinal)
             budgets.append(

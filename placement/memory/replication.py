@@ -20,20 +20,13 @@ def replicated(target: Footprint) -> Footprint:
 def _replicated(layer: LayerFootprint) -> LayerFootprint:
     all_reduces = tuple(axes for axes in layer.all_reduces if any(axis.active for axis in axes))
     whole = {axis for axes in layer.all_reduces if axes not in all_reduces for axis in axes}
-    return replace(
-        layer,
-        weights=tuple(
-            replace(each, shard=None) if each.shard and each.shard.axis in whole else each for each in layer.weights
-        ),
-        caches=tuple(_on_every_rank(each) if each.axis in whole else each for each in layer.caches),
-        all_reduces=all_reduces,
-    )
+    weights = (replace(each, shard=None) if each.shard and each.shard.axis in whole else each for each in layer.weights)
+    caches = (_on_every_rank(each) if each.axis in whole else each for each in layer.caches)
+    return replace(layer, weights=tuple(weights), caches=tuple(caches), all_reduces=all_reduces)
 
 
 def _on_every_rank(cache: CacheFootprint) -> CacheFootprint:
     """Return the cache as the single group of an axis that every rank has a part of."""
     groups = group_count(cache.axis)
-    axis = ShardAxis(cache.axis.name, _MAX_RANKS, _MAX_RANKS)
-    return replace(
-        cache, axis=axis, bytes_per_token=groups * cache.bytes_per_token, state_bytes=groups * cache.state_bytes
-    )
+    sizes = cache.bytes_per_token, cache.state_bytes, cache.snapshot_bytes
+    return CacheFootprint(ShardAxis(cache.axis.name, _MAX_RANKS, _MAX_RANKS), *(groups * size for size in sizes))

@@ -18,10 +18,8 @@ def capped(budgets: Sequence[DeviceBudget], device_memory: int | Sequence[int] |
         caps *= len(budgets)
     if len(caps) not in (len(budgets), len(target_devices(budgets))):
         raise PlanRefused(f"--device-memory has {len(caps)} sizes for {_listed(budgets)}: give one, or one for each.")
-    limited = [
-        replace(budget, usable_bytes=min(budget.usable_bytes, cap)) for budget, cap in zip(budgets, caps, strict=False)
-    ]
-    return [*limited, *budgets[len(caps) :]]
+    caps += [budget.usable_bytes for budget in budgets[len(caps) :]]
+    return [replace(each, usable_bytes=min(each.usable_bytes, cap)) for each, cap in zip(budgets, caps, strict=True)]
 
 
 def target_devices(budgets: Sequence[DeviceBudget]) -> list[int]:

@@ -61,9 +61,8 @@ def _write_plan(choice: Choice, options: PlanOptions) -> Plan:
     tiers = []
     for tier in fitting.layout:
         ranks = tuple(rank for rank, share in enumerate(split) if share.device in tier)
-        tiers.append(
-            Tier(devices=tuple(budgets[each].name for each in tier), layers=split[ranks[0]].layers, ranks=ranks)
-        )
+        names = tuple(budgets[device].name for device in tier)
+        tiers.append(Tier(devices=names, layers=split[ranks[0]].layers, ranks=ranks))
     return Plan(
         model=target.footprint.path,
         spec_type=options.spec_type,

@@ -1,6 +1,7 @@
 """Groups devices into tiers. A tier never spans machines, and spans NVLink groups only if it must."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from itertools import chain
 
 from tandem.placement.schema.devices import DeviceBudget
 
@@ -41,23 +42,19 @@ def by_links(budgets: Sequence[DeviceBudget], machine: Sequence[int], width: int
     rest = []
     fastest = max(budgets[device].bandwidth.memory for device in machine)
     fast_first = sorted(machine, key=lambda device: budgets[device].bandwidth.memory < SLOW_MEMORY * fastest)
-    for nvlink_group in _grouped_by(fast_first, lambda device: budgets[device].bandwidth.nvlink_group):
-        whole = len(nvlink_group) // width * width if budgets[nvlink_group[0]].bandwidth.nvlink_group is not None else 0
-        tiers += chunks(nvlink_group[:whole], width)
-        rest += [nvlink_group[whole:]]
-    linked_first = sorted(
-        filter(None, rest), key=lambda nvlink_group: budgets[nvlink_group[0]].bandwidth.nvlink_group is None
-    )
-    return tuple(sorted([*tiers, *chunks([device for nvlink_group in linked_first for device in nvlink_group], width)]))
+    for group in _grouped_by(fast_first, lambda device: budgets[device].bandwidth.nvlink_group):
+        whole = len(group) // width * width if budgets[group[0]].bandwidth.nvlink_group is not None else 0
+        tiers += chunks(group[:whole], width)
+        rest += [group[whole:]]
+    linked_first = sorted(filter(None, rest), key=lambda group: budgets[group[0]].bandwidth.nvlink_group is None)
+    return tuple(sorted([*tiers, *chunks([device for group in linked_first for device in group], width)]))
 
 
 def worth_trying(budgets: Sequence[DeviceBudget], devices: Sequence[int]) -> list[Layout]:
     """Return the layouts for --split-mode auto: every sensible width, over every pool of GPUs."""
     found = []
     for pool in dict.fromkeys(_pools(budgets, devices)):
-        nvlink_groups = _grouped_by(
-            (d for each in pool for d in each), lambda d: (budgets[d].node, budgets[d].bandwidth.nvlink_group)
-        )
+        nvlink_groups = _grouped_by(chain(*pool), lambda d: (budgets[d].node, budgets[d].bandwidth.nvlink_group))
         sizes = {len(each) for each in (*pool, *nvlink_groups)}
         for width in range(max(sizes), 0, -1):
             if width.bit_count() == 1 or any(size % width == 0 for size in sizes):

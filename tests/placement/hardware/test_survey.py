@@ -58,7 +58,7 @@ def test_speeds_and_links_are_read_and_what_nvml_hides_keeps_its_default(survey)
 
 
 def test_a_gpu_without_memory_of_its_own_uses_the_hosts(survey):
-    script = "from tandem.placement import survey; survey.available_host_bytes = lambda: 12345; "
+    script = "from tandem.placement.hardware import survey; survey.available_host_bytes = lambda: 12345; "
     assert survey("51", script=f"{script}print([each.free_bytes for each in survey.survey_gpus()])") == [12345, GIB]
 
 

@@ -170,7 +170,7 @@ def test_a_damaged_header_raises_nothing_but_a_checkpoint_error(parts):
 
 def test_reading_headers_does_not_import_torch(small):
     script = (
-        "import sys; from tandem.workers.sources import locate, opening; from tandem.cluster.text import template;"
+        "import sys, tandem.cluster.text.chat.template; from tandem.workers.sources import locate, opening;"
         "opening.open_checkpoint(locate.locate(sys.argv[1])); sys.exit('torch' in sys.modules)"
     )
     subprocess.run([sys.executable, "-I", "-c", script, small], check=True)

@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from support.emulator import EmulatedKernels
 from support.engine import complete, plan_for, request, start_engine
+from support.matching import assert_matches_transformers
 from support.memory import tensors_in
 from support.tiny import quantised, tiny_model, weights_of
 from tandem.kernels.backends.reference import ReferenceKernels
@@ -55,17 +56,6 @@ def dequantised_reference(family):
         for part in ("gate", "up", "down") if family == "qwen35moe" else ():
             getattr(layer.mlp.shared_expert, f"{part}_proj").weight.copy_(own[f"ffn_{part}_shexp"])
     return reference
-
-
-def assert_matches_transformers(model, path, kind="cpu", **layout):
-    with start_engine(path, kind=kind, **layout) as engine:
-        assert len(engine.plan.shards) == layout["devices"]
-        completions = complete(engine, [request(case.prompt, len(case.tokens), logprobs=5) for case in model.cases])
-    for case, completion in zip(model.cases, completions, strict=True):
-        assert completion.tokens == case.tokens
-        errors = np.abs(np.array([each.top_logprobs for each in completion.logprobs]) - case.top_logprobs)
-        # In half precision, a near tie between two experts may go the other way.
-        assert errors.max() < 1e-3 if kind == "cpu" else np.median(errors) < 0.02
 
 
 @each_kind

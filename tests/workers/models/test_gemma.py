@@ -11,6 +11,7 @@ from support.drafters import reference_proposals, tiny_assistant, tiny_drafter
 from support.emulator import EmulatedKernels
 from support.engine import complete, plan_for, request, start_engine
 from support.loading import listed_bytes, load_rank
+from support.matching import assert_matches_transformers
 from support.memory import tensors_in
 from support.tiny import quantised, tiny_model
 from tandem.kernels.backends.cpu import CpuKernels
@@ -88,14 +89,7 @@ def loaded(path, kernels, plan, rank=0, metadata=None):
 def test_gguf_matches_transformers(family, layout, kind):
     model = model_of(family)
     assert ("blk.1.attn_v.weight" in open_checkpoint(model.gguf).tensors) == (family == "gemma4")
-    with start_engine(model.gguf, kind=kind, **layout) as engine:
-        assert len(engine.plan.shards) == layout["devices"]
-        completions = complete(engine, [request(case.prompt, len(case.tokens), logprobs=5) for case in model.cases])
-    for case, completion in zip(model.cases, completions, strict=True):
-        assert completion.tokens == case.tokens
-        errors = np.abs(np.array([each.top_logprobs for each in completion.logprobs]) - case.top_logprobs)
-        # In half precision, a near tie between two experts may go the other way.
-        assert errors.max() < 1e-3 if kind == "cpu" else np.median(errors) < 0.02
+    assert_matches_transformers(model, model.gguf, kind, **layout)
 
 
 @pytest.mark.parametrize(

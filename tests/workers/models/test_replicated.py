@@ -5,7 +5,9 @@ import pytest
 from support.deepseek import tiny_deepseek
 from support.drafters import tiny_assistant
 from support.engine import complete, plan_for, request, start_engine
+from support.loading import load_rank
 from support.tiny import tiny_model
+from tandem.kernels.backends.reference import ReferenceKernels
 from tandem.placement.planner.planner import make_plan
 from tandem.placement.schema.devices import GIB, DeviceBudget
 from tandem.placement.schema.options import PlanOptions, PlanRefused
@@ -41,6 +43,14 @@ def test_replicated_attention_beside_an_uneven_share_of_experts(family):
             assert held == second.slices[name] or not name.partition(".")[2].partition(".")[2].startswith("attn_")
             assert held != second.slices[name] or not name.endswith("_exps.weight")
         assert_matches_transformers(engine, model)
+
+
+def test_the_plan_counts_the_snapshot_of_a_replicated_recurrent_state():
+    path = tiny_model("qwen35moe").gguf
+    plan = plan_for(path, devices=2, dense_weights="replicated")
+    for shard in plan.shards:
+        kv_cache = load_rank(describe(open_checkpoint(path)), plan, shard, ReferenceKernels()).kv_cache
+        assert shard.snapshot_bytes == sum(state[0].nbytes for state in kv_cache.states) > 0
 
 
 @slow
