@@ -17,13 +17,13 @@ from tandem.workers.sources.opening import open_checkpoint
 
 def one_device_plan(model: str, device: str, parallel: int, ctx_size: int) -> Plan:
     on_gpu = device.startswith("cuda")
-    limits = EngineConfig(parallel=parallel, prefill_chunk=2048 if on_gpu else 256)
-    needs = footprint(describe(open_checkpoint(model)), "cuda" if on_gpu else "cpu", limits)
-    return make_plan(needs, None, [DeviceBudget(device, 1 << 40)], PlanOptions(engine_config=limits, ctx_size=ctx_size))
+    config = EngineConfig(parallel=parallel, prefill_chunk=2048 if on_gpu else 256)
+    needs = footprint(describe(open_checkpoint(model)), "cuda" if on_gpu else "cpu", config)
+    return make_plan(needs, None, [DeviceBudget(device, 1 << 40)], PlanOptions(engine_config=config, ctx_size=ctx_size))
 
 
 def run(engine: StandaloneEngine, streams: int, prompt: int, output: int) -> tuple[float, float]:
-    """Seconds to the first token and to the last."""
+    """Return the seconds to the first token and to the last."""
     prompts = [[random.randrange(256, 512) for _ in range(prompt)] for _ in range(streams)]
     requests = [Request(id=0, prompt=each, max_tokens=output) for each in prompts]
     start = time.perf_counter()

@@ -26,7 +26,7 @@ from tandem.cluster.cli import bench
 TANDEM, LLAMA = "Tandem", "llama.cpp"
 
 _HOST = "127.0.0.1"
-_LLAMA_ON_GPU = ["-ngl", "99", "-fa", "on", "-b", "2048", "-ub", "2048", "--backend-sampling"]  # its best setting
+_LLAMA_ON_GPU = ["-ngl", "99", "-fa", "on", "-b", "2048", "-ub", "2048", "--backend-sampling"]  # These are fastest.
 _STOP_SECONDS = 30
 
 
@@ -59,7 +59,7 @@ def main() -> int:
 
 
 def exit_on_signals() -> None:
-    """An exit by exception stops the servers on its way out."""
+    """Turn SIGTERM and SIGHUP into `SystemExit`, so that the servers are stopped as the stack unwinds."""
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda number, _: sys.exit(128 + number))
 
@@ -147,7 +147,7 @@ def stop(process: subprocess.Popen[bytes]) -> None:
             process.wait(_STOP_SECONDS)
     finally:
         with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)  # whatever is left of it
+            os.killpg(process.pid, signal.SIGKILL)  # This ends any of its processes that remain.
         process.wait()
 
 

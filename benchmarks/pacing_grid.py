@@ -1,9 +1,9 @@
-"""Times the adaptive draft length over HTTP: against every fixed length, and against a server with no drafter.
+"""Time the adaptive draft length over HTTP, against every fixed length, and against a server with no drafter.
 
 python benchmarks/pacing_grid.py -m gemma.gguf -md eagle3.gguf
 
-Acceptance is forced, and every length meets the same draws. Requests set both, so one server runs the whole grid.
-Longer fixed lengths are left out once a shorter one shows that they cannot be the best.
+Acceptance is synthetic, and every length gets the same random numbers. Each request sets its own length and acceptance,
+so one server runs the whole grid. Longer fixed lengths are skipped once a shorter one shows that they cannot win.
 """
 
 import argparse
@@ -30,11 +30,11 @@ _SHORT_PROMPT, _OUTPUT_ALONE, _OUTPUT_TOGETHER = 64, 1000, 224
 
 
 class Speed(NamedTuple):
-    """In tokens a second."""
+    """The rates of one run in tokens per second, and its draft token counts."""
 
     prefill: float
-    decode: float  # while every stream is decoding
-    total: float  # from the requests to the last stream's end
+    decode: float  # This covers the time when every stream is decoding.
+    total: float  # This covers the time from the requests to the end of the last stream.
     drafted: int
     accepted: int
 
@@ -45,10 +45,16 @@ class Client:
         self._ordinary = range(vocabulary // 8, vocabulary * 7 // 8)
 
     async def run(self, streams: int, prompt: int, output: int, seed: int, **speculative: float) -> Speed:
-        """The prompts are new each time, whatever the seed."""
-        usual = {"max_tokens": output, "temperature": 0, "ignore_eos": True, "return_token_ids": True, "stream": True}
+        """Time one batch of streams. The prompts are new each time, whatever the seed."""
+        defaults = {
+            "max_tokens": output,
+            "temperature": 0,
+            "ignore_eos": True,
+            "return_token_ids": True,
+            "stream": True,
+        }
         options: dict[str, Any] = {f"speculative.{name}": value for name, value in speculative.items()}
-        options |= usual | {"stream_options": {"include_usage": True}}
+        options |= defaults | {"stream_options": {"include_usage": True}}
         bodies = [
             json.dumps(options | {"prompt": random.choices(self._ordinary, k=prompt), "seed": seed * streams + stream})
             for stream in range(streams)
@@ -78,7 +84,7 @@ def token_times(reads: bench.Reads) -> list[float]:
 
 
 def decode_rate(streams: list[list[float]]) -> float:
-    """Once one has ended, the rest are fewer, and their time hangs on the unluckiest one's draws."""
+    """Return the rate while all streams decode. Once one has ended, the rate would depend on the unluckiest stream."""
     start, end = max(times[0] for times in streams), min(times[-1] for times in streams)
     if end <= start:
         raise bench.BenchError("the streams never all decoded at once: raise --output-tokens, or the server's -np")
@@ -86,37 +92,39 @@ def decode_rate(streams: list[list[float]]) -> float:
 
 
 def pooled(runs: list[Speed]) -> Speed:
-    """Of runs with as many tokens each."""
+    """Combine runs that have the same number of tokens."""
     prefill, decode, total, drafted, accepted = zip(*runs, strict=True)
     return Speed(*map(statistics.harmonic_mean, (prefill, decode, total)), sum(drafted), sum(accepted))
 
 
 def mean_length(chance: float, drafted: int) -> float:
-    return sum(chance**kept for kept in range(drafted + 1))
+    return sum(chance**accepted for accepted in range(drafted + 1))
 
 
 async def never_right(drafting: Client, plain: Client, args: argparse.Namespace) -> None:
-    """In the first run, the server knows nothing yet of its drafter or its costs.
+    """Compare a server whose drafter is never right with a server that has no drafter.
 
-    The last never asks the drafter, and so shows what tapping and handing over the features cost alone.
+    In the first run, the server has no estimates of acceptance or cost yet. The last run requests no drafts, so it
+    shows the cost of just collecting and sending the hidden states.
     """
     for client in (plain, drafting):
         await client.run(1, min(args.long_prompt, 4096), 32, 0, n_max=0)
     shape, without = (1, args.long_prompt, args.long_output), None
     for run in range(args.runs + 1):
-        name, terms = ("never right", {"synth_len": 1}) if run < args.runs else ("never asked", {"n_max": 0})
+        name, fields = ("never right", {"synth_len": 1}) if run < args.runs else ("never asked", {"n_max": 0})
         without = without if without and run == args.runs else await plain.run(*shape, run)
-        beside = await drafting.run(*shape, run, **terms)
+        with_drafter = await drafting.run(*shape, run, **fields)
         print(
             f"{name}, {args.long_prompt:,} in, {args.long_output:,} out: "
-            f"prefill {share(beside.prefill, without.prefill)}, decode {share(beside.decode, without.decode)}; "
-            f"{beside.drafted} drafted",
+            f"prefill {share(with_drafter.prefill, without.prefill)}, "
+            f"decode {share(with_drafter.decode, without.decode)}; "
+            f"{with_drafter.drafted} drafted",
             flush=True,
         )
 
 
 async def grid(client: Client, streams: int, longest: int, args: argparse.Namespace) -> None:
-    """One short round warms the server up, as use would. Fixed lengths teach it nothing."""
+    """Time the adaptive and the fixed lengths. A short adaptive round comes first, to warm up the estimates."""
     output = args.output_tokens or (_OUTPUT_ALONE if streams == 1 else _OUTPUT_TOGETHER)
 
     async def run(chance: float, seed: int, tokens: int = output, **bounds: int) -> Speed:
@@ -132,7 +140,7 @@ async def grid(client: Client, streams: int, longest: int, args: argparse.Namesp
         adaptive, fixed = await rounds(chance), {0: undrafted}
         for length in range(1, longest + 1):
             last = fixed[length] = await rounds(chance, n_min=length, n_max=length)
-            # A longer draft's step is no quicker, so this is the most that any could give.
+            # A step with a longer draft is no faster, so this bounds the rate of all longer drafts.
             ceiling = last.decode * mean_length(chance, longest) / mean_length(chance, length)
             if ceiling < 0.97 * max(each.decode for each in fixed.values()):
                 break
@@ -163,7 +171,7 @@ async def measure(url: str, plain_url: str | None, args: argparse.Namespace) -> 
 
 
 def start_servers(args: argparse.Namespace, stack: contextlib.ExitStack) -> list[str]:
-    """One with the drafter, and one without if a run needs it. They start in turn, so as to tune alike."""
+    """Start a server with the drafter, and one without if needed. They start in turn, so that they tune alike."""
     parallel = max(args.streams, default=1)
     each = _SHORT_PROMPT + (args.output_tokens or _OUTPUT_ALONE) + 128
     context = max(args.long_prompt + args.long_output, parallel * each)
@@ -184,11 +192,11 @@ def parse_arguments(words: list[str] | None = None) -> argparse.Namespace:
     add("--tandem-args", type=shlex.split, default=[], metavar="FLAGS", help="for both servers")
     add("--draft-args", type=shlex.split, default=[], metavar="FLAGS", help='as in --draft-args="--spec-draft-n-max 4"')
     add("--streams", type=int, nargs="*", default=[1, 32])
-    add("--chances", type=float, nargs="+", default=[0.9, 0.6, 0.2], help="that a drafted token is kept")
+    add("--chances", type=float, nargs="+", default=[0.9, 0.6, 0.2], help="acceptance rates per draft token")
     add("--output-tokens", type=int, help=f"in the grid (default: {_OUTPUT_ALONE} alone, else {_OUTPUT_TOGETHER})")
-    add("--rounds", type=int, default=4, help="with other draws, for one stream: luck moves a single one by about 3%%")
-    add("--runs", type=int, default=2, help="with a drafter that is never right")
-    add("--long-prompt", type=int, default=30000, help="in those runs")
+    add("--rounds", type=int, default=4, help="seeds for one stream; a single round varies by about 3%%")
+    add("--runs", type=int, default=2, help="runs with a drafter that is never right")
+    add("--long-prompt", type=int, default=30000, help="the prompt length in those runs")
     add("--long-output", type=int, default=1000)
     args = parser.parse_args(words)
     if min(args.long_prompt, args.long_output, *args.streams, args.rounds, args.runs + 1) < 1:

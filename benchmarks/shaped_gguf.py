@@ -1,4 +1,4 @@
-"""Writes a random-weight GGUF with a real model's shapes and quantisation.
+"""Write a random-weight GGUF with a real model's shapes and quantisation.
 
 Speed and memory are those of the real model; the text is nonsense and the vocabulary is made up.
 llama.cpp loads these files too, so both engines can be timed on the same bytes.
@@ -20,13 +20,13 @@ from shaped.models import MODELS
 from shaped.tensors import QUANTS, Tensor, random_rows
 from shaped.vocabulary import add_vocabulary
 
-_PIECE_WEIGHTS = 1 << 22  # small enough to stay in a core's cache between passes
+_PIECE_WEIGHTS = 1 << 22  # A piece of this size stays in a core's cache between passes.
 
 
 def write(
     model: str, path: str | Path, quant: str = "q4_k_m", layers: int | None = None, header_only: bool = False
 ) -> int:
-    """Returns the bytes of weights. The same arguments give the same file, which appears whole or not at all."""
+    """Write the file atomically, and return the size of its weights. The same arguments give the same file."""
     shaped, partial = MODELS[model](QUANTS[quant], layers), Path(f"{path}.{os.getpid()}.partial")
     writer = gguf.GGUFWriter(partial, shaped.architecture)
     add = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32}
@@ -56,7 +56,7 @@ def write(
 
 
 def _fill(path: Path, tensors: list[Tensor], offsets: list[int]) -> None:
-    """Each piece is seeded by its place in the file, so threads may take them in any order."""
+    """Write the random weights. Each piece is seeded by its offset, so threads may write them in any order."""
 
     def write_piece(piece: tuple[Tensor, int, int]) -> None:
         tensor, rows, offset = piece
@@ -78,7 +78,7 @@ def main() -> None:
     parser.add_argument("model", choices=MODELS)
     parser.add_argument("path", type=lambda text: Path(text).expanduser())
     parser.add_argument("--quant", type=str.lower, choices=QUANTS, default="q4_k_m", help="DeepSeek is always MXFP4")
-    parser.add_argument("--layers", type=int, help="cut the target short; give its drafter the same number")
+    parser.add_argument("--layers", type=int, help="truncate the target; give its drafter the same number")
     parser.add_argument("--header-only", action="store_true", help="a sparse file of full length, for planning")
     args = parser.parse_args()
     if args.layers is not None and args.layers < 1:

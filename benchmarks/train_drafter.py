@@ -1,4 +1,4 @@
-"""Trains small EAGLE-3 and DFlash2 drafters for SmolLM2-135M-Instruct on that model's own answers, as GGUF files.
+"""Train small EAGLE-3 and DFlash2 drafters for SmolLM2-135M-Instruct on that model's own answers, as GGUF files.
 
 The defaults take about 32 GiB of GPU memory; lower --sequences and --generate-batch for less.
 """
@@ -27,28 +27,28 @@ from training.fit import fit
 from training.network import Network
 from training.prompts import KINDS, training_prompts, unseen_prompts
 
-_GENERATING_SHARE = 0.3  # of the time, at most; one batch is always made
+_GENERATING_SHARE = 0.3  # Generation takes at most this part of the time, but always makes one batch.
 _TRAINING_SHARES = {"eagle3": 2, "dflash2": 3}
-_ASIDE_EVERY = 5
+_UNRELATED_TEXT_EVERY = 5
 
 
 def make_corpus(
-    target: PreTrainedModel, tokenizer: PreTrainedTokenizerFast, taps: tuple[int, ...], args: argparse.Namespace
+    target: PreTrainedModel, tokenizer: PreTrainedTokenizerFast, aux_layers: tuple[int, ...], args: argparse.Namespace
 ) -> tuple[Corpus, Corpus]:
-    """Answers to training prompts, and to a few unseen ones that serve only the progress report."""
+    """Generate answers to the training prompts, and to a few held-out prompts for the progress report."""
     words = sorted(token[1:] for token in tokenizer.get_vocab() if re.fullmatch("\u0120[a-z]{2,}", token))
     unseen = list(itertools.chain(*zip(*map(unseen_prompts, KINDS), strict=False)))[: args.batch]
     prompts = [*unseen, *training_prompts(args.sequences - len(unseen), words)]
-    corpus = Corpus.empty(len(prompts), args.length, len(taps) * target.config.hidden_size, target.lm_head.weight)
+    corpus = Corpus.empty(len(prompts), args.length, len(aux_layers) * target.config.hidden_size, target.lm_head.weight)
     start, done = time.monotonic(), 0
     for batches in itertools.count(1):
         texts = prompts[done : done + args.generate_batch]
         if done:
-            texts = with_asides(texts, corpus[len(unseen) : args.generate_batch], tokenizer)
+            texts = with_unrelated_text(texts, corpus[len(unseen) : args.generate_batch], tokenizer)
         chats = [[{"role": "user", "content": text}] for text in texts]
         ids = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=True)["input_ids"]
-        generate(target, ids, taps, tokenizer.eos_token_id, corpus[done : done + len(ids)])
-        torch.cuda.empty_cache()  # Or a small tensor may split the cache's block, and the next need another.
+        generate(target, ids, aux_layers, tokenizer.eos_token_id, corpus[done : done + len(ids)])
+        torch.cuda.empty_cache()  # Otherwise a small tensor may fragment the block that the next KV cache needs.
         done += len(ids)
         print(f"{done} answers, {int(corpus.greedy.sum())} tokens, {time.monotonic() - start:.0f} s", flush=True)
         if done == len(prompts) or (time.monotonic() - start) * (1 + 1 / batches) > _GENERATING_SHARE * args.seconds:
@@ -56,51 +56,54 @@ def make_corpus(
     return corpus[len(unseen) : done], corpus[: len(unseen)]
 
 
-def with_asides(prompts: list[str], earlier: Corpus, tokenizer: PreTrainedTokenizerFast) -> list[str]:
-    """Some prompts come after a piece of an earlier answer, so that a drafter meets text that is beside the point."""
+def with_unrelated_text(prompts: list[str], earlier: Corpus, tokenizer: PreTrainedTokenizerFast) -> list[str]:
+    """Put a piece of an earlier answer before some prompts, so that the drafter learns to ignore unrelated text."""
     rng, prompts, answers = random.Random(0), list(prompts), earlier.tokens.cpu()
     third = answers.shape[1] // 3
-    for at in range(0, len(prompts), _ASIDE_EVERY):
+    for at in range(0, len(prompts), _UNRELATED_TEXT_EVERY):
         piece = answers[rng.randrange(len(answers)), third : third + rng.randint(third // 3, third)]
         prompts[at] = f"{tokenizer.decode(piece.tolist(), skip_special_tokens=True)}\n\n{prompts[at]}"
     return prompts
 
 
 def untrained(
-    kind: str, target: PreTrainedModel, tokenizer: PreTrainedTokenizerFast, taps: tuple[int, ...], window: int
+    kind: str, target: PreTrainedModel, tokenizer: PreTrainedTokenizerFast, aux_layers: tuple[int, ...], window: int
 ) -> tuple[Network, Callable[..., None]]:
-    """A drafter, and what writes weights of its sizes to a path."""
+    """Return an untrained drafter, and the function that writes its weights to a file."""
     width, ends = target.config.hidden_size, (target.get_input_embeddings().weight, target.lm_head.weight)
     if kind == "eagle3":
-        chain = eagle3.Sizes(width, taps, window)
+        chain = eagle3.Sizes(width, aux_layers, window)
         return eagle3.Eagle3(chain, eagle3.initial_weights(chain, ends[0]), *ends), partial(write_eagle3, sizes=chain)
-    block = dflash2.Sizes(width, taps, window, mask_token=max(tokenizer.added_tokens_decoder))
+    block = dflash2.Sizes(width, aux_layers, window, mask_token=max(tokenizer.added_tokens_decoder))
     return dflash2.DFlash2(block, dflash2.initial_weights(block, ends[0]), *ends), partial(write_dflash2, sizes=block)
 
 
 def train(args: argparse.Namespace) -> dict[str, Network]:
     deadline = time.monotonic() + args.seconds
     torch.manual_seed(0)
-    torch.backends.cuda.enable_cudnn_sdp(False)  # It would plan anew for every length of the cache.
+    torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN would make a new plan for every KV cache length.
     dtype = getattr(torch, args.dtype or ("float32" if args.device == "cpu" else "bfloat16"))
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     target = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype).to(args.device).requires_grad_(False)
     if target.config.model_type != "llama":
         sys.exit(f"{args.model} is a {target.config.model_type} model; this script runs only Llama's layers")
     depth = target.config.num_hidden_layers
-    taps = tuple(sorted({depth // 10, depth * 6 // 10, depth - 1}))
-    corpus, unseen = make_corpus(target, tokenizer, taps, args)
+    aux_layers = tuple(sorted({depth // 10, depth * 6 // 10, depth - 1}))
+    corpus, unseen = make_corpus(target, tokenizer, aux_layers, args)
 
-    # The target's channels differ in size a thousandfold. A drafter learns on even ones, and fc then takes this over.
-    evening = corpus.features[:256, 1:].float().square().mean((0, 1)).add(1e-6).rsqrt().to(dtype)
-    corpus.features.mul_(evening)
-    unseen.features.mul_(evening)
+    # The target's channels differ in scale a thousandfold. Training normalises them, and fc later absorbs the scales.
+    channel_scales = corpus.aux_states[:256, 1:].float().square().mean((0, 1)).add(1e-6).rsqrt().to(dtype)
+    corpus.aux_states.mul_(channel_scales)
+    unseen.aux_states.mul_(channel_scales)
 
     def as_served(weights: dict[str, Tensor]) -> dict[str, Tensor]:
-        return weights | {"fc.weight": weights["fc.weight"] * evening}
+        return weights | {"fc.weight": weights["fc.weight"] * channel_scales}
 
     def trained(kind: str, seconds: float) -> Network:
-        (drafter, write), path = untrained(kind, target, tokenizer, taps, args.length), args.output / f"{kind}.gguf"
+        (drafter, write), path = (
+            untrained(kind, target, tokenizer, aux_layers, args.length),
+            args.output / f"{kind}.gguf",
+        )
 
         def save() -> None:
             write(path, weights=as_served(drafter.weights), tokenizer=tokenizer)
@@ -118,7 +121,7 @@ def train(args: argparse.Namespace) -> dict[str, Network]:
         try:
             drafters[kind] = trained(kind, max(share * (deadline - time.monotonic()), 1))
         except (RuntimeError, FloatingPointError):
-            traceback.print_exc()  # The corpus is dear, and may still serve the next.
+            traceback.print_exc()  # The corpus was expensive, and the next drafter can still use it.
     if failed := [kind for kind in args.kinds if kind not in drafters]:
         sys.exit(f"training failed for {' and '.join(failed)}")
     return drafters
@@ -133,11 +136,11 @@ def parse_arguments(words: list[str] | None = None) -> argparse.Namespace:
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     add("--dtype", choices=["float32", "bfloat16"], help="default: bfloat16 on a GPU")
     add("--seconds", type=float, default=180, help="for loading, generating and training together")
-    add("--sequences", type=int, default=17920, help="the most answers to generate")
-    add("--length", type=int, default=256, help="of a prompt with its answer, and so the drafters' window")
+    add("--sequences", type=int, default=17920, help="the maximum number of answers to generate")
+    add("--length", type=int, default=256, help="tokens in a prompt plus its answer; also the drafters' window")
     add("--generate-batch", type=int, default=2560)
     add("--batch", type=int, default=96, help="sequences in a training step")
-    add("--drafts", type=int, default=224, help="tokens drafted in each of them")
+    add("--drafts", type=int, default=224, help="draft tokens per sequence in a training step")
     args = parser.parse_args(words)
     if not 0 < args.batch < min(args.sequences, args.generate_batch):
         parser.error("--batch must be at least 1, and less than --sequences and --generate-batch")
@@ -153,5 +156,5 @@ def parse_arguments(words: list[str] | None = None) -> argparse.Namespace:
 if __name__ == "__main__":
     arguments = parse_arguments()
     if arguments.device != "cpu":
-        torch.set_num_threads(1)  # The host has little to do, and on a busy one threads only wait for each other.
+        torch.set_num_threads(1)  # The host has little to do, and extra threads only slow a busy host.
     train(arguments)

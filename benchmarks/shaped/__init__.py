@@ -1,1 +1,1 @@
-"""The parts of `shaped_gguf.py`."""
+"""The model descriptions and random tensors that `shaped_gguf.py` writes."""

@@ -1,21 +1,21 @@
-"""The keys and tensors of DeepSeek-V4-Flash, in the types of ds4's MXFP4 file, with the keys of both dialects."""
+"""The keys and tensors of DeepSeek-V4-Flash, in the types of ds4's MXFP4 file, with llama.cpp's keys too."""
 
 from shaped.layers import Model, Sizes
 from shaped.tensors import Quant, Tensor, Type, matrix, norms
 
-_FLASH = Sizes(43, 4096, 2048, heads=64, kv_heads=1, head=512, vocabulary=129280, context=1048576, theta=1e4)
+_FLASH = Sizes(43, 4096, 2048, heads=64, kv_heads=1, head_dim=512, vocabulary=129280, context=1048576, theta=1e4)
 _STREAMS, _QUERY_RANK, _GROUPS, _GROUP_RANK = 4, 1024, 8, 1024
-_EXPERTS, _CHOSEN, _HASH_LAYERS = 256, 6, 3
+_EXPERTS, _EXPERTS_PER_TOKEN, _HASH_LAYERS = 256, 6, 3
 _INDEX_HEADS, _INDEX_HEAD = 64, 128
 
 
-def _halves(name: str, rows: int, columns: int) -> Tensor:
+def _f16_matrix(name: str, rows: int, columns: int) -> Tensor:
     return Tensor(f"{name}.weight", (rows, columns), Type.F16, None)
 
 
 def _hyper_connection(stem: str, outputs: int, scales: int) -> list[Tensor]:
     return [
-        _halves(f"{stem}_fn", outputs, _STREAMS * _FLASH.hidden),
+        _f16_matrix(f"{stem}_fn", outputs, _STREAMS * _FLASH.hidden),
         Tensor(f"{stem}_base.weight", (outputs,), value=0.0),
         Tensor(f"{stem}_scale.weight", (scales,), value=0.5),
     ]
@@ -24,67 +24,71 @@ def _hyper_connection(stem: str, outputs: int, scales: int) -> list[Tensor]:
 def _compressor(stem: str, size: int, ratio: int) -> list[Tensor]:
     width = size * (2 if ratio == 4 else 1)
     return [
-        _halves(f"{stem}_kv", width, _FLASH.hidden),
-        _halves(f"{stem}_gate", width, _FLASH.hidden),
-        _halves(f"{stem}_ape", ratio, width),
+        _f16_matrix(f"{stem}_kv", width, _FLASH.hidden),
+        _f16_matrix(f"{stem}_gate", width, _FLASH.hidden),
+        _f16_matrix(f"{stem}_ape", ratio, width),
         *norms(stem, size, "_norm"),
     ]
 
 
-def _attention(at: str, ratio: int) -> list[Tensor]:
-    hidden, heads, head = _FLASH.hidden, _FLASH.heads, _FLASH.head
+def _attention(prefix: str, ratio: int) -> list[Tensor]:
+    hidden, heads, head_dim = _FLASH.hidden, _FLASH.heads, _FLASH.head_dim
     tensors = [
-        *_hyper_connection(f"{at}hc_attn", (2 + _STREAMS) * _STREAMS, 3),
-        *norms(at, hidden, "attn_norm"),
-        *norms(at, _QUERY_RANK, "attn_q_a_norm"),
-        *norms(at, head, "attn_kv_a_norm"),
-        Tensor(f"{at}attn_sinks.weight", (heads,), value=0.0),
-        *matrix(f"{at}attn_q_a", _QUERY_RANK, hidden, Type.Q8_0),
-        *matrix(f"{at}attn_q_b", heads * head, _QUERY_RANK, Type.Q8_0),
-        *matrix(f"{at}attn_kv", head, hidden, Type.Q8_0),
-        *matrix(f"{at}attn_output_a", _GROUPS * _GROUP_RANK, heads * head // _GROUPS, Type.Q8_0),
-        *matrix(f"{at}attn_output_b", hidden, _GROUPS * _GROUP_RANK, Type.Q8_0),
+        *_hyper_connection(f"{prefix}hc_attn", (2 + _STREAMS) * _STREAMS, 3),
+        *norms(prefix, hidden, "attn_norm"),
+        *norms(prefix, _QUERY_RANK, "attn_q_a_norm"),
+        *norms(prefix, head_dim, "attn_kv_a_norm"),
+        Tensor(f"{prefix}attn_sinks.weight", (heads,), value=0.0),
+        *matrix(f"{prefix}attn_q_a", _QUERY_RANK, hidden, Type.Q8_0),
+        *matrix(f"{prefix}attn_q_b", heads * head_dim, _QUERY_RANK, Type.Q8_0),
+        *matrix(f"{prefix}attn_kv", head_dim, hidden, Type.Q8_0),
+        *matrix(f"{prefix}attn_output_a", _GROUPS * _GROUP_RANK, heads * head_dim // _GROUPS, Type.Q8_0),
+        *matrix(f"{prefix}attn_output_b", hidden, _GROUPS * _GROUP_RANK, Type.Q8_0),
     ]
     if ratio:
-        tensors += _compressor(f"{at}attn_compressor", head, ratio)
+        tensors += _compressor(f"{prefix}attn_compressor", head_dim, ratio)
     if ratio == 4:
         tensors += [
-            _halves(f"{at}indexer.proj", _INDEX_HEADS, hidden),
-            _halves(f"{at}indexer.attn_q_b", _INDEX_HEADS * _INDEX_HEAD, _QUERY_RANK),
-            *_compressor(f"{at}indexer_compressor", _INDEX_HEAD, ratio),
+            _f16_matrix(f"{prefix}indexer.proj", _INDEX_HEADS, hidden),
+            _f16_matrix(f"{prefix}indexer.attn_q_b", _INDEX_HEADS * _INDEX_HEAD, _QUERY_RANK),
+            *_compressor(f"{prefix}indexer_compressor", _INDEX_HEAD, ratio),
         ]
     return tensors
 
 
-def _mixture(at: str, hashed: bool) -> list[Tensor]:
-    hidden, inner = _FLASH.hidden, _FLASH.inner
+def _moe(prefix: str, hashed: bool) -> list[Tensor]:
+    hidden, intermediate = _FLASH.hidden, _FLASH.intermediate
     tensors = [
-        *_hyper_connection(f"{at}hc_ffn", (2 + _STREAMS) * _STREAMS, 3),
-        *norms(at, hidden, "ffn_norm"),
-        _halves(f"{at}ffn_gate_inp", _EXPERTS, hidden),
-        Tensor(f"{at}ffn_gate_tid2eid.weight", (_FLASH.vocabulary, _CHOSEN), Type.I32, _EXPERTS)
+        *_hyper_connection(f"{prefix}hc_ffn", (2 + _STREAMS) * _STREAMS, 3),
+        *norms(prefix, hidden, "ffn_norm"),
+        _f16_matrix(f"{prefix}ffn_gate_inp", _EXPERTS, hidden),
+        Tensor(f"{prefix}ffn_gate_tid2eid.weight", (_FLASH.vocabulary, _EXPERTS_PER_TOKEN), Type.I32, _EXPERTS)
         if hashed
-        else Tensor(f"{at}exp_probs_b.bias", (_EXPERTS,), value=0.0),
+        else Tensor(f"{prefix}exp_probs_b.bias", (_EXPERTS,), value=0.0),
     ]
-    for name, shape in (("gate", (inner, hidden)), ("up", (inner, hidden)), ("down", (hidden, inner))):
-        tensors += matrix(f"{at}ffn_{name}_exps", *shape, Type.MXFP4, (_EXPERTS,))
-        tensors += matrix(f"{at}ffn_{name}_shexp", *shape, Type.Q8_0)
+    for name, shape in (
+        ("gate", (intermediate, hidden)),
+        ("up", (intermediate, hidden)),
+        ("down", (hidden, intermediate)),
+    ):
+        tensors += matrix(f"{prefix}ffn_{name}_exps", *shape, Type.MXFP4, (_EXPERTS,))
+        tensors += matrix(f"{prefix}ffn_{name}_shexp", *shape, Type.Q8_0)
     return tensors
 
 
 def deepseek_v4_flash(quant: Quant, layers: int | None) -> Model:
-    """Its types are fixed. Four layers have every kind of attention, and both kinds of routing."""
+    """Describe the model, whose types are fixed. Its first four layers cover every kind of attention and routing."""
     sizes, layers = _FLASH, layers or _FLASH.layers
     ratios = [0 if layer < 2 else 128 if layer % 2 else 4 for layer in range(layers)]
     tensors = [
-        _halves("token_embd", sizes.vocabulary, sizes.hidden),
+        _f16_matrix("token_embd", sizes.vocabulary, sizes.hidden),
         *matrix("output", sizes.vocabulary, sizes.hidden, Type.Q8_0),
         *norms("", sizes.hidden, "output_norm"),
         *_hyper_connection("output_hc", _STREAMS, 1),
     ]
     for layer, ratio in enumerate(ratios):
-        tensors += _attention(f"blk.{layer}.", ratio) + _mixture(f"blk.{layer}.", layer < _HASH_LAYERS)
-    own = {
+        tensors += _attention(f"blk.{layer}.", ratio) + _moe(f"blk.{layer}.", layer < _HASH_LAYERS)
+    family_keys = {
         "vocab_size": sizes.vocabulary,
         "embedding_length_out": _STREAMS * sizes.hidden,
         "rope.dimension_count": 64,
@@ -107,13 +111,13 @@ def deepseek_v4_flash(quant: Quant, layers: int | None) -> Model:
         "hyper_connection.epsilon": 1e-6,
         "hash_layer_count": min(_HASH_LAYERS, layers),
         "expert_count": _EXPERTS,
-        "expert_used_count": _CHOSEN,
-        "expert_feed_forward_length": sizes.inner,
+        "expert_used_count": _EXPERTS_PER_TOKEN,
+        "expert_feed_forward_length": sizes.intermediate,
         "expert_shared_count": 1,
         "expert_weights_scale": 1.5,
         "expert_weights_norm": True,
-        "expert_gating_func": 4,  # the square root of softplus
+        "expert_gating_func": 4,  # This is the square root of softplus.
         "swiglu_clamp_exp": [10.0] * layers,
         "swiglu_clamp_shexp": [10.0] * layers,
     }
-    return Model("deepseek4", sizes.vocabulary, sizes.keys(layers) | own, tensors)
+    return Model("deepseek4", sizes.vocabulary, sizes.keys(layers) | family_keys, tensors)

@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
-from shaped.layers import Model, Sizes, attention, blocks, ends, feed_forward
-from shaped.tensors import Quant, Tensor, Type, matrix, norms, table
+from shaped.layers import Model, Sizes, attention, blocks, embedding_and_head, mlp
+from shaped.tensors import Quant, Tensor, Type, embedding_table, matrix, norms
 
-_GEMMA4 = Sizes(30, 2816, 2112, heads=16, head=256, vocabulary=262144, context=262144, theta=1e4)  # a sliding layer's
+# These are the sizes of a sliding-window layer.
+_GEMMA4 = Sizes(30, 2816, 2112, heads=16, head_dim=256, vocabulary=262144, context=262144, theta=1e4)
 _GEMMA4_ROPE = Tensor("rope_freqs.weight", (256,), value=[1.0] * 64 + [1e30] * 192)
 
 
@@ -13,86 +14,86 @@ def _gemma4_keys(sliding: Sizes, each_layer: list[Sizes]) -> dict[str, object]:
     full = _global_layer(sliding)
     return full.keys(len(each_layer)) | {
         "attention.head_count_kv": [sizes.kv_heads for sizes in each_layer],
-        "attention.key_length_swa": sliding.head,
-        "attention.value_length_swa": sliding.head,
+        "attention.key_length_swa": sliding.head_dim,
+        "attention.value_length_swa": sliding.head_dim,
         "attention.sliding_window": 1024,
         "attention.sliding_window_pattern": [sizes == sliding for sizes in each_layer],
         "attention.shared_kv_layers": 0,
         "rope.freq_base_swa": sliding.theta,
-        "rope.dimension_count": full.head,
-        "rope.dimension_count_swa": sliding.head,
+        "rope.dimension_count": full.head_dim,
+        "rope.dimension_count_swa": sliding.head_dim,
         "embedding_length_per_layer_input": 0,
     }
 
 
 def _global_layer(sliding: Sizes) -> Sizes:
-    return replace(sliding, kv_heads=2, head=512, theta=1e6)
+    return replace(sliding, kv_heads=2, head_dim=512, theta=1e6)
 
 
-def _gemma4_layer(at: str, sizes: Sizes, quant: Quant, *lacking: str) -> list[Tensor]:
-    """Its attention does not scale its scores, so the heads' norms must."""
-    kept = [each for each in attention(at, sizes, quant) if not each.name.removeprefix(at).startswith(lacking)]
+def _gemma4_layer(prefix: str, sizes: Sizes, quant: Quant, *omitted: str) -> list[Tensor]:
+    """Return a layer's tensors. Gemma does not scale attention scores, so the QK norms' weights must."""
+    kept = [each for each in attention(prefix, sizes, quant) if not each.name.removeprefix(prefix).startswith(omitted)]
     return [
-        *(each._replace(value=sizes.head**-0.25) if each.shape == (sizes.head,) else each for each in kept),
-        *feed_forward(at, sizes, quant),
-        *norms(at, sizes.hidden, "post_attention_norm", "post_ffw_norm"),
-        *norms(at, 1, "layer_output_scale"),
+        *(each._replace(value=sizes.head_dim**-0.25) if each.shape == (sizes.head_dim,) else each for each in kept),
+        *mlp(prefix, sizes, quant),
+        *norms(prefix, sizes.hidden, "post_attention_norm", "post_ffw_norm"),
+        *norms(prefix, 1, "layer_output_scale"),
     ]
 
 
 def gemma4(quant: Quant, layers: int | None) -> Model:
-    sliding, full, hidden, (experts, inner) = _GEMMA4, _global_layer(_GEMMA4), _GEMMA4.hidden, (128, 704)
+    sliding, full, hidden, (experts, intermediate) = _GEMMA4, _global_layer(_GEMMA4), _GEMMA4.hidden, (128, 704)
     each_layer = [full if layer % 6 == 5 else sliding for layer in range(layers or sliding.layers)]
-    tensors = ends(sliding, quant, tied=True) + [_GEMMA4_ROPE] * (full in each_layer)
-    for sizes, (at, types) in zip(each_layer, blocks(len(each_layer), quant), strict=True):
-        down = matrix(f"{at}ffn_down_exps", hidden, inner, types.wide, (experts,))
+    tensors = embedding_and_head(sliding, quant, tied=True) + [_GEMMA4_ROPE] * (full in each_layer)
+    for sizes, (prefix, types) in zip(each_layer, blocks(len(each_layer), quant), strict=True):
+        down = matrix(f"{prefix}ffn_down_exps", hidden, intermediate, types.high_precision, (experts,))
         tensors += [
-            *_gemma4_layer(at, sizes, types, *(["attn_v"] if sizes == full else [])),
-            *norms(at, hidden, "pre_ffw_norm_2", "post_ffw_norm_1", "post_ffw_norm_2"),
-            Tensor(f"{at}ffn_gate_inp.weight", (experts, hidden), value=None),
-            Tensor(f"{at}ffn_gate_inp.scale", (hidden,), value=hidden**0.5),
-            *matrix(f"{at}ffn_gate_up_exps", 2 * inner, hidden, types.usual, (experts,)),
+            *_gemma4_layer(prefix, sizes, types, *(["attn_v"] if sizes == full else [])),
+            *norms(prefix, hidden, "pre_ffw_norm_2", "post_ffw_norm_1", "post_ffw_norm_2"),
+            Tensor(f"{prefix}ffn_gate_inp.weight", (experts, hidden), value=None),
+            Tensor(f"{prefix}ffn_gate_inp.scale", (hidden,), value=hidden**0.5),
+            *matrix(f"{prefix}ffn_gate_up_exps", 2 * intermediate, hidden, types.default, (experts,)),
             *down,
-            *([] if down[1:] else [Tensor(f"{at}ffn_down_exps.scale", (experts,))]),
+            *([] if down[1:] else [Tensor(f"{prefix}ffn_down_exps.scale", (experts,))]),
         ]
-    own = {
+    family_keys = {
         "expert_count": experts,
         "expert_used_count": 8,
-        "expert_feed_forward_length": inner,
+        "expert_feed_forward_length": intermediate,
         "final_logit_softcapping": 30.0,
     }
-    return Model("gemma4", sliding.vocabulary, _gemma4_keys(sliding, each_layer) | own, tensors)
+    return Model("gemma4", sliding.vocabulary, _gemma4_keys(sliding, each_layer) | family_keys, tensors)
 
 
 def gemma4_assistant(quant: Quant, target_layers: int | None) -> Model:
-    sliding = replace(_GEMMA4, hidden=1024, inner=8192)
+    sliding = replace(_GEMMA4, hidden=1024, intermediate=8192)
     each_layer = [sliding] * 3 + [_global_layer(sliding)]
     tensors = [
-        *ends(sliding, quant, tied=True),
+        *embedding_and_head(sliding, quant, tied=True),
         _GEMMA4_ROPE,
-        *matrix("nextn.pre_projection", sliding.hidden, 2 * _GEMMA4.hidden, quant.usual),
-        *matrix("nextn.post_projection", _GEMMA4.hidden, sliding.hidden, quant.usual),
+        *matrix("nextn.pre_projection", sliding.hidden, 2 * _GEMMA4.hidden, quant.default),
+        *matrix("nextn.post_projection", _GEMMA4.hidden, sliding.hidden, quant.default),
     ]
-    for sizes, (at, types) in zip(each_layer, blocks(4, quant), strict=True):
-        tensors += _gemma4_layer(at, sizes, types, "attn_k", "attn_v")
-    own = {"embedding_length_out": _GEMMA4.hidden, "nextn_predict_layers": 4, "attention.shared_kv_layers": 4}
-    return Model("gemma4-assistant", sliding.vocabulary, _gemma4_keys(sliding, each_layer) | own, tensors)
+    for sizes, (prefix, types) in zip(each_layer, blocks(4, quant), strict=True):
+        tensors += _gemma4_layer(prefix, sizes, types, "attn_k", "attn_v")
+    family_keys = {"embedding_length_out": _GEMMA4.hidden, "nextn_predict_layers": 4, "attention.shared_kv_layers": 4}
+    return Model("gemma4-assistant", sliding.vocabulary, _gemma4_keys(sliding, each_layer) | family_keys, tensors)
 
 
 def gemma4_eagle3(quant: Quant, target_layers: int | None) -> Model:
-    """Its taps move to fit a target that was cut short."""
+    """Describe the EAGLE-3 drafter. The target layers that it reads are moved to fit a truncated target."""
     sizes, hidden, drafted = _GEMMA4, _GEMMA4.hidden, 32000
-    taps = [tap * (target_layers or sizes.layers) // sizes.layers for tap in (2, 15, 27)]
+    aux_layers = [layer * (target_layers or sizes.layers) // sizes.layers for layer in (2, 15, 27)]
     tensors = [
         Tensor("d2t", (drafted,), Type.I64, range(0, 8 * drafted, 8)),
-        *table("token_embd", sizes.vocabulary, hidden, quant.usual),
-        *matrix("output", drafted, hidden, quant.wide),
-        *matrix("fc", hidden, len(taps) * hidden, quant.usual),
+        *embedding_table("token_embd", sizes.vocabulary, hidden, quant.default),
+        *matrix("output", drafted, hidden, quant.high_precision),
+        *matrix("fc", hidden, len(aux_layers) * hidden, quant.default),
         *norms("", hidden, "output_norm", "blk.0.attn_norm", "blk.0.attn_norm_2"),
-        *matrix("blk.0.attn_output", hidden, sizes.heads * sizes.head, quant.usual),
-        *feed_forward("blk.0.", sizes, quant),
+        *matrix("blk.0.attn_output", hidden, sizes.heads * sizes.head_dim, quant.default),
+        *mlp("blk.0.", sizes, quant),
     ]
     for name, heads in (("q", sizes.heads), ("k", sizes.kv_heads), ("v", sizes.kv_heads)):
-        tensors += matrix(f"blk.0.attn_{name}", heads * sizes.head, 2 * hidden, quant.usual)
-    own = {"target_layers": taps, "target_hidden_size": hidden, "norm_before_residual": True}
-    return Model("eagle3", sizes.vocabulary, sizes.keys(1) | own, tensors)
+        tensors += matrix(f"blk.0.attn_{name}", heads * sizes.head_dim, 2 * hidden, quant.default)
+    family_keys = {"target_layers": aux_layers, "target_hidden_size": hidden, "norm_before_residual": True}
+    return Model("eagle3", sizes.vocabulary, sizes.keys(1) | family_keys, tensors)

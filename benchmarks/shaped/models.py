@@ -5,76 +5,76 @@ from functools import partial
 
 from shaped.deepseek import deepseek_v4_flash
 from shaped.gemma import gemma4, gemma4_assistant, gemma4_eagle3
-from shaped.layers import Model, Sizes, attention, blocks, ends, feed_forward
-from shaped.tensors import QUANTS, Quant, Tensor, Type, matrix, norms, table
+from shaped.layers import Model, Sizes, attention, blocks, embedding_and_head, mlp
+from shaped.tensors import QUANTS, Quant, Tensor, Type, embedding_table, matrix, norms
 
-_QWEN38 = Sizes(64, 5120, 17408, heads=24, kv_heads=4, head=256, vocabulary=248320, context=262144, theta=1e7)
+_QWEN38 = Sizes(64, 5120, 17408, heads=24, kv_heads=4, head_dim=256, vocabulary=248320, context=262144, theta=1e7)
 _DFLASH2 = Sizes(5, 5120, 17408, heads=32, vocabulary=248320, context=262144, theta=1e7)
 
 
 def _qwen3(sizes: Sizes, quant: Quant, layers: int | None, *, tied: bool) -> Model:
-    layers, tensors = layers or sizes.layers, ends(sizes, quant, tied=tied)
-    for at, types in blocks(layers, quant):
-        tensors += attention(at, sizes, types) + feed_forward(at, sizes, types)
+    layers, tensors = layers or sizes.layers, embedding_and_head(sizes, quant, tied=tied)
+    for prefix, types in blocks(layers, quant):
+        tensors += attention(prefix, sizes, types) + mlp(prefix, sizes, types)
     return Model("qwen3", sizes.vocabulary, sizes.keys(layers), tensors)
 
 
 def _qwen38(quant: Quant, layers: int | None) -> Model:
-    sizes, layers, (keys, values, size, taps) = _QWEN38, layers or _QWEN38.layers, (16, 48, 128, 4)
-    tensors, hidden, convolved = ends(sizes, quant, tied=False), sizes.hidden, (2 * keys + values) * size
-    for layer, (at, types) in enumerate(blocks(layers + 1, quant)):
-        if layer == layers:  # MTP. llama.cpp refuses side tensors in a block that it does not use.
-            types = QUANTS["q8_0"] if types.usual == Type.NVFP4 else types
-            tensors += matrix(f"{at}nextn.eh_proj", hidden, 2 * hidden, types.usual)
-            tensors += norms(f"{at}nextn.", hidden, "enorm", "hnorm", "shared_head_norm")
+    sizes, layers, (keys, values, size, kernel) = _QWEN38, layers or _QWEN38.layers, (16, 48, 128, 4)
+    tensors, hidden, convolved = embedding_and_head(sizes, quant, tied=False), sizes.hidden, (2 * keys + values) * size
+    for layer, (prefix, types) in enumerate(blocks(layers + 1, quant)):
+        if layer == layers:  # This is the MTP block. llama.cpp refuses scale tensors in a block that it does not use.
+            types = QUANTS["q8_0"] if types.default == Type.NVFP4 else types
+            tensors += matrix(f"{prefix}nextn.eh_proj", hidden, 2 * hidden, types.default)
+            tensors += norms(f"{prefix}nextn.", hidden, "enorm", "hnorm", "shared_head_norm")
         if layer % 4 == 3 or layer == layers:
-            tensors += attention(at, sizes, types, gated=True)
+            tensors += attention(prefix, sizes, types, gated=True)
         else:
             tensors += [
-                *norms(at, hidden, "attn_norm"),
-                *matrix(f"{at}attn_qkv", convolved, hidden, types.wide),
-                *matrix(f"{at}attn_gate", values * size, hidden, types.usual),
-                *matrix(f"{at}ssm_alpha", values, hidden, types.usual),
-                *matrix(f"{at}ssm_beta", values, hidden, types.usual),
-                *matrix(f"{at}ssm_out", hidden, values * size, types.usual),
-                *norms(at, size, "ssm_norm"),
-                Tensor(f"{at}ssm_conv1d.weight", (convolved, taps), value=0.5),
-                Tensor(f"{at}ssm_dt.bias", (values,), value=-2.0),
-                Tensor(f"{at}ssm_a", (values,), value=-0.5),
+                *norms(prefix, hidden, "attn_norm"),
+                *matrix(f"{prefix}attn_qkv", convolved, hidden, types.high_precision),
+                *matrix(f"{prefix}attn_gate", values * size, hidden, types.default),
+                *matrix(f"{prefix}ssm_alpha", values, hidden, types.default),
+                *matrix(f"{prefix}ssm_beta", values, hidden, types.default),
+                *matrix(f"{prefix}ssm_out", hidden, values * size, types.default),
+                *norms(prefix, size, "ssm_norm"),
+                Tensor(f"{prefix}ssm_conv1d.weight", (convolved, kernel), value=0.5),
+                Tensor(f"{prefix}ssm_dt.bias", (values,), value=-2.0),
+                Tensor(f"{prefix}ssm_a", (values,), value=-0.5),
             ]
-        tensors += feed_forward(at, sizes, types, norm="post_attention_norm")
-    own = {
+        tensors += mlp(prefix, sizes, types, norm="post_attention_norm")
+    family_keys = {
         "nextn_predict_layers": 1,
         "full_attention_interval": 4,
         "rope.dimension_count": 64,
         "rope.dimension_sections": [11, 11, 10, 0],
-        "ssm.conv_kernel": taps,
+        "ssm.conv_kernel": kernel,
         "ssm.inner_size": values * size,
         "ssm.state_size": size,
         "ssm.time_step_rank": values,
         "ssm.group_count": keys,
     }
-    return Model("qwen35", sizes.vocabulary, sizes.keys(layers + 1) | own, tensors)
+    return Model("qwen35", sizes.vocabulary, sizes.keys(layers + 1) | family_keys, tensors)
 
 
 def _qwen38_dflash2(quant: Quant, target_layers: int | None) -> Model:
-    """It keeps all its layers. Its taps move to fit a target that was cut short."""
+    """Describe the whole DFlash2 drafter. The target layers that it reads are moved to fit a truncated target."""
     sizes, hidden, (kernel, group, rank) = _DFLASH2, _DFLASH2.hidden, (2, 16, 256)
-    taps = [tap * (target_layers or _QWEN38.layers) // _QWEN38.layers for tap in (6, 20, 34, 48, 62)]
+    aux_layers = [layer * (target_layers or _QWEN38.layers) // _QWEN38.layers for layer in (6, 20, 34, 48, 62)]
     tensors = [
-        *matrix("fc", hidden, len(taps) * hidden, quant.usual),
+        *matrix("fc", hidden, len(aux_layers) * hidden, quant.default),
         *norms("", hidden, "enc.output_norm", "output_norm"),
-        *table("selector_predecessor", sizes.vocabulary, rank, quant.usual),
-        *table("selector_successor", sizes.vocabulary, rank, quant.usual),
-        *matrix("selector_hidden", rank, hidden, quant.usual),
+        *embedding_table("selector_predecessor", sizes.vocabulary, rank, quant.default),
+        *embedding_table("selector_successor", sizes.vocabulary, rank, quant.default),
+        *matrix("selector_hidden", rank, hidden, quant.default),
     ]
-    for at, types in blocks(sizes.layers, quant):
-        tensors += attention(at, sizes, types) + feed_forward(at, sizes, types)
+    for prefix, types in blocks(sizes.layers, quant):
+        tensors += attention(prefix, sizes, types) + mlp(prefix, sizes, types)
         for part in ("attn", "ffn"):
-            tensors.append(Tensor(f"{at}{part}_conv_base", (2, kernel, hidden), value=0.5))
-            tensors += matrix(f"{at}{part}_conv_proj", 2 * kernel * hidden // group, hidden, types.usual)
-    own = {
-        "target_layers": taps,
+            tensors.append(Tensor(f"{prefix}{part}_conv_base", (2, kernel, hidden), value=0.5))
+            tensors += matrix(f"{prefix}{part}_conv_proj", 2 * kernel * hidden // group, hidden, types.default)
+    family_keys = {
+        "target_layers": aux_layers,
         "block_size": 8,
         "conv_kernel_size": kernel,
         "conv_group_size": group,
@@ -83,9 +83,9 @@ def _qwen38_dflash2(quant: Quant, target_layers: int | None) -> Model:
         "attention.causal": False,
         "attention.sliding_window": 2048,
         "attention.sliding_window_pattern": [True] * sizes.layers,
-        "rope.dimension_sections": [sizes.head // 2, 0, 0, 0],
+        "rope.dimension_sections": [sizes.head_dim // 2, 0, 0, 0],
     }
-    return Model("dflash", sizes.vocabulary, sizes.keys(sizes.layers) | own, tensors)
+    return Model("dflash", sizes.vocabulary, sizes.keys(sizes.layers) | family_keys, tensors)
 
 
 MODELS: dict[str, Callable[[Quant, int | None], Model]] = {

@@ -9,14 +9,15 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-_SCALE_AT = {Type.Q4_K: 0, Type.Q6_K: 208, Type.Q5_0: 0, Type.Q8_0: 0}  # of a block's half-precision scale
-_FOR_ODD_WIDTHS = {Type.Q4_K: Type.Q5_0, Type.Q6_K: Type.Q8_0}  # that are no multiple of 256
-_NVFP4_SPREAD = 3.5  # of our random blocks, before their matrix's scale
+# This is the byte offset of a block's half-precision scale.
+_SCALE_OFFSET = {Type.Q4_K: 0, Type.Q6_K: 208, Type.Q5_0: 0, Type.Q8_0: 0}
+_FOR_ODD_WIDTHS = {Type.Q4_K: Type.Q5_0, Type.Q6_K: Type.Q8_0}  # These apply if a row is not a multiple of 256.
+_NVFP4_STD = 3.5  # This is the standard deviation of the random blocks, before the matrix's scale.
 
 
 class Quant(NamedTuple):
-    usual: Type
-    wide: Type  # for the matrices that get more bits
+    default: Type
+    high_precision: Type  # The quantiser gives this type to the most sensitive matrices.
 
 
 QUANTS = {
@@ -30,33 +31,34 @@ class Tensor(NamedTuple):
     name: str
     shape: tuple[int, ...]
     type: Type = Type.F32
-    # Fills each row of an unquantised tensor; None is random. An I32 row is distinct numbers below this power of two.
+    # This fills each row of an unquantised tensor, and None means random values.
+    # A row of an I32 tensor gets distinct numbers below this value, which must be a power of two.
     value: float | Sequence[float] | None = 1.0
 
 
-def norms(at: str, width: int, *names: str) -> list[Tensor]:
-    return [Tensor(f"{at}{name}.weight", (width,)) for name in names]
+def norms(prefix: str, width: int, *names: str) -> list[Tensor]:
+    return [Tensor(f"{prefix}{name}.weight", (width,)) for name in names]
 
 
 def matrix(name: str, rows: int, columns: int, kind: Type, experts: tuple[int, ...] = ()) -> list[Tensor]:
-    """With its side tensors."""
+    """Return a matrix and, for NVFP4, its scale tensors."""
     shape = *experts, rows, columns
     if kind != Type.NVFP4:
         return [Tensor(f"{name}.weight", shape, _FOR_ODD_WIDTHS.get(kind, kind) if columns % 256 else kind)]
     return [
         Tensor(f"{name}.weight", shape, kind),
-        Tensor(f"{name}.scale", experts or (1,), value=columns**-0.5 / _NVFP4_SPREAD),
+        Tensor(f"{name}.scale", experts or (1,), value=columns**-0.5 / _NVFP4_STD),
         Tensor(f"{name}.input_scale", experts or (1,), value=0.01),
     ]
 
 
-def table(name: str, rows: int, columns: int, kind: Type) -> list[Tensor]:
-    """A matrix whose rows are looked up. llama.cpp takes no scale for an embedding."""
+def embedding_table(name: str, rows: int, columns: int, kind: Type) -> list[Tensor]:
+    """Return a matrix whose rows are looked up. It is never NVFP4, because llama.cpp takes no scale for it."""
     return matrix(name, rows, columns, Type.Q8_0 if kind == Type.NVFP4 else kind)
 
 
 def random_rows(tensor: Tensor, rows: int, rng: np.random.Generator) -> np.ndarray:
-    """A matrix's values have mean 0 and keep a unit input at about unit size."""
+    """Return rows of a tensor. A matrix's values have mean 0, and roughly preserve the variance of its input."""
     columns = tensor.shape[-1]
     if tensor.value is None:
         values = rng.standard_normal((rows, columns), np.float32) * columns**-0.5
@@ -66,12 +68,12 @@ def random_rows(tensor: Tensor, rows: int, rng: np.random.Generator) -> np.ndarr
         return ((first + (stride | 1) * np.arange(columns)) % tensor.value).astype(np.int32)
     if tensor.type in (Type.F32, Type.I64):
         return np.full((rows, columns), tensor.value, np.float32 if tensor.type == Type.F32 else np.int64)
-    scale = 1.0 if tensor.type == Type.NVFP4 else columns**-0.5 / _spread(tensor.type)
+    scale = 1.0 if tensor.type == Type.NVFP4 else columns**-0.5 / _std(tensor.type)
     return _random_blocks(tensor.type, rows * columns // gguf.GGML_QUANT_SIZES[tensor.type][0], scale, rng)
 
 
 @functools.cache
-def _spread(kind: Type) -> float:
+def _std(kind: Type) -> float:
     return float(gguf.dequantize(_random_blocks(kind, 1024, 1.0, np.random.default_rng(0)), kind).std())
 
 
@@ -85,8 +87,8 @@ def _random_blocks(kind: Type, count: int, scale: float, rng: np.random.Generato
     if kind == Type.MXFP4:  # Its scale is the nearest power of two.
         data[:, 0] = 128 + round(math.log2(scale))
         return data
-    halves, at = data.view(np.float16), _SCALE_AT[kind] // 2
-    halves[::2, at], halves[1::2, at] = scale, -scale
+    halves, index = data.view(np.float16), _SCALE_OFFSET[kind] // 2
+    halves[::2, index], halves[1::2, index] = scale, -scale
     if kind == Type.Q4_K:  # Each group's minimum equals its scale, which centres it.
         words, offset = data.view(np.uint32), 7.5 * float(np.float16(scale))
         words[:, 2], words[:, 3] = words[:, 1], (words[:, 3] & 0x0F0F0F0F) * 17

@@ -12,7 +12,7 @@ _CHATML = (
 
 
 def add_vocabulary(writer: gguf.GGUFWriter, size: int) -> None:
-    """Byte-level BPE in which a space and up to four letters make one token."""
+    """Write a byte-level BPE vocabulary in which a space and up to four letters make one token."""
     visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
     tokens = [chr(byte) for byte in visible] + [chr(256 + index) for index in range(256 - len(visible))]
     special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|mask|>"]

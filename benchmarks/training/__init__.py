@@ -1,1 +1,1 @@
-"""The parts of `train_drafter.py`."""
+"""The data, networks and training loop of `train_drafter.py`."""

@@ -13,28 +13,29 @@ from training.network import Network
 
 _RATE, _WARM_UP_STEPS = 2e-3, 60
 _REPORT_SECONDS, _SAVE_SECONDS = 5, 25
-_DECAY_ROWS = 4  # A late row matters less: it counts only if all before it were right.
+_DECAY_POSITIONS = 4  # A late draft position matters less, because it counts only if all earlier ones were right.
 
 
 class Score(NamedTuple):
     loss: Tensor
-    length: Tensor  # accepted, plus one, at random anchors; a server's anchors follow mistakes, so its figure is lower
+    # This is the mean accepted length at random starts. A server's drafts start after mistakes, so its mean is lower.
+    length: Tensor
 
 
-def score(drafter: Network, batch: Corpus, anchor_count: int, windows: Tensor) -> Score:
+def score(drafter: Network, batch: Corpus, num_starts: int, windows: Tensor) -> Score:
     rows = torch.arange(drafter.drafts, device=batch.tokens.device)
     usable = batch.greedy[:, 1 : batch.greedy.shape[1] - drafter.drafts + 1]
-    anchors = (torch.rand_like(usable, dtype=torch.float32) + usable).topk(anchor_count).indices
-    sequences, places = torch.arange(len(batch), device=rows.device)[:, None, None], anchors[..., None] + rows + 1
+    starts = (torch.rand_like(usable, dtype=torch.float32) + usable).topk(num_starts).indices
+    sequences, places = torch.arange(len(batch), device=rows.device)[:, None, None], starts[..., None] + rows + 1
     wanted, counted = batch.tokens[sequences, places], batch.greedy[sequences, places].long().cumprod(-1)
 
-    hidden = drafter.hidden(batch.tokens, batch.features, anchors, windows)
+    hidden = drafter.hidden(batch.tokens, batch.aux_states, starts, windows)
     logits = drafter.logits(hidden)
     candidates, scores = drafter.select(hidden, logits, batch.tokens[sequences, places - 1])
     hits = candidates == wanted[..., None]
-    of_likely = logits.log_softmax(-1).gather(-1, batch.likely[sequences, places]).float()
-    losses = -(of_likely * batch.chances[sequences, places]).sum(-1) - (scores.log_softmax(-1) * hits).sum(-1)
-    weights = counted * torch.exp(-rows / _DECAY_ROWS)
+    top_logprobs = logits.log_softmax(-1).gather(-1, batch.top_tokens[sequences, places]).float()
+    losses = -(top_logprobs * batch.top_probs[sequences, places]).sum(-1) - (scores.log_softmax(-1) * hits).sum(-1)
+    weights = counted * torch.exp(-rows / _DECAY_POSITIONS)
     right = hits.gather(-1, scores.argmax(-1, keepdim=True))[..., 0] * counted
     accepted = right.cumprod(-1).sum() / counted[..., 0].sum().clamp(min=1)
     return Score((losses * weights).sum() / weights.sum().clamp(min=1), 1 + accepted)
@@ -45,11 +46,11 @@ def fit(
     corpus: Corpus,
     unseen: Corpus,
     sequences: int,
-    anchors: int,
+    starts: int,
     seconds: float,
     save: Callable[[], None],
 ) -> None:
-    """The learning rate falls with the time left. Only a report waits for the device."""
+    """Train for `seconds`. The learning rate falls with the time left, and only the reports wait for the device."""
     weights, device, window = drafter.weights, corpus.tokens.device, drafter.window
     codebooks = {name for name in weights if name.endswith("cessor.weight")}
     matrices = {name for name, weight in weights.items() if weight.ndim == 2} - codebooks
@@ -68,9 +69,9 @@ def fit(
         left = max(0.0, 1 - (time.monotonic() - start) / seconds)
         for group in optimiser.param_groups:
             group["lr"] = group["peak"] * min(step / _WARM_UP_STEPS, 1, 1.5 * left)
-        # In a long text the opening is out of sight, so a drafter must not come to lean on it.
+        # In a long text the beginning is outside the window, so the drafter must not learn to rely on it.
         windows = torch.randint(window // 4, 3 * window // 2, (sequences,), device=device).clamp(max=window)
-        seen = score(drafter, corpus[torch.randint(len(corpus), (sequences,), device=device)], anchors, windows)
+        seen = score(drafter, corpus[torch.randint(len(corpus), (sequences,), device=device)], starts, windows)
         optimiser.zero_grad()
         seen.loss.backward()
         torch.nn.utils.clip_grad_norm_(weights.values(), 1.0)
@@ -79,7 +80,7 @@ def fit(
             if not seen.loss.isfinite():
                 raise FloatingPointError(f"the loss is {seen.loss.item()} at step {step}")
             with torch.no_grad():
-                held_out = score(drafter, unseen, anchors, torch.full((len(unseen),), window, device=device))
+                held_out = score(drafter, unseen, starts, torch.full((len(unseen),), window, device=device))
             print(
                 f"step {step}, {time.monotonic() - start:.0f} s: loss {seen.loss.item():.2f}, "
                 f"length {seen.length:.2f}; on unseen subjects {held_out.loss:.2f} and {held_out.length:.2f}",

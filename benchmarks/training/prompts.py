@@ -76,7 +76,7 @@ _MADE_UP = {
 
 
 def training_prompts(count: int, words: Sequence[str]) -> list[str]:
-    """Most subjects are made up from `words`, so that a drafter learns to follow a prompt rather than recall it."""
+    """Return prompts whose subjects mostly come from `words`, so that a drafter learns to read a prompt."""
     rng, listed, prompts = random.Random(0), {kind: _subjects(kind, held_out=False) for kind in KINDS}, []
     for kind in itertools.islice(itertools.cycle(KINDS), count):
         made_up = rng.choice(_MADE_UP[kind]).format(*rng.choices(words, k=2))
@@ -86,7 +86,7 @@ def training_prompts(count: int, words: Sequence[str]) -> list[str]:
 
 
 def unseen_prompts(kind: str) -> list[str]:
-    """Distinct, in a fixed order that takes the held-out subjects in turn."""
+    """Return distinct prompts, in a fixed order that cycles through the held-out subjects."""
     rng = random.Random(1)
     return list(dict.fromkeys(_prompt(kind, subject, rng) for subject in _subjects(kind, held_out=True) * 12))
 

@@ -1,3 +1,5 @@
+"""The draft length benchmark computes its rates correctly, and runs against a real server."""
+
 import json
 import re
 import subprocess

@@ -33,7 +33,7 @@ def test_it_has_the_published_settings_weights_and_types(target):
     assert target.path.stat().st_size == pytest.approx(16.8e9, rel=0.003)
 
 
-def test_a_slots_rings_hold_little_more_than_their_windows_whatever_the_chunk(target):
+def test_a_slots_ring_buffers_hold_little_more_than_their_windows_whatever_the_chunk(target):
     few, many = (
         plan_for(target.path, kind="cuda", devices=4, limits=dict(parallel=parallel, prefill_chunk=2048))
         for parallel in (1, 2)

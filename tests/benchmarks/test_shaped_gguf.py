@@ -32,7 +32,7 @@ def test_the_target_has_the_published_size_and_the_drafter_its_vocabulary(tmp_pa
 def test_nvfp4_matrices_have_scales_that_keep_a_unit_input_at_unit_size(tmp_path):
     write("qwen3-0.6b", tmp_path / "model.gguf", "nvfp4", layers=1)
     model = open_checkpoint(tmp_path / "model.gguf")
-    down = describe(model).layers[0][1].down
+    down = describe(model).layers[0][1].down_proj
     values = gguf.dequantize(model.read(down.name, (0, 1024), (0, 3072)), gguf.GGMLQuantizationType.NVFP4)
     assert values.std() * model.read(down.scale, (0, 1), (0, 1)).view("<f4").item() == pytest.approx(3072**-0.5, 0.05)
 
@@ -50,7 +50,7 @@ def test_the_27b_has_the_weights_that_transformers_counts_and_an_mtp_block(tmp_p
     assert len(describe(target).layers) == 64
 
 
-def test_its_dflash2_drafter_has_the_published_size_and_taps_a_shortened_target(tmp_path):
+def test_its_dflash2_drafter_has_the_published_size_and_fits_a_shortened_target(tmp_path):
     write("qwen3.8-27b-dflash2", tmp_path / "draft.gguf", layers=16, header_only=True)
     draft = open_checkpoint(tmp_path / "draft.gguf")
     assert weights_in(draft) == 1_924_404_480

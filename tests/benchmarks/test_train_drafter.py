@@ -1,4 +1,4 @@
-"""The trainer must compute what transformers, DFlash2's authors and the engine do, or it would learn in vain."""
+"""The trainer must compute what transformers, DFlash2's authors and the engine do, or the engine could not use it."""
 
 import importlib
 import runpy
@@ -30,20 +30,22 @@ def one_thread():
 
 
 @torch.no_grad()
-def test_answers_and_features_are_transformers():
-    model, taps = tiny_model("llama", 2), (0, 3)
+def test_answers_and_hidden_states_match_transformers():
+    model, aux_layers = tiny_model("llama", 2), (0, 3)
     target = AutoModelForCausalLM.from_pretrained(model.hf)
     short, long = model.cases[:2]
     made = corpus.Corpus.empty(2, 40, 2 * target.config.hidden_size, target.lm_head.weight)
-    corpus.generate(target, [short.prompt, long.prompt], taps, short.tokens[4], made)
+    corpus.generate(target, [short.prompt, long.prompt], aux_layers, short.tokens[4], made)
     run = target(made.tokens, output_hidden_states=True)
-    torch.testing.assert_close(made.features, torch.cat([run.hidden_states[i] for i in taps], -1), atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        made.aux_states, torch.cat([run.hidden_states[i] for i in aux_layers], -1), atol=1e-4, rtol=0
+    )
     assert made.tokens[0, :19].tolist() == short.prompt + short.tokens and made.tokens[1, :17].tolist() == long.prompt
     assert made.greedy[0].nonzero().flatten().tolist() == list(range(3, 4 + short.tokens.index(short.tokens[4])))
     assert (run.logits.argmax(-1)[:, :-1] == made.tokens[:, 1:])[made.greedy[:, 1:]].all()
-    highest, likely = run.logits[:, :-1].topk(8)
-    assert (made.likely[:, 1:] == likely).all()
-    torch.testing.assert_close(made.chances[:, 1:], (2 * highest).softmax(-1), atol=1e-3, rtol=0)
+    highest, top_tokens = run.logits[:, :-1].topk(8)
+    assert (made.top_tokens[:, 1:] == top_tokens).all()
+    torch.testing.assert_close(made.top_probs[:, 1:], (2 * highest).softmax(-1), atol=1e-3, rtol=0)
 
 
 @torch.no_grad()
@@ -51,14 +53,14 @@ def test_packed_blocks_draft_what_the_authors_code_does():
     model = tiny_model("qwen35")
     drafter, target = tiny_drafter("dflash2", model), AutoModelForCausalLM.from_pretrained(model.hf)
     weights = {tensor.name: torch.tensor(tensor.data) for tensor in gguf.GGUFReader(drafter.gguf).tensors}
-    sizes = dflash2.Sizes(256, (1, 3), 80, 2, layers=2, heads=6, kv_heads=3, head=128, theta=700.0)
+    sizes = dflash2.Sizes(256, (1, 3), 80, 2, layers=2, heads=6, kv_heads=3, head_dim=128, theta=700.0)
     ours = dflash2.DFlash2(sizes, weights, target.model.embed_tokens.weight, target.lm_head.weight)
-    tokens, anchors = torch.tensor([model.cases[2].prompt]), [110, 5, 90, 91]
+    tokens, starts = torch.tensor([model.cases[2].prompt]), [110, 5, 90, 91]
     states = target(tokens, output_hidden_states=True).hidden_states
-    asked = torch.tensor([anchors]), torch.tensor([sizes.window])
-    hidden = ours.hidden(tokens, torch.cat([states[tap] for tap in sizes.taps], -1), *asked)[0]
-    expected = [each.tokens for each in reference_proposals(drafter, model, tokens[0], [(n, 7) for n in anchors])]
-    previous = torch.cat([tokens[0, anchors, None], torch.tensor(expected)[:, :-1]], 1)
+    asked = torch.tensor([starts]), torch.tensor([sizes.window])
+    hidden = ours.hidden(tokens, torch.cat([states[layer] for layer in sizes.aux_layers], -1), *asked)[0]
+    expected = [each.tokens for each in reference_proposals(drafter, model, tokens[0], [(n, 7) for n in starts])]
+    previous = torch.cat([tokens[0, starts, None], torch.tensor(expected)[:, :-1]], 1)
     candidates, scores = ours.select(hidden, ours.logits(hidden), previous)
     assert candidates.gather(-1, scores.argmax(-1, keepdim=True))[..., 0].tolist() == expected
 
@@ -101,13 +103,13 @@ def test_the_engine_drafts_what_was_trained_within_the_files_window(trained, kin
                 drafts[len(tokens) - 1] = step.draft
             tokens += step.tokens
     states = AutoModelForCausalLM.from_pretrained(model.hf)(torch.tensor([tokens]), output_hidden_states=True)
-    features, clear = torch.cat([states.hidden_states[tap] for tap in drafter.sizes.taps], -1), []
-    for anchor, draft in drafts.items():
-        text = torch.tensor([tokens[: anchor + 1] + draft])
-        seen = torch.nn.functional.pad(features[:, :anchor], (0, 0, 0, 1 + len(draft)))
-        hidden = drafter.hidden(text, seen, torch.tensor([[anchor]]), torch.tensor([drafter.window]))[0, 0]
+    aux_states, clear = torch.cat([states.hidden_states[layer] for layer in drafter.sizes.aux_layers], -1), []
+    for start, draft in drafts.items():
+        text = torch.tensor([tokens[: start + 1] + draft])
+        seen = torch.nn.functional.pad(aux_states[:, :start], (0, 0, 0, 1 + len(draft)))
+        hidden = drafter.hidden(text, seen, torch.tensor([[start]]), torch.tensor([drafter.window]))[0, 0]
         logits = drafter.logits(hidden)
-        candidates, scores = drafter.select(hidden, logits, text[0, anchor:-1])
+        candidates, scores = drafter.select(hidden, logits, text[0, start:-1])
         best, second = (scores if kind == "dflash2" else logits).topk(2).values.T
         chosen = candidates.gather(-1, scores.argmax(-1, keepdim=True))[:, 0]
         clear += (chosen == torch.tensor(draft))[best - second > 0.01].tolist()
@@ -121,6 +123,6 @@ def test_unseen_prompts_are_plenty_and_never_trained_on(kind):
     assert not set(unseen) & set(prompts.training_prompts(20000, ["black", "lighthouses", "wolves", "inflation"]))
 
 
-def test_a_loop_is_told_from_code_that_repeats_itself_a_little():
+def test_a_loop_is_detected_but_slightly_repetitive_code_is_not():
     assert acceptance["loops"]("Bees are insects. " + "They live in a hive and they make honey. " * 3)
     assert not acceptance["loops"]("for i in range(n):\n  for j in range(n):\n    c[i][j] = a[i][j] + b[i][j]")

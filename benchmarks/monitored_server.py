@@ -1,4 +1,4 @@
-"""A server that a benchmark starts, with the memory and CPU time of all its processes, Ray's included."""
+"""Starts a server for a benchmark, and measures the memory and CPU time of all its processes, including Ray's."""
 
 import contextlib
 import sys
@@ -26,7 +26,7 @@ def serving(flags: Sequence[str]) -> Iterator[str]:
         sys.exit(str(error))
 
 
-class Watched:
+class MonitoredServer:
     def __init__(self, session: aiohttp.ClientSession) -> None:
         self.session = session
 
@@ -35,7 +35,7 @@ class Watched:
             return await response.json()
 
     async def memory(self) -> Counter[str]:
-        """Bytes by process. Mapped files are left out: they are shared, and would hide growth in a larger total."""
+        """Return the bytes used by each process. Mapped files are shared and would hide growth, so they are omitted."""
         actors = (await self.get("/status"))["actors"]
         names = {actor["pid"]: actor["name"] for actor in actors}
         found = Counter({f"{a['name']}, GPU": a.get("used_bytes", 0) for a in actors if "cuda" in a["device"]})
@@ -55,7 +55,7 @@ class Watched:
 
 
 @contextlib.asynccontextmanager
-async def watching(url: str) -> AsyncIterator[Watched]:
+async def monitoring(url: str) -> AsyncIterator[MonitoredServer]:
     connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(sock_read=1800)
     async with aiohttp.ClientSession(url, connector=connector, timeout=timeout, raise_for_status=True) as session:
-        yield Watched(session)
+        yield MonitoredServer(session)
