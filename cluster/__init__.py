@@ -1,1 +1,1 @@
-"""What users touch: configuration, the command line, the Serve app and its API."""
+"""The serving layer: the command line, the Ray Serve application, the HTTP API and the supervisor of the workers."""

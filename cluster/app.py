@@ -1,4 +1,4 @@
-"""The Serve application: `import_path: tandem.cluster.app:build`. `tandem serve` runs the same one."""
+"""Builds the Serve application. Serve configs name it as `tandem.cluster.app:build`, and `tandem serve` runs it too."""
 
 import os
 import secrets
@@ -13,16 +13,19 @@ from tandem.cluster.deployments.port_takeover import CLOSING_SECONDS
 from tandem.cluster.deployments.replica import Replica
 from tandem.cluster.deployments.router.deployment import ROUTER, Router
 from tandem.cluster.errors import ConfigError
-from tandem.cluster.process.event_log import JOURNAL_VARIABLE, journal_in
+from tandem.cluster.process.event_log import LOG_FOLDER_VARIABLE, log_path_for
 
 REPLICA = "Tandem"
-REVISION = "revision"  # Serve restarts an application only when its args change. This one has no other effect.
+REVISION = "revision"  # Serve restarts an application only when its args change. This arg exists to force that.
 
 
 def build(args: Mapping[str, Any]) -> serve.Application:
-    """It opens no file: Serve may call it on a node that has neither the models nor the GPUs."""
-    folder = os.environ.get(JOURNAL_VARIABLE)
-    return bind(parse_args(args), journal_in(Path(folder), args) if folder else None)
+    """Build the application from a Serve config's `args`.
+
+    It opens no file, because Serve may call it on a node that has neither the models nor the GPUs.
+    """
+    folder = os.environ.get(LOG_FOLDER_VARIABLE)
+    return bind(parse_args(args), log_path_for(Path(folder), args) if folder else None)
 
 
 def parse_args(args: Mapping[str, Any]) -> AppConfig:
@@ -32,21 +35,23 @@ def parse_args(args: Mapping[str, Any]) -> AppConfig:
     return config
 
 
-def bind(config: AppConfig, journal: Path | None = None, node: str | None = None) -> serve.Application:
-    """`journal` is a file for progress and warnings. `node` is the id of the Ray node on which `tandem serve` runs."""
+def bind(config: AppConfig, log_path: Path | None = None, node: str | None = None) -> serve.Application:
+    """Bind the deployments: one replica alone, or several behind the router.
+
+    `log_path` is the event log's file. `node` is the id of the Ray node on which `tandem serve` runs.
+    """
     options: dict[str, Any] = {
         "ray_actor_options": {"num_cpus": 0} | ({"label_selector": {"ray.io/node-id": node}} if node else {}),
-        "max_ongoing_requests": 10_000,  # The engine queues; Serve's default of 5 would cap the batch.
-        "max_constructor_retry_count": 1,  # A refusal would only be repeated.
-        "rolling_update_percentage": 1.0,  # Or an old replica keeps the GPUs that an added one waits for.
+        "max_ongoing_requests": 10_000,  # The engine has its own queue. Serve's default of 5 would cap the batch.
+        "max_constructor_retry_count": 1,  # A retry would only repeat the refusal.
+        "rolling_update_percentage": 1.0,  # Otherwise an old replica holds the GPUs that a new one waits for.
         "graceful_shutdown_wait_loop_s": 0.1,
         "graceful_shutdown_timeout_s": config.drain_timeout + CLOSING_SECONDS,
         "logging_config": {"enable_access_log": False},
     }
-    arguments = config, journal, node is None, secrets.token_hex(8)
+    arguments = config, log_path, node is None, secrets.token_hex(8)
     if config.replicas == 1:
         return serve.deployment(serve.ingress()(Replica), name=REPLICA, **options).bind(*arguments)
     replicas = serve.deployment(Replica, name=REPLICA, num_replicas=config.replicas, **options).bind(*arguments)
-    return serve.deployment(serve.ingress()(Router), name=ROUTER, **options).bind(
-        config, journal, replicas, node is None
-    )
+    router = serve.deployment(serve.ingress()(Router), name=ROUTER, **options)
+    return router.bind(config, log_path, replicas, node is None)

@@ -1,9 +1,9 @@
-"""Errors whose message is complete, and meant for the user."""
+"""Errors that are shown to the user as one message, without a traceback."""
 
 
 class ConfigError(ValueError):
-    """The settings cannot be served."""
+    """The settings are invalid, or Tandem does not support them."""
 
 
 class StartFailed(RuntimeError):
-    """Something that should have started did not."""
+    """Ray, Serve or a replica failed to start."""

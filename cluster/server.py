@@ -1,4 +1,4 @@
-"""`tandem serve`: runs the Serve application until it is interrupted, on a Ray of its own or on the user's."""
+"""Implements `tandem serve`: it runs the Serve application until interrupted, on an embedded Ray or the user's."""
 
 import ipaddress
 import logging
@@ -19,35 +19,36 @@ from tandem.cluster.config.key_variables import refuse_key_variables
 from tandem.cluster.errors import ConfigError, StartFailed
 from tandem.cluster.local_ray import confine, local_ray, make_folder
 from tandem.cluster.process import listener
-from tandem.cluster.process.console import JournalView
+from tandem.cluster.process.console import ConsoleView
 from tandem.cluster.process.interrupts import Interrupts, until_interrupted
-from tandem.cluster.process.launcher_lock import hold_lifeline
-from tandem.cluster.process.shutdown_guard import Guard
+from tandem.cluster.process.launcher_lock import hold_launcher_lock
+from tandem.cluster.process.shutdown_guard import ShutdownGuard
+from tandem.cluster.ray_compat import start_deleting_application
 from tandem.workers.checkpoint.documents import read_text
 from tandem.workers.sources.locate import locate
 from tandem.workers.sources.opening import open_checkpoint
 
-# One event loop a process: a streamed chunk then crosses no thread.
+# Each Serve process runs one event loop, so that a streamed chunk never crosses threads.
 SERVE_ENVIRONMENT = {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0", "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0"}
 
 _POLL_SECONDS = 0.1
 _STATUS_SECONDS = 5
 _CLOSING_SECONDS = 10
-_STOP_SECONDS, _LEAVE_SECONDS = 5, 20  # Clean-up may take this long on our own Ray, and on the user's.
+_STOP_SECONDS, _LEAVE_SECONDS = 5, 20  # These limit the cleanup on an embedded Ray and on the user's.
 _CORES_TO_PRELOAD = 8
 _PRELOAD = "RAY_preload_python_modules"
 
 
 def serve(config: ServerConfig) -> None:
-    """Returns on Ctrl-C, or on SIGTERM once the requests have finished, leaving no process behind.
+    """Serve until Ctrl-C, or until SIGTERM and the end of the running requests. No process is left behind.
 
-    If Ray dies or blocks the clean-up, or at a second signal, it ends this process instead of returning.
+    If Ray dies or blocks the cleanup, or a second signal arrives, this process exits instead of returning.
     """
     if not config.api_key and not config.api_key_file:
         refuse_key_variables("give api_key or api_key_file, or unset the variable")
     stop_seconds = _LEAVE_SECONDS if config.address else _STOP_SECONDS
     with (
-        Guard("tandem serve", stop_seconds, config.drain_timeout + _CLOSING_SECONDS) as guard,
+        ShutdownGuard("tandem serve", stop_seconds, config.drain_timeout + _CLOSING_SECONDS) as guard,
         until_interrupted() as interrupts,
         tempfile.TemporaryDirectory(prefix="tandem-") as private,
         _key_file(config, Path(private)) as key_file,
@@ -57,8 +58,8 @@ def serve(config: ServerConfig) -> None:
         if config.dashboard_port:
             listener.bind("127.0.0.1", config.dashboard_port).close()
         app_config = _for_replica(config, key_file)
-        journal = Path(private) / "journal"
-        with closing(JournalView(journal)) as view, ThreadPoolExecutor(1) as pool:
+        log_path = Path(private) / "events"
+        with closing(ConsoleView(log_path)) as view, ThreadPoolExecutor(1) as pool:
             guard.cleanups.callback(view.close)
             view.say(f"Joining Ray at {config.address}." if config.address else "Starting Ray.")
             _import_ray(config.address)
@@ -67,9 +68,9 @@ def serve(config: ServerConfig) -> None:
                 interrupts.install()
                 checking.result()
                 with (
-                    hold_lifeline(journal) as lifeline,
-                    _deployed(app_config, journal, tidy=bool(config.address)) as name,
-                    lifeline,  # Cut first, so that the replica does not wait for its requests.
+                    hold_launcher_lock(log_path) as launcher_lock,
+                    _deployed(app_config, log_path, delete_afterwards=bool(config.address)) as name,
+                    launcher_lock,  # The lock is released first, so that the replica does not wait for its requests.
                 ):
                     _wait_until_running(name, view, interrupts)
                     url = listener.url_of(config.host, config.port)
@@ -87,25 +88,28 @@ def serve(config: ServerConfig) -> None:
 
 @contextmanager
 def _key_file(config: ServerConfig, private: Path) -> Iterator[Path | None]:
-    """Yields the file from which the replica reads --api-key."""
+    """Yield a private file from which the replica reads the value of --api-key."""
     if not config.api_key:
         yield None
         return
     path = private / "api-key"
     path.touch(0o600)
     with path.open("w", encoding="utf-8") as file:
-        descriptor = Path(f"/proc/{os.getpid()}/fd/{file.fileno()}")
-        # After SIGKILL, a replica on the user's Ray deletes the file. Our own Ray dies too, so the file has no name.
-        if not config.address and descriptor.exists():
+        # After a SIGKILL, a replica on the user's Ray deletes the file. An embedded Ray dies with this process, so
+        # there the file is unlinked at once and read through its descriptor.
+        if not config.address:
             path.unlink()
-            path = descriptor
+            path = Path(f"/proc/{os.getpid()}/fd/{file.fileno()}")
         file.write(config.api_key.get_secret_value())
         file.flush()
         yield path
 
 
 def _for_replica(config: ServerConfig, key_file: Path | None) -> AppConfig:
-    """Downloads the models here, where the user sees the progress, and refuses bad files before Ray starts."""
+    """Return the replica's settings, with absolute paths.
+
+    Models are downloaded here, where the user sees the progress, and bad files are refused before Ray starts.
+    """
     settings = {name: getattr(config, name) for name in Config.model_fields}
     settings |= {"alias": config.model_name, "listen": (config.host, config.port)}
     if key_file:
@@ -123,7 +127,7 @@ def _for_replica(config: ServerConfig, key_file: Path | None) -> AppConfig:
 
 
 def _import_ray(address: str | None) -> None:
-    """With the settings that it reads as it is imported."""
+    """Import Ray, after setting the variables that it reads at import."""
     if not address:
         confine()
     elif address != "auto":
@@ -132,18 +136,19 @@ def _import_ray(address: str | None) -> None:
 
 
 def _check_models(config: Config) -> None:
-    """Slow, for its imports, so it runs while Ray starts."""
+    """Raise if the models cannot be served. Importing torch is slow, so this runs while Ray starts."""
     from tandem.cluster.planning.models import Models
 
     Models(config).load_text()
 
 
 @contextmanager
-def _embedded(config: ServerConfig, guard: Guard) -> Iterator[Path]:
-    # Ray starts this many workers ahead of need: Serve's controller, the replica and the actors.
+def _embedded(config: ServerConfig, guard: ShutdownGuard) -> Iterator[Path]:
+    """Run an embedded Ray for the block, and yield its log folder."""
+    # Ray prestarts a worker each for Serve's controller, the replica and the actors.
     workers = 2 + (len(config.device) if config.device else 1) + bool(config.model_draft)
     environment = dict(SERVE_ENVIRONMENT)
-    if (os.cpu_count() or 1) >= _CORES_TO_PRELOAD:  # They do their slow imports at once, not each after the last.
+    if (os.cpu_count() or 1) >= _CORES_TO_PRELOAD:  # The workers then do their slow imports in parallel.
         environment[_PRELOAD] = os.environ.get(_PRELOAD, "ray.serve,torch")
     guard.ray_folder = folder = make_folder()
     with (
@@ -160,6 +165,7 @@ def _embedded(config: ServerConfig, guard: Guard) -> Iterator[Path]:
 
 @contextmanager
 def _joined(address: str) -> Iterator[None]:
+    """Connect to the user's Ray cluster for the block."""
     import ray
 
     try:
@@ -173,7 +179,7 @@ def _joined(address: str) -> Iterator[None]:
 
 
 def _check_address(address: str) -> None:
-    """Ray itself would try a dead address for minutes."""
+    """Fail at once if nothing listens at the address. Ray itself would retry for minutes."""
     host, _, port = address.rpartition(":")
     if not host or not port.isdecimal() or "://" in host:
         raise ConfigError(f"--address: {address!r} is neither auto nor a Ray head's host:port, such as 10.0.0.1:6379")
@@ -182,47 +188,48 @@ def _check_address(address: str) -> None:
             peer = connection.getpeername()[0]
     except (OSError, OverflowError) as error:
         raise StartFailed(f"cannot join Ray at {address}: {error}") from None
-    if ipaddress.ip_address(peer).is_loopback:  # Or Ray swaps it for the machine's outside address.
+    if ipaddress.ip_address(peer).is_loopback:  # Otherwise Ray replaces it with the machine's external address.
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
 
 
 @contextmanager
-def _deployed(config: AppConfig, journal: Path, tidy: bool) -> Iterator[str]:
-    """`tidy` removes the application afterwards, which a cluster that outlives us needs."""
+def _deployed(config: AppConfig, log_path: Path, delete_afterwards: bool) -> Iterator[str]:
+    """Deploy the application and yield its name. `delete_afterwards` is for a cluster that outlives this process."""
     import ray
     from ray import serve
 
     from tandem.cluster.app import bind
 
     assert config.listen
-    node = ray.get_runtime_context().get_node_id()  # It has the files, and the port that the user asked for.
+    node = ray.get_runtime_context().get_node_id()  # This node has the model files and the user's port.
     name = f"tandem-{node[:8]}-{config.listen[1]}"
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
-    serve_was_running = tidy and any(
+    serve_was_running = delete_afterwards and any(
         actor["namespace"] == "serve" for actor in ray.util.list_named_actors(all_namespaces=True)
     )
     try:
         serve.start(proxy_location="Disabled")
         serve.run_many(
-            [serve.RunTarget(bind(config, journal, node), name=name, route_prefix=None)],
+            [serve.RunTarget(bind(config, log_path, node), name=name, route_prefix=None)],
             wait_for_ingress_deployment_creation=False,
             wait_for_applications_running=False,
         )
         yield name
     finally:
-        if tidy:
+        if delete_afterwards:
             serve.delete(name)
             if not serve_was_running and not serve.status().applications:
                 serve.shutdown()
 
 
-def _wait_until_running(name: str, view: JournalView, interrupts: Interrupts) -> None:
+def _wait_until_running(name: str, view: ConsoleView, interrupts: Interrupts) -> None:
     while not _is_running(name, view):
         interrupts.check()
         time.sleep(_POLL_SECONDS)
 
 
-def _follow(name: str, view: JournalView, interrupts: Interrupts) -> None:
+def _follow(name: str, view: ConsoleView, interrupts: Interrupts) -> None:
+    """Show the replica's events until an interrupt or a failure."""
     while True:
         for _ in range(int(_STATUS_SECONDS / _POLL_SECONDS)):
             time.sleep(_POLL_SECONDS)
@@ -231,13 +238,13 @@ def _follow(name: str, view: JournalView, interrupts: Interrupts) -> None:
         _is_running(name, view)
 
 
-def _drain(name: str, view: JournalView, interrupts: Interrupts, seconds: float) -> None:
-    """A replica that Serve stops lets its requests finish. A second signal ends the wait."""
+def _drain(name: str, view: ConsoleView, interrupts: Interrupts, seconds: float) -> None:
+    """Delete the application, which lets running requests finish, and wait for that or for a second signal."""
     from ray import serve
 
     def remove() -> None:
         with suppress(Exception):  # The signal may have reached Ray's processes too.
-            serve.delete(name, _blocking=False)
+            start_deleting_application(name)
             while name in serve.status().applications:
                 time.sleep(_POLL_SECONDS)
 
@@ -249,8 +256,8 @@ def _drain(name: str, view: JournalView, interrupts: Interrupts, seconds: float)
         view.update()
 
 
-def _is_running(name: str, view: JournalView) -> bool:
-    """Raises if it never will be."""
+def _is_running(name: str, view: ConsoleView) -> bool:
+    """Return whether the application is running. Raise StartFailed if it has failed or was deleted."""
     from ray import serve
 
     application = serve.status().applications.get(name)
@@ -258,7 +265,5 @@ def _is_running(name: str, view: JournalView) -> bool:
     if application is None:
         raise StartFailed(f"the Serve application {name} was deleted")
     if application.status == "DEPLOY_FAILED":
-        raise StartFailed(
-            "\n".join([application.message, *(each.message for each in application.deployments.values())])
-        )
+        raise StartFailed("\n".join(each.message for each in (application, *application.deployments.values())))
     return application.status == "RUNNING"

@@ -8,7 +8,7 @@ FROM python:3.12-slim
 # g++ builds the CPU kernels; KubeRay's probes call wget.
 RUN apt-get update && apt-get install -y --no-install-recommends g++ wget && rm -rf /var/lib/apt/lists/*
 
-# In a layer of its own, since it is most of the image and seldom changes.
+# torch has its own layer, because it is most of the image and seldom changes.
 RUN pip install --no-cache-dir "torch>=2.11"
 
 COPY pyproject.toml README.md LICENSE /src/

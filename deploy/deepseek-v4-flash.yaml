@@ -1,8 +1,8 @@
-# DeepSeek-V4-Flash, with 2-bit experts, on two 96 GB cards.
+# DeepSeek-V4-Flash, with 2-bit experts, on two 96 GB GPUs.
 proxy_location: HeadOnly
 
 http_options:
-  host: 127.0.0.1 # Serve's default is every interface
+  host: 127.0.0.1 # Serve's default is every interface.
   port: 8000
 
 logging_config:
@@ -19,5 +19,5 @@ applications:
       split_mode: tensor
       max_model_len: 128k
       parallel: 8
-      listen: 127.0.0.1:8001 # the same API without the proxy, for the fastest streams
+      listen: 127.0.0.1:8001 # This port bypasses Serve's proxy, so streams are faster.
       # api_key_file: /etc/tandem/api-key

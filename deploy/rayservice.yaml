@@ -8,7 +8,7 @@ metadata:
   name: tandem
 spec:
   upgradeStrategy:
-    type: None # The default starts a second cluster beside the first, and waits for ever where no GPU is spare.
+    type: None # The default starts a second cluster, which waits forever if no GPU is spare.
   serveConfigV2: |
     http_options:
       host: 0.0.0.0
@@ -53,5 +53,6 @@ spec:
                 - { name: shared-memory, mountPath: /dev/shm }
           volumes:
             - { name: key, secret: { secretName: tandem } }
-            - { name: cache, emptyDir: {} } # models and kernels; a persistent volume spares the download
+            # This holds models and kernels. A persistent volume avoids new downloads.
+            - { name: cache, emptyDir: {} }
             - { name: shared-memory, emptyDir: { medium: Memory, sizeLimit: 2Gi } }

@@ -1,4 +1,4 @@
-"""The `tandem` command. Each subcommand imports only what it needs: `plan` never imports Ray."""
+"""The `tandem` command. Each subcommand imports only what it needs, so that `plan` never imports Ray."""
 
 import argparse
 import gc
@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NoReturn
 
-from tandem.cluster.cli.flags.parser import flag_of, parse_command_line, program_of, tidied
-from tandem.cluster.cli.flags.rules import Line, UnknownFlag, holds
+from tandem.cluster.cli.flags.parser import clean_words, flag_of, parse_command_line, program_of
+from tandem.cluster.cli.flags.rules import CommandLine, UnknownFlag, defers
 from tandem.cluster.config import Config, ServerConfig, key_variables
 from tandem.cluster.config.request_defaults import RequestDefaults
 from tandem.cluster.errors import ConfigError, StartFailed
@@ -19,11 +19,13 @@ from tandem.placement.schema.options import PlanRefused
 from tandem.workers.checkpoint.base import CheckpointError
 
 _SECRET_FLAGS = ("--api-key", "-hft", "--hf-token")
-_HELP = holds("-h --help --usage", "help")
-_OWN_FLAGS = {"serve": [_HELP], "plan": [_HELP, holds("--gpus X", "gpus"), holds("--json", "json")]}
+_HELP = defers("-h --help --usage", "help")
+_OWN_FLAGS = {"serve": [_HELP], "plan": [_HELP, defers("--gpus X", "gpus"), defers("--json", "json")]}
 
 
 class _Parser(argparse.ArgumentParser):
+    """An argument parser whose errors are one line long."""
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
 
@@ -39,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if takes_settings:
             args.line = parse_command_line(words[1:], _OWN_FLAGS[args.command], os.environ)
-            if "help" in args.line.held:
+            if "help" in args.line.deferred:
                 parser.parse_args([args.command, "--help"])
             if argv is None and args.command == "serve":
                 _take_secrets_off_command_line(args.line)
@@ -65,10 +67,10 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     serve.set_defaults(run=_serve)
 
     plan = command("plan", "show where a model would go and what fits, from its header alone")
-    _add_settings(plan, ServerConfig)  # so that a `serve` command line can be tried as it is
+    _add_settings(plan, ServerConfig)  # `plan` accepts any `serve` command line unchanged.
     plan.add_argument(
         "--gpus",
-        help="plan for these cards, as in 2x16GiB or 24GiB,16GiB (default: this machine). Colons add a memory speed "
+        help="plan for these GPUs, as in 2x16GiB or 24GiB,16GiB (default: this machine). Colons add a memory speed "
         "and links: 2x24GiB:936GB/s:nvlink,12GiB:360GB/s:pcie3x4. A + begins another machine",
     )
     plan.add_argument("--json", action="store_true", help="print the whole plan as JSON")
@@ -81,7 +83,7 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
         benchmark.add_arguments(bench)
         bench.set_defaults(run=benchmark.run)
 
-    doctor = command("doctor", "check the driver, the GPUs and the links between them, and say what to mend")
+    doctor = command("doctor", "check the driver, the GPUs and the links between them, and say what to fix")
     doctor.add_argument("-dev", "--device", help="as for serve (default: every GPU, else two CPU workers)")
     doctor.set_defaults(run=_doctor)
 
@@ -96,7 +98,7 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
 
 
 def _add_settings(parser: argparse.ArgumentParser, kind: type[Config]) -> None:
-    """For --help alone: `tandem.cluster.cli.flags` reads them."""
+    """List the settings in --help. They are parsed by `flags.parser`, not by argparse."""
     parser.usage = "%(prog)s [llama-server | vllm serve | ds4-server] [MODEL] [flags]"
     parser.epilog = "The flags of llama-server, vllm serve and ds4 work too; a note names those that have no effect."
     defaults = parser.add_argument_group("defaults for what a request leaves out; they override the model's own")
@@ -109,7 +111,7 @@ def _add_settings(parser: argparse.ArgumentParser, kind: type[Config]) -> None:
             group.add_argument(*flags, metavar=name.rpartition("_")[2].upper(), help=field.description)
 
 
-def _settings(line: Line) -> ServerConfig:
+def _settings(line: CommandLine) -> ServerConfig:
     has_key_flag = bool(line.settings.keys() & {"api_key", "api_key_file"})
     config = ServerConfig.parse(key_variables.take_key_settings(line.program, has_key_flag) | line.settings, flag_of)
     os.environ.update(line.environment)
@@ -125,8 +127,8 @@ def _serve(args: argparse.Namespace) -> None:
 
 
 @contextmanager
-def _uncollected() -> Iterator[None]:
-    """Importing torch makes many lasting objects, which the collector would scan as they come and at exit."""
+def _gc_paused() -> Iterator[None]:
+    """Pause garbage collection. Importing torch creates many long-lived objects, which are slow to scan."""
     gc.disable()
     try:
         yield
@@ -136,25 +138,25 @@ def _uncollected() -> Iterator[None]:
 
 
 def _plan(args: argparse.Namespace) -> None:
-    config, held = _settings(args.line), args.line.held
+    config, deferred = _settings(args.line), args.line.deferred
     try:
-        machines = parse_gpus(held["gpus"]) if "gpus" in held else None
+        machines = parse_gpus(deferred["gpus"]) if "gpus" in deferred else None
     except ValueError as error:
         raise ConfigError(f"--gpus: {error}") from None
 
-    with _uncollected():
+    with _gc_paused():
         import msgspec
 
         from tandem.cluster.planning.generation_config import request_defaults
         from tandem.cluster.planning.models import Models
-        from tandem.cluster.planning.plan_table import render
+        from tandem.cluster.planning.plan_table import format_plan
 
     models = Models(config)
-    request_defaults(config, models.target.checkpoint)  # It refuses what `serve` would refuse.
+    request_defaults(config, models.target.checkpoint)  # This refuses the settings that `serve` would refuse.
     if config.model_draft:
         models.load_text()
     plan = models.plan(budgets_without_ray(config, machines))
-    print(msgspec.json.encode(plan).decode() if "json" in held else render(plan))
+    print(msgspec.json.encode(plan).decode() if "json" in deferred else format_plan(plan))
 
 
 def _doctor(args: argparse.Namespace) -> int:
@@ -181,9 +183,9 @@ def _undeploy(args: argparse.Namespace) -> None:
     undeploy(args.dashboard_port)
 
 
-def _take_secrets_off_command_line(line: Line) -> None:
-    """Ray publishes its driver's command line, as `ps` does. So start again, with them in the environment."""
-    typed = tidied(sys.argv[1:])
+def _take_secrets_off_command_line(line: CommandLine) -> None:
+    """Re-execute with secrets in the environment, because Ray and `ps` show the command line."""
+    typed = clean_words(sys.argv[1:])
     kept, words = [], iter(typed)
     for word in words:
         flag, equals, _ = word.partition("=")

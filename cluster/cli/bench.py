@@ -1,4 +1,4 @@
-"""`tandem bench`: time a running server, ours or llama.cpp's, by the client's clock."""
+"""Implements `tandem bench`, which times a running server, Tandem or llama.cpp, from the client's side."""
 
 import argparse
 import asyncio
@@ -20,17 +20,20 @@ WORKLOADS = ("decode", "prefill", "streams")
 _PREFILL_TOKENS = 4096
 _LONG_PROMPT = 30_000
 _SILENCE_SECONDS = 1800
-_SAMPLING = {"top_k": 20, "top_p": 0.95, "min_p": 0}  # what Qwen recommends; spelt out, so that all servers do one job
+# These are Qwen's recommended values. They are sent explicitly, so that every server does the same work.
+_SAMPLING = {"top_k": 20, "top_p": 0.95, "min_p": 0}
 
-Reads = list[tuple[float, bytes]]  # a response's bytes, with the seconds from the request to their arrival
+Reads = list[tuple[float, bytes]]  # Each read has its arrival, in seconds after the request, and its bytes.
 
 
 class BenchError(Exception):
-    pass
+    """The server's responses cannot be measured."""
 
 
 @dataclass(frozen=True)
 class Workload:
+    """A set of identical concurrent requests, and the number of times to run it."""
+
     name: str
     prompt_tokens: int
     output_tokens: int
@@ -40,10 +43,10 @@ class Workload:
 
 @dataclass(frozen=True)
 class Trace:
-    """One streamed completion. Chunks that arrived together count as one."""
+    """The timing of one streamed completion. Chunks that arrived together count as one."""
 
     arrivals: list[float]
-    first_tokens: int  # how many the first arrival held
+    first_tokens: int  # The first arrival held this many tokens.
     tokens: int
     timings: dict[str, Any]
 
@@ -54,7 +57,7 @@ class Result:
 
     workload: Workload
     tokens_per_second: float
-    first_token_ms: float  # the median over its streams
+    first_token_ms: float  # This is the median over the streams.
     p99_gap_ms: float | None
     cache_n: int
     draft_n: int
@@ -105,6 +108,7 @@ def workloads(args: argparse.Namespace, context: int | None = None) -> list[Work
 
 
 async def measure(url: str, args: argparse.Namespace, api_key: str | None = None) -> list[Result]:
+    """Warm the server up, run the workloads that `args` selects, and return the best run of each."""
     url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, force_close=True),
@@ -129,8 +133,8 @@ async def measure(url: str, args: argparse.Namespace, api_key: str | None = None
 
 
 def trace(reads: Reads) -> Trace:
-    """Tokens are counted from ids or llama.cpp's timings, never from text: a token may have none."""
-    counts: dict[float, int] = {}  # tokens so far, by arrival
+    """Parse a stream's reads. Tokens are counted from ids or llama.cpp's timings, because a token may have no text."""
+    counts: dict[float, int] = {}  # This maps each arrival to the number of tokens so far.
     last: dict[str, Any] = {}
     tokens, partial = 0, b""
     for arrival, data in reads:
@@ -203,14 +207,16 @@ def label(workload: Workload) -> str:
 
 @dataclass(frozen=True)
 class _Client:
+    """Sends completion requests with random prompts."""
+
     session: aiohttp.ClientSession
     url: str
     model: dict[str, Any]
     temperature: float
-    chance: random.Random
+    rng: random.Random
 
     async def run(self, workload: Workload) -> list[Trace]:
-        """While the clock runs, bytes are only stamped and kept; they are parsed afterwards."""
+        """Run a workload once. Responses are parsed afterwards, so that parsing is not timed."""
         bodies = [self._body(workload) for _ in range(workload.streams)]
         began = time.perf_counter()
         return list(map(trace, await asyncio.gather(*(self._stream(body, began) for body in bodies))))
@@ -220,7 +226,7 @@ class _Client:
         ordinary = range(size // 8, size * 7 // 8)  # Special tokens sit at either end of a vocabulary.
         body = {
             "model": self.model["id"],
-            "prompt": self.chance.choices(ordinary, k=workload.prompt_tokens),
+            "prompt": self.rng.choices(ordinary, k=workload.prompt_tokens),
             "max_tokens": workload.output_tokens,
             "temperature": self.temperature,
             "ignore_eos": True,

@@ -1,6 +1,6 @@
-"""`tandem deploy`: a loopback cluster that outlives the command, with a Serve config applied to it.
+"""Implements `tandem deploy`, which applies a Serve config to a loopback Ray cluster that outlives the command.
 
-Run as a module, this is the process that keeps such a cluster alive.
+Run as a module, this file is the daemon that keeps the cluster alive.
 """
 
 import os
@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Collection, Mapping
 from contextlib import ExitStack, closing, suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +17,14 @@ import psutil
 
 from tandem.cluster.config.key_variables import OTHERS, OWN
 from tandem.cluster.errors import ConfigError, StartFailed
-from tandem.cluster.local_ray import cache_folder, confine, local_ray, make_folder
+from tandem.cluster.local_ray import confine, local_ray, make_folder
 from tandem.cluster.process import listener
-from tandem.cluster.process.console import JournalView
-from tandem.cluster.process.event_log import JOURNAL_VARIABLE, journal_in
+from tandem.cluster.process.console import ConsoleView
+from tandem.cluster.process.event_log import LOG_FOLDER_VARIABLE, log_path_for
 from tandem.cluster.process.interrupts import until_interrupted
-from tandem.cluster.process.shutdown_guard import Guard
+from tandem.cluster.process.paths import cache_folder
+from tandem.cluster.process.shutdown_guard import ShutdownGuard
+from tandem.cluster.ray_compat import serve_rest_client
 from tandem.cluster.server import SERVE_ENVIRONMENT
 from tandem.kernels.runtime.folders import keep_private
 
@@ -31,17 +34,17 @@ _CLEAN_UP_SECONDS = 10
 
 
 def deploy(config_path: str, dashboard_port: int) -> None:
-    """Returns once every application is healthy. If one cannot be, whatever ran before runs again."""
+    """Apply the config and wait until every application is healthy. On failure, the previous config is restored."""
     confine()
-    from tandem.cluster.cli.preflight import checked_args  # These import Ray.
+    from tandem.cluster.cli.preflight import checked_args  # These modules import Ray, so they follow `confine`.
     from tandem.cluster.cli.serve_config import read_serve_config, refuse_fixed_changes, tandem_applications
 
     config = read_serve_config(config_path)
     host, port = config["http_options"]["host"], config["http_options"]["port"]
-    is_new = _keeper(dashboard_port) is None
+    is_new = _daemon(dashboard_port) is None
     if is_new:
         listener.bind(host, port).close()
-    running = {} if is_new else _ask_serve(dashboard_port, "get_serve_details")
+    running = {} if is_new else _call_serve(dashboard_port, "get_serve_details")
     refuse_fixed_changes(config, running)
     for application in tandem_applications(config):
         application["args"] = checked_args(application)
@@ -50,23 +53,23 @@ def deploy(config_path: str, dashboard_port: int) -> None:
                 print(f"Note: {name} is not used, because the config gives api_key_file.", file=sys.stderr)
     try:
         if is_new:
-            _start_keeper(dashboard_port)
+            _start_daemon(dashboard_port)
         _apply_or_restore(config, running.get("applications", {}), dashboard_port)
     except BaseException:
         if is_new:
-            _stop_keeper(dashboard_port)
+            _stop_daemon(dashboard_port)
         raise
     print(f"\nServing at {listener.url_of(host, port)}/v1")
     print(f"Ray's dashboard is at {_dashboard(dashboard_port)}. `tandem undeploy` stops everything.")
 
 
 def undeploy(dashboard_port: int) -> None:
-    stopped = _stop_keeper(dashboard_port)
+    stopped = _stop_daemon(dashboard_port)
     print("Stopped." if stopped else f"`tandem deploy` has no cluster with its dashboard on port {dashboard_port}.")
 
 
 def _apply_or_restore(config: Mapping[str, Any], before: Mapping[str, Any], dashboard_port: int) -> None:
-    """A plan can be refused only after the old replica has given up its GPUs."""
+    """Apply the config, or else restore the old one. A plan can fail only after the old GPUs were released."""
     try:
         _apply(config, dashboard_port)
     except (ConfigError, StartFailed) as failure:
@@ -82,13 +85,13 @@ def _apply_or_restore(config: Mapping[str, Any], before: Mapping[str, Any], dash
 
 
 def _apply(config: Mapping[str, Any], dashboard_port: int, awaited: Collection[str] | None = None) -> None:
-    """Waits for the `awaited` applications, which by default are all."""
-    journals = {journal_in(_state(dashboard_port), each.get("args", {})) for each in config["applications"]}
+    """Submit the config, and wait until the `awaited` applications, by default all, are running."""
+    log_paths = {log_path_for(_state_folder(dashboard_port), each.get("args", {})) for each in config["applications"]}
     with ExitStack() as stack:
-        views = [stack.enter_context(closing(JournalView(journal))) for journal in journals]
-        _ask_serve(dashboard_port, "deploy_applications", config)
+        views = [stack.enter_context(closing(ConsoleView(log_path))) for log_path in log_paths]
+        _call_serve(dashboard_port, "deploy_applications", config)
         while True:
-            found = _ask_serve(dashboard_port, "get_serve_details")["applications"]
+            found = _call_serve(dashboard_port, "get_serve_details")["applications"]
             applications = [each for name, each in found.items() if awaited is None or name in awaited]
             for view in views:
                 view.update()
@@ -100,16 +103,14 @@ def _apply(config: Mapping[str, Any], dashboard_port: int, awaited: Collection[s
             time.sleep(_POLL_SECONDS)
 
 
-def _ask_serve(dashboard_port: int, method: str, *arguments: object) -> Any:
-    """Calls the client that `serve deploy` uses."""
-    from ray.dashboard.modules.serve.sdk import ServeSubmissionClient
-
+def _call_serve(dashboard_port: int, method: str, *arguments: object) -> Any:
+    """Call a method of Serve's REST client."""
     try:
-        return getattr(ServeSubmissionClient(_dashboard(dashboard_port)), method)(*arguments)
+        return getattr(serve_rest_client(_dashboard(dashboard_port)), method)(*arguments)
     except RuntimeError as error:
         raise StartFailed(f"Serve refused the request: {error}") from None
     except OSError as error:
-        raise StartFailed(f"Ray does not answer: {error} See {_state(dashboard_port) / 'log'}") from None
+        raise StartFailed(f"Ray does not answer: {error} See {_state_folder(dashboard_port) / 'log'}") from None
 
 
 def _why_failed(application: dict[str, Any]) -> str:
@@ -121,58 +122,58 @@ def _dashboard(port: int) -> str:
     return listener.url_of("127.0.0.1", port)
 
 
-def _state(dashboard_port: int) -> Path:
+def _state_folder(dashboard_port: int) -> Path:
+    """Return the folder that holds a cluster's pid file and logs."""
     return cache_folder() / "clusters" / str(dashboard_port)
 
 
-def _keeper_command(dashboard_port: int) -> list[str]:
-    return ["-m", "tandem.cluster.cli.deploy", str(dashboard_port)]
-
-
-def _keeper(dashboard_port: int) -> psutil.Process | None:
+def _daemon(dashboard_port: int) -> psutil.Process | None:
+    """Return the cluster's daemon, if it is running."""
     with suppress(OSError, ValueError, psutil.Error):
-        process = psutil.Process(int((_state(dashboard_port) / "pid").read_text()))
-        if process.cmdline()[1:] == _keeper_command(dashboard_port):  # The pid may since have gone to another.
+        process = psutil.Process(int((_state_folder(dashboard_port) / "pid").read_text()))
+        # Another process may have reused the pid.
+        if fnmatchcase(" ".join(process.cmdline()[1:]), f"-m tandem.*.deploy {dashboard_port}"):
             return process
     return None
 
 
-def _start_keeper(dashboard_port: int) -> None:
+def _start_daemon(dashboard_port: int) -> None:
     listener.bind("127.0.0.1", dashboard_port).close()
     print("Starting Ray.", flush=True)
-    state = _state(dashboard_port)
+    state = _state_folder(dashboard_port)
     keep_private(state)
-    for journal in state.glob("journal*"):
-        journal.unlink()
+    for log_path in state.glob("events-*"):
+        log_path.unlink()
     with (state / "log").open("wb") as log:
-        keeper = subprocess.Popen(
-            [sys.executable, *_keeper_command(dashboard_port)],
+        daemon = subprocess.Popen(
+            [sys.executable, "-m", __name__, str(dashboard_port)],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=log,
             start_new_session=True,
         )
-    (state / "pid").write_text(str(keeper.pid))
-    assert keeper.stdout
-    if b"ready\n" not in keeper.stdout:
+    (state / "pid").write_text(str(daemon.pid))
+    assert daemon.stdout
+    if b"ready\n" not in daemon.stdout:
         raise StartFailed(f"Ray did not start; see {state / 'log'}")
 
 
-def _stop_keeper(dashboard_port: int) -> bool:
-    keeper = _keeper(dashboard_port)
-    if keeper:
-        keeper.terminate()
+def _stop_daemon(dashboard_port: int) -> bool:
+    """Stop the daemon and its cluster. Return whether one was running."""
+    daemon = _daemon(dashboard_port)
+    if daemon:
+        daemon.terminate()
         deadline = time.monotonic() + _STOP_SECONDS
-        while _keeper(dashboard_port):
+        while _daemon(dashboard_port):
             if time.monotonic() > deadline:
-                keeper.kill()
+                daemon.kill()
             time.sleep(0.05)
-    return keeper is not None
+    return daemon is not None
 
 
-def _keep_cluster(dashboard_port: int) -> None:
-    environment = SERVE_ENVIRONMENT | {JOURNAL_VARIABLE: str(_state(dashboard_port))}
-    guard = Guard("tandem deploy", _CLEAN_UP_SECONDS)
+def _run_daemon(dashboard_port: int) -> None:
+    environment = SERVE_ENVIRONMENT | {LOG_FOLDER_VARIABLE: str(_state_folder(dashboard_port))}
+    guard = ShutdownGuard("tandem deploy", _CLEAN_UP_SECONDS)
     guard.ray_folder = make_folder()
     with (
         guard,
@@ -189,4 +190,4 @@ def _keep_cluster(dashboard_port: int) -> None:
 
 
 if __name__ == "__main__":
-    _keep_cluster(int(sys.argv[1]))
+    _run_daemon(int(sys.argv[1]))

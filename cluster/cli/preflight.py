@@ -1,4 +1,4 @@
-"""Checks an application's files before `tandem deploy` replaces the one that runs."""
+"""Checks an application's files before `tandem deploy` replaces the running application."""
 
 import hashlib
 import os
@@ -17,7 +17,7 @@ _MODELS = ("model", "model_draft")
 
 
 def checked_args(application: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns its args with absolute paths, and with a revision that changes whenever one of the files does."""
+    """Return the application's args, with absolute paths and a revision that changes whenever a file does."""
     given, runtime_env = application["args"], application.get("runtime_env") or {}
     config = parse_args(given)
     args = config.model_dump(mode="json", exclude_unset=True)
@@ -28,10 +28,10 @@ def checked_args(application: Mapping[str, Any]) -> dict[str, Any]:
     models, sampling = [Path(args[name]) for name in names if name in _MODELS], []
     if os.path.isabs(config.generation_config):
         sampling.append(Path(config.generation_config))
-    # With these, only the replica can find the files.
+    # With a working_dir or Hugging Face variables, only the replica can find the files.
     if "working_dir" not in runtime_env and not any(name.startswith("HF_") for name in runtime_env.get("env_vars", ())):
         models = _check_files(config)
-    # The key's text stays out of the revision, which Ray's API shows.
+    # The revision does not hash the key's contents, because Ray's API shows it.
     files = [os.stat(args[name]) for name in names if name in _FILES]
     changes = [(each.st_ino, each.st_mtime_ns, each.st_ctime_ns, each.st_size) for each in files]
     revision = repr((given.get(REVISION), sorted(stamps_of(models + sampling).items()), changes))
@@ -39,12 +39,11 @@ def checked_args(application: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _check_files(config: AppConfig) -> list[Path]:
-    """Downloads what is missing, and returns the checkpoints' paths."""
+    """Download missing models, run the replica's own checks, and return the checkpoints' paths."""
     from tandem.cluster.planning.models import Models  # It imports torch.
 
     config.read_api_key()
     models = Models(config)
-    text = models.load_text()
-    choose_template(config, text.template, text.tokenizer)
+    choose_template(config, *models.load_text())
     request_defaults(config, models.target.checkpoint)
     return [each.path for each in models.checkpoints]

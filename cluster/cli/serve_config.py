@@ -1,4 +1,4 @@
-"""Reads a Serve config strictly. Serve itself drops the keys that it does not know, such as a misplaced API key."""
+"""Reads a Serve config strictly. Serve itself silently drops unknown keys, such as a misplaced API key."""
 
 import difflib
 import os
@@ -19,7 +19,7 @@ from tandem.cluster.errors import ConfigError
 
 
 def read_serve_config(path: str) -> dict[str, Any]:
-    """Returns the config as JSON values, with the proxy's host and port filled in. The host defaults to loopback."""
+    """Return the config as JSON values, with the proxy's host and port filled in. The default host is loopback."""
     config = read_yaml(path)
     try:
         ours = tandem_applications(config)
@@ -32,7 +32,7 @@ def read_serve_config(path: str) -> dict[str, Any]:
         proxy = ServerConfig.parse({"model": "any", **address}, "http_options.{}".format)
         config["http_options"] = options | {"host": proxy.host, "port": proxy.port}
         return ServeDeploySchema.model_validate(config).model_dump(mode="json", exclude_unset=True)
-    except ValidationError as error:  # Its own text would quote the input, which may hold a secret.
+    except ValidationError as error:  # Pydantic's message would quote the input, which may hold a secret.
         problems = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}".lstrip(": ") for each in error.errors())
         raise ConfigError(f"{path}: {'; '.join(problems)}") from None
     except ValueError as error:
@@ -50,7 +50,7 @@ def tandem_applications(config: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 
 def refuse_fixed_changes(config: Mapping[str, Any], running: Mapping[str, Any]) -> None:
-    """`running` is Serve's account of itself. Serve reads these options only when it starts."""
+    """Refuse changes to the options that Serve reads only at startup. `running` is Serve's current state."""
     wanted = ServeDeploySchema.model_validate(config).model_dump(mode="json")
     pairs = {"proxy_location": (running.get("proxy_location") or wanted["proxy_location"], wanted["proxy_location"])}
     for group in ("http_options", "grpc_options"):
@@ -79,25 +79,26 @@ def _check_application(application: Mapping[str, Any]) -> None:
 
 
 def _unknown_keys(value: object, schema: type[BaseModel], place: str) -> Iterator[str]:
+    """Yield an error message for each key that the schema lacks, at any depth."""
     if isinstance(value, list):
         for index, item in enumerate(value):
             if isinstance(item, dict):
                 yield from _unknown_keys(item, schema, f"{place.removesuffix('.')}[{index}].")
     elif isinstance(value, dict):
-        yield from _strangers(value, schema.model_fields, place)
+        yield from _unknown_among(value, schema.model_fields, place)
         for name, field in schema.model_fields.items():
             inner = value.get(name)
             if name == "runtime_env" and isinstance(inner, dict):
                 if not os.environ.get("RAY_RUNTIME_ENV_PLUGINS"):  # A plugin adds keys of its own.
-                    yield from _strangers(inner, RuntimeEnv.known_fields, f"{place}{name}.")
+                    yield from _unknown_among(inner, RuntimeEnv.known_fields, f"{place}{name}.")
                 if isinstance(inner.get("config"), dict):
-                    yield from _strangers(inner["config"], RuntimeEnvConfig.known_fields, f"{place}{name}.config.")
+                    yield from _unknown_among(inner["config"], RuntimeEnvConfig.known_fields, f"{place}{name}.config.")
             # Serve declares the application's policy as a plain dict.
             elif model := AutoscalingPolicy if name == "autoscaling_policy" else _model_in(field.annotation):
                 yield from _unknown_keys(inner, model, f"{place}{name}.")
 
 
-def _strangers(keys: Collection[object], known: Collection[str], place: str) -> Iterator[str]:
+def _unknown_among(keys: Collection[object], known: Collection[str], place: str) -> Iterator[str]:
     for key in map(str, keys):
         if key in known:
             continue

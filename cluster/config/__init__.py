@@ -1,128 +1,23 @@
-"""The settings behind the flags, the `args` of a Serve config and the Python API."""
+"""The settings of a server. The same pydantic models back the flags, a Serve config's `args` and the Python API."""
 
 import os
-import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, SecretStr, ValidationError, model_validator
 
+from tandem.cluster.config import fields
+from tandem.cluster.config.fields import Aliases, Count, DraftLength, PathText, Text, choice, field_name, list_of
 from tandem.cluster.config.request_defaults import RequestDefaults
 from tandem.cluster.config.sizes import parse_byte_list, parse_count, split_list
 from tandem.cluster.errors import ConfigError
-from tandem.cluster.local_ray import user_home
 from tandem.workers.checkpoint.base import CheckpointError
 from tandem.workers.checkpoint.documents import read_text
 
-_FILELESS_DRAFTERS = ("none", "ngram", "draft-mtp")
-_DRAFTERS = (*_FILELESS_DRAFTERS, "draft-simple", "draft-eagle3", "draft-dflash", "draft-dflash2", "draft-dspark")
-
-
-@dataclass(frozen=True, init=False)
-class Aliases:
-    """A flag's other spellings, llama.cpp's and vLLM's. The long ones work in `args` too, with underscores."""
-
-    flags: tuple[str, ...]
-
-    def __init__(self, *flags: str) -> None:
-        object.__setattr__(self, "flags", flags)
-
-
-def _choice(*supported: str, synonyms: Mapping[str, str] | None = None) -> BeforeValidator:
-    def check(value: object) -> str:
-        if value is None:  # YAML's blank, which would be spelled as the choice `none`
-            raise ValueError(f"it is empty; choose from {', '.join(supported)}")
-        name = str(value).strip().lower().replace("draft_", "draft-")
-        name = (synonyms or {}).get(name, name)
-        if name not in supported:
-            raise ValueError(f"{value!r} is unknown; choose from {', '.join(supported)}")
-        return name
-
-    return BeforeValidator(check)
-
-
-def _each(parse: Callable[[object], object]) -> BeforeValidator:
-    return BeforeValidator(lambda value: tuple(parse(item) for item in split_list(value)))
-
-
-def _device(value: object) -> str:
-    match = re.fullmatch(r"(cuda|cpu):?(\d*)(@[0-9a-z_.:-]+)?", str(value).strip().lower())
-    if not match:
-        raise ValueError(f"{value!r} is not a device such as cuda:0, CUDA1, cpu:0 or cuda:0@HOST")
-    return f"{match[1]}:{int(match[2] or 0)}{match[3] or ''}"
-
-
-def _text(value: object) -> str:
-    if isinstance(value, bool) or not isinstance(value, str | int | float | os.PathLike | None):
-        raise ValueError(f"it should be text, not a {type(value).__name__}")
-    text = "" if value is None else str(value).strip()
-    if not text:
-        raise ValueError("it is empty")
-    if re.search("[\0\n\r\ud800-\udfff]", text):
-        raise ValueError("it should be one line of UTF-8 text")
-    return text
-
-
-def _path(value: object) -> str:
-    text = _text(value)
-    return f"{user_home()}{text[1:]}" if text == "~" or text.startswith("~/") else os.path.expanduser(text)
-
-
-def _generation_config(value: object) -> str:
-    """vLLM calls `none` by its own name. A folder becomes absolute, because the replica has another working folder."""
-    text = _path(value)
-    return {"auto": "auto", "none": "none", "vllm": "none"}.get(text.lower()) or os.path.abspath(text)
-
-
-def _name(key: object) -> str:
-    return str(key).strip().lower().replace("-", "_")
-
-
-def _endpoint(value: object) -> tuple[str, int]:
-    text = ":".join(map(str, value)) if isinstance(value, list | tuple) else str(value).strip()
-    host, _, port = text.rpartition(":")
-    if not port.isdecimal() or not 1 <= int(port) <= 65535:
-        raise ValueError(f"{value!r} is not an address such as 127.0.0.1:8001")
-    return host.strip("[]") or "127.0.0.1", int(port)
-
-
-def _origins(value: object) -> tuple[str, ...]:
-    """With commas, as llama.cpp takes them, or as vLLM's JSON list."""
-    items = value if isinstance(value, list | tuple) else re.sub(r"^\[(.*)]$", r"\1", str(value).strip()).split(",")
-    origins = tuple(filter(None, (str(item).strip(" \"'").rstrip("/").lower() for item in items)))
-    for origin in origins:
-        if not re.fullmatch(r"\*|localhost|[a-z][a-z0-9+.-]*://[^/*\s]+", origin):
-            raise ValueError(f"{origin!r} is not an origin such as https://chat.example:8443, localhost or *")
-    return origins
-
-
-Text = Annotated[str, BeforeValidator(_text)]
-Host = Annotated[str, BeforeValidator(lambda value: _text(value).removeprefix("[").removesuffix("]"))]
-PathText = Annotated[str, BeforeValidator(_path)]
-Count = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(parse_count)]
-Share = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-DraftLength = Annotated[int, Field(ge=0, le=63)]
-SpecType = Annotated[
-    str,
-    _choice(*_DRAFTERS, synonyms={"ngram-simple": "ngram"} | {name.removeprefix("draft-"): name for name in _DRAFTERS}),
-]
-SplitMode = Annotated[Literal["auto", "none", "tensor", "layer"], _choice("auto", "none", "tensor", "layer")]
-CacheType = Annotated[
-    Literal["f16", "f32", "q8_0", "q4_0"],
-    _choice(
-        "f16",
-        "f32",
-        "q8_0",
-        "q4_0",
-        synonyms={"auto": "f16", "fp16": "f16", "float16": "f16", "fp32": "f32", "float32": "f32"},
-    ),
-]
-
 
 class Config(RequestDefaults):
-    """What to serve, and on what."""
+    """The settings that every way of starting a server shares."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True, coerce_numbers_to_str=True)
 
@@ -132,85 +27,87 @@ class Config(RequestDefaults):
     model_draft: Annotated[PathText | None, Aliases("-md", "-hfd", "--speculative-model")] = Field(
         None, description="a DFlash, DFlash2, DSpark or EAGLE-3 drafter, or a small model with the same vocabulary"
     )
-    spec_type: SpecType | None = Field(
-        None, description=f"{', '.join(_DRAFTERS)} (default: what the draft file is, else none)"
+    spec_type: fields.SpecType | None = Field(
+        None, description=f"{', '.join(fields.DRAFTERS)} (default: what the draft file is, else none)"
     )
     spec_draft_n_max: Annotated[DraftLength | None, Aliases("--draft-max", "--num-speculative-tokens")] = Field(
-        None, description="most tokens drafted a step (default: 3 to 7, by the kind of drafter)"
+        None, description="maximum draft tokens per step (default: 3 to 7, by the kind of drafter)"
     )
     spec_draft_n_min: Annotated[DraftLength, Aliases("--draft-min")] = Field(
-        0, description="fewest tokens drafted a step; equal to the most, it fixes the length (default: 0)"
+        0, description="minimum draft tokens per step; set it to the maximum to fix the length (default: 0)"
     )
     spec_draft_window: Annotated[int, Field(ge=0, lt=2**30), BeforeValidator(parse_count)] | None = Field(
         None,
-        description="the most context that a drafter attends to; 0 is all (default: 2048 for EAGLE-3, else as trained)",
+        description="the drafter's attention window; 0 is all (default: 2048 for EAGLE-3, else as trained)",
     )
     spec_synth_len: Annotated[float, Field(ge=1)] | None = Field(
         None, description="benchmarks only: accept drafts by chance, for this mean length; the output is wrong"
     )
-    device: Annotated[Annotated[tuple[str, ...], _each(_device)] | None, Aliases("-dev")] = Field(
+    device: Annotated[Annotated[tuple[str, ...], list_of(fields.parse_device)] | None, Aliases("-dev")] = Field(
         None, description="cuda:0,cuda:1 or cpu:0,cpu:1; cuda:0@HOST on another node (default: every GPU, else the CPU)"
     )
     device_memory: Annotated[tuple[int, ...], BeforeValidator(parse_byte_list)] | None = Field(
-        None, description="the most to use on each device, drafter included: 15.5GiB, or a list"
+        None, description="the memory limit of each device, drafter included: 15.5GiB, or a list"
     )
     gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] | None = Field(
-        None, description="the most to use on each GPU, as a fraction of its size; --device-memory overrides it"
+        None, description="the memory limit of each GPU, as a fraction of its size; --device-memory overrides it"
     )
-    split_mode: Annotated[SplitMode, Aliases("-sm")] = Field("auto", description="auto, none, tensor or layer")
-    tensor_parallel_size: Annotated[Count | None, Aliases("-tp")] = Field(None, description="devices in a tier")
+    split_mode: Annotated[fields.SplitMode, Aliases("-sm")] = Field("auto", description="auto, none, tensor or layer")
+    tensor_parallel_size: Annotated[Count | None, Aliases("-tp")] = Field(
+        None, description="devices in each tier (pipeline stage)"
+    )
     pipeline_parallel_size: Annotated[Count | None, Aliases("-pp")] = Field(
         None, description="tiers; the first -pp times -tp devices are used (default: as many as the devices make)"
     )
-    tensor_split: Annotated[Annotated[tuple[Share, ...], BeforeValidator(split_list)] | None, Aliases("-ts")] = Field(
-        None, description="each device's proportion, as in 3,2 (default: by free memory)"
+    tensor_split: Annotated[Annotated[tuple[fields.Share, ...], BeforeValidator(split_list)] | None, Aliases("-ts")] = (
+        Field(None, description="each device's proportion, as in 3,2 (default: by free memory)")
     )
     dense_weights: Annotated[
         Literal["auto", "split", "replicated"],
-        _choice("auto", "split", "replicated", synonyms={"replicate": "replicated"}),
-    ] = Field("auto", description="attention beside experts, in a tier: split, replicated, or auto for the faster")
+        choice("auto", "split", "replicated", synonyms={"replicate": "replicated"}),
+    ] = Field(
+        "auto", description="a MoE model's non-expert weights in a tier: split, replicated, or auto for the faster"
+    )
     replicas: Annotated[int, Field(ge=1, le=64), Aliases("-dp", "--data-parallel-size")] = Field(
         1, description="copies of the model behind one address, each on its own part of the devices (default: 1)"
     )
-    device_draft: Annotated[Annotated[str, BeforeValidator(_device)] | None, Aliases("-devd")] = Field(
+    device_draft: Annotated[Annotated[str, BeforeValidator(fields.parse_device)] | None, Aliases("-devd")] = Field(
         None, description="the drafter's device (default: the one with the most memory free)"
     )
-    split_mode_draft: Annotated[Literal["auto", "none", "layer"], _choice("auto", "none", "layer")] = Field(
+    split_mode_draft: Annotated[Literal["auto", "none", "layer"], choice("auto", "none", "layer")] = Field(
         "auto", description="none keeps the drafter whole; layer spreads it; auto does so if no one device has room"
     )
     draft_inline: bool = Field(False, description="run the drafter inside the leading shard, not in its own process")
-    shared_head: Annotated[Literal["auto", "mirror", "copy"], _choice("auto", "mirror", "copy")] = Field(
-        "auto", description="how a drafter gets the target's embedding and head: mirror, copy, or auto for the roomier"
+    shared_head: Annotated[Literal["auto", "mirror", "copy"], choice("auto", "mirror", "copy")] = Field(
+        "auto", description="how a drafter gets the target's embedding and head: mirror, copy, or auto to save memory"
     )
     ctx_size: Annotated[Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(parse_count)] | None, Aliases("-c")] = (
-        Field(
-            None, description="cache tokens, shared by all sequences (default or 0: the most that fits; modest on CPU)"
-        )
+        Field(None, description="KV cache tokens for all sequences (default or 0: all that fit; fewer on CPU)")
     )
     max_model_len: Count | None = Field(
-        None, description="the longest sequence (default: the lesser of the cache and the model's limit)"
+        None, description="the longest sequence (default: the lesser of the KV cache and the model's limit)"
     )
     parallel: Annotated[Count | None, Aliases("-np", "--max-num-seqs")] = Field(
-        None, description="sequences at a time (default: 4; on cards of 32 GiB or more, up to 32 if the context allows)"
+        None, description="sequences at a time (default: 4; on GPUs of 32 GiB or more, up to 32 if the context allows)"
     )
     ubatch_size: Annotated[Count | None, Aliases("-ub", "--max-num-batched-tokens")] = Field(
-        None, description="prompt tokens a step (default: 2048 on GPUs, 256 on CPU)"
+        None, description="prompt tokens per step (default: 2048 on GPUs, 256 on CPU)"
     )
-    cache_type_k: Annotated[CacheType | None, Aliases("-ctk", "--kv-cache-dtype")] = Field(
+    cache_type_k: Annotated[fields.CacheType | None, Aliases("-ctk", "--kv-cache-dtype")] = Field(
         None, description="f16 (default), q8_0, q4_0, or f32 on CPU; keys and values have one type"
     )
-    cache_type_v: Annotated[CacheType | None, Aliases("-ctv")] = Field(None, description="as --cache-type-k")
+    cache_type_v: Annotated[fields.CacheType | None, Aliases("-ctv")] = Field(None, description="as --cache-type-k")
     no_cache_prompt: Annotated[bool, Aliases("--no-enable-prefix-caching")] = Field(
-        False, description="compute every prompt whole, rather than reuse a prefix that an earlier request left"
+        False, description="turn off prefix caching"
     )
     ctx_checkpoints: Annotated[int, Field(ge=0, le=1024)] | None = Field(
         None,
-        description="recurrent or windowed states that the prefix cache keeps, in host memory "
+        description="snapshots of recurrent or sliding-window state that the prefix cache keeps, in host memory "
         "(default: as many as fit 8 GiB, or half of the free host memory if that is less)",
     )
-    enforce_eager: bool = Field(False, description="record no CUDA graphs: a quicker start, and slower decoding")
+    enforce_eager: bool = Field(False, description="capture no CUDA graphs: a quicker start, but slower decoding")
     threads: Annotated[Count | None, Aliases("-t")] = Field(
-        None, description="CPU threads, divided among the shards (default: one a core)"
+        None, description="CPU threads, divided among the shards (default: one per core)"
     )
     max_queue: Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(parse_count)] = Field(
         1024, description="sequences that may wait beyond --parallel; further requests get 429 (default: 1024)"
@@ -228,24 +125,26 @@ class Config(RequestDefaults):
         None, description="a built-in template's name, such as chatml, or Jinja text, to use in place of the model's"
     )
     chat_template_file: PathText | None = Field(None, description="a Jinja template to use in place of the model's")
-    generation_config: Annotated[str, BeforeValidator(_generation_config)] = Field(
+    generation_config: Annotated[str, BeforeValidator(fields.parse_generation_config)] = Field(
         "auto",
         description="sampling defaults: auto for the model's own, none, or a generation_config.json's folder",
     )
     sampling_style: Annotated[
-        Literal["openai", "llama.cpp", "ds4"], _choice("openai", "llama.cpp", "ds4", synonyms={"vllm": "openai"})
+        Literal["openai", "llama.cpp", "ds4"], choice("openai", "llama.cpp", "ds4", synonyms={"vllm": "openai"})
     ] = Field("openai", description="sample as openai, llama.cpp or ds4 does (default: the named program, or openai)")
     prefill_assistant: bool = Field(
         False, description="continue a chat's last message if it is the assistant's (default: on under llama-server)"
     )
     api_key_file: PathText | None = Field(None, description="a file holding the key that clients must send")
-    cors_origins: Annotated[tuple[str, ...], BeforeValidator(_origins), Aliases("--allowed-origins")] = Field(
-        (), description="the web pages that may call the API: origins with commas, localhost, or * (default: none)"
+    cors_origins: Annotated[tuple[str, ...], BeforeValidator(fields.parse_origins), Aliases("--allowed-origins")] = (
+        Field(
+            (), description="the web pages that may call the API: origins with commas, localhost, or * (default: none)"
+        )
     )
 
     @classmethod
     def parse(cls, settings: Mapping[str, Any], spell: Callable[[str], str] = str) -> Self:
-        """Like the constructor, with a one-line error. `spell` turns a field's name into what the user typed."""
+        """Validate settings, or raise a one-line ConfigError. `spell` turns a field's name into what the user typed."""
         try:
             return cls.model_validate(dict(settings))
         except ValidationError as error:
@@ -258,12 +157,13 @@ class Config(RequestDefaults):
 
     @property
     def model_name(self) -> str:
-        """The alias, a repository's name as typed, or a path's last part."""
+        """The model's name in the API: the alias, the repository as typed, or the last part of the path."""
         is_path = self.model.startswith(("/", ".")) or os.path.exists(self.model)
         return self.alias or (os.path.basename(os.path.abspath(self.model)) if is_path else self.model)
 
     @property
     def tier_width(self) -> int | None:
+        """The number of devices in each tier (pipeline stage), or None if the planner chooses."""
         return self.tensor_parallel_size or (1 if self.pipeline_parallel_size else None)
 
     @property
@@ -271,7 +171,7 @@ class Config(RequestDefaults):
         return self.cache_type_k or self.cache_type_v or "f16"
 
     def devices_of(self, replica: int, replicas: int) -> tuple[str, ...] | None:
-        """The named devices are dealt to the replicas in equal runs."""
+        """Return a replica's devices. The named devices are divided into equal, consecutive groups."""
         if replicas > 1 and self.device_draft:
             raise ConfigError("--device-draft names one device, which several replicas cannot share; drop it")
         if not self.device:
@@ -303,17 +203,19 @@ class Config(RequestDefaults):
     def _accept_aliases(cls, settings: Any) -> Any:
         if not isinstance(settings, Mapping):
             return settings
-        names = {_name(flag[2:]): name for name in cls.model_fields for flag in cls.aliases(name) if flag[:2] == "--"}
+        names = {
+            field_name(flag[2:]): name for name in cls.model_fields for flag in cls.aliases(name) if flag[:2] == "--"
+        }
         renamed: dict[str, Any] = {}
         for key, value in settings.items():
-            name = names.get(_name(key), _name(key))
+            name = names.get(field_name(key), field_name(key))
             if renamed.setdefault(name, value) != value:
                 raise ValueError(f"{name} is given twice, once as {key}")
         return renamed
 
     @model_validator(mode="after")
     def _check_drafter(self) -> Self:
-        if self.spec_type not in (None, *_FILELESS_DRAFTERS) and not self.model_draft:
+        if self.spec_type not in (None, *fields.FILELESS_DRAFTERS) and not self.model_draft:
             raise ValueError(f"--spec-type {self.spec_type} needs --model-draft")
         if self.spec_type in ("none", "ngram") and self.model_draft:
             raise ValueError(f"--spec-type {self.spec_type} does not use --model-draft; drop one of them")
@@ -348,16 +250,16 @@ class Config(RequestDefaults):
 
 
 class AppConfig(Config):
-    """The `args` of a Serve config. Ray's API shows them to its readers, so they never hold the key."""
+    """The `args` of a Serve config. Ray's API shows them to anyone who can read it, so they never hold the key."""
 
-    listen: Annotated[tuple[str, int], BeforeValidator(_endpoint)] | None = Field(
-        None, description="host:port on which the replica answers by itself, sparing streams the hop through the proxy"
+    listen: Annotated[tuple[str, int], BeforeValidator(fields.parse_endpoint)] | None = Field(
+        None, description="host:port on which the replica itself listens, so that streams bypass Serve's proxy"
     )
 
     @model_validator(mode="before")
     @classmethod
     def _refuse_server_settings(cls, settings: Any) -> Any:
-        names = set(map(_name, settings)) if isinstance(settings, Mapping) else set()
+        names = set(map(field_name, settings)) if isinstance(settings, Mapping) else set()
         if "api_key" in names:
             raise ValueError(
                 "api_key: Ray's API shows args to its readers; put the key in a file and give api_key_file"
@@ -368,9 +270,9 @@ class AppConfig(Config):
 
 
 class ServerConfig(Config):
-    """With what only `tandem serve` takes."""
+    """The settings of `tandem serve`, which also chooses the address and the Ray cluster."""
 
-    host: Host = Field("127.0.0.1", min_length=1, description="the address to listen on (default: 127.0.0.1)")
+    host: fields.Host = Field("127.0.0.1", min_length=1, description="the address to listen on (default: 127.0.0.1)")
     port: int = Field(8000, ge=1, le=65535, description="the port to listen on (default: 8000)")
     api_key: SecretStr | None = Field(None, description="the key that clients must send; also TANDEM_API_KEY")
     address: Text | None = Field(None, description="join this Ray cluster (host:port, or auto) instead of starting one")

@@ -5,7 +5,7 @@ import os
 from tandem.cluster.errors import ConfigError
 
 OWN = "TANDEM_API_KEY"
-# Each of the other programs' variables has its program and the setting that it gives.
+# This maps each variable of another server to that server and to the setting that it gives.
 OTHERS = {
     "LLAMA_API_KEY": ("llama-server", "api_key"),
     "LLAMA_ARG_API_KEY_FILE": ("llama-server", "api_key_file"),
@@ -16,7 +16,7 @@ OTHERS = {
 def take_key_settings(program: str | None, has_key_flag: bool) -> dict[str, str]:
     """Return the settings that the variables give, and remove the variables so that Ray's processes inherit none.
 
-    Flags and Tandem's own variable go first, then the variables of the program that the command line names.
+    Flags and Tandem's own variable take precedence. Next come the variables of the program on the command line.
     """
     own = os.environ.pop(OWN, None)
     given = {name: value for name in OTHERS if (value := os.environ.pop(name, ""))}
@@ -33,7 +33,7 @@ def take_key_settings(program: str | None, has_key_flag: bool) -> dict[str, str]
 
 
 def refuse_key_variables(remedy: str) -> None:
-    """Call this before starting a server that has no key and does not read the variables."""
+    """Raise if a key variable is set. Call this before starting a keyless server that does not read them."""
     for name in (OWN, *OTHERS):
         if os.environ.get(name):
             raise ConfigError(f"{name} is set, but this server would have no API key; {remedy}")

@@ -1,4 +1,4 @@
-"""llama.cpp's `samplers` setting, which lists the samplers that run, in order."""
+"""Parses llama.cpp's `samplers` setting, which lists the samplers that run, in order."""
 
 import re
 from typing import Annotated
@@ -32,7 +32,7 @@ def temperature_is_last(samplers: tuple[str, ...]) -> bool:
 
 
 def _parse(value: object) -> tuple[str, ...]:
-    """The result omits the samplers that Tandem lacks. They are off, because their own settings are refused."""
+    """Return the samplers' names. Those that Tandem lacks are omitted: their settings are refused, so they are off."""
     if isinstance(value, str):
         value = list(value) if re.fullmatch(f"[{''.join(_LETTERS.values())}]+", value) else value.split(";")
         value = ["temperature"] if "".join(value) == "temp" else value

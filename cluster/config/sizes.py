@@ -1,15 +1,15 @@
-"""Sizes and lists as people write them. Every multiple is binary: a "16 GB" card holds 16 GiB, and 32k is 32,768."""
+"""Parses sizes and lists. Every multiple is binary: a "16 GB" GPU holds 16 GiB, and 32k is 32,768."""
 
 import re
 
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d*)?|\.\d+)\s*(?:([kmgt])i?)?(b?)")
 _GROUPED = re.compile(r"\d{1,3}(,\d{3})+")
 _REPEATED = re.compile(r"(\d{1,20})\s*[x*\N{MULTIPLICATION SIGN}]\s*(.+)", re.IGNORECASE)
-_MOST_REPEATS = 1024
+_MAX_REPEATS = 1024
 
 
 def parse_count(value: object) -> object:
-    """A number of tokens: 4096, "32k" or "32,768". Anything but text is left for the caller to judge."""
+    """Parse a count such as "32k" or "32,768". Any value but a string is returned for the caller to validate."""
     if not isinstance(value, str):
         return value
     text = value.strip().lower().replace("_", "")
@@ -29,19 +29,19 @@ def parse_bytes(value: object) -> int:
 
 
 def parse_byte_list(value: object) -> tuple[int, ...]:
-    """ "24GiB,16GiB" or "2x16GiB"."""
+    """Parse a list of sizes such as "24GiB,16GiB" or "2x16GiB"."""
     sizes = []
     for item in split_list(value):
         repeated = _REPEATED.fullmatch(str(item))
         count, size = (int(repeated[1]), repeated[2]) if repeated else (1, item)
-        if not 1 <= count <= _MOST_REPEATS:
-            raise ValueError(f"{item!r} must name between 1 and {_MOST_REPEATS} devices")
+        if not 1 <= count <= _MAX_REPEATS:
+            raise ValueError(f"{item!r} must name between 1 and {_MAX_REPEATS} devices")
         sizes += [parse_bytes(size)] * count
     return tuple(sizes)
 
 
 def split_list(value: object) -> list[object]:
-    """Items separated by commas or slashes, a list, or a single item."""
+    """Return the items of a list, of a string with commas or slashes, or of a single value."""
     if isinstance(value, str):
         value = [item.strip() for item in re.split("[,/]", value) if item.strip()]
     items = list(value) if isinstance(value, list | tuple) else [value]

@@ -1,4 +1,4 @@
-"""Settings files in YAML: Serve configs, and vLLM's `--config`."""
+"""Reads YAML settings: Serve configs, and vLLM's `--config` file."""
 
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ from tandem.cluster.errors import ConfigError
 
 
 def read_yaml(path: str) -> Any:
-    """An error gives the line's number but not its text, which could be a key."""
+    """Return the file's contents. An error gives a line's number but not its text, which could hold an API key."""
     try:
         return yaml.safe_load(Path(path).expanduser().read_bytes())
     except OSError as error:
@@ -19,5 +19,5 @@ def read_yaml(path: str) -> Any:
         read = (error.problem_mark and error.problem_mark.buffer) or ""
         pasted = "; replace its no-break spaces with plain ones" if "\N{NO-BREAK SPACE}" in read else ""
         raise ConfigError(f"{path} is not YAML: {line}{error.problem}{pasted}") from None
-    except Exception as error:  # A date, a number or a tag fails as its Python type does.
+    except Exception as error:  # A bad date, number or tag raises the error of its Python type.
         raise ConfigError(f"cannot read {path} as YAML: {error}") from None

@@ -1,0 +1,1 @@
+"""The Ray Serve deployments: `Tandem`, which is one replica of the model, and `Router`, which fronts several."""

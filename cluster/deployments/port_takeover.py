@@ -1,4 +1,4 @@
-"""Frees the HTTP port for a new replica. Serve starts one while the old one still drains, or is frozen."""
+"""Frees the HTTP port for a new replica, which Serve may start while the old one is still draining or is frozen."""
 
 import asyncio
 import time
@@ -10,8 +10,8 @@ import ray
 from ray import serve
 
 from tandem.cluster.config import AppConfig
-from tandem.cluster.process.kv_store import RayRecords, Records
 from tandem.cluster.process.process_tree import is_alive, kill_all
+from tandem.cluster.ray_compat import GcsStore
 
 CLOSING_SECONDS = 10  # Serve gives a replica this long to stop, beyond its drain timeout.
 
@@ -19,26 +19,29 @@ _POLL_SECONDS = 0.1
 
 
 async def free_port_for_replica(config: AppConfig) -> None:
-    """With Serve's own `num_replicas`, the last owner may be a healthy replica, so it is left alone."""
+    """Take over the `listen` port.
+
+    If Serve's `num_replicas` is above 1, the previous owner may be a healthy replica, so it is left alone.
+    """
     context = serve.get_replica_context()
     if config.listen and context.world_size == 1:
-        records = RayRecords(f"ports/{context.app_name}/{ray.get_runtime_context().get_node_id()}")
-        await asyncio.to_thread(take_over, records, config.listen, config.drain_timeout + CLOSING_SECONDS)
+        store = GcsStore(f"ports/{context.app_name}/{ray.get_runtime_context().get_node_id()}")
+        await asyncio.to_thread(take_over, store, config.listen, config.drain_timeout + CLOSING_SECONDS)
 
 
-def take_over(records: Records, address: tuple[str, int], stop_seconds: float) -> None:
-    """Blocks until the address's last owner has ended, and records this process as the next.
+def take_over(store: GcsStore, address: tuple[str, int], stop_seconds: float) -> None:
+    """Block until the address's previous owner has exited, and record this process as the new owner.
 
-    `records` belongs to one application on one node. An owner is killed if it is frozen, or outlasts the
-    `stop_seconds` that it gave.
+    `store` belongs to one application on one node. The previous owner is killed if it is frozen, or if it outlasts the
+    `stop_seconds` that it recorded.
     """
     key, this = repr(address), psutil.Process()
-    if last := records.get(key):
-        pid, created, patience = msgspec.json.decode(last, type=tuple[int, float, float])
+    if last := store.get(key):
+        pid, created, owner_stop_seconds = msgspec.json.decode(last, type=tuple[int, float, float])
         with suppress(psutil.Error):
-            owner, deadline = psutil.Process(pid), time.monotonic() + patience
+            owner, deadline = psutil.Process(pid), time.monotonic() + owner_stop_seconds
             if owner != this and abs(owner.create_time() - created) < 2:  # A later process may have the same pid.
                 while is_alive(owner) and owner.status() != psutil.STATUS_STOPPED and time.monotonic() < deadline:
                     time.sleep(_POLL_SECONDS)
                 kill_all({owner})
-    records[key] = msgspec.json.encode((this.pid, this.create_time(), stop_seconds))
+    store[key] = msgspec.json.encode((this.pid, this.create_time(), stop_seconds))

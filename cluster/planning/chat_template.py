@@ -18,8 +18,8 @@ _BUILT_IN = {
 _PROBE = "Is this message in the prompt?"
 
 
-def choose_template(config: Config, own: ChatTemplate | None, tokenizer: Tokenizer) -> ChatTemplate | None:
-    """Return the model's own template, unless the user gives another."""
+def choose_template(config: Config, tokenizer: Tokenizer, own: ChatTemplate | None) -> ChatTemplate | None:
+    """Return the model's own template, or the user's after checking that it renders a message."""
     variables = config.chat_template_kwargs or {}
     try:
         thinking_setting(variables)

@@ -1,4 +1,4 @@
-"""vLLM's two ways of leaving some of the machine alone: fewer cards, and a fraction of each."""
+"""Applies vLLM's two limits on hardware use: the number of GPUs, and the fraction of each GPU's memory."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,7 +8,8 @@ from tandem.placement.schema.devices import DeviceBudget
 from tandem.placement.schema.options import PlanRefused
 
 
-def allowed_offers(config: Config, budgets: Sequence[DeviceBudget]) -> list[DeviceBudget]:
+def allowed_budgets(config: Config, budgets: Sequence[DeviceBudget]) -> list[DeviceBudget]:
+    """Keep the first `-pp` times `-tp` devices, and the drafter's device if it is another one."""
     if not config.pipeline_parallel_size:
         return list(budgets)
     width, usable = config.tier_width or 1, sum(not budget.draft_only for budget in budgets)
@@ -22,7 +23,7 @@ def allowed_offers(config: Config, budgets: Sequence[DeviceBudget]) -> list[Devi
 
 
 def memory_caps(config: Config, budgets: Sequence[DeviceBudget]) -> tuple[int, ...] | None:
-    """One for all the offers, or one for each."""
+    """Return the memory limits in bytes: one for all devices, one for each, or None."""
     fraction = config.gpu_memory_utilization
     if config.device_memory or not fraction or budgets[0].kind == "cpu":
         return config.device_memory

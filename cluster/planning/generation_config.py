@@ -37,6 +37,7 @@ _REMEDY = "--generation-config none leaves the file's sampling settings out"
 
 
 def request_defaults(config: Config, checkpoint: Checkpoint) -> dict[str, Any]:
+    """Return the default value of each request field, by its name in a request."""
     defaults = merge_defaults(
         merge_defaults(_STYLES[config.sampling_style], _from_file(config, checkpoint)), config.request_defaults
     )

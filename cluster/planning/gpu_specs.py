@@ -1,4 +1,4 @@
-"""The devices of `tandem plan`: this machine's, or idle cards with the speeds and links that `--gpus` gives."""
+"""Finds the devices that `tandem plan` plans for: this machine's, or idle GPUs that `--gpus` describes."""
 
 import re
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from tandem.placement.hardware.selection import HEADROOM_BYTES, DeviceSelection,
 from tandem.placement.hardware.survey import GpuInfo, survey_gpus
 from tandem.placement.schema.devices import DRIVER_BYTES, Bandwidth, DeviceBudget, pcie_rate
 
-MOST_CARDS = 64
+MAX_GPUS = 64
 
 _RATE = re.compile(r"(\d+\.?\d*)\s*([gt])b(?:/s|ps)")
 _PCIE = re.compile(r"pcie\s*([1-7])(?:\.0)?\s*(?:x(1|2|4|8|16))?")
@@ -20,46 +20,52 @@ _NVLINK = re.compile(r"nvlink(?:\s*=\s*(\w+))?")
 
 
 def budgets_without_ray(config: Config, machines: Sequence[Machine] | None) -> list[DeviceBudget]:
-    """What this machine has free, or what the described ones would. Of several replicas, the first one's."""
-    request = DeviceSelection(config.devices_of(replica=0, replicas=config.replicas), config.device_draft)
+    """Return the first replica's devices and free memory, on the described machines or else on this one."""
+    selection = DeviceSelection(config.devices_of(replica=0, replicas=config.replicas), config.device_draft)
     if machines is None:
-        cards = [] if request.names_cpu else survey_gpus()
-        machines = [Machine(gpus=cards, host_bytes=available_host_bytes() // config.replicas)]
-    elif request.names_cpu:
+        gpus = [] if selection.names_cpu else survey_gpus()
+        machines = [Machine(gpus=gpus, host_bytes=available_host_bytes() // config.replicas)]
+    elif selection.names_cpu:
         raise ConfigError("--gpus describes GPUs, but --device names CPU workers")
     if 0 < (count := sum(len(machine.gpus) for machine in machines)) < config.replicas:
         raise ConfigError(f"--replicas {config.replicas} needs a GPU for each, but there are only {count}")
-    return request.budgets(machines if request.devices else equal_part(machines, config.replicas))
+    return selection.budgets(machines if selection.devices else equal_part(machines, config.replicas))
 
 
 def parse_gpus(text: str) -> list[Machine]:
-    """Such as "2x96GiB:1792GB/s:nvlink,24GiB:pcie3x4+2x48GiB". `+` begins another machine. Raises ValueError."""
+    """Parse text such as "2x96GiB:1792GB/s:nvlink,24GiB:pcie3x4+2x48GiB", or raise ValueError.
+
+    `+` separates machines.
+    """
     parts, machines, ordinal = text.lower().split("+"), [], 0
     for number, part in enumerate(parts, 1):
-        cards = []
+        gpus = []
         items = [item for item in re.split(r",|/(?!s)", part) if item.strip()]
         if not items:
-            raise ValueError("the list is empty" if len(parts) == 1 else f"machine {number} has no card")
+            raise ValueError("the list is empty" if len(parts) == 1 else f"machine {number} has no GPU")
         for item in items:
-            sizes, *traits = (each.strip() for each in item.split(":"))
-            speed = Bandwidth()
-            for trait in traits:
-                speed = _with_trait(speed, trait)
+            sizes, *attributes = (each.strip() for each in item.split(":"))
+            bandwidth = Bandwidth()
+            for attribute in attributes:
+                bandwidth = _with_attribute(bandwidth, attribute)
             for size in parse_byte_list(sizes):
                 free = max(size - DRIVER_BYTES, 0) + HEADROOM_BYTES
-                cards.append(GpuInfo(ordinal, "", free, total_bytes=size, bandwidth=speed))
+                gpus.append(GpuInfo(ordinal, "", free, total_bytes=size, bandwidth=bandwidth))
                 ordinal += 1
-            if ordinal > MOST_CARDS:
-                raise ValueError(f"it names more than {MOST_CARDS} cards")
-        machines.append(Machine(node=f"machine {number}" if len(parts) > 1 else None, gpus=cards))
+            if ordinal > MAX_GPUS:
+                raise ValueError(f"it names more than {MAX_GPUS} GPUs")
+        machines.append(Machine(node=f"machine {number}" if len(parts) > 1 else None, gpus=gpus))
     return machines
 
 
-def _with_trait(speed: Bandwidth, trait: str) -> Bandwidth:
-    if (rate := _RATE.fullmatch(trait)) and 0 < float(rate[1]) < 1e6:
-        return replace(speed, memory=float(rate[1]) * (1e9 if rate[2] == "g" else 1e12))
-    if pcie := _PCIE.fullmatch(trait):
-        return replace(speed, pcie=pcie_rate(int(pcie[1]), int(pcie[2] or 16)))
-    if nvlink := _NVLINK.fullmatch(trait):
-        return replace(speed, nvlink_group=nvlink[1] or "")
-    raise ValueError(f"{trait!r} is neither a memory speed such as 936GB/s, nor a link: pcie3x4, nvlink or nvlink=NAME")
+def _with_attribute(bandwidth: Bandwidth, attribute: str) -> Bandwidth:
+    """Apply one of the words after a colon: a memory bandwidth, a PCIe link or NVLink."""
+    if (rate := _RATE.fullmatch(attribute)) and 0 < float(rate[1]) < 1e6:
+        return replace(bandwidth, memory=float(rate[1]) * (1e9 if rate[2] == "g" else 1e12))
+    if pcie := _PCIE.fullmatch(attribute):
+        return replace(bandwidth, pcie=pcie_rate(int(pcie[1]), int(pcie[2] or 16)))
+    if nvlink := _NVLINK.fullmatch(attribute):
+        return replace(bandwidth, nvlink_group=nvlink[1] or "")
+    raise ValueError(
+        f"{attribute!r} is neither a memory speed such as 936GB/s, nor a link: pcie3x4, nvlink or nvlink=NAME"
+    )

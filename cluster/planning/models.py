@@ -1,15 +1,14 @@
-"""From settings to checked models and a plan. It reads headers only, and needs no Ray."""
+"""Opens the target and draft models that the settings name, and plans them. It reads no weights and needs no Ray."""
 
 import contextlib
 import copy
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from tandem.cluster.config import Config
 from tandem.cluster.errors import ConfigError
-from tandem.cluster.planning.device_limits import allowed_offers, memory_caps
+from tandem.cluster.planning.device_limits import allowed_budgets, memory_caps
 from tandem.cluster.text.chat.template import ChatTemplate, load_template
 from tandem.cluster.text.tokenizer.tokenizer import Tokenizer, check_same_vocabulary, load_tokenizer
 from tandem.kernels.quant.formats import DeviceKind
@@ -25,21 +24,18 @@ from tandem.workers.models.registry import describe
 from tandem.workers.sources.locate import locate
 from tandem.workers.sources.opening import open_checkpoint
 
-_LARGE_CARD_BYTES = 30 * GIB  # what an idle 32 GiB card has free, with a margin
+_LARGE_GPU_BYTES = 30 * GIB  # An idle 32 GiB GPU has at least this much free.
 _PREFILL_CHUNKS = {"cuda": 2048, "cpu": 256}
 _NGRAM_LENGTH = 7
-_FEWEST_SLOTS, _MORE_SLOTS = 4, (32, 16, 8)
-_KEPT_CONTEXT = 0.8  # More slots must leave this share of the context that the fewest get.
-
-
-@dataclass(frozen=True)
-class Text:
-    tokenizer: Tokenizer
-    template: ChatTemplate | None
+_MIN_SLOTS, _MORE_SLOTS = 4, (32, 16, 8)
+_KEPT_CONTEXT = 0.8  # More slots must leave this fraction of the context that the minimum gets.
 
 
 class Models:
-    """Downloads what is missing. Raises CheckpointError for a model that cannot be served."""
+    """The target model and its drafter, as their headers describe them.
+
+    The constructor downloads missing files, and raises CheckpointError for a model that cannot be served.
+    """
 
     def __init__(self, config: Config) -> None:
         self._config = config
@@ -59,51 +55,54 @@ class Models:
     def checkpoints(self) -> list[Checkpoint]:
         return [self.target.checkpoint, *([self.draft.architecture.checkpoint] if self.draft else [])]
 
-    def under(self, config: Config) -> "Models":
-        """The same files, to be placed by other settings."""
+    def with_config(self, config: Config) -> "Models":
+        """Return the same models, to be planned with other settings."""
         other = copy.copy(self)
         other._config = config
         return other
 
-    def load_text(self) -> Text:
-        """Takes a second or two, and refuses a drafter whose vocabulary differs."""
+    def load_text(self) -> tuple[Tokenizer, ChatTemplate | None]:
+        """Return the target's tokenizer and its own chat template. A drafter with another vocabulary is refused."""
         tokenizer = load_tokenizer(self.target.checkpoint)
         if self.draft and self._config.model_draft:
             checkpoint = self.draft.architecture.checkpoint
-            # A drafter that reads features is published without a tokenizer, and gains the target's in a GGUF.
+            # A hidden-state drafter is published without a tokenizer, but its GGUF gets the target's.
             if not self.draft.encoder or "tokenizer.ggml.tokens" in checkpoint.metadata:
                 check_same_vocabulary(tokenizer, load_tokenizer(checkpoint))
-        return Text(tokenizer, load_template(self.target.checkpoint, tokenizer))
+        return tokenizer, load_template(self.target.checkpoint, tokenizer)
 
     def plan(self, budgets: Sequence[DeviceBudget]) -> Plan:
+        """Plan the models on these devices. The slot and snapshot counts that no flag sets are chosen here."""
         config, kind = self._config, budgets[0].kind
-        budgets = allowed_offers(config, budgets)
-        plan = self._plan_with(self._limits(kind), budgets)
+        budgets = allowed_budgets(config, budgets)
+        plan = self._plan_with(self._engine_config(kind), budgets)
         if not config.parallel and kind == "cuda":
             plan = self._with_more_slots(plan, budgets)
         if plan.engine_config.snapshots and config.ctx_checkpoints is None:
-            limits = replace(plan.engine_config, snapshots=default_snapshots(plan, budgets))
-            plan = self._plan_with(limits, budgets) if kind == "cpu" else replace(plan, engine_config=limits)
+            engine_config = replace(plan.engine_config, snapshots=default_snapshots(plan, budgets))
+            plan = (
+                self._plan_with(engine_config, budgets) if kind == "cpu" else replace(plan, engine_config=engine_config)
+            )
         check_host_memory(plan, budgets)
         return plan
 
-    def _with_more_slots(self, fewest: Plan, budgets: Sequence[DeviceBudget]) -> Plan:
-        """Large cards get the most slots that keep the layout and most of the context."""
+    def _with_more_slots(self, base: Plan, budgets: Sequence[DeviceBudget]) -> Plan:
+        """On large GPUs, return the plan with the most slots that keeps the layout and most of the context."""
         sizes = [budget.usable_bytes for budget in budgets if not budget.draft_only]
-        if min([*sizes, *(self._config.device_memory or ())]) < _LARGE_CARD_BYTES:
-            return fewest
+        if min([*sizes, *(self._config.device_memory or ())]) < _LARGE_GPU_BYTES:
+            return base
         for parallel in _MORE_SLOTS:
             with contextlib.suppress(PlanRefused):
-                plan = self._plan_with(replace(fewest.engine_config, parallel=parallel), budgets)
-                same_layout = [tier.devices for tier in plan.tiers] == [tier.devices for tier in fewest.tiers]
-                if same_layout and plan.ctx_size >= _KEPT_CONTEXT * fewest.ctx_size:
+                plan = self._plan_with(replace(base.engine_config, parallel=parallel), budgets)
+                same_layout = [tier.devices for tier in plan.tiers] == [tier.devices for tier in base.tiers]
+                if same_layout and plan.ctx_size >= _KEPT_CONTEXT * base.ctx_size:
                     return plan
-        return fewest
+        return base
 
-    def _plan_with(self, limits: EngineConfig, budgets: Sequence[DeviceBudget]) -> Plan:
+    def _plan_with(self, engine_config: EngineConfig, budgets: Sequence[DeviceBudget]) -> Plan:
         config, kind = self._config, budgets[0].kind
-        wishes = PlanOptions(
-            engine_config=limits,
+        options = PlanOptions(
+            engine_config=engine_config,
             spec_type=self.spec_type,
             split_mode=config.split_mode,
             tensor_parallel_size=config.tier_width,
@@ -117,20 +116,23 @@ class Models:
             shared_head=config.shared_head,
             dense_weights=config.dense_weights,
         )
-        return make_plan(*footprints(self.target, self.draft, kind, limits), budgets, wishes)
+        return make_plan(*footprints(self.target, self.draft, kind, engine_config), budgets, options)
 
     def _check_draft_length(self) -> int:
-        """As in llama.cpp, a length beyond the drafter's block is cut down to it."""
+        """Return the maximum draft length. As in llama.cpp, it is clamped to the drafter's block size."""
         config, draft = self._config, self.draft
-        usual = draft.default_length if draft else _NGRAM_LENGTH * (self.spec_type == "ngram")
-        length = config.spec_draft_n_max or max(usual, config.spec_draft_n_min)
+        default = draft.default_length if draft else _NGRAM_LENGTH * (self.spec_type == "ngram")
+        length = config.spec_draft_n_max or max(default, config.spec_draft_n_min)
         length = min(length, draft.max_length) if draft and draft.max_length else length
         if config.spec_synth_len and config.spec_synth_len > length + 1:
             raise ConfigError(f"--spec-synth-len is at most {length + 1}: the drafted tokens and one more")
         return length
 
-    def _limits(self, kind: DeviceKind) -> EngineConfig:
-        """Slots and checkpoints that the flags leave open start at their fewest, and `plan` raises them."""
+    def _engine_config(self, kind: DeviceKind) -> EngineConfig:
+        """Return the engine's settings.
+
+        Slot and snapshot counts that no flag sets start low, and `plan` raises them.
+        """
         config, draft = self._config, self.draft
         if kind == "cuda" and config.cache_type == "f32":
             raise ConfigError(f"the {config.cache_type} cache is for CPU workers only; GPUs take f16, q8_0 or q4_0")
@@ -138,7 +140,7 @@ class Models:
         checkpoints = 1 if config.ctx_checkpoints is None else config.ctx_checkpoints
         reuse_prefixes = not config.no_cache_prompt and (checkpoints > 0 or not keeps_state)
         return EngineConfig(
-            parallel=config.parallel or _FEWEST_SLOTS,
+            parallel=config.parallel or _MIN_SLOTS,
             prefill_chunk=config.ubatch_size or _PREFILL_CHUNKS[kind],
             draft_max=self._draft_length,
             draft_min=min(config.spec_draft_n_min, self._draft_length),

@@ -1,19 +1,19 @@
-"""A plan as the table that users read."""
+"""Formats a plan as the table that `tandem plan` and `tandem serve` print."""
 
 from collections.abc import Sequence
 
 from tandem.placement.schema.devices import format_bytes
 from tandem.placement.schema.plan import Plan, Process
 
-HEADINGS = ("device", "holds", "layers", "weights", "cache", "scratch", "runtime", "total", "free")
-TEXT_COLUMNS = 3
+_HEADINGS = ("device", "holds", "layers", "weights", "cache", "scratch", "runtime", "total", "free")
+_TEXT_COLUMNS = 3
 _SHARED_HEADS = {
     "mirror": "reads the target's embedding and head, which the last tier keeps whole",
     "copy": "has a copy of the target's embedding and head",
 }
 
 
-def render(plan: Plan) -> str:
+def format_plan(plan: Plan) -> str:
     lines = [f"Model    {plan.model}"]
     if plan.spec_type != "none":
         file = plan.draft.model if plan.draft else plan.sharded_draft
@@ -24,7 +24,7 @@ def render(plan: Plan) -> str:
     lines += [f"{'' if index else 'Why':9}{reason}" for index, reason in enumerate(plan.reasons)]
     if plan.runner_up:
         lines.append(f"Runner-up  {plan.runner_up}")
-    lines += ["", *_aligned([HEADINGS, *_rows(plan)]), ""]
+    lines += ["", *_aligned([_HEADINGS, *_rows(plan)]), ""]
     lines.append(
         f"Context  {plan.ctx_size:,} tokens, shared by {_counted(plan.engine_config.parallel, 'sequence')} "
         f"of up to {plan.max_model_len:,}"
@@ -50,7 +50,7 @@ def _layout(plan: Plan) -> str:
 
 
 def _rows(plan: Plan) -> list[Sequence[str]]:
-    """A row for each process; the last on a device says what the device has left."""
+    """Return a row for each process. The last row of each device also shows its free memory."""
     processes = [(f"shard {rank}", shard) for rank, shard in enumerate(plan.shards)]
     if plan.draft:
         processes += [("drafter (inline)" if plan.draft.inline else "drafter", part) for part in plan.draft.parts]
@@ -74,7 +74,7 @@ def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [
         "  ".join(
-            cell.ljust(widths[column]) if column < TEXT_COLUMNS else cell.rjust(widths[column])
+            cell.ljust(widths[column]) if column < _TEXT_COLUMNS else cell.rjust(widths[column])
             for column, cell in enumerate(row)
         ).rstrip()
         for row in rows

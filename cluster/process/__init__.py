@@ -1,0 +1,1 @@
+"""Operating-system utilities: signals, process trees, listening sockets, and the event log shown on the console."""

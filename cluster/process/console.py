@@ -1,4 +1,4 @@
-"""Shows a journal to a person: bars on a terminal, plain lines in a log."""
+"""Shows the event log to the user, with progress bars on a terminal and plain lines elsewhere."""
 
 import sys
 from pathlib import Path
@@ -7,33 +7,35 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 from tandem.cluster.errors import ConfigError, StartFailed
-from tandem.cluster.process.event_log import JournalReader
+from tandem.cluster.process.event_log import EventReader
 
 _LOGGED_STEPS = 4
 
 
-class JournalView:
-    def __init__(self, journal: Path) -> None:
-        self.others_serve = False  # A replica that cannot start is then no reason to stop.
-        self._reader = JournalReader(journal)
+class ConsoleView:
+    """Prints the events that are appended to one log file."""
+
+    def __init__(self, log_path: Path) -> None:
+        self.others_serve = False  # While other replicas serve, one that fails to start is only a warning.
+        self._reader = EventReader(log_path)
         self._console = Console(file=sys.stdout, markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._bars: Progress | None = None
         self._tasks: dict[str, TaskID] = {}
         self._logged: dict[str, int] = {}
 
     def update(self) -> None:
-        """Show what is new. Raises ConfigError or StartFailed if that is the news."""
-        for entry in self._reader.read():
-            if entry.kind in ("refusal", "failure"):
+        """Show the new events. Raise ConfigError or StartFailed if one of them reports a failed start."""
+        for event in self._reader.read():
+            if event.kind in ("refusal", "failure"):
                 if not self.others_serve:
-                    raise (ConfigError if entry.kind == "refusal" else StartFailed)(entry.text)
-                print(f"Warning: a replica could not start, and is tried again: {entry.text}", file=sys.stderr)
-            elif entry.kind == "progress":
-                self._progress(entry.text, entry.loaded)
-            elif entry.kind == "warning":
-                print(f"Warning: {entry.text}", file=sys.stderr, flush=True)
+                    raise (ConfigError if event.kind == "refusal" else StartFailed)(event.text)
+                print(f"Warning: a replica could not start, and is tried again: {event.text}", file=sys.stderr)
+            elif event.kind == "progress":
+                self._progress(event.text, event.loaded)
+            elif event.kind == "warning":
+                print(f"Warning: {event.text}", file=sys.stderr, flush=True)
             else:
-                self.say(entry.text)
+                self.say(event.text)
 
     def say(self, text: str) -> None:
         self.close()

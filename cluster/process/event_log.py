@@ -1,4 +1,4 @@
-"""What the replica has to tell a person: always in Serve's log, and in a file for the console that started it."""
+"""Carries a replica's messages to the user. They go to Serve's log, and to a file that the launching command reads."""
 
 import hashlib
 import logging
@@ -8,61 +8,67 @@ from typing import Any, Literal
 
 import msgspec
 
-JOURNAL_VARIABLE = "TANDEM_JOURNAL"  # names the journals' folder, in a cluster that `tandem deploy` started
+LOG_FOLDER_VARIABLE = "TANDEM_EVENT_LOGS"  # `tandem deploy` sets this variable to the folder of its event logs.
 
 logger = logging.getLogger("ray.serve")
 
 
-def journal_in(folder: Path, args: Mapping[str, Any]) -> Path:
-    """Each config has its own journal, so that an old replica's failure is not taken for the new one's."""
-    return folder / f"journal-{hashlib.sha256(msgspec.json.encode(args, order='sorted')).hexdigest()[:16]}"
+def log_path_for(folder: Path, args: Mapping[str, Any]) -> Path:
+    """Return a config's log file. Each config has its own, so an old replica's failure is not blamed on a new one."""
+    return folder / f"events-{hashlib.sha256(msgspec.json.encode(args, order='sorted')).hexdigest()[:16]}"
 
 
-class Entry(msgspec.Struct, frozen=True):
+class Event(msgspec.Struct, frozen=True):
+    """One line of the log. In a progress event, `text` is the actor's name and `loaded` is the fraction loaded."""
+
     kind: Literal["note", "warning", "progress", "refusal", "failure"]
     text: str
     loaded: float = 0.0
 
 
-class Journal:
+class EventLog:
+    """Writes events. Without a path, they go only to Serve's log."""
+
     def __init__(self, path: Path | None = None) -> None:
-        self.path = self._path = path
+        self._path = path
 
     def note(self, text: str) -> None:
         logger.info(text)
-        self._append(Entry("note", text))
+        self._append(Event("note", text))
 
     def warn(self, text: str) -> None:
         logger.warning(text)
-        self._append(Entry("warning", text))
+        self._append(Event("warning", text))
 
     def progress(self, actor: str, loaded: float) -> None:
-        self._append(Entry("progress", actor, loaded))
+        self._append(Event("progress", actor, loaded))
 
     def fail(self, error: Exception) -> None:
-        """The server cannot start. Refusals of settings, files and plans are all ValueErrors."""
+        """Report that the server cannot start. A ValueError is a refusal of the settings, the files or the plan."""
         logger.error(str(error))
-        self._append(Entry("refusal" if isinstance(error, ValueError) else "failure", str(error) or repr(error)))
+        self._append(Event("refusal" if isinstance(error, ValueError) else "failure", str(error) or repr(error)))
 
-    def _append(self, entry: Entry) -> None:
+    def _append(self, event: Event) -> None:
         try:
             if self._path:
                 with self._path.open("ab") as file:
-                    file.write(msgspec.json.encode(entry) + b"\n")
-        except OSError:  # The console has gone, or the disk is full: serving matters more.
+                    file.write(msgspec.json.encode(event) + b"\n")
+        except OSError:  # The launcher has exited or the disk is full. Neither should stop the server.
             self._path = None
 
 
-class JournalReader:
+class EventReader:
+    """Reads the events that are appended to a log file after the reader was created."""
+
     def __init__(self, path: Path) -> None:
         path.touch()
         self._path = path
         self._offset = path.stat().st_size
 
-    def read(self) -> list[Entry]:
-        """The entries written since the last call."""
+    def read(self) -> list[Event]:
+        """Return the events written since the last call."""
         with self._path.open("rb") as file:
             file.seek(self._offset)
             lines = [line for line in file if line.endswith(b"\n")]
         self._offset += sum(map(len, lines))
-        return [msgspec.json.decode(line, type=Entry) for line in lines]
+        return [msgspec.json.decode(line, type=Event) for line in lines]

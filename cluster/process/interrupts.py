@@ -1,4 +1,4 @@
-"""Turns the signals that stop a server into one KeyboardInterrupt, so that clean-up runs. `Guard` bounds it."""
+"""Turns the signals that stop a server into one KeyboardInterrupt, so that cleanup code runs."""
 
 import signal
 import threading
@@ -10,18 +10,21 @@ SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class Interrupts:
+    """Records the stop signals received. Only the first raises KeyboardInterrupt."""
+
     def __init__(self) -> None:
         self.received: list[int] = []
 
     def install(self) -> None:
-        """Call it again after `ray.init`, which takes SIGTERM for itself."""
+        """Install the handlers. Call this again after `ray.init`, which replaces the SIGTERM handler."""
         if threading.current_thread() is threading.main_thread():
             for number in SIGNALS:
-                if not (number == signal.SIGHUP and signal.getsignal(number) is signal.SIG_IGN):  # under nohup
+                # nohup makes a process ignore SIGHUP, and it must stay ignored.
+                if not (number == signal.SIGHUP and signal.getsignal(number) is signal.SIG_IGN):
                     signal.signal(number, self._handle)
 
     def check(self) -> None:
-        """Raise again an interrupt that a library swallowed."""
+        """Raise KeyboardInterrupt again, in case a library has swallowed it."""
         if self.received:
             raise KeyboardInterrupt
 
@@ -33,7 +36,7 @@ class Interrupts:
 
 @contextmanager
 def until_interrupted() -> Iterator[Interrupts]:
-    """An interrupt ends the block quietly, whatever error a library has made of it."""
+    """Run the block until an interrupt ends it quietly, even if a library turned it into another exception."""
     before = {number: signal.getsignal(number) for number in SIGNALS}
     interrupts = Interrupts()
     interrupts.install()

@@ -1,4 +1,7 @@
-"""Tells a replica that the command which started it has gone, however it ended: Serve would keep the GPUs for ever."""
+"""A file lock by which a replica learns that its launcher, the `tandem serve` command, has exited.
+
+The kernel releases the lock however the launcher ends. The lock file is next to the event log.
+"""
 
 import asyncio
 import fcntl
@@ -8,21 +11,21 @@ from typing import IO
 _POLL_SECONDS = 0.5
 
 
-def hold_lifeline(journal: Path) -> IO[str]:
-    """Closing it cuts the line, as does its holder's death."""
-    file = _beside(journal).open("w")
+def hold_launcher_lock(log_path: Path) -> IO[str]:
+    """Take the lock. Closing the returned file releases it."""
+    file = _lock_path(log_path).open("w")
     fcntl.flock(file, fcntl.LOCK_EX)
     return file
 
 
-def has_lifeline(journal: Path) -> bool:
-    """Not under `serve deploy`, nor on another machine."""
-    return _beside(journal).exists()
+def has_launcher(log_path: Path) -> bool:
+    """Return whether a launcher runs on this machine. There is none under `serve deploy`."""
+    return _lock_path(log_path).exists()
 
 
-async def lifeline_cut(journal: Path) -> None:
-    """Returns when it is."""
-    with _beside(journal).open() as file:
+async def wait_for_launcher_exit(log_path: Path) -> None:
+    """Wait until the launcher has released the lock."""
+    with _lock_path(log_path).open() as file:
         while True:
             try:
                 return fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -30,5 +33,5 @@ async def lifeline_cut(journal: Path) -> None:
                 await asyncio.sleep(_POLL_SECONDS)
 
 
-def _beside(journal: Path) -> Path:
-    return journal.with_name("lifeline")
+def _lock_path(log_path: Path) -> Path:
+    return log_path.with_name("launcher.lock")

@@ -1,7 +1,7 @@
-"""The replica's own HTTP port.
+"""An HTTP port that a replica or the router opens itself, to bypass Serve's proxy.
 
-Through Serve's proxy, every chunk of a stream is a Ray message. Serve's direct ingress avoids that too, but leaves
-the proxy open on a second port, and cannot bind a port again until a minute after its last connection.
+Through the proxy, every chunk of a stream is a Ray message. Serve's direct ingress avoids that too, but it leaves the
+proxy open on a second port, and cannot rebind a port until a minute after its last connection.
 """
 
 import asyncio
@@ -15,13 +15,14 @@ from tandem.cluster.errors import ConfigError
 if TYPE_CHECKING:
     from starlette.types import ASGIApp
 
-UNREAD_SECONDS = 120  # a client that takes nothing of a reply for this long is dropped
+UNREAD_SECONDS = 120  # A client that reads nothing of its response for this long is dropped.
 
-_KEEP_ALIVE_SECONDS = 90  # above clients' own limits, so that it is they who close an idle connection
+_KEEP_ALIVE_SECONDS = 90  # This exceeds clients' own limits, so that the client closes an idle connection.
 _DRAIN_SECONDS = 5
 
 
 def bind(host: str, port: int) -> socket.socket:
+    """Return a listening socket, preferring IPv4. Raise ConfigError if the address cannot be used."""
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         family, *_, address = min(found, key=lambda each: each[0] != socket.AF_INET)
@@ -47,7 +48,7 @@ def is_loopback(host: str) -> bool:
 
 
 class Listener:
-    """Serves on the running event loop."""
+    """Serves an ASGI application with uvicorn on the running event loop."""
 
     def __init__(self, app: "ASGIApp", host: str, port: int) -> None:
         import uvicorn
@@ -62,8 +63,7 @@ class Listener:
         )
         bound = bind(host, port)
         bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it.
-        if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux
-            bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(UNREAD_SECONDS * 1000))
+        bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(UNREAD_SECONDS * 1000))
         self.port: int = bound.getsockname()[1]
         self._server = uvicorn.Server(settings)
         self._serving = asyncio.create_task(self._server.serve([bound]))

@@ -1,4 +1,4 @@
-"""Finds and ends the processes that Tandem has started."""
+"""Finds and kills the processes that Tandem has started."""
 
 import time
 from collections.abc import Collection
@@ -10,7 +10,7 @@ _EXIT_SECONDS = 20
 
 
 def is_alive(process: psutil.Process) -> bool:
-    """A process shows as a zombie while its last threads still hold a GPU or a port."""
+    """Return whether the process runs. A zombie counts if it still has threads, which may hold a GPU or a port."""
     try:
         return process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)
     except psutil.NoSuchProcess:
@@ -26,7 +26,7 @@ def with_descendants(parents: Collection[psutil.Process]) -> set[psutil.Process]
 
 
 def kill_all(processes: Collection[psutil.Process]) -> None:
-    """Returns once they have ended, so that their ports and GPU memory are free."""
+    """Kill the processes and wait until they have exited, so that their ports and GPU memory are free."""
     for process in processes:
         with suppress(psutil.NoSuchProcess):
             process.kill()

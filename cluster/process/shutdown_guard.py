@@ -1,7 +1,7 @@
-"""A thread that ends the command when its main thread cannot.
+"""A thread that shuts the command down when its main thread is blocked.
 
-A call to a dead or frozen Ray blocks in C++ for ever, where Python runs no signal handler. This thread reads
-signals from Python's wakeup descriptor instead, and it never calls Ray.
+A call to a dead or frozen Ray blocks forever in C++, where Python runs no signal handler. This thread reads signals
+from Python's wakeup descriptor instead, and never calls Ray.
 """
 
 import os
@@ -24,25 +24,27 @@ from tandem.cluster.process.interrupts import SIGNALS
 from tandem.cluster.process.process_tree import is_alive, kill_all, with_descendants
 
 _ROUND_SECONDS = 1.0
-_FROZEN_ROUNDS = 20  # Rounds are counted, not seconds, so that Ctrl-Z on the whole command harms nothing.
-_VITAL = ("raylet", "gcs_server")
-_WATCHED_ELSEWHERE = ("ray::ShardActor", "ray::DraftActor")  # The replica's watchdog follows --hang-timeout.
+_FROZEN_ROUNDS = 20  # Counting rounds instead of seconds makes Ctrl-Z on the whole command harmless.
+_CRITICAL = ("raylet", "gcs_server")
+# The supervisor's watchdog handles these, by --hang-timeout.
+_WATCHED_ELSEWHERE = ("ray::ShardActor", "ray::DraftActor")
 
 
-class Guard:
-    """After a signal the block has `stop_seconds` to end, and after SIGTERM `drain_seconds` more.
+class ShutdownGuard:
+    """A context manager that bounds the time to shut down.
 
-    At that deadline, at a second signal, or when Ray dies, the guard kills the processes that the block started,
-    runs `cleanups` and exits.
+    After a signal the block has `stop_seconds` to exit, and after SIGTERM it has `drain_seconds` more. At that
+    deadline, at a second signal, or when Ray dies, the guard kills the processes that the block started, runs
+    `cleanups` and exits.
     """
 
     def __init__(self, command: str, stop_seconds: float, drain_seconds: float = 0) -> None:
         self.cleanups = ExitStack()
-        self.ray_folder: Path | None = None  # It is kept after a failure, for its logs.
+        self.ray_folder: Path | None = None  # The folder is kept after a failure, for its logs.
         self._command, self._stop_seconds, self._drain_seconds = command, stop_seconds, drain_seconds
         self._others = set(psutil.Process().children())
         self._seen: set[psutil.Process] = set()
-        self._vital: dict[psutil.Process, str] = {}
+        self._critical: dict[psutil.Process, str] = {}
         self._frozen: Counter[psutil.Process] = Counter()
         self._thread = threading.Thread(target=self._run, daemon=True)
 
@@ -64,20 +66,21 @@ class Guard:
 
     @contextmanager
     def watching_ray(self, logs: Path) -> Iterator[None]:
-        """Ray must have started. The block ends before Ray is shut down."""
+        """Also exit if Ray dies or freezes during the block. Enter it after Ray starts, and leave before Ray stops."""
         self._logs, names = logs, {}
         for child in set(psutil.Process().children()) - self._others:
             with suppress(psutil.NoSuchProcess):
                 names[child] = child.name()
-        self._vital = {child: name for child, name in names.items() if name in _VITAL}
+        self._critical = {child: name for child, name in names.items() if name in _CRITICAL}
         try:
             yield
         except Exception:
-            if not all(map(is_alive, self._vital)):  # Ray's death caused the error, and the thread will say so.
+            # Ray's death caused the error, and the thread will report it.
+            if not all(map(is_alive, self._critical)):
                 self._thread.join()
             raise
         finally:
-            self._vital = {}
+            self._critical = {}
 
     def _run(self) -> None:
         deadline, failure = None, None
@@ -88,7 +91,8 @@ class Guard:
                 if numbers[0] in SIGNALS:
                     grace = self._stop_seconds + self._drain_seconds * (numbers[0] == signal.SIGTERM)
                     deadline = time.monotonic() + (grace if deadline is None else 0)
-            elif failure and deadline is None:  # It waited a round, since a signal to the group also ends Ray.
+            # A failure is reported one round late, because a signal to the process group also ends Ray.
+            elif failure and deadline is None:
                 self._end(failure)
             else:
                 self._find_processes()
@@ -96,22 +100,22 @@ class Guard:
         self._end(None)
 
     def _find_processes(self) -> None:
-        """It remembers them, because the children of a dead raylet no longer descend from this process."""
+        """Record the descendants, because the children of a dead raylet no longer descend from this process."""
         found = with_descendants(set(psutil.Process().children()) - self._others)
         self._seen = set(filter(is_alive, self._seen | found))
 
     def _check_ray(self) -> str | None:
-        """Returns why Ray cannot go on. It kills any other frozen process, which Ray or Serve then replaces."""
-        if not (vital := self._vital):
+        """Return the reason why Ray cannot go on, if any. Kill other frozen processes, which Ray or Serve replaces."""
+        if not (critical := self._critical):
             return None
         self._frozen = Counter({each: self._frozen[each] + 1 for each in self._seen if _is_frozen(each)})
         frozen = {each for each, rounds in self._frozen.items() if rounds >= _FROZEN_ROUNDS}
-        for process, name in vital.items():
-            if (process in frozen or not is_alive(process)) and self._vital:
+        for process, name in critical.items():
+            if (process in frozen or not is_alive(process)) and self._critical:
                 state = "is frozen" if process in frozen else "has died"
                 return f"Ray's {name} {state}, so the server has stopped. Ray's logs are in {self._logs}"
         for process in frozen:
-            _say(f"Warning: process {process.pid} is frozen, so it is killed and replaced.")
+            _print_error(f"Warning: process {process.pid} is frozen, so it is killed and replaced.")
         kill_all(frozen)
         return None
 
@@ -121,7 +125,7 @@ class Guard:
             kill_all(self._seen)
             self.cleanups.close()
             if failure:
-                _say(f"{self._command}: {failure}")
+                _print_error(f"{self._command}: {failure}")
             elif self.ray_folder:
                 shutil.rmtree(self.ray_folder, ignore_errors=True)
         finally:
@@ -136,6 +140,6 @@ def _is_frozen(process: psutil.Process) -> bool:
         return False
 
 
-def _say(line: str) -> None:
+def _print_error(line: str) -> None:
     with suppress(OSError):  # The terminal may have closed.
         print(line, file=sys.stderr, flush=True)

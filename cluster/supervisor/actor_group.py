@@ -1,4 +1,4 @@
-"""One start of a plan's actors: from nothing to running, and back."""
+"""The actors of one plan, from their creation until they are killed. A restart creates a new group."""
 
 import asyncio
 import secrets
@@ -8,22 +8,23 @@ from typing import Any, Literal
 import ray
 
 from tandem.cluster.config import Config
-from tandem.cluster.process.event_log import Journal
-from tandem.cluster.supervisor.actor_monitor import ActorFailed, Member
+from tandem.cluster.process.event_log import EventLog
+from tandem.cluster.supervisor.actor_monitor import ActorFailed, ActorMonitor
 from tandem.cluster.supervisor.watchdog import Watchdog
 from tandem.placement.schema.plan import Plan
 from tandem.workers.actors.ray_actors import CONCURRENT_CALLS, DraftActor, ShardActor
 from tandem.workers.distributed.channel import Rendezvous
 
-_BLAME_SECONDS = 0.3
+_ROOT_CAUSE_SECONDS = 0.3
 _NODE_SECONDS = 2
-_DRAFT_SECONDS = 10  # that a restart waits for the drafter, once the shards are ready
+_DRAFT_SECONDS = 10  # A restart waits this long for the drafter after the shards are ready.
 
 
 class ActorGroup:
-    """`place` gives the Ray options that put a process of the plan on its device.
+    """The shard actors, and the draft actor if the plan has one.
 
-    `check_files` raises if an actor's node no longer has the model files that the server started with.
+    `actor_options` returns the Ray options that put a rank, or the drafter for None, on its device. `check_files`
+    raises if an actor's node no longer has the model files that the server started with.
     """
 
     rendezvous: Rendezvous
@@ -32,31 +33,32 @@ class ActorGroup:
     def __init__(
         self,
         plan: Plan,
-        place: Callable[[int | None], dict[str, Any]],
+        actor_options: Callable[[int | None], dict[str, Any]],
         config: Config,
-        journal: Journal,
-        check_files: Callable[[Member], Awaitable[None]],
+        events: EventLog,
+        check_files: Callable[[ActorMonitor], Awaitable[None]],
     ) -> None:
         self._check_files = check_files
-        self._plan, self._place, self._threads, self._journal = plan, place, config.threads, journal
-        self._patience = config.hang_timeout
+        self._plan, self._actor_options, self._threads, self._events = plan, actor_options, config.threads, events
+        self._hang_timeout = config.hang_timeout
         self._watching: set[asyncio.Task[None]] = set()
         here = ray.get_runtime_context().get_node_id()
         self._is_local = all(device.node in (here, None) for device in plan.devices)
         self.shards = [self._start(rank) for rank in range(len(plan.shards))]
-        self._watch(Watchdog(self.shards, self.shards[plan.leader], self._patience).watch())
+        self._watch(Watchdog(self.shards, self.shards[plan.leader], self._hang_timeout).watch())
         self.draft = self._start_draft() if plan.draft and not plan.draft.inline else None
         if not self._is_local:
             self._watch(self._watch_nodes())
 
     @property
-    def members(self) -> list[Member]:
+    def actors(self) -> list[ActorMonitor]:
         return [*self.shards, self.draft] if self.draft else self.shards
 
     async def load(self, peer_access: bool, needs_draft: bool) -> None:
-        """Raises the first failure at once: the other ranks would wait for the failed one for ever.
+        """Load every actor. The first failure is raised at once, because the other ranks would wait forever.
 
-        Unless it is needed, a slow drafter is left to load, and its failure is kept for `run_draft`.
+        Unless `needs_draft` is set, a slow drafter goes on loading in the background, and `run_draft` reports its
+        failure.
         """
         shards = asyncio.create_task(self._load_shards(peer_access))
 
@@ -66,7 +68,7 @@ class ActorGroup:
             except ActorFailed as failure:
                 if needs_draft or not self.draft:
                     raise
-                self.draft.condemn(failure)
+                self.draft.mark_failed(failure)
 
         self._draft_loading = asyncio.create_task(load_draft())
         if needs_draft:
@@ -76,16 +78,17 @@ class ActorGroup:
             await asyncio.wait([self._draft_loading], timeout=_DRAFT_SECONDS)
 
     async def run_draft(self) -> ActorFailed:
+        """Run the draft actor until it fails, and return the failure."""
         assert self.draft
         await self._draft_loading
         return await self.draft.run()
 
     async def run_shards(self) -> ActorFailed:
-        """Wait until one of them ends. The others then raise too, and may be heard first."""
+        """Run the shards until one fails, and return the root cause. The others fail too, and may report first."""
         runs = [asyncio.create_task(shard.run()) for shard in self.shards]
         done, pending = await asyncio.wait(runs, return_when=asyncio.FIRST_COMPLETED)
         if pending and all(run.result().raised for run in done):
-            done |= (await asyncio.wait(pending, timeout=_BLAME_SECONDS))[0]
+            done |= (await asyncio.wait(pending, timeout=_ROOT_CAUSE_SECONDS))[0]
         return min((run.result() for run in done), key=_distance_from_cause)
 
     async def replace_draft(self) -> None:
@@ -95,26 +98,26 @@ class ActorGroup:
     async def kill(self) -> None:
         for task in self._watching:
             task.cancel()
-        await asyncio.gather(*(member.kill() for member in self.members))
+        await asyncio.gather(*(actor.kill() for actor in self.actors))
 
     def _watch(self, watching: Coroutine[Any, Any, None]) -> None:
         self._watching.add(task := asyncio.create_task(watching))
         task.add_done_callback(self._watching.discard)
 
     async def _watch_nodes(self) -> None:
-        """Ray would keep an actor waiting for ever for the GPU of a node that has gone."""
+        """Fail every actor when a node dies. Ray would keep an actor waiting forever for that node's GPU."""
         while not await asyncio.to_thread(dead_nodes, self._plan):
             await asyncio.sleep(_NODE_SECONDS)
-        for member in self.members:
-            member.condemn(ActorFailed(member.name, "a node of its plan has left the cluster"))
+        for actor in self.actors:
+            actor.mark_failed(ActorFailed(actor.name, "a node of its plan has left the cluster"))
 
-    def _start_draft(self) -> Member:
+    def _start_draft(self) -> ActorMonitor:
         draft = self._start(None)
-        self._watch(Watchdog([draft], draft, self._patience).watch())
+        self._watch(Watchdog([draft], draft, self._hang_timeout).watch())
         return draft
 
     async def _load_draft(self, shards: asyncio.Task[None] | None = None) -> None:
-        """`shards` is their loading, unless that is over."""
+        """Load the draft actor and connect it to the leader. `shards` is the task that loads them, if it is pending."""
         if self.draft:
             lender = self._plan.lender
             if shards and lender is not None:
@@ -128,39 +131,39 @@ class ActorGroup:
         self.rendezvous = await self.shards[self._plan.leader].call("listen", self._is_local)
         await asyncio.gather(*(self._load(shard, self.rendezvous, peer_access) for shard in self.shards))
 
-    async def _load(self, member: Member, *arguments: object) -> None:
-        await self._check_files(member)
-        await member.load(*arguments)
-        await self._check_files(member)  # A file may have been replaced during the load.
+    async def _load(self, actor: ActorMonitor, *arguments: object) -> None:
+        await self._check_files(actor)
+        await actor.load(*arguments)
+        await self._check_files(actor)  # A file may have been replaced during the load.
 
-    def _start(self, rank: int | None) -> Member:
-        """A rank's actor, or without one the drafter's."""
+    def _start(self, rank: int | None) -> ActorMonitor:
+        """Create a rank's actor, or the draft actor if `rank` is None."""
         plan = self._plan
         role: Literal["shard", "draft"]
-        actor: type
         if rank is None:
             assert plan.draft
-            role, label, parts, actor, arguments = "draft", "draft", plan.draft.parts, DraftActor, [self._threads]
+            role, label, parts, arguments = "draft", "draft", plan.draft.parts, [self._threads]
         else:
-            role, label, parts, actor = "shard", f"shard {rank}", (plan.shards[rank],), ShardActor
-            arguments = [rank, self._threads]
+            role, label, parts, arguments = "shard", f"shard {rank}", (plan.shards[rank],), [rank, self._threads]
         device = ",".join(plan.devices[part.device].name for part in parts)
         name = f"{label} on {device}"
-        options = self._place(rank) | {
+        options = self._actor_options(rank) | {
             "name": name,
-            "namespace": f"tandem-{secrets.token_hex(4)}",  # so that names repeat freely across starts and servers
+            # A new namespace lets restarts and servers reuse the names.
+            "namespace": f"tandem-{secrets.token_hex(4)}",
             "max_concurrency": CONCURRENT_CALLS,
-            "enable_task_events": False,  # or Ray's head keeps a record of each of the watchdog's probes
+            "enable_task_events": False,  # Otherwise Ray's head records each of the watchdog's probes.
         }
-        handle = ray.remote(actor).options(**options).remote(plan, *arguments)
-        return Member(role, name, device, sum(part.total_bytes for part in parts), handle, self._journal)
+        handle = ray.remote(DraftActor if rank is None else ShardActor).options(**options).remote(plan, *arguments)
+        return ActorMonitor(role, name, device, sum(part.total_bytes for part in parts), handle, self._events)
 
 
 def dead_nodes(plan: Plan) -> set[str]:
-    """Of the plan's, as far as Ray knows yet. It blocks."""
+    """Return the plan's nodes that Ray knows to be dead. This call blocks."""
     alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
     return {device.node for device in plan.devices if device.node} - alive
 
 
 def _distance_from_cause(failure: ActorFailed) -> int:
+    """Order failures: a dead process comes first, then an exception, then a closed connection."""
     return 0 if failure.raised is None else 2 if isinstance(failure.raised, EOFError | ConnectionError) else 1

@@ -1,4 +1,4 @@
-"""One actor, and what we know of it."""
+"""The supervisor's handle on one Ray actor."""
 
 import asyncio
 import time
@@ -10,20 +10,20 @@ import psutil
 import ray
 from ray.exceptions import RayActorError, RayError, RayTaskError
 
-from tandem.cluster.process.event_log import Journal
+from tandem.cluster.process.event_log import EventLog
 from tandem.cluster.process.process_tree import is_alive
 from tandem.workers.actors.ray_actors import ActorStatus
 from tandem.workers.device.heartbeat import Liveness
 from tandem.workers.distributed.collectives import CollectiveError
 
-_NEWS_SECONDS = 0.2
+_UPDATE_SECONDS = 0.2
 _ANSWER_SECONDS = 1
-_DEATH_SECONDS = 30
-_LEAVING_SECONDS = 0.5  # for a stopped actor to take its leave of Ray
+_EXIT_SECONDS = 30
+_DISCONNECT_SECONDS = 0.5  # A killed actor gets this long to disconnect from Ray.
 
 
 class ActorFailed(RuntimeError):
-    """The message names the actor and the cause. `raised` is what its own code raised, if that is how it failed."""
+    """An actor died, hung or raised. `raised` is the exception, if the actor's own code raised one."""
 
     def __init__(self, actor: str, cause: str, raised: BaseException | None = None) -> None:
         super().__init__(f"{actor}: {cause}")
@@ -34,37 +34,33 @@ class ActorFailed(RuntimeError):
         if isinstance(error, RayActorError) and not error.actor_init_failed:
             return cls(actor, "its process ended")
         raised = error.cause if isinstance(error, RayTaskError) else error
-        return cls(
-            actor, "its link was closed" if isinstance(raised, EOFError) else str(raised) or repr(raised), raised
-        )
+        cause = "its connection was closed" if isinstance(raised, EOFError) else str(raised) or repr(raised)
+        return cls(actor, cause, raised)
 
     @property
-    def blames_transport(self) -> bool:
+    def in_collective(self) -> bool:
+        """Whether a collective operation failed."""
         return isinstance(self.raised, CollectiveError)
 
 
-class Member:
+class ActorMonitor:
+    """Calls an actor's methods, tracks its state, and forwards its warnings and progress to the event log."""
+
     def __init__(
-        self, role: Literal["shard", "draft"], name: str, device: str, planned_bytes: int, handle: Any, journal: Journal
+        self, role: Literal["shard", "draft"], name: str, device: str, planned_bytes: int, handle: Any, events: EventLog
     ) -> None:
         self.name = name
         self.state = "loading"
-        self.loaded: float | None = None  # from 0 to 1, while it is in `load`
-        self.process: psutil.Process | None = None  # once it has started, if it is on this node
-        self._facts: dict[str, Any] = {
-            "role": role,
-            "name": name,
-            "device": device,
-            "pid": None,
-            "planned_bytes": planned_bytes,
-        }
+        self.loaded: float | None = None  # This is the fraction loaded while `load` runs.
+        self.process: psutil.Process | None = None  # It is known only for an actor on this node.
+        self._info: dict[str, Any] = dict(role=role, name=name, device=device, pid=None, planned_bytes=planned_bytes)
         self._handle = handle
-        self._verdict: asyncio.Future[ActorFailed] = asyncio.get_running_loop().create_future()
+        self._failure: asyncio.Future[ActorFailed] = asyncio.get_running_loop().create_future()
         self._probing: asyncio.Future[Liveness] | None = None
-        self._listening = asyncio.create_task(self._pass_on_news(journal))
+        self._listening = asyncio.create_task(self._forward_updates(events))
 
     async def call(self, method: str, *arguments: object) -> Any:
-        return await self.unless_it_fails(getattr(self._handle, method).remote(*arguments))
+        return await self.wait_for(getattr(self._handle, method).remote(*arguments))
 
     async def load(self, *arguments: object) -> None:
         self.loaded = 0.0
@@ -73,19 +69,19 @@ class Member:
         finally:
             self.loaded = None
 
-    async def unless_it_fails(self, awaited: Awaitable[Any]) -> Any:
-        """For what only this actor can bring to an end."""
+    async def wait_for(self, awaited: Awaitable[Any]) -> Any:
+        """Await something that only this actor can complete. Raise ActorFailed if the actor fails first."""
         answer = _future(awaited)
-        await asyncio.wait([answer, self._verdict], return_when=asyncio.FIRST_COMPLETED)
-        if self._verdict.done():
-            raise self._verdict.result()
+        await asyncio.wait([answer, self._failure], return_when=asyncio.FIRST_COMPLETED)
+        if self._failure.done():
+            raise self._failure.result()
         try:
             return answer.result()
         except RayError as error:
             raise ActorFailed.of(self.name, error) from error
 
     async def run(self) -> ActorFailed:
-        """Wait for its end, which is always a failure."""
+        """Run the actor's loop, which ends only by failing, and return the failure."""
         self.state = "running"
         try:
             await self.call("run")
@@ -96,22 +92,23 @@ class Member:
         raise AssertionError("an actor's loop ends only by raising")
 
     def probe(self) -> Liveness | None:
-        """The answer to the last probe, if it has come."""
+        """Return the answer to the last liveness probe and send the next, or return None if it has not arrived."""
         last = self._probing
         if last and not last.done():
             return None
         if last and isinstance(error := last.exception(), RayError):
-            self.condemn(ActorFailed.of(self.name, error))
+            self.mark_failed(ActorFailed.of(self.name, error))
             return None
         self._probing = _future(self._handle.liveness.remote())
         return last.result() if last else None
 
-    def condemn(self, failure: ActorFailed) -> None:
-        """Every call raises this from now on, those that wait included."""
-        if not self._verdict.done():
-            self._verdict.set_result(failure)
+    def mark_failed(self, failure: ActorFailed) -> None:
+        """Make every pending and future call raise this failure."""
+        if not self._failure.done():
+            self._failure.set_result(failure)
 
     async def status(self) -> dict[str, Any]:
+        """Return the actor's entry in /status."""
         memory, state = {}, self.state
         if state == "running":
             try:
@@ -120,53 +117,55 @@ class Member:
                 state = "unresponsive"
             except ActorFailed:
                 state = "dead"
-        return self._facts | {"state": state} | memory
+        return self._info | {"state": state} | memory
 
     async def kill(self) -> None:
-        """Returns when it has gone, so that its successor finds the memory free."""
+        """Kill the actor and wait until its process has exited, so that its successor finds the memory free."""
         self.state = "dead"
-        self.condemn(ActorFailed(self.name, "it was stopped"))
-        deadline = time.monotonic() + _DEATH_SECONDS
-        # Ray hears of it first, or it reports an accident. But it would ask a frozen one to leave, and wait.
+        self.mark_failed(ActorFailed(self.name, "it was stopped"))
+        deadline = time.monotonic() + _EXIT_SECONDS
+        # Ray must be told first, or it reports a crash. The wait is short, because Ray blocks on a frozen actor.
         await asyncio.wait([_future(asyncio.to_thread(ray.kill, self._handle))], timeout=_ANSWER_SECONDS)
-        await asyncio.wait([self._listening], timeout=_ANSWER_SECONDS / 4 if self.process else _DEATH_SECONDS)
+        await asyncio.wait([self._listening], timeout=_ANSWER_SECONDS / 4 if self.process else _EXIT_SECONDS)
         self._listening.cancel()
         if self.process:
             with suppress(psutil.Error):
                 if self.process.status() != psutil.STATUS_STOPPED:
-                    await _gone(self.process, time.monotonic() + _LEAVING_SECONDS)
+                    await _wait_for_exit(self.process, time.monotonic() + _DISCONNECT_SECONDS)
                 self.process.kill()
-                await _gone(self.process, deadline)
+                await _wait_for_exit(self.process, deadline)
 
-    async def _pass_on_news(self, journal: Journal) -> None:
+    async def _forward_updates(self, events: EventLog) -> None:
         with suppress(RayError):
             while True:
-                news: ActorStatus = await self._handle.next_status.remote()
-                if self._facts["pid"] is None:
-                    self._facts["pid"], self.process = news.pid, _local_process(news)
-                for warning in news.warnings:
-                    journal.warn(f"{self.name}: {warning}")
+                update: ActorStatus = await self._handle.next_status.remote()
+                if self._info["pid"] is None:
+                    self._info["pid"], self.process = update.pid, _local_process(update)
+                for warning in update.warnings:
+                    events.warn(f"{self.name}: {warning}")
                 if self.loaded is not None:
-                    self.loaded = news.loaded
+                    self.loaded = update.loaded
                 if self.state == "loading":
-                    journal.progress(self.name, news.loaded)
-                await asyncio.sleep(_NEWS_SECONDS)
+                    events.progress(self.name, update.loaded)
+                await asyncio.sleep(_UPDATE_SECONDS)
 
 
 def _future(awaited: Awaitable[Any]) -> asyncio.Future[Any]:
     future = asyncio.ensure_future(awaited)
-    future.add_done_callback(lambda done: done.cancelled() or done.exception())  # Nobody may be left to read it.
+    # Reading the exception keeps asyncio from logging it when nobody awaits the future.
+    future.add_done_callback(lambda done: done.cancelled() or done.exception())
     return future
 
 
-def _local_process(news: ActorStatus) -> psutil.Process | None:
+def _local_process(update: ActorStatus) -> psutil.Process | None:
+    """Return the actor's process if it is on this node. The start time guards against a reused pid."""
     with suppress(psutil.Error):
-        if news.node == ray.get_runtime_context().get_node_id():
-            process = psutil.Process(news.pid)
-            return process if abs(process.create_time() - news.start_time) < 2 else None
+        if update.node == ray.get_runtime_context().get_node_id():
+            process = psutil.Process(update.pid)
+            return process if abs(process.create_time() - update.start_time) < 2 else None
     return None
 
 
-async def _gone(process: psutil.Process, deadline: float) -> None:
+async def _wait_for_exit(process: psutil.Process, deadline: float) -> None:
     while is_alive(process) and time.monotonic() < deadline:
         await asyncio.sleep(0.02)

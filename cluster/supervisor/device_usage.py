@@ -1,4 +1,4 @@
-"""How full and how busy a plan's devices are now."""
+"""Measures the memory use and utilisation of a plan's devices."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -10,11 +10,11 @@ import psutil
 from tandem.placement.hardware.nvml import usage_of
 from tandem.placement.schema.plan import Plan
 
-_SHORTEST_SAMPLE_SECONDS = 1.0  # over less, a process's CPU time is mostly rounding
+_MIN_SAMPLE_SECONDS = 1.0  # Over a shorter time, a process's CPU time is mostly rounding error.
 
 
-class Usage:
-    """Reads the devices of its own node. Of another node's it knows only the memory that the actors report."""
+class DeviceUsage:
+    """Measures the devices of this node. For other nodes, it has only the memory that their actors report."""
 
     def __init__(self, node: str, cores: int) -> None:
         self._node, self._cores = node, cores
@@ -23,12 +23,12 @@ class Usage:
         self._shares: dict[int, float] = {}
 
     def read(self, plan: Plan, actors: Sequence[Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
-        """`used_bytes` and `utilisation` by device name; either may be None."""
+        """Return `used_bytes` and `utilisation` by device name. Either may be None."""
         local = {device.name for device in plan.devices if device.node == self._node}
-        self._sample([actor["pid"] for actor in actors if actor["pid"] and _home(actor) in local])
+        self._sample([actor["pid"] for actor in actors if actor["pid"] and _first_device(actor) in local])
         readings = {}
         for device in plan.devices:
-            residents = [actor for actor in actors if _home(actor) == device.name]
+            residents = [actor for actor in actors if _first_device(actor) == device.name]
             used = sum(actor.get("used_bytes", 0) for actor in residents) or None
             utilisation = None
             if device.name in local and device.uuid:
@@ -40,8 +40,8 @@ class Usage:
         return readings
 
     def _sample(self, pids: Sequence[int]) -> None:
-        """Each process's share of the cores since the last sample."""
-        if time.monotonic() - self._sampled_at < _SHORTEST_SAMPLE_SECONDS:
+        """Update each process's share of the cores since the last sample."""
+        if time.monotonic() - self._sampled_at < _MIN_SAMPLE_SECONDS:
             return
         self._sampled_at = time.monotonic()
         processes, shares = {}, {}
@@ -52,6 +52,6 @@ class Usage:
         self._processes, self._shares = processes, shares
 
 
-def _home(actor: Mapping[str, Any]) -> str:
-    """A drafter that is split by layers is one process, counted on the first of its devices."""
+def _first_device(actor: Mapping[str, Any]) -> str:
+    """Return the actor's first device. A drafter that is split by layers is one process, and is counted there."""
     return actor["device"].partition(",")[0]

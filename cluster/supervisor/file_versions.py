@@ -1,16 +1,18 @@
-"""Holds a deployment to the model files that it started with, so that no restart changes the model."""
+"""Pins a deployment to the model files that it started with, so that a restart never changes the model."""
 
 from collections.abc import Sequence
 
 import msgspec
 
-from tandem.cluster.process.kv_store import Records
+from tandem.cluster.ray_compat import GcsStore
 from tandem.workers.checkpoint.base import Checkpoint, CheckpointError
 from tandem.workers.sources.fingerprint import fingerprint
 from tandem.workers.sources.stamps import Stamps, stamps_of
 
 
 class FileChanged(CheckpointError):
+    """A model file differs from the one that the server started with."""
+
     def __init__(self, path: str) -> None:
         super().__init__(
             f"{path} has changed since the server started, so it is not loaded. "
@@ -19,15 +21,15 @@ class FileChanged(CheckpointError):
 
 
 class FileVersions:
-    """The first stamps from each node are the right ones. The methods block, and raise FileChanged."""
+    """Compares file stamps with the first ones recorded for the same node. The methods block, and raise FileChanged."""
 
-    def __init__(self, records: Records) -> None:
-        self._records = records
+    def __init__(self, store: GcsStore) -> None:
+        self._store = store
         self._first: dict[str, Stamps] = {}
 
     def check(self, node: str, found: Stamps) -> None:
         if node not in self._first:
-            first = self._records.setdefault(node, msgspec.msgpack.encode(found))
+            first = self._store.setdefault(node, msgspec.msgpack.encode(found))
             self._first[node] = msgspec.msgpack.decode(first, type=Stamps)
         expected = self._first[node]
         for name, (path, _) in (expected | found).items():
@@ -35,6 +37,6 @@ class FileVersions:
                 raise FileChanged(path)
 
     def check_replica(self, node: str, checkpoints: Sequence[Checkpoint]) -> None:
-        """Stamps differ between copies of a file, so replicas on different nodes are compared by their tensors."""
+        """Check a starting replica's files. Copies of a file have other stamps, so nodes are compared by tensors."""
         self.check(node, stamps_of([each.path for each in checkpoints]))
         self.check("tensors", {str(at): (str(each.path), fingerprint(each)) for at, each in enumerate(checkpoints)})

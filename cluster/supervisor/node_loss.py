@@ -1,4 +1,4 @@
-"""Settings for the devices that remain when a node has left the cluster."""
+"""Adapts the settings to the devices that remain after a node has left the cluster."""
 
 from collections.abc import Collection, Sequence
 from itertools import compress
@@ -10,7 +10,7 @@ from tandem.placement.schema.options import DevicesUnavailable
 
 
 def without_devices(config: Config, lost: Collection[str]) -> Config:
-    """Nor their entries in the lists that follow --device."""
+    """Remove the lost devices, and their entries in --tensor-split and --device-memory."""
     changes: dict[str, Any] = {"device_draft": None} if config.device_draft in lost else {}
     kept = [name not in lost for name in config.device or ()]
     if kept and not any(kept):
@@ -23,8 +23,8 @@ def without_devices(config: Config, lost: Collection[str]) -> Config:
     return config.model_copy(update=changes) if lost else config
 
 
-def loosened(config: Config, budgets: Sequence[DeviceBudget]) -> Config:
-    """Without what only more devices than these could meet."""
+def relax_settings(config: Config, budgets: Sequence[DeviceBudget]) -> Config:
+    """Drop the settings that need more devices than remain."""
     count = sum(not budget.draft_only for budget in budgets)
     changes: dict[str, Any] = {}
     if len(config.tensor_split or ()) > count:

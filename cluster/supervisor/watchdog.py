@@ -1,74 +1,71 @@
-"""Finds actors that hang. It goes by signs of work, never by how long a step takes.
+"""Detects actors that hang. It looks for signs of work, and never judges by how long a step takes.
 
-Time is counted in its own rounds, so a pause of the watching process is not held against the watched.
+Time is counted in the watchdog's own rounds, so a pause of this process does not count against the actors.
 """
 
 import asyncio
 import math
 from collections.abc import Sequence
 
-from tandem.cluster.supervisor.actor_monitor import ActorFailed, Member
+from tandem.cluster.supervisor.actor_monitor import ActorFailed, ActorMonitor
 from tandem.workers.device.heartbeat import Liveness, runnable_threads
 
 _ROUND_SECONDS = 1
-_MOST_BUSY_ROUNDS = 600  # for a process that computes, or cannot be seen, but neither answers nor gets anywhere
+_MAX_BUSY_ROUNDS = 600  # This limits a process that is busy or remote, but does not answer or progress.
 
 
 class Watchdog:
-    """For actors that work together. `head` is the one that waits for work when there is none."""
+    """Watches actors that work together. `leader` is the one that waits for requests when there are none."""
 
-    def __init__(self, members: Sequence[Member], head: Member, patience_seconds: float) -> None:
-        self._members, self._head = members, head
-        self._patience = math.ceil(patience_seconds / _ROUND_SECONDS)
-        self._most_busy = max(_MOST_BUSY_ROUNDS, self._patience)
-        # Rounds since each answered, and those of them in which it did nothing.
-        self._silent, self._frozen = dict.fromkeys(members, 0), dict.fromkeys(members, 0)
-        # Rounds since the work advanced, and the latest of them in which nobody did anything.
+    def __init__(self, actors: Sequence[ActorMonitor], leader: ActorMonitor, timeout_seconds: float) -> None:
+        self._actors, self._leader = actors, leader
+        self._timeout_rounds = math.ceil(timeout_seconds / _ROUND_SECONDS)
+        self._max_busy_rounds = max(_MAX_BUSY_ROUNDS, self._timeout_rounds)
+        # These count the rounds since each actor answered, and those in which it also used no CPU.
+        self._silent, self._frozen = dict.fromkeys(actors, 0), dict.fromkeys(actors, 0)
+        # These count the rounds since a step progressed, and the latest of them in which no actor was busy.
         self._stuck = self._still = 0
-        # How far each had loaded, and the rounds since that changed or any of them computed.
+        # These are each actor's loaded fraction, and the rounds since one changed or an actor was busy.
         self._loaded: list[float | None] = []
         self._stalled = 0
 
     async def watch(self) -> None:
-        """Condemns the one that hangs, or the head if they wait for each other."""
-        while any(member.state != "dead" for member in self._members):
-            answers = {member: member.probe() for member in self._members}
-            for member, vitals in answers.items():
-                self._check_answer(member, vitals)
-            if self._head.state == "running" and all(answers.values()):
-                self._check_progress({member: vitals for member, vitals in answers.items() if vitals})
-            self._check_loading(any(vitals.busy for vitals in answers.values() if vitals))
+        """Mark a hung actor as failed. If the actors are deadlocked, the leader is marked."""
+        while any(actor.state != "dead" for actor in self._actors):
+            answers = {actor: actor.probe() for actor in self._actors}
+            for actor, liveness in answers.items():
+                self._check_answer(actor, liveness)
+            if self._leader.state == "running" and all(answers.values()):
+                self._check_progress({actor: liveness for actor, liveness in answers.items() if liveness})
+            self._check_loading(any(liveness.busy for liveness in answers.values() if liveness))
             await asyncio.sleep(_ROUND_SECONDS)
 
-    def _check_answer(self, member: Member, vitals: Liveness | None) -> None:
-        if vitals:
-            self._silent[member] = self._frozen[member] = 0
+    def _check_answer(self, actor: ActorMonitor, liveness: Liveness | None) -> None:
+        if liveness:
+            self._silent[actor] = self._frozen[actor] = 0
             return
-        self._silent[member] += 1
-        # Loading may hold the interpreter for long. On this node, the system says whether a silent process works.
-        self._frozen[member] += (
-            not runnable_threads(member.process.pid) if member.process else member.state != "loading"
-        )
-        if self._frozen[member] >= self._patience or self._silent[member] >= self._most_busy:
-            member.condemn(
-                ActorFailed(member.name, f"it has not answered for {self._silent[member] * _ROUND_SECONDS} s")
-            )
+        self._silent[actor] += 1
+        # Loading can hold the GIL for long. For a local process, the kernel says whether it is still running.
+        self._frozen[actor] += not runnable_threads(actor.process.pid) if actor.process else actor.state != "loading"
+        if self._frozen[actor] >= self._timeout_rounds or self._silent[actor] >= self._max_busy_rounds:
+            cause = f"it has not answered for {self._silent[actor] * _ROUND_SECONDS} s"
+            actor.mark_failed(ActorFailed(actor.name, cause))
 
     def _check_loading(self, busy: bool) -> None:
-        """Patient, since a wait for a slow disk looks the same."""
-        before, self._loaded = self._loaded, [member.loaded for member in self._members]
-        loading = [member for member in self._members if member.loaded is not None]
+        """Detect a stalled load. The limit is long, because waiting for a slow disk looks the same."""
+        before, self._loaded = self._loaded, [actor.loaded for actor in self._actors]
+        loading = [actor for actor in self._actors if actor.loaded is not None]
         self._stalled = self._stalled + 1 if loading and not busy and self._loaded == before else 0
-        if self._stalled >= self._most_busy:
+        if self._stalled >= self._max_busy_rounds:
             cause = f"loading has made no progress for {self._stalled * _ROUND_SECONDS} s"
-            loading[0].condemn(ActorFailed(loading[0].name, cause))
+            loading[0].mark_failed(ActorFailed(loading[0].name, cause))
 
-    def _check_progress(self, answers: dict[Member, Liveness]) -> None:
-        if answers[self._head].idle or any(vitals.progressed for vitals in answers.values()):
+    def _check_progress(self, answers: dict[ActorMonitor, Liveness]) -> None:
+        if answers[self._leader].idle or any(liveness.progressed for liveness in answers.values()):
             self._stuck = self._still = 0
             return
         self._stuck += 1
-        self._still = 0 if any(vitals.busy for vitals in answers.values()) else self._still + 1
-        if self._still >= self._patience or self._stuck >= self._most_busy:
+        self._still = 0 if any(liveness.busy for liveness in answers.values()) else self._still + 1
+        if self._still >= self._timeout_rounds or self._stuck >= self._max_busy_rounds:
             cause = f"a step has made no progress for {self._stuck * _ROUND_SECONDS} s"
-            self._head.condemn(ActorFailed(self._head.name, cause))
+            self._leader.mark_failed(ActorFailed(self._leader.name, cause))

@@ -1,4 +1,4 @@
-"""Every folder that Tandem makes has mode 700."""
+"""Every folder that Tandem creates has mode 700."""
 
 import os
 
@@ -24,6 +24,6 @@ def test_new_folders_and_their_parents_are_private(tmp_path, make):
     assert {each.stat().st_mode & 0o777 for each in tmp_path.rglob("*") if each.is_dir()} == {0o700}
 
 
-def test_an_older_kernel_cache_is_closed_but_the_users_own_folder_is_left(tmp_path):
+def test_an_existing_kernel_cache_is_made_private_but_its_parent_is_unchanged(tmp_path):
     (tmp_path / "cache" / "tandem" / "kernels").mkdir(parents=True)
     assert [each.stat().st_mode & 0o777 for each in (cache_folder(), cache_folder().parent)] == [0o700, 0o777]

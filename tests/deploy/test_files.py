@@ -1,4 +1,4 @@
-"""Every file in deploy/, as far as it can be checked without running it. tests/e2e runs those that can be run."""
+"""Checks every file in deploy/ without running it. tests/e2e runs those that can be run."""
 
 import json
 import os
@@ -29,7 +29,7 @@ def load(name):
 
 
 def checked(config):
-    """By Serve's schema and by our builder."""
+    """Validate a config with Serve's schema and with our builder."""
     (application,) = ServeDeploySchema.model_validate(config).applications
     assert application.import_path == f"{build.__module__}:{build.__name__}"
     build(application.args)
@@ -57,17 +57,17 @@ def test_a_serve_config_builds_and_stays_on_loopback(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "target", "drafter", "cards"),
+    ("name", "target", "drafter", "gpus"),
     [("qwen3.8-27b-dflash2", "qwen3.8-27b", "dflash2", [16, 16]), ("gemma-4-eagle3", "gemma4-26b-a4b", "eagle3", [24])],
 )
-def test_a_config_fits_its_cards_with_files_of_the_real_shapes(tmp_path, name, target, drafter, cards):
+def test_a_config_fits_its_gpus_with_files_of_the_real_shapes(tmp_path, name, target, drafter, gpus):
     write = runpy.run_path(str(ROOT / "benchmarks/shaped_gguf.py"))["write"]
     files = {"model": tmp_path / "target.gguf", "model_draft": tmp_path / "draft.gguf"}
     write(target, files["model"], header_only=True)
     write(f"{target}-{drafter}", files["model_draft"], header_only=True)
     config = AppConfig.parse(load(f"{name}.yaml")["applications"][0]["args"] | files)
-    plan = Models(config).plan(budgets_without_ray(config, parse_gpus(",".join(f"{size}GiB" for size in cards))))
-    assert (plan.spec_type, [len(tier.devices) for tier in plan.tiers]) == (f"draft-{drafter}", [len(cards)])
+    plan = Models(config).plan(budgets_without_ray(config, parse_gpus(",".join(f"{size}GiB" for size in gpus))))
+    assert (plan.spec_type, [len(tier.devices) for tier in plan.tiers]) == (f"draft-{drafter}", [len(gpus)])
     assert plan.max_model_len >= 32768
 
 

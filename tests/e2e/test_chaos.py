@@ -1,4 +1,4 @@
-"""Actors are killed and frozen under 16 streams, in float32. `-s` shows each blow, and the figures."""
+"""Actors are killed and frozen under 16 streams, in float32. `-s` shows each fault and the timings."""
 
 import os
 from contextlib import contextmanager
@@ -6,7 +6,7 @@ from statistics import median
 
 import pytest
 
-from support.chaos import FREEZE, KILL, draw_blows, run_chaos
+from support.chaos import FREEZE, KILL, draw_faults, run_chaos
 from support.server import Server
 from support.tiny import quantised, tiny_model
 
@@ -23,34 +23,34 @@ def chaos_server(split_mode, *flags):
             print(*(line for line in server.output.splitlines() if "Warning" in line), sep="\n")
 
 
-def assert_only_blows_caused_restarts(server, blows):
+def assert_only_faults_caused_restarts(server, faults):
     restarts = server.get("/status")["restarts"]["shard"]
-    shard_blows = [blow for blow in blows if blow.actor.startswith("shard")]
-    assert sum(blow.after_tokens is not None for blow in shard_blows) <= restarts <= len(shard_blows)
+    shard_faults = [fault for fault in faults if fault.actor.startswith("shard")]
+    assert sum(fault.after_tokens is not None for fault in shard_faults) <= restarts <= len(shard_faults)
 
 
-def test_a_short_run():
+def test_replies_survive_three_faults():
     with chaos_server("layer", "--hang-timeout", 2) as server:
-        blows = draw_blows(server, 3, seed=9)
-        assert {(blow.actor[:5], blow.signal) for blow in blows} >= {("shard", FREEZE), ("draft", FREEZE)}
-        assert run_chaos(server, blows, seed=0, prompts=8).requests >= 16
-        assert_only_blows_caused_restarts(server, blows)
+        faults = draw_faults(server, 3, seed=9)
+        assert {(fault.actor[:5], fault.signal) for fault in faults} >= {("shard", FREEZE), ("draft", FREEZE)}
+        assert run_chaos(server, faults, seed=0, prompts=8).requests >= 16
+        assert_only_faults_caused_restarts(server, faults)
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(7200)
-def test_a_hundred_blows():
+def test_replies_survive_a_hundred_faults():
     seed = int(os.environ.get("TANDEM_CHAOS_SEED", 0))
     with chaos_server("tensor") as server:
-        blows = draw_blows(server, 100, seed)
-        tally = run_chaos(server, blows, seed)
-        print(f"{tally.requests} replies, {tally.tokens} tokens; {tally.near_ties} prompts left out for near ties")
-        print(f"{sum(blow.after_tokens is None for blow in blows)} blows fell during a restart")
+        faults = draw_faults(server, 100, seed)
+        stats = run_chaos(server, faults, seed)
+        print(f"{stats.requests} replies, {stats.tokens} tokens; {stats.near_ties} prompts left out for near ties")
+        print(f"{sum(fault.after_tokens is None for fault in faults)} faults came during a restart")
         for role in ("shard", "draft"):
             for sent in (KILL, FREEZE):
-                times = [time for blow, time in tally.noticed if blow.actor.startswith(role) and blow.signal == sent]
+                times = [time for fault, time in stats.noticed if fault.actor.startswith(role) and fault.signal == sent]
                 print(
                     f"{len(times)} {sent.name} to a {role}: noticed in {median(times):.1f} s, {max(times):.1f} at most"
                 )
-        print(f"outages: {median(tally.outages):.1f} s, {max(tally.outages):.1f} at most")
-        assert_only_blows_caused_restarts(server, blows)
+        print(f"outages: {median(stats.outages):.1f} s, {max(stats.outages):.1f} at most")
+        assert_only_faults_caused_restarts(server, faults)

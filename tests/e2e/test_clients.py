@@ -1,4 +1,4 @@
-"""People's own clients against `tandem serve`, with real weights and a drafter.
+"""The official clients run against `tandem serve`, with real weights and a drafter.
 
 This model does not reason, and calls a tool only when forced to.
 `tests/cluster/api/protocols/test_clients.py` has those cases.
@@ -30,7 +30,7 @@ WEATHER = {"name": "weather", "description": "Weather in a city", "parameters": 
 BOTH = [{"city": "Paris"}, {"city": "Oslo"}]
 RESULT = "17 degrees"
 
-# ChatML, which the model was trained on, with a variable for requests to set
+# This is ChatML, which the model was trained on, with a variable for requests to set.
 TEMPLATE = """{% for message in messages %}<|im_start|>{{ message.role }}
 {{ message.content }}<|im_end|>
 {% endfor %}<|im_start|>assistant
@@ -131,7 +131,7 @@ def test_messages_makes_parallel_calls_and_reads_their_results(claude):
     assert 0 < usage.cache_read_input_tokens == counted.input_tokens - usage.input_tokens
 
 
-@pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on /v1/completions
+@pytest.mark.filterwarnings("ignore:deprecated")  # The client warns about /v1/completions.
 def test_a_developers_message_in_parts_and_a_variable_reach_the_template(client):
     parts = [{"type": "text", "text": text} for text in ("Be brief.", "Be kind.")]
     messages = [{"role": "developer", "content": parts}, *ASK["messages"]]
@@ -148,7 +148,7 @@ def test_a_developers_message_in_parts_and_a_variable_reach_the_template(client)
     assert (plain.choices[0].text, plain.usage) == (chat.choices[0].message.content, chat.usage)
 
 
-def test_several_choices_stream_as_they_come_whole_with_their_usage(client):
+def test_several_choices_streamed_equal_the_unstreamed_ones_with_their_usage(client):
     fields = dict(model="any", messages=[{"role": "user", "content": "Tell a story."}], n=3, seed=1, max_tokens=12)
     whole = client.chat.completions.create(**fields)
     *chunks, last = client.chat.completions.create(stream=True, stream_options={"include_usage": True}, **fields)
@@ -159,7 +159,7 @@ def test_several_choices_stream_as_they_come_whole_with_their_usage(client):
     assert (last.choices, last.usage.total_tokens) == ([], whole.usage.total_tokens)
 
 
-def test_a_bias_bans_one_city_and_brings_another(server, client):
+def test_a_logit_bias_bans_one_token_and_forces_another(server, client):
     (paris,), (rome,) = (server.post("/tokenize", {"content": city})["tokens"] for city in (" Paris", " Rome"))
     fields = ASK | GREEDY | {"max_tokens": 8}
     assert " Paris" in client.chat.completions.create(**fields).choices[0].message.content

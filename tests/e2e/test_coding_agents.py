@@ -59,7 +59,7 @@ def opencode(url, model):
 
 
 def round_trip(_, program, model, folder, tool, arguments):
-    """Runs in the namespace. The model's call has no opener, and its reasoning no closer."""
+    """Run in the namespace. The model omits the call's opening tag and the reasoning's closing tag."""
     subprocess.run(["ip", "link", "delete", "wire"], check=True)
     work, refusals, results = Path(folder) / "work", [], []
     respond = ApiError.response

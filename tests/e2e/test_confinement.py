@@ -1,10 +1,9 @@
-"""What a real server contacts, opens and writes down, seen from inside a network namespace of its own."""
+"""What a real server contacts, opens and logs, observed from inside its own network namespace."""
 
 import ipaddress
 import os
 import re
 import socket
-import sys
 import urllib.request
 from pathlib import Path
 
@@ -16,9 +15,7 @@ import yaml
 from support.sealed import ADDRESS, in_sealed_network
 from support.server import Endpoint, Server, eventually, tandem
 from support.tiny import tiny_model
-from tandem.cluster.local_ray import cache_folder
-
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs network namespaces")
+from tandem.cluster.process.paths import cache_folder
 
 KEY, PRIVATE = "a-key-that-must-stay-secret", "words-that-must-stay-private"
 DASHBOARD_PORT = 8265
@@ -27,7 +24,7 @@ CALLS = [f"/ray.serve.ASGIService/HandleRequest{a}{b}" for a in ("", "WithReject
 
 @pytest.fixture
 def environment(tmp_path):
-    """A new user's, without the settings that keep the other tests' Ray on loopback."""
+    """Return a new user's environment, without the settings that keep the other tests' Ray on loopback."""
     kept = {name: value for name, value in os.environ.items() if not re.match(r"RAY_|HF_|.*_PROXY$", name.upper())}
     return kept | {"HOME": str(tmp_path), "TANDEM_CACHE": str(cache_folder())}
 
@@ -41,7 +38,7 @@ def test_it_stays_on_loopback_guards_its_other_ports_and_logs_neither_key_nor_pr
     for port, answers in seen["open"].items():
         assert answers["no token"] == answers["another token"] == ["UNAUTHENTICATED"] * len(CALLS)
         assert answers["the token"] not in ("UNAUTHENTICATED", "UNAVAILABLE", "UNIMPLEMENTED")
-        assert f"{ADDRESS}:{port}" in seen["contacted with the probes"]  # So the recording would have shown others.
+        assert f"{ADDRESS}:{port}" in seen["contacted with the probes"]  # This shows that the recording works.
     assert seen["read"] > 10
     assert seen["leaks"] == []
 
@@ -98,7 +95,7 @@ def start_exposed(packets, model, command):
 
 
 def _open_beyond_loopback():
-    """Of every process in the namespace. A UDP socket is listed too, and would fail the probe."""
+    """Return the ports that any process in the namespace has open. A UDP port would fail the probe."""
     waiting = [each for each in psutil.net_connections() if each.status == "LISTEN" or each.type == socket.SOCK_DGRAM]
     addresses = [(ipaddress.ip_address(each.laddr.ip.removeprefix("::ffff:")), each.laddr.port) for each in waiting]
     return sorted({port for host, port in addresses if not host.is_loopback})

@@ -42,7 +42,7 @@ def ray_port():
 @pytest.fixture(scope="module")
 def server(ray_port):
     flags = ["-m", TARGET, "-md", DRAFT, "--device", "cpu:0,cpu:1", "-sm", "tensor", "-c", "1k", "-ub", "64"]
-    flags += ["--draft-min", 4, "--draft-max", 4]  # so that every position is tried
+    flags += ["--draft-min", 4, "--draft-max", 4]  # Every draft position is then tried.
     flags += ["--cors-origins", "localhost"]
     with Server(*flags, "--alias", MARKUP, "--temp", 0, "--dashboard-port", ray_port, api_key=KEY) as running:
         yield running
@@ -56,7 +56,7 @@ def browser():
 
 @pytest.fixture
 def page(browser, server):
-    """Logged in as a person would be: by answering the challenge of /dashboard."""
+    """Yield a page that has logged in by answering the challenge of /dashboard."""
     with browser.new_context(http_credentials={"username": "", "password": KEY}) as context:
         page, complaints, urls = context.new_page(), [], []
         page.on("pageerror", lambda error: complaints.append(str(error)))
@@ -70,7 +70,7 @@ def page(browser, server):
 
 
 def ask(page, message):
-    """The reply, once it has ended."""
+    """Return the reply once it has ended."""
     page.get_by_label("Message").fill(message)
     page.keyboard.press("Enter")
     expect(page.locator("#log .quiet").last).not_to_be_empty()
@@ -98,7 +98,7 @@ def test_the_chat_marks_the_drafted_tokens_and_the_figures_follow(page, server):
 
 def test_memory_bars_have_the_plans_proportions(page, server):
     expect(page.locator("#tiers h3")).to_have_text(["Tier 0 · layers 0 to 31 · split by tensor"])
-    # In one script, since every poll replaces the bars.
+    # One script reads them all, because every poll replaces the bars.
     bars = page.evaluate("""[...document.querySelectorAll(".bar")].map(bar => Object.fromEntries(
         [...bar.children].map(part => [part.className, part.offsetWidth / bar.offsetWidth])))""")
     for widths, device in zip(bars, server.get("/status")["devices"], strict=True):
@@ -147,7 +147,8 @@ def test_a_front_end_of_another_origin_streams_a_reply(browser, server):
     }"""
     with browser.new_context() as context:
         page = context.new_page()
-        page.goto(f"http://localhost:{server.port}/health")  # to a browser, not the origin of 127.0.0.1
+        # To a browser, this is another origin than 127.0.0.1.
+        page.goto(f"http://localhost:{server.port}/health")
         assert page.evaluate(script, [f"{server.url}/v1/chat/completions", KEY]).endswith("data: [DONE]\n\n")
 
 

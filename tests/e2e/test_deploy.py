@@ -1,4 +1,4 @@
-"""The shipped Serve config on a standing cluster. The tests run in order: the last stops it."""
+"""The shipped Serve config on a long-lived cluster. The tests run in order, and the last stops it."""
 
 import os
 import re
@@ -80,7 +80,8 @@ def test_rays_dashboard_shows_the_application_and_each_actor_by_role_and_device(
     assert [alive[name]["pid"] for name in names] == pids
 
     shard = alive[names[0]]
-    assert "--listen-port=0" in " ".join(cluster.raylet.cmdline())  # or another cluster could keep its logs away
+    # On a fixed port, another cluster could hide these logs.
+    assert "--listen-port=0" in " ".join(cluster.raylet.cmdline())
     assert "ShardActor" in dashboard.text(f"/api/v0/logs/file?actor_id={shard['actor_id']}&suffix=out&lines=100")
     details = f"/logical/actors/{shard['actor_id']}"
     assert eventually(lambda: dashboard.get(details)["data"]["detail"].get("processStats"))["memoryInfo"]["rss"] > 0
@@ -112,7 +113,7 @@ def test_a_refused_plan_is_explained_and_the_previous_config_is_served_again(clu
 
 
 @pytest.mark.slow
-def test_serve_joins_the_cluster_and_takes_only_its_own_away(cluster, tmp_path):
+def test_serve_joins_the_cluster_and_removes_only_its_own_application(cluster, tmp_path):
     address = next(word for word in cluster.raylet.cmdline() if word.startswith("--gcs-address=")).partition("=")[2]
     (tmp_path / "chat.jinja").write_text("{{ opening }}{{ messages[0].content }}")
     pasted = ["./llama-server", "-m", tiny_model("llama").gguf, "-ngl", 0, "-fa", "on", "--jinja", "-n", 3, "--temp", 0]
@@ -132,7 +133,7 @@ def test_serve_joins_the_cluster_and_takes_only_its_own_away(cluster, tmp_path):
 
 
 def test_undeploy_leaves_no_process(cluster):
-    keeper = cluster.raylet.parent()
-    processes = [keeper, *keeper.children(recursive=True)]
+    daemon = cluster.raylet.parent()
+    processes = [daemon, *daemon.children(recursive=True)]
     assert tandem("undeploy", "--dashboard-port", cluster.port).stdout == "Stopped.\n"
     assert living(processes) == []

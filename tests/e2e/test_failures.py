@@ -1,4 +1,4 @@
-"""Faults inside living processes, and the ways in which a server ends."""
+"""Faults injected into running workers, and the ways in which a server shuts down."""
 
 import os
 import re
@@ -33,22 +33,22 @@ def armed(name):
     except FileNotFoundError:
         return False
 
-def compute(seconds, holding_the_interpreter):
+def compute(seconds, holding_the_gil):
     import sys
-    sys.setswitchinterval(1000 if holding_the_interpreter else 0.005)
+    sys.setswitchinterval(1000 if holding_the_gil else 0.005)
     time.sleep(0.1)
     end = time.monotonic() + seconds
     while time.monotonic() < end:
         pass
     sys.setswitchinterval(0.005)
 
-def faulty_sum(self, *arguments, **named):
+def faulty_all_reduce(self, *arguments, **named):
     if armed("deadlock"):
         threading.Event().wait()
     for name in ("slow", "slow and silent"):
         if armed(name):
             compute({3 * HANG_SECONDS}, "silent" in name)
-    return right_sum(self, *arguments, **named)
+    return right_all_reduce(self, *arguments, **named)
 
 def faulty_propose(self, ask):
     assert not armed("draft asserts"), "a drafter's own fault"
@@ -61,7 +61,7 @@ def faulty_launch(self, scheduled):
         os.abort()
     return right_launch(self, scheduled)
 
-right_sum, Collectives.all_reduce = Collectives.all_reduce, faulty_sum
+right_all_reduce, Collectives.all_reduce = Collectives.all_reduce, faulty_all_reduce
 right_propose, ModelDrafter.propose = ModelDrafter.propose, faulty_propose
 right_launch, EngineCore._launch = EngineCore._launch, faulty_launch
 """

@@ -25,7 +25,7 @@ class Run(NamedTuple):
     plan: dict
     peaks: list[int]
     host_peak: int
-    steps: list[list[dict[str, float]]]  # for each prompt and token, the likeliest tokens' log-probabilities
+    steps: list[list[dict[str, float]]]  # These are the top log-probabilities, by prompt and token.
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +56,7 @@ def run(*flags):
 
 
 def private_bytes(process):
-    """All that no file backs, pinned memory included."""
+    """Return the memory that no file backs, pinned memory included."""
     with suppress(OSError):
         status = Path(f"/proc/{process.pid}/status").read_text()
         return 1024 * sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\s*(\d+)", status)))

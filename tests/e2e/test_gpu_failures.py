@@ -15,11 +15,11 @@ PROMPTS = (
     "<|im_start|>user\nWhy is the sky blue?<|im_end|>\n<|im_start|>assistant\n",
 )
 LENGTH, DRAFT_DIES_AT, SHARD_DIES_AFTER = 96, 8, 16
-NEAR_TIE = 0.05  # A resumed reply is recomputed by a prefill, which rounds otherwise in half precision.
+NEAR_TIE = 0.05  # A resumed reply is recomputed by a prefill, which rounds differently in half precision.
 
 
 def undisturbed(server, body):
-    """The tokens, and by how much each led the next best."""
+    """Return the tokens, and each one's margin over the runner-up."""
     (choice,) = server.post("/v1/completions", body | {"logprobs": 2, "return_token_ids": True})["choices"]
     return choice["token_ids"], [max(top.values()) - min(top.values()) for top in choice["logprobs"]["top_logprobs"]]
 

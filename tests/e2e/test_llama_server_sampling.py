@@ -11,7 +11,7 @@ pytestmark = pytest.mark.external
 
 @pytest.fixture(scope="module")
 def generate():
-    """Returns the tokens that Tandem and llama-server give for one request."""
+    """Return the tokens that Tandem and llama-server give for one request."""
     model = tiny_model("qwen3")
     variables = {"LLAMA_ARG_MODEL": str(model.gguf), "LLAMA_ARG_DEVICE": "none", "LLAMA_ARG_CTX_SIZE": "1024"}
     exact = "-ctk", "f32", "-ctv", "f32", "-fa", "off"  # Rounding to f16 would decide near ties.
@@ -39,7 +39,7 @@ def test_penalties_give_the_same_greedy_tokens(generate):
     assert len(replies) == 4
 
 
-def test_the_cuts_come_before_the_temperature(generate):
+def test_top_p_and_min_p_apply_before_the_temperature(generate):
     ours, theirs = zip(
         *(generate(temperature=100, min_p=0.022, n_predict=1, seed=seed) for seed in range(60)), strict=True
     )

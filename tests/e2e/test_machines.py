@@ -32,7 +32,7 @@ def model():
 
 
 def observed(function, *arguments):
-    folder = tempfile.mkdtemp(dir="/tmp")  # short enough for Ray's sockets
+    folder = tempfile.mkdtemp(dir="/tmp")  # The path must be short enough for Ray's sockets.
     seen = in_sealed_network(function, folder, *arguments, environment=environment_for_nodes())
     shutil.rmtree(folder)  # After a failure, Ray's logs are kept.
     return seen
@@ -45,7 +45,7 @@ def tiers(model):
 
 @pytest.fixture(scope="module")
 def replicas(model, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("cards")
+    folder = tmp_path_factory.mktemp("gpus")
     return observed(serve_in_replicas, str(model.gguf), [nvidia.computing_on_the_cpu(folder, ORDER=n) for n in "37"])
 
 
@@ -54,7 +54,7 @@ def test_a_node_that_lacks_the_file_is_named(tiers):
     assert "first-only/model.gguf: no such file" in tiers["refusal"]
 
 
-def test_a_tier_on_each_node_gives_transformers_tokens_drafted_from_across_the_cable(tiers, model):
+def test_a_tier_on_each_node_gives_transformers_tokens_with_a_drafter_on_the_other_node(tiers, model):
     assert tiers["both"]["shards"] == [FIRST, SECOND] and tiers["both"]["drafter"] == [FIRST]
     assert tiers["both"]["tokens"] == [case.tokens for case in model.cases]
     assert tiers["both"]["accepted"] > 0
@@ -75,7 +75,7 @@ def test_unnamed_gpus_of_two_nodes_make_a_tier_each(replicas):
     assert sorted(replicas["as tiers"]) == [FIRST, SECOND]
 
 
-def test_replicas_take_a_card_each(replicas):
+def test_replicas_take_a_gpu_each(replicas):
     assert sorted(replicas["nodes"]) == [[FIRST], [SECOND]]
 
 
@@ -86,7 +86,7 @@ def test_chats_spread_and_each_ones_turns_go_to_the_replica_that_holds_its_prefi
         assert all(turn["cached"] > first["cached"] for turn in later)
 
 
-def test_killing_one_replica_leaves_the_other_serving_and_a_new_one_takes_its_card(replicas):
+def test_killing_one_replica_leaves_the_other_serving_and_a_new_one_takes_its_gpu(replicas):
     after = replicas["after the kill"]
     assert len({turn["replica"] for turn in after}) == 1
     assert [turn["tokens"] for turn in after] == [chat[-1]["tokens"] for chat in replicas["chats"]]
@@ -140,8 +140,8 @@ def serve_in_replicas(packets, folder, model, environments):
         return nodes_of(cluster, plan, plan["shards"])
 
     def nodes():
-        eventually(lambda: all(http.get(f"/replicas/{seat}/health").is_success for seat in "01"), 600)
-        return [shard_nodes(f"/replicas/{seat}/plan") for seat in "01"]
+        eventually(lambda: all(http.get(f"/replicas/{index}/health").is_success for index in "01"), 600)
+        return [shard_nodes(f"/replicas/{index}/plan") for index in "01"]
 
     def turn(chat, length):
         messages = [{"role": "system", "content": "Be brief."}]
@@ -158,7 +158,7 @@ def serve_in_replicas(packets, folder, model, environments):
     running = cluster.deploy(model=model, replicas=2, **SMALL)
     assert running["status"] == "RUNNING", running
     seen["nodes"] = nodes()
-    # An odd number of chats, so that taking the replicas in turn would move each one.
+    # The number of chats is odd, so that round-robin would move each one.
     seen["chats"] = list(zip(*([turn(chat, length) for chat in range(3)] for length in (1, 2, 3)), strict=True))
     victim, _ = cluster.replicas()
     victim.kill()

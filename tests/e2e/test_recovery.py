@@ -1,4 +1,4 @@
-"""Blows to Ray, to the replica and to the model's file, and redeploys that change or break a working server."""
+"""Failures of Ray, of the replica and of the model's file, and redeploys that change or break a working server."""
 
 import os
 import re
@@ -30,7 +30,7 @@ def model(tmp_path):
 
 
 def fine_tune(path):
-    """Replaces the file with one of the same size and header."""
+    """Replace the file with one of the same size and header."""
     path.with_name("new").write_bytes(path.read_bytes()[:-64] + bytes(64))
     path.with_name("new").replace(path)
 
@@ -138,7 +138,7 @@ def test_a_redeploy_is_applied_or_leaves_the_server_working(model, tmp_path):
         assert answers(proxy) and refuses_foreign_pages(proxy) and refuses_foreign_pages(direct)
         assert {each.stat().st_mode & 0o777 for each in (tmp_path / "cache").glob("**/")} == {0o700}
         first = shard()
-        keeper = psutil.Process(first).parent().parent()
+        daemon = psutil.Process(first).parent().parent()
         assert "modle.gguf: no such file" in deploy(model=str(tmp_path / "modle.gguf"))
         assert "http_options.port cannot change" in deploy(port=free_port())
         assert not deploy()
@@ -154,11 +154,11 @@ def test_a_redeploy_is_applied_or_leaves_the_server_working(model, tmp_path):
             proxy.api_key = direct.api_key = key
             assert answers(direct) and eventually(lambda: answers(proxy))
 
-        (frozen := named(keeper.children(recursive=True), "ProxyActor")).suspend()
+        (frozen := named(daemon.children(recursive=True), "ProxyActor")).suspend()
         eventually(lambda: not living([frozen]), 300)
         eventually(lambda: answers(proxy), 300)
 
-        processes = [keeper, *keeper.children(recursive=True)]
+        processes = [daemon, *daemon.children(recursive=True)]
         named(processes, "raylet").kill()
         eventually(lambda: not living(processes), 90)
     finally:

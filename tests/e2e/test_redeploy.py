@@ -1,6 +1,6 @@
 """A changed config on a cluster whose GPUs are all in use.
 
-Ray, Serve, the reservation, the survey and the actors are real. The two cards are a stand-in: an actor that binds one
+Ray, Serve, the reservation, the survey and the actors are real. The two GPUs are fake: an actor that binds one
 makes the driver report it full for as long as its process lives, and computes on the CPU.
 """
 
@@ -18,7 +18,7 @@ from support.tiny import tiny_model
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
 
-def test_a_changed_config_takes_over_the_cards_of_the_old_one(tmp_path):
+def test_a_changed_config_takes_over_the_gpus_of_the_old_one(tmp_path):
     environment = os.environ | nvidia.computing_on_the_cpu(tmp_path, ORDER="37")
     environment.pop("CUDA_VISIBLE_DEVICES", None)
     server, dashboard_port = Endpoint(free_port()), free_port()

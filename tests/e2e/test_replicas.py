@@ -5,15 +5,18 @@ import pytest
 from support.server import Endpoint, Server, eventually
 from support.tiny import tiny_model
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated")]
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 
 
 def test_each_replica_has_its_own_device_behind_one_port_and_key_and_sigterm_lets_a_stream_finish():
     model = tiny_model("qwen3", 2)
     flags = ["-m", model.gguf, "--device", "cpu:0,cpu:1", "--replicas", 2, "-c", 1024, "-ctk", "f32"]
     with Server(*flags, api_key="key") as server:
-        eventually(lambda: all(server.request(f"/replicas/{seat}/health")[0] == 200 for seat in "01"))
-        assert [server.get(f"/replicas/{seat}/plan")["tiers"][0]["devices"] for seat in "01"] == [["cpu:0"], ["cpu:1"]]
+        eventually(lambda: all(server.request(f"/replicas/{index}/health")[0] == 200 for index in "01"))
+        assert [server.get(f"/replicas/{index}/plan")["tiers"][0]["devices"] for index in "01"] == [
+            ["cpu:0"],
+            ["cpu:1"],
+        ]
         assert Endpoint(server.port).request("/v1/models")[0] == 401
         case, fields = model.cases[1], {"ignore_eos": True, "return_token_ids": True}
         chunks = server.client().completions.create(

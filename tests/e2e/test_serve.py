@@ -88,7 +88,7 @@ def test_only_the_replicas_token_guarded_port_is_beyond_loopback(server):
     assert outward <= {server.process.pid}  # The command itself asked the hub for the models.
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # the client's, about /v1/completions
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # The client warns about /v1/completions.
 @pytest.mark.slow
 def test_killing_the_drafter_mid_stream_keeps_the_output_and_it_comes_back(server, counted):
     (drafter,), shards = pids(server, "draft"), pids(server, "shard")

@@ -1,4 +1,4 @@
-"""Starts that do not go straight to serving."""
+"""Starts that are refused, interrupted or retried."""
 
 import os
 import re
@@ -10,14 +10,14 @@ import pytest
 from support.server import DRAFT, Server, eventually, free_port, tandem
 from support.tiny import tiny_model
 
-# Ray's workers import this first. It stands in for cards whose peer access corrupts what it carries.
+# Ray's workers import this first. It simulates GPUs whose peer access corrupts data.
 BROKEN_PEER_ACCESS = """
 import os
 import re
 from tandem.workers.distributed.collectives import Collectives
 
-right_sum = Collectives.all_reduce
-Collectives.all_reduce = lambda *a, **k: right_sum(*a, **k) + ("NCCL_P2P_DISABLE" not in os.environ)
+all_reduce = Collectives.all_reduce
+Collectives.all_reduce = lambda *a, **k: all_reduce(*a, **k) + ("NCCL_P2P_DISABLE" not in os.environ)
 """
 
 
@@ -65,7 +65,7 @@ def test_sigterm_while_ray_starts_leaves_no_process():
 
 
 @pytest.mark.slow
-def test_a_wrong_test_sum_starts_again_without_peer_access_and_ctrl_c_ends_the_loading(tmp_path):
+def test_a_wrong_all_reduce_starts_again_without_peer_access_and_ctrl_c_ends_the_loading(tmp_path):
     (tmp_path / "broken_peer_access.py").write_text(BROKEN_PEER_ACCESS)
     env = {
         "PYTHONPATH": os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")])),
@@ -77,7 +77,7 @@ def test_a_wrong_test_sum_starts_again_without_peer_access_and_ctrl_c_ends_the_l
         assert server.request("/health")[0] == 503
         assert server.get("/status")["actors"]
         assert "THE OUTPUT IS NOT THE MODEL'S" in server.output
-        # Weights are read only after the sum has come out right.
+        # Weights are read only after the all-reduce has passed its self-test.
         eventually(lambda: re.search(r"Loading shard \d on cpu:\d: [1-9]", server.output))
         assert server.press_ctrl_c() == 0
         assert server.processes() == []

@@ -17,17 +17,17 @@ import atheris
 from fuzz import TARGETS
 from fuzz.mutation import Mutator
 
-MOST_BYTES = 2 << 30
-MOST_CPU_SECONDS = 5  # for one input; a busy machine does not use them up
-MOST_NATIVE_SECONDS = 300  # by the clock, for code that Python cannot interrupt
+MAX_BYTES = 2 << 30
+MAX_CPU_SECONDS = 5  # This limits one input, in CPU time so that a busy machine does not matter.
+MAX_NATIVE_SECONDS = 300  # This limits, in wall time, code that Python cannot interrupt.
 
 
 class Hang(BaseException):
-    """Not an Exception, which the code under test might catch."""
+    """It is not an Exception, because the code under test might catch that."""
 
 
 class Campaign:
-    """Goes on after a fault, and keeps the first input for each place that fails."""
+    """Continues after a failure, and keeps the first input for each place that fails."""
 
     def __init__(self, target, folder, cpu_minutes, minutes):
         self._target, self._folder = target, folder
@@ -37,7 +37,7 @@ class Campaign:
     def try_input(self, data):
         self._runs += 1
         try:
-            signal.setitimer(signal.ITIMER_PROF, MOST_CPU_SECONDS)
+            signal.setitimer(signal.ITIMER_PROF, MAX_CPU_SECONDS)
             self._target.run(data)
             signal.setitimer(signal.ITIMER_PROF, 0)
         except BaseException as error:  # A panic in Rust is no Exception either.
@@ -85,10 +85,10 @@ def main():
     with atheris.instrument_imports(include=["tandem"]):
         target = importlib.import_module(f"fuzz.{args.target}")
     seeds = target.seeds()
-    resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
+    resource.setrlimit(resource.RLIMIT_DATA, (MAX_BYTES, MAX_BYTES))
     signal.signal(signal.SIGPROF, _hang)
     for path in args.inputs:
-        signal.setitimer(signal.ITIMER_PROF, MOST_CPU_SECONDS)
+        signal.setitimer(signal.ITIMER_PROF, MAX_CPU_SECONDS)
         target.run(path.read_bytes())
     if args.inputs:
         return
@@ -98,7 +98,7 @@ def main():
     for number, seed in enumerate(seeds):
         (folder / "corpus" / f"seed-{number}").write_bytes(seed)
     mutator = Mutator(seeds, lambda data: atheris.Mutate(data, len(data) + 32), getattr(target, "WORDS", ()))
-    options = [f"-timeout={MOST_NATIVE_SECONDS}", f"-artifact_prefix={folder}/", "-max_len=200000", "-verbosity=0"]
+    options = [f"-timeout={MAX_NATIVE_SECONDS}", f"-artifact_prefix={folder}/", "-max_len=200000", "-verbosity=0"]
     atheris.Setup(
         ["fuzz", *options, "-len_control=0", str(folder / "corpus")],
         Campaign(target, folder, args.cpu_minutes, args.minutes).try_input,

@@ -1,4 +1,4 @@
-"""Command lines, `--gpus`, vLLM's `--config` file, Serve configs, the key's file, and `repo:quant`."""
+"""Fuzzes command lines, `--gpus`, vLLM's `--config` file, Serve configs, the key file and `repo:quant`."""
 
 import contextlib
 import json
@@ -99,7 +99,7 @@ def _from_words(words):
     # A shell passes no NUL, and bytes that are not UTF-8 arrive as these surrogates.
     words = [word.replace("\0", "").encode(errors="surrogatepass").decode(errors="surrogateescape") for word in words]
     words_of_file = vllm.words_of_file
-    with mock.patch.object(vllm, "words_of_file", lambda _: words_of_file(str(_FILE))):  # and no other file
+    with mock.patch.object(vllm, "words_of_file", lambda _: words_of_file(str(_FILE))):  # No other file is read.
         return ServerConfig.parse(parse_command_line(words).settings, flag_of)
 
 

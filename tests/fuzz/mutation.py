@@ -34,7 +34,7 @@ def spelled(documents):
 
 
 def parsed(data, **kinds):
-    """None unless it is an object whose members have these types."""
+    """Return the object, or None unless its members have these types."""
     try:
         document = json.loads(data)
     except (ValueError, RecursionError):
@@ -59,7 +59,7 @@ class Mutator:
             return data
 
     def _changed(self, value, rng, stay):
-        """Goes down at random, so that a long list does not draw every change."""
+        """Descend at random, so that a long list does not attract every change."""
         if not isinstance(value, dict | list) or not value or rng.random() < stay:
             return self._other(value, rng)
         key = rng.choice(list(value) if isinstance(value, dict) else range(len(value)))

@@ -1,4 +1,4 @@
-"""Kills and freezes a test server's actors, by a seed, while clients stream from it."""
+"""Kills and freezes a test server's actors in a seeded order, while clients stream from it."""
 
 import json
 import random
@@ -16,12 +16,12 @@ from support.server import living
 KILL, FREEZE = signal.SIGKILL, signal.SIGSTOP
 
 _NEAR_TIE = 1e-3  # A resumed reply is recomputed by a prefill, whose float32 sums differ by about 1e-5.
-_MOST_TOKENS_BETWEEN = 800
-_POLL_SECONDS, _LONGEST_WAIT_SECONDS = 0.4, 900
+_MAX_TOKENS_BETWEEN = 800
+_POLL_SECONDS, _MAX_WAIT_SECONDS = 0.4, 900
 
 
-def stream_tokens(server, body, heard=lambda tokens: None):
-    """A streamed completion's token ids. It fails unless the stream is whole."""
+def stream_tokens(server, body, on_tokens=lambda tokens: None):
+    """Return a streamed completion's token ids, and fail unless the stream is complete."""
 
     def read(response):
         tokens, finish = [], None
@@ -32,7 +32,7 @@ def stream_tokens(server, body, heard=lambda tokens: None):
                 for choice in event["choices"]:
                     tokens += choice["token_ids"]
                     finish = choice["finish_reason"]
-                    heard(choice["token_ids"])
+                    on_tokens(choice["token_ids"])
         assert finish and line.strip() in (b"", b"data: [DONE]")
         return tokens
 
@@ -42,7 +42,7 @@ def stream_tokens(server, body, heard=lambda tokens: None):
 
 
 def actor_process(server, name):
-    """None while it is not there. Only ever one of this server's own descendants."""
+    """Return the named actor's process, or None. It is always a descendant of this server."""
     pids = [each["pid"] for each in server.get("/status")["actors"] if each["name"] == name and each["state"] != "dead"]
     with suppress(psutil.NoSuchProcess):
         for process in living(map(psutil.Process, filter(None, pids))):
@@ -52,52 +52,53 @@ def actor_process(server, name):
 
 
 @dataclass(frozen=True)
-class Blow:
+class Fault:
     actor: str
     signal: int
-    after_tokens: int | None  # so many after the server is healthy again; None strikes as it restarts
+    after_tokens: int | None  # The signal follows this many tokens, or comes during the restart if None.
 
 
-def draw_blows(server, count, seed):
-    draw, names, blows = random.Random(seed), [actor["name"] for actor in server.get("/status")["actors"]], []
+def draw_faults(server, count, seed):
+    draw, names, faults = random.Random(seed), [actor["name"] for actor in server.get("/status")["actors"]], []
     for _ in range(count):
-        restarts = blows and blows[-1].actor.startswith("shard") and blows[-1].after_tokens is not None
-        pause = None if restarts and draw.random() < 0.15 else draw.randrange(_MOST_TOKENS_BETWEEN)
-        blows.append(Blow(draw.choice(names), draw.choice([KILL, FREEZE]), pause))
-    return blows
+        restarts = faults and faults[-1].actor.startswith("shard") and faults[-1].after_tokens is not None
+        pause = None if restarts and draw.random() < 0.15 else draw.randrange(_MAX_TOKENS_BETWEEN)
+        faults.append(Fault(draw.choice(names), draw.choice([KILL, FREEZE]), pause))
+    return faults
 
 
 @dataclass
-class Tally:
+class Stats:
     requests: int = 0
     tokens: int = 0
-    near_ties: int = 0  # prompts that were left out for having one
-    noticed: list = field(default_factory=list)  # each blow, and the seconds until the server showed it
-    outages: list = field(default_factory=list)  # seconds for which /health failed
+    near_ties: int = 0  # This many prompts were left out because of a near tie.
+    # Each entry is a fault and the seconds until the server showed it.
+    noticed: list = field(default_factory=list)
+    outages: list = field(default_factory=list)  # Each entry is the seconds for which /health failed.
 
 
-def run_chaos(server, blows, seed, streams=16, prompts=32, say=print):
-    """Fails unless every reply is whole, and equal to the one that the server gave undisturbed."""
-    tally, lock, over = Tally(), threading.Lock(), threading.Event()
+def run_chaos(server, faults, seed, streams=16, prompts=32, say=print):
+    """Inject the faults. Every reply must be complete, and equal to the one that the server gave undisturbed."""
+    stats, lock, over = Stats(), threading.Lock(), threading.Event()
     cases = _undisturbed(server, random.Random(seed), prompts)
-    tally.near_ties = prompts - len(cases)
+    stats.near_ties = prompts - len(cases)
 
     def count(tokens):
         with lock:
-            tally.tokens += len(tokens)
+            stats.tokens += len(tokens)
 
     def client(draw):
         while not over.is_set():
             body, expected = draw.choice(cases)
             assert stream_tokens(server, body, count) == expected
             with lock:
-                tally.requests += 1
+                stats.requests += 1
 
     with ThreadPoolExecutor(streams) as pool:
         clients = [pool.submit(client, random.Random(f"{seed} {index}")) for index in range(streams)]
 
         def until(condition):
-            deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
+            deadline = time.monotonic() + _MAX_WAIT_SECONDS
             while not (value := condition()):
                 assert time.monotonic() < deadline
                 assert not [each.result() for each in clients if each.done()]
@@ -105,24 +106,22 @@ def run_chaos(server, blows, seed, streams=16, prompts=32, say=print):
             return value
 
         try:
-            for index, (blow, following) in enumerate(zip(blows, [*blows[1:], None], strict=True), 1):
-                seconds = _strike(server, blow, tally, until)
-                tally.noticed.append((blow, seconds))
-                say(
-                    f"{index}: {blow.signal.name} to {blow.actor}, noticed in {seconds:.1f} s; {tally.requests} replies"
-                )
+            for index, (fault, following) in enumerate(zip(faults, [*faults[1:], None], strict=True), 1):
+                seconds = _inject(server, fault, stats, until)
+                stats.noticed.append((fault, seconds))
+                say(f"{index}: {fault.signal.name} to {fault.actor}, seen in {seconds:.1f} s; {stats.requests} replies")
                 if not server.healthy() and not (following and following.after_tokens is None):
                     began = time.monotonic()
                     until(server.healthy)
-                    tally.outages.append(time.monotonic() - began)
+                    stats.outages.append(time.monotonic() - began)
         except BaseException:
-            server.close()  # Or the clients would wait for it.
+            server.close()  # Otherwise the clients would wait for it.
             raise
         finally:
             over.set()
     for each in clients:
         each.result()
-    return tally
+    return stats
 
 
 def _undisturbed(server, draw, count):
@@ -140,17 +139,20 @@ def _undisturbed(server, draw, count):
         return list(filter(None, pool.map(case, bodies)))
 
 
-def _strike(server, blow, tally, until):
-    """The seconds until /health fails; where it will not, or does already, until the process has been removed."""
-    if blow.after_tokens is not None:
-        goal = tally.tokens + blow.after_tokens
-        until(lambda: tally.tokens >= goal)
+def _inject(server, fault, stats, until):
+    """Inject a fault.
+
+    Return the seconds until /health fails or, if it cannot show the fault, until the process is gone.
+    """
+    if fault.after_tokens is not None:
+        goal = stats.tokens + fault.after_tokens
+        until(lambda: stats.tokens >= goal)
 
     def hit():
         with suppress(psutil.NoSuchProcess):
-            if victim := actor_process(server, blow.actor):
-                shows = blow.actor.startswith("shard") and server.healthy()
-                victim.send_signal(blow.signal)
+            if victim := actor_process(server, fault.actor):
+                shows = fault.actor.startswith("shard") and server.healthy()
+                victim.send_signal(fault.signal)
                 return victim, shows, time.monotonic()
 
     victim, shows_in_health, began = until(hit)

@@ -17,10 +17,10 @@ from pathlib import Path
 
 import pytest
 
-ADDRESS = "192.0.2.1"  # from the range that is kept for documentation
+ADDRESS = "192.0.2.1"  # This range is reserved for documentation.
 
 _UNSHARE = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--fork", "--kill-child"]
-# Both ends of the cable are inside. Without ARP, a packet for any address is sent at once, and so is seen.
+# Both ends of the veth pair are inside. Without ARP, a packet for any address is sent at once, and so is seen.
 _NETWORK = f"""
 link set lo up
 link add name wire type veth peer name dead-end
@@ -34,7 +34,7 @@ _SOL_PACKET, _PACKET_STATISTICS, _ATTACH_FILTER = 263, 6, 26
 
 
 def in_sealed_network(function, *arguments, environment):
-    """Calls `function(packets, *arguments)` there. Arguments and result are JSON. No process outlives it."""
+    """Call `function(packets, *arguments)` in the namespace. Arguments and result are JSON. No process outlives it."""
     trial = ["sh", "-c", '"$@" ip -batch -', "_", *_UNSHARE]
     if (tried := subprocess.run(trial, input=_NETWORK, capture_output=True, text=True)).returncode:
         pytest.skip(f"this machine cannot make a network namespace: {tried.stderr}")
@@ -57,14 +57,14 @@ class Packets:
         threading.Thread(target=self._record, daemon=True).start()
 
     def beyond_loopback(self):
-        """Where packets have gone so far. A query to a name server on loopback counts: it would be passed on."""
+        """Return the destinations so far. A DNS query on loopback counts, because it would be forwarded."""
         _, dropped = struct.unpack("II", self._tap.getsockopt(_SOL_PACKET, _PACKET_STATISTICS, 8))
         assert not dropped, f"{dropped} packets were not seen"
         seen = self._destinations.copy()
         return sorted(f"{host}:{port}" for host, port in seen if not host.is_loopback or port == _DNS_PORT)
 
     def _skip_loopback_tcp(self):
-        """In the kernel, as there is too much of it for Python to keep up with."""
+        """Drop loopback TCP in the kernel, because Python could not keep up with it."""
         load_byte, jump_if_equal, keep_bytes = 0x30, 0x15, 0x06
         program = [(load_byte, 0, 0, 0), (jump_if_equal, 0, 5, 0x45)]  # IPv4 without options,
         program += [(load_byte, 0, 0, 9), (jump_if_equal, 0, 3, _TCP)]  # TCP,

@@ -1,4 +1,4 @@
-"""Runs the real `tandem` command. It needs no console script, only the package on the path."""
+"""Runs the real `tandem` command. It needs only the package on the path, and no console script."""
 
 import json
 import os
@@ -18,7 +18,7 @@ import psutil
 TANDEM = (sys.executable, "-P", "-m", "tandem.cluster.cli")
 TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# For the GPU's tests. A machine without a network can be given files.
+# The GPU tests use these. A machine without a network can name local files.
 MODEL, DRAFTER = os.environ.get("TANDEM_TEST_MODEL", TARGET), os.environ.get("TANDEM_TEST_DRAFT", DRAFT)
 
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -35,7 +35,7 @@ def tandem(*arguments, **options):
 
 
 def eventually(condition, seconds=180):
-    """The condition's first true value."""
+    """Poll the condition, and return its first true value."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"still false after {seconds} s"
@@ -53,12 +53,14 @@ def living(processes):
 
 
 class Endpoint:
+    """A small HTTP client for a server on loopback."""
+
     def __init__(self, port, api_key=None):
         self.port, self.api_key = port, api_key
         self.url = f"http://127.0.0.1:{port}"
 
     def request(self, path, body=None, read=json.load):
-        """The status, 0 if nothing answers, and the JSON."""
+        """Return the status and the JSON. The status is 0 if nothing answers."""
         headers = {"Content-Type": "application/json"}
         if self.api_key:
             headers["Authorization"] = f"Bearer {self.api_key}"
@@ -135,14 +137,14 @@ class Server(Endpoint):
         eventually(printed, seconds)
 
     def processes(self):
-        """Those alive of all that were ever seen to descend from it, orphans included."""
+        """Return the living processes that were ever seen to descend from the server, orphans included."""
         with suppress(psutil.NoSuchProcess):
             if self.process.poll() is None:
                 self._seen.update(psutil.Process(self.process.pid).children(recursive=True))
         return living(self._seen)
 
     def press_ctrl_c(self):
-        """A terminal signals the whole foreground group. Returns the exit status."""
+        """Send SIGINT to the whole process group, as a terminal does, and return the exit status."""
         self.processes()
         os.killpg(self.process.pid, signal.SIGINT)
         return self.process.wait(90)

@@ -1,7 +1,7 @@
 """A Ray cluster of two machines, for a function that runs in a sealed network.
 
 The first is that namespace. The second has a network, processes, a host name, shared memory and a session folder of
-its own, and a cable to the first. Neither has a route to anywhere else.
+its own, and a veth link to the first. Neither has a route to anywhere else.
 """
 
 import os
@@ -14,7 +14,7 @@ import yaml
 
 from support.server import Endpoint, eventually
 
-FIRST, SECOND = "198.51.100.1", "198.51.100.2"  # from a range that is kept for documentation
+FIRST, SECOND = "198.51.100.1", "198.51.100.2"  # This range is reserved for documentation.
 
 _RAY = [sys.executable, "-P", "-c", "from ray.scripts.scripts import main; main()"]
 _SERVE = [sys.executable, "-P", "-c", "from ray.serve.scripts import cli; cli()"]
@@ -31,7 +31,7 @@ shift; exec "$@" >&2
 
 
 def environment_for_nodes():
-    """The tests' own, but with nodes at the addresses that they are given."""
+    """Return the tests' environment, changed so that nodes use the addresses that they are given."""
     dropped = ("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "CUDA_VISIBLE_DEVICES")
     return {name: value for name, value in os.environ.items() if name not in dropped and "PROXY" not in name.upper()}
 
@@ -77,13 +77,13 @@ class TwoNodes:
         eventually(lambda: len(self.addresses()) == 2, 400)
 
     def addresses(self):
-        """Of the living nodes, by id."""
+        """Return the addresses of the living nodes, by id."""
         status, answer = self._dashboard.request("/api/v0/nodes")
         nodes = answer["data"]["result"]["result"] if status == 200 else []
         return {node["node_id"]: node["node_ip"] for node in nodes if node["state"] == "ALIVE"}
 
     def deploy(self, replicas_on=None, **args):
-        """By `serve deploy`. Returns Serve's account of the application once it is running or has failed."""
+        """Run `serve deploy`, and return Serve's status of the application once it is running or has failed."""
         application = {"name": "tandem", "import_path": "tandem.cluster.app:build", "args": args}
         if replicas_on:
             options = {"num_cpus": 0, "resources": {f"node:{replicas_on}": 0.001}}
@@ -97,14 +97,14 @@ class TwoNodes:
         return self._dashboard.get("/api/serve/applications/")["applications"]["tandem"]
 
     def replicas(self):
-        """Their processes, on either machine: this namespace holds nothing but the cluster."""
+        """Return the replicas' processes on both machines. The namespace holds nothing but the cluster."""
         everyone = psutil.process_iter(["cmdline"])
         return [each for each in everyone if "ServeReplica:tandem:Tandem" in " ".join(each.info["cmdline"] or ())]
 
     def cut_power_to_second(self):
-        """The cable goes first, so that no connection is closed."""
+        """Take the link down and then kill the machine, so that no connection is closed."""
         network = f"/proc/{self._second.pid}/ns/net"
-        os.open(network, os.O_RDONLY)  # Or the cable would end with it, and the first's address too.
+        os.open(network, os.O_RDONLY)  # Otherwise the veth pair and the first machine's address would go with it.
         subprocess.run(["nsenter", f"--net={network}", "ip", "link", "set", "uplink", "down"], check=True)
         self._second.kill()
 

@@ -1,1 +1,1 @@
-"""`tandem doctor`: what this machine offers, and what to do about what it lacks."""
+"""Implements `tandem doctor`, which checks this machine and suggests a remedy for each problem."""

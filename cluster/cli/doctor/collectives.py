@@ -1,4 +1,4 @@
-"""Times the collectives that shards use, between real workers that hold no weights."""
+"""Times the shards' collective operations between real worker processes, which load no weights."""
 
 import multiprocessing
 import statistics
@@ -16,10 +16,10 @@ from tandem.workers.device.devices import bind_device
 from tandem.workers.distributed.channel import Rendezvous
 from tandem.workers.distributed.collectives import CollectiveError, Collectives, open_store
 
-WIDTH = 5120  # a 27B model's hidden state
-PREFILL_ROWS = {"cuda": 2048, "cpu": 256}
+HIDDEN_SIZE = 5120  # This is the hidden size of a 27B model.
+PREFILL_TOKENS = {"cuda": 2048, "cpu": 256}
 
-_DEADLINE_SECONDS = 180  # above that of the workers' own test sum, which says more
+_DEADLINE_SECONDS = 180  # This exceeds the timeout of the workers' self-test, whose error says more.
 _TRIALS = 5
 _NO_BYTES: dict[str, Any] = dict.fromkeys(
     ("weight_bytes", "cache_bytes", "scratch_bytes", "runtime_bytes", "total_bytes"), 0
@@ -28,13 +28,15 @@ _NO_BYTES: dict[str, Any] = dict.fromkeys(
 
 @dataclass(frozen=True)
 class Timings:
-    decode_sum_seconds: float  # one row
-    prefill_sum_seconds: float
-    bytes_a_second: float  # from the first device to the others
+    """The all-reduce latency for one token and for a prefill chunk, and the broadcast bandwidth from rank 0."""
+
+    decode_seconds: float
+    prefill_seconds: float
+    bytes_per_second: float
 
 
 def measure(budgets: Sequence[DeviceBudget], peer_access: bool) -> Timings:
-    """Raises CollectiveError if a worker fails, hangs or adds wrongly."""
+    """Time the collectives on these devices. Raise CollectiveError if a worker fails, hangs or gets a wrong result."""
     context = multiprocessing.get_context("forkserver")  # This process has opened the driver, so it cannot fork.
     context.set_forkserver_preload([__name__])
     plan, store = _one_tier(budgets), open_store("127.0.0.1")
@@ -54,8 +56,8 @@ def measure(budgets: Sequence[DeviceBudget], peer_access: bool) -> Timings:
             worker.join()
 
 
-def _collect(pipes: list) -> Timings:
-    """The slowest rank's: a sender can be done before its tensor has arrived."""
+def _collect(pipes: list[Connection]) -> Timings:
+    """Return the slowest rank's timings, because a sender can finish before its tensor has arrived."""
     deadline, answers = time.monotonic() + _DEADLINE_SECONDS, []
     while pipes:
         if not (ready := wait(pipes, max(0, deadline - time.monotonic()))):
@@ -66,7 +68,7 @@ def _collect(pipes: list) -> Timings:
             raise CollectiveError("a worker crashed") from None
         if isinstance(answers[-1], str):
             raise CollectiveError(answers[-1])
-    return min(answers, key=lambda timings: timings.bytes_a_second)
+    return min(answers, key=lambda timings: timings.bytes_per_second)
 
 
 def _work(pipe: Connection, plan: Plan, rank: int, rendezvous: Rendezvous, peer_access: bool) -> None:
@@ -74,16 +76,16 @@ def _work(pipe: Connection, plan: Plan, rank: int, rendezvous: Rendezvous, peer_
         device = bind_device(plan.devices[rank], threads=1)
         collectives = Collectives()
         collectives.join(plan, rank, rendezvous, device, peer_access)
-        row, rows = (torch.zeros(count, WIDTH, device=device) for count in (1, PREFILL_ROWS[device.type]))
+        token, chunk = (torch.zeros(count, HIDDEN_SIZE, device=device) for count in (1, PREFILL_TOKENS[device.type]))
         timings = Timings(
-            _seconds(lambda: collectives.all_reduce(row, invariant=True), device, repeats=20),
-            _seconds(lambda: collectives.all_reduce(rows, invariant=False), device, repeats=2),
-            rows.nbytes / _seconds(lambda: collectives.broadcast(rows), device, repeats=2),
+            _seconds(lambda: collectives.all_reduce(token, invariant=True), device, repeats=20),
+            _seconds(lambda: collectives.all_reduce(chunk, invariant=False), device, repeats=2),
+            chunk.nbytes / _seconds(lambda: collectives.broadcast(chunk), device, repeats=2),
         )
         pipe.send(timings)
     except Exception as error:
         pipe.send(str(error) or repr(error))
-    pipe.poll(None)  # until it is killed, or the command is: leaving now would fail the slower ranks
+    pipe.poll(None)  # The worker waits to be killed, because exiting now would fail the slower ranks.
 
 
 def _seconds(operation: Callable[[], object], device: torch.device, repeats: int) -> float:
@@ -100,6 +102,7 @@ def _seconds(operation: Callable[[], object], device: torch.device, repeats: int
 
 
 def _one_tier(budgets: Sequence[DeviceBudget]) -> Plan:
+    """Return an empty plan with one rank on each device, all in one tensor-parallel group."""
     ranks = tuple(range(len(budgets)))
     return Plan(
         model="",

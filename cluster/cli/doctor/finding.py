@@ -1,4 +1,4 @@
-"""One line of the doctor's report."""
+"""The result of one check, and its format in the report."""
 
 import textwrap
 from dataclasses import dataclass
@@ -10,7 +10,9 @@ _WIDTH = 120
 
 @dataclass(frozen=True)
 class Finding:
-    verdict: Literal["ok", "warning", "fault"]  # a warning costs speed or room; a fault stops serving
+    """A check's result. A warning costs speed or memory, and a fault prevents serving."""
+
+    verdict: Literal["ok", "warning", "fault"]
     subject: str
     text: str
     remedy: str | None = None

@@ -1,4 +1,4 @@
-"""The checks that start no worker."""
+"""The checks of the host, the driver and the GPUs. They start no worker."""
 
 import os
 import shutil
@@ -8,26 +8,27 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from tandem.cluster.cli.doctor.finding import Finding, fault, ok, warning
-from tandem.cluster.local_ray import cache_folder
+from tandem.cluster.process.paths import cache_folder
 from tandem.kernels.backends.cpu import CpuKernels
 from tandem.kernels.runtime.cpu_build import NoCompiler
 from tandem.kernels.runtime.folders import make_private
+from tandem.kernels.runtime.launch import MIN_CAPABILITY
 from tandem.placement.hardware.host_memory import available_host_bytes
 from tandem.placement.hardware.nvml import driver_versions, properties_of
 from tandem.placement.hardware.survey import GpuInfo
 from tandem.placement.schema.devices import GIB, MIB, format_bytes
 from tandem.workers.actors.ray_actors import usable_cores
 
-_LEAST_HOST_BYTES = 2 * GIB  # Ray, the replica and one worker, before any weights
-_SHARED_BYTES_A_GPU = 256 * MIB  # NCCL's buffers, where cards exchange through the host
-_IDLE_SHARE = 0.9  # of a card's memory; a desktop leaves about this much
-_FEWEST_LANES = 8
+_MIN_HOST_BYTES = 2 * GIB  # Ray, the replica and one worker need this much before any weights.
+_SHARED_BYTES_PER_GPU = 256 * MIB  # NCCL needs this for GPUs that communicate through the host.
+_IDLE_SHARE = 0.9  # A desktop leaves about this fraction of a GPU's memory free.
+_MIN_LANES = 8
 
 
 def host(gpu_count: int) -> Iterator[Finding]:
     available = available_host_bytes()
     text = f"{usable_cores()} cores, {format_bytes(available)} of memory to use"
-    if available < _LEAST_HOST_BYTES:
+    if available < _MIN_HOST_BYTES:
         yield warning("host", text, "Stop other programs, or raise the container's memory limit.")
     else:
         yield ok("host", text)
@@ -37,7 +38,7 @@ def host(gpu_count: int) -> Iterator[Finding]:
 
 
 def shared_memory(free: int, gpu_count: int) -> Finding:
-    needed = _SHARED_BYTES_A_GPU * max(gpu_count, 1)
+    needed = _SHARED_BYTES_PER_GPU * max(gpu_count, 1)
     text = f"{format_bytes(free)} free in /dev/shm"
     if free >= needed:
         return ok("shared memory", text)
@@ -53,11 +54,11 @@ def cpu_kernels() -> Finding:
     return ok("CPU kernels", "built")
 
 
-def no_cards() -> Finding:
+def no_gpus() -> Finding:
     if "CUDA_VISIBLE_DEVICES" in os.environ:
-        remedy = f"CUDA_VISIBLE_DEVICES is {os.environ['CUDA_VISIBLE_DEVICES']!r}; unset it to see every card."
+        remedy = f"CUDA_VISIBLE_DEVICES is {os.environ['CUDA_VISIBLE_DEVICES']!r}; unset it to see every GPU."
     else:
-        remedy = "If there is an NVIDIA card, install its driver; give a container `--gpus all`."
+        remedy = "If there is an NVIDIA GPU, install its driver; give a container `--gpus all`."
     return warning("GPUs", "none found, so models run on the CPU", remedy)
 
 
@@ -76,22 +77,20 @@ def driver(torch_cuda: str | None = torch.version.cuda) -> Iterator[Finding]:
         yield fault("torch", f"{torch.__version__} is built without CUDA", remedy)
 
 
-def card(found: GpuInfo, among_several: bool) -> Iterator[Finding]:
-    from tandem.kernels.runtime.launch import MIN_CAPABILITY  # CUDA's bindings exist on Linux alone.
-
-    name, make = f"cuda:{found.ordinal}", properties_of(found.uuid)
-    yield ok(name, f"{make.name}, {format_bytes(found.free_bytes)} free of {format_bytes(found.total_bytes)}")
-    if make.capability and make.capability < MIN_CAPABILITY:
-        text = "compute capability {}.{} is below {}.{}".format(*make.capability, *MIN_CAPABILITY)
-        yield fault(name, text, "Leave this card out, with --device.")
+def gpu(found: GpuInfo, among_several: bool) -> Iterator[Finding]:
+    name, properties = f"cuda:{found.ordinal}", properties_of(found.uuid)
+    yield ok(name, f"{properties.name}, {format_bytes(found.free_bytes)} free of {format_bytes(found.total_bytes)}")
+    if properties.capability and properties.capability < MIN_CAPABILITY:
+        text = "compute capability {}.{} is below {}.{}".format(*properties.capability, *MIN_CAPABILITY)
+        yield fault(name, text, "Leave this GPU out, with --device.")
     if found.free_bytes < _IDLE_SHARE * found.total_bytes:
         text = f"other programs hold {format_bytes(found.total_bytes - found.free_bytes)}"
         yield warning(name, text, "`nvidia-smi` lists them. Stop them, or plan for what is left.")
-    if make.lanes:
-        text = f"PCIe {make.generation}.0, {make.lanes} of {make.max_lanes} lanes"
-        if among_several and make.lanes < _FEWEST_LANES:
+    if properties.lanes:
+        text = f"PCIe {properties.generation}.0, {properties.lanes} of {properties.max_lanes} lanes"
+        if among_several and properties.lanes < _MIN_LANES:
             remedy = (
-                "An idle card may report fewer. If `nvidia-smi -q` shows the same under load, move it to a wider slot, "
+                "An idle GPU may report fewer. If `nvidia-smi -q` shows the same under load, move it to a wider slot, "
                 "or use --split-mode layer, which moves far less."
             )
             yield warning(name, text, remedy)
@@ -99,17 +98,17 @@ def card(found: GpuInfo, among_several: bool) -> Iterator[Finding]:
             yield ok(name, text)
 
 
-def peer_access(cards: Sequence[GpuInfo]) -> Finding:
+def peer_access(gpus: Sequence[GpuInfo]) -> Finding:
     apart = [
         f"cuda:{one.ordinal} and cuda:{other.ordinal}"
-        for at, one in enumerate(cards)
-        for other in cards[at + 1 :]
+        for at, one in enumerate(gpus)
+        for other in gpus[at + 1 :]
         if other.ordinal not in one.peers
     ]
     if not apart:
-        return ok("peer access", "between all cards")
+        return ok("peer access", "between all GPUs")
     remedy = (
-        "GeForce drivers have none; on other cards, turn off ACS in the firmware. Tensors go through the host "
+        "GeForce drivers have none; on other GPUs, turn off ACS in the firmware. Tensors go through the host "
         "meanwhile, so compare --split-mode tensor and layer with `tandem bench`."
     )
     return warning("peer access", f"none between {'; '.join(apart)}", remedy)

@@ -1,15 +1,12 @@
-"""The flags of ds4 and its server, beyond those that are Tandem's own."""
+"""The flags of ds4 and its server that Tandem's own flags do not cover."""
 
 from collections.abc import Sequence
-from typing import TypeVar
 
-from tandem.cluster.cli.flags.rules import Line, Rule, holds, ignored, refused, sets
+from tandem.cluster.cli.flags.rules import CommandLine, Rule, defers, ignored, refused, sets
 from tandem.cluster.config.sizes import parse_count, split_list
 
-_Item = TypeVar("_Item")
 
-
-def _backend(line: Line, flag: str, values: Sequence[str]) -> None:
+def _backend(line: CommandLine, flag: str, values: Sequence[str]) -> None:
     if values[0].lower() == "cpu":
         line.settings["device"] = "cpu:0"
     else:
@@ -25,11 +22,11 @@ RULES = [
     sets("--dspark", "spec_type", "draft-dspark"),
     sets("--cpu", "device", "cpu:0"),
     sets("--cors", "cors_origins", "*"),
-    holds("--mtp [.gguf]", "mtp"),  # Older releases took the file here.
-    holds("--gpu-devices X", "cards"),
-    holds("--gpu-vram X", "budgets"),
-    holds("--cuda-tensor-parallel", "pairs"),
-    holds("--batched-session X", "sessions"),
+    defers("--mtp [.gguf]", "mtp"),  # Older releases took the file here.
+    defers("--gpu-devices X", "gpu_devices"),
+    defers("--gpu-vram X", "budgets"),
+    defers("--cuda-tensor-parallel", "pairs"),
+    defers("--batched-session X", "sessions"),
     Rule("--backend X", _backend),
     Rule("--think --nothink", lambda line, flag, _: line.template_variables(enable_thinking=flag == "--think")),
     Rule("--think-max", lambda line, *_: line.template_variables(enable_thinking=True, reasoning_effort="max")),
@@ -48,46 +45,53 @@ RULES = [
 ]
 
 
-def finish(line: Line) -> None:
-    settings, held = line.settings, line.held
+def finish(line: CommandLine) -> None:
+    settings, deferred = line.settings, line.deferred
     if line.program == "ds4":
         settings.setdefault("model", "ds4flash.gguf")
         settings.setdefault("sampling_style", "ds4")
-    if held.get("mtp"):
-        settings["model_draft"] = held["mtp"]
-    elif "mtp" in held:
+    if deferred.get("mtp"):
+        settings["model_draft"] = deferred["mtp"]
+    elif "mtp" in deferred:
         settings.setdefault("spec_type", "draft-mtp")
-    if "sessions" in held:
-        settings["parallel"] = held["sessions"]
-        if "ctx_size" in settings:  # There every session has a context of that size; here they share one cache.
+    if "sessions" in deferred:
+        settings["parallel"] = deferred["sessions"]
+        if "ctx_size" in settings:  # In ds4 each session has a context of this size. Here all share one KV cache.
             settings.setdefault("max_model_len", settings["ctx_size"])
-            settings["ctx_size"] = _count("--ctx", settings["ctx_size"]) * _count("--batched-session", held["sessions"])
+            settings["ctx_size"] = _count("--ctx", settings["ctx_size"]) * _count(
+                "--batched-session", deferred["sessions"]
+            )
     _place(line)
 
 
-def _place(line: Line) -> None:
-    settings, held = line.settings, line.held
-    budgets = [] if held.get("budgets", "auto").lower() == "auto" else _items("--gpu-vram", held["budgets"])
-    cards = _items("--gpu-devices", held["cards"]) if "cards" in held else [str(at) for at in range(len(budgets))]
-    if not all(card.isdecimal() for card in cards):
-        raise ValueError(f"--gpu-devices: {held['cards']!r} is not a list of numbers such as 0,1")
-    if budgets and len(budgets) != len(cards):
-        raise ValueError(f"--gpu-vram has {len(budgets)} sizes for {len(cards)} devices")
-    if "pairs" in held:
-        if len(cards) % 2:
-            raise ValueError(f"--cuda-tensor-parallel pairs the devices, so it cannot use {len(cards)}")
-        cards, budgets = _pair_by_pair(cards), _pair_by_pair(budgets)
+def _place(line: CommandLine) -> None:
+    """Translate ds4's device flags into Tandem's devices, memory limits and split mode."""
+    settings, deferred = line.settings, line.deferred
+    budgets = [] if deferred.get("budgets", "auto").lower() == "auto" else _items("--gpu-vram", deferred["budgets"])
+    gpus = (
+        _items("--gpu-devices", deferred["gpu_devices"])
+        if "gpu_devices" in deferred
+        else [str(at) for at in range(len(budgets))]
+    )
+    if not all(gpu.isdecimal() for gpu in gpus):
+        raise ValueError(f"--gpu-devices: {deferred['gpus']!r} is not a list of numbers such as 0,1")
+    if budgets and len(budgets) != len(gpus):
+        raise ValueError(f"--gpu-vram has {len(budgets)} sizes for {len(gpus)} devices")
+    if "pairs" in deferred:
+        if len(gpus) % 2:
+            raise ValueError(f"--cuda-tensor-parallel pairs the devices, so it cannot use {len(gpus)}")
+        gpus, budgets = _interleave_pairs(gpus), _interleave_pairs(budgets)
         settings.setdefault("tensor_parallel_size", 2)
-    elif cards and "tensor_parallel_size" not in settings:
+    elif gpus and "tensor_parallel_size" not in settings:
         settings.setdefault("split_mode", "layer")
-    if cards:
-        settings.setdefault("device", [f"cuda:{card}" for card in cards])
+    if gpus:
+        settings.setdefault("device", [f"cuda:{gpu}" for gpu in gpus])
     if budgets:
         settings.setdefault("device_memory", [f"{size}GiB" if size[-1].isdigit() else size for size in budgets])
 
 
-def _pair_by_pair(items: list[_Item]) -> list[_Item]:
-    """ds4 lists the first card of every pair, then their partners."""
+def _interleave_pairs(items: list[str]) -> list[str]:
+    """Put the GPUs of each pair next to each other. ds4 lists the first GPU of every pair, then their partners."""
     half = len(items) // 2
     return [item for pair in zip(items[:half], items[half:], strict=True) for item in pair]
 

@@ -1,14 +1,14 @@
-"""The settings that llama-server and vLLM take from environment variables, and from llama.cpp's config.ini."""
+"""Reads the settings that llama-server and vLLM take from environment variables, and from llama.cpp's config.ini."""
 
 import configparser
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from tandem.cluster.cli.flags.rules import Line
+from tandem.cluster.cli.flags.rules import CommandLine
 from tandem.cluster.config import key_variables
 from tandem.cluster.errors import ConfigError
-from tandem.cluster.local_ray import user_home
+from tandem.cluster.process.paths import user_home
 from tandem.workers.checkpoint.documents import read_text
 
 _PREFIX = "LLAMA_ARG_"
@@ -56,7 +56,8 @@ def config_file_flags(environment: Mapping[str, str]) -> Iterator[tuple[str, str
                     yield f"{path}: {key}", _flag_of(key), value.strip('"')
 
 
-def refuse_other_sources(line: Line, environment: Mapping[str, str]) -> None:
+def refuse_other_sources(line: CommandLine, environment: Mapping[str, str]) -> None:
+    """Refuse a variable that would download the model from somewhere other than Hugging Face."""
     names = [line.settings[name] for name in ("model", "model_draft") if name in line.settings]
     for variable in _OTHER_SOURCES.get(line.program or "", ()):
         is_set = environment.get(variable, "").lower() not in ("", "0", "false")
@@ -65,7 +66,7 @@ def refuse_other_sources(line: Line, environment: Mapping[str, str]) -> None:
 
 
 def _flag_of(key: str) -> str:
-    """A key of config.ini may be a flag's name or a variable's."""
+    """Return the flag for a variable's name, or for a key of config.ini, which may be spelled either way."""
     name = key.upper().replace("-", "_").removeprefix(_PREFIX).removeprefix("LLAMA_")
     negation, name = ("no-", name[3:]) if name.startswith("NO_") else ("", name)
     return f"--{negation}{_IRREGULAR.get(name, name.lower().replace('_', '-'))}"

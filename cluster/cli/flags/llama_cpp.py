@@ -1,4 +1,4 @@
-"""The flags of llama.cpp's server, beyond those that are Tandem's own."""
+"""The flags of llama.cpp's server that Tandem's own flags do not cover."""
 
 import os
 import re
@@ -7,54 +7,54 @@ from collections.abc import Sequence
 from pydantic import TypeAdapter
 
 from tandem.cluster.cli.flags.rules import (
-    Line,
+    CommandLine,
     Rule,
+    defers,
     exports,
-    holds,
     ignored,
     json_object,
     refused,
     refused_unless,
     sets,
 )
-from tandem.cluster.config import DraftLength
+from tandem.cluster.config.fields import DraftLength
 
 
-def _reasoning(line: Line, flag: str, values: Sequence[str]) -> None:
+def _reasoning(line: CommandLine, flag: str, values: Sequence[str]) -> None:
     if (choice := values[0].lower() if values else "on") != "auto":
         line.template_variables(enable_thinking=choice == "on")
 
 
-def _reasoning_budget(line: Line, flag: str, values: Sequence[str]) -> None:
+def _reasoning_budget(line: CommandLine, flag: str, values: Sequence[str]) -> None:
     if values[0] == "0":
         line.template_variables(enable_thinking=False)
     elif values[0] != "-1":
         raise ValueError("only 0 and -1 are supported; drop it to let the model reason without a limit")
 
 
-def _preserve_reasoning(line: Line, flag: str, values: Sequence[str]) -> None:
-    """Templates have four names for this switch."""
+def _preserve_reasoning(line: CommandLine, flag: str, values: Sequence[str]) -> None:
+    """Set all four variables by which chat templates know this switch."""
     keep = flag == "--reasoning-preserve"
     dropping = dict.fromkeys(("clear_thinking", "truncate_history_thinking", "drop_thinking"), not keep)
     line.template_variables(preserve_thinking=keep, **dropping)
 
 
-def _cors_limit(line: Line, flag: str, values: Sequence[str]) -> None:
-    """An allowed page may send GET and POST with any header, so a narrower list cannot be honoured."""
+def _cors_limit(line: CommandLine, flag: str, values: Sequence[str]) -> None:
+    """Note a list that is too narrow to honour. An allowed origin may always send GET and POST with any header."""
     allowed = set(re.findall(r"[\w*-]+", values[0].lower()))
     needed = {"get", "post"} if flag.endswith("methods") else {"authorization", "content-type"}
     if "*" not in allowed and not needed <= allowed:
-        line.held["cors_limit"] = flag
+        line.deferred["cors_limit"] = flag
     line.ignored.append(flag)
 
 
-def _reasoning_effort(line: Line, flag: str, values: Sequence[str]) -> None:
+def _reasoning_effort(line: CommandLine, flag: str, values: Sequence[str]) -> None:
     if (effort := values[0].lower()) != "default":
         line.template_variables(reasoning_effort=effort)
 
 
-def _template(line: Line, flag: str, values: Sequence[str]) -> None:
-    """llama.cpp's flag takes a name or Jinja text. vLLM's also takes a path."""
+def _template(line: CommandLine, flag: str, values: Sequence[str]) -> None:
+    """Take a template's name or Jinja text, as llama.cpp does, or a path, as vLLM also does."""
     is_path = os.path.isfile(os.path.expanduser(values[0])) or values[0].lower().endswith((".jinja", ".j2"))
     line.settings["chat_template_file" if is_path else "chat_template"] = values[0]
 
@@ -76,9 +76,9 @@ RULES = [
     sets("--sampler-seq --sampling-seq X", "samplers"),
     sets("-s X", "seed"),
     sets("-n --predict X", "n_predict"),
-    holds("-hff --hf-file X", "file"),
-    holds("-mg --main-gpu X", "main_gpu"),
-    holds("-ngl --gpu-layers --n-gpu-layers X", "gpu_layers"),
+    defers("-hff --hf-file X", "file"),
+    defers("-mg --main-gpu X", "main_gpu"),
+    defers("-ngl --gpu-layers --n-gpu-layers X", "gpu_layers"),
     exports("-hft --hf-token X", "HF_TOKEN"),
     exports("--offline", "HF_HUB_OFFLINE"),
     Rule("-rea --reasoning [on|off|auto]", _reasoning),
@@ -89,7 +89,7 @@ RULES = [
     Rule("--reasoning-effort X", _reasoning_effort),
     Rule("--chat-template X", _template),
     Rule("--chat-template-kwargs X", lambda line, _, values: line.template_variables(**json_object(values[0]))),
-    *ignored(  # how llama.cpp computes, and where it keeps things
+    *ignored(  # These control how llama.cpp computes and where it keeps tensors.
         """-fa --flash-attn [on|off|auto|0|1], -fit --fit [on|off], -fitt --fit-target -fitc --fit-ctx X,
         -b --batch-size X, -tb --threads-batch --threads-http X, --prio --prio-batch --poll --poll-batch X,
         -C -Cr -Cb -Crb --cpu-mask* --cpu-range* --cpu-strict* X, --numa X, -lm --load-mode -lzm --lazy-mode X,
@@ -98,12 +98,12 @@ RULES = [
         -ot --override-tensor -ncmoe --n-cpu-moe -ncffn --n-cpu-ffn --moe-cache-* X, -cmoe --cpu-moe,
         -cb --cont-batching -nocb --no-cont-batching -bs --backend-sampling"""
     ),
-    *ignored(  # its cache
+    *ignored(  # These tune its KV cache.
         """--swa-full -kvu --kv-unified -no-kvu --no-kv-unified --cache-idle-slots --no-cache-idle-slots,
         --context-shift --no-context-shift, --keep -dt --defrag-thold -cram --cache-ram --cache-reuse X,
         -cms --checkpoint-min-step -sps --slot-prompt-similarity --slot-save-path --sleep-idle-seconds X"""
     ),
-    *ignored(  # the tuning of its drafters
+    *ignored(  # These tune its drafters.
         """--spec-ngram-* -lcs -lcd --lookup-cache-* X, --spec-draft-p-* --draft-p-* --spec-draft-sampling X,
         -ngld --spec-draft-ngl --gpu-layers-draft --n-gpu-layers-draft -cd --ctx-size-draft --spec-draft-n-ubatch X,
         -ctkd -ctvd --spec-draft-type-* --cache-type-k-draft --cache-type-v-draft X,
@@ -119,7 +119,7 @@ RULES = [
     *refused_unless(
         lambda value: value <= 0, _NO_SAMPLER, "--top-nsigma --top-n-sigma X, --xtc-probability X, --dynatemp-range X"
     ),
-    *ignored("--xtc-* --dry-* --adaptive-* --dynatemp-* --mirostat-* X"),  # the tuning of samplers that are off
+    *ignored("--xtc-* --dry-* --adaptive-* --dynatemp-* --mirostat-* X"),  # These tune samplers that are off.
     *refused(
         "reasoning and tool calls are always parsed out of the content; drop it",
         "--reasoning-format X, --skip-chat-parsing",
@@ -127,7 +127,7 @@ RULES = [
     ),
     *refused("templates are always Jinja; drop it, or name one with --chat-template", "--no-jinja"),
     *refused("set skip_special_tokens to false in the request", "-sp --special"),
-    *ignored(  # chat parsing, images, its web pages and its logs
+    *ignored(  # These concern chat parsing, images, its web UI and its logs.
         """--jinja --no-skip-chat-parsing, --reasoning-budget-message X, -e --escape --no-escape --spm-infill,
         --mmproj-auto --mmproj-offload --no-mmproj*, -mmdev --mmproj-device --image-* --video-* --mtmd-* X,
         --media-path X, --media-allow-private-urls,
@@ -162,17 +162,19 @@ RULES = [
 _NEAREST_CACHE_TYPES = {"bf16": "f16", "bfloat16": "f16", "q4_1": "q4_0", "iq4_nl": "q4_0"}
 _NEAREST_CACHE_TYPES |= dict.fromkeys(("q5_0", "q5_1", "f8_e4m3", "fp8", "fp8_e4m3", "fp8_e5m2"), "q8_0")
 _FINEST_FIRST = ("f32", "f16", "q8_0", "q4_0")
-_LONGEST_DRAFT = TypeAdapter(DraftLength).json_schema()["maximum"]
+_MAX_DRAFT_LENGTH = TypeAdapter(DraftLength).json_schema()["maximum"]
 
 
-def finish(line: Line) -> None:
+def finish(line: CommandLine) -> None:
     settings = line.settings
-    if "cors_limit" in line.held and settings.get("cors_origins"):
-        raise ValueError(f"{line.held['cors_limit']}: an allowed origin may send GET and POST with any header; drop it")
-    if "file" in line.held and "model" in settings:
-        settings["model"] = f"{settings['model'].partition(':')[0]}:{line.held['file']}"
+    if "cors_limit" in line.deferred and settings.get("cors_origins"):
+        raise ValueError(
+            f"{line.deferred['cors_limit']}: an allowed origin may send GET and POST with any header; drop it"
+        )
+    if "file" in line.deferred and "model" in settings:
+        settings["model"] = f"{settings['model'].partition(':')[0]}:{line.deferred['file']}"
     for name in ("parallel", "threads"):
-        if settings.get(name) == "-1":  # llama.cpp's word for the default
+        if settings.get(name) == "-1":  # In llama.cpp, -1 means the default.
             del settings[name]
     for name in ("cache_type_k", "cache_type_v"):
         if nearest := _NEAREST_CACHE_TYPES.get(settings.get(name, "")):
@@ -193,26 +195,27 @@ def finish(line: Line) -> None:
     _choose_drafter(line)
 
 
-def _place(line: Line) -> None:
-    settings, held = line.settings, line.held
+def _place(line: CommandLine) -> None:
+    """Translate llama.cpp's split mode, `-ngl` and `--main-gpu` into Tandem's devices."""
+    settings, deferred = line.settings, line.deferred
     if settings.get("split_mode") == "row":
         settings["split_mode"] = "tensor"
-    if settings.get("device") == "none" or (held.get("gpu_layers") == "0" and "device" not in settings):
+    if settings.get("device") == "none" or (deferred.get("gpu_layers") == "0" and "device" not in settings):
         settings["device"] = "cpu:0"
-    elif "gpu_layers" in held:
+    elif "gpu_layers" in deferred:
         line.ignored.insert(0, "-ngl")
-    if "main_gpu" in held:
+    if "main_gpu" in deferred:
         if settings.get("split_mode") != "none":
             line.ignored.append("--main-gpu")
             return
-        named, index = settings.get("device", "").split(","), held["main_gpu"]
+        named, index = settings.get("device", "").split(","), deferred["main_gpu"]
         if not index.isdecimal() or (named[0] and int(index) >= len(named)):
             raise ValueError(f"--main-gpu: there is no device number {index}")
         settings["device"] = named[int(index)] if named[0] else f"cuda:{index}"
 
 
-def _choose_drafter(line: Line) -> None:
-    """llama.cpp takes a list of drafters, and has several kinds of n-gram lookup."""
+def _choose_drafter(line: CommandLine) -> None:
+    """Pick one drafter from llama.cpp's list. Its several kinds of n-gram lookup all map to `ngram`."""
     settings = line.settings
     asked = [name.strip() for name in settings.get("spec_type", "").split(",")]
     chosen = next((name for name in asked if not name.startswith("ngram-")), "ngram")
@@ -221,6 +224,6 @@ def _choose_drafter(line: Line) -> None:
     settings["spec_type"] = chosen
     line.replaced.append(f"The drafter is {chosen}, in place of {','.join(asked)}.")
     length = str(settings.get("spec_draft_n_max", ""))
-    if length.isdecimal() and int(length) > _LONGEST_DRAFT:
-        settings["spec_draft_n_max"] = _LONGEST_DRAFT
-        line.replaced.append(f"Drafts are at most {_LONGEST_DRAFT} tokens.")
+    if length.isdecimal() and int(length) > _MAX_DRAFT_LENGTH:
+        settings["spec_draft_n_max"] = _MAX_DRAFT_LENGTH
+        line.replaced.append(f"Drafts are at most {_MAX_DRAFT_LENGTH} tokens.")

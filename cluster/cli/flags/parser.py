@@ -1,15 +1,14 @@
-"""From the words of a command line to settings.
+"""Turns the words of a command line into settings.
 
-argparse cannot do this: it would read `-ctx` as `-c tx`, and has no patterns for whole families of flags.
+argparse cannot do this. It would read `-ctx` as `-c tx`, and it has no patterns for families of flags.
 """
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 
-from tandem.cluster.cli.flags import ds4, llama_cpp, vllm
-from tandem.cluster.cli.flags import env_vars as inherited
-from tandem.cluster.cli.flags.rules import Line, Rule, UnknownFlag, is_flag, sets, suggestion
+from tandem.cluster.cli.flags import ds4, env_vars, llama_cpp, vllm
+from tandem.cluster.cli.flags.rules import CommandLine, Rule, UnknownFlag, is_flag, sets, suggestion
 from tandem.cluster.config import ServerConfig
 from tandem.cluster.errors import ConfigError
 
@@ -18,7 +17,8 @@ _PROGRAMS = {
     "vllm": r"vllm serve|python[\d.]* -m vllm\.entrypoints\.openai\.api_server",
     "ds4": r"ds4(-server|-agent)?",
 }
-_CHOICES = ("device", "spec_type", "split_mode", "cache_type_k", "cache_type_v")  # in any letter case
+# These values are case-insensitive.
+_CHOICES = ("device", "spec_type", "split_mode", "cache_type_k", "cache_type_v")
 # A typed flag replaces every setting of its group that a file or a variable gave.
 _ALTERNATIVES = (
     ("model",),
@@ -29,9 +29,9 @@ _ALTERNATIVES = (
 _SWITCHES = dict.fromkeys(("on", "enabled", "true", "1"), True) | dict.fromkeys(
     ("off", "disabled", "false", "0"), False
 )
-_LONG_DASHES = "\N{EN DASH}\N{EM DASH}"  # what word processors make of two hyphens
+_LONG_DASHES = "\N{EN DASH}\N{EM DASH}"  # Word processors turn two hyphens into these.
 _SHORT_DASHES = "\N{HYPHEN}\N{NON-BREAKING HYPHEN}\N{MINUS SIGN}"
-_LINE_ENDS = ("\\", "^", "`")  # of a continued line, when another shell reads it
+_LINE_ENDS = ("\\", "^", "`")  # Other shells continue a line with these, and pasting leaves them in.
 
 
 def flag_of(name: str) -> str:
@@ -39,7 +39,7 @@ def flag_of(name: str) -> str:
 
 
 def program_of(words: Sequence[str]) -> tuple[str | None, int]:
-    """The server whose command the words begin with, and how many of them name it."""
+    """Return the server that the first words name, if any, and the number of those words."""
     command = [re.split(r"[/\\]", word)[-1].removesuffix(".exe") for word in words[:1]] + list(words[1:3])
     for program, pattern in _PROGRAMS.items():
         for count in (1, 2, 3):
@@ -50,11 +50,15 @@ def program_of(words: Sequence[str]) -> tuple[str | None, int]:
 
 def parse_command_line(
     words: Sequence[str], extra: Sequence[Rule] = (), environment: Mapping[str, str] | None = None
-) -> Line:
-    """`extra` is a subcommand's own flags. With an `environment`, the named program's variables and files count."""
-    words = tidied(words)
+) -> CommandLine:
+    """Parse a command line.
+
+    `extra` holds a subcommand's own flags. If `environment` is given, the named program's variables and config files
+    apply.
+    """
+    words = clean_words(words)
     program, count = program_of(words)
-    line = Line(program)
+    line = CommandLine(program)
     rules = [*extra, *llama_cpp.RULES, *vllm.RULES, *ds4.RULES, *_own_rules()]
     from_file, typed = _with_config_file(words[count:])
     if program == "llama-server" and environment is not None:
@@ -62,7 +66,7 @@ def parse_command_line(
     _apply(line, rules, from_file)
     fallbacks = [{name: line.settings.pop(name) for name in group if name in line.settings} for group in _ALTERNATIVES]
     _apply(line, rules, typed)
-    for word in line.held.get("words", []):
+    for word in line.deferred.get("words", []):
         if re.fullmatch(r"[A-Z][A-Z_0-9]+=.*", word):
             raise ConfigError(f"{word.partition('=')[0]} is an environment variable: set it before `tandem`")
         if line.settings.setdefault("model", word) != word:
@@ -70,7 +74,7 @@ def parse_command_line(
     for group, fallback in zip(_ALTERNATIVES, fallbacks, strict=True):
         if line.settings.keys().isdisjoint(group):
             line.settings |= fallback
-    inherited.refuse_other_sources(line, environment or {})
+    env_vars.refuse_other_sources(line, environment or {})
     for name in line.settings.keys() & _CHOICES:
         line.settings[name] = line.settings[name].strip().lower()
     try:
@@ -81,17 +85,17 @@ def parse_command_line(
     return line
 
 
-def tidied(words: Sequence[str]) -> list[str]:
-    return [_tidy(word) for word in words if word.strip() not in _LINE_ENDS]
+def clean_words(words: Sequence[str]) -> list[str]:
+    return [_clean_word(word) for word in words if word.strip() not in _LINE_ENDS]
 
 
-def _tidy(word: str) -> str:
-    """A flag as its author typed it, before a web page or a Windows file had it. Values are left alone."""
+def _clean_word(word: str) -> str:
+    """Undo the damage that web pages and Windows files do to a flag. Values are left alone."""
     flag, equals, value = word.strip().lstrip("\N{ZERO WIDTH NO-BREAK SPACE}").partition("=")
     flag = re.sub(f"[{_SHORT_DASHES}]", "-", re.sub(f"^[{_LONG_DASHES}]-?", "--", flag))
     if not is_flag(flag) or " " in flag:
         return word.removesuffix("\r")
-    if flag.startswith("--"):  # Short flags differ by case, as -c and -C do, and so may the keys after a dot.
+    if flag.startswith("--"):  # Case matters in short flags, such as -c and -C, and in the keys after a dot.
         name, dot, key = flag.partition(".")
         flag = name.lower() + dot + key
     return flag.replace("_", "-") + equals + value
@@ -104,7 +108,7 @@ def _own_rules() -> Iterator[Rule]:
 
 
 def _with_config_file(words: list[str]) -> tuple[list[str], list[str]]:
-    """The flags in vLLM's `--config` file, and those that were typed, which override them."""
+    """Return the flags from vLLM's `--config` file, and the typed flags, which override them."""
     for at, word in enumerate(words):
         flag, equals, path = word.partition("=")
         if flag == "--config":
@@ -114,16 +118,16 @@ def _with_config_file(words: list[str]) -> tuple[list[str], list[str]]:
                 filed = vllm.words_of_file(path if equals else words[at + 1])
             except ValueError as error:
                 raise ConfigError(f"--config: {error}") from None
-            return [_tidy(each) for each in filed], words[:at] + words[at + (1 if equals else 2) :]
+            return [_clean_word(each) for each in filed], words[:at] + words[at + (1 if equals else 2) :]
     return [], words
 
 
-def _inherit(line: Line, rules: Sequence[Rule], environment: Mapping[str, str], typed: Sequence[str]) -> None:
+def _inherit(line: CommandLine, rules: Sequence[Rule], environment: Mapping[str, str], typed: Sequence[str]) -> None:
     """Apply llama.cpp's config files, then its variables, except where a typed flag overrides them."""
     overridden = [rule_for(word.partition("=")[0], rules) for word in typed if is_flag(word)]
     spellings = {spelling for rule in rules for spelling in rule.spellings}
-    from_files = list(inherited.config_file_flags(environment))
-    for source, flag, value in [*from_files, *inherited.variable_flags(environment)]:
+    from_files = list(env_vars.config_file_flags(environment))
+    for source, flag, value in [*from_files, *env_vars.variable_flags(environment)]:
         flag = flag[1:] if flag[1:] in spellings else flag  # A file's key may be a short flag.
         try:
             if (rule := rule_for(flag, rules)) not in overridden:
@@ -145,18 +149,18 @@ def _words_for(rule: Rule, flag: str, value: str, spellings: set[str]) -> list[s
     return [flag] if switch else [opposite] if opposite in spellings else []
 
 
-def _apply(line: Line, rules: Sequence[Rule], words: Sequence[str]) -> None:
+def _apply(line: CommandLine, rules: Sequence[Rule], words: Sequence[str]) -> None:
     at = 0
     while at < len(words):
         word, at = words[at], at + 1
         if not is_flag(word):
-            line.held.setdefault("words", []).append(word)
+            line.deferred.setdefault("words", []).append(word)
             continue
         flag, equals, value = word.partition("=")
         rule = rule_for(flag, rules)
         values = rule.values_among([value] if equals else words[at:])
         if equals and rule.needs_value:
-            values = [value]  # even one that looks like a flag
+            values = [value]  # After `=`, a value may look like a flag.
         at += 0 if equals else len(values)
         try:
             if rule.needs_value and not values:
@@ -171,7 +175,7 @@ def _apply(line: Line, rules: Sequence[Rule], words: Sequence[str]) -> None:
 
 
 def rule_for(flag: str, rules: Sequence[Rule]) -> Rule:
-    """An exact spelling goes before any pattern."""
+    """Return the flag's rule. An exact spelling takes precedence over a pattern."""
     for matches in (str.__eq__, fnmatchcase):
         for rule in rules:
             if any(matches(flag, spelling) for spelling in rule.spellings):

@@ -1,4 +1,4 @@
-"""What a flag can do to the settings, and the words in which the tables of flags say it."""
+"""Defines `Rule`, which gives a flag its effect, and the helpers with which the tables of flags are written."""
 
 import difflib
 import json
@@ -11,23 +11,23 @@ from tandem.cluster.errors import ConfigError
 
 
 class UnknownFlag(ConfigError):
-    """The command line itself is wrong, whatever its values."""
+    """A flag does not exist, or has the wrong number of values."""
 
 
 @dataclass
-class Line:
-    """A command line, as far as it has been read."""
+class CommandLine:
+    """The result of parsing a command line, which the rules fill in."""
 
-    program: str | None = None  # the server that it was written for, if it names one
-    settings: dict[str, Any] = field(default_factory=dict)  # by the names of the config's fields
-    held: dict[str, Any] = field(default_factory=dict)  # values whose meaning depends on other flags
+    program: str | None = None  # The command line may name the server that it was written for.
+    settings: dict[str, Any] = field(default_factory=dict)  # The keys are the names of the config's fields.
+    deferred: dict[str, Any] = field(default_factory=dict)  # The meaning of these values depends on other flags.
     environment: dict[str, str] = field(default_factory=dict)
     ignored: list[str] = field(default_factory=list)
     replaced: list[str] = field(default_factory=list)
 
     @property
     def note(self) -> str:
-        """All that was not done as asked. It has no ignored flag's value, which could be a secret."""
+        """The text that lists ignored flags and replaced values. It omits ignored values, which could be secrets."""
         sentences = [f"Ignored, with no effect here: {', '.join(dict.fromkeys(self.ignored))}."] * bool(self.ignored)
         return " ".join([*sentences, *self.replaced])
 
@@ -35,14 +35,16 @@ class Line:
         self.settings["chat_template_kwargs"] = self.settings.get("chat_template_kwargs", {}) | variables
 
 
-Action = Callable[[Line, str, Sequence[str]], None]  # given the flag as typed, and its values; may raise ValueError
+# An action gets the flag as typed and its values. It may raise ValueError.
+Action = Callable[[CommandLine, str, Sequence[str]], None]
 
 
 @dataclass(frozen=True)
 class Rule:
-    """`usage` is a flag's spellings, which may hold `*`, then what follows it, if anything.
+    """A flag and its action.
 
-    That is `X` for a value, `X...` for one or more, and `[a|b]` for a word that is taken only if it ends in either.
+    `usage` lists the flag's spellings, which may contain `*`, and then the shape of its value, if it has one: `X` for
+    one value, `X...` for one or more, or `[a|b]` for an optional word that ends in `a` or `b`.
     """
 
     usage: str
@@ -57,6 +59,7 @@ class Rule:
         return self.usage.split()[-1][0] not in "-["
 
     def values_among(self, following: Sequence[str]) -> list[str]:
+        """Return the words that this flag consumes, of those that follow it."""
         shape = self.usage.split()[-1]
         if shape.startswith("["):
             return [word for word in following[:1] if word.lower().endswith(tuple(shape[1:-1].split("|")))]
@@ -65,44 +68,43 @@ class Rule:
 
 
 def is_flag(word: str) -> bool:
-    """As opposed to a value, such as -1."""
+    """Return whether the word is a flag and not a value, such as -1."""
     return word.startswith("-") and word.lstrip("-")[:1].isalpha()
 
 
 def sets(usage: str, name: str, value: object = None) -> Rule:
-    """To `value`, or else to the flag's own."""
+    """Return a rule that sets a config field to `value`, or else to the flag's own value."""
     return Rule(usage, lambda line, _, values: line.settings.update({name: values[0] if value is None else value}))
 
 
-def holds(usage: str, name: str) -> Rule:
-    return Rule(usage, lambda line, _, values: line.held.update({name: values[0] if values else ""}))
+def defers(usage: str, name: str) -> Rule:
+    """Return a rule that saves the flag's value for a `finish` function."""
+    return Rule(usage, lambda line, _, values: line.deferred.update({name: values[0] if values else ""}))
 
 
 def exports(usage: str, variable: str) -> Rule:
+    """Return a rule that sets an environment variable."""
     return Rule(usage, lambda line, _, values: line.environment.update({variable: values[0] if values else "1"}))
 
 
 def ignored(usages: str) -> list[Rule]:
-    """Flags, separated by commas, that change neither the answer, the plan nor who may reach the server."""
+    """Return rules for comma-separated flags that affect neither the output, the plan nor access to the server."""
     return [Rule(usage, lambda line, flag, _: line.ignored.append(flag)) for usage in usages.split(",")]
 
 
 def refused(reason: str, usages: str, harmless: Sequence[str] = ()) -> list[Rule]:
-    """Flags that cannot be passed over without serving something else. Values in `harmless` ask for nothing."""
-
-    def refuse(line: Line, flag: str, values: Sequence[str]) -> None:
-        if not values or values[0].lower() not in harmless:
-            raise ValueError(reason)
-        line.ignored.append(flag)
-
-    return [Rule(usage, refuse) for usage in usages.split(",")]
+    """Return rules for unsupported flags that would change what is served. Values in `harmless` are accepted."""
+    return _refusing(reason, usages, lambda value: value.lower() in harmless)
 
 
 def refused_unless(is_neutral: Callable[[float], bool], reason: str, usages: str) -> list[Rule]:
-    """Flags whose number turns on something that Tandem lacks, unless the number is neutral."""
+    """Return rules for numeric flags that turn on an unsupported feature unless their value is neutral."""
+    return _refusing(reason, usages, lambda value: is_neutral(float(value)))
 
-    def refuse(line: Line, flag: str, values: Sequence[str]) -> None:
-        if not is_neutral(float(values[0])):
+
+def _refusing(reason: str, usages: str, is_harmless: Callable[[str], bool]) -> list[Rule]:
+    def refuse(line: CommandLine, flag: str, values: Sequence[str]) -> None:
+        if not values or not is_harmless(values[0]):
             raise ValueError(reason)
         line.ignored.append(flag)
 

@@ -1,4 +1,4 @@
-"""The flags of `vllm serve`, beyond those that are Tandem's own."""
+"""The flags of `vllm serve` that Tandem's own flags do not cover."""
 
 import json
 import re
@@ -6,10 +6,20 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from tandem.cluster.cli.flags.rules import Line, Rule, exports, holds, ignored, json_object, refused, sets, suggestion
+from tandem.cluster.cli.flags.rules import (
+    CommandLine,
+    Rule,
+    defers,
+    exports,
+    ignored,
+    json_object,
+    refused,
+    sets,
+    suggestion,
+)
 from tandem.cluster.config.yaml_file import read_yaml
 
-# None leaves it to the draft file, where one method of vLLM's covers several kinds.
+# None means that the draft file decides, because that vLLM method covers several kinds of drafter.
 _METHODS = {
     "draft_model": "draft-simple",
     "ngram": "ngram",
@@ -50,7 +60,7 @@ _GENERATION_SETTINGS = {
 
 
 def _object(flag: str, text: str) -> dict[str, Any]:
-    """vLLM also takes one key at a time, as in `--speculative-config.method ngram`."""
+    """Parse a JSON object, or one key of it, as in `--speculative-config.method ngram`."""
     if not (key := flag.partition(".")[2]):
         return json_object(text)
     with suppress(ValueError, RecursionError):
@@ -58,35 +68,35 @@ def _object(flag: str, text: str) -> dict[str, Any]:
     return {key.replace("-", "_"): text}
 
 
-def _speculation(line: Line, flag: str, values: Sequence[str]) -> None:
-    line.held.setdefault("speculation", {}).update(_object(flag, values[0]))
+def _speculation(line: CommandLine, flag: str, values: Sequence[str]) -> None:
+    line.deferred.setdefault("speculation", {}).update(_object(flag, values[0]))
 
 
-def _generation(line: Line, flag: str, values: Sequence[str]) -> None:
+def _generation(line: CommandLine, flag: str, values: Sequence[str]) -> None:
     for key, value in _object(flag, values[0]).items():
         if key not in _GENERATION_SETTINGS:
             raise ValueError(f"it has no key {key!r}{suggestion(key, _GENERATION_SETTINGS)}")
         line.settings[_GENERATION_SETTINGS[key]] = value
 
 
-def _load_format(line: Line, flag: str, values: Sequence[str]) -> None:
+def _load_format(line: CommandLine, flag: str, values: Sequence[str]) -> None:
     if values[0].lower() == "dummy":
         raise ValueError("the model's own weights are always loaded")
     line.ignored.append(flag)
 
 
-def _names(line: Line, flag: str, values: Sequence[str]) -> None:
-    """The API answers to any name, so only the first matters. Elsewhere, a second word is the model."""
+def _names(line: CommandLine, flag: str, values: Sequence[str]) -> None:
+    """Take the first name, since the API answers to any. Outside `vllm serve`, a second word is the model."""
     line.settings["alias"] = values[0]
     if line.program != "vllm":
-        line.held.setdefault("words", []).extend(values[1:])
+        line.deferred.setdefault("words", []).extend(values[1:])
 
 
-def _keys(line: Line, flag: str, values: Sequence[str]) -> None:
+def _keys(line: CommandLine, flag: str, values: Sequence[str]) -> None:
     line.settings["api_key"] = values[0]
-    if values[1:] and ("model" in line.settings or line.held.get("words") or values[2:]):
+    if values[1:] and ("model" in line.settings or line.deferred.get("words") or values[2:]):
         raise ValueError("it takes one key, not a list")
-    line.held.setdefault("words", []).extend(values[1:])
+    line.deferred.setdefault("words", []).extend(values[1:])
 
 
 RULES = [
@@ -100,16 +110,16 @@ RULES = [
     Rule("--api-key X...", _keys),
     sets("--enable-prefix-caching", "no_cache_prompt", False),
     sets("--no-enforce-eager", "enforce_eager", False),
-    holds("--tokenizer X", "--tokenizer"),
-    holds("--hf-config-path X", "--hf-config-path"),
+    defers("--tokenizer X", "--tokenizer"),
+    defers("--hf-config-path X", "--hf-config-path"),
     Rule("--load-format X", _load_format),
     exports("--download-dir X", "HF_HUB_CACHE"),
-    *ignored(  # read from the model's files
+    *ignored(  # Tandem reads these from the model's files.
         """--dtype -q --quantization --config-format --tokenizer-mode X,
         --tool-call-parser --reasoning-parser --chat-template-content-format X,
         --trust-remote-code --no-trust-remote-code --enable-auto-tool-choice --enable-reasoning"""
     ),
-    *ignored(  # how vLLM computes
+    *ignored(  # These control how vLLM computes.
         """--distributed-executor-backend --block-size --swap-space --cpu-offload-gb --max-seq-len-to-capture X,
         --attention-backend --moe-backend --all2all-backend --guided-decoding-backend --structured-outputs-config* X,
         --mamba-* --scheduling-policy --api-server-count --max-cudagraph-capture-size --performance-mode X,
@@ -117,7 +127,7 @@ RULES = [
         --enable-chunked-prefill --no-enable-chunked-prefill --async-scheduling --no-async-scheduling,
         -ep --enable-expert-parallel --disable-custom-all-reduce --calculate-kv-scales --use-v2-block-manager"""
     ),
-    *ignored(  # images, logs and browsers
+    *ignored(  # These concern images, logs and browsers.
         """--language-model-only --skip-mm-profiling, --limit-mm-per-prompt* --mm-* --allowed-local-media-path X,
         --disable-log-* --enable-log-* --disable-uvicorn-access-log --enable-prompt-tokens-details --allow-credentials,
         --uvicorn-log-level --max-log-len --max-logprobs X"""
@@ -135,7 +145,7 @@ RULES = [
 
 
 def words_of_file(path: str) -> list[str]:
-    """The flags that a `--config` file stands for."""
+    """Return the flags that a `--config` file stands for."""
     settings = read_yaml(path)
     if not isinstance(settings, dict):
         raise ValueError(f"{path} must hold flags and their values, as in `max-model-len: 8192`")
@@ -159,38 +169,39 @@ def words_of_file(path: str) -> list[str]:
     return words
 
 
-def finish(line: Line) -> None:
+def finish(line: CommandLine) -> None:
     settings = line.settings
-    for flag in filter(line.held.__contains__, ("--tokenizer", "--hf-config-path")):
-        # vLLM takes these from the base model for a GGUF, which holds both itself.
+    for flag in filter(line.deferred.__contains__, ("--tokenizer", "--hf-config-path")):
+        # For a GGUF, vLLM takes these from the base model. Tandem reads them from the GGUF itself.
         model = str(settings.get("model", ""))
-        if line.held[flag].rstrip("/") != model.rstrip("/") and not re.search("gguf|:", model.lower()):
+        if line.deferred[flag].rstrip("/") != model.rstrip("/") and not re.search("gguf|:", model.lower()):
             raise ValueError(f"{flag}: the model's own files are always used; copy the others into its folder")
         line.ignored.append(flag)
     if settings.get("max_model_len", "").lower() in ("-1", "auto"):
         del settings["max_model_len"]
     try:
-        _speculate(line, {key: value for key, value in line.held.get("speculation", {}).items() if value is not None})
+        _speculate(
+            line, {key: value for key, value in line.deferred.get("speculation", {}).items() if value is not None}
+        )
     except ValueError as error:
         raise ValueError(f"--speculative-config: {error}") from None
     if line.program != "vllm":
         return
-    if settings.pop("seed", None) is not None:  # There it seeds the server once; here it would seed every request.
+    if settings.pop("seed", None) is not None:  # vLLM seeds the server once, but Tandem would seed every request.
         line.ignored.append("--seed")
     if settings.get("device") in ("cuda", "auto"):
         del settings["device"]
-    if not settings.keys() & {
-        "device",
-        "split_mode",
-        "tensor_split",
-    }:  # vLLM leaves the GPUs that it is not told to use.
+    # vLLM uses only as many GPUs as it is told to.
+    if not settings.keys() & {"device", "split_mode", "tensor_split"}:
         settings.setdefault("pipeline_parallel_size", 1)
     for name in ("max_model_len", "ubatch_size"):
-        if match := re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([km])", settings.get(name, "")):  # Its small k is 1,000.
+        # In vLLM, a lowercase k is 1,000.
+        if match := re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([km])", settings.get(name, "")):
             settings[name] = round(float(match[1]) * {"k": 1e3, "m": 1e6}[match[2]])
 
 
-def _speculate(line: Line, given: dict[str, Any]) -> None:
+def _speculate(line: CommandLine, given: dict[str, Any]) -> None:
+    """Translate vLLM's speculative config into the drafter's settings."""
     if method := str(given.pop("method", "")).lower():
         method = "mtp" if method.endswith("_mtp") else method
         if method not in _METHODS:

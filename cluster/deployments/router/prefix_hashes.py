@@ -1,4 +1,4 @@
-"""Names for the beginnings of a request, by which a later turn is known to continue an earlier one."""
+"""Hashes the prefixes of a request body, so that the router can recognise a conversation that continues."""
 
 import hashlib
 from collections.abc import Iterator
@@ -6,46 +6,50 @@ from itertools import islice
 
 import msgspec
 
-_MOST_PIECES = 4096
-_PIECE_CHARACTERS, _PIECE_TOKENS = 256, 64
+_MAX_CHUNKS = 4096
+_CHUNK_CHARACTERS, _CHUNK_TOKENS = 256, 64
 
 
 class _Part(msgspec.Struct):
     text: str = ""
 
 
-class _Turn(msgspec.Struct):
-    """Only its words count: clients move cache markers from turn to turn, and wrap a string in a list to carry one."""
+class _Message(msgspec.Struct):
+    """A message's role and text.
+
+    Other fields are ignored, because clients move cache markers between turns, and wrap a string in a list to add one.
+    """
 
     role: str = ""
     content: str | list[_Part] | None = None
 
 
 class _Body(msgspec.Struct):
-    messages: list[_Turn] | None = None
-    input: str | list[_Turn] | None = None
+    messages: list[_Message] | None = None
+    input: str | list[_Message] | None = None
     prompt: str | list[int] | None = None
     cache_salt: str | None = None
 
 
 def prefix_hashes(body: bytes) -> list[bytes]:
-    """The shortest first. Empty for a body of any other shape, which is the replica's to judge."""
+    """Return the hash of each prefix, shortest first. An unknown body has none, and the replica validates it."""
     try:
         request = msgspec.json.decode(body, type=_Body)
     except (ValueError, RecursionError):
         return []
     # Without the salt, the choice of replica would tell one client that another had sent the same prompt.
     digest, found = hashlib.blake2b(msgspec.json.encode(request.cache_salt), digest_size=16), []
-    for piece in islice(_pieces(request), _MOST_PIECES):
-        digest.update(msgspec.json.encode(piece))
+    for chunk in islice(_chunks(request), _MAX_CHUNKS):
+        digest.update(msgspec.json.encode(chunk))
         found.append(digest.digest())
     return found
 
 
-def _pieces(request: _Body) -> Iterator[object]:
+def _chunks(request: _Body) -> Iterator[object]:
+    """Yield the units in which prefixes grow: whole messages, or fixed-size chunks of a raw prompt."""
     turns = request.messages or request.input or []
-    for turn in [_Turn("user", turns)] if isinstance(turns, str) else turns:
+    for turn in [_Message("user", turns)] if isinstance(turns, str) else turns:
         yield turn.role, turn.content if isinstance(turn.content, str) else "".join(p.text for p in turn.content or ())
     if prompt := request.prompt:
-        size = _PIECE_CHARACTERS if isinstance(prompt, str) else _PIECE_TOKENS
+        size = _CHUNK_CHARACTERS if isinstance(prompt, str) else _CHUNK_TOKENS
         yield from (prompt[stop - size : stop] for stop in range(size, len(prompt) + 1, size))

@@ -1,4 +1,4 @@
-"""Passes each HTTP request to a replica's own port, and its reply back."""
+"""Forwards each HTTP request to a replica's own port, and streams the response back."""
 
 import asyncio
 import re
@@ -16,29 +16,29 @@ from yarl import URL
 
 from tandem.cluster.api.errors import ApiError, route_path
 from tandem.cluster.api.http.body import read_body
-from tandem.cluster.deployments.router.auth import TICKET_HEADER
+from tandem.cluster.deployments.router.auth import TOKEN_HEADER
 from tandem.cluster.deployments.router.prefix_hashes import prefix_hashes
-from tandem.cluster.deployments.router.replica_set import Peer, Roster
+from tandem.cluster.deployments.router.replica_set import ReplicaSet, ReplicaState
 
-SEAT_HEADER = "x-tandem-replica"
+REPLICA_HEADER = "x-tandem-replica"
 
 _ONE_REPLICA = re.compile(r"/replicas/([0-9]{1,4})(/.*)")
 _CONNECTION_HEADERS = {"connection", "content-length", "expect", "keep-alive", "te", "transfer-encoding", "upgrade"}
-_NOT_PASSED = {*_CONNECTION_HEADERS, "date", "server", TICKET_HEADER}
+_NOT_FORWARDED = {*_CONNECTION_HEADERS, "date", "server", TOKEN_HEADER}
 _BUSY = (429, 503)
-_MOST_LOSSES = 2  # It may be the request that kills them.
+_MAX_CRASHES = 2  # Retries are limited, because the request itself may be what kills the replicas.
 _CONNECT_SECONDS = 5
-_KEEP_ALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
+_KEEP_ALIVE = {socket.TCP_KEEPIDLE: 10, socket.TCP_KEEPINTVL: 5, socket.TCP_KEEPCNT: 3}
 
 
-class Relay:
-    """An ASGI application. Make it on the event loop that will run it."""
+class ReverseProxy:
+    """The router's ASGI application. Create it on the event loop that will run it."""
 
-    def __init__(self, roster: Roster) -> None:
+    def __init__(self, replica_set: ReplicaSet) -> None:
         self.in_flight = 0
-        self._roster = roster
+        self._replica_set = replica_set
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, socket_factory=_watchful_socket),
+            connector=aiohttp.TCPConnector(limit=0, socket_factory=_keepalive_socket),
             timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS),
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,
@@ -53,28 +53,28 @@ class Relay:
         self.in_flight += 1
         try:
             body = await read_body(Request(scope, receive))
-            await _while_client_stays(receive, asyncio.create_task(self._pass_on(scope, body, receive, send)))
+            await _run_until_disconnect(receive, asyncio.create_task(self._forward(scope, body, receive, send)))
         except ApiError as error:
             await error.response(scope)(scope, receive, send)
         finally:
             self.in_flight -= 1
 
-    async def _pass_on(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
-        """Another replica is tried for as long as the client has been sent nothing."""
-        path, root, is_work = route_path(scope), scope.get("root_path", "").rstrip("/"), scope["method"] == "POST"
-        beginnings = prefix_hashes(body) if is_work else []
-        peers = self._roster.for_work(beginnings) if is_work else self._roster.by_seat()
+    async def _forward(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
+        """Try the replicas in order of preference. A retry is possible until the client has been sent something."""
+        path, root, is_post = route_path(scope), scope.get("root_path", "").rstrip("/"), scope["method"] == "POST"
+        hashes = prefix_hashes(body) if is_post else []
+        replicas = self._replica_set.ranked(hashes) if is_post else self._replica_set.by_index()
         if named := _ONE_REPLICA.fullmatch(path):
             path, root = named[2], f"{root}/replicas/{named[1]}"
-            peers = [peer for peer in peers if peer.report.seat == int(named[1])]
+            replicas = [replica for replica in replicas if replica.report.index == int(named[1])]
 
         answer: Response | None = None
-        losses = 0
-        for peer in peers:
+        crashes = 0
+        for replica in replicas:
             try:
-                with self._roster.working(peer, beginnings) if is_work else nullcontext():
-                    async with self._ask(peer, scope, path, body) as reply:
-                        headers = _reply_headers(reply, peer, root)
+                with self._replica_set.track(replica, hashes) if is_post else nullcontext():
+                    async with self._request(replica, scope, path, body) as reply:
+                        headers = _response_headers(reply, replica, root)
                         if reply.content_type == "text/event-stream":
                             return await _stream(reply, headers, path, send)
                         answer = Response(await reply.read(), reply.status)
@@ -82,34 +82,34 @@ class Relay:
                 if answer.status_code not in _BUSY:
                     break
             except aiohttp.ClientError as error:
-                self._roster.suspect(peer)
-                losses += not isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
-                if losses == _MOST_LOSSES:
+                self._replica_set.mark_unreachable(replica)
+                crashes += not isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
+                if crashes == _MAX_CRASHES:
                     break
         if answer is None:
             which = f"Replica {named[1]} is not" if named else "No replica is"
             raise ApiError(503, f"{which} answering. Try again shortly.", code="engine_unavailable")
         await answer(scope, receive, send)
 
-    def _ask(self, peer: Peer, scope: Scope, path: str, body: bytes) -> Any:
+    def _request(self, replica: ReplicaState, scope: Scope, path: str, body: bytes) -> Any:
         query = quote(scope["query_string"], safe="=&%+")
-        url = URL(f"{peer.report.url}/{quote(path.removeprefix('/'))}?{query}".removesuffix("?"), encoded=True)
+        url = URL(f"{replica.report.url}/{quote(path.removeprefix('/'))}?{query}".removesuffix("?"), encoded=True)
         given = ((name.decode("latin-1"), value.decode(errors="replace")) for name, value in scope["headers"])
-        headers = [(name, value) for name, value in given if name not in _NOT_PASSED and value.isprintable()]
-        headers.append((TICKET_HEADER, peer.report.ticket))
+        headers = [(name, value) for name, value in given if name not in _NOT_FORWARDED and value.isprintable()]
+        headers.append((TOKEN_HEADER, replica.report.token))
         return self._session.request(scope["method"], url, headers=headers, data=body or None, allow_redirects=False)
 
 
-def _reply_headers(reply: aiohttp.ClientResponse, peer: Peer, root: str) -> list[tuple[bytes, bytes]]:
-    headers = [(SEAT_HEADER.encode(), b"%d" % peer.report.seat)]
+def _response_headers(reply: aiohttp.ClientResponse, replica: ReplicaState, root: str) -> list[tuple[bytes, bytes]]:
+    headers = [(REPLICA_HEADER.encode(), b"%d" % replica.report.index)]
     for name, value in ((name.lower(), value) for name, value in reply.raw_headers):
-        if name.decode() not in _NOT_PASSED:
+        if name.decode() not in _NOT_FORWARDED:
             headers.append((name, root.encode() + value if name == b"location" and value[:1] == b"/" else value))
     return headers
 
 
 async def _stream(reply: aiohttp.ClientResponse, headers: Sequence[tuple[bytes, bytes]], path: str, send: Send) -> None:
-    """Whole events only, so that an error can follow wherever the replica breaks off."""
+    """Forward whole server-sent events only, so that an error event can follow if the replica dies midway."""
     await send({"type": "http.response.start", "status": reply.status, "headers": headers})
     rest = b""
     try:
@@ -124,28 +124,27 @@ async def _stream(reply: aiohttp.ClientResponse, headers: Sequence[tuple[bytes, 
     await send({"type": "http.response.body", "body": rest})
 
 
-async def _while_client_stays(receive: Receive, passing: asyncio.Task[None]) -> None:
-    """Cancelling closes the connection to the replica, which then drops the request."""
+async def _run_until_disconnect(receive: Receive, forwarding: asyncio.Task[None]) -> None:
+    """Run the task until the client disconnects. Cancelling it makes the replica abort the request."""
 
-    async def departure() -> None:
+    async def wait_for_disconnect() -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
 
-    leaving = asyncio.create_task(departure())
+    disconnected = asyncio.create_task(wait_for_disconnect())
     try:
-        await asyncio.wait([passing, leaving], return_when=asyncio.FIRST_COMPLETED)
-        if passing.done():
-            passing.result()
+        await asyncio.wait([forwarding, disconnected], return_when=asyncio.FIRST_COMPLETED)
+        if forwarding.done():
+            forwarding.result()
     finally:
-        passing.cancel()
-        leaving.cancel()
+        forwarding.cancel()
+        disconnected.cancel()
 
 
-def _watchful_socket(address: tuple[Any, ...]) -> socket.socket:
-    """A machine that loses power closes no connection."""
+def _keepalive_socket(address: tuple[Any, ...]) -> socket.socket:
+    """Create a socket with TCP keepalive, because a machine that loses power does not close its connections."""
     made = socket.socket(*address[:3])
     made.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for name, value in _KEEP_ALIVE.items():
-        if hasattr(socket, name):
-            made.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+        made.setsockopt(socket.IPPROTO_TCP, name, value)
     return made

@@ -1,3 +1,5 @@
+"""The `tandem plan` and `tandem deploy` commands, as far as they run without Ray."""
+
 import json
 import subprocess
 import sys
@@ -39,7 +41,7 @@ def test_flags_reach_the_plan(plan, model):
     assert wanted.items() <= made["limits"].items()
 
 
-def test_device_picks_among_described_cards(plan):
+def test_device_picks_among_described_gpus(plan):
     (device,) = plan("--gpus", "24g,16g", "--device", "cuda:1")["devices"]
     assert device["name"] == "cuda:1"
     assert 15 * 2**30 < device["usable_bytes"] < 16 * 2**30

@@ -1,4 +1,4 @@
-"""What `tandem deploy` checks before it starts or changes anything."""
+"""The checks that `tandem deploy` makes before it starts or changes anything."""
 
 import os
 import shutil
@@ -36,7 +36,7 @@ def saved(tmp_path):
 
 @pytest.fixture
 def refusal(saved, capsys, monkeypatch):
-    monkeypatch.setattr(deploy, "_start_keeper", lambda port: pytest.fail("a cluster was started"))
+    monkeypatch.setattr(deploy, "_start_daemon", lambda port: pytest.fail("a cluster was started"))
 
     def run(config):
         assert main(["deploy", saved(config), "--dashboard-port", str(free_port())]) == 1

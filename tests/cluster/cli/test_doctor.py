@@ -1,4 +1,4 @@
-"""`tandem doctor` with real CPU workers, and against a stand-in for NVIDIA's driver."""
+"""`tandem doctor` with real CPU workers, and with a fake NVIDIA driver."""
 
 import os
 import re
@@ -14,16 +14,16 @@ from tandem.cluster.cli.doctor.collectives import Timings
 from tandem.placement.schema.devices import MIB, DeviceBudget
 from tandem.workers.distributed.collectives import CollectiveError
 
-# Every process runs this first. It stands in for a link that corrupts what it carries.
+# Every process runs this first. It simulates a link that corrupts data.
 BROKEN_LINK = """
 import sys
 if any("forkserver" in word for word in sys.orig_argv):
     from tandem.workers.distributed.collectives import Collectives
 
-    right_sum = Collectives.all_reduce
-    Collectives.all_reduce = lambda *a, **k: right_sum(*a, **k) + 1
+    all_reduce = Collectives.all_reduce
+    Collectives.all_reduce = lambda *a, **k: all_reduce(*a, **k) + 1
 """
-ON_CARDS = """
+ON_GPUS = """
 import os
 from tandem.cluster.cli.doctor import machine
 from tandem.cluster.cli.doctor import report
@@ -34,7 +34,7 @@ print(*report.examine(None), sep="\\n")
 
 
 def findings(text):
-    """Each on one line. Whatever is not ok must have a remedy."""
+    """Return the findings, one on each line, and check that every problem has a remedy."""
     found = [" ".join(each.split()) for each in re.split(r"\n(?! )", text.strip())]
     assert all(("Remedy: " in each) != each.startswith("ok ") for each in found), text
     return "\n".join(found)
@@ -46,10 +46,10 @@ def test_on_cpu_it_times_real_workers():
     said = findings(done.stdout)
     assert "ok CPU kernels built" in said
     assert re.search(r"ok link [\d.]+ GB/s from cpu:0 to cpu:1", said)
-    assert re.search(r"ok all-reduce sums are right; [1-9][\d,]* µs for one token, [\d,.]+ ms for 256", said)
+    assert re.search(r"ok all-reduce results are correct; [1-9][\d,]* µs for one token, [\d,.]+ ms for 256", said)
 
 
-def test_a_wrong_sum_is_a_fault_and_a_missing_compiler_a_warning(tmp_path):
+def test_a_wrong_all_reduce_is_a_fault_and_a_missing_compiler_a_warning(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(BROKEN_LINK)
     path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
     done = tandem("doctor", env=os.environ | {"PYTHONPATH": path, "CXX": "/nowhere/c++", "CUDA_VISIBLE_DEVICES": ""})
@@ -60,9 +60,9 @@ def test_a_wrong_sum_is_a_fault_and_a_missing_compiler_a_warning(tmp_path):
     assert "CUDA_VISIBLE_DEVICES is ''; unset it" in said
 
 
-def test_each_fault_of_the_cards_is_named_with_its_remedy():
+def test_each_fault_of_the_gpus_is_named_with_its_remedy():
     environment = os.environ | nvidia.environment(ORDER="321")
-    said = findings(subprocess.check_output([sys.executable, "-P", "-c", ON_CARDS], env=environment, text=True))
+    said = findings(subprocess.check_output([sys.executable, "-P", "-c", ON_GPUS], env=environment, text=True))
     for expected in (
         "ok cuda:0 NVIDIA Card 3, 3.00 GiB free of 8.00 GiB",
         "warning cuda:0 other programs hold 5.00 GiB",
@@ -78,7 +78,7 @@ def test_each_fault_of_the_cards_is_named_with_its_remedy():
     assert "all-reduce" not in said
 
 
-def test_broken_peer_access_is_tried_again_without_and_a_slow_sum_is_costed(monkeypatch):
+def test_broken_peer_access_is_retried_without_it_and_a_slow_all_reduce_is_reported(monkeypatch):
     def measure(budgets, peer_access):
         if peer_access:
             raise CollectiveError("a test sum did not finish")
@@ -86,7 +86,11 @@ def test_broken_peer_access_is_tried_again_without_and_a_slow_sum_is_costed(monk
 
     monkeypatch.setattr(report, "measure", measure)
     said = findings(
-        "\n".join(map(str, report._links([DeviceBudget("cuda:0", 1), DeviceBudget("cuda:1", 1)], peer_access=True)))
+        "\n".join(
+            map(
+                str, report._check_collectives([DeviceBudget("cuda:0", 1), DeviceBudget("cuda:1", 1)], peer_access=True)
+            )
+        )
     )
     assert re.match("warning peer access advertised, but a test sum did not finish.*NCCL_P2P_DISABLE=1", said)
     assert re.search("ok link 4.00 GB/s.*\nwarning all-reduce .* 13 ms a token.*--split-mode layer", said)
@@ -98,7 +102,7 @@ def test_dockers_default_shared_memory_gets_the_size_to_give():
 
 
 @pytest.mark.gpu
-def test_two_ranks_on_a_real_card():
+def test_two_ranks_on_a_real_gpu():
     done = tandem("doctor", "--device", "cuda:0,cuda:0")
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "sums are right" in findings(done.stdout)
+    assert "results are correct" in findings(done.stdout)

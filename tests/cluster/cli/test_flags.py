@@ -40,7 +40,7 @@ def settings(line):
     return parse_command_line(shlex.split(line)).settings
 
 
-# In a layout, commas join a tier's cards and bars part the tiers.
+# In a layout, commas separate a tier's GPUs, and bars separate the tiers.
 LLAMA_SERVER = [
     ("./llama-server -m MODEL -c 2048", "24g", dict(layout="0", ctx_size=2048, note="")),
     ("llama-server.exe -m MODEL -c 2048", "24g", dict(ctx_size=2048)),
@@ -156,7 +156,7 @@ def test_a_pasted_line_gives_its_drafter(plan, kind, line):
 
 
 @pytest.mark.parametrize("flags", ["-ngl 0", "-dev none", "--cpu", "--backend cpu"])
-def test_each_way_of_asking_for_the_cpu(flags):
+def test_each_way_of_asking_for_the_cpu_works(flags):
     assert settings(f"-m m {flags}")["device"] == "cpu:0"
 
 
@@ -218,7 +218,7 @@ def test_sampling_flags_become_the_defaults_of_requests():
         ["--ctx-size", "64\r", "\\\r", "\N{NO-BREAK SPACE}-np", "2\r"],
     ],
 )
-def test_flags_as_web_pages_and_windows_pass_them_on(words):
+def test_flags_pasted_from_web_pages_or_windows_are_read(words):
     assert parse_command_line(["my_model", *words]).settings == {"model": "my_model", "ctx_size": "64", "parallel": "2"}
 
 
@@ -231,7 +231,7 @@ def test_flags_as_web_pages_and_windows_pass_them_on(words):
         "--backend cpu --gpu-vram auto",
     ],
 )
-def test_other_programs_values_in_capitals(line):
+def test_other_programs_values_are_read_in_any_case(line):
     capitals = " ".join(word if word.startswith("-") else word.upper() for word in line.split())
     assert settings(f"m {capitals}") == settings(f"m {line}")
 
@@ -299,7 +299,7 @@ def test_what_would_serve_something_else_is_refused(line, message):
         settings(line)
 
 
-def test_too_few_cards_for_vllms_sizes_are_refused(capsys):
+def test_too_few_gpus_for_vllms_sizes_are_refused(capsys):
     assert main(["plan", "vllm", "serve", str(tiny_model("llama").gguf), "-tp", "2", "-pp", "2", "--gpus", "3x8g"]) == 1
     assert "needs 4 devices" in capsys.readouterr().err
 
@@ -314,7 +314,7 @@ def test_too_few_cards_for_vllms_sizes_are_refused(capsys):
         ("--enforce-eager=false", "--enforce-eager does not take that value"),
     ],
 )
-def test_a_mistyped_flag_gets_the_nearest(capsys, flags, message):
+def test_a_mistyped_flag_gets_a_suggestion(capsys, flags, message):
     with pytest.raises(SystemExit, match="2"):
         main(["llama-server", "-m", "m", *flags.split()])
     assert message in capsys.readouterr().err

@@ -112,8 +112,8 @@ def test_every_variable_of_llama_server_does_what_its_flag_does(tmp_path):
     for flags, shape, name in rows:
         value = "on" if not shape or shape.startswith("[on") else "{}" if name.endswith("KWARGS") else "7"
         kind, typed = outcome(["llama-server", flags[0], *[value] * bool(shape)])
-        inherited = outcome(["llama-server"], {name: value, "XDG_CONFIG_HOME": str(tmp_path)})
+        env_vars = outcome(["llama-server"], {name: value, "XDG_CONFIG_HOME": str(tmp_path)})
         if kind == "refused":
-            assert inherited[0] == kind and inherited[1].endswith(typed.partition(": ")[2]), name
+            assert env_vars[0] == kind and env_vars[1].endswith(typed.partition(": ")[2]), name
         else:
-            assert inherited == (kind, typed), name
+            assert env_vars == (kind, typed), name

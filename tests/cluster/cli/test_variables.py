@@ -9,7 +9,7 @@ from tandem.cluster.cli import main
 
 @pytest.fixture
 def serve(monkeypatch, tmp_path, capsys):
-    """Returns the config that would be served, or the refusal."""
+    """Return the config that would be served, or the refusal."""
     served = []
     monkeypatch.setattr("tandem.cluster.server.serve", served.append)
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))

@@ -1,3 +1,5 @@
+"""Parsing and validation of the settings."""
+
 import re
 from pathlib import Path
 
@@ -40,7 +42,7 @@ def parse(**settings):
         ("cors_origins", "http://[::1]", ("http://[::1]",)),
     ],
 )
-def test_values_as_people_write_them(name, typed, meant):
+def test_values_are_accepted_as_people_write_them(name, typed, meant):
     assert getattr(parse(**{name: typed}), name) == meant
 
 
@@ -141,13 +143,13 @@ def test_an_empty_key_never_means_no_key(tmp_path):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
 @pytest.mark.parametrize("text", ["secret\r\n", "# the team's key\n\nsecret\n"])
-def test_a_key_file_as_editors_save_it(tmp_path, encoding, text):
+def test_a_key_file_is_read_as_editors_save_it(tmp_path, encoding, text):
     (tmp_path / "key").write_bytes(f"\N{BYTE ORDER MARK}{text}".encode(encoding))
     assert parse(api_key_file=tmp_path / "key").read_api_key() == "secret"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_template_file_as_editors_save_it(tmp_path, encoding):
+def test_a_template_file_is_read_as_editors_save_it(tmp_path, encoding):
     (tmp_path / "t.jinja").write_text("{{ é }}\nb", encoding, newline="\r\n")
     assert read_text(tmp_path / "t.jinja") == "{{ é }}\nb"
 

@@ -1,4 +1,4 @@
-"""A new replica gets the HTTP port from the one before it."""
+"""A new replica takes over the HTTP port from its predecessor."""
 
 import signal
 import subprocess
@@ -24,26 +24,26 @@ def owner():
             process.kill()
 
 
-def records_of(owner, stop_seconds, age=0):
+def store_with(owner, stop_seconds, age=0):
     return {repr(ADDRESS): msgspec.json.encode((owner.pid, owner.create_time() - age, stop_seconds))}
 
 
 def test_an_owner_that_drains_is_waited_for(owner):
     owner.stdin.write(b"\n")
     owner.stdin.flush()
-    take_over(records := records_of(owner, 300), ADDRESS, 7.0)
+    take_over(store := store_with(owner, 300), ADDRESS, 7.0)
     assert owner.wait(0) == 0
-    assert records == records_of(psutil.Process(), 7.0)
+    assert store == store_with(psutil.Process(), 7.0)
 
 
 @pytest.mark.parametrize("is_frozen", [True, False])
 def test_an_owner_that_is_frozen_or_late_is_killed(owner, is_frozen):
     if is_frozen:
         owner.suspend()
-    take_over(records_of(owner, 3600 if is_frozen else 0.1), ADDRESS, 7)
+    take_over(store_with(owner, 3600 if is_frozen else 0.1), ADDRESS, 7)
     assert owner.wait(0) == -signal.SIGKILL
 
 
 def test_a_later_process_with_the_same_pid_is_left_alone(owner):
-    take_over(records_of(owner, 0, age=60), ADDRESS, 7)
+    take_over(store_with(owner, 0, age=60), ADDRESS, 7)
     assert living([owner])

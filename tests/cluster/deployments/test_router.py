@@ -1,4 +1,4 @@
-"""The router before two real APIs on loopback, without Ray. `tests/e2e/test_machines.py` has it under Serve."""
+"""The router in front of two real APIs on loopback, without Ray. `tests/e2e/test_machines.py` runs it under Serve."""
 
 import asyncio
 import json
@@ -17,21 +17,21 @@ from support.engine import plan_for
 from support.tiny import tiny_model
 from tandem.cluster.api.http.body import MAX_BODY_BYTES
 from tandem.cluster.config import AppConfig
-from tandem.cluster.deployments.router.auth import RequireTicket
+from tandem.cluster.deployments.router.auth import RequireRouterToken
 from tandem.cluster.deployments.router.deployment import Router
 from tandem.cluster.deployments.router.prefix_hashes import prefix_hashes
-from tandem.cluster.deployments.router.replica_set import Report, Roster
+from tandem.cluster.deployments.router.replica_set import ReplicaReport, ReplicaSet
 from tandem.cluster.process.listener import Listener
 from tandem.workers.protocol.messages import Cancel
 
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on /v1/completions
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client warns about /v1/completions.
 
 KEY = "clé"
 HELLO = {"prompt": [5, 6], "max_tokens": 1}
 
 
-def report(seat, url="", ticket="first", ready=True, parallel=2):
-    return Report(seat, url, ticket, ready, parallel)
+def report(index, url="", token="first", ready=True, parallel=2):
+    return ReplicaReport(index, url, token, ready, parallel)
 
 
 @pytest.fixture(scope="module")
@@ -64,25 +64,25 @@ def site(plan, on_loop, tmp_path):
             base_url=f"http://127.0.0.1:{listener.port}", headers=headers, timeout=60, trust_env=False
         ) as http,
     ):
-        for seat, api in enumerate([first, second]):
-            on_loop(router.hear(report(seat, api.url)))
+        for index, api in enumerate([first, second]):
+            on_loop(router.update(report(index, api.url)))
         yield SimpleNamespace(
-            http=http, scripts=scripts, apis=[first, second], hear=lambda each: on_loop(router.hear(each))
+            http=http, scripts=scripts, apis=[first, second], update=lambda each: on_loop(router.update(each))
         )
     on_loop(listener.close())
     on_loop(router.__del__())
 
 
 @contextmanager
-def dying_replica(last_words):
-    """The address of one that takes a request, says this much and is gone."""
+def dying_replica(partial_response):
+    """Yield the URL of a replica that reads one request, sends these bytes and closes the connection."""
 
     def answer():
         with listener.accept()[0] as connection:
             heard = b""
             while not heard.endswith(b"}"):
                 heard += connection.recv(1 << 16)
-            connection.sendall(last_words)
+            connection.sendall(partial_response)
 
     with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as pool:
         listener.settimeout(30)
@@ -91,14 +91,14 @@ def dying_replica(last_words):
         answered.result()
 
 
-def answered_by(site, seat):
+def answered_by(site, index):
     with ThreadPoolExecutor() as pool:
         reply = pool.submit(site.http.post, "/v1/completions", json=HELLO)
-        site.scripts[seat].say(site.scripts[seat].hear(), [7], finish="length")
-    return reply.result().raise_for_status().headers["x-tandem-replica"] == str(seat)
+        site.scripts[index].say(site.scripts[index].hear(), [7], finish="length")
+    return reply.result().raise_for_status().headers["x-tandem-replica"] == str(index)
 
 
-def test_each_step_of_a_stream_is_passed_on_at_once_and_a_client_that_leaves_cancels(site):
+def test_each_step_of_a_stream_is_forwarded_at_once_and_a_client_that_leaves_cancels(site):
     script = site.scripts[0]
     with site.http.stream(
         "POST", "/v1/completions", json={"prompt": [5], "stream": True, "return_token_ids": True}
@@ -119,14 +119,14 @@ def test_a_client_that_leaves_before_a_whole_reply_cancels_it(site):
     assert site.scripts[0].hear() == Cancel(request.id)
 
 
-@pytest.mark.parametrize("last_words", [b"", b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\n{"])
-def test_a_request_whose_replica_dies_before_the_client_has_heard_goes_to_another(site, last_words):
-    with dying_replica(last_words) as url:
-        site.hear(report(0, url))
+@pytest.mark.parametrize("partial_response", [b"", b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\n{"])
+def test_a_request_whose_replica_dies_before_responding_goes_to_another(site, partial_response):
+    with dying_replica(partial_response) as url:
+        site.update(report(0, url))
         assert answered_by(site, 1)
 
 
-def test_a_replica_that_is_draining_is_passed_over(site):
+def test_a_replica_that_is_draining_is_skipped(site):
     site.apis[0].service.draining = True
     assert answered_by(site, 1)
     assert site.http.get("/health").status_code == 200
@@ -138,7 +138,7 @@ def test_a_replica_that_is_draining_is_passed_over(site):
 def test_a_stream_that_breaks_off_ends_with_an_error_that_the_client_raises(site):
     head = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nContent-Length: 999\r\n\r\n"
     with dying_replica(head + b'data: {"choices": [{"text": "one"}]}\n\ndata: {"choi') as url:
-        site.hear(report(0, url))
+        site.update(report(0, url))
         reply = site.http.post("/v1/completions", json={"prompt": [5], "stream": True})
     client = openai.OpenAI(api_key="unused", base_url=str(site.http.base_url))
     chunks = openai.Stream(cast_to=object, response=reply, client=client)
@@ -152,7 +152,8 @@ def test_one_replica_can_be_asked_by_its_number(site):
     assert site.http.get("/replicas/1/status").raise_for_status().headers["x-tandem-replica"] == "1"
     assert site.http.get("/replicas/1/").headers["location"] == "/replicas/1/dashboard"
     keyless = site.http.get("/replicas/1/dashboard", headers={"Authorization": "none"})
-    assert keyless.headers["www-authenticate"].startswith("Basic")  # or a browser would not ask for the key
+    # Otherwise a browser would not ask for the key.
+    assert keyless.headers["www-authenticate"].startswith("Basic")
     assert site.http.get("/replicas/2/status").json()["error"]["message"].startswith("Replica 2 is not answering")
 
 
@@ -163,7 +164,7 @@ def test_refusals_are_those_of_a_single_server(site):
     assert site.http.get("/v1/models/a%20b%3F%C3%A9?x=%ff").json()["error"]["code"] == "model_not_found"
 
 
-def test_a_replicas_own_port_takes_only_the_routers_ticket(site, on_loop):
+def test_a_replicas_own_port_requires_the_routers_token(site, on_loop):
     async def hello(scope, receive, send):
         await send({"type": "http.response.start", "status": 204})
         await send({"type": "http.response.body"})
@@ -171,10 +172,10 @@ def test_a_replicas_own_port_takes_only_the_routers_ticket(site, on_loop):
     async def start():
         return Listener(guarded, "127.0.0.1", 0)
 
-    guarded = RequireTicket(hello)
+    guarded = RequireRouterToken(hello)
     listener = on_loop(start())
     url = f"http://127.0.0.1:{listener.port}"
-    site.hear(report(0, url, guarded.ticket))
+    site.update(report(0, url, guarded.token))
     assert (site.http.get("/plan").status_code, site.http.get(f"{url}/plan").status_code) == (204, 403)
     on_loop(listener.close())
 
@@ -184,7 +185,7 @@ def chat(*contents, key="messages"):
     return prefix_hashes(json.dumps({key: turns}).encode())
 
 
-def test_a_later_turn_begins_with_the_earlier_one_however_a_client_wraps_it():
+def test_a_later_turn_shares_the_earlier_ones_hashes_however_a_client_wraps_it():
     marked = [{"type": "text", "text": "hi", "cache_control": {"type": "ephemeral"}}]
     assert chat(marked) == chat("hi", None, "more")[:1] == prefix_hashes(b'{"input": "hi"}') == chat("hi", key="input")
     assert not set(chat("ho", None, "more")) & set(chat("hi", None, "more"))
@@ -196,19 +197,19 @@ def test_a_later_turn_begins_with_the_earlier_one_however_a_client_wraps_it():
 @pytest.mark.parametrize(
     "body", [{"prompt": "x" * 600}, {"prompt": [7] * 150}, {"input": "hi"}, {"messages": [{"content": "hi"}]}]
 )
-def test_the_choice_of_replica_tells_one_salt_nothing_of_anothers_prompts(body):
+def test_requests_with_different_cache_salts_share_no_prefix(body):
     def route(salt):
-        beginnings = prefix_hashes(json.dumps(body | {"cache_salt": salt}).encode())
-        with roster.working(peer := roster.for_work(beginnings)[0], beginnings):
-            return peer.report.seat
+        hashes = prefix_hashes(json.dumps(body | {"cache_salt": salt}).encode())
+        with replica_set.track(replica := replica_set.ranked(hashes)[0], hashes):
+            return replica.report.index
 
-    roster = Roster(lambda: 0)
-    for seat in range(3):
-        roster.hear(report(seat))
+    replica_set = ReplicaSet(lambda: 0)
+    for index in range(3):
+        replica_set.update(report(index))
     assert [route(salt) for salt in ("alice", "bob", None, "bob", "alice", "alice")] == [0, 1, 2, 1, 0, 0]
 
 
-def test_a_router_without_a_key_refuses_other_pages(on_loop):
+def test_a_router_without_a_key_refuses_foreign_origins_and_hosts(on_loop):
     router = object.__new__(Router)
 
     async def start():
@@ -231,26 +232,26 @@ def test_a_body_of_another_shape_has_no_prefix(body):
 
 def test_a_chat_stays_with_its_replica_unless_that_is_full_silent_or_new():
     now = 0
-    roster = Roster(lambda: now)
+    replica_set = ReplicaSet(lambda: now)
 
-    def route(beginnings):
-        with roster.working(peer := roster.for_work(beginnings)[0], beginnings):
-            return peer.report.seat
+    def route(hashes):
+        with replica_set.track(replica := replica_set.ranked(hashes)[0], hashes):
+            return replica.report.index
 
-    roster.hear(report(0))
-    roster.hear(report(1))
-    first, second = roster.by_seat()
+    replica_set.update(report(0))
+    replica_set.update(report(1))
+    first, second = replica_set.by_index()
     assert [route(chat("shared", each)) for each in "abc"] == [0, 1, 0]
     later = chat("shared", "c", "more")
-    with roster.working(first, []):
-        assert roster.for_work(later) == [first, second]
-        with roster.working(first, []):
-            assert roster.for_work(later) == [second, first]
+    with replica_set.track(first, []):
+        assert replica_set.ranked(later) == [first, second]
+        with replica_set.track(first, []):
+            assert replica_set.ranked(later) == [second, first]
     now = 6
-    roster.hear(report(1))
-    assert roster.for_work(later) == [second, first]
+    replica_set.update(report(1))
+    assert replica_set.ranked(later) == [second, first]
     now = 31
-    assert roster.for_work(later) == [second]
-    roster.hear(report(1))
-    roster.hear(report(0, ticket="second"))
+    assert replica_set.ranked(later) == [second]
+    replica_set.update(report(1))
+    replica_set.update(report(0, token="second"))
     assert (route([]), route(later)) == (0, 1)

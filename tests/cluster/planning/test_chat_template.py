@@ -1,4 +1,4 @@
-"""A template that the user gives in place of the model's."""
+"""A chat template that the user gives replaces the model's own, and is checked at startup."""
 
 import re
 
@@ -19,13 +19,13 @@ def choose(request, tmp_path):
         (path := tmp_path / "template.jinja").write_text(text + "\n")
         given = {request.param: text if request.param == "chat_template" else path}
         return choose_template(
-            Config(model="any", **given, **settings), None, chat_templates.template("qwen3").tokenizer
+            Config(model="any", **given, **settings), chat_templates.template("qwen3").tokenizer, None
         )
 
     return chosen
 
 
-def test_chatml_and_jinja_are_taken(choose):
+def test_chatml_and_jinja_are_accepted(choose):
     assert choose("chatml").render(CHAT) == CHATML == chat_templates.template("qwen2.5").render(CHAT)
     assert choose("{{ messages[-1].content }}!").render(CHAT) == "Hi!"
 

@@ -1,4 +1,4 @@
-"""From flags and headers to a plan: which drafter a file is, whether it fits its target, and what it borrows."""
+"""Planning from flags and headers: a drafter's kind, its fit with the target, and the weights that they share."""
 
 import subprocess
 import sys
@@ -87,7 +87,7 @@ def test_a_drafter_that_does_not_fit_its_target_is_refused_with_both_values(targ
         dflash(Header(checkpoint), describe(open_checkpoint(target.gguf)), None)
 
 
-def test_the_prefix_cache_takes_checkpoints_only_where_something_keeps_state(target):
+def test_the_prefix_cache_takes_snapshots_only_if_a_model_keeps_state(target):
     dense, windowed = tiny_model("qwen3").gguf, tiny_drafter("dflash", target).gguf
     plans = [plan(dense), plan(dense, windowed), plan(target.gguf), plan(target.gguf, ctx_checkpoints=0)]
     found = [(each.engine_config.reuse_prefixes, each.engine_config.snapshots > 0) for each in plans]
@@ -95,13 +95,13 @@ def test_the_prefix_cache_takes_checkpoints_only_where_something_keeps_state(tar
 
 
 def whole_ends(made):
-    """For each process, those of the target's embedding and head that it holds whole."""
+    """Return, for each process, which of the target's embedding and head it holds in full."""
     processes = [*made.shards, *(made.draft.parts if made.draft else ())]
     held = [{name.removeprefix("target."): each.rows for name, each in process.slices.items()} for process in processes]
     return [[name for name in ENDS if rows.get(name) == (0, 512)] for rows in held]
 
 
-def test_only_what_is_borrowed_is_mirrored_or_copied(target):
+def test_only_shared_weights_are_mirrored_or_copied(target):
     both, embedding = tiny_drafter("dflash2", target).gguf, tiny_drafter("eagle3", target, 2).gguf
     model, two_by_two = with_mtp(target).gguf, dict(gpus=[16] * 4, tensor_parallel_size=2)
     assert whole_ends(plan(model, both, shared_head="mirror", **two_by_two)) == [[], [], [*ENDS], [*ENDS], []]
@@ -114,7 +114,7 @@ def test_only_what_is_borrowed_is_mirrored_or_copied(target):
 
 @pytest.fixture(scope="module")
 def the_27b(tmp_path_factory):
-    """The headers of Qwen3.8-27B and of its DFlash2 drafter."""
+    """Return the headers of Qwen3.8-27B and of its DFlash2 drafter."""
     folder, script = tmp_path_factory.mktemp("27b"), Path(__file__).parents[3] / "benchmarks/shaped_gguf.py"
     model, draft = folder / "t.gguf", folder / "d.gguf"
     for arguments in (["qwen3.8-27b", model, "--quant", "nvfp4"], ["qwen3.8-27b-dflash2", draft]):
@@ -129,12 +129,12 @@ def test_the_default_slots_leave_most_of_the_context_that_four_get(the_27b, gib,
     assert default.engine_config.parallel >= fewest_slots
 
 
-def test_the_default_slots_give_way_to_the_context_that_is_asked_for(the_27b):
+def test_the_default_slots_shrink_to_fit_the_requested_context(the_27b):
     largest = plan(*the_27b, [32], parallel=4).largest_ctx_size
     assert [plan(*the_27b, [32], ctx_size=size).engine_config.parallel for size in (4096, largest)] == [32, 4]
 
 
-def test_checkpoints_are_bounded_by_bytes_and_by_the_hosts_memory(the_27b):
+def test_snapshots_are_bounded_by_bytes_and_by_the_hosts_memory(the_27b):
     def on_a_host(gib, **settings):
         config, (machine,) = Config(model=str(the_27b[0]), **settings), parse_gpus("24GiB")
         return Models(config).plan(budgets_without_ray(config, [replace(machine, host_bytes=gib << 30)]))
@@ -147,7 +147,7 @@ def test_checkpoints_are_bounded_by_bytes_and_by_the_hosts_memory(the_27b):
         on_a_host(6, ctx_checkpoints=100)
 
 
-def test_the_27b_holds_its_whole_context_on_two_16_gb_cards_and_auto_takes_the_roomier_head(the_27b):
+def test_the_27b_holds_its_whole_context_on_two_16_gb_gpus_and_auto_picks_the_smaller_shared_head(the_27b):
     model, draft = the_27b
     for gpus, roomier in (((16, 16), "copy"), ((32,), "mirror")):
         plans = {

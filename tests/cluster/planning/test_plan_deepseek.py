@@ -9,7 +9,7 @@ import pytest
 from tandem.cluster.cli import main
 
 GIB = 1 << 30
-DS4_GIB = 76.47  # the weights that ds4 puts on the fuller of two cards
+DS4_GIB = 76.47  # ds4 puts this many weights on the fuller of two GPUs.
 EXPERT_ROWS = 2048
 
 write = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks/shaped_gguf.py"))["write"]
@@ -46,7 +46,7 @@ def experts(shard, layer):
 
 
 @pytest.mark.parametrize("dense_weights", ["auto", "replicated"])
-def test_two_cards_hold_half_the_experts_and_half_the_head_each_and_no_more_than_ds4s(plan, dense_weights):
+def test_two_gpus_hold_half_the_experts_and_half_the_head_each_and_no_more_than_ds4s(plan, dense_weights):
     made = plan(f"--gpus 2x96GiB -sm tensor --dense-weights {dense_weights}")
     assert [tier["devices"] for tier in made["tiers"]] == [["cuda:0", "cuda:1"]]
     assert all(145.26 / 2 < device["weight_bytes"] / GIB <= DS4_GIB for device in made["devices"])
@@ -69,7 +69,7 @@ def test_two_cards_hold_half_the_experts_and_half_the_head_each_and_no_more_than
         "--gpus 2x48GiB+3x32GiB",
     ],
 )
-def test_every_card_is_used_within_its_memory_and_every_expert_is_held_once(plan, flags):
+def test_every_gpu_is_used_within_its_memory_and_every_expert_is_held_once(plan, flags):
     made = plan(flags)
     named = [item.partition(":")[0] for item in flags.split()[1].replace("+", ",").split(",")]
     assert len(made["shards"]) == sum(int(item.rpartition("x")[0] or 1) for item in named)
@@ -80,34 +80,34 @@ def test_every_card_is_used_within_its_memory_and_every_expert_is_held_once(plan
             assert [each for rank in tier["ranks"] for each in experts(made["shards"][rank], layer)] == list(range(256))
 
 
-def test_unequal_cards_take_experts_in_proportion_to_their_memory(plan):
+def test_unequal_gpus_take_experts_in_proportion_to_their_memory(plan):
     made = plan("--gpus 141GiB,47GiB -sm tensor")
     assert sum(len(experts(made["shards"][0], at)) for at in range(43)) / 43 / 256 == pytest.approx(0.75, abs=0.01)
 
 
 @pytest.mark.parametrize("speed", ["", ":768GB/s", ":3.9TB/s"])
-def test_auto_pairs_the_cards_that_share_nvlink_and_says_so(run, speed):
+def test_auto_pairs_the_gpus_that_share_nvlink_and_says_so(run, speed):
     _, out, _ = run("--gpus " + ",".join(f"48GiB{speed}:nvlink={name}" for name in "abab"))
     assert "2 tiers, each a tensor split over 2" in out
     assert "NVLink carries the all-reduces of cuda:0+cuda:2 and cuda:1+cuda:3" in out
     assert "\nRunner-up  cuda:0" in out
 
 
-def test_auto_leaves_out_a_slow_card_unless_it_is_needed(plan):
+def test_auto_leaves_out_a_slow_gpu_unless_it_is_needed(plan):
     made = plan("--gpus 96GiB:1792GB/s,24GiB:300GB/s,96GiB:1792GB/s")
     assert [device["name"] for device in made["devices"]] == ["cuda:0", "cuda:2"]
     assert any("does not need cuda:1: slow memory" in reason for reason in made["reasons"])
     assert len(plan("--gpus 72GiB:1792GB/s,24GiB:300GB/s,72GiB:1792GB/s")["devices"]) == 3
 
 
-def test_dense_weights_are_replicated_where_sums_cost_more_than_reading_and_there_is_room(plan):
-    fast_cards_on_a_slow_bus = "--gpus 2x96GiB:8TB/s:pcie3x4 -sm tensor"
-    assert plan(fast_cards_on_a_slow_bus)["dense_weights"] == "replicated"
-    assert plan(f"{fast_cards_on_a_slow_bus} --device-memory 77.5GiB")["dense_weights"] == "split"
+def test_dense_weights_are_replicated_where_all_reduces_cost_more_than_reading_and_there_is_room(plan):
+    fast_gpus_on_a_slow_bus = "--gpus 2x96GiB:8TB/s:pcie3x4 -sm tensor"
+    assert plan(fast_gpus_on_a_slow_bus)["dense_weights"] == "replicated"
+    assert plan(f"{fast_gpus_on_a_slow_bus} --device-memory 77.5GiB")["dense_weights"] == "split"
     assert plan("--gpus 2x96GiB:8TB/s:nvlink -sm tensor")["dense_weights"] == "split"
 
 
-def test_one_card_is_refused_with_what_is_missing(run):
+def test_one_gpu_is_refused_with_what_is_missing(run):
     status, out, err = run("--gpus 96GiB")
     assert (status, out) == (1, "")
     assert "cuda:0 is short by 5" in err and "has 95.50 GiB" in err

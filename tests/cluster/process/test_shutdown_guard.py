@@ -1,4 +1,4 @@
-"""The guard, around stand-ins for Ray's processes and a main thread that runs no signal handler."""
+"""The shutdown guard, with fake Ray processes and a main thread that runs no signal handler."""
 
 import shutil
 import signal
@@ -14,16 +14,16 @@ from support.server import eventually, living
 
 COMMAND = """
 import pathlib, signal, subprocess, sys, time
-from tandem.cluster.process import shutdown_guard as guard
+from tandem.cluster.process import shutdown_guard
 from tandem.cluster.process.interrupts import SIGNALS, until_interrupted
 
-guard._ROUND_SECONDS, guard._FROZEN_ROUNDS = 0.05, 3
+shutdown_guard._ROUND_SECONDS, shutdown_guard._FROZEN_ROUNDS = 0.05, 3
 folder = pathlib.Path(sys.argv[1])
-with guard.Guard("tandem serve", *map(float, sys.argv[2:])) as guarding, until_interrupted():
-    guarding.cleanups.callback((folder / "key").unlink)
+with shutdown_guard.ShutdownGuard("tandem serve", *map(float, sys.argv[2:])) as guard, until_interrupted():
+    guard.cleanups.callback((folder / "key").unlink)
     for name in ("raylet", "gcs_server", "replica"):
         subprocess.Popen([folder / name, "600"])
-    with guarding.watching_ray(folder):
+    with guard.watching_ray(folder):
         signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)  # Its sleep is now never interrupted.
         print("ready", flush=True)
         time.sleep(600)
@@ -80,7 +80,7 @@ def test_the_command_fails_when_ray_does(start, name, number, state):
     assert status == 1 and errors.startswith(f"tandem serve: Ray's {name} {state}")
 
 
-def test_another_frozen_process_is_killed_alone(start):
+def test_another_frozen_process_is_killed_without_ending_the_command(start):
     command = start()
     command.children.pop("replica").suspend()
     assert "is frozen" in command.process.stderr.readline()

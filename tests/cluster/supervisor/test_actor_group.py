@@ -1,4 +1,4 @@
-"""The order of a restart, with stand-ins for the actors."""
+"""The order in which a group loads its actors, with fake actors."""
 
 import asyncio
 from types import SimpleNamespace
@@ -9,7 +9,7 @@ from tandem.cluster.supervisor import actor_group
 from tandem.cluster.supervisor.actor_group import ActorGroup
 
 
-class StandIn:
+class FakeActor:
     def __init__(self):
         self.calls, self.may_load = [], asyncio.Event()
 
@@ -23,12 +23,12 @@ class StandIn:
         self.calls.append("run")
 
 
-def test_a_restart_goes_on_without_a_drafter_that_is_slow_to_load_which_joins_later(monkeypatch):
+def test_a_restart_does_not_wait_for_a_slow_drafter_and_connects_it_later(monkeypatch):
     async def restart():
         group = object.__new__(ActorGroup)
         group._plan, group._is_local = SimpleNamespace(leader=0, lender=None), True
-        group._check_files = lambda member: asyncio.sleep(0)
-        group.shards, group.draft = [StandIn()], StandIn()
+        group._check_files = lambda actor: asyncio.sleep(0)
+        group.shards, group.draft = [FakeActor()], FakeActor()
         group.shards[0].may_load.set()
         await group.load(peer_access=True, needs_draft=False)
         running = asyncio.create_task(group.run_draft())
@@ -43,15 +43,15 @@ def test_a_restart_goes_on_without_a_drafter_that_is_slow_to_load_which_joins_la
 
 
 def test_a_file_that_changes_during_the_load_fails_the_start():
-    async def check_files(member):
-        if member.may_load.is_set():
+    async def check_files(actor):
+        if actor.may_load.is_set():
             raise ValueError("the file has changed")
-        member.may_load.set()
+        actor.may_load.set()
 
     async def start():
         group = object.__new__(ActorGroup)
         group._plan, group._is_local, group._check_files = SimpleNamespace(leader=0), True, check_files
-        group.shards, group.draft = [StandIn()], None
+        group.shards, group.draft = [FakeActor()], None
         await group.load(peer_access=True, needs_draft=True)
 
     with pytest.raises(ValueError, match="has changed"):

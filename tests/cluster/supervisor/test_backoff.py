@@ -1,9 +1,11 @@
+"""The waits between restarts."""
+
 import asyncio
 
 from tandem.cluster.supervisor.supervisor import Backoff
 
 
-def test_waits_double_up_to_a_minute_and_start_over_after_a_long_or_useful_life(monkeypatch):
+def test_waits_double_up_to_a_minute_and_reset_after_a_long_or_useful_run(monkeypatch):
     slept = []
 
     async def sleep(seconds):

@@ -47,16 +47,16 @@ def overwrite_keeping_the_time(path):
 
 @pytest.mark.parametrize("change", [edit_one_byte, replace_keeping_the_time, overwrite_keeping_the_time, os.remove])
 @pytest.mark.parametrize("name", FILES)
-def test_a_changed_file_is_named_to_this_replica_and_to_the_next(tmp_path, stamps, name, change):
-    versions = FileVersions(records := {})
+def test_a_changed_file_is_refused_by_name_in_this_replica_and_its_successor(tmp_path, stamps, name, change):
+    versions = FileVersions(store := {})
     versions.check("node", stamps())
     change(tmp_path / name)
-    for each in (versions, FileVersions(records)):
+    for each in (versions, FileVersions(store)):
         with pytest.raises(FileChanged, match=re.escape(f"{tmp_path / name} has changed")):
             each.check("node", stamps())
 
 
-def test_other_files_modes_and_links_are_no_change(tmp_path, stamps):
+def test_other_files_modes_and_links_do_not_count_as_changes(tmp_path, stamps):
     before = stamps()
     (tmp_path / "draft/README.md").touch()
     (tmp_path / FILES[0]).chmod(0o400)
@@ -65,8 +65,8 @@ def test_other_files_modes_and_links_are_no_change(tmp_path, stamps):
 
 
 def test_a_replica_on_another_node_needs_a_copy_with_the_same_tensors(tmp_path):
-    records, model = {}, tiny_model("llama").gguf
-    FileVersions(records).check_replica("first", [open_checkpoint(model)])
-    FileVersions(records).check_replica("second", [open_checkpoint(shutil.copy(model, tmp_path))])
+    store, model = {}, tiny_model("llama").gguf
+    FileVersions(store).check_replica("first", [open_checkpoint(model)])
+    FileVersions(store).check_replica("second", [open_checkpoint(shutil.copy(model, tmp_path))])
     with pytest.raises(FileChanged):
-        FileVersions(records).check_replica("third", [open_checkpoint(tiny_model("qwen3").gguf)])
+        FileVersions(store).check_replica("third", [open_checkpoint(tiny_model("qwen3").gguf)])

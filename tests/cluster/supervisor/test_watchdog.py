@@ -1,4 +1,4 @@
-"""The ten minutes of patience with a load, in rounds that take no time. tests/e2e/test_failures.py has the rest."""
+"""The watchdog's limit on a stalled load, with rounds that take no time. `tests/e2e/test_failures.py` has the rest."""
 
 import asyncio
 
@@ -20,7 +20,7 @@ class Loading:
         self.state = "dead" if self.rounds == 2000 else self.state
         return Liveness(idle=False, progressed=False, busy=self._busy)
 
-    def condemn(self, failure):
+    def mark_failed(self, failure):
         self.state, self.verdict = "dead", str(failure)
 
 
@@ -29,7 +29,7 @@ class Loading:
     [(False, False, "shard 0: loading has made no progress for 600 s"), (True, False, None), (False, True, None)],
 )
 def test_a_load_is_a_hang_only_if_it_neither_advances_nor_computes(monkeypatch, advances, busy, verdict):
-    sleep, member = asyncio.sleep, Loading(advances, busy)
+    sleep, actor = asyncio.sleep, Loading(advances, busy)
     monkeypatch.setattr(asyncio, "sleep", lambda seconds: sleep(0))
-    asyncio.run(Watchdog([member], member, 6).watch())
-    assert member.verdict == verdict
+    asyncio.run(Watchdog([actor], actor, 6).watch())
+    assert actor.verdict == verdict
