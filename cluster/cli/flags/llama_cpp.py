@@ -100,7 +100,7 @@ RULES = [
     ),
     *ignored(  # These tune its KV cache.
         """--swa-full -kvu --kv-unified -no-kvu --no-kv-unified --cache-idle-slots --no-cache-idle-slots,
-        --context-shift --no-context-shift, --keep -dt --defrag-thold -cram --cache-ram --cache-reuse X,
+        --no-context-shift, --keep -dt --defrag-thold -cram --cache-ram --cache-reuse X,
         -cms --checkpoint-min-step -sps --slot-prompt-similarity --slot-save-path --sleep-idle-seconds X"""
     ),
     *ignored(  # These tune its drafters.
@@ -155,6 +155,7 @@ RULES = [
         "the server runs no tools and opens no tunnels",
         "--tools* --allow-unauthenticated-tools --mcp-* --ui-mcp-* --webui-mcp-* -ag --agent --connect*",
     ),
+    *refused("old tokens are never discarded, so a reply ends when the context is full; drop it", "--context-shift"),
     *refused("use --spec-synth-len", "--spec-synth-rates"),
     *refused("run `tandem doctor`", "--list-devices"),
 ]

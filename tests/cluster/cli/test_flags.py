@@ -270,6 +270,7 @@ def test_a_vllm_config_file_yields_to_the_command_line(tmp_path, encoding):
         ("m --lora a.gguf", "--lora: adapters are not supported"),
         ("m --mmproj p.gguf", "--mmproj: this names a vision projector"),
         ("m --ssl-key-file k", "no TLS"),
+        ("llama-server -m m --context-shift", "--context-shift: old tokens are never discarded"),
         ("m --rope-scaling yarn", "--rope-scaling: the model's file"),
         ("m --dry-multiplier 0.8", "--dry-multiplier: this sampler is not supported"),
         ("m --top-n-sigma 1", "--top-n-sigma: this sampler"),

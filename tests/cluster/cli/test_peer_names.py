@@ -35,7 +35,7 @@ HARMLESS_FLAGS = {
         --calculate-kv-scales --sleep-idle-seconds --structured-outputs-config --dtype --quantization""",
     "tune a cache or a drafter": """--swa-full --*kv-unified --*cache-* --checkpoint-min-step --slot-* --spec-*
         --*draft*""",
-    "act only on an overflow, which is reported": "--keep --*context-shift",
+    "act only on an overflow, which is reported": "--keep --no-context-shift",
     "tune something that is refused": """--xtc-threshold --dry-base --dry-allowed-length --dry-penalty-last-n
         --dry-sequence-breaker --adaptive-decay --dynatemp-exp --mirostat-lr --mirostat-ent --reasoning-budget-message
         --spm-infill --*mmproj* --image-* --video-* --mtmd-* --*media-* --*mm-* --language-model-only --*escape""",

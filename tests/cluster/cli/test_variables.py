@@ -57,6 +57,7 @@ def test_llama_server_reads_its_variables_and_flags_win(serve):
     [
         ("llama-server", "LLAMA_ARG_SSL_KEY_FILE"),
         ("llama-server", "LLAMA_ARG_EMBEDDINGS"),
+        ("llama-server", "LLAMA_ARG_CONTEXT_SHIFT"),
         ("llama-server", "LLAMA_ARG_THINK_BUDGET"),
         ("llama-server", "LLAMA_ARG_MISSPELT"),
         ("llama-server", "MODEL_ENDPOINT"),
@@ -65,6 +66,11 @@ def test_llama_server_reads_its_variables_and_flags_win(serve):
 )
 def test_a_variable_that_cannot_be_honoured_is_refused_by_name(serve, program, variable):
     assert variable in serve(f"{program} --model owner/name", **{variable: "1"})
+
+
+def test_context_shift_may_be_turned_off(serve):
+    assert serve("llama-server -m m --no-context-shift").model == "m"
+    assert serve("llama-server -m m", LLAMA_ARG_CONTEXT_SHIFT="0").model == "m"
 
 
 def test_llama_cpps_config_file_yields_to_variables_and_flags(serve, tmp_path):
