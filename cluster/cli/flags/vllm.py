@@ -187,8 +187,8 @@ def finish(line: CommandLine) -> None:
         raise ValueError(f"--speculative-config: {error}") from None
     if line.program != "vllm":
         return
-    if settings.pop("seed", None) is not None:  # vLLM seeds the server once, but Tandem would seed every request.
-        line.ignored.append("--seed")
+    if settings.pop("seed", "0") != "0":  # 0 is vLLM's default.
+        raise ValueError("--seed: seeding the whole server is not supported; drop it, and give `seed` in each request")
     if settings.get("device") in ("cuda", "auto"):
         del settings["device"]
     # vLLM uses only as many GPUs as it is told to.

@@ -87,7 +87,7 @@ VLLM = [
         dict(spec_type="ngram", draft_max=4),
     ),
     (
-        """python -m vllm.entrypoints.openai.api_server --host 0.0.0.0 --port 8000 --model MODEL --seed 42 -tp 1
+        """python -m vllm.entrypoints.openai.api_server --host 0.0.0.0 --port 8000 --model MODEL --seed 0 -tp 1
         --gpu_memory_utilization 0.8 --speculative_config '{"model": "DRAFT", "num_speculative_tokens": 5}'""",
         "2x20g",
         dict(layout="0", usable=[16 * GIB], draft_max=5),
@@ -203,7 +203,7 @@ def test_sampling_flags_become_the_defaults_of_requests():
     assert defaults(line) == dict(
         temperature=0.6, top_k=20, repeat_penalty=1.1, max_tokens=-1, seed=7, chat_template_kwargs=variables
     )
-    line = """vllm serve m --seed 42 --override-generation-config '{"temperature": 0.5, "max_new_tokens": 9}'"""
+    line = """vllm serve m --seed 0 --override-generation-config '{"temperature": 0.5, "max_new_tokens": 9}'"""
     assert defaults(line) == dict(temperature=0.5, max_tokens=9)
 
 
@@ -270,6 +270,7 @@ def test_a_vllm_config_file_yields_to_the_command_line(tmp_path, encoding):
         ("m --lora a.gguf", "--lora: adapters are not supported"),
         ("m --mmproj p.gguf", "--mmproj: this names a vision projector"),
         ("m --ssl-key-file k", "no TLS"),
+        ("vllm serve m --seed 42", "--seed: seeding the whole server is not supported"),
         ("llama-server -m m --context-shift", "--context-shift: old tokens are never discarded"),
         ("m --rope-scaling yarn", "--rope-scaling: the model's file"),
         ("m --dry-multiplier 0.8", "--dry-multiplier: this sampler is not supported"),

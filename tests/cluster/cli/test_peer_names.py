@@ -43,7 +43,6 @@ HARMLESS_FLAGS = {
         --chat-template-content-format --load-format --config-format --trust-remote-code""",
     "concern logs, details and web pages": """--*log* --*verbos* --*perf --*ui --*ui-config* --no-*-proxy --no-agent
         --path --tags --metrics --props --*slots --enable-prompt-tokens-details""",
-    "seed vLLM once, which leaves each reply random": "--seed",
     "let nobody in": "--reuse-port --timeout --sse-ping-interval --*-credentials --*-methods --*-headers",
 }
 
