@@ -49,6 +49,7 @@ _SPECULATIVE_TUNING = (
     "enforce_eager",
     "quantization",
 )
+_FLOAT_TYPES = ("auto", "half", "float16", "bfloat16", "float", "float32")  # These differ only in rounding.
 _GENERATION_SETTINGS = {
     "temperature": "temp",
     "max_new_tokens": "n_predict",
@@ -112,10 +113,11 @@ RULES = [
     sets("--no-enforce-eager", "enforce_eager", False),
     defers("--tokenizer X", "--tokenizer"),
     defers("--hf-config-path X", "--hf-config-path"),
+    defers("-q --quantization X", "quantization"),
     Rule("--load-format X", _load_format),
     exports("--download-dir X", "HF_HUB_CACHE"),
     *ignored(  # Tandem reads these from the model's files.
-        """--dtype -q --quantization --config-format --tokenizer-mode X,
+        """--config-format --tokenizer-mode X,
         --tool-call-parser --reasoning-parser --chat-template-content-format X,
         --trust-remote-code --no-trust-remote-code --enable-auto-tool-choice --enable-reasoning"""
     ),
@@ -135,6 +137,7 @@ RULES = [
     *refused(
         "join machines in Ray, and give --address", "--nnodes X, --node-rank --master-* --headless", harmless=["1"]
     ),
+    *refused("activations are always floating point", "--dtype X", harmless=_FLOAT_TYPES),
     *refused("download that revision, and name its folder", "--revision X", harmless=["main"]),
     *refused("only text generation is served", "--task --runner X", harmless=["generate", "auto"]),
     *refused("adapters are not supported; merge them into the model", "--enable-lora --max-lora*"),
@@ -171,10 +174,17 @@ def words_of_file(path: str) -> list[str]:
 
 def finish(line: CommandLine) -> None:
     settings = line.settings
+    model = str(settings.get("model", ""))
+    is_gguf = re.search("gguf|:", model.lower())
+    if method := line.deferred.get("quantization", "").lower():
+        if method != "none" and not (method == "gguf" and is_gguf):
+            raise ValueError(
+                f"--quantization {method}: weights are served as stored; drop it, or name a quantised GGUF"
+            )
+        line.ignored.append("--quantization")
     for flag in filter(line.deferred.__contains__, ("--tokenizer", "--hf-config-path")):
         # For a GGUF, vLLM takes these from the base model. Tandem reads them from the GGUF itself.
-        model = str(settings.get("model", ""))
-        if line.deferred[flag].rstrip("/") != model.rstrip("/") and not re.search("gguf|:", model.lower()):
+        if line.deferred[flag].rstrip("/") != model.rstrip("/") and not is_gguf:
             raise ValueError(f"{flag}: the model's own files are always used; copy the others into its folder")
         line.ignored.append(flag)
     if settings.get("max_model_len", "").lower() in ("-1", "auto"):
