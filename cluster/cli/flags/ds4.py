@@ -50,6 +50,9 @@ def finish(line: CommandLine) -> None:
     if line.program == "ds4":
         settings.setdefault("model", "ds4flash.gguf")
         settings.setdefault("sampling_style", "ds4")
+        variables = settings.get("chat_template_kwargs", {})
+        if not variables.keys() & {"enable_thinking", "thinking"} and variables.get("reasoning_effort") != "none":
+            line.template_variables(enable_thinking=True)  # ds4 thinks by default.
     if deferred.get("mtp"):
         settings["model_draft"] = deferred["mtp"]
     elif "mtp" in deferred:
