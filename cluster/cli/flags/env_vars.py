@@ -2,6 +2,7 @@
 
 import configparser
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -32,6 +33,10 @@ _IRREGULAR = {
 }
 # With one of these variables, a repository's name stands for other weights than Hugging Face's.
 _OTHER_SOURCES = {"llama-server": ["MODEL_ENDPOINT"], "vllm": ["VLLM_USE_MODELSCOPE", "VLLM_MODEL_REDIRECT_PATH"]}
+# Under vLLM, these load plugins or adapters, quantise activations, or replace the weights or the MoE routing.
+_UNSUPPORTED_VLLM = (
+    r"VLLM_(PLUGINS|.*LORA_(UPDATING|RESOLVER).*|.*_(INPUT_DTYPE|QUANT_CONFIG|LOAD_FORMAT|SIMULATION_.*))"
+)
 
 
 def variable_flags(environment: Mapping[str, str]) -> Iterator[tuple[str, str, str]]:
@@ -56,12 +61,14 @@ def config_file_flags(environment: Mapping[str, str]) -> Iterator[tuple[str, str
                     yield f"{path}: {key}", _flag_of(key), value.strip('"')
 
 
-def refuse_other_sources(line: CommandLine, environment: Mapping[str, str]) -> None:
-    """Refuse a variable that would download the model from somewhere other than Hugging Face."""
+def refuse_unsupported(line: CommandLine, environment: Mapping[str, str]) -> None:
+    """Refuse the variables that would change the model, or download it from elsewhere than Hugging Face."""
     names = [line.settings[name] for name in ("model", "model_draft") if name in line.settings]
-    for variable in _OTHER_SOURCES.get(line.program or "", ()):
-        is_set = environment.get(variable, "").lower() not in ("", "0", "false")
-        if is_set and not all(os.path.exists(os.path.expanduser(str(name))) for name in names):
+    is_local = all(os.path.exists(os.path.expanduser(str(name))) for name in names)
+    for variable in (name for name, value in environment.items() if value.lower() not in ("", "0", "false")):
+        if line.program == "vllm" and re.fullmatch(_UNSUPPORTED_VLLM, variable):
+            raise ConfigError(f"{variable} is not supported; unset it")
+        if variable in _OTHER_SOURCES.get(line.program or "", ()) and not is_local:
             raise ConfigError(f"{variable} is not supported; download the model and give its path")
 
 

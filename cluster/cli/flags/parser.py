@@ -74,7 +74,7 @@ def parse_command_line(
     for group, fallback in zip(_ALTERNATIVES, fallbacks, strict=True):
         if line.settings.keys().isdisjoint(group):
             line.settings |= fallback
-    env_vars.refuse_other_sources(line, environment or {})
+    env_vars.refuse_unsupported(line, environment or {})
     for name in line.settings.keys() & _CHOICES:
         line.settings[name] = line.settings[name].strip().lower()
     try:

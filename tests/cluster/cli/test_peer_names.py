@@ -13,6 +13,7 @@ from tandem.cluster.api.protocols.completions import CompletionRequest
 from tandem.cluster.api.protocols.messages import MessagesRequest
 from tandem.cluster.api.protocols.responses import ResponsesRequest
 from tandem.cluster.cli.flags.parser import parse_command_line
+from tandem.cluster.config import key_variables
 from tandem.cluster.errors import ConfigError
 
 HARMLESS_FIELDS = {
@@ -44,6 +45,28 @@ HARMLESS_FLAGS = {
     "concern logs, details and web pages": """--*log* --*verbos* --*perf --*ui --*ui-config* --no-*-proxy --no-agent
         --path --tags --metrics --props --*slots --enable-prompt-tokens-details""",
     "let nobody in": "--reuse-port --timeout --sse-ping-interval --*-credentials --*-methods --*-headers",
+}
+HARMLESS_VARIABLES = {
+    "concern the build or the installation": """CMAKE_* CUDA_HOME LD_* MAX_JOBS NVCC_* VERBOSE *BUILD_* *PRECOMPILED*
+        *_IMAGE_TAG *_CUDA_VERSION *_TARGET_DEVICE *CUDA_COMPAT* *_SO_PATH *_INCLUDE_PATH *RUST_FRONTEND*""",
+    "concern other hardware": "*_ROCM_* *_CPU_* *_XLA_* *_XPU_* *_TPU_* *ZENTORCH* *WSL2*",
+    "choose kernels or compilers, which changes only rounding": """*FLASHINFER* *GEMM* *TRITON* *MARLIN *_ATOMIC_ADD
+        *_F16_ACCUM *COMPILE* *_AOT_* *INDUCTOR* *CUDAGRAPH* *_PASSES *_KERNELS *_OPS *_LAYOUT *_STREAM *_THRESHOLD
+        *_MATMUL_PRECISION *BATCH_INVARIANT *_MLA_* *_RECURRENT_DECODE *_TOPK *_SKIP_PADDING *_FP4_MOE *_DEQUANT_*
+        *BYTECODE* *LAYERNAME *_MODEL_RUNNER *TUNED_* *_INDEXER_* ?_SCALE_CONSTANT *FASTOKENS""",
+    "concern how vLLM's own processes communicate": """LOCAL_RANK *_DP_* *_RAY_* *NCCL* *ALLREDUCE* *DEEPEP* *_DBO_*
+        *_EP_* *MOONCAKE* *SIDE_CHANNEL* *_NIC_* *_P2P_* *_PP_* *DISTRIBUTED* *_MQ_* *MSGPACK* *_RPC_* *_SHM_*
+        *MULTIPROC* *SPINLOOP* *_IP VLLM_PORT *_CHUNK_SIZE *_SERIALIZATION *_ENGINE_DEATH *_STARTUP_PLAN""",
+    "tune a cache, a download or a timeout": """*CACHE* *_CONFIG_ROOT *OFFLOAD* *FASTSAFETENSORS* S3_* *TIMEOUT*
+        *_KV_EVENTS_*""",
+    "concern logs and debugging": """NO_COLOR *_LOG* *DEBUG* *USAGE* *_TRACK *TRACE* *PROFIL* *_WARNING_* *_SYNC_CHECK
+        *_NANS_* *_NAME_PREFIX *_REQUEST_ID_*""",
+    "concern media, adapters or gpt-oss, which are refused": """*MEDIA* *AUDIO* *IMAGE* *VIDEO* *_MM_* *_LORA_*_PDL
+        *GPT_OSS* *_START_DATE *_AUTOMATIC_RETRY *_PARSER_CONTEXT""",
+    "move a limit or add a route, and Tandem reports its own": """*_MAX_MODEL_LEN *_MAX_N_SEQUENCES *_PROMPTS *_DEV_MODE
+        *_API_STORE *_NAME_VALIDATION""",
+    "turn off the schemas of strict tools, which Tandem enforces as asked": "*_STRICT_TOOL_CALLING",
+    "take effect through CUDA": "CUDA_VISIBLE_DEVICES",
 }
 
 
@@ -103,6 +126,14 @@ def test_no_flag_that_changes_the_answer_is_ignored():
     ignored = {next(word for word in words if word[0] == "-") for words in tried if outcome(words)[0] == "ignored"}
     assert len(ignored) > 100
     assert unlisted(ignored, HARMLESS_FLAGS) == []
+
+
+def test_no_variable_of_vllm_that_changes_the_answer_or_access_is_ignored():
+    names, line = set(vllm_names.VARIABLES.split()) - key_variables.OTHERS.keys(), ["vllm", "serve", "owner/name"]
+    refused = {name for name in names if str(outcome(line, {name: "1"})[1]).startswith(f"{name} is not supported")}
+    assert {"VLLM_PLUGINS", "VLLM_LORA_RESOLVER_CACHE_DIR", "VLLM_MOE_ROUTING_SIMULATION_STRATEGY"} <= refused
+    assert unlisted(names - refused, HARMLESS_VARIABLES) == []
+    assert outcome(line, dict.fromkeys(refused, "0"))[0] == "read"
 
 
 def test_every_variable_of_llama_server_does_what_its_flag_does(tmp_path):
