@@ -129,9 +129,9 @@ class Config(RequestDefaults):
         "auto",
         description="sampling defaults: auto for the model's own, none, or a generation_config.json's folder",
     )
-    sampling_style: Annotated[
-        Literal["openai", "llama.cpp", "ds4"], choice("openai", "llama.cpp", "ds4", synonyms={"vllm": "openai"})
-    ] = Field("openai", description="sample as openai, llama.cpp or ds4 does (default: the named program, or openai)")
+    sampling_style: Annotated[str, choice("openai", "vllm", "llama.cpp", "ds4")] = Field(
+        "openai", description="sample as openai, vllm, llama.cpp or ds4 does (default: the named program, or openai)"
+    )
     prefill_assistant: bool = Field(
         False, description="continue a chat's last message if it is the assistant's (default: on under llama-server)"
     )

@@ -17,6 +17,7 @@ from tandem.workers.checkpoint.documents import read_json
 
 _STYLES: dict[str, dict[str, Any]] = {
     "openai": {},
+    "vllm": {},
     "llama.cpp": {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05, "samplers": TEMPERATURE_LAST},
     "ds4": {"min_p": 0.05},
 }
@@ -32,7 +33,16 @@ _JSON_KEYS = {
     "temperature": "temp",
     "max_new_tokens": "n_predict",
 }
-_MISSING_SAMPLERS = ("general.sampling.xtc_probability", "general.sampling.mirostat")
+# These keys turn on something that Tandem lacks, unless they are empty or have the value given here.
+_UNSUPPORTED_GGUF_KEYS = dict.fromkeys(("general.sampling.xtc_probability", "general.sampling.mirostat"), 0)
+_UNSUPPORTED_JSON_KEYS = {
+    **dict.fromkeys(("typical_p", "num_beams", "guidance_scale", "encoder_repetition_penalty"), 1),
+    **dict.fromkeys(("top_h", "epsilon_cutoff", "eta_cutoff", "penalty_alpha", "dola_layers", "token_healing"), 0),
+    **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "bad_words_ids", "sequence_bias"), 0),
+    **dict.fromkeys(("begin_suppress_tokens", "forced_bos_token_id", "forced_eos_token_id", "force_words_ids"), 0),
+    **dict.fromkeys(("min_length", "min_new_tokens", "stop_strings", "max_time", "constraints"), 0),
+    **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config"), 0),
+}
 _REMEDY = "--generation-config none leaves the file's sampling settings out"
 
 
@@ -49,13 +59,17 @@ def _from_file(config: Config, checkpoint: Checkpoint) -> dict[str, Any]:
         return {}
     is_own = config.generation_config == "auto"
     if is_own and checkpoint.container == "gguf":
-        path, saved, keys = checkpoint.path, checkpoint.metadata, _GGUF_KEYS
+        path, saved, keys, unsupported = checkpoint.path, checkpoint.metadata, _GGUF_KEYS, _UNSUPPORTED_GGUF_KEYS
     else:
         path = (checkpoint.path if is_own else Path(config.generation_config)) / "generation_config.json"
-        saved, keys = read_json(path, optional=is_own), _JSON_KEYS
-    for key in _MISSING_SAMPLERS:
-        if saved.get(key):
-            raise ConfigError(f"{path}: {key} turns on a sampler that is not supported; {_REMEDY}")
+        saved, keys, unsupported = read_json(path, optional=is_own), _JSON_KEYS, {}
+        if config.sampling_style != "vllm":  # transformers applies more keys than vLLM does.
+            suppressed = checkpoint.metadata.get("tokenizer.ggml.suppress_tokens")
+            unsupported = _UNSUPPORTED_JSON_KEYS | {"suppress_tokens": suppressed}
+            saved = saved | {"temperature": 0} if saved.get("do_sample") is False else saved
+    for key, accepted in unsupported.items():
+        if saved.get(key) and saved[key] != accepted:
+            raise ConfigError(f"{path}: {key} is not supported; {_REMEDY}")
     defaults: dict[str, Any] = {}
     for key, name in keys.items():
         value = saved.get(key)

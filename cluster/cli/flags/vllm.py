@@ -199,6 +199,7 @@ def finish(line: CommandLine) -> None:
         return
     if settings.pop("seed", "0") != "0":  # 0 is vLLM's default.
         raise ValueError("--seed: seeding the whole server is not supported; drop it, and give `seed` in each request")
+    settings.setdefault("sampling_style", "vllm")
     if settings.get("device") in ("cuda", "auto"):
         del settings["device"]
     # vLLM uses only as many GPUs as it is told to.

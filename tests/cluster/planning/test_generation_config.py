@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import gguf
 import pytest
+from transformers.generation.configuration_utils import GenerationConfig
 
 from support import llama_cpp
 from tandem.cluster.api.generation.fields import GenerationFields
@@ -39,7 +40,7 @@ def gguf_with(tmp_path):
 def folder_with(tmp_path):
     def write(**settings):
         (tmp_path / "generation_config.json").write_text(json.dumps(settings))
-        return SimpleNamespace(container="safetensors", path=tmp_path)
+        return SimpleNamespace(container="safetensors", path=tmp_path, metadata={})
 
     return write
 
@@ -92,6 +93,36 @@ def test_a_folders_generation_config_is_read_as_vllm_reads_it(folder_with, gguf_
     assert sampling("vllm serve m --generation-config vllm", model) == SamplingParams(temperature=1)
     line = """vllm serve m --override-generation-config '{"repetition_penalty": 1.2}'"""
     assert sampling(line, model) == SamplingParams(**filed | dict(repetition_penalty=1.2))
+
+
+def test_every_key_of_transformers_takes_effect_or_is_refused_or_cannot_change_the_answer(folder_with):
+    harmless = {
+        "describe the file or the output": r"_.*|transformers_version|output_.*|return_.*|num_return_sequences",
+        "change only speed or rounding": r".*cache.*|.*compile.*|.*assistant.*|.*lookbehind|use_mtp|speculation_type"
+        r"|prompt_lookup_.*|max_matching_.*|continuous_.*|low_memory|prefill_.*|renormalize_.*|remove_invalid_.*",
+        "tune beam search, which is refused": "early_stopping|length_penalty|diversity_penalty|num_beam_groups",
+        "are read with the tokenizer, or unused": r"(eos|bos|pad|decoder_start)_token_id",
+        "are replaced by the server's own context length": "max_length",
+    }
+    plain, ignored = sampling("m", folder_with()), []
+    for key in GenerationConfig().to_dict().keys() - {"max_new_tokens"}:
+        value = {"do_sample": False, "top_p": 0.5, "min_p": 0.5}.get(key, 7)
+        try:
+            ignored += [key] * (sampling("m", folder_with(**{key: value})) == plain)
+        except ConfigError as refusal:
+            assert f"generation_config.json: {key} is not supported" in str(refusal)
+    assert "use_cache" in ignored
+    assert [key for key in ignored if not re.fullmatch("|".join(harmless.values()), key)] == []
+
+
+def test_keys_that_vllm_ignores_are_accepted_under_vllm_or_with_neutral_values(folder_with):
+    plain = SamplingParams(temperature=1)
+    assert sampling("vllm serve m", folder_with(do_sample=False, suppress_tokens=[3], num_beams=4)) == plain
+    assert sampling("m", folder_with(do_sample=True, suppress_tokens=[], num_beams=1, typical_p=1.0)) == plain
+    assert sampling("m", folder_with(do_sample=False, temperature=0.7)).temperature == 0
+    model = folder_with(suppress_tokens=[3])
+    model.metadata["tokenizer.ggml.suppress_tokens"] = [3]  # The model itself then masks these logits.
+    assert sampling("m", model) == plain
 
 
 def test_three_flags_give_neutral_defaults_and_a_penalty_over_every_token(gguf_with):
