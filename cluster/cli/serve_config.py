@@ -13,7 +13,7 @@ from ray.serve.schema import ServeDeploySchema
 from tandem.cluster.app import REPLICA, parse_args
 from tandem.cluster.config import AppConfig, ServerConfig
 from tandem.cluster.config.key_variables import OTHERS, OWN, refuse_key_variables
-from tandem.cluster.config.yaml_file import read_yaml
+from tandem.cluster.config.yaml_file import keys_with_anchors, read_yaml
 from tandem.cluster.deployments.router.deployment import ROUTER
 from tandem.cluster.errors import ConfigError
 
@@ -23,6 +23,8 @@ def read_serve_config(path: str) -> dict[str, Any]:
     config = read_yaml(path)
     try:
         ours = tandem_applications(config)
+        anchored = keys_with_anchors(path) - ServeDeploySchema.model_fields.keys()
+        config = {key: config[key] for key in config if key not in anchored}
         if unknown := next(_unknown_keys(config, ServeDeploySchema, ""), None):
             raise ConfigError(unknown)
         for application in ours:

@@ -21,3 +21,11 @@ def read_yaml(path: str) -> Any:
         raise ConfigError(f"{path} is not YAML: {line}{error.problem}{pasted}") from None
     except Exception as error:  # A bad date, number or tag raises the error of its Python type.
         raise ConfigError(f"cannot read {path} as YAML: {error}") from None
+
+
+def keys_with_anchors(path: str) -> set[str]:
+    """Return the top-level keys whose values define a YAML anchor, as in `x-common: &args`."""
+    data = Path(path).expanduser().read_bytes()
+    anchors = [token.start_mark.index for token in yaml.scan(data) if isinstance(token, yaml.AnchorToken)]
+    entries = yaml.compose(data).value if anchors else []
+    return {key.value for key, value in entries for at in anchors if key.end_mark.index <= at < value.end_mark.index}

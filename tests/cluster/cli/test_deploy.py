@@ -95,6 +95,24 @@ def test_the_shipped_configs_pass_unchanged(name):
     assert read_serve_config(str(path)) == yaml.safe_load(path.read_text())
 
 
+@pytest.mark.parametrize(
+    ("common", "args"),
+    [
+        ("x-common: &args {model: m}", "*args"),
+        ("defaults:\n  args: &args\n    model: m\nx-unused: &other 1", "{<<: *args}"),
+        ("model: &name m", "{model: *name}"),
+    ],
+)
+def test_a_top_level_key_may_hold_a_yaml_anchor_and_other_unknown_keys_are_still_refused(tmp_path, common, args):
+    text = f"{common}\napplications: [{{import_path: 'tandem.cluster.app:build', args: {args}}}]\n"
+    (path := tmp_path / "serve.yaml").write_text(text)
+    config = read_serve_config(str(path))
+    assert (config.keys(), config["applications"][0]["args"]) == ({"applications", "http_options"}, {"model": "m"})
+    path.write_text(f"api_key_file: key\n{text}")
+    with pytest.raises(ConfigError, match="api_key_file: Serve has no such key"):
+        read_serve_config(str(path))
+
+
 def test_the_proxy_is_on_loopback_unless_the_config_names_a_host(saved):
     assert read_serve_config(saved({"applications": []}))["http_options"] == {"host": "127.0.0.1", "port": 8000}
 
