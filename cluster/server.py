@@ -265,5 +265,6 @@ def _is_running(name: str, view: ConsoleView) -> bool:
     if application is None:
         raise StartFailed(f"the Serve application {name} was deleted")
     if application.status == "DEPLOY_FAILED":
-        raise StartFailed("\n".join(each.message for each in (application, *application.deployments.values())))
+        messages = [application.message, *(each.message for each in application.deployments.values())]
+        raise StartFailed("\n".join(messages))
     return application.status == "RUNNING"

@@ -34,7 +34,9 @@ _JSON_KEYS = {
     "max_new_tokens": "n_predict",
 }
 # These keys turn on something that Tandem lacks, unless they are empty or have the value given here.
-_UNSUPPORTED_GGUF_KEYS = dict.fromkeys(("general.sampling.xtc_probability", "general.sampling.mirostat"), 0)
+_UNSUPPORTED_GGUF_KEYS: dict[str, Any] = dict.fromkeys(
+    ("general.sampling.xtc_probability", "general.sampling.mirostat"), 0
+)
 _UNSUPPORTED_JSON_KEYS = {
     **dict.fromkeys(("typical_p", "num_beams", "guidance_scale", "encoder_repetition_penalty"), 1),
     **dict.fromkeys(("top_h", "epsilon_cutoff", "eta_cutoff", "penalty_alpha", "dola_layers", "token_healing"), 0),

@@ -56,7 +56,7 @@ def measure(budgets: Sequence[DeviceBudget], peer_access: bool) -> Timings:
             worker.join()
 
 
-def _collect(pipes: list[Connection]) -> Timings:
+def _collect(pipes: list[Any]) -> Timings:
     """Return the slowest rank's timings, because a sender can finish before its tensor has arrived."""
     deadline, answers = time.monotonic() + _DEADLINE_SECONDS, []
     while pipes:

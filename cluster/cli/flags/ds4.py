@@ -77,7 +77,7 @@ def _place(line: CommandLine) -> None:
         else [str(at) for at in range(len(budgets))]
     )
     if not all(gpu.isdecimal() for gpu in gpus):
-        raise ValueError(f"--gpu-devices: {deferred['gpus']!r} is not a list of numbers such as 0,1")
+        raise ValueError(f"--gpu-devices: {deferred['gpu_devices']!r} is not a list of numbers such as 0,1")
     if budgets and len(budgets) != len(gpus):
         raise ValueError(f"--gpu-vram has {len(budgets)} sizes for {len(gpus)} devices")
     if "pairs" in deferred:
