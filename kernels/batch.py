@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 PAGE_TOKENS = 64
+SHORT_PREFILL_TOKENS = 256  # A prefill step of at most this many tokens keeps 16-bit operands, and never pauses.
 Record = TypeVar("Record", bound=Any)
 
 

@@ -91,7 +91,15 @@ class Config(RequestDefaults):
         None, description="sequences at a time (default: 4; on GPUs of 32 GiB or more, up to 32 if the context allows)"
     )
     ubatch_size: Annotated[Count | None, Aliases("-ub", "--max-num-batched-tokens")] = Field(
-        None, description="prompt tokens per step (default: 2048 on GPUs, 256 on CPU)"
+        None, description="prompt tokens per step (default: 8192 on GPUs of 64 GiB or more, else 2048; 256 on CPU)"
+    )
+    prefill_precision: Annotated[Literal["int8", "f16"], fields.choice("int8", "f16", synonyms={"fp16": "f16"})] = (
+        Field(
+            "int8", description="the matmul operands of a GPU's long prefill: int8, or the slower f16 (default: int8)"
+        )
+    )
+    decode_share: Annotated[float, Field(ge=0, lt=1)] = Field(
+        0.15, description="the share of the time that running streams get during a long prefill (default: 0.15)"
     )
     cache_type_k: Annotated[fields.CacheType | None, Aliases("-ctk", "--kv-cache-dtype")] = Field(
         None, description="f16 (default), q8_0, q4_0, or f32 on CPU; keys and values have one type"

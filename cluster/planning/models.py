@@ -26,9 +26,12 @@ from tandem.workers.sources.opening import open_checkpoint
 
 _LARGE_GPU_BYTES = 30 * GIB  # An idle 32 GiB GPU has at least this much free.
 _PREFILL_CHUNKS = {"cuda": 2048, "cpu": 256}
+# An int8 prefill quantises the weights once for each chunk, so GPUs of this size take longer chunks. A pipeline
+# does not, because it overlaps chunks and cannot pause them.
+_LONG_CHUNK_GPU_BYTES, _LONG_CHUNK = 60 * GIB, 8192
 _NGRAM_LENGTH = 7
 _MIN_SLOTS, _MORE_SLOTS = 4, (32, 16, 8)
-_KEPT_CONTEXT = 0.8  # More slots must leave this fraction of the context that the minimum gets.
+_KEPT_CONTEXT = 0.8  # A longer chunk and more slots must each leave this fraction of the context.
 
 
 class Models:
@@ -72,12 +75,16 @@ class Models:
         return tokenizer, load_template(self.target.checkpoint, tokenizer)
 
     def plan(self, budgets: Sequence[DeviceBudget]) -> Plan:
-        """Plan the models on these devices. The slot and snapshot counts that no flag sets are chosen here."""
+        """Plan the models on these devices. The chunk, slot and snapshot counts that no flag sets are chosen here."""
         config, kind = self._config, budgets[0].kind
         budgets = allowed_budgets(config, budgets)
         plan = self._plan_with(self._engine_config(kind), budgets)
-        if not config.parallel and kind == "cuda":
-            plan = self._with_more_slots(plan, budgets)
+        sizes = [budget.usable_bytes for budget in budgets if not budget.draft_only]
+        gpu_bytes = min([*sizes, *(config.device_memory or ())]) if kind == "cuda" else 0
+        if not config.ubatch_size and gpu_bytes >= _LONG_CHUNK_GPU_BYTES and len(plan.tiers) == 1:
+            plan = self._enlarged(plan, budgets, [replace(plan.engine_config, prefill_chunk=_LONG_CHUNK)])
+        if not config.parallel and gpu_bytes >= _LARGE_GPU_BYTES:
+            plan = self._enlarged(plan, budgets, [replace(plan.engine_config, parallel=n) for n in _MORE_SLOTS])
         if plan.engine_config.snapshots and config.ctx_checkpoints is None:
             engine_config = replace(plan.engine_config, snapshots=default_snapshots(plan, budgets))
             plan = (
@@ -86,14 +93,11 @@ class Models:
         check_host_memory(plan, budgets)
         return plan
 
-    def _with_more_slots(self, base: Plan, budgets: Sequence[DeviceBudget]) -> Plan:
-        """On large GPUs, return the plan with the most slots that keeps the layout and most of the context."""
-        sizes = [budget.usable_bytes for budget in budgets if not budget.draft_only]
-        if min([*sizes, *(self._config.device_memory or ())]) < _LARGE_GPU_BYTES:
-            return base
-        for parallel in _MORE_SLOTS:
+    def _enlarged(self, base: Plan, budgets: Sequence[DeviceBudget], candidates: Sequence[EngineConfig]) -> Plan:
+        """Return the plan of the first candidate that keeps the layout and most of the context, or else `base`."""
+        for engine_config in candidates:
             with contextlib.suppress(PlanRefused):
-                plan = self._plan_with(replace(base.engine_config, parallel=parallel), budgets)
+                plan = self._plan_with(engine_config, budgets)
                 same_layout = [tier.devices for tier in plan.tiers] == [tier.devices for tier in base.tiers]
                 if same_layout and plan.ctx_size >= _KEPT_CONTEXT * base.ctx_size:
                     return plan
@@ -152,4 +156,6 @@ class Models:
             snapshots=checkpoints if reuse_prefixes and keeps_state else 0,
             eager=config.enforce_eager,
             synthetic_length=config.spec_synth_len,
+            int8_prefill=kind == "cuda" and config.prefill_precision == "int8",
+            decode_share=config.decode_share,
         )

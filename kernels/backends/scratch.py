@@ -17,7 +17,7 @@ class Scratch:
     invariant: bool
 
     def matmul(self, outputs: int, inputs: int) -> int:
-        """Count the result and its activation. A GPU's prefill also needs the weight in float16."""
+        """Count the result and its activation. A GPU's prefill also needs the weight in float16, or less in int8."""
         expanded = self.kind == "cuda" and not self.invariant
         return 6 * self.tokens * outputs + expanded * 2 * outputs * inputs
 

@@ -29,6 +29,8 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     snapshots: int = field(default=0, name="checkpoints")
     eager: bool = False  # No CUDA graphs are captured.
     synthetic_length: float | None = None  # For benchmarks, drafts are accepted at random with this mean length.
+    int8_prefill: bool = False  # A GPU rounds the operands of a long prefill's matmuls to 8 bits.
+    decode_share: float = 0.0  # A long prefill pauses between layers, to give decode steps this share of the time.
 
 
 class Slice(Struct, frozen=True, array_like=True):

@@ -12,7 +12,7 @@ from tandem.workers.distributed.channel import Channel, ChannelServer, Rendezvou
 from tandem.workers.distributed.collectives import Collectives, open_store
 from tandem.workers.distributed.name_lookups import keep_lookups_local
 from tandem.workers.engine.core import EngineCore
-from tandem.workers.protocol.step import DraftRequest, Step
+from tandem.workers.protocol.step import DraftRequest, Resume, Step
 from tandem.workers.speculative.sharded import ShardedDrafter
 from tandem.workers.speculative.speculator import Speculator
 from tandem.workers.weights.lending import WeightHandles
@@ -59,19 +59,22 @@ class Shard:
         gc.freeze()  # A full collection over everything imported would stall a step for a tenth of a second.
         if self._engine:
             self._engine.run()
+        self._obey_leader()
+
+    def memory(self) -> dict[str, int]:
+        return memory_in_use(self._device)
+
+    def _obey_leader(self) -> None:
+        """Run what the leader sends. A paused prefill step calls this too, and it then returns on `Resume`."""
         runner, drafter = self._loaded.runner, self._loaded.drafter
-        while True:
-            message = self._channel.receive(Step | DraftRequest)
+        while not isinstance(message := self._channel.receive(Step | DraftRequest | Resume), Resume):
             HEARTBEAT.beats += 1
             if isinstance(message, Step):
-                runner.launch(message)
+                runner.launch(message, pause=self._obey_leader)
                 if drafter:
                     drafter.on_step(message, runner.target_states)
             elif drafter:
                 drafter.propose(message)
-
-    def memory(self) -> dict[str, int]:
-        return memory_in_use(self._device)
 
     def _make_engine(self) -> EngineCore:
         plan, drafter = self._plan, self._loaded.drafter

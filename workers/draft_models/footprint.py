@@ -30,7 +30,7 @@ def footprints(
     # states. Where MTP reads several streams, each is a row of its matmul, and the target keeps them too.
     streams = NUM_STREAMS if drafter.autoregressive and target.final_connection else 1
     token_bytes = streams * inputs * (2 if kind == "cuda" else 4)
-    hidden_bytes = tokens * token_bytes
+    hidden_bytes = (config.prefill_chunk + max_decode_tokens(config)) * token_bytes
     kept_bytes = hidden_bytes * (1 + (streams > 1)) + 4 * 4 * draft_tokens * streams * outputs
     kept_states = num_kept_states(config) if drafter.autoregressive else 0
     state_bytes = 4 * kept_states * streams * drafter.architecture.hidden_size

@@ -6,14 +6,18 @@ import select
 from collections import deque
 from typing import NoReturn
 
+from msgspec.structs import replace
+
 from tandem.placement.schema.plan import Plan
 from tandem.workers.device.heartbeat import HEARTBEAT
 from tandem.workers.distributed.channel import Channel, ChannelServer, Role, encode
 from tandem.workers.engine.grammar import GrammarCompiler, apply_masks
+from tandem.workers.engine.pause_timer import PauseTimer
 from tandem.workers.engine.scheduler import ScheduledStep, Scheduler
 from tandem.workers.kv_cache.manager import KVCacheManager
 from tandem.workers.protocol.messages import Cancel, GrammarVocab, Request, RequestOutput
-from tandem.workers.runner.model_runner import ModelRunner
+from tandem.workers.protocol.step import Resume, Step
+from tandem.workers.runner.model_runner import MaskLogits, ModelRunner
 from tandem.workers.runner.transfers import Download
 from tandem.workers.speculative.speculator import Speculator
 
@@ -32,6 +36,7 @@ class EngineCore:
         kv_cache = KVCacheManager(plan.engine_config, plan.ctx_size)
         self._scheduler = Scheduler(plan.engine_config, kv_cache, speculator, len(plan.tiers))
         self._grammars = GrammarCompiler(runner.vocabulary_size)
+        self._pause_timer = PauseTimer(plan.engine_config.decode_share, runner.device)
         self._front_end: Channel | None = None
         self._unsent: list[RequestOutput] | None = None
         speculator.before_waiting = self._flush_outputs
@@ -55,6 +60,8 @@ class EngineCore:
             self._flush_outputs()
             masked = bool(scheduled and scheduled.step.masked)  # The next step's masks depend on this one's tokens.
             if scheduled:
+                while in_flight and scheduled.step.pausable:  # The decode steps inside it start from these results.
+                    self._finish_step(*in_flight.popleft())
                 in_flight.append((scheduled, self._launch(scheduled)))
             must_wait = masked or not scheduled or len(in_flight) == 2
             while in_flight and (must_wait or in_flight[0][1].done()):
@@ -72,7 +79,7 @@ class EngineCore:
 
         def finish_oldest() -> None:
             oldest, _ = in_flight.popleft()
-            self._send_outputs(self._scheduler.update_from_output(oldest, *self._launch(oldest).wait()))
+            self._finish_step(oldest, self._launch(oldest))
 
         while True:
             self._poll(block=self._scheduler.idle and not in_flight)
@@ -89,13 +96,38 @@ class EngineCore:
     def _launch(self, scheduled: ScheduledStep) -> Download:
         """Launch a step on the ranks of the last tier."""
         step, matchers = scheduled.step, (each.matcher if each else None for each in scheduled.sequences)
+        mask_logits = functools.partial(apply_masks, step, matchers) if step.masked else None
+        if step.pausable:
+            # The drafter sees this step after the decode steps inside it, so its updates go first, as a step.
+            self._launch_on_tier(replace(step, spans=[], pausable=False))
+            step = Step(True, step.spans, logprobs=step.logprobs, masked=step.masked, pausable=True)
+            self._pause_timer.start()
+        download = self._launch_on_tier(step, mask_logits)
+        if step.pausable:
+            self._scheduler.end_pause()
+        assert download
+        return download
+
+    def _launch_on_tier(self, step: Step, mask_logits: MaskLogits | None = None) -> Download | None:
         HEARTBEAT.beats += 1
         for channel in self._own_tier:
             channel.send(step)
-        download = self._runner.launch(step, functools.partial(apply_masks, step, matchers) if step.masked else None)
-        assert download
+        download = self._runner.launch(step, mask_logits, self._pause)
         self._speculator.on_step(step, self._runner.target_states)
         return download
+
+    def _pause(self) -> None:
+        """Run a decode step between two sublayers of a prefill, if one is due."""
+        if self._pause_timer.is_due():
+            with self._pause_timer.paused():
+                self._poll(block=False)
+                if scheduled := self._scheduler.schedule():
+                    self._finish_step(scheduled, self._launch(scheduled))
+        for channel in self._own_tier:
+            channel.send(Resume())
+
+    def _finish_step(self, scheduled: ScheduledStep, download: Download) -> None:
+        self._send_outputs(self._scheduler.update_from_output(scheduled, *download.wait()))
 
     def _poll(self, block: bool) -> None:
         """Handle new connections and messages from the front end."""

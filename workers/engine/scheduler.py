@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from tandem.kernels.batch import SHORT_PREFILL_TOKENS
 from tandem.placement.schema.plan import EngineConfig
 from tandem.workers.engine.grammar import GrammarMatcher
 from tandem.workers.engine.sequence import Sequence
@@ -10,6 +11,9 @@ from tandem.workers.kv_cache.manager import KVCacheManager
 from tandem.workers.protocol.messages import EngineOutputs, Logprobs, Request, RequestOutput
 from tandem.workers.protocol.step import PENDING_TOKEN, DraftRequest, NewSequence, Step, TokenSpan
 from tandem.workers.speculative.speculator import Speculator
+
+# A prompt lets later, shorter ones go first until this many times its own length has been prefilled.
+_PREFILL_SLACK = 8
 
 _Work = list[tuple[TokenSpan, Sequence | None]]
 
@@ -23,7 +27,8 @@ class ScheduledStep(NamedTuple):
 class Scheduler:
     """Does continuous batching with chunked prefill and preemption. It touches no tensor.
 
-    Prefill and decode alternate and never share a step, so a decoded token's arithmetic is always the same.
+    Prefill and decode alternate and never share a step, so a decoded token's arithmetic is always the same. With
+    one tier, a long prefill step is pausable: until `end_pause`, `schedule` gives decode steps to run inside it.
 
     With one tier, a step can be scheduled while the previous one is in flight (asynchronous scheduling), unless it
     needs drafts or grammar masks. With several tiers, the batch is divided into microbatches that are in flight
@@ -37,6 +42,8 @@ class Scheduler:
         self._new_sequences: list[NewSequence] = []
         self._num_steps = self._num_in_flight = 0
         self._last_was_prefill = False
+        self._num_prefilled = 0  # This counts the tokens of all prefill steps so far.
+        self._paused: list[Sequence] = []  # These are in the pausable step, and keep their slots and pages meanwhile.
 
     @property
     def idle(self) -> bool:
@@ -45,7 +52,7 @@ class Scheduler:
     @property
     def _is_async(self) -> bool:
         """Whether a decode step would start from tokens that the host has not read yet."""
-        return self._tiers == 1 and self._num_in_flight > 0
+        return self._tiers == 1 and self._num_in_flight > bool(self._paused)
 
     def add(self, request: Request, matcher: GrammarMatcher | None = None) -> None:
         self._waiting.add(Sequence(request, matcher))
@@ -64,11 +71,21 @@ class Scheduler:
         if self._is_async and self._speculator.is_drafting and any(each.decoding for each in self._running):
             self._speculator.plan_ahead()  # The next drafts depend on the tokens of the step in flight.
             return None
+        if self._paused:
+            self._speculator.on_step_done(Step(True, []))  # The prefill's time is not part of the decode step's cost.
+            return self._make_step(False, work) if (work := self._schedule_decode()) else None
         self._admit()
         for prefill in (not self._last_was_prefill, self._last_was_prefill):
             if work := self._schedule_prefill() if prefill else self._schedule_decode():
                 return self._make_step(prefill, work)
         return None
+
+    def end_pause(self) -> None:
+        """Note that all of the pausable step has been launched, and free those of its sequences that were cancelled."""
+        paused, self._paused, self._last_was_prefill = self._paused, [], True
+        for sequence in paused:
+            if sequence.finished:
+                self._free(sequence)
 
     def update_from_output(self, scheduled: ScheduledStep, sampled: list[int], *logprobs: list) -> list[RequestOutput]:
         """Apply the results of `ModelRunner.launch` for the oldest step in flight, and return the requests' outputs."""
@@ -93,25 +110,42 @@ class Scheduler:
             self._running.append(sequence)
             slot, cached = admitted
             sequence.slot, sequence.num_cached, sequence.num_computed = slot, cached, cached
+            sequence.deadline = self._num_prefilled + _PREFILL_SLACK * (sequence.length - cached)
             self._new_sequences.append(
                 NewSequence(slot, len(request.prompt), request.sampling, sequence.tokens[:cached])
             )
             self._speculator.add(slot, request, sequence.tokens)
 
     def _schedule_prefill(self) -> _Work:
-        """Fill one prefill chunk from the unfinished prompts, oldest first."""
+        """Fill one prefill chunk from the unfinished prompts, and make it pausable if streams would wait for it."""
+        others_decode = any(each.decoding for each in self._running)
         work: _Work = []
-        budget = self._config.prefill_chunk
-        for sequence in self._running:
-            if budget and not sequence.decoding:
-                start, length = sequence.num_computed, len(sequence.tokens)
-                end = self._kv_cache.before_prefill(sequence.slot, start, min(start + budget, length))
-                budget -= end - start
-                sequence.num_computed, sequence.decoding = end, end == length
-                sequence.num_pending += sequence.decoding
-                span = TokenSpan(sequence.slot, start, sequence.tokens[start:end])
-                work.append((span, sequence if sequence.decoding else None))
+        for sequence, limit in (chosen := self._choose_prompts()):
+            start, length = sequence.num_computed, len(sequence.tokens)
+            end = self._kv_cache.before_prefill(sequence.slot, start, start + limit)
+            sequence.num_computed, sequence.decoding = end, end == length
+            sequence.num_pending += sequence.decoding
+            span = TokenSpan(sequence.slot, start, sequence.tokens[start:end])
+            work.append((span, sequence if sequence.decoding else None))
+        self._num_prefilled += (count := sum(len(span.tokens) for span, _ in work))
+        if others_decode and count > SHORT_PREFILL_TOKENS and self._tiers == 1 and self._config.decode_share:
+            self._paused = [sequence for sequence, _ in chosen]
         return work
+
+    def _choose_prompts(self) -> list[tuple[Sequence, int]]:
+        """Return the prompts of the next prefill chunk, earliest deadline first, each with its most tokens."""
+        chosen: list[tuple[Sequence, int]] = []
+        budget = self._config.prefill_chunk
+        for sequence in sorted((each for each in self._running if not each.decoding), key=lambda each: each.deadline):
+            left = len(sequence.tokens) - sequence.num_computed
+            if chosen and left > budget:  # Filling the chunk would only delay the shorter prompts' first tokens.
+                break
+            chosen.append((sequence, min(left, budget)))
+            budget -= chosen[-1][1]
+        # A prompt's first token is the attention sink. Its huge activations cause half of the error of an int8 prefill.
+        if self._config.int8_prefill and self._config.prefill_chunk - budget > SHORT_PREFILL_TOKENS:
+            return [(sequence, 1) for sequence, _ in chosen if not sequence.num_computed] or chosen
+        return chosen
 
     def _schedule_decode(self) -> _Work:
         """Give each decoding sequence a span of its last accepted token and its draft."""
@@ -133,7 +167,8 @@ class Scheduler:
         logprobs = [each.request.logprobs for each in sequences if each and each.request.logprobs is not None]
         masked = any(each and each.matcher for each in sequences)
         updates, copies = self._kv_cache.take_updates()
-        step = Step(prefill, spans, self._new_sequences, updates, max(logprobs, default=None), copies, masked)
+        pausable = prefill and bool(self._paused)
+        step = Step(prefill, spans, self._new_sequences, updates, max(logprobs, default=None), copies, masked, pausable)
         self._new_sequences, self._last_was_prefill = [], prefill
         self._num_steps += 1
         self._num_in_flight += 1
@@ -141,7 +176,8 @@ class Scheduler:
 
     def _whole_batch(self) -> list[Sequence]:
         # Preemption removes sequences only from the end of the list, so iterating over it is safe.
-        return [each for each in self._running if each.decoding and each.tokens_left and self._allocate_next(each)]
+        ready = (each for each in self._running if each.decoding and each.tokens_left and each not in self._paused)
+        return [each for each in ready if self._allocate_next(each)]
 
     def _microbatch(self) -> list[Sequence]:
         """Return the sequences that have waited longest, and few enough of them to leave a step for every tier."""
@@ -159,7 +195,7 @@ class Scheduler:
         """Allocate a sequence's next position, and preempt younger sequences if the KV cache is full."""
         while self._kv_cache.allocate(sequence.slot, sequence.num_computed + 1) <= sequence.num_computed:
             youngest = self._running[-1]
-            if youngest is sequence or youngest.num_pending:
+            if youngest is sequence or youngest.num_pending or youngest in self._paused:
                 return False
             self._free(youngest)
             youngest.decoding = False
@@ -209,10 +245,10 @@ class Scheduler:
 
     def _finish(self, sequence: Sequence) -> None:
         sequence.finished = True
-        if sequence in self._running:
-            self._free(sequence)
-        else:
+        if sequence not in self._running:
             self._waiting.remove(sequence)
+        elif sequence not in self._paused:
+            self._free(sequence)
 
     def _free(self, sequence: Sequence) -> None:
         """Take a sequence out of the running batch, and free its slot and pages."""

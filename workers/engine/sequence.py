@@ -20,6 +20,9 @@ class Sequence:
         self.num_cached = 0  # This many of those came from the prefix cache.
         self.num_pending = 0  # Steps in flight will sample this many more tokens.
         self.last_decode_step = 0
+        # This is a count of all prefilled tokens. Serving the earliest deadline puts a short prompt before a long one,
+        # and starves none, because the deadlines of later arrivals keep rising.
+        self.deadline = 0
         self.decoding = self.finished = False
 
     @property

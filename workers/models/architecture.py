@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tandem.kernels.ops.check import Check
-from tandem.kernels.ops.matmul.check import check_matmul
+from tandem.kernels.ops.matmul.check import check_int8_matmul, check_matmul
 from tandem.kernels.ops.norm.check import check_norm
 from tandem.kernels.ops.sampling.check import check_sampling, check_top_k
 from tandem.placement.schema.footprint import ShardAxis, ShardSpec
@@ -66,7 +66,8 @@ class Architecture:
         """Return the start-up checks of every kernel and weight type that the model uses."""
         weights = [self.embedding, self.head, *self.extras, *(w for each in self.sublayers for w in each.weights)]
         matrices = (each for each in weights if len(each.shape) == 2 and not isinstance(each, TableSpec))
-        checks = [Check(check_matmul, (each.format.name,)) for each in matrices]
+        matmul_checks = (check_matmul, check_int8_matmul) if config.int8_prefill else (check_matmul,)
+        checks = [Check(check, (each.format.name,)) for each in matrices for check in matmul_checks]
         checks += [each for sublayer in self.sublayers for each in sublayer.checks(config)]
         checks += Check(check_norm, (self.hidden_size,)), Check(check_sampling), Check(check_top_k)
         return list(dict.fromkeys(checks))

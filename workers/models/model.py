@@ -1,6 +1,6 @@
 """One rank's part of a model, loaded and ready to run."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
@@ -78,12 +78,14 @@ class Model:
         aux_outputs: Sequence[tuple[int, Tensor]] = (),
         x: Tensor | None = None,
         tokens: Tensor | None = None,
+        pause: Callable[[], None] | None = None,
     ) -> Tensor:
         """Run this rank's layers, which update the residual `stream` in place.
 
         Return the stream for the next tier or, in the last tier, the final hidden states that `logits` takes.
         Each of `aux_outputs` is a layer's index and a buffer for the hidden states that enter that layer.
         `x` replaces the first sublayer's input. `tokens` holds the token ids, which hash routing needs.
+        `pause` is called after each sublayer, and may run forward passes of other sequences.
         """
         if self._routes_by_token:
             batch = replace(batch, tokens=tokens)
@@ -97,6 +99,8 @@ class Model:
                 outputs = self._all_reduce(sublayer, outputs, batch.invariant)
             if not batch.invariant:
                 HEARTBEAT.mark(len(stream))
+            if pause:
+                pause()
         if not self.has_lm_head:
             return residual.finish(outputs)
         hidden = residual.next_input(self._final_norm, outputs)

@@ -21,6 +21,10 @@ class TokenSpan(Struct, frozen=True, array_like=True):
     start: int
     tokens: list[int]
 
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
 
 class NewSequence(Struct, frozen=True, array_like=True):
     """A sequence that has just been given a slot."""
@@ -64,10 +68,15 @@ class Step(Struct, frozen=True, array_like=True, tag=True):
     logprobs: int | None = None  # This is the largest number of top tokens that any of its requests wants.
     snapshot_copies: list[SnapshotCopy] = []
     masked: bool = False  # A grammar or a logit bias changes some of the logits.
+    pausable: bool = False  # After each sublayer of this prefill, a rank obeys the leader's messages until `Resume`.
 
     @property
     def num_tokens(self) -> int:
         return sum(len(span.tokens) for span in self.spans)
+
+
+class Resume(Struct, frozen=True, array_like=True, tag=True):
+    """An order to run the next sublayer of a paused prefill step."""
 
 
 class DraftRequest(Struct, frozen=True, array_like=True, tag=True):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tandem.placement.schema.plan import EngineConfig
 from tandem.workers.models.model import Model
-from tandem.workers.protocol.step import Step, max_decode_tokens, max_step_tokens
+from tandem.workers.protocol.step import Step, max_decode_tokens
 from tandem.workers.runner.graph_runner import GraphRunner, warm_up_steps
 from tandem.workers.runner.inputs import StepInputs
 from tandem.workers.runner.sampler import Sampler
@@ -16,6 +16,7 @@ from tandem.workers.runner.slots import PageTable, SnapshotBuffer
 from tandem.workers.runner.transfers import Download
 
 MaskLogits = Callable[[Tensor], None]
+Pause = Callable[[], None]
 
 
 class TargetStates(NamedTuple):
@@ -48,7 +49,10 @@ class ModelRunner:
         self, model: Model, config: EngineConfig, max_length: int, aux_layers: Sequence[int] = (), for_mtp: bool = False
     ) -> None:
         self._model, self._config, self._collectives = model, config, model.collectives
-        self.vocabulary_size, kernels, max_tokens = model.vocabulary_size, model.kernels, max_step_tokens(config)
+        self.vocabulary_size, self.device, kernels = model.vocabulary_size, model.kernels.device, model.kernels
+        # Decode steps may run in the middle of a prefill step, so each kind has its own rows of the buffers.
+        self._first_prefill_row = max_decode_tokens(config)
+        max_tokens = self._first_prefill_row + config.prefill_chunk
         self._page_table = PageTable(config.parallel, max_length, kernels.device)
         self._sampler = Sampler(model, config.parallel, max_length)
         self._snapshots = SnapshotBuffer(model.kv_cache.states, config.snapshots, kernels.device)
@@ -74,31 +78,39 @@ class ModelRunner:
         for step in warm_up_steps(self._config, self._page_table):
             self.launch(step)
 
-    def launch(self, step: Step, mask_logits: MaskLogits | None = None) -> Download | None:
+    def launch(self, step: Step, mask_logits: MaskLogits | None = None, pause: Pause | None = None) -> Download | None:
         """Launch a step without waiting for the device. For a masked step, the leader passes `mask_logits`.
 
+        A pausable step calls `pause` after each sublayer, and `pause` may launch decode steps.
         Only the leader gets a result. It holds the sampled tokens and, if the step asks for log-probabilities, also
         those of the sampled tokens, the ids of the top tokens, and those tokens' log-probabilities.
         """
         self._snapshots.copy(step.snapshot_copies)
         self._sampler.add_sequences(step.new_sequences)
         self._page_table.update(step.page_table_updates)
-        inputs = self._decode_graphs.prepare(step.spans, step.prefill)
-        aux = [self._aux_hidden[: inputs.num_tokens]] if self._aux_layers else []
-        for tensor in (self._residual[: inputs.num_tokens], *aux):
+        if not step.spans:
+            self.target_states = TargetStates(*(each[:0] for each in self.target_states))
+            return None
+        # Before an int8 prefill, the prompts' first tokens have a step of their own, which a decode graph runs sooner.
+        eager = step.prefill and not (self._config.int8_prefill and all(span.end == 1 for span in step.spans))
+        inputs = self._decode_graphs.prepare(step.spans, eager)
+        rows = self._rows(inputs)
+        aux = [self._aux_hidden[rows]] if self._aux_layers else []
+        for tensor in (self._residual[rows], *aux):
             self._collectives.recv(tensor)
-        tokens, hidden, sampled = self._prefill(inputs) if step.prefill else self._decode_graphs.run(inputs)
+        pause = pause if step.pausable else None
+        tokens, hidden, sampled = self._prefill(inputs, pause) if eager else self._decode_graphs.run(inputs)
         if sampled is None:
             for tensor in (hidden, *aux):
                 self._collectives.send(tensor)
             return None
-        for_drafter = aux[0].flatten(1) if aux else self._residual if self._keeps_streams else hidden
+        for_drafter = aux[0].flatten(1) if aux else self._residual[rows] if self._keeps_streams else hidden
         self.target_states = TargetStates(tokens[: (count := step.num_tokens)], for_drafter[:count])
         return self._finish(step, sampled, mask_logits)
 
-    def _prefill(self, inputs: StepInputs) -> _Forward:
+    def _prefill(self, inputs: StepInputs, pause: Pause | None) -> _Forward:
         """Run a prefill chunk, and sample after the last token of each span."""
-        (tokens, hidden), batch = self._run_layers(inputs), inputs.batch
+        (tokens, hidden), batch = self._run_layers(inputs, pause), inputs.batch
         if not self._model.has_lm_head:
             return tokens, hidden, None
         last = batch.spans.sum(1) - 1
@@ -112,13 +124,17 @@ class ModelRunner:
             return tokens, hidden, None
         return tokens, hidden, self._sample(hidden, batch.slots, batch.positions, inputs.last_token_slots)
 
-    def _run_layers(self, inputs: StepInputs) -> tuple[Tensor, Tensor]:
-        model, tokens = self._model, self._sampler.record_tokens(inputs)
-        aux_outputs = list(zip(self._aux_layers, self._aux_hidden[: inputs.num_tokens].unbind(1), strict=True))
-        residual = model.embed(tokens) if model.has_embedding else self._residual[: inputs.num_tokens]
+    def _run_layers(self, inputs: StepInputs, pause: Pause | None = None) -> tuple[Tensor, Tensor]:
+        model, tokens, rows = self._model, self._sampler.record_tokens(inputs), self._rows(inputs)
+        aux_outputs = list(zip(self._aux_layers, self._aux_hidden[rows].unbind(1), strict=True))
+        residual = model.embed(tokens) if model.has_embedding else self._residual[rows]
         if model.has_embedding and self._keeps_streams:
-            residual = self._residual[: inputs.num_tokens].copy_(residual)
-        return tokens, model.forward(residual, inputs.batch, aux_outputs, tokens=tokens)
+            residual = self._residual[rows].copy_(residual)
+        return tokens, model.forward(residual, inputs.batch, aux_outputs, tokens=tokens, pause=pause)
+
+    def _rows(self, inputs: StepInputs) -> slice:
+        first = 0 if inputs.batch.invariant else self._first_prefill_row
+        return slice(first, first + inputs.num_tokens)
 
     def _sample(self, hidden: Tensor, slots: Tensor, positions: Tensor, last_token_slots: Tensor) -> _Sampled:
         logits = self._model.local_logits(hidden)

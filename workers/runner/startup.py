@@ -32,6 +32,7 @@ def open_loader(
     """Check the kernels, reserve the memory for weights and KV cache, and return a loader for the first architecture's
     checkpoint, through which the others' weights are read too.
     """
+    kernels.int8_prefill = plan.engine_config.int8_prefill
     check_kernels(kernels, [check for each in architectures for check in each.checks(plan.engine_config)])
     take_memory(kernels.device, process.weight_bytes + process.cache_bytes + _ALIGNMENT_BYTES)
     return WeightLoader(architectures[0].checkpoint, slices or process.slices, kernels, progress)

@@ -6,11 +6,10 @@ The weights stay in their own format. Each matmul writes them as int8 into scrat
 import torch
 from torch import Tensor
 
+from tandem.kernels.batch import SHORT_PREFILL_TOKENS
 from tandem.kernels.ops.matmul.cuda_matrix import CudaMatrix
 from tandem.kernels.ops.matmul.interface import MAX_ROUTER_ROWS
 from tandem.kernels.runtime.launch import Kernel, Launcher
-
-EXACT_TOKENS = 256  # A prefill of at most this many tokens keeps 16-bit operands.
 
 _RUN, _TILE = 256, 128
 _STAGE_BYTES = 3 * _TILE * _TILE
@@ -20,7 +19,7 @@ _MAX_COLUMNS = 8 * 16 * _RUN  # The registers of a block hold one token's inputs
 def suits(weight: CudaMatrix, tokens: int) -> bool:
     """A matrix that could be a router stays exact. It is too small to gain, and a rounding could change a choice."""
     return (
-        tokens > EXACT_TOKENS
+        tokens > SHORT_PREFILL_TOKENS
         and weight.rows > MAX_ROUTER_ROWS
         and not weight.rows % 4
         and weight.columns <= _MAX_COLUMNS

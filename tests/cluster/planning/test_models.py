@@ -129,6 +129,24 @@ def test_the_default_slots_leave_most_of_the_context_that_four_get(the_27b, gib,
     assert default.engine_config.parallel >= fewest_slots
 
 
+@pytest.mark.parametrize(
+    ("gpus", "settings", "chunk"),
+    [
+        ([80], {}, 8192),
+        ([32], {}, 2048),
+        ([80, 80], dict(split_mode="layer"), 2048),
+        ([80], dict(ubatch_size=512), 512),
+    ],
+)
+def test_only_one_tier_of_large_gpus_gets_long_prefill_chunks(the_27b, gpus, settings, chunk):
+    assert plan(*the_27b, gpus, **settings).engine_config.prefill_chunk == chunk
+
+
+def test_a_gpus_prefill_is_int8_unless_the_flag_says_f16(the_27b):
+    assert plan(*the_27b, [80]).engine_config.int8_prefill
+    assert not plan(*the_27b, [80], prefill_precision="F16").engine_config.int8_prefill
+
+
 def test_the_default_slots_shrink_to_fit_the_requested_context(the_27b):
     largest = plan(*the_27b, [32], parallel=4).largest_ctx_size
     assert [plan(*the_27b, [32], ctx_size=size).engine_config.parallel for size in (4096, largest)] == [32, 4]

@@ -181,7 +181,7 @@ def test_a_batch_is_split_into_a_microbatch_for_each_tier(right):
             in_flight.append((scheduled, device.run(scheduled.step)))
         scheduler.update_from_output(*in_flight.popleft())
     assert len(in_flight) == 2
-    assert [(step.prefill, step.spans[0].start) for step in steps[:3]] == [(True, 0), (True, 20), (True, 40)]
+    assert [(step.prefill, step.num_tokens) for step in steps[:3]] == [(True, 11), (True, 20), (True, 20)]
     assert [len(step.spans) for step in steps[-3:]] == [4, 4, 4]
     assert sorted(span.slot for step in steps[-3:] for span in step.spans) == list(range(12))
     assert {len(span.tokens) for step in steps[-3:] for span in step.spans} == {1 + (right or 0)}
