@@ -7,8 +7,9 @@ from typing import Annotated, Any
 
 import msgspec
 
-from tandem.workers.checkpoint.base import CheckpointError, TensorInfo
+from tandem.workers.checkpoint.base import CheckpointError
 from tandem.workers.checkpoint.storage import StoredTensor
+from tandem.workers.checkpoint.views import stack
 
 _ROUTER = re.compile(r"(?:model\.)?layers\.(\d+)\.mlp\.gate\.weight")
 # transformers saves a tensor for each expert, or one for them all.
@@ -75,4 +76,4 @@ def _stack(folder: Path, name: str, experts: dict[int, StoredTensor]) -> StoredT
     first, parts = experts[0], tuple(experts[index] for index in range(len(experts)))
     if any(part.info != first.info for part in parts):
         raise CheckpointError(f"{folder}: the experts of {name} differ in shape or type")
-    return StoredTensor(TensorInfo((len(parts), *first.info.shape), first.info.type), 1, first.block_bytes, parts)
+    return stack(parts)

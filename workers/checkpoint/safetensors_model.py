@@ -20,6 +20,7 @@ from tandem.workers.checkpoint.storage import (
     unreadable,
 )
 from tandem.workers.checkpoint.tensor_names import gguf_name
+from tandem.workers.checkpoint.views import with_companions
 
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 
@@ -56,7 +57,7 @@ def open_safetensors(folder: Path, model_types: Mapping[str, HFModelType]) -> Ch
     if config.rope_freqs is not None:
         info = TensorInfo(config.rope_freqs.shape, "F32")
         stored["rope_freqs.weight"] = StoredTensor(info, 1, 4, config.rope_freqs.tobytes())
-    return StoredCheckpoint(folder, "safetensors", config.metadata, stack_experts(folder, stored))
+    return StoredCheckpoint(folder, "safetensors", config.metadata, with_companions(stack_experts(folder, stored)))
 
 
 def check_side_files(place: object, names: Collection[str]) -> None:

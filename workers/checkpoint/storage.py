@@ -3,7 +3,7 @@
 import math
 import mmap
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
@@ -14,6 +14,9 @@ from tandem.workers.checkpoint.base import Checkpoint, CheckpointError, TensorIn
 
 _WINDOW_BYTES = 32 << 20  # Mapped pages count as the process's memory, so few are mapped at a time.
 
+# It fills uint8 [rows, bytes], which need not be contiguous, given the first row and the first byte of each row.
+Reader = Callable[[int, int, np.ndarray], None]
+
 
 @dataclass(frozen=True)
 class StoredTensor:
@@ -22,9 +25,12 @@ class StoredTensor:
     info: TensorInfo
     block: int
     block_bytes: int
-    # The source is a file, the bytes of a computed tensor, or tensors of one shape that are stacked by rows.
-    source: "Path | bytes | tuple[StoredTensor, ...]"
+    source: Path | bytes | Reader
     offset: int = 0
+    # These F32 factors multiply the weights. There is one, or one for each matrix of a stack.
+    scale: "StoredTensor | None" = None
+    # If this I32 vector is given, stored column j is the matrix's column `column_order[j]`.
+    column_order: "StoredTensor | None" = None
 
     @property
     def rows(self) -> int:
@@ -41,6 +47,24 @@ class StoredTensor:
     @property
     def end(self) -> int:
         return self.offset + self.rows * self.row_bytes
+
+    def copy(self, top: int, left: int, out: np.ndarray) -> None:
+        """Fill uint8 [rows, bytes], starting at row `top` and at byte `left` of each row."""
+        if not out.size:
+            return
+        start = self.offset + top * self.row_bytes + left
+        if isinstance(self.source, bytes):
+            out[:] = np.ndarray(out.shape, np.uint8, self.source, start, (self.row_bytes, 1))
+        elif isinstance(self.source, Path):
+            _copy_from_file(self.source, self.end, start, self.row_bytes, out)
+        else:
+            self.source(top, left, out)
+
+    def read(self, rows: tuple[int, int], blocks: tuple[int, int]) -> np.ndarray:
+        """Return these ranges of rows and of each row's blocks, as uint8 [rows, bytes]."""
+        out = np.empty((rows[1] - rows[0], (blocks[1] - blocks[0]) * self.block_bytes), np.uint8)
+        self.copy(rows[0], blocks[0] * self.block_bytes, out)
+        return out
 
 
 class StoredCheckpoint(Checkpoint):
@@ -64,8 +88,7 @@ class StoredCheckpoint(Checkpoint):
 
     def read_into(self, name: str, rows: tuple[int, int], columns: tuple[int, int], out: np.ndarray) -> None:
         left, _ = self._byte_range(name, rows, columns)
-        if out.size:
-            _copy(self._stored[name], rows[0], left, out)
+        self._stored[name].copy(rows[0], left, out)
 
     def _byte_range(self, name: str, rows: tuple[int, int], columns: tuple[int, int]) -> tuple[int, int]:
         """Return the byte range of these columns within a row."""
@@ -78,29 +101,18 @@ class StoredCheckpoint(Checkpoint):
         return left, right
 
 
-def _copy(tensor: StoredTensor, top: int, left: int, out: np.ndarray) -> None:
-    """Fill `out`, starting at row `top` and at byte `left` of each row."""
-    if isinstance(tensor.source, tuple):
-        height = tensor.source[0].rows
-        for index in range(top // height, -(-(top + len(out)) // height)):
-            above = index * height - top
-            _copy(tensor.source[index], max(-above, 0), left, out[max(above, 0) : above + height])
-        return
-    start = tensor.offset + top * tensor.row_bytes + left
-    if isinstance(tensor.source, bytes):
-        out[:] = np.ndarray(out.shape, np.uint8, tensor.source, start, (tensor.row_bytes, 1))
-        return
+def _copy_from_file(path: Path, end: int, start: int, stride: int, out: np.ndarray) -> None:
     try:
-        with open(tensor.source, "rb") as file:
-            if os.fstat(file.fileno()).st_size < tensor.end:
-                raise CheckpointError(f"{tensor.source} was cut short after it was opened")
-            if out.shape[1] == tensor.row_bytes:
+        with open(path, "rb") as file:
+            if os.fstat(file.fileno()).st_size < end:
+                raise CheckpointError(f"{path} was cut short after it was opened")
+            if out.shape[1] == stride and out.flags.c_contiguous:
                 file.seek(start)
                 file.readinto(out.reshape(-1).data)
             else:
-                _gather(file, start, tensor.row_bytes, out)
+                _gather(file, start, stride, out)
     except OSError as error:
-        raise unreadable(tensor.source, error) from error
+        raise unreadable(path, error) from error
 
 
 def _gather(file: BinaryIO, start: int, stride: int, out: np.ndarray) -> None:

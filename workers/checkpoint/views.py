@@ -1,0 +1,183 @@
+"""Rearranges stored tensors, quantised or not. A view reads nothing until its own bytes are asked for."""
+
+import bisect
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tandem.workers.checkpoint.base import CheckpointError, TensorInfo
+from tandem.workers.checkpoint.storage import Reader, StoredTensor
+
+Range = tuple[int, int]
+
+FLOAT_TYPES = ("F32", "F16", "BF16")
+
+_NUMPY_TYPES = {"F32": "<f4", "F16": "<f2", "I32": "<i4", "I64": "<i8"}
+
+
+class ViewError(CheckpointError):
+    """A tensor cannot be rearranged as asked. The caller adds the names of the file and the tensor."""
+
+
+def take_rows(tensor: StoredTensor, ranges: Sequence[Range]) -> StoredTensor:
+    """Concatenate these ranges of a matrix's rows."""
+    _check_ranges(ranges, tensor.rows, "rows")
+    if tensor.scale and tensor.scale.columns > 1:
+        raise ViewError("its rows cannot be reordered, because each matrix of the stack has its own scale")
+    rows = sum(stop - start for start, stop in ranges)
+    return _view(tensor, (rows, tensor.columns), _by_rows([(tensor, *span) for span in ranges]))
+
+
+def take_columns(tensor: StoredTensor, ranges: Sequence[Range]) -> StoredTensor:
+    """Concatenate these ranges of each row, or of a vector."""
+    _check_ranges(ranges, tensor.columns, "columns")
+    if tensor.column_order:
+        return _reorder_inputs(tensor, tensor.column_order, ranges)
+    if any(edge % tensor.block for span in ranges for edge in span):
+        raise ViewError(
+            f"its columns cannot be reordered inside the {tensor.block}-weight blocks of {tensor.info.type}"
+        )
+    spans = [
+        (start // tensor.block * tensor.block_bytes, stop // tensor.block * tensor.block_bytes)
+        for start, stop in ranges
+    ]
+
+    def read(top: int, left: int, out: np.ndarray) -> None:
+        # One read of whole rows costs less than a strided read for each range.
+        whole = tensor.read((top, top + len(out)), (0, tensor.columns // tensor.block))
+        for start, stop in spans:
+            if (low := max(left, 0)) < (high := min(left + out.shape[1], stop - start)):
+                out[:, low - left : high - left] = whole[:, start + low : start + high]
+            left -= stop - start
+
+    return _view(tensor, (*tensor.info.shape[:-1], sum(stop - start for start, stop in ranges)), read)
+
+
+def concat_rows(parts: Sequence[StoredTensor]) -> StoredTensor:
+    """Concatenate matrices of one type and width."""
+    if any(part.scale or part.column_order for part in parts):
+        raise ViewError("its parts cannot be joined, because each has its own scale or activation order")
+    if any((part.info.type, part.columns) != (parts[0].info.type, parts[0].columns) for part in parts):
+        raise ViewError("its parts differ in width or type")
+    shape = sum(part.rows for part in parts), parts[0].columns
+    return _view(parts[0], shape, _by_rows([(part, 0, part.rows) for part in parts]))
+
+
+def stack(parts: Sequence[StoredTensor]) -> StoredTensor:
+    """Stack tensors of one shape and type, such as experts, along a new first dimension."""
+    first = parts[0]
+    if any(part.info != first.info or bool(part.scale) != bool(first.scale) for part in parts):
+        raise ViewError("its parts differ in shape or type")
+    if any(part.column_order for part in parts):
+        raise ViewError("experts in activation order (desc_act, or actorder 'group') are not supported")
+    stacked = _view(first, (len(parts), *first.info.shape), _by_rows([(part, 0, part.rows) for part in parts]))
+    if not (scales := [part.scale for part in parts if part.scale]):
+        return stacked
+    return replace(stacked, scale=computed((len(parts),), lambda *each: np.concatenate(each, None), *scales))
+
+
+def reshape(tensor: StoredTensor, shape: Sequence[int]) -> StoredTensor:
+    """Show the same values in another shape. Only an unquantised tensor's row length may change."""
+    shape = tuple(shape)
+    if math.prod(shape) != math.prod(tensor.info.shape):
+        raise ViewError(f"it has shape {list(tensor.info.shape)}, which does not fill {list(shape)}")
+    reshaped = replace(tensor, info=TensorInfo(shape, tensor.info.type))
+    if reshaped.columns == tensor.columns:
+        return reshaped
+    if tensor.block > 1 or tensor.column_order:
+        raise ViewError(f"its rows cannot change their length, because it has type {tensor.info.type}")
+    if not callable(tensor.source):
+        return reshaped
+
+    def read(top: int, left: int, out: np.ndarray) -> None:
+        start, stop = top * reshaped.row_bytes, (top + len(out)) * reshaped.row_bytes
+        first, skipped = divmod(start, tensor.row_bytes)
+        flat = tensor.read((first, -(-stop // tensor.row_bytes)), (0, tensor.columns)).reshape(-1)
+        out[:] = flat[skipped : skipped + stop - start].reshape(len(out), -1)[:, left : left + out.shape[1]]
+
+    return _view(tensor, shape, read)
+
+
+def computed(
+    shape: Sequence[int], function: Callable[..., np.ndarray], *inputs: StoredTensor, kind: str = "F32"
+) -> StoredTensor:
+    """Return the small F32 or I32 tensor that `function` makes of the inputs' values, each time that it is read."""
+    for each in inputs:
+        if each.info.type not in (*_NUMPY_TYPES, "BF16"):
+            raise ViewError(f"it must be unquantised, but has type {each.info.type}")
+
+    def read(top: int, left: int, out: np.ndarray) -> None:
+        result = np.ascontiguousarray(function(*map(values, inputs)), _NUMPY_TYPES[kind])
+        out[:] = result.reshape(tensor.rows, -1).view(np.uint8)[top : top + len(out), left : left + out.shape[1]]
+
+    tensor = StoredTensor(TensorInfo(tuple(shape), kind), 1, 4, read)
+    return tensor
+
+
+def values(tensor: StoredTensor) -> np.ndarray:
+    """Read a whole unquantised tensor. Floats become float32, and integers keep their type."""
+    return decode(tensor.read((0, tensor.rows), (0, tensor.columns)), tensor.info.type).reshape(tensor.info.shape)
+
+
+def decode(data: np.ndarray, kind: str) -> np.ndarray:
+    """Interpret bytes as numbers of this type. Floats become float32."""
+    if kind == "BF16":
+        return (data.view("<u2").astype(np.uint32) << 16).view(np.float32)
+    numbers = data.view(_NUMPY_TYPES[kind])
+    return numbers.astype(np.float32) if kind == "F16" else numbers
+
+
+def with_companions(stored: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """List the scale and the column order of each `<stem>.weight` as `<stem>.scale` and `<stem>.column_order`.
+
+    If the model has a `<stem>.scale` of its own, the two are multiplied.
+    """
+    listed = dict(stored)
+    for name, tensor in stored.items():
+        stem = name.removesuffix(".weight")
+        if tensor.column_order:
+            listed[f"{stem}.column_order"] = tensor.column_order
+        if scale := tensor.scale:
+            if own := stored.get(f"{stem}.scale"):
+                if own.info.shape != scale.info.shape:
+                    raise ViewError(f"{name} is quantised with a scale that {stem}.scale cannot be combined with")
+                scale = computed(scale.info.shape, np.multiply, scale, own)
+            listed[f"{stem}.scale"] = scale
+    return listed
+
+
+def _view(tensor: StoredTensor, shape: tuple[int, ...], read: Reader) -> StoredTensor:
+    return replace(tensor, info=TensorInfo(shape, tensor.info.type), source=read, offset=0)
+
+
+def _by_rows(parts: Sequence[tuple[StoredTensor, int, int]]) -> Reader:
+    """Read these ranges of tensors' rows as if they followed each other."""
+    tops = [0, *itertools.accumulate(stop - start for _, start, stop in parts)]
+
+    def read(top: int, left: int, out: np.ndarray) -> None:
+        for index in range(bisect.bisect_right(tops, top) - 1, bisect.bisect_left(tops, top + len(out))):
+            (tensor, start, _), above = parts[index], tops[index] - top
+            tensor.copy(start + max(-above, 0), left, out[max(above, 0) : tops[index + 1] - top])
+
+    return read
+
+
+def _reorder_inputs(tensor: StoredTensor, order: StoredTensor, ranges: Sequence[Range]) -> StoredTensor:
+    """The stored columns stay sorted by group, so only the column order changes."""
+    edges = [0, *itertools.chain(*sorted(ranges)), tensor.columns]
+    if edges[::2] != edges[1::2]:
+        raise ViewError("its columns cannot be split, because it is in activation order")
+
+    def renumber(columns: np.ndarray) -> np.ndarray:
+        return np.argsort(np.concatenate([np.arange(*span) for span in ranges]))[columns]
+
+    return replace(tensor, column_order=computed(order.info.shape, renumber, order, kind="I32"))
+
+
+def _check_ranges(ranges: Sequence[Range], length: int, what: str) -> None:
+    for start, stop in ranges:
+        if not 0 <= start <= stop <= length:
+            raise ViewError(f"it has {length} {what}, and the model's settings call for {stop}")
