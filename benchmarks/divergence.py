@@ -29,7 +29,9 @@ def main() -> None:
     args, flags = parser.parse_known_args()
     contexts, exact = read_saved(args.exact)
     length = len(contexts[0])
-    plan = plan_from([*flags, "-c", str(length), "-np", "1", "--spec-type", "ngram"])  # for runs of several rows
+    plan = plan_from(
+        [*flags, "-c", str(length), "-np", "1", "--spec-type", "ngram"]
+    )  # It allows decode steps of several tokens.
     model = load_model(plan)
     each = [
         divergence(records, reply_logprobs(plan, model, tokens[:-1], length // 2))

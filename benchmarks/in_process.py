@@ -42,13 +42,15 @@ def load_model(plan: Plan) -> Model:
 def reply_logprobs(plan: Plan, model: Model, tokens: list[int], prompt_length: int) -> Tensor:
     """Prefill the prompt and decode the other tokens. Return the log-probabilities that follow each of those."""
     pages = torch.arange(pages_for(len(tokens)), dtype=torch.int32, device=model.kernels.device).repeat(2, 1)
-    chunk, run = (
-        plan.engine_config.prefill_chunk,
-        1 + plan.engine_config.draft_max,
-    )  # Every length of run gives the same bits.
-    starts, hidden = [*range(0, prompt_length, chunk), *range(prompt_length, len(tokens), run)], []
+    config, hidden = plan.engine_config, []
+    # As in a server, the first token has its own step. Decode steps of any length give the same bits.
+    starts = [
+        0,
+        *range(1, prompt_length, config.prefill_chunk),
+        *range(prompt_length, len(tokens), 1 + config.draft_max),
+    ]
     for start, stop in itertools.pairwise([*starts, len(tokens)]):
-        inputs = StepInputs(stop - start, 1, stop - start, start >= prompt_length, pages, 1)
+        inputs = StepInputs(stop - start, 1, stop - start, not 0 < start < prompt_length, pages, 1)
         inputs.fill([TokenSpan(0, start, tokens[start:stop])])
         hidden.append(model.forward(model.embed(inputs.tokens), inputs.batch))
     return model.logits(torch.cat(hidden)[prompt_length:]).log_softmax(1)

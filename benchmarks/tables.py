@@ -25,7 +25,7 @@ class Server(NamedTuple):
     """`{name}` in its flags stands for that one of FILES."""
 
     flags: str  # for both engines
-    rows: dict[str, str]  # each one's options of `tandem bench`
+    rows: dict[str, str]  # Each has options of `tandem bench`. The first row sets the slots and the context.
 
 
 def _forced(drafted: int, length: float) -> str:
@@ -44,12 +44,18 @@ _DECODE, _DFLASH2, _MTP = "--only decode", "-md {dflash2} --spec-type draft-dfla
 _LONG = "--only decode --prompt-tokens 30000 --output-tokens 1000 --runs 2"
 TABLES = {
     "qwen": {
-        "plain": Server("-m {q4}", {"one stream": _DECODE, "sampled": f"{_DECODE} --temperature 1"}),
+        "plain": Server(
+            "-m {q4}",
+            {
+                "32 streams, total": "--only streams --streams 32",
+                "one stream": _DECODE,
+                "sampled": f"{_DECODE} --temperature 1",
+            },
+        ),
         "dflash2-2": Server(f"-m {{q4}} {_DFLASH2} {_forced(2, 2.7)}", {"DFlash2, 2 drafted": _DECODE}),
         "dflash2-7": Server(f"-m {{q4}} {_DFLASH2} {_forced(7, 4.5)}", {"DFlash2, 7 drafted": _DECODE}),
         "mtp": Server(f"-m {{q4}} {_MTP} {_forced(2, 2.6)}", {"MTP, 2 drafted": _DECODE}),
         "prefill": Server("-m {q4}", {"prefill, 8,192 tokens": "--only prefill --prefill-tokens 8192"}),
-        "streams": Server("-m {q4}", {"32 streams, total": "--only streams --streams 32"}),
         "long": Server("-m {q4} -ctk q4_0 -ctv q4_0", {"after 100,000 tokens": f"{_DECODE} --prompt-tokens 100000"}),
     },
     "nvfp4": {

@@ -68,6 +68,8 @@ class EngineCore:
                 oldest, download = in_flight.popleft()
                 self._flush_outputs()
                 self._unsent = self._scheduler.update_from_output(oldest, *download.wait())
+                if oldest.step.prefill:  # A first token does not wait for the drafter to take the prompt.
+                    self._flush_outputs()
                 must_wait = masked
             # If the device is waiting for the next step, the outputs are held until its drafts have been requested.
             if in_flight or self._scheduler.idle:
