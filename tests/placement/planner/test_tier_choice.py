@@ -98,7 +98,7 @@ def test_a_drafters_layers_stay_on_one_machine():
 
 def test_a_replica_takes_gpus_of_one_machine_and_one_nvlink():
     def part(gpus, parts):
-        return [card.ordinal for machine in equal_part(parse_gpus(gpus), parts) for card in machine.gpus]
+        return [gpu.ordinal for machine in equal_part(parse_gpus(gpus), parts) for gpu in machine.gpus]
 
     assert part("24g:nvlink=a,24g:nvlink=b,24g:nvlink=a,24g:nvlink=b", 2) == [0, 2]
     assert part("24g+3x24g", 2) == [1, 2]
@@ -111,9 +111,9 @@ def test_a_replica_takes_gpus_of_one_machine_and_one_nvlink():
         ("24g:fast", "'fast' is neither a memory speed"),
         ("24g:0GB/s", "neither a memory speed"),
         ("24g:pcie4x3", "neither a memory speed"),
-        ("2x24g+", "machine 2 has no card"),
+        ("2x24g+", "machine 2 has no GPU"),
         (":nvlink", "empty"),
-        ("1000x24g", "more than 64 cards"),
+        ("1000x24g", "more than 64 GPUs"),
     ],
 )
 def test_a_wrong_description_is_refused_by_name(gpus, cause):
