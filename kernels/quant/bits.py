@@ -10,5 +10,9 @@ def fields(packed: Tensor, bits: int, run: int = 1) -> Tensor:
     return (packed.unflatten(1, (-1, 1, run)) >> shifts & (1 << bits) - 1).flatten(1)
 
 
+def single(blocks: Tensor, at: int) -> Tensor:
+    return blocks[:, at : at + 4].clone(memory_format=torch.contiguous_format).view(torch.float32)
+
+
 def half(blocks: Tensor, at: int) -> Tensor:
     return blocks[:, at : at + 2].contiguous().view(torch.float16).float()

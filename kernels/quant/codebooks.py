@@ -10,6 +10,7 @@ import torch
 from gguf import quants
 from torch import Tensor
 
+from tandem.kernels.quant import ternary
 from tandem.kernels.quant.bits import fields, half
 
 IQ4_LEVELS: tuple[int, ...] = quants.IQ4_NL.kvalues
@@ -96,7 +97,7 @@ def tables_header() -> str:
     """Return the tables as C++ for CPU and CUDA, with four bytes in a word. The including file defines TABLE.
 
     In an entry of four weights, byte j is weight j's magnitude. In an entry of eight, the two nibbles of byte j are the
-    indices in IQ2_LEVELS of weights j and j + 4.
+    indices in IQ2_LEVELS of weights j and j + 4. In IQ1_GRID they are those weights plus one.
     """
     iq2_levels = quants.IQ2_XXS.grid_map
 
@@ -112,4 +113,5 @@ def tables_header() -> str:
             levels = np.searchsorted(iq2_levels, entries)
             entries = levels[:, :4] | levels[:, 4:] << 4
         text += define("TABLE", f"{name}_GRID", entries)
+    text += define("TABLE", "IQ1_GRID", ternary.grid()[:, :4] | ternary.grid()[:, 4:] << 4)
     return "#pragma once\n" + text

@@ -12,9 +12,11 @@ import torch
 from torch import Tensor
 
 from tandem.kernels.quant.codebooks import CODEBOOKS
-from tandem.kernels.quant.tensor import FLOATS, QuantTensor, iq4_xs_steps, nvfp4_steps, q3_k_steps
+from tandem.kernels.quant.formats import GROUP_FORMATS
+from tandem.kernels.quant.tensor import FLOATS, QuantTensor, group_headers, iq4_xs_steps, nvfp4_steps, q3_k_steps
+from tandem.kernels.quant.ternary import iq1_m, iq1_s
 
-_LARGEST_HALF = torch.finfo(torch.float16).max
+_LARGEST_HALF, _LARGEST_E4M3 = torch.finfo(torch.float16).max, torch.finfo(torch.float8_e4m3fn).max
 
 
 @dataclass(frozen=True)
@@ -166,11 +168,28 @@ def _nvfp4(tiles: Tiles) -> list[Tensor]:
     return [_fp4(tiles), *planes, _matrix_scale(tiles, 6 * _largest_e4m3(tiles, steps))]
 
 
+def _e4m3_codes(tiles: Tiles, codes: Tensor) -> Tensor:
+    tiles.require(codes & 127 != 127)
+    return _bytes(_in_lane(tiles.by_lane(codes), "gracb"))
+
+
 def _fp8(tiles: Tiles) -> list[Tensor]:
-    sizes = tiles.blocks.data & 127
-    tiles.require(sizes != 127)
-    codes = _in_lane(tiles.by_lane(tiles.blocks.data), "gracb")
-    return [_bytes(codes), _matrix_scale(tiles, _largest_e4m3(tiles, sizes))]
+    codes = tiles.blocks.data
+    return [_e4m3_codes(tiles, codes), _matrix_scale(tiles, _largest_e4m3(tiles, codes & 127))]
+
+
+def _groups(tiles: Tiles) -> list[Tensor]:
+    def by_row_pair(values: Tensor) -> Tensor:  # The inner axes become g, group and row half.
+        return tiles.by_row(values).unflatten(2, (2, 8)).permute(0, 1, 3, 4, 2).contiguous()
+
+    form = GROUP_FORMATS[tiles.blocks.format.name]
+    scales, zeros = group_headers(form, tiles.raw)
+    tiles.require(scales.abs() * _LARGEST_E4M3 <= _LARGEST_HALF)
+    halves = by_row_pair((256 * scales).half()).view(torch.uint8)
+    if zeros is None:
+        return [_e4m3_codes(tiles, tiles.raw[:, form.header_bytes :]), halves]
+    codes = _nibbles(tiles) if form.code == "INT4" else _bytes(tiles.codes())
+    return [codes, halves, _into_bytes(by_row_pair(zeros), form.code_bits)]
 
 
 def _lookups(tiles: Tiles) -> list[Tensor]:
@@ -191,8 +210,31 @@ def _lookups(tiles: Tiles) -> list[Tensor]:
     return [*planes, _steps(tiles, steps), _half_scales(tiles)]
 
 
+def _by_run(tiles: Tiles, values: Tensor) -> Tensor:
+    """Reorder one value for each eight columns to [tiles, pieces, lane, group, row half, chunk]."""
+    return tiles.by_lane(values)[..., 0].permute(0, 1, 3, 4, 5, 2)
+
+
+def _iq1_s(tiles: Tiles) -> list[Tensor]:
+    low, high, steps, _ = iq1_s(tiles.raw)
+    tops = _by_run(tiles, high)
+    indices = [
+        _by_run(tiles, low).movedim(5, 3),
+        _into_bytes(tops & 3, 2),
+        _into_bytes(tops.transpose(3, 4) >> 2 & 1, 1),
+    ]
+    return [*indices, _steps(tiles, steps | high[:, ::4] & 8), _half_scales(tiles)]
+
+
+def _iq1_m(tiles: Tiles) -> list[Tensor]:
+    low, high, _, _ = iq1_m(tiles.raw)
+    tops = _by_run(tiles, high).unflatten(5, (2, 2)).movedim(5, 3)
+    return [_by_run(tiles, low).movedim(5, 3), _into_bytes(tops, 4), _file_bytes(tiles, 48, 56)]
+
+
 LAYOUTS: dict[str, Callable[[Tiles], list[Tensor]]] = {
     "F16": _halves,
+    "Q2_0": lambda t: [_two_bits(t), _half_scales(t)],
     "Q4_0": lambda t: [_nibbles(t), _half_scales(t)],
     "Q4_1": lambda t: [_nibbles(t), _half_scales(t, offsets=True)],
     "Q5_0": lambda t: [_nibbles(t, 1), _half_scales(t)],
@@ -203,12 +245,15 @@ LAYOUTS: dict[str, Callable[[Tiles], list[Tensor]]] = {
     "Q4_K": lambda t: [_nibbles(t), _file_bytes(t, 0, 16)],
     "Q5_K": lambda t: [_nibbles(t, 1), _file_bytes(t, 0, 16)],
     "Q6_K": lambda t: [_nibbles(t, 2), *_byte_scales(t)],
+    "IQ1_S": _iq1_s,
+    "IQ1_M": _iq1_m,
     "IQ4_NL": lambda t: [_levels(t), _half_scales(t)],
     "IQ4_XS": lambda t: [_levels(t), *_signed_steps(t, iq4_xs_steps(t.raw), 0)],
     "MXFP4": lambda t: [_fp4(t), _power_scales(t)],
     "NVFP4": _nvfp4,
     "F8_E4M3": _fp8,
     **dict.fromkeys(CODEBOOKS, _lookups),
+    **dict.fromkeys(GROUP_FORMATS, _groups),
 }
 
 

@@ -1,4 +1,4 @@
-"""A quantised matrix as a GGUF file stores it, and its dequantisation."""
+"""A quantised matrix as rows of blocks, and its dequantisation."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tandem.kernels.quant.bits import fields, half
+from tandem.kernels.quant.bits import fields, half, single
 from tandem.kernels.quant.codebooks import CODEBOOKS, FP4_LEVELS, IQ4_LEVELS, Codebook
-from tandem.kernels.quant.formats import Format
+from tandem.kernels.quant.formats import Format, GroupFormat
+from tandem.kernels.quant.ternary import iq1_m, iq1_s
 
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F8_E4M3": torch.float8_e4m3fn}
 
@@ -41,7 +42,12 @@ class QuantTensor:
 
     def codes(self) -> Tensor:
         """Return the unsigned integer that is stored for each weight, as uint8 [rows, columns]."""
-        return _QUANTISED[self.format.name].codes(self._each_block()).reshape(self.rows, self.columns)
+        form, blocks = self.format, self._each_block()
+        if isinstance(form, GroupFormat):
+            codes = fields(blocks[:, form.header_bytes :], form.code_bits)
+        else:
+            codes = _QUANTISED[form.name].codes(blocks)
+        return codes.reshape(self.rows, self.columns)
 
     def dequantise(self) -> Tensor:
         """Return the weights as float32 [rows, columns]."""
@@ -50,6 +56,11 @@ class QuantTensor:
     def _unscaled(self) -> Tensor:
         if self.format.name in FLOATS:
             return self.data.view(FLOATS[self.format.name]).float()
+        if isinstance(self.format, GroupFormat):
+            scales, zeros = group_headers(self.format, self._each_block())
+            codes = self.codes().reshape(-1, self.format.block)
+            levels = codes.view(torch.float8_e4m3fn).float() if zeros is None else codes.float() - zeros
+            return (levels * scales).reshape(self.rows, self.columns)
         kind, blocks = _QUANTISED[self.format.name], self._each_block()
         scale, offset = kind.scales(blocks)
         codes = kind.codes(blocks).reshape(*scale.shape, -1)
@@ -69,6 +80,15 @@ class _Quantised:
     scales: Callable[[Tensor], tuple[Tensor, Tensor | None]]
     zero: int = 0
     levels: tuple[int, ...] = ()  # If these are given, levels[code] replaces code - zero.
+
+
+def group_headers(form: GroupFormat, blocks: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Return the float32 scales and the uint8 zero points, each as [blocks, 1]."""
+    if form.code == "FP8":
+        return single(blocks, 0), None
+    if form.code == "INT8":
+        return single(blocks, 1), blocks[:, :1]
+    return (single(blocks, 0).view(torch.int32) >> 4 << 12).view(torch.float32), blocks[:, :1] & 15
 
 
 def _scale_only(blocks: Tensor) -> tuple[Tensor, None]:
@@ -113,6 +133,7 @@ def _from_codebook(codebook: Codebook) -> _Quantised:
 
 
 _QUANTISED = {
+    "Q2_0": _Quantised(lambda b: fields(b[:, 2:], 2), _scale_only, zero=1),
     "Q4_0": _Quantised(lambda b: fields(b[:, 2:], 4, 16), _scale_only, zero=8),
     "Q4_1": _Quantised(lambda b: fields(b[:, 4:], 4, 16), _scale_and_offset),
     "Q5_0": _Quantised(_five_bits, _scale_only, zero=16),
@@ -134,6 +155,8 @@ _QUANTISED = {
         lambda b: (half(b, 208) * b[:, 192:208].view(torch.int8), None),
         zero=32,
     ),
+    "IQ1_S": _Quantised(lambda b: iq1_s(b).eighths(), lambda b: (iq1_s(b).scales(), None), zero=9),
+    "IQ1_M": _Quantised(lambda b: iq1_m(b).eighths(), lambda b: (iq1_m(b).scales(), None), zero=9),
     "IQ4_NL": _Quantised(lambda b: fields(b[:, 2:], 4, 16), _scale_only, levels=IQ4_LEVELS),
     "IQ4_XS": _Quantised(
         lambda b: fields(b[:, 8:], 4, 16), lambda b: (half(b, 0) * (iq4_xs_steps(b) - 32.0), None), levels=IQ4_LEVELS

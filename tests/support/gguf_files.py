@@ -7,12 +7,14 @@ from typing import Any
 import gguf
 import numpy as np
 
-FP8 = "F8_E4M3"  # type 43, which is newer than the gguf package
+FP8 = "F8_E4M3"
+NEWER_TYPES = {"Q2_0": 42, FP8: 43}  # The gguf package lacks them.
 
 
 def add_blocks(writer: gguf.GGUFWriter, name: str, kind: str, data: np.ndarray) -> None:
-    if kind == FP8:  # The writer looks up the block size of unsigned bytes only.
-        writer.add_tensor(name, data.view(np.int8), raw_dtype=43)
+    if kind in NEWER_TYPES:  # The writer looks up the block size of unsigned bytes only.
+        columns = data.shape[-1] if kind == FP8 else data.shape[-1] // 18 * 64
+        writer.add_tensor(name, data.view(np.int8), (*data.shape[:-1], columns), NEWER_TYPES[kind])
     else:
         writer.add_tensor(name, data, raw_dtype=gguf.GGMLQuantizationType[kind])
 

@@ -14,7 +14,9 @@ from gguf import GGMLQuantizationType
 from support import llama_cpp
 from support.cache import cached
 from support.gguf_files import FP8, add_blocks
+from support.group_blocks import e4m3_values, group_values, random_group_blocks
 from support.orders import Taker
+from tandem.kernels.quant.formats import GROUP_FORMATS
 
 FAMILIES = ("llama", "qwen2", "qwen3")
 
@@ -23,6 +25,7 @@ _maker = Taker("the maker of tiny models", lambda: [_MAKER, llama_cpp.source()])
 
 # Where each block keeps its half-precision factors: the scale, then any offset.
 _HALVES_AT = {
+    "Q2_0": (0,),
     "Q4_0": (0,),
     "Q4_1": (0, 2),
     "Q5_0": (0,),
@@ -33,7 +36,7 @@ _HALVES_AT = {
     "Q4_K": (0, 2),
     "Q5_K": (0, 2),
     "Q6_K": (208,),
-    **dict.fromkeys(["IQ4_NL", "IQ4_XS", "IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS"], (0,)),
+    **dict.fromkeys(["IQ4_NL", "IQ4_XS", "IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_S"], (0,)),
 }
 
 
@@ -105,7 +108,7 @@ def quantised(model: TinyModel, types: Sequence[str], only: str = "") -> Path:
             else:
                 try:
                     data = gguf.quantize(tensor.data, GGMLQuantizationType[kind])
-                except NotImplementedError:
+                except (NotImplementedError, KeyError):
                     data = random_blocks(kind, rows, columns, seed, spread=spread)
             data = data.reshape(*tensor.data.shape[:-1], -1)
             add_blocks(writer, tensor.name, kind, data)
@@ -126,12 +129,16 @@ def weights_of(copy: Path) -> Mapping[str, np.ndarray]:
 
 
 def dequantised(type_name: str, data: np.ndarray) -> np.ndarray:
-    """By the gguf package, or for FP8 by the format's definition."""
-    if type_name != FP8:
-        return gguf.dequantize(data, GGMLQuantizationType[type_name])
-    exponent, mantissa = (data >> 3 & 15).astype(int), (data & 7) / 8
-    size = np.where(exponent, (1 + mantissa) * 2.0 ** (exponent - 7), mantissa * 2**-6)
-    return np.where(data & 127 == 127, np.nan, np.where(data & 128, -size, size)).astype(np.float32)
+    """By the gguf package, or by the definition of a type that it lacks."""
+    if type_name == FP8:
+        return e4m3_values(data)
+    if type_name in GROUP_FORMATS:
+        return group_values(type_name, data)
+    if type_name == "Q2_0":  # This follows llama.cpp's dequantize_row_q2_0.
+        blocks = data.reshape(-1, 18)
+        codes = (blocks[:, 2:, None] >> np.uint8([0, 2, 4, 6]) & 3).reshape(-1, 64).astype(np.float32)
+        return ((codes - 1) * blocks[:, :2].copy().view(np.float16)).reshape(*data.shape[:-1], -1)
+    return gguf.dequantize(data, GGMLQuantizationType[type_name])
 
 
 def random_blocks(type_name: str, rows: int, columns: int, seed: int = 0, *, spread: float = 1.0) -> np.ndarray:
@@ -139,6 +146,8 @@ def random_blocks(type_name: str, rows: int, columns: int, seed: int = 0, *, spr
     (block, block_bytes), rng = _sizes(type_name), np.random.default_rng(seed)
     if columns % block:
         raise ValueError(f"{columns} columns are not whole {type_name} blocks")
+    if type_name in GROUP_FORMATS:
+        return random_group_blocks(type_name, rows, columns, rng, spread)
     if block == 1:
         values = rng.normal(0, spread, (rows, columns)).astype(np.float32)
         if type_name == FP8:
@@ -151,6 +160,9 @@ def random_blocks(type_name: str, rows: int, columns: int, seed: int = 0, *, spr
             blocks[:, 0] = 127 + np.round(np.log2(sizes[0]) + rng.uniform(-2, 2, count))
         elif type_name == "NVFP4":
             blocks[:, :4] = _e4m3(sizes[0] * rng.uniform(0.1, 1.9, (count, 4)))
+        elif type_name == "IQ1_M":  # The top nibbles of the last four words make up its factor.
+            factors = (sizes[0] * rng.uniform(0.5, 1.5, (count, 1))).astype(np.float16).view(np.uint16)
+            blocks[:, 49::2] = blocks[:, 49::2] & 15 | (factors >> np.uint16([0, 4, 8, 12]) & 15) << 4
         else:
             for at, size in zip(_HALVES_AT[type_name], sizes, strict=True):
                 blocks.view(np.float16)[:, at // 2] = size * rng.uniform(0.5, 1.5, count) * rng.choice([-1, 1], count)
@@ -189,7 +201,9 @@ def _e4m3(values: np.ndarray) -> np.ndarray:
 
 def _sizes(type_name: str) -> tuple[int, int]:
     """A block's weights and bytes."""
-    return (1, 1) if type_name == FP8 else gguf.GGML_QUANT_SIZES[GGMLQuantizationType[type_name]]
+    if form := GROUP_FORMATS.get(type_name):
+        return form.block, form.block_bytes
+    return {FP8: (1, 1), "Q2_0": (64, 18)}.get(type_name) or gguf.GGML_QUANT_SIZES[GGMLQuantizationType[type_name]]
 
 
 def _digest(*sources: Path) -> str:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from tandem.kernels.quant.formats import FORMATS, Format
+from tandem.kernels.quant.formats import FORMATS, GGUF_FORMATS, Format
 from tandem.placement.schema.footprint import ShardAxis, ShardSpec
 from tandem.workers.checkpoint.base import Checkpoint, CheckpointError
 
@@ -87,7 +87,8 @@ class Header:
         self.shape(name)
         kind = self.checkpoint.tensors[name].type
         if kind not in FORMATS:
-            self.refuse(f"{name} has type {kind}, which is not supported. Use a file made of {', '.join(FORMATS)}.")
+            supported = ", ".join(GGUF_FORMATS)
+            self.refuse(f"{name} has type {kind}, which is not supported. Use a file made of {supported}.")
         return FORMATS[kind]
 
     def weight(self, name: str, *shape: int, shard: ShardSpec | None = None) -> WeightSpec:

@@ -17,7 +17,7 @@ _REFERENCE = ReferenceMatmul()
 
 
 def check_matmul(kernels: MatmulOps[Any], name: str) -> None:
-    columns = {256: 2304, 64: 1088}.get(FORMATS[name].block, 1120)
+    columns = {256: 2304, 128: 1152, 64: 1088}.get(FORMATS[name].block, 1120)
     gate, up = random_weight(name, 24, columns), random_weight(name, 24, columns)
     x = (torch.randn(65, columns) / gate.dequantise().norm(dim=1).mean()).to(kernels.activation_dtype)
     on_device, weight, both = x.to(kernels.device), kernels.matrix([gate]), kernels.gated_matrix(gate, up)

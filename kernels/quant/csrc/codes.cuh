@@ -9,6 +9,7 @@ using Fragment = Half2[2][2][4];  // The axes are the group, row g or g + 8, and
 
 // An integer in the mantissa of 1024.0 reads as 1024 plus itself. The same holds for 64.0, four bits up.
 constexpr Half2 TWO_1024 = 0x64006400, TWO_64 = 0x54005400;
+constexpr Half2 TWO_EIGHTHS = 0x30003000;
 
 // Returns two bytes of a word as halves, minus `zero`.
 DEVICE Half2 byte_pair(u32 word, int pair, int zero) {
@@ -70,11 +71,20 @@ struct Nibbles {
 struct Bytes {
   static constexpr int CHUNK_BYTES = 1024;
 
-  static DEVICE void read(const char* chunk, int zero, Fragment& out) {
+  // Puts each code in the low byte of `base`.
+  static DEVICE void masked(const char* chunk, Half2 base, Fragment& out) {
     UNROLLED for (int group = 0; group < 2; ++group) {
       const uint4 v = at<uint4>(chunk, 32 * group + lane_index());
       const u32 words[4] = {v.x, v.y, v.z, v.w};
-      UNROLLED for (int i = 0; i < 8; ++i) out[group][i / 4][i % 4] = byte_pair(words[i / 2], i % 2, zero);
+      UNROLLED for (int i = 0; i < 8; ++i) out[group][i / 4][i % 4] = __byte_perm(base, words[i / 2], i % 2 ? 0x1716 : 0x1514);
+    }
+  }
+
+  static DEVICE void read(const char* chunk, int zero, Fragment& out) {
+    masked(chunk, TWO_1024, out);
+    UNROLLED for (int i = 0; i < 16; ++i) {
+      Half2& code = out[i / 8][i / 4 % 2][i % 4];
+      code = subtract(code, TWO_1024 + zero * 0x10001);
     }
   }
 };

@@ -1,11 +1,12 @@
 // Turns each weight format into tensor core operands. `cuda_layouts.py` writes these layouts.
 //
 // A matrix is cut into tiles of 16 rows, and a tile into pieces of 64 to 256 columns. A piece holds its codes and then
-// its rows' scales, in exactly as many bits as the file (FP8 adds its MatrixScale). Codes come in chunks of two groups
-// of 32 columns. In each group, lane (g, t) holds columns 8t to 8t + 7 of rows g and g + 8. Activations are read in the
-// same order, so no data changes lanes.
+// its rows' scales, for a GGUF type in exactly as many bits as the file (F8_E4M3 adds its MatrixScale). Codes come in
+// chunks of two groups of 32 columns. In each group, lane (g, t) holds columns 8t to 8t + 7 of rows g and g + 8.
+// Activations are read in the same order, so no data changes lanes.
 #pragma once
 #include <grids.cuh>
+#include <groups.cuh>
 #include <scales.cuh>
 
 // Reads the codes of a piece that is a sequence of chunks, minus ZERO.
@@ -59,6 +60,7 @@ struct F16 {
   }
 };
 
+using Q2_0 = Quantised<TwoBits<0>, ChunkScales, 1>;
 using Q4_0 = Quantised<Nibbles<0>, HalfScales<false>, 8>;
 using Q4_1 = Quantised<Nibbles<0>, HalfScales<true>>;
 using Q5_0 = Quantised<Nibbles<1>, HalfScales<false>, 16>;
@@ -74,11 +76,20 @@ using IQ4_XS = Quantised<Levels, SignedSteps<1>>;
 using MXFP4 = Quantised<Fp4<8>, PowerScales>;
 using NVFP4 = Quantised<Fp4<0>, FloatSteps>;
 using F8_E4M3 = Quantised<Fp8, MatrixScale>;
+using IQ1_S = Scaled<TernaryLookups<false>, ShiftedOddSteps>;
+using IQ1_M = Scaled<TernaryLookups<true>, OddSteps>;
 using IQ2_XXS = Scaled<Lookups<GridOfEight<IQ2_XXS_GRID>, 0, 7>, HalfSteps<1, -2>>;
 using IQ2_XS = Scaled<Lookups<GridOfEight<IQ2_XS_GRID>, 1, 7>, HalfSteps<2, -2>>;
 using IQ2_S = Scaled<Lookups<GridOfEight<IQ2_S_GRID>, 2, 8>, HalfSteps<2, -2>>;
 using IQ3_XXS = Scaled<Lookups<GridOfFour<IQ3_XXS_GRID>, 0, 7>, HalfSteps<1, 9 - 1>>;
 using IQ3_S = Scaled<Lookups<GridOfFour<IQ3_S_GRID>, 1, 8>, HalfSteps<1, 9 + 1>>;
+using INT4_G32 = GroupScaled<4, 32>;
+using INT4_G64 = GroupScaled<4, 64>;
+using INT4_G128 = GroupScaled<4, 128>;
+using INT8_G32 = GroupScaled<8, 32>;
+using INT8_G128 = GroupScaled<8, 128>;
+using FP8_G32 = GroupScaled<8, 32, true>;
+using FP8_G128 = GroupScaled<8, 128, true>;
 
 template <class Format>
 DEVICE int pieces_in(int columns) { return (columns + 64 * Format::CHUNKS - 1) / (64 * Format::CHUNKS); }

@@ -9,7 +9,7 @@
 #define TABLE const
 #include "tables.h"  // codebooks.py generates this.
 
-// The same block of every row of a tile. Offsets are those of the block in a GGUF file.
+// The same block of every row of a tile. Offsets are those of the block in a row.
 struct Block {
     const uint8_t* bytes;
 
@@ -35,6 +35,9 @@ struct Layout {
     static constexpr int GROUP = SIZE < 32 ? SIZE : 32;  // This many weights share a scale: 16 or 32, or 1 for floats.
     static constexpr bool SIGNED = false;  // If set, codes can be negative.
     static constexpr bool GATHERS = false;  // If set, table lookups and not shifts limit the speed of unpacking.
+
+    // Returns the 32-bit field at an offset of a block, as a tile stores it.
+    static INLINE uint32_t stored(uint32_t word, int) { return word; }
 };
 
 struct F32 : Layout<1, 4, 0> {
@@ -71,6 +74,19 @@ INLINE Scaling centred(Floats scale, float zero) { return {scale, scale * -zero}
 INLINE Words nibbles(Block b, int at, int i) { return b.fields(at + i % 16, i / 16 * 4, 4); }
 // The product puts copies of four bits seven apart, which brings each to bit 4 of its own byte.
 INLINE Words fifth_bits(Block b, int at, int i) { return (b.word(at) >> i & 15) * 0x02040810 & 0x10101010; }
+
+// Swaps the bits under `mask` with those `distance` above them.
+INLINE uint32_t swap_bits(uint32_t word, uint32_t mask, int distance) {
+    uint32_t differing = (word ^ word >> distance) & mask;
+    return word ^ (differing | differing << distance);
+}
+
+struct Q2_0 : Layout<64, 18, 2> {
+    // Each four codes in a row go to the same bits of a word's four bytes.
+    static INLINE uint32_t stored(uint32_t word, int) { return swap_bits(swap_bits(word, 0x00cc00cc, 6), 0xf0f0, 12); }
+    static INLINE Scaling scaling(Block b, int) { return centred(b.real(0), 1); }
+    static INLINE Words codes(Block b, int g, int i) { return b.fields(2 + 8 * g + i / 16 * 4, i % 16 / 2, 2); }
+};
 
 struct Q4_0 : Layout<32, 18, 2> {
     static INLINE Scaling scaling(Block b, int) { return centred(b.real(0), 8); }
@@ -256,3 +272,77 @@ struct IQ3_S : Gridded<110, 32> {
         return with_signs(gather(IQ3_S_GRID, index), b.number(74 + 4 * g, i / 8, 8), i);
     }
 };
+
+// A weight is a grid's -1, 0 or 1, plus or minus an eighth. A code counts eighths, and is 9 more than its level.
+template <int BYTES, int WORDS_FROM, int GROUP_>
+struct Ternary : Layout<256, BYTES, WORDS_FROM> {
+    static constexpr int GROUP = GROUP_;
+    static constexpr bool GATHERS = true;
+
+    static INLINE Scaling stepped(Floats factor, Words step) { return centred(factor * to_floats(2 * step + 1) / 8, 9); }
+    static INLINE Words shifted(Words index, Words minus, int i) {
+        return (gather(IQ1_GRID, index) >> i % 8 & 0x03030303) << 3 | ((minus - 1) & 0x02020202);
+    }
+};
+
+struct IQ1_S : Ternary<50, 2, 32> {
+    static INLINE Scaling scaling(Block b, int g) { return stepped(b.real(0), b.number(34, g, 16) >> 12 & 7); }
+    static INLINE Words codes(Block b, int g, int i) {
+        Words high = b.number(34, g, 16);
+        return shifted(b.number(2 + 4 * g, i / 8, 8) | (high >> i / 8 * 3 & 7) << 8, high >> 15, i);
+    }
+};
+
+struct IQ1_M : Ternary<56, 0, 16> {
+    static INLINE Scaling scaling(Block b, int g) {
+        Words nibbles = (b.word(48) >> 12 & 0x000f000f) | (b.word(52) >> 4 & 0x0f000f00);
+        Halves factor = __builtin_convertvector(nibbles | nibbles >> 12, Halves);
+        return stepped(to_floats(factor), b.number(48, g / 4, 16) >> g % 4 * 3 & 7);
+    }
+    static INLINE Words codes(Block b, int g, int i) {
+        Words high = b.number(32, 2 * g + i / 8, 4);
+        return shifted(b.number(0, 2 * g + i / 8, 8) | (high & 7) << 8, high >> 3, i);
+    }
+};
+
+// The group formats follow. `GroupFormat` in formats.py describes their blocks.
+template <int SIZE>
+struct Int4 : Layout<SIZE, 3 + SIZE / 2, 3> {
+    // The first four codes of a word go to its low nibbles.
+    static INLINE uint32_t stored(uint32_t word, int) { return swap_bits(swap_bits(word, 0xff00, 8), 0x00f000f0, 4); }
+    static INLINE Scaling scaling(Block b, int) {
+        Floats scale = (Floats)(b.byte(2) << 24 | b.byte(1) << 16 | (b.byte(0) & 0xf0) << 8);
+        return {scale, -scale * to_floats(b.byte(0) & 15)};
+    }
+    static INLINE Words codes(Block b, int g, int i) { return b.fields(3 + 16 * g + i / 8 * 4, i % 8, 4); }
+};
+
+template <int SIZE>
+struct Int8 : Layout<SIZE, 5 + SIZE, 1> {
+    static constexpr bool SIGNED = true;
+    static INLINE uint32_t stored(uint32_t word, int at) { return at < 5 ? word : word ^ 0x80808080; }
+    static INLINE Scaling scaling(Block b, int) {
+        Floats scale = (Floats)b.word(1);
+        return {scale, scale * (128.0f - to_floats(b.byte(0)))};
+    }
+    static INLINE Words codes(Block b, int g, int i) { return b.word(5 + 32 * g + i); }
+};
+
+template <int SIZE>
+struct Fp8 : Layout<SIZE, 4 + SIZE, 0, 4> {
+    static constexpr int GROUP = 1;
+    // Read as a half's sign, exponent and mantissa, a code is 256 times too small.
+    static INLINE Floats scale(Block b) { return (Floats)b.word(0) * 256.0f; }
+    static INLINE Floats value(Block b, int i) {
+        Halves high = b.half(4 + i / 2 * 2) << (i % 2 ? 0 : 8), size = high >> 1 & 0x3f80;
+        return to_floats(size | (high & 0x8000) | (Halves)(size == 0x3f80));
+    }
+};
+
+using INT4_G32 = Int4<32>;
+using INT4_G64 = Int4<64>;
+using INT4_G128 = Int4<128>;
+using INT8_G32 = Int8<32>;
+using INT8_G128 = Int8<128>;
+using FP8_G32 = Fp8<32>;
+using FP8_G128 = Fp8<128>;

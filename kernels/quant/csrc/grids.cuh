@@ -69,3 +69,35 @@ struct Lookups {
     }
   }
 };
+
+// Reads a whole piece's indices into IQ1_GRID. The first plane holds their low bytes. If SHIFTED, the second holds a
+// nibble for each run: three high bits, and the sign of an eighth that is added to its weights. Otherwise two planes
+// hold the high bits, like those of `Lookups` with two bits and with one.
+template <bool SHIFTED>
+struct TernaryLookups {
+  static constexpr int BYTES = SHIFTED ? 768 : 704;
+  u32 low[4];
+  uint2 high;
+
+  DEVICE void open(const char* piece) {
+    const uint4 v = at<uint4>(piece, lane_index());
+    low[0] = v.x, low[1] = v.y, low[2] = v.z, low[3] = v.w;
+    if (SHIFTED) high = at<uint2>(piece + 512, lane_index());
+    else high.x = at<u32>(piece + 512, lane_index()), high.y = at<u16>(piece + 640, lane_index()), high.y |= high.y << 12;
+  }
+  DEVICE void read(int chunk, Fragment& out) const {
+    constexpr u32 HIGH_BYTES_OF_LEVELS = 0x003c00bc;
+    constexpr Half2 ONE = 0x3c003c00;
+    const u32 tops = SHIFTED ? (chunk < 2 ? high.x : high.y) >> chunk % 2 * 4
+                             : mask_or(high.x >> 2 * chunk, 0x03030303, moved(high.y, chunk, 2) & 0x04040404);
+    UNROLLED for (int run = 0; run < 4; ++run) {
+      const u32 entry = IQ1_GRID[pick_bytes(low[chunk], tops & 0x07070707, 0xcc40 + 0x11 * run)];
+      const Half2 shift = splat(mask_or(moved(tops, 8 * run + 3, 15), 0x8000, TWO_EIGHTHS), 0);
+      UNROLLED for (int p = 0; p < 4; ++p) {
+        const u32 levels = pick_bytes(in_register(HIGH_BYTES_OF_LEVELS), 0, entry >> p % 2 * 16);
+        const Half2 pair = __byte_perm(levels, 0, p / 2 ? 0x3414 : 0x2404);
+        out[run / 2][run % 2][p] = SHIFTED ? multiply_add(pair, ONE, shift) : pair;
+      }
+    }
+  }
+};

@@ -18,6 +18,16 @@ struct HalfScales {
   }
 };
 
+// Each chunk has a half.
+struct ChunkScales {
+  static constexpr int CHUNKS = 2, ROW_BYTES = 4;
+  static constexpr bool OFFSETS = false;
+  Half2 scales;
+
+  DEVICE void read(const char* all, int row) { scales = at<u32>(all, row); }
+  DEVICE void of(int chunk, Half2& scale, Half2&) const { scale = splat(scales, chunk); }
+};
+
 // A row has two halves, then eight six-bit scales and eight minimums, as in the file.
 struct SixBitScales {
   static constexpr int CHUNKS = 4, ROW_BYTES = 16;
@@ -108,6 +118,46 @@ struct HalfSteps {
   DEVICE void of(int chunk, Half2& scale, Half2&) const {
     constexpr Half2 RAISE = UP * 0x04000400, ONE = 0x3c003c00, MINUS_63_AND_A_HALF = 0xd3f0d3f0;
     scale = multiply(multiply_add(step_pair(steps, chunk), ONE + RAISE, MINUS_63_AND_A_HALF + RAISE), splat(factor, 0));
+  }
+};
+
+// Returns (2 * step + 1) * factor, for the three-bit steps at bit 4 of each half.
+DEVICE Half2 odd_scales(u32 steps, Half2 factor) {
+  constexpr Half2 TWO_2 = 0x40004000, TWO_MINUS_127 = 0xd7f0d7f0;
+  return multiply(multiply_add(mask_or(steps, 0x00700070, TWO_64), TWO_2, TWO_MINUS_127), splat(factor, 0));
+}
+
+// The planes hold four-bit steps and the factors. The offset is an eighth of the scale, with a step's top bit as sign.
+struct ShiftedOddSteps {
+  static constexpr int CHUNKS = 4, ROW_BYTES = 6;
+  static constexpr bool OFFSETS = true;
+  u32 steps;
+  Half2 factor;
+
+  DEVICE void read(const char* all, int row) { steps = at<u32>(all, row), factor = at<u16>(all + 64, row); }
+  DEVICE void of(int chunk, Half2& scale, Half2& offset) const {
+    scale = odd_scales(moved(steps, 4 * chunk, 4), factor);
+    offset = multiply(scale, mask_or(moved(steps, 4 * chunk + 3, 15), 0x80008000, TWO_EIGHTHS));
+  }
+};
+
+// As in the file, each chunk has 16 bits: a three-bit step for each 16 columns, and then a nibble of the factor.
+struct OddSteps {
+  static constexpr int CHUNKS = 4, ROW_BYTES = 8;
+  static constexpr bool OFFSETS = false;
+  uint2 steps;
+  Half2 factor;
+
+  DEVICE void read(const char* all, int row) {
+    const uint2 v = at<uint2>(all, row);
+    const u32 nibbles = __byte_perm(v.x, v.y, 0x7531) & 0xf0f0f0f0;
+    factor = __byte_perm(nibbles >> 4 | nibbles >> 8, 0, 0x4420);
+    const int side = lane_index() / 2 % 2;
+    steps = {v.x >> 3 * side, v.y >> 3 * side};
+  }
+  DEVICE void of(int chunk, Half2& scale, Half2&) const {
+    // The product moves the first group's step to bit 4, and the second's to bit 20.
+    scale = odd_scales(((chunk < 2 ? steps.x : steps.y) >> chunk % 2 * 16 & 0x1c7) * 0x4010, factor);
   }
 };
 

@@ -38,7 +38,7 @@ def kernels(request):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_each_type_dequantises_to_the_gguf_packages_values_and_takes_the_planned_bytes(kernels, name):
-    blocks, expected = weights(name, 21, {256: 768, 64: 448}.get(FORMATS[name].block, 416))
+    blocks, expected = weights(name, 21, {256: 768, 128: 384, 64: 448}.get(FORMATS[name].block, 416))
     matrix = kernels.matrix([blocks])
     torch.testing.assert_close(matrix.dequantise().cpu().float(), expected, rtol=2e-3, atol=float(expected.std()) / 100)
     _, multiple, bits = FORMATS[name].storage("cuda")

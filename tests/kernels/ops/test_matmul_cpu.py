@@ -21,7 +21,7 @@ def weights(name, rows, columns, seed=0):
 
 
 def odd_width(name):
-    return {1: 203, 32: 224, 64: 192, 256: 768}[FORMATS[name].block]
+    return {1: 203, 32: 224, 64: 192, 128: 384, 256: 768}[FORMATS[name].block]
 
 
 def normal(*shape):
@@ -67,7 +67,7 @@ def test_only_quantised_types_round_activations(target, name):
     x[0, :64] = 0
     expected = x.double() @ dense.T
     error = (kernels.linear(x, kernels.matrix([blocks]), True) - expected).norm() / expected.norm()
-    assert error < (3e-7 if blocks.format.block == 1 else 7e-3)
+    assert error < (3e-7 if blocks.format.block == 1 or name.startswith("FP8") else 7e-3)
 
 
 @each_target

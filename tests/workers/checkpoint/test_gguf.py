@@ -13,9 +13,9 @@ import psutil
 import pytest
 
 from support import llama_cpp
-from support.gguf_files import FP8, write_gguf
+from support.gguf_files import NEWER_TYPES, write_gguf
 from support.tiny import quantised, random_blocks, tiny_model
-from tandem.kernels.quant.formats import FORMATS
+from tandem.kernels.quant.formats import GGUF_FORMATS
 from tandem.workers.checkpoint import storage
 from tandem.workers.checkpoint.base import CheckpointError, TensorInfo
 from tandem.workers.sources.opening import open_checkpoint
@@ -35,8 +35,8 @@ def parts(tmp_path):
 
 
 def test_a_converted_model_reads_as_in_the_gguf_package():
-    types = [name for name in FORMATS if name != FP8]
-    path = quantised(tiny_model("llama", 1), types)
+    types = [name for name in GGUF_FORMATS if name not in NEWER_TYPES]
+    path = quantised(tiny_model("qwen3"), types)
     ours, theirs = open_checkpoint(path), gguf.GGUFReader(path)
     assert ours.metadata == {key: each.contents() for key, each in theirs.fields.items() if key[:5] != "GGUF."}
     assert {info.type for info in ours.tensors.values()} == set(types)
@@ -54,10 +54,10 @@ def test_a_large_vocabulary_is_read_whole():
     assert metadata["tokenizer.ggml.tokens"][106] == "<turn|>"
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", GGUF_FORMATS)
 def test_any_slice_holds_the_files_bytes(name, tmp_path, monkeypatch):
     monkeypatch.setattr(storage, "_WINDOW_BYTES", 5000)
-    kind, data = FORMATS[name], random_blocks(name, 37, 1024)
+    kind, data = GGUF_FORMATS[name], random_blocks(name, 37, 1024)
     checkpoint = open_checkpoint(write_gguf(tmp_path / "m.gguf", {"general.alignment": 256}, {"w": (name, data)}))
     rng = random.Random(0)
     for _ in range(40):

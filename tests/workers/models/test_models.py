@@ -11,7 +11,7 @@ from support.dequantised import largest_logprob_error
 from support.engine import complete, plan_for, request
 from support.gguf_files import with_keys
 from support.tiny import quantised, tiny_model, weights_of
-from tandem.kernels.quant.formats import FORMATS
+from tandem.kernels.quant.formats import GGUF_FORMATS
 from tandem.placement.schema.plan import EngineConfig
 from tandem.workers.actors.standalone import StandaloneEngine
 from tandem.workers.checkpoint.base import CheckpointError, TensorInfo
@@ -98,8 +98,8 @@ def test_a_yarn_attn_factor_in_a_gguf_gives_transformers_log_probabilities(key, 
 def test_a_mix_of_every_type_agrees_with_transformers_on_the_dequantised_weights(kind, layout):
     """Its heads come in groups of 192 columns, so a tensor split cuts through blocks of 256."""
     model = tiny_model("qwen3")
-    path = quantised(model, list(FORMATS))
-    assert {info.type for info in open_checkpoint(path).tensors.values()} == set(FORMATS)
+    path = quantised(model, list(GGUF_FORMATS))
+    assert {info.type for info in open_checkpoint(path).tensors.values()} == set(GGUF_FORMATS)
     error = largest_logprob_error(model, path, weights_of(path), kind=kind, **layout)
     assert error < (0.3 if kind == "cpu" else 0.03)  # The CPU rounds activations to 8 bits.
 

@@ -15,12 +15,15 @@ struct Format {
     decltype(&dequantise_row<F32>) dequantise;
 };
 
-#define FORMAT(Type) {#Type, Type::SIZE != 1, interleave<Type>, multiply_tile<Type>, dequantise_row<Type>}
+#define FORMAT(Type) {#Type, Type::GROUP != 1, interleave<Type>, multiply_tile<Type>, dequantise_row<Type>}
 const Format FORMATS[] = {
     FORMAT(F32),     FORMAT(F16),    FORMAT(BF16),   FORMAT(F8_E4M3), FORMAT(Q4_0),  FORMAT(Q4_1),
     FORMAT(Q5_0),    FORMAT(Q5_1),   FORMAT(Q8_0),   FORMAT(Q2_K),    FORMAT(Q3_K),  FORMAT(Q4_K),
     FORMAT(Q5_K),    FORMAT(Q6_K),   FORMAT(IQ4_NL), FORMAT(IQ4_XS),  FORMAT(MXFP4), FORMAT(NVFP4),
-    FORMAT(IQ2_XXS), FORMAT(IQ2_XS), FORMAT(IQ2_S),  FORMAT(IQ3_XXS), FORMAT(IQ3_S),
+    FORMAT(IQ2_XXS), FORMAT(IQ2_XS), FORMAT(IQ2_S),  FORMAT(IQ3_XXS), FORMAT(IQ3_S),   FORMAT(IQ1_S),
+    FORMAT(IQ1_M),   FORMAT(Q2_0),
+    FORMAT(INT4_G32), FORMAT(INT4_G64), FORMAT(INT4_G128), FORMAT(INT8_G32), FORMAT(INT8_G128),
+    FORMAT(FP8_G32),  FORMAT(FP8_G128),
 };
 
 // Rows of one format. Whole tiles come first. The remaining rows stay as the file has them, because padding would take

@@ -110,11 +110,31 @@ INLINE void multiply_floats(const uint8_t* tile, Inputs x, Floats* out) {
     UNROLL for (int r = 0; r < ROWS; r++) out[r] = sums[r];
 }
 
+template <class Type, int ROWS>
+INLINE void multiply_scaled_floats(const uint8_t* tile, Inputs x, Floats* out) {
+    constexpr int STRETCH = 16;
+    Floats sums[ROWS] = {};
+    for (int64_t first = 0; first < x.columns; first += STRETCH) {
+        Block block = block_at<Type>(tile, first);
+        int start = uint64_t(first) % Type::SIZE;
+        Floats partial[ROWS] = {};
+        prefetch_past<ROWS, STRETCH * LANES>(block.bytes + start * LANES);
+        _Pragma("GCC unroll 2") for (int pair = 0; pair < STRETCH; pair += 2) UNROLL for (int i = 0; i < 2; i++) {
+            Floats weights = Type::value({block.bytes + (start + pair) * LANES}, i);
+            UNROLL for (int r = 0; r < ROWS; r++)
+                partial[r] = multiply_add(weights, splat(x.exact[r * x.columns + first + pair + i]), partial[r]);
+        }
+        UNROLL for (int r = 0; r < ROWS; r++) sums[r] = multiply_add(partial[r], Type::scale(block), sums[r]);
+    }
+    UNROLL for (int r = 0; r < ROWS; r++) out[r] = sums[r];
+}
+
 // out[r] is the product of row r of `x` with each row of the tile.
 template <class Type, int ROWS = TOGETHER>
 __attribute__((noinline)) void multiply_tile(const uint8_t* tile, Inputs x, int64_t rows, Floats* out) {
     for (; rows >= ROWS; rows -= ROWS, x = x.from(ROWS), out += ROWS) {
         if constexpr (Type::SIZE == 1) multiply_floats<Type, ROWS>(tile, x, out);
+        else if constexpr (Type::GROUP == 1) multiply_scaled_floats<Type, ROWS>(tile, x, out);
         else multiply_quantised<Type, ROWS>(tile, x, out);
     }
     if constexpr (ROWS > 1)
@@ -127,6 +147,8 @@ void dequantise_row(const uint8_t* tile, int lane, int64_t columns, float* out) 
         Block block = block_at<Type>(tile, column);
         if constexpr (Type::SIZE == 1) {
             out[column] = Type::value(block)[lane];
+        } else if constexpr (Type::GROUP == 1) {
+            out[column] = Type::value(block, column % Type::SIZE)[lane] * Type::scale(block)[lane];
         } else {
             int g = column % Type::SIZE / Type::GROUP;
             auto [scale, offset] = Type::scaling(block, g);
@@ -149,7 +171,10 @@ void interleave(const uint8_t* from, int64_t rows, int64_t row_bytes, uint8_t* t
                     memcpy(tile + (block + at) * LANES + lane * size, source + at, size);
             };
             copy(0, Type::WORDS_FROM, 2 - Type::BYTES % 2);
-            copy(Type::WORDS_FROM, Type::WORDS_TO, 4);
+            for (int at = Type::WORDS_FROM; at < Type::WORDS_TO; at += 4) {
+                uint32_t word = Type::stored(load<uint32_t>(source + at), at);
+                memcpy(tile + (block + at) * LANES + lane * 4, &word, 4);
+            }
             copy(Type::WORDS_TO, Type::BYTES, 2);
         }
 }
