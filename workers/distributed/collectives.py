@@ -76,7 +76,7 @@ class Collectives:
         )
         for tier in plan.tiers:
             if len(plan.tiers) > 1 and len(tier.ranks) > 1:
-                group = dist.new_group(list(tier.ranks))  # Every rank supports part in making every group.
+                group = dist.new_group(list(tier.ranks))  # Every rank takes part in making every group.
                 if rank in tier.ranks:
                     self._group = group
         self._self_test(device)

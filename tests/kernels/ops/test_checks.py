@@ -157,7 +157,7 @@ def test_the_check_catches_the_fault(entry):
     assert entry[3] in str(caught(*entry[:3]).value)
 
 
-def test_the_faults_mask_every_assertion():
+def test_the_faults_reach_every_assertion():
     def is_assertion(node):
         return isinstance(node, ast.Call) and ast.unparse(node.func).startswith(("require_", "KernelError"))
 

@@ -104,7 +104,7 @@ def test_every_fp8_number_is_read_exactly(kind):
 
 
 @anywhere
-def test_mxfp4_exponents_are_exact_as_far_as_the_devices_numbers_mask(kind):
+def test_mxfp4_exponents_are_exact_as_far_as_the_devices_numbers_reach(kind):
     narrow = kind in ("emulated", "gpu")
     blocks, expected = both("MXFP4", with_each_scale_byte("MXFP4", range(135 if narrow else 252)))
     torch.testing.assert_close(values(kind, blocks), expected, rtol=0, atol=6 * 2**-25 if narrow else 0)

@@ -130,7 +130,7 @@ def test_the_first_value_stored_stays():
     assert cache.stored("tuned", "key") == b"first"
 
 
-def test_tuning_can_be_rotated_off(monkeypatch):
+def test_tuning_can_be_turned_off(monkeypatch):
     monkeypatch.setenv("TANDEM_TUNE", "0")
     matrix = emulated().matrix([weights("Q4_K", 16, 256)[0]])
     tune_once(emulated(), 512)
