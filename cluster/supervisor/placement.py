@@ -43,7 +43,7 @@ def place(config: Config, models: Models, replica: ReplicaIndex) -> Placement:
     check_files = None
     if len(living_nodes()) > 1:
         check_files = partial(compare_fingerprints, {each.path: fingerprint(each) for each in models.checkpoints})
-    placement = Controller(check_files=check_files, seat=replica).place(config.device, plan, config.device_draft)
+    placement = Controller(check_files=check_files, replica=replica).place(config.device, plan, config.device_draft)
     if lost:
         placement.warnings.append(f"Planned without {', '.join(dict.fromkeys(lost))}, whose node has left the cluster.")
     if dropped := [name for name, value in config if getattr(used, name) != value]:

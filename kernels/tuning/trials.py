@@ -82,8 +82,9 @@ class MatrixGroup:
         return self._distinct.repeat(-(-tokens // _DISTINCT_TOKENS), 1)[:tokens]
 
     def check(self, config: MatmulConfig) -> None:
-        """Run more than a block of tokens. Require results near the reference, and the bits that this order gave
-        before.
+        """Require results near the reference, and the same bits as earlier configs of this summation order.
+
+        The input has more tokens than one thread block takes.
         """
         out = self.first.matmul(config)(self._launch, self.inputs(8 * config.token_tiles + _DISTINCT_TOKENS))
         require_rows_close(out[:_DISTINCT_TOKENS], self._expected)

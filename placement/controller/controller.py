@@ -82,10 +82,10 @@ class Controller:
         probe: Probe = survey_gpus,
         deadline_seconds: float = DEADLINE_SECONDS,
         check_files: FileCheck | None = None,
-        seat: ReplicaIndex | None = None,
+        replica: ReplicaIndex | None = None,
     ) -> None:
         self._probe, self._seconds, self._check_files = probe, deadline_seconds, check_files
-        self._replica = seat or ReplicaIndex()
+        self._replica = replica or ReplicaIndex()
 
     def place(self, devices: Sequence[str] | None, make_plan: Planner, device_draft: str | None = None) -> Placement:
         """Reserve devices and plan for them. After any error, such as `PlanRefused`, nothing stays reserved."""

@@ -13,7 +13,10 @@ def has_experts(target: Footprint) -> bool:
 
 
 def replicated(target: Footprint) -> Footprint:
-    """The embedding and the LM head stay sharded. So does a shared expert, which needs no all-reduce of its own."""
+    """Return the footprint with its dense sublayers replicated.
+
+    The embedding and the LM head stay sharded. So does a shared expert, which needs no all-reduce of its own.
+    """
     return replace(target, layers=tuple(map(_replicated, target.layers)))
 
 

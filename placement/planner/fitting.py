@@ -14,10 +14,11 @@ EVEN_SPLIT_RATIO = 1.05
 MIN_GAIN = 1.01  # The drafter leaves a larger device only for this much more context, so rounding cannot move it.
 
 
-class Fitting:
-    """A few splits, from the fastest to the one with the most capacity. A context gets the first that holds it.
+class LayoutFit:
+    """The ways to divide the weights over one layout, from the fastest split to the one that holds the most context.
 
-    No split depends on the context asked for, so every context up to `largest_ctx_size` fits, and no other does.
+    A context size gets the first split that holds it. No split depends on the context asked for, so every context up
+    to `largest_ctx_size` fits, and no other does.
     """
 
     def __init__(
@@ -34,11 +35,12 @@ class Fitting:
         self._context = context
         self._usable = [budget.usable_bytes for budget in budgets]
         self._splitter = Splitter(model, layout, budgets)
-        self._spreads: dict[int, list[DraftPart]] = {}  # The key is the split's id.
+        # This maps a split's id to the parts of a drafter whose layers are spread over several devices.
+        self._spreads: dict[int, list[DraftPart]] = {}
         self._splits = [self._splitter.by_shares(shares or self._memory_shares())]
         if shares is None and sum(map(len, layout)) > 1:
             self._splits.append(self._largest_capacity(host=None))
-            self._splits += self._shifted()
+            self._splits += self._splits_with_room_for_drafter()
         self._spreads = {id(split): self._spread(split) for split in self._splits if drafter and drafter.spread}
         self.largest_ctx_size = max(map(self._largest, self._splits))
 
@@ -81,7 +83,7 @@ class Fitting:
             shares |= {device: min(sizes) if alike else self._usable[device] for device in tier}
         return shares
 
-    def _shifted(self) -> list[Split]:
+    def _splits_with_room_for_drafter(self) -> list[Split]:
         """Return the best split that leaves room for the drafter on a device of the target, if it may go to one."""
         if self.drafter is None or self.drafter.spread:
             return []

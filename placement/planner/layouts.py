@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tandem.placement.planner.tiers import Layout, by_links, chunks, machines, worth_trying
+from tandem.placement.planner.tiers import Layout, auto_layouts, chunks, machines, tiers_by_interconnect
 from tandem.placement.schema.devices import DeviceBudget
 from tandem.placement.schema.options import PlanOptions, PlanRefused
 
@@ -59,7 +59,7 @@ def layouts(budgets: Sequence[DeviceBudget], options: PlanOptions, layer_count: 
     elif options.split_mode == "tensor":
         found = [machines(budgets, devices)]
     elif have_bandwidths(budgets) and options.tensor_split is None:
-        found = worth_trying(budgets, devices)
+        found = auto_layouts(budgets, devices)
     else:
         found = list(dict.fromkeys([machines(budgets, devices), chunks(devices, 1)]))
     if (tier_count := min(map(len, found))) > layer_count:
@@ -77,7 +77,7 @@ def _of_width(budgets: Sequence[DeviceBudget], devices: list[int], width: int, a
     for machine in each_machine if width > 0 else ():
         kept = _with_most_memory(budgets, machine, len(machine) // width * width)
         regroup = kept and not all_used and budgets[kept[0]].optional
-        tiers += by_links(budgets, kept, width) if regroup else chunks(kept, width)
+        tiers += tiers_by_interconnect(budgets, kept, width) if regroup else chunks(kept, width)
     if not tiers or (all_used and len(tiers) * width < len(devices)):
         listed = _listed([budgets[device] for device in devices])
         apart = ", since a tier stays inside one machine" if len(each_machine) > 1 else ""

@@ -8,7 +8,7 @@ from tandem.placement.memory.context import ContextRange, context_range
 from tandem.placement.memory.runtime import runtime_bytes
 from tandem.placement.planner.candidates import Candidate, candidates
 from tandem.placement.planner.drafter import DrafterPlacer, HeadSharing, head_sharings
-from tandem.placement.planner.fitting import Fitting
+from tandem.placement.planner.fitting import LayoutFit
 from tandem.placement.planner.layouts import capped, explicit_shares, target_devices
 from tandem.placement.planner.tiers import SLOW_MEMORY, Layout
 from tandem.placement.schema.devices import DeviceBudget
@@ -30,13 +30,13 @@ class Problem:
 
 @dataclass(frozen=True)
 class Outcome:
-    """The best fitting of one candidate, whether or not the model fits."""
+    """One candidate layout with its best splits, whether or not the model fits."""
 
     budgets: list[DeviceBudget]  # They are already capped by --device-memory.
     context: ContextRange
     candidate: Candidate
     sharing: HeadSharing
-    fitting: Fitting
+    fitting: LayoutFit
 
     @property
     def ctx_size(self) -> int:
@@ -107,7 +107,7 @@ def _outcomes(problem: Problem, budgets: list[DeviceBudget], ranked: Sequence[Ca
                 if not (hosts := [host for host in hosts if host in near]):
                     continue
                 drafter = DrafterPlacer(sharing.draft, budgets, hosts, runtime, spread)
-            fitting = Fitting(sharing.target, drafter, budgets, layout, context, shares)
+            fitting = LayoutFit(sharing.target, drafter, budgets, layout, context, shares)
             yield Outcome(budgets, context, candidate, sharing, fitting)
 
     for candidate in ranked:

@@ -36,7 +36,7 @@ def chunks(devices: Sequence[int], width: int) -> Layout:
     return tuple(tuple(devices[start : start + width]) for start in range(0, len(devices), width))
 
 
-def by_links(budgets: Sequence[DeviceBudget], machine: Sequence[int], width: int) -> Layout:
+def tiers_by_interconnect(budgets: Sequence[DeviceBudget], machine: Sequence[int], width: int) -> Layout:
     """Return tiers of this width, and at most one narrower. GPUs are grouped by NVLink first, and then by speed."""
     tiers: list[tuple[int, ...]] = []
     rest = []
@@ -50,15 +50,18 @@ def by_links(budgets: Sequence[DeviceBudget], machine: Sequence[int], width: int
     return tuple(sorted([*tiers, *chunks([device for group in linked_first for device in group], width)]))
 
 
-def worth_trying(budgets: Sequence[DeviceBudget], devices: Sequence[int]) -> list[Layout]:
-    """Return the layouts for --split-mode auto: every sensible width, over every pool of GPUs."""
+def auto_layouts(budgets: Sequence[DeviceBudget], devices: Sequence[int]) -> list[Layout]:
+    """Return the layouts for --split-mode auto: every sensible width, over every pool of GPUs.
+
+    A width is sensible if it is a power of two, or divides the GPU count of a machine or of an NVLink group.
+    """
     found = []
     for pool in dict.fromkeys(_pools(budgets, devices)):
         nvlink_groups = _grouped_by(chain(*pool), lambda d: (budgets[d].node, budgets[d].bandwidth.nvlink_group))
         sizes = {len(each) for each in (*pool, *nvlink_groups)}
         for width in range(max(sizes), 0, -1):
             if width.bit_count() == 1 or any(size % width == 0 for size in sizes):
-                found.append(tuple(tier for machine in pool for tier in by_links(budgets, machine, width)))
+                found.append(tuple(tier for machine in pool for tier in tiers_by_interconnect(budgets, machine, width)))
     return list(dict.fromkeys(found))
 
 
@@ -72,15 +75,15 @@ def _pools(budgets: Sequence[DeviceBudget], devices: Sequence[int]) -> Iterator[
     if not all(budgets[device].optional for device in devices):
         yield machines(budgets, devices)
         return
-    for fast in _without_the_slow(devices, lambda device: budgets[device].bandwidth.memory, SLOW_MEMORY):
-        for linked in _without_the_slow(fast, lambda device: link_rate(budgets[device]), SLOW_LINK):
+    for fast in _fastest_subsets(devices, lambda device: budgets[device].bandwidth.memory, SLOW_MEMORY):
+        for linked in _fastest_subsets(fast, lambda device: link_rate(budgets[device]), SLOW_LINK):
             each_machine = machines(budgets, linked)
             largest_first = sorted(each_machine, key=lambda each: -sum(budgets[d].usable_bytes >> 30 for d in each))
             for count in range(1, len(each_machine) + 1):
                 yield tuple(each for each in each_machine if each in largest_first[:count])
 
 
-def _without_the_slow(devices: Sequence[int], rate: Callable[[int], float], slow: float) -> Iterator[list[int]]:
+def _fastest_subsets(devices: Sequence[int], rate: Callable[[int], float], slow: float) -> Iterator[list[int]]:
     """Yield the fastest GPUs, then those and the next fastest, and so on until all are included."""
     rest = list(devices)
     while rest:

@@ -8,6 +8,7 @@ from tandem.workers.models.registry import describe
 
 
 def simple(checkpoint: Checkpoint, target: Architecture) -> DrafterSpec:
+    """Describe a draft model. The name comes from llama.cpp's `--spec-type draft-simple`."""
     architecture = describe(checkpoint)
     if architecture.keeps_state:
         raise CheckpointError(

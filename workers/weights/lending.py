@@ -15,7 +15,10 @@ WeightHandles = dict[str, tuple[Callable[..., Tensor], tuple]]
 
 
 class WeightLender:
-    """Create it before the model is loaded, so that the model uses the shared bytes too."""
+    """Loads the weights that a drafter shares with this shard, and gives out handles to their memory.
+
+    Create it before the model is loaded, so that the model uses the shared bytes too.
+    """
 
     def __init__(self, loader: WeightLoader, weights: Sequence[WeightSpec], across_processes: bool) -> None:
         self.packed: dict[str, Tensor] = {}

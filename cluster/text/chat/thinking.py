@@ -5,10 +5,8 @@ from typing import Any
 
 from tandem.cluster.text.chat.template import TemplateError
 
-THINKING_VARIABLES = (
-    "enable_thinking",
-    "thinking",
-)  # Templates read one or the other. The first wins if they disagree.
+# Templates read one or the other. The first wins if they disagree.
+THINKING_VARIABLES = ("enable_thinking", "thinking")
 
 
 def thinking_setting(variables: Mapping[str, Any]) -> bool | None:
@@ -26,8 +24,7 @@ def with_thinking(variables: Mapping[str, Any], *choices: bool | None) -> dict[s
     """Set both thinking variables to the first choice that is not None. If there is none, the template decides."""
     others = {name: value for name, value in variables.items() if name not in THINKING_VARIABLES}
     thinking = next((choice for choice in choices if choice is not None), None)
-    if thinking is not None and thinking == (
-        others.get("reasoning_effort") == "none"
-    ):  # The effort contradicts the choice.
+    # An effort that contradicts the choice is dropped.
+    if thinking is not None and thinking == (others.get("reasoning_effort") == "none"):
         others.pop("reasoning_effort", None)
     return others if thinking is None else others | dict.fromkeys(THINKING_VARIABLES, thinking)

@@ -45,7 +45,7 @@ class FusedMatmul:
     """The launch of one config for one matrix. If `gated`, its one part alternates runs of gate rows and up rows."""
 
     def __init__(self, config: MatmulConfig, parts: Sequence[Packed], gated: bool, gelu: bool = False) -> None:
-        self._tiling, self._gated, self._columns = config, 2 if gated and gelu else gated, parts[0].columns
+        self._config, self._gated, self._columns = config, 2 if gated and gelu else gated, parts[0].columns
         self._width = sum(part.rows for part in parts) // (2 if gated else 1)
         self.kernel = self._kernel(parts)
         block_tiles = config.tiles * (1 if config.kind == "split" else config.warps)
@@ -58,7 +58,7 @@ class FusedMatmul:
 
     def __call__(self, launch: Callable[..., None], x: Tensor) -> Tensor:
         """Return the result in float32. If the matrix is gated, return the activation in float16."""
-        config, tokens = self._tiling, len(x)
+        config, tokens = self._config, len(x)
         out = x.new_empty(tokens, self._width, dtype=torch.float16 if self._gated else torch.float32)
         token_blocks, sizes = -(-tokens // (8 * config.token_tiles)), (tokens, self._columns, self._width)
         if config.kind == "split_k":
@@ -71,7 +71,7 @@ class FusedMatmul:
         return out
 
     def _kernel(self, parts: Sequence[Packed]) -> Kernel:
-        config = self._tiling
+        config = self._config
         warp_bytes = config.tiles * config.stages * max(part.data.shape[2] for part in parts)
         chunks = config.token_tiles * max(map(piece_chunks, parts))
         if config.kind == "split":

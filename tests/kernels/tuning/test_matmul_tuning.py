@@ -105,7 +105,7 @@ def test_a_faulty_variant_is_left_out_with_one_warning(tune, monkeypatch, caplog
 
     def spoiled(self, launch, x):
         factor = {"differs from the reference": 1.01, "its bits depend": 1 + 1e-6}.get(fault, 1)
-        return call(self, launch, x) * (factor if self._tiling.kind == "split_k" else 1)
+        return call(self, launch, x) * (factor if self._config.kind == "split_k" else 1)
 
     monkeypatch.setattr(type(emulated().launch), "compile", compile_)
     monkeypatch.setattr(FusedMatmul, "__call__", spoiled)

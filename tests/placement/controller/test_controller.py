@@ -25,7 +25,7 @@ FREE_GIB = [12, 16, 24, 14]
 
 
 @ray.remote
-class Witness:
+class LocationActor:
     def whereabouts(self):
         context = ray.get_runtime_context()
         return {
@@ -56,8 +56,8 @@ def held_groups():
 
 
 def controller(free_gib=FREE_GIB, peers=(), **options):
-    cards = [GpuInfo(at, f"GPU-{at}", free * GIB, frozenset(peers) - {at}) for at, free in enumerate(free_gib)]
-    return Controller(probe=lambda: cards, **options)
+    gpus = [GpuInfo(at, f"GPU-{at}", free * GIB, frozenset(peers) - {at}) for at, free in enumerate(free_gib)]
+    return Controller(probe=lambda: gpus, **options)
 
 
 def planner(draft=None, target=None, **options):
@@ -76,7 +76,7 @@ def holding(placement):
 
 def start(*options):
     """Start actors with these options, all at once, and return where each runs."""
-    actors = [Witness.options(**each).remote() for each in options]
+    actors = [LocationActor.options(**each).remote() for each in options]
     return ray.get([actor.whereabouts.remote() for actor in actors], timeout=120)
 
 
@@ -164,11 +164,11 @@ def test_replicas_that_start_together_take_half_each_and_a_successor_takes_what_
     @ray.remote(num_cpus=0)
     class Replica:
         def place(self, make_controller, planner):
-            seat = ReplicaIndex.claim("tandem", 2)
-            return seat.index, make_controller(seat=seat).place(None, planner).plan.tiers[0].devices
+            replica = ReplicaIndex.claim("tandem", 2)
+            return replica.index, make_controller(replica=replica).place(None, planner).plan.tiers[0].devices
 
-    cards = [GpuInfo(at, f"GPU-{at}", 16 * GIB) for at in range(4)]
-    arguments = partial(Controller, lambda: cards), planner(split_mode="tensor")
+    gpus = [GpuInfo(at, f"GPU-{at}", 16 * GIB) for at in range(4)]
+    arguments = partial(Controller, lambda: gpus), planner(split_mode="tensor")
     replicas = [Replica.options(lifetime="detached").remote() for _ in range(3)]
     first, second = ray.get([replica.place.remote(*arguments) for replica in replicas[:2]])
     assert {first[0], second[0]} == {0, 1}

@@ -75,24 +75,24 @@ def test_real_gpus_agree_with_torch():
     assert len(survey_gpus()) == torch.cuda.device_count()
     for ordinal in range(torch.cuda.device_count()):
         free_bytes, _ = torch.cuda.mem_get_info(ordinal)
-        card = survey_gpus()[ordinal]
-        assert card.uuid == f"GPU-{torch.cuda.get_device_properties(ordinal).uuid}"
+        gpu = survey_gpus()[ordinal]
+        assert gpu.uuid == f"GPU-{torch.cuda.get_device_properties(ordinal).uuid}"
         properties = torch.cuda.get_device_properties(ordinal)
         rate = 2 * 1000 * properties.memory_clock_rate * properties.memory_bus_width / 8
-        assert card.bandwidth.memory == pytest.approx(rate, 0.05)
-        assert abs(card.free_bytes - free_bytes) < 64 * MIB
+        assert gpu.bandwidth.memory == pytest.approx(rate, 0.05)
+        assert abs(gpu.free_bytes - free_bytes) < 64 * MIB
 
 
 def test_named_gpus_become_budgets_in_the_order_named():
-    cards = [GpuInfo(ordinal, f"GPU-{ordinal}", (ordinal + 1) * 8 * GIB + 256 * MIB) for ordinal in range(3)]
-    budgets = DeviceSelection(["cuda:2", "cuda:0", "cuda:2"], device_draft="cuda:1").on_gpus(cards)
+    gpus = [GpuInfo(ordinal, f"GPU-{ordinal}", (ordinal + 1) * 8 * GIB + 256 * MIB) for ordinal in range(3)]
+    budgets = DeviceSelection(["cuda:2", "cuda:0", "cuda:2"], device_draft="cuda:1").on_gpus(gpus)
     assert [(each.uuid, each.usable_bytes / GIB, each.draft_only) for each in budgets] == [
         ("GPU-2", 12, False),
         ("GPU-0", 8, False),
         ("GPU-2", 12, False),
         ("GPU-1", 16, True),
     ]
-    assert [each.draft_only for each in DeviceSelection(device_draft="cuda:1").on_gpus(cards)] == [False] * 3
+    assert [each.draft_only for each in DeviceSelection(device_draft="cuda:1").on_gpus(gpus)] == [False] * 3
 
 
 def test_cpu_workers_share_the_host():
