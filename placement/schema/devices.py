@@ -1,6 +1,5 @@
 """The devices that a plan may use, with the memory and bandwidth of each."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -44,11 +43,6 @@ class DeviceBudget:
     @property
     def kind(self) -> Literal["cpu", "cuda"]:
         return "cuda" if self.name.startswith("cuda") else "cpu"
-
-
-def described_budgets(sizes: Sequence[int]) -> list[DeviceBudget]:
-    """Return the budgets of idle GPUs with these nominal sizes, named in order."""
-    return [DeviceBudget(f"cuda:{index}", max(size - DRIVER_BYTES, 0)) for index, size in enumerate(sizes)]
 
 
 def format_bytes(count: int) -> str:

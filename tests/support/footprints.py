@@ -1,5 +1,6 @@
-"""Footprints of dense transformers, made from their sizes alone."""
+"""Inputs for the planner: footprints of dense transformers, made from their sizes alone, and budgets of idle GPUs."""
 
+from tandem.placement.schema.devices import DRIVER_BYTES, DeviceBudget
 from tandem.placement.schema.footprint import (
     CacheFootprint,
     Footprint,
@@ -27,10 +28,10 @@ def dense(
     max_positions: int = 40960,
     path: str = "target.gguf",
 ) -> Footprint:
-    """By default, shaped like Qwen3-8B in Q4_K."""
+    """Return a model's footprint. The defaults are the sizes of Qwen3-8B in Q4_K."""
 
-    def matrix(name, rows, columns, cut):
-        return WeightFootprint(name, rows, columns, bits, block, 16, max(block, 128), cut)
+    def matrix(name, rows, columns, shard):
+        return WeightFootprint(name, rows, columns, bits, block, 16, max(block, 128), shard)
 
     def layer(prefix):
         heads = ShardAxis(f"{prefix}.heads", kv_heads * group, group)
@@ -72,5 +73,10 @@ def dense(
 
 
 def small_drafter() -> Footprint:
-    """Shaped like Qwen3-0.6B in Q8_0."""
+    """Return the footprint of Qwen3-0.6B in Q8_0."""
     return dense(layers=28, hidden=1024, group=2, feed_forward=3072, tied=True, bits=8.5, block=32, path="draft.gguf")
+
+
+def idle_gpus(sizes: list[int]) -> list[DeviceBudget]:
+    """Return the budgets of idle GPUs with these nominal sizes, named in order."""
+    return [DeviceBudget(f"cuda:{index}", max(size - DRIVER_BYTES, 0)) for index, size in enumerate(sizes)]

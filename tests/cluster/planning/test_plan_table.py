@@ -1,9 +1,9 @@
 """The table that `tandem plan` prints."""
 
-from support.footprints import dense, small_drafter
+from support.footprints import dense, idle_gpus, small_drafter
 from tandem.cluster.planning.plan_table import format_plan
 from tandem.placement.planner.planner import make_plan
-from tandem.placement.schema.devices import GIB, described_budgets
+from tandem.placement.schema.devices import GIB
 from tandem.placement.schema.options import PlanOptions
 from tandem.placement.schema.plan import EngineConfig
 
@@ -12,7 +12,7 @@ def test_the_table_shows_every_process_the_free_memory_and_the_largest_context()
     options = PlanOptions(
         EngineConfig(parallel=4, prefill_chunk=256), "draft-simple", "layer", tensor_split=[1, 2], ctx_size=32768
     )
-    plan = make_plan(dense(), small_drafter(), described_budgets([8 * GIB, 24 * GIB]), options)
+    plan = make_plan(dense(), small_drafter(), idle_gpus([8 * GIB, 24 * GIB]), options)
     table = format_plan(plan)
     rows = [line.split() for line in table.splitlines() if line.startswith("cuda")]
 

@@ -6,15 +6,15 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from support.footprints import dense, small_drafter
+from support.footprints import dense, idle_gpus, small_drafter
 from tandem.placement.planner.planner import make_plan
-from tandem.placement.schema.devices import GIB, DeviceBudget, described_budgets
+from tandem.placement.schema.devices import GIB, DeviceBudget
 from tandem.placement.schema.options import PlanOptions, PlanRefused
 from tandem.placement.schema.plan import EngineConfig, Plan
 
 
 def plan_for(gib, target=None, draft=None, parallel=64, **options):
-    budgets = gib if isinstance(gib[0], DeviceBudget) else described_budgets([int(size * GIB) for size in gib])
+    budgets = gib if isinstance(gib[0], DeviceBudget) else idle_gpus([int(size * GIB) for size in gib])
     return make_plan(
         target or dense(), draft, budgets, PlanOptions(EngineConfig(parallel=parallel, prefill_chunk=256), **options)
     )
