@@ -25,7 +25,7 @@ def check_host_memory(plan: Plan, budgets: Sequence[DeviceBudget]) -> None:
     for each, free in _host_memory(plan, budgets):
         if count * each > free:
             raise PlanRefused(
-                f"The prefix cache's checkpoints need {format_bytes(count * each)} of host memory, and "
+                f"The prefix cache's snapshots need {format_bytes(count * each)} of host memory, and "
                 f"{format_bytes(free)} is free. Free some, or give --ctx-checkpoints {free // each}."
             )
 

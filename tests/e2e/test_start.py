@@ -73,7 +73,7 @@ def test_a_wrong_all_reduce_starts_again_without_peer_access_and_ctrl_c_ends_the
     }
     flags = ["-m", DRAFT, "--device", "cpu:0,cpu:1", "-sm", "tensor", "--spec-type", "ngram", "--spec-synth-len", "2"]
     with closing(Server(*flags, env=env)) as server:
-        server.wait_for("a test sum came out wrong. Starting again without peer access")
+        server.wait_for("a test all-reduce came out wrong. Starting again without peer access")
         assert server.request("/health")[0] == 503
         assert server.get("/status")["actors"]
         assert "THE OUTPUT IS NOT THE MODEL'S" in server.output

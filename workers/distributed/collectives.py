@@ -170,11 +170,13 @@ class Collectives:
         try:
             passed = outcome.result(_CHECK_SECONDS)
         except TimeoutError:
-            raise CollectiveError(f"rank {self._rank}: a test sum did not finish in {_CHECK_SECONDS} s") from None
+            raise CollectiveError(
+                f"rank {self._rank}: a test all-reduce did not finish in {_CHECK_SECONDS} s"
+            ) from None
         except RuntimeError as error:
-            raise CollectiveError(f"rank {self._rank}: a test sum failed: {error}") from error
+            raise CollectiveError(f"rank {self._rank}: a test all-reduce failed: {error}") from error
         if not passed:
-            raise CollectiveError(f"rank {self._rank}: a test sum came out wrong")
+            raise CollectiveError(f"rank {self._rank}: a test all-reduce came out wrong")
 
     def _test_size(self, size: int, device: torch.device) -> bool:
         pattern = (torch.arange(size, device=device) % 251).float()[None]

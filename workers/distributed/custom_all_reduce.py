@@ -96,7 +96,7 @@ class CustomAllReduce:
             if self._reduce.failed:
                 raise RuntimeError("another rank's part did not come in time")
             if not all(total.cpu().equal(sum(each[1:], each[0])) for total, each in zip(totals, tensors, strict=True)):
-                raise RuntimeError("a sum came out wrong")
+                raise RuntimeError("an all-reduce came out wrong")
 
         group.gather(None)
         group.attempt(compare)

@@ -26,7 +26,9 @@ def assistant(header: Header, target: Architecture, window: int | None) -> Draft
         header.refuse(f"a Gemma 4 assistant reads the cache of a gemma4 model, and the target is {family}")
     hidden_size, (vocab_size, *_) = header.hidden_size, header.shape("token_embd.weight")
     if (target_size := header.count("embedding_length_out")) != target.hidden_size:
-        header.refuse(f"the drafter reads features {target_size} wide, but the target's are {target.hidden_size} wide")
+        header.refuse(
+            f"the drafter reads hidden states of size {target_size}, but the target's have size {target.hidden_size}"
+        )
     if vocab_size != target.vocabulary_size:
         header.refuse(
             f"the drafter's vocabulary has {vocab_size} tokens, but the target's has {target.vocabulary_size}"

@@ -70,7 +70,9 @@ def _refuse_mismatch(header: Header, target: Architecture) -> None:
     if (made_for := ds4.FAMILY if own.architecture == ds4.MTP_FILE else own.architecture) != family:
         header.refuse(f"this MTP block is for a {made_for} model, and the target is {family}")
     if (hidden_size := header.shape(matches[0][0])[-1]) != target.hidden_size:
-        header.refuse(f"the drafter reads features {hidden_size} wide, but the target's are {target.hidden_size} wide")
+        header.refuse(
+            f"the drafter reads hidden states of size {hidden_size}, but the target's have size {target.hidden_size}"
+        )
     if (first := min((int(match[1]) for match in matches if match[1]), default=layers)) != layers:
         header.refuse(f"this MTP block follows {first} layers, but the target has {layers} layers")
     if header.has("token_embd.weight") and (size := header.shape("token_embd.weight")[0]) != target.vocabulary_size:

@@ -95,7 +95,9 @@ def read_aux_layers(
     if not isinstance(aux_layers, list) or not aux_layers or not all(isinstance(layer, int) for layer in aux_layers):
         header.refuse(f"target_layers must list layers of the target, not {aux_layers!r:.40}")
     if (aux_size := header.shape("fc.weight")[-1] / len(aux_layers)) != target.hidden_size:
-        header.refuse(f"the drafter reads features {aux_size:g} wide, but the target's are {target.hidden_size} wide")
+        header.refuse(
+            f"the drafter reads hidden states of size {aux_size:g}, but the target's have size {target.hidden_size}"
+        )
     if not 0 <= min(aux_layers) <= max(aux_layers) <= layers:
         header.refuse(f"the drafter reads the inputs of layers {aux_layers}, but the target has {layers} layers")
     return tuple(aux_layers), header.weight("fc.weight", header.hidden_size, len(aux_layers) * target.hidden_size)

@@ -55,7 +55,7 @@ def test_a_wrong_all_reduce_is_a_fault_and_a_missing_compiler_a_warning(tmp_path
     done = tandem("doctor", env=os.environ | {"PYTHONPATH": path, "CXX": "/nowhere/c++", "CUDA_VISIBLE_DEVICES": ""})
     assert (done.returncode, "Traceback" in done.stderr) == (1, False)
     said = findings(done.stdout)
-    assert re.search("fault all-reduce rank .: a test sum came out wrong Remedy: .* --device cpu:0", said)
+    assert re.search("fault all-reduce rank .: a test all-reduce came out wrong Remedy: .* --device cpu:0", said)
     assert re.search("warning CPU kernels .* Install g", said)
     assert "CUDA_VISIBLE_DEVICES is ''; unset it" in said
 
@@ -81,7 +81,7 @@ def test_each_fault_of_the_gpus_is_named_with_its_remedy():
 def test_broken_peer_access_is_retried_without_it_and_a_slow_all_reduce_is_reported(monkeypatch):
     def measure(budgets, peer_access):
         if peer_access:
-            raise CollectiveError("a test sum did not finish")
+            raise CollectiveError("a test all-reduce did not finish")
         return Timings(100e-6, 0.01, 4e9)
 
     monkeypatch.setattr(report, "measure", measure)
@@ -92,7 +92,7 @@ def test_broken_peer_access_is_retried_without_it_and_a_slow_all_reduce_is_repor
             )
         )
     )
-    assert re.match("warning peer access advertised, but a test sum did not finish.*NCCL_P2P_DISABLE=1", said)
+    assert re.match("warning peer access advertised, but a test all-reduce did not finish.*NCCL_P2P_DISABLE=1", said)
     assert re.search("ok link 4.00 GB/s.*\nwarning all-reduce .* 13 ms a token.*--split-mode layer", said)
 
 

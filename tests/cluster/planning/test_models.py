@@ -70,7 +70,7 @@ def test_flags_that_the_drafter_cannot_meet_are_refused(target, draft, settings,
 @pytest.mark.parametrize(
     ("metadata", "tensors", "cause"),
     [
-        ({}, {"fc.weight": (256, 640)}, "features 320 wide, but the target's are 256 wide"),
+        ({}, {"fc.weight": (256, 640)}, "hidden states of size 320, but the target's have size 256"),
         ({"dflash.embedding_length": 192}, {"fc.weight": (192, 512)}, "is 192 wide, but the target, .* is 256"),
         ({"tokenizer.ggml.tokens": [""] * 600}, {}, "vocabulary has 600 tokens, but the target's has 512"),
         ({}, {"token_embd.weight": (500, 256)}, "vocabulary has 500 tokens, but the target's has 512"),

@@ -166,7 +166,7 @@ def f32(*shape):
 @pytest.mark.parametrize(
     ("drafter", "dialect", "metadata", "tensors", "cause"),
     [
-        ("mtp", "ds4", {}, {"mtp.0.enorm.weight": f32(4096)}, "features 4096 wide, but the target's are 256 wide"),
+        ("mtp", "ds4", {}, {"mtp.0.enorm.weight": f32(4096)}, "size 4096, but the target's have size 256"),
         ("mtp", "ds4", {}, {"mtp.0.e_proj.weight": f32(256, 256)}, "e_proj.weight is F32 .* and mtp.0.h_proj.* Q8_0"),
         ("mtp", "ds4", {}, {"mtp.0.h_proj.weight": None}, "eh_proj.weight is missing"),
         ("mtp", "ds4", {}, {"mtp.0.attn_sinks.weight": f32(64)}, r"\[64\], but the model's settings call for \[12\]"),
@@ -183,7 +183,13 @@ def f32(*shape):
         ("dspark", "ds4", {"dspark.target_layer_ids": "all"}, {}, "must list layers of the target, not 'all'"),
         ("dspark", "ds4", {"dspark.noise_token_id": 128799}, {}, "128799, but the target's run to 511"),
         ("dspark", "ds4", {"dspark.block_size": None}, {}, "the key dspark.block_size is missing"),
-        ("dspark", "ds4", {}, {"mtp.0.main_proj.weight": f32(4096, 12288)}, "4096 wide, but the target's are 256"),
+        (
+            "dspark",
+            "ds4",
+            {},
+            {"mtp.0.main_proj.weight": f32(4096, 12288)},
+            "size 4096, but the target's have size 256",
+        ),
         ("dspark", "ds4", {}, {"stray.weight": f32(4)}, "stray.weight belongs to a variant"),
         ("dspark", "llama.cpp", {}, {"markov_w1.weight": f32(999, 32)}, "999 tokens, but the target's has 512"),
         ("dspark", "llama.cpp", {"dflash.hyper_connection.single_pass": True}, {}, "single_pass = True are not"),

@@ -220,7 +220,7 @@ def test_an_assistant_for_another_target_is_refused_by_name():
     path = tiny_assistant(model_of("gemma4moe")).gguf
     for other, cause in (
         (tiny_model("qwen3"), "the target is qwen3"),
-        (model_of("gemma4"), "features 256 wide, but the target's are"),
+        (model_of("gemma4"), "hidden states of size 256, but the target's have"),
     ):
         with pytest.raises(CheckpointError, match=cause):
             plan_for(other.gguf, path)
