@@ -174,7 +174,7 @@ def test_prometheus_scrapes_with_the_key_and_answers_every_query_of_grafanas(ser
         return [each["value"][1] for each in answer["data"]["result"]] if status == 200 else []
 
     def has_drafted():
-        """On a busy machine the drafter misses its deadline and rests, and a rate of no drafts is NaN."""
+        """On a busy machine the drafter misses its deadline and is paused, and a rate of no drafts is NaN."""
         return server.post("/v1/completions", {"prompt": "1, 2, 3, 4,", "max_tokens": 12})["timings"]["draft_n"]
 
     with subprocess.Popen([program("prometheus"), *flags, "--storage.tsdb.path=data"], cwd=tmp_path) as process:

@@ -1,4 +1,4 @@
-"""What the targets that read files share."""
+"""Helpers for the fuzz targets that read files."""
 
 import functools
 import os
@@ -34,7 +34,7 @@ def write_sparse(path, start):
 
 
 def plan_or_refuse(model, draft=None, spec_type=None):
-    """All that happens to a model before an actor starts, but for its vocabulary. True if it would be served."""
+    """Open and plan a model as a server does, without its tokenizer. Return whether it would be served."""
     config = Config(model=str(model), model_draft=draft and str(draft), spec_type=spec_type, ctx_size=1024)
     try:
         Models(config).plan([DeviceBudget("cuda:0", 8 << 30), DeviceBudget("cuda:1", 8 << 30)])

@@ -1,4 +1,4 @@
-"""A safetensors folder's config, index and header, of a model or a drafter, as far as the plan."""
+"""Fuzzes a safetensors folder's config, index and header, of a model or a drafter, as far as the plan."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""The bytes of a GGUF or safetensors file."""
+"""Fuzzes the bytes of a GGUF or safetensors file."""
 
 import json
 import tempfile

@@ -1,4 +1,4 @@
-"""Well-formed GGUF files whose keys and shapes are wrong: every family and drafter, as far as the plan."""
+"""Fuzzes well-formed GGUF files whose keys and shapes are wrong: every family and drafter, as far as the plan."""
 
 import functools
 import struct

@@ -1,4 +1,4 @@
-"""Files that are slow to make, kept between runs and shared by concurrent ones."""
+"""Keeps files that are slow to make between test runs, and shares them between concurrent runs."""
 
 import fcntl
 import os
@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 def cached(name: str, make: Callable[[Path], None]) -> Path:
-    """The folder `name`, which `make` fills the first time. It appears whole or not at all."""
+    """Return the folder `name`, which `make` fills the first time. It appears whole or not at all."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tandem-tests"
     folder = Path(os.environ.get("TANDEM_TEST_CACHE") or default).absolute() / name
     if folder.exists():

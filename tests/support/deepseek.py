@@ -14,8 +14,12 @@ _MAKER = Path(__file__).with_name("deepseek_maker.py")
 
 
 def tiny_deepseek(dialect: str = "llama.cpp") -> TinyModel:
-    """`llama.cpp` is the converter's file: MXFP4 experts, and F32. `widened` is that in F32 alone, and `ds4` is in
-    that engine's Q2 types. Decoding crosses the window in the second case, and a run of 128 in the third."""
+    """Return the model in one of three files.
+
+    `llama.cpp` is the converter's file, with MXFP4 experts and F32 elsewhere. `widened` has the same values in F32, and
+    `ds4` has that engine's Q2 types. The second case decodes across the window's edge, and the third across the end of
+    a compressed span of 128 tokens.
+    """
 
     def make(folder: Path) -> None:
         subprocess.run([sys.executable, "-P", _MAKER, folder, llama_cpp.source()], check=True)

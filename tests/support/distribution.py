@@ -1,4 +1,4 @@
-"""What transformers would sample from, and whether draws look like it."""
+"""Computes the distribution that transformers would sample from, and tests samples against it."""
 
 import torch
 from scipy.stats import chisquare
@@ -16,7 +16,7 @@ def transformers_chances(
 
 
 def chance_of_fit(draws, chances):
-    """The p-value of a chi-squared test, with rare outcomes pooled. 0 if an impossible one was drawn."""
+    """Return the p-value of a chi-squared test that pools rare outcomes, or 0 if an impossible one was drawn."""
     seen, expected = torch.tensor(draws).bincount(minlength=len(chances)).double(), chances * len(draws)
     if seen[chances == 0].any():
         return 0.0

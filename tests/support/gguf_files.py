@@ -25,7 +25,7 @@ def write_gguf(
     tensors: Mapping[str, tuple[str, np.ndarray]] | None = None,
     **options: Any,
 ) -> Path:
-    """`tensors` gives each one's type and its rows as bytes; `options` go to the writer."""
+    """Write a file. `tensors` gives each tensor's type and its rows as bytes, and `options` go to the writer."""
     writer = gguf.GGUFWriter(path, "llama", **options)
     for key, value in (keys or {}).items():
         if key == "general.alignment":
@@ -44,7 +44,7 @@ def write_gguf(
 
 
 def with_keys(source: Path, path: Path, keys: Mapping[str, Any]) -> Path:
-    """A copy of an F32 file, with these keys added or changed."""
+    """Write a copy of an F32 file, with these keys added or changed."""
     reader = gguf.GGUFReader(source)
     writer = gguf.GGUFWriter(path, reader.fields["general.architecture"].contents())
     for key, field in reader.fields.items():

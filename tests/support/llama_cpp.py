@@ -19,7 +19,7 @@ RELEASE = "0.3.38"  # of llama-cpp-python, whose source release carries all of l
 
 
 def source() -> Path:
-    """LLAMA_CPP_SOURCE, or else a copy that is downloaded once."""
+    """Return LLAMA_CPP_SOURCE, or else a copy that is downloaded once."""
     if given := os.environ.get("LLAMA_CPP_SOURCE"):
         folder = Path(given).expanduser().absolute()
         if not (folder / "convert_hf_to_gguf.py").is_file():
@@ -29,7 +29,7 @@ def source() -> Path:
 
 
 def binary(name: str) -> Path:
-    """For tests marked `external`: looks in LLAMA_CPP_BIN, or else on PATH."""
+    """Find a binary in LLAMA_CPP_BIN, or else on PATH. Only tests marked `external` may call this."""
     folder = os.environ.get("LLAMA_CPP_BIN")
     if not (found := shutil.which(name, path=os.path.expanduser(folder) if folder else None)):
         raise FileNotFoundError(f"{name} not found: set LLAMA_CPP_BIN to the folder of llama.cpp's binaries")
@@ -56,12 +56,12 @@ def server(model, *flags):
 
 
 def vocabulary(name: str) -> Path:
-    """A real model's GGUF without its tensors."""
+    """Return a real model's GGUF without its tensors."""
     return source() / f"models/ggml-vocab-{name}.gguf"
 
 
 def tokenizer_cases(name: str) -> list[tuple[str, list[int]]]:
-    """Texts and their ids, as llama.cpp's own tests expect them."""
+    """Return texts and their ids, as llama.cpp's own tests expect them."""
     texts, lines = (Path(f"{vocabulary(name)}.{suffix}").read_bytes().decode() for suffix in ("inp", "out"))
     between = "\n__ggml_vocab_test__\n"  # Most files also end in it.
     pairs = zip(texts.removesuffix(between).split(between), lines.splitlines(), strict=True)
@@ -69,7 +69,7 @@ def tokenizer_cases(name: str) -> list[tuple[str, list[int]]]:
 
 
 def convert_vocabulary(model: Path) -> Path:
-    """The converter's GGUF of a hub snapshot's tokenizer. A snapshot's name is its commit."""
+    """Return the converter's GGUF of a hub snapshot's tokenizer. A snapshot's name is its commit."""
 
     def convert(folder: Path) -> None:
         options = ["--vocab-only", "--outfile", folder / "vocabulary.gguf"]

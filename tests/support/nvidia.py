@@ -1,8 +1,8 @@
-"""A stand-in for NVIDIA's two libraries, for processes of their own.
+"""Fakes of NVIDIA's driver library and NVML, which a child process loads through LD_LIBRARY_PATH.
 
-Card N has a UUID of bytes 0xNN, and N GiB free of 8; none is free while a process holds a lock on $TAKEN/N. CUDA sees
-the cards in ORDER. Cards 1 and 3 are peers on NVLink, with an RTX 3090's memory. Card 2 is a Turing card on four lanes
-that hides its bus width, card 4 is unknown to NVML, card 5 uses the host's memory, and card N is 10 N% busy.
+GPU N has a UUID of bytes 0xNN, is 10 N% busy, and has N of its 8 GiB free. It has nothing free while a process holds a
+lock on $TAKEN/N. CUDA sees the GPUs in $ORDER. GPUs 1 and 3 are NVLink peers with an RTX 3090's memory. GPU 2 is a
+Turing on four lanes that hides its bus width, GPU 4 is unknown to NVML, and GPU 5 uses the host's memory.
 """
 
 import hashlib
@@ -94,7 +94,7 @@ def environment(**variables):
 
 
 def computing_on_the_cpu(folder, **settings):
-    """For Ray: an actor that binds a card makes it full for as long as its process lives, and computes on the CPU."""
+    """Return an environment in which a Ray actor computes on the CPU, and its fake GPU is full while it lives."""
     (folder / "sitecustomize.py").write_text(_BINDING)
     path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
     return environment(TAKEN=folder, PYTHONPATH=path, **settings)

@@ -24,7 +24,7 @@ class Unpinned(HostMailboxes):
         return address
 
 
-class Deaf(Unpinned):
+class LostWrites(Unpinned):
     """Rank 1's writes never arrive, as with peer access that is advertised but broken."""
 
     def open(self, names, rank):
@@ -40,7 +40,7 @@ class Refused(Unpinned):
         return super().open(names, rank)
 
 
-TRANSPORTS = dict(emulated=Unpinned, deaf=Deaf, refused=Refused, host=HostMailboxes, peer=PeerMailboxes)
+TRANSPORTS = dict(emulated=Unpinned, lost=LostWrites, refused=Refused, host=HostMailboxes, peer=PeerMailboxes)
 
 
 def run(act, folder, *arguments, ranks=2, gpu=False):

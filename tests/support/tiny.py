@@ -1,4 +1,4 @@
-"""Tiny random models in files made by others, and random quantised blocks."""
+"""Tiny random models from transformers and llama.cpp's converter, and random quantised blocks."""
 
 import hashlib
 import itertools
@@ -15,13 +15,13 @@ from support import llama_cpp
 from support.cache import cached
 from support.gguf_files import FP8, add_blocks
 from support.group_blocks import e4m3_values, group_values, random_group_blocks
-from support.orders import Taker
+from support.script_process import ScriptProcess
 from tandem.kernels.quant.formats import GROUP_FORMATS
 
 FAMILIES = ("llama", "qwen2", "qwen3")
 
 _MAKER = Path(__file__).with_name("tiny_maker.py")
-_maker = Taker("the maker of tiny models", lambda: [_MAKER, llama_cpp.source()])
+_maker = ScriptProcess("the maker of tiny models", lambda: [_MAKER, llama_cpp.source()])
 
 # Where each block keeps its half-precision factors: the scale, then any offset.
 _HALVES_AT = {
@@ -59,18 +59,19 @@ class TinyModel:
 
 
 def tiny_model(family: str, variant: int = 0, seed: int = 0) -> TinyModel:
-    """Variants 0 and 1 have widths that K-quants fit; higher ones are narrow. Odd ones tie their embeddings.
+    """Return a tiny model of the family. Its files are shared between tests, so copy them before changing them.
 
-    All share one vocabulary of 512 tokens. The files are shared too: copy them before changing them.
+    Variants 0 and 1 have sizes that K-quants fit, and higher ones are narrower. Odd ones tie their embeddings. All have
+    the same vocabulary of 512 tokens.
     """
     name = f"tiny-{_digest(_MAKER)}/{family}-{variant}-{seed}"
-    folder = cached(name, lambda folder: _maker.order(family, variant, seed, str(folder)))
+    folder = cached(name, lambda folder: _maker.call(family, variant, seed, str(folder)))
     cases = json.loads((folder / "cases.json").read_text())
     return TinyModel(folder / "model.gguf", folder / "hf", tuple(Case(**case) for case in cases))
 
 
 def quantised(model: TinyModel, types: Sequence[str], only: str = "") -> Path:
-    """A copy whose matrices take these types in turn, passing over those that a row's length does not fit; else F32.
+    """Return a copy whose matrices take these types in turn. A matrix skips the types that its rows do not fit.
 
     The gguf package cannot make K-quants, so beyond Q4_K such a matrix holds random blocks of the original's spread:
     take expected values from `weights_of` the copy. NVFP4 and FP8 matrices each get a small scale of their own,
@@ -124,12 +125,12 @@ def quantised(model: TinyModel, types: Sequence[str], only: str = "") -> Path:
 
 
 def weights_of(copy: Path) -> Mapping[str, np.ndarray]:
-    """The float32 values that a file from `quantised` stands for, by tensor name."""
+    """Return the float32 values that a file from `quantised` stands for, by tensor name."""
     return dict(np.load(copy.with_name("weights.npz")))
 
 
 def dequantised(type_name: str, data: np.ndarray) -> np.ndarray:
-    """By the gguf package, or by the definition of a type that it lacks."""
+    """Dequantise with the gguf package, or by the definition of a type that it lacks."""
     if type_name == FP8:
         return e4m3_values(data)
     if type_name in GROUP_FORMATS:
@@ -142,7 +143,7 @@ def dequantised(type_name: str, data: np.ndarray) -> np.ndarray:
 
 
 def random_blocks(type_name: str, rows: int, columns: int, seed: int = 0, *, spread: float = 1.0) -> np.ndarray:
-    """uint8 [rows, bytes a row]. Codes and sub-scales take all values; scales and offsets vary in size and sign."""
+    """Return uint8 [rows, bytes per row]. Codes and sub-scales take all values, and scales vary in size and sign."""
     (block, block_bytes), rng = _sizes(type_name), np.random.default_rng(seed)
     if columns % block:
         raise ValueError(f"{columns} columns are not whole {type_name} blocks")
@@ -175,7 +176,7 @@ def random_blocks(type_name: str, rows: int, columns: int, seed: int = 0, *, spr
 
 
 def _q4_k(values: np.ndarray) -> np.ndarray:
-    """Each group's codes span its own range."""
+    """Quantise to Q4_K, so that each group's codes span that group's range."""
     groups = values.reshape(-1, 8, 32)
     lows = np.minimum(groups.min(2), -1e-6)
     wanted = np.stack([(groups.max(2) - lows) / 15, -lows], 1)
@@ -194,13 +195,13 @@ def _q4_k(values: np.ndarray) -> np.ndarray:
 
 
 def _e4m3(values: np.ndarray) -> np.ndarray:
-    """Rounds away from zero, as far as the format reaches."""
+    """Round to E4M3, away from zero and up to the format's largest value."""
     sizes = dequantised(FP8, np.arange(126, dtype=np.uint8))
     return (np.searchsorted(sizes, abs(values)) + 128 * (values < 0)).astype(np.uint8)
 
 
 def _sizes(type_name: str) -> tuple[int, int]:
-    """A block's weights and bytes."""
+    """Return the number of weights and of bytes in a block."""
     if form := GROUP_FORMATS.get(type_name):
         return form.block, form.block_bytes
     return {FP8: (1, 1), "Q2_0": (64, 18)}.get(type_name) or gguf.GGML_QUANT_SIZES[GGMLQuantizationType[type_name]]

@@ -44,8 +44,8 @@ class NcclShard(MailboxShard):
     wins = False
 
 
-class KnowingShard(Shard):
-    """Its n-gram lookup drafts from the texts in `KNOWN`, with a mistake at every 13th position."""
+class KnownTextShard(Shard):
+    """A shard whose n-gram lookup drafts from the texts in `KNOWN`, with a mistake at every 13th position."""
 
     def __init__(self, *arguments):
         super().__init__(*arguments)

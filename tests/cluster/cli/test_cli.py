@@ -97,7 +97,7 @@ def test_deploy_refuses_a_bad_config_before_it_starts_ray(tmp_path, capsys, text
     assert printed.out == ""
 
 
-def test_the_prefix_cache_is_on_unless_turned_off_or_a_recurrent_model_has_no_checkpoints(plan, capsys):
+def test_the_prefix_cache_is_on_unless_turned_off_or_a_recurrent_model_has_no_snapshots(plan, capsys):
     assert plan()["limits"]["reuse_prefixes"]
     assert not plan("--no-cache-prompt")["limits"]["reuse_prefixes"]
     assert main(["plan", "-m", str(tiny_model("qwen35").gguf), "--json", "-ctxcp", "0"]) == 0

@@ -39,7 +39,7 @@ def test_a_rank_that_times_out_stops_with_the_cause_and_no_result(tmp_path, capf
 @pytest.mark.parametrize(
     ("offered", "usual_time", "chosen"),
     [
-        (["refused", "deaf", "emulated"], 10, ("Unpinned", 2048)),
+        (["refused", "lost", "emulated"], 10, ("Unpinned", 2048)),
         (["emulated"], 4, None),
         (["refused"], 10, None),
     ],

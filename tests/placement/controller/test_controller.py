@@ -91,9 +91,8 @@ def test_every_process_lands_on_its_gpu_and_the_drafter_on_the_freest_when_grant
 
     replica = Replica.remote()
     placing = replica.place.remote(controller(), planner(small_drafter()))
-    while (
-        sum(group["state"] == "CREATED" for group in placement_group_table().values()) < 4 + 1
-    ):  # The lock is one more.
+    # Each GPU has a placement group, and the lock is one more.
+    while sum(group["state"] == "CREATED" for group in placement_group_table().values()) < 4 + 1:
         assert not ray.get(ray.wait([placing], timeout=0.1)[0])
     other.release()
 

@@ -52,8 +52,8 @@ def beside_the_references(drafter, prompts, steps, clear_gap=1e-3):
     """Return our drafts and the reference's, wherever the reference is not near a tie."""
     pairs = []
     for prompt, own_steps in zip(prompts, steps, strict=True):
-        tokens, asks, drafts = drafts_in(prompt, own_steps)
-        expected = reference_proposals(drafter, tokens, asks)
+        tokens, extents, drafts = drafts_in(prompt, own_steps)
+        expected = reference_proposals(drafter, tokens, extents)
         pairs += [(ours, each.tokens) for ours, each in zip(drafts, expected, strict=True) if each.gap > clear_gap]
     return [ours for ours, _ in pairs], [theirs for _, theirs in pairs]
 

@@ -69,7 +69,7 @@ def assert_a_batch_matches(engine, drafter, target, kind="cpu", window=None):
 @pytest.mark.parametrize(("name", "variant"), [(name, i) for name in KINDS for i in range(VARIANTS[name])])
 def test_drafts_match_the_reference_after_partial_acceptance(target, name, variant, kind):
     drafter = tiny_drafter(name, target, variant)
-    file = drafter.hf if (name, variant) == ("eagle3", 2) else drafter.gguf  # Only the folder leaves the taps out.
+    file = drafter.hf if (name, variant) == ("eagle3", 2) else drafter.gguf  # Only the folder omits aux layers.
     with start_engine(target.gguf, file, kind=kind, limits=SYNTHETIC, draft_inline=variant == 1) as engine:
         assert engine.plan.spec_type == f"draft-{name}"
         assert_a_batch_matches(engine, drafter, target, kind)
@@ -306,9 +306,8 @@ def test_drafts_match_the_reference_after_a_pause(target, name):
         [case.prompt for case in target.cases[1:3]],
     )
     steps, ran_ahead = [[] for _ in prompts], 0
-    for index, prompt in enumerate(
-        prompts
-    ):  # The second goes on alone, and then its hidden states are sliced, not gathered.
+    # The second goes on alone, and then its hidden states are sliced, not gathered.
+    for index, prompt in enumerate(prompts):
         scheduler.add(msgspec.structs.replace(request(prompt, 28 + 24 * index), id=index))
     try:
         while not scheduler.idle:

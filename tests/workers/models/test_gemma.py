@@ -48,12 +48,12 @@ def random_prompt(length, seed=0):
 
 
 def assert_proposals_are_the_references(engine, drafter, target, prompts, kind):
-    texts, asks, drafts = [list(each) for each in prompts], [[] for _ in prompts], [[] for _ in prompts]
+    texts, extents, drafts = [list(each) for each in prompts], [[] for _ in prompts], [[] for _ in prompts]
     for i, step in engine.stream([request(prompt, 30) for prompt in prompts]):
         if step.draft:
-            asks[i].append((len(texts[i]) - 1, step.drafted)), drafts[i].append(step.draft)
+            extents[i].append((len(texts[i]) - 1, step.drafted)), drafts[i].append(step.draft)
         texts[i] += step.tokens
-    for text, asked, drafted in zip(texts, asks, drafts, strict=True):
+    for text, asked, drafted in zip(texts, extents, drafts, strict=True):
         pairs = zip(drafted, reference_proposals(drafter, target, text, asked), strict=True)
         clear = [(ours, theirs.tokens) for ours, theirs in pairs if theirs.gap > (0.01 if kind == "cpu" else 0.15)]
         assert [ours for ours, _ in clear] == [theirs for _, theirs in clear]
@@ -229,7 +229,7 @@ def test_an_assistant_for_another_target_is_refused_by_name():
 @slow
 @each_kind
 def test_eagle3_passes_a_prompt_of_32000_tokens_with_the_plain_output(kind):
-    """Its encoder reads three times the width of its layer, and the features go through a buffer of one chunk."""
+    """Its encoder reads three times the width of its layer, and the hidden states go through a buffer of one chunk."""
     target, results = model_of("gemma4"), []
     for drafter in (None, tiny_drafter("eagle3", target, 1).gguf):
         with start_engine(target.gguf, drafter, kind=kind, ctx_size=32768, limits=dict(prefill_chunk=2048)) as engine:

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from support.engine import complete, request, start_engine
-from support.watched_shard import KNOWN, KnowingShard
+from support.watched_shard import KNOWN, KnownTextShard
 from tandem.workers.actors import standalone
 
 pytestmark = pytest.mark.gpu
@@ -57,7 +57,7 @@ def test_a_drafter_changes_no_token_and_no_log_probability(files, plain, drafter
 def test_a_drafter_that_is_often_accepted_changes_no_bit(files, plain, monkeypatch):
     """A random drafter is never accepted, so it tests only the first token of a verification."""
     monkeypatch.setenv(KNOWN, json.dumps([prompt + each.tokens for prompt, each in zip(PROMPTS, plain, strict=True)]))
-    monkeypatch.setattr(standalone, "Shard", KnowingShard)
+    monkeypatch.setattr(standalone, "Shard", KnownTextShard)
     drafted = answers(files[0], drafted=7, ngram=True)
     assert_same(drafted, plain)
     assert all(100 < each.accepted < each.drafted for each in drafted)

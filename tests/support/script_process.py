@@ -1,4 +1,4 @@
-"""A script that takes order after order, a line each, since its imports take longer than any one order."""
+"""Keeps a helper script running between calls, because its imports take longer than any one call."""
 
 import atexit
 import functools
@@ -10,21 +10,24 @@ from collections.abc import Callable, Sequence
 from typing import IO
 
 
-class Taker:
-    """Started at the first order, with the script and arguments that `command` gives; after a failure, again."""
+class ScriptProcess:
+    """A script that answers each line of JSON with one line. `command` returns the script and its arguments.
+
+    The script starts at the first call, and starts again after a failure.
+    """
 
     def __init__(self, name: str, command: Callable[[], Sequence[object]]) -> None:
         self._name, self._command = name, command
         self._running = functools.cache(self._start)
 
-    def order(self, *order: object) -> str:
-        """The line that it answers with."""
+    def call(self, *arguments: object) -> str:
+        """Return the line that the script answers with."""
         process, log = self._running()
         try:
-            print(json.dumps(order), file=process.stdin, flush=True)
+            print(json.dumps(arguments), file=process.stdin, flush=True)
             if not (reply := process.stdout.readline()):
                 log.seek(0)
-                raise RuntimeError(f"{self._name} failed at {order[:3]}:\n{log.read()[-4000:]}")
+                raise RuntimeError(f"{self._name} failed at {arguments[:3]}:\n{log.read()[-4000:]}")
             return reply
         except BaseException:
             self._running.cache_clear()
