@@ -29,9 +29,8 @@ def main() -> None:
     args, flags = parser.parse_known_args()
     contexts, exact = read_saved(args.exact)
     length = len(contexts[0])
-    plan = plan_from(
-        [*flags, "-c", str(length), "-np", "1", "--spec-type", "ngram"]
-    )  # It allows decode steps of several tokens.
+    # With a drafter, the plan allows decode steps of several tokens.
+    plan = plan_from([*flags, "-c", str(length), "-np", "1", "--spec-type", "ngram"])
     model = load_model(plan)
     each = [
         divergence(records, reply_logprobs(plan, model, tokens[:-1], length // 2))

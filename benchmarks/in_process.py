@@ -1,4 +1,4 @@
-"""A plan's leader in this very process, for benchmarks that look inside a step."""
+"""Loads a plan's leader into the calling process, for benchmarks that look inside a step."""
 
 import itertools
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ from tandem.workers.sources.opening import open_checkpoint
 
 
 def plan_from(flags: Sequence[str]) -> Plan:
-    """The flags are those of `tandem serve`."""
+    """Return the plan for these flags of `tandem serve`."""
     config = ServerConfig.parse(parse_command_line(flags).settings, flag_of)
     return Models(config).plan(budgets_without_ray(config, None))
 
@@ -56,8 +56,8 @@ def reply_logprobs(plan: Plan, model: Model, tokens: list[int], prompt_length: i
     return model.logits(torch.cat(hidden)[prompt_length:]).log_softmax(1)
 
 
-class Unanswered(Collectives):
-    """The leader of a single tier whose other ranks do not exist: exchanges are free, and results meaningless."""
+class NoOpCollectives(Collectives):
+    """Lets the leader of a tier run without the other ranks. Collectives take no time, and results are meaningless."""
 
     def __init__(self, plan: Plan) -> None:
         super().__init__()
@@ -66,8 +66,8 @@ class Unanswered(Collectives):
     def barrier(self, occasion: str) -> None:
         pass
 
-    def all_reduce(self, term: Tensor, invariant: bool) -> Tensor:
-        return term
+    def all_reduce(self, tensor: Tensor, invariant: bool) -> Tensor:
+        return tensor
 
     def broadcast(self, tensor: Tensor) -> None:
         pass

@@ -27,9 +27,8 @@ def main() -> None:
     parser.add_argument("--prompts", type=int, default=8, help="from each text, at most (default: 8)")
     args, flags = parser.parse_known_args()
     length = args.prompt_tokens + args.reply_tokens
-    plan = plan_from(
-        [*flags, "-c", str(length), "-np", "1", "--spec-type", "ngram"]
-    )  # It allows decode steps of several tokens.
+    # With a drafter, the plan allows decode steps of several tokens.
+    plan = plan_from([*flags, "-c", str(length), "-np", "1", "--spec-type", "ngram"])
     model, tokenizer = load_model(plan), load_tokenizer(open_checkpoint(plan.model))
     for path in args.text:
         tokens, rows = tokenizer.encode(path.read_text(), add_special=False), []

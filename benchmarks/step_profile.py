@@ -1,4 +1,4 @@
-"""Where a step's time goes on the GPU, kernel by kernel. Other flags are those of `tandem serve`.
+"""Show where a step's time goes on the GPU, kernel by kernel. Other flags are those of `tandem serve`.
 
 python benchmarks/step_profile.py -m model.gguf --steps 1x1 1x8 32x1 1x1@30000 prefill@30000
 
@@ -23,7 +23,7 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).parent))
 
-from in_process import Unanswered, plan_from
+from in_process import NoOpCollectives, plan_from
 
 from tandem.placement.schema.plan import Plan
 from tandem.workers.actors.rank import Rank
@@ -42,7 +42,7 @@ def main() -> None:
     args, flags = parser.parse_known_args()
     plan = plan_from(flags)
     device = bind_device(plan.devices[plan.shards[plan.leader].device], 1)
-    rank = Rank(plan, plan.leader, kernels_for(device, 1), Unanswered(plan))
+    rank = Rank(plan, plan.leader, kernels_for(device, 1), NoOpCollectives(plan))
     for shape in args.steps:
         repeats = _PREFILL_REPEATS if shape.startswith("prefill") else _DECODE_REPEATS
         for name, work in works(plan, rank, shape, _ROUNDS * repeats).items():
@@ -50,7 +50,7 @@ def main() -> None:
 
 
 def works(plan: Plan, rank: Rank, shape: str, calls: int) -> dict[str, Callable[[], object]]:
-    """Seats the sequences and prefills their contexts. Each of the results runs one step at each call."""
+    """Give the sequences slots and prefill their contexts. Return functions that each run one step per call."""
     found = re.fullmatch(r"(?:prefill|(\d+)x(\d+))(?:@(\d+))?", shape)
     if not found:
         raise SystemExit(f"a step looks like 4x8, 1x1@30000 or prefill@8192, not {shape!r}")
