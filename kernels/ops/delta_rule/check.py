@@ -12,12 +12,19 @@ _REFERENCE = ReferenceDeltaRule()
 
 
 def check_delta_rule(
-    kernels: DeltaRuleOps, size: int = 128, keys: int = 2, values: int = 4, longest: int = 4, prompt: int = 34
+    kernels: DeltaRuleOps,
+    size: int = 128,
+    keys: int = 2,
+    values: int = 4,
+    longest: int = 4,
+    prompt: int = 34,
+    grouped_output: bool = False,
 ) -> None:
     """Run two slots through prefill, drafts that are partly, wholly or not accepted, and a new sequence."""
     channels = (2 * keys + values) * size
     rates, biases = -torch.empty(values).uniform_(-3, 1).exp(), torch.randn(values)
-    heads = DeltaRuleParams(keys, values, size, torch.randn(4, channels) / 2, rates, biases, torch.randn(size))
+    taps, norm = torch.randn(4, channels) / 2, torch.randn(size)
+    heads = DeltaRuleParams(keys, values, size, taps, rates, biases, norm, grouped_output=grouped_output)
     our_heads, no_pages = to_device(heads, kernels.device), torch.zeros(2, 0, dtype=torch.int32)
     state, our_state, plain_state = (DeltaRuleState.zeros(each, 2, longest) for each in (heads, our_heads, our_heads))
 

@@ -25,6 +25,7 @@ class DeltaRuleParams:
     dt_bias: Tensor  # [num_v_heads]
     norm: Tensor  # [head_dim]
     epsilon: float = 1e-6
+    grouped_output: bool = False  # The output lists each key head's value heads together, as transformers does.
 
     @property
     def sizes(self) -> tuple[int, int, int, int]:

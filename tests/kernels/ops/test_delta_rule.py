@@ -68,6 +68,11 @@ def test_the_delta_rule_matches_the_reference(kind, size, keys, values, longest)
     check_delta_rule(KINDS[kind](), size, keys, values, longest)
 
 
+@pytest.mark.parametrize("kind", ["cpu", "emulated", GPU])
+def test_output_that_is_grouped_by_key_head_matches_the_reference(kind):
+    check_delta_rule(KINDS[kind](), 32, 2, 6, 2, prompt=3, grouped_output=True)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("keys", "longest"), [(16, 1), (16, 8), (8, 17)])
 def test_the_27b_shape_matches_the_reference(keys, longest):
