@@ -67,7 +67,7 @@ def load_template(checkpoint: Checkpoint, tokenizer: Tokenizer) -> ChatTemplate 
         key = "tokenizer.chat_template"
         sources = {"default": checkpoint.metadata.get(key), "tool_use": checkpoint.metadata.get(f"{key}.tool_use")}
     else:
-        sources = _folder_sources(checkpoint.path)
+        sources = _folder_sources(checkpoint.path) or _built_in_sources(checkpoint)
     if not (source := sources.get("default")):
         return None
     if not isinstance(source, str) or not isinstance(sources.get("tool_use"), str | None):
@@ -95,6 +95,16 @@ def _folder_sources(folder: Path) -> dict[str, Any]:
             except (KeyError, TypeError) as error:
                 raise CheckpointError(f"{path}: chat_template is neither text nor a list of named templates") from error
     return {}
+
+
+def _built_in_sources(checkpoint: Checkpoint) -> dict[str, Any]:
+    """DeepSeek-V4 is released with Python code in place of a template, and a model's own code is never run."""
+    if checkpoint.architecture != "deepseek4":
+        return {}
+    # The release that brought DSpark also moved the reasoning instruction from `max` to `high`, and added another.
+    levels = ["high", "max"] if "deepseek4.dspark_block_size" in checkpoint.metadata else ["max"]
+    source = Path(__file__).with_name("deepseek_v4.jinja").read_text(encoding="utf-8")
+    return {"default": f"{{%- set effort_levels = {levels} -%}}\n{source}"}
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):

@@ -112,7 +112,7 @@ def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
     """Load a checkpoint's tokenizer and try it once, because some damage shows only in use."""
     try:
         is_gguf = checkpoint.container == "gguf"
-        tokenizer = Tokenizer(gguf_vocabulary(checkpoint) if is_gguf else hf_vocabulary(checkpoint.path))
+        tokenizer = Tokenizer(gguf_vocabulary(checkpoint) if is_gguf else hf_vocabulary(checkpoint))
         tokenizer.encode(_EVERY_BYTE, add_special=True)
         return tokenizer
     except (CheckpointError, KeyboardInterrupt, SystemExit):
