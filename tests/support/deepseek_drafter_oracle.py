@@ -133,7 +133,7 @@ def make(folder):
     for kind, name, keys in (("dspark", "deepseek4-dspark", dspark_keys), ("mtp", "deepseek4_mtp_support", mtp_keys)):
         write_release(kind, folder / "release")
         convert(kind, folder / "release", file := folder / f"{kind}-llama.cpp.gguf")
-        shutil.rmtree(folder / "release")
+        (folder / "release").rename(folder / f"{kind}-release")
         write(folder / f"{kind}-ds4.gguf", name, whole_numbers(keys), tensors_as_ds4(kind, file))
     # The converter never puts the block beside the model; people merge the two files.
     model, block = gguf.GGUFReader(maker.FOLDER / "llama.cpp.gguf"), gguf.GGUFReader(folder / "mtp-llama.cpp.gguf")

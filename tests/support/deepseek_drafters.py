@@ -16,9 +16,10 @@ _ORACLE = Path(__file__).with_name("deepseek_drafter_oracle.py")
 def deepseek_drafter(kind: str, dialect: str = "llama.cpp") -> Path:
     """Return the `mtp` or `dspark` drafter as `llama.cpp` or `ds4` stores it. Both files hold the same weights.
 
-    The dialect `inside` gives the target's file with the MTP block in it.
+    The dialect `inside` gives the target's file with the MTP block in it. `release` gives the folder that the files
+    were converted from, which holds the target too.
     """
-    return _made() / f"{kind}-{dialect}.gguf"
+    return _made() / (f"{kind}-release" if dialect == "release" else f"{kind}-{dialect}.gguf")
 
 
 def reference_proposals(kind: str, tokens: list[int], extents: list[tuple[int, int]]) -> list[Proposal]:

@@ -8,6 +8,8 @@ from typing import Annotated, Any
 
 import msgspec
 
+from tandem.workers.checkpoint.hf_keys import Unsupported
+
 _Index = Annotated[int, msgspec.Meta(ge=0)]
 _Count = Annotated[int, msgspec.Meta(gt=0)]
 
@@ -32,10 +34,6 @@ _SUPPORTED_VALUES: dict[str, tuple[object, ...]] = {
     "norm_output": (False,),
     "use_aux_hidden_state": (True,),
 }
-
-
-class UnsupportedDrafter(ValueError):
-    """The message names the feature."""
 
 
 @dataclass(frozen=True)
@@ -103,7 +101,7 @@ def read_drafter_config(raw: dict[str, Any]) -> DrafterConfig | None:
         given |= {key: value for key, value in msgspec.convert(part or {}, dict[str, Any]).items() if value is not None}
     for key, supported in _SUPPORTED_VALUES.items():
         if key in given and given[key] not in supported:
-            raise UnsupportedDrafter(f"{key} {given[key]!r}")
+            raise Unsupported(f"{key} {given[key]!r}")
     options = msgspec.convert(given, _Options, strict=False)
     sizes = given | {"use_sliding_window": False}
     if kind == "eagle3" or not (kind or given.keys() & {"dflash_config", "target_layer_ids", "mask_token_id"}):
@@ -115,7 +113,7 @@ def _dflash(options: _Options, sizes: dict[str, Any]) -> DrafterConfig:
     # The first list names the layers that the hidden states enter, and the second names the layers that they leave.
     aux_layers = options.aux_hidden_state_layer_ids or [layer + 1 for layer in options.target_layer_ids or []]
     if not aux_layers or options.mask_token_id is None:
-        raise UnsupportedDrafter(f"a DFlash drafter without {'mask_token_id' if aux_layers else 'target_layer_ids'}")
+        raise Unsupported(f"a DFlash drafter without {'mask_token_id' if aux_layers else 'target_layer_ids'}")
     keys = _window_keys(options) | {
         "target_layers": aux_layers,
         "block_size": options.block_size,
@@ -137,9 +135,9 @@ def _dflash(options: _Options, sizes: dict[str, Any]) -> DrafterConfig:
 
 def _eagle3(options: _Options, sizes: dict[str, Any]) -> DrafterConfig:
     if options.num_hidden_layers != 1:
-        raise UnsupportedDrafter(f"an EAGLE-3 drafter of {options.num_hidden_layers} layers")
+        raise Unsupported(f"an EAGLE-3 drafter of {options.num_hidden_layers} layers")
     if options.eagle_config and not options.eagle_config.use_aux_hidden_state:
-        raise UnsupportedDrafter("use_aux_hidden_state False")
+        raise Unsupported("use_aux_hidden_state False")
     output_layers = options.eagle_config.eagle_aux_hidden_state_layer_ids if options.eagle_config else None
     keys = {
         # Without a list the key is left out, and the layers then depend on the target's depth.
@@ -161,7 +159,7 @@ def _sliding_layers(options: _Options) -> list[bool]:
         first = options.max_window_layers if options.use_sliding_window else len(layers)
         return [options.use_swa or layer >= first for layer in layers]
     if len(options.layer_types) != len(layers):
-        raise UnsupportedDrafter(f"a layer_types list of {len(options.layer_types)} for {len(layers)} layers")
+        raise Unsupported(f"a layer_types list of {len(options.layer_types)} for {len(layers)} layers")
     return [kind == _SLIDING for kind in options.layer_types]
 
 

@@ -1,133 +1,175 @@
 """Translates transformers' config.json into GGUF's keys."""
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, ClassVar
 
 import msgspec
 import numpy as np
 
 from tandem.workers.checkpoint.base import CheckpointError
 from tandem.workers.checkpoint.documents import read_json
-from tandem.workers.checkpoint.drafter_config import (
-    DRAFTER_KEYS,
-    DrafterConfig,
-    UnsupportedDrafter,
-    read_drafter_config,
-)
-from tandem.workers.checkpoint.hf_experts import EXPERT_KEYS
-from tandem.workers.checkpoint.hf_keys import unsupported_key, unsupported_rope_key
-
-Translator = Callable[[Path, dict[str, Any]], dict[str, Any]]
+from tandem.workers.checkpoint.drafter_config import DRAFTER_KEYS, DrafterConfig, read_drafter_config
+from tandem.workers.checkpoint.hf_keys import Neutral, Unsupported, check_keys, check_rope_keys
+from tandem.workers.checkpoint.storage import StoredTensor
+from tandem.workers.checkpoint.tensor_names import DRAFTER_NAMES, LLAMA_NAMES, TensorNames
 
 _MAX_HEAD_DIM = 1 << 16
 
-_Count = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
-_Positive = Annotated[float, msgspec.Meta(gt=0, lt=3e38)]  # float32 can hold it.
-
-
-class HFModelType(NamedTuple):
-    """What the family registry says about one `model_type`."""
-
-    architecture: str
-    defaults: Mapping[str, Any]
-    translate: Translator | None
+Count = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
+LayerCount = Annotated[int, msgspec.Meta(gt=0, le=4096)]
+Positive = Annotated[float, msgspec.Meta(gt=0, lt=3e38)]  # float32 can hold it.
 
 
 class _Config(msgspec.Struct):
-    vocab_size: _Count
-    hidden_size: _Count
-    intermediate_size: _Count
-    num_hidden_layers: _Count
-    num_attention_heads: _Count
-    max_position_embeddings: _Count
-    num_key_value_heads: _Count | None = None
-    head_dim: _Count | None = None
-    rms_norm_eps: _Positive = 1e-6
+    vocab_size: Count
+    hidden_size: Count
+    num_hidden_layers: LayerCount
+    num_attention_heads: Count
+    max_position_embeddings: Count
+    intermediate_size: Count | None = None  # A model with experts may have none.
+    num_key_value_heads: Count | None = None
+    head_dim: Count | None = None
+    rms_norm_eps: Positive = 1e-6
     hidden_act: str = "silu"
     tie_word_embeddings: bool = False
     use_sliding_window: bool = False
     sliding_window: int | None = None
     max_window_layers: int = 28
     layer_types: list[str] | None = None
-    rope_theta: _Positive = 10000.0
-    partial_rotary_factor: _Positive = 1.0
-    original_max_position_embeddings: _Count | None = None  # It overrides the one among the RoPE parameters.
+    rope_theta: Positive = 10000.0
+    partial_rotary_factor: Positive = 1.0
+    original_max_position_embeddings: Count | None = None  # It overrides the one among the RoPE parameters.
     rope_parameters: dict[str, Any] | None = None
     rope_scaling: dict[str, Any] | None = None  # This is the older spelling, which model cards tell people to add.
 
 
 class _Rope(msgspec.Struct):
     rope_theta: Annotated[float, msgspec.Meta(ge=1)]
-    partial_rotary_factor: _Positive
-    original_max_position_embeddings: _Count
+    partial_rotary_factor: Positive
+    original_max_position_embeddings: Count
     rope_type: str = "default"
-    factor: _Positive | None = None
-    low_freq_factor: _Positive = 1.0
-    high_freq_factor: _Positive = 4.0
-    attention_factor: _Positive | None = None
-    beta_fast: _Positive | None = None
-    beta_slow: _Positive | None = None
+    factor: Positive | None = None
+    low_freq_factor: Positive = 1.0
+    high_freq_factor: Positive = 4.0
+    attention_factor: Positive | None = None
+    beta_fast: Positive | None = None
+    beta_slow: Positive | None = None
     truncate: bool | None = None
     mscale_all_dim: float | None = None
 
 
-READ_KEYS = EXPERT_KEYS | set(_Config.__struct_fields__)
+READ_KEYS = frozenset([*_Config.__struct_fields__, "quantization_config", "compression_config"])
 READ_ROPE_KEYS = frozenset(_Rope.__struct_fields__)
+
+
+@dataclass
+class Settings:
+    keys: dict[str, Any]  # These are GGUF keys without the architecture's prefix. None means that a key is absent.
+    rope_freqs: np.ndarray | None = None  # GGUF stores some RoPE scalings as a divisor for each frequency.
+    tokenizer_keys: dict[str, Any] = field(default_factory=dict)  # These follow `tokenizer.ggml.`.
+
+
+@dataclass(frozen=True)
+class HFModelType:
+    """Reads the folders of one `model_type`. This class reads Llama's layout, and subclasses read the others."""
+
+    architecture: str
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # transformers has these for this type alone.
+
+    read_keys: ClassVar[frozenset[str]] = frozenset()  # These add to READ_KEYS.
+    neutral_keys: ClassVar[Neutral] = {}
+    names: ClassVar[TensorNames] = LLAMA_NAMES
+
+    def settings(self, config: dict[str, Any], folder: Path) -> Settings:
+        """Translate the language model's config. It may raise `Unsupported`, or msgspec's ValidationError."""
+        return decoder_settings(config)
+
+    def convert(self, tensors: dict[str, StoredTensor], config: "Translation") -> dict[str, StoredTensor]:
+        """Return the renamed tensors with the values that a GGUF has, and set the keys that depend on them."""
+        return tensors
+
+
+class _Drafter(HFModelType):
+    names = DRAFTER_NAMES
 
 
 @dataclass(frozen=True)
 class Translation:
-    metadata: dict[str, Any]
-    tied: bool
-    rope_freqs: np.ndarray | None  # GGUF stores Llama 3's RoPE scaling as a divisor for each frequency.
+    model_type: HFModelType
+    text_config: dict[str, Any]  # This is the language model's config, with its defaults.
+    settings: Settings
     drafter: DrafterConfig | None
+
+    @property
+    def tied(self) -> bool:
+        return bool(self.text_config.get("tie_word_embeddings"))
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        architecture = self.model_type.architecture
+        metadata = {f"{architecture}.{key}": value for key, value in self.settings.keys.items()}
+        metadata |= {f"tokenizer.ggml.{key}": value for key, value in self.settings.tokenizer_keys.items()}
+        metadata["general.architecture"] = architecture
+        return {key: value for key, value in metadata.items() if value is not None}
 
 
 def translate_config(path: Path, model_types: Mapping[str, HFModelType]) -> Translation:
     raw = read_json(path)
     try:
-        return _translate(path, raw, read_drafter_config(raw), model_types)
+        if drafter := read_drafter_config(raw):
+            return _translate_drafter(drafter, model_types)
+        if not (model_type := model_types.get(str(raw.get("model_type")))):
+            raise CheckpointError(
+                f"{path}: model_type {raw.get('model_type')!r:.100} is not supported; {', '.join(model_types)} are"
+            )
+        config = _text_config(raw, model_type)
+        return Translation(model_type, config, model_type.settings(config, path.parent), None)
     except msgspec.ValidationError as error:
         raise CheckpointError(f"{path}: {error}") from error
-    except UnsupportedDrafter as error:
+    except Unsupported as error:
         raise CheckpointError(f"{path}: {error} is not supported") from error
 
 
-def _translate(
-    path: Path, raw: dict[str, Any], drafter: DrafterConfig | None, model_types: Mapping[str, HFModelType]
-) -> Translation:
-    raw = drafter.sizes if drafter else raw
-    model_type = raw.get("model_type")
-    architecture, defaults, translate = model_types.get(str(model_type), ("", {}, None))
-    if not (architecture := drafter.architecture if drafter else architecture):
-        raise CheckpointError(f"{path}: model_type {model_type!r} is not supported; {', '.join(model_types)} are")
-    if quantisation := raw.get("quantization_config"):
-        method = quantisation.get("quant_method", quantisation) if isinstance(quantisation, dict) else quantisation
-        raise CheckpointError(
-            f"{path} has a quantization_config ({method}), which is not supported. "
-            "Use a GGUF of this model, or its unquantised weights"
-        )
-    config = msgspec.convert({**defaults, **raw}, _Config, strict=False)
+def _text_config(raw: dict[str, Any], model_type: HFModelType) -> dict[str, Any]:
+    """Return the language model's config, once its keys are checked. A multimodal model nests it in its own."""
+    read, own_code = READ_KEYS | model_type.read_keys, "AutoModel" in str(raw.get("auto_map"))
+    check_keys(raw, read, model_type.neutral_keys, own_code)
+    if "text_config" not in read or raw.get("text_config") is None:
+        return {**model_type.defaults, **raw}
+    nested = msgspec.convert(raw["text_config"], dict[str, Any])
+    check_keys(nested, read, model_type.neutral_keys, own_code)
+    # The outer model owns the output head, and an assistant's projections.
+    outer = {key: raw[key] for key in ("tie_word_embeddings", "backbone_hidden_size") if key in raw}
+    return {**model_type.defaults, **nested, **outer}
+
+
+def _translate_drafter(drafter: DrafterConfig, model_types: Mapping[str, HFModelType]) -> Translation:
+    # Every drafter has its own code, and its config.json also holds whatever settings it was trained with.
+    check_keys(drafter.sizes, READ_KEYS | DRAFTER_KEYS, {}, own_code=False)
+    backbone = model_types.get(str(drafter.sizes.get("model_type")))
+    config = {**(backbone.defaults if backbone else {}), **drafter.sizes}
+    settings = decoder_settings(config, partial_rotation=True)
+    settings.keys |= drafter.keys
+    settings.tokenizer_keys["mask_token_id"] = drafter.mask_token
+    return Translation(_Drafter(drafter.architecture), config, settings, drafter)
+
+
+def decoder_settings(raw: Mapping[str, Any], *, partial_rotation: bool = False) -> Settings:
+    """Translate the settings that Llama has too."""
+    config = msgspec.convert(raw, _Config, strict=False)
     rope_parameters = _rope_parameters(config)
     rope = msgspec.convert(rope_parameters, _Rope, strict=False)
-    # Every drafter has its own code, and its config.json also holds whatever settings it was trained with.
-    own_code = not drafter and "AutoModel" in str(raw.get("auto_map"))
-    if feature := (
-        _unsupported(config, rope, partial_rotation=drafter is not None)
-        or unsupported_key(raw, READ_KEYS | DRAFTER_KEYS if drafter else READ_KEYS, own_code)
-        or unsupported_rope_key(rope_parameters, READ_ROPE_KEYS)
-    ):
-        raise CheckpointError(f"{path}: {feature} is not supported")
-
+    if feature := _unsupported(config, rope, partial_rotation=partial_rotation):
+        raise Unsupported(feature)
+    check_rope_keys(rope_parameters, READ_ROPE_KEYS)
     head_dim = config.head_dim or config.hidden_size // config.num_attention_heads
     if head_dim > _MAX_HEAD_DIM:
-        raise CheckpointError(f"{path} gives heads of {head_dim:,} values, which no model has")
+        raise Unsupported(f"a head of {head_dim:,} values, which no model has,")
     rotary_dim = int(head_dim * rope.partial_rotary_factor)
     keys = {
-        **(translate(path, raw) if translate else {}),
         "vocab_size": config.vocab_size,
         "block_count": config.num_hidden_layers,
         "context_length": config.max_position_embeddings,
@@ -141,14 +183,14 @@ def _translate(
         "rope.dimension_count": rotary_dim,
         "rope.freq_base": rope.rope_theta,
     } | {f"rope.scaling.{key}": value for key, value in _scaling_keys(rope).items()}
-    metadata = {f"{architecture}.{key}": value for key, value in (keys | (drafter.keys if drafter else {})).items()}
-    metadata |= {"general.architecture": architecture, "tokenizer.ggml.mask_token_id": drafter and drafter.mask_token}
-    return Translation(
-        {key: value for key, value in metadata.items() if value is not None},
-        config.tie_word_embeddings,
-        _llama3_divisors(rope, rotary_dim) if rope.rope_type == "llama3" else None,
-        drafter,
-    )
+    return Settings(keys, _llama3_divisors(rope, rotary_dim) if rope.rope_type == "llama3" else None)
+
+
+def check_layer_types(layer_types: list[str], num_layers: int, *known: str) -> None:
+    if len(layer_types) != num_layers:
+        raise Unsupported(f"a layer_types list of {len(layer_types)} for {num_layers} layers")
+    if others := set(layer_types) - set(known):
+        raise Unsupported(f"the layer type {min(others)!r:.40}")
 
 
 def _rope_parameters(config: _Config) -> dict[str, Any]:

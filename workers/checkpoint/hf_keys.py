@@ -3,15 +3,19 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-# They name the model or its tokens, serve training, or say only what the tensors show.
+Neutral = Mapping[str, tuple[object, ...]]  # A key is accepted only at these values.
+
+# They name the model or its tokens, serve training or other inputs than text, or say only what the tensors show.
 HARMLESS = frozenset(
     """_name_or_path architectures auto_map model_type transformers_version dtype torch_dtype use_cache return_dict
     output_hidden_states output_attentions output_router_logits chunk_size_feed_forward id2label label2id problem_type
     bos_token_id eos_token_id pad_token_id initializer_range attention_dropout pretraining_tp router_aux_loss_coef
-    attention_bias mlp_bias""".split()  # noqa: SIM905
+    router_jitter_noise attention_bias mlp_bias vision_config audio_config image_token_id video_token_id audio_token_id
+    vision_start_token_id vision_end_token_id boi_token_id eoi_token_id boa_token_id eoa_token_id eoa_token_index
+    vision_soft_tokens_per_image language_model_only""".split()  # noqa: SIM905
 )
 # transformers, vLLM or llama.cpp's converter acts on these although the config classes lack most. Null is neutral too.
-NEUTRAL: Mapping[str, tuple[object, ...]] = {
+NEUTRAL: Neutral = {
     "is_encoder_decoder": (False,),
     "is_causal": (True,),
     "use_bidirectional_attention": (False, "vision"),
@@ -26,26 +30,26 @@ NEUTRAL: Mapping[str, tuple[object, ...]] = {
 }
 # These are RoPE parameters. transformers ignores vLLM's attn_factor, and it ignores mscale without mscale_all_dim.
 HARMLESS_ROPE = frozenset(["type", "finetuned", "attn_factor", "mscale", "mrope_section", "mrope_interleaved"])
-NEUTRAL_ROPE: Mapping[str, tuple[object, ...]] = {"extrapolation_factor": (1,), "llama_4_scaling_beta": (0,)}
+NEUTRAL_ROPE: Neutral = {"extrapolation_factor": (1,), "llama_4_scaling_beta": (0,)}
 
 
-def unsupported_key(config: Mapping[str, Any], read: Collection[str], own_code: bool) -> str | None:
-    """Describe the first unsupported key, if there is one.
+class Unsupported(ValueError):
+    """The message names a feature of a config.json."""
 
-    transformers ignores an unknown key, so such a key matters only to a model that brings its own code.
-    """
+
+def check_keys(config: Mapping[str, Any], read: Collection[str], own_neutral: Neutral, own_code: bool) -> None:
+    """transformers ignores an unknown key, so such a key matters only to a model that brings its own code."""
+    neutral = {**NEUTRAL, **own_neutral}
     for key, value in config.items():
         if value is None or key in read or key in HARMLESS:
             continue
-        if key in NEUTRAL and value not in NEUTRAL[key]:
-            return f"{key} {value!r:.40}"
-        if key not in NEUTRAL and own_code:
-            return f"the key {key!r:.100}, which the model's own code (auto_map) may read,"
-    return None
+        if key in neutral and value not in neutral[key]:
+            raise Unsupported(f"{key} {value!r:.40}")
+        if key not in neutral and own_code:
+            raise Unsupported(f"the key {key!r:.100}, which the model's own code (auto_map) may read,")
 
 
-def unsupported_rope_key(rope: Mapping[str, Any], read: Collection[str]) -> str | None:
+def check_rope_keys(rope: Mapping[str, Any], read: Collection[str]) -> None:
     for key, value in rope.items():
         if not (value is None or key in read or key in HARMLESS_ROPE or value in NEUTRAL_ROPE.get(key, ())):
-            return f"the RoPE parameter {key!r:.100} = {value!r:.40}"
-    return None
+            raise Unsupported(f"the RoPE parameter {key!r:.100} = {value!r:.40}")

@@ -10,8 +10,7 @@ import msgspec
 
 from tandem.workers.checkpoint.base import Checkpoint, CheckpointError, TensorInfo
 from tandem.workers.checkpoint.documents import read_json
-from tandem.workers.checkpoint.hf_config import HFModelType, translate_config
-from tandem.workers.checkpoint.hf_experts import stack_experts
+from tandem.workers.checkpoint.hf_config import HFModelType, Translation, translate_config
 from tandem.workers.checkpoint.storage import (
     StoredCheckpoint,
     StoredTensor,
@@ -19,12 +18,13 @@ from tandem.workers.checkpoint.storage import (
     check_downloaded,
     unreadable,
 )
-from tandem.workers.checkpoint.tensor_names import gguf_name
 from tandem.workers.checkpoint.views import with_companions
 
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 
 _MAX_HEADER_BYTES = 100_000_000  # This is the format's own limit.
+_MTP_FILE = re.compile(r"(?:model[-_.])?(?:mtp|extra[-_]tensors)[\w.-]*\.safetensors")
+_MTP_TENSOR = re.compile(r"(?:model\.)?mtp\.")
 
 _Size = Annotated[int, msgspec.Meta(ge=0)]
 
@@ -38,26 +38,30 @@ class _Entry(msgspec.Struct):
 def open_safetensors(folder: Path, model_types: Mapping[str, HFModelType]) -> Checkpoint:
     config = translate_config(folder / "config.json", model_types)
     check_side_files(folder, os.listdir(folder))
-    stored = {
-        gguf_name(name): tensor
-        for path in _weight_files(folder)
-        for name, tensor in _read_header(path).items()
-        if not name.endswith("rotary_emb.inv_freq")  # Old exports saved what config.json already implies.
-    }
+    model_type = config.model_type
+    stored = {name: tensor for name, tensor in _read_tensors(folder).items() if not model_type.names.skips(name)}
+    try:
+        stored = model_type.convert(model_type.names.rename(stored), config)
+        _choose_head(stored, config)
+        if (rope_freqs := config.settings.rope_freqs) is not None:
+            stored["rope_freqs.weight"] = StoredTensor(TensorInfo(rope_freqs.shape, "F32"), 1, 4, rope_freqs.tobytes())
+        stored = with_companions(stored)
+    except CheckpointError as error:
+        raise CheckpointError(f"{folder}: {error}") from error
+    return StoredCheckpoint(folder, "safetensors", config.metadata, stored)
+
+
+def _choose_head(stored: dict[str, StoredTensor], config: Translation) -> None:
     if config.drafter:
         for name in ("t2d", *config.drafter.unused):  # t2d is the inverse of d2t, for training.
             stored.pop(name, None)
         if "markov_w1.weight" in stored:
-            config.metadata["dflash.has_confidence_head"] = "conf_proj.weight" in stored
+            config.settings.keys["has_confidence_head"] = "conf_proj.weight" in stored
     elif config.tied and "output.weight" in stored and "token_embd.weight" not in stored:
         # Where both are stored they may differ, and transformers then uses both.
         stored["token_embd.weight"] = stored.pop("output.weight")
-    elif not config.tied and "output.weight" not in stored:
-        raise CheckpointError(f"{folder} has no lm_head.weight, and its config.json does not set tie_word_embeddings")
-    if config.rope_freqs is not None:
-        info = TensorInfo(config.rope_freqs.shape, "F32")
-        stored["rope_freqs.weight"] = StoredTensor(info, 1, 4, config.rope_freqs.tobytes())
-    return StoredCheckpoint(folder, "safetensors", config.metadata, with_companions(stack_experts(folder, stored)))
+    elif not config.tied and "token_embd.weight" in stored and "output.weight" not in stored:
+        raise CheckpointError("it has no lm_head.weight, and its config.json does not set tie_word_embeddings")
 
 
 def check_side_files(place: object, names: Collection[str]) -> None:
@@ -80,6 +84,22 @@ def indexed_names(index: Path) -> list[str]:
         if not isinstance(name, str) or Path(name).name != name:
             raise CheckpointError(f"{index} lists {name!r}, which is not a file beside it")
     return sorted(set(weight_map.values()))
+
+
+def mtp_files(names: Collection[str]) -> list[str]:
+    """Return the files in which quantisers keep the MTP block. An index may leave them out."""
+    return sorted(filter(_MTP_FILE.fullmatch, names))
+
+
+def _read_tensors(folder: Path) -> dict[str, StoredTensor]:
+    extra = [folder / name for name in mtp_files(os.listdir(folder))]
+    is_drafter = extra and not any((folder / name).exists() for name in (SINGLE_FILE, INDEX_FILE))
+    files = [] if is_drafter else _weight_files(folder)
+    tensors = {name: tensor for path in files for name, tensor in _read_header(path).items()}
+    if not any(map(_MTP_TENSOR.match, tensors)):
+        for path in extra:
+            tensors |= {name: tensor for name, tensor in _read_header(path).items() if _MTP_TENSOR.match(name)}
+    return tensors
 
 
 def _weight_files(folder: Path) -> list[Path]:

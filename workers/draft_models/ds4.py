@@ -1,6 +1,7 @@
 """Translates ds4's drafter files into llama.cpp's names and keys.
 
-ds4 keeps the release's `mtp.` tensor names, and leaves most settings to the target's file.
+ds4 keeps the release's `mtp.` tensor names, and leaves most settings to the target's file. The release's own folder
+is opened under the same names.
 """
 
 import re
@@ -36,8 +37,12 @@ def mtp_names(own: Checkpoint, layer: int) -> dict[str, str]:
     }
 
 
+def has_dspark(own: Checkpoint) -> bool:
+    return own.architecture == DSPARK_FILE or (own.architecture == FAMILY and "mtp.0.main_proj.weight" in own.tensors)
+
+
 def as_dflash(own: Checkpoint, target: Checkpoint) -> Checkpoint:
-    """Return a view of ds4's DSpark file as a `dflash` file."""
+    """Return a view of the DSpark drafter as a `dflash` file."""
     header, parts = Header(own), _parts(own)
     if target.architecture != FAMILY:
         header.refuse(f"this drafter is for a {FAMILY} model, and the target is {target.architecture}")
@@ -59,7 +64,8 @@ def as_dflash(own: Checkpoint, target: Checkpoint) -> Checkpoint:
     metadata = {f"dflash.{key}": value for key, value in settings.items()}
     metadata |= {"general.architecture": "dflash", "tokenizer.ggml.mask_token_id": stated("noise_token_id")}
     names = {name: _renamed(rest, _DSPARK_PREFIXES) or f"blk.{block}.{rest}" for name, block, rest in parts}
-    return RenamedCheckpoint(own, {names.get(name, name): [name] for name in own.tensors}, metadata, target)
+    held = names if own.architecture == FAMILY else own.tensors  # A folder holds the target's tensors too.
+    return RenamedCheckpoint(own, {names.get(name, name): [name] for name in held}, metadata, target)
 
 
 def block_settings(own: Checkpoint, target: Checkpoint) -> dict[str, Any]:

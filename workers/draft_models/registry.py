@@ -5,7 +5,7 @@ from pathlib import Path
 from tandem.placement.schema.plan import Plan
 from tandem.workers.draft_models.assistant import PREFIX, assistant
 from tandem.workers.draft_models.dflash import dflash
-from tandem.workers.draft_models.ds4 import DSPARK_FILE, FAMILY, MTP_FILE, as_dflash
+from tandem.workers.draft_models.ds4 import DSPARK_FILE, FAMILY, MTP_FILE, as_dflash, has_dspark
 from tandem.workers.draft_models.eagle3 import eagle3
 from tandem.workers.draft_models.known_keys import refuse_unknown_drafter_keys
 from tandem.workers.draft_models.mtp import has_mtp, mtp
@@ -30,7 +30,7 @@ def describe_drafter(
     checkpoint = open_checkpoint(path)
     family = FAMILY if checkpoint.architecture in (DSPARK_FILE, MTP_FILE) else checkpoint.architecture
     refuse_unknown_drafter_keys(checkpoint, family)
-    if checkpoint.architecture == DSPARK_FILE:
+    if has_dspark(checkpoint):
         checkpoint = as_dflash(checkpoint, target.checkpoint)
     header = Header(checkpoint, PREFIX if checkpoint.architecture == "gemma4-assistant" else "")
     if reader := _READERS.get(checkpoint.architecture):

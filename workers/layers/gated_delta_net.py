@@ -38,16 +38,19 @@ class GatedDeltaNet(Sublayer):
     v_heads: int
     head_dim: int
     epsilon: float
+    grouped_output: bool  # The columns of `out_proj` list each key head's value heads together.
 
     @classmethod
     def read(cls, header: Header, layer: int) -> "GatedDeltaNet":
         at, hidden_size = f"blk.{layer}.", header.hidden_size
         k_heads, v_heads, head_dim, conv_kernel = _sizes(header)
+        # A folder's rows are reordered when it is opened. Reordering columns could cut quantisation blocks.
+        grouped_output, ratio = header.checkpoint.container == "safetensors", v_heads // k_heads
         # If there are enough heads, a shard unit is as many as fill whole quantisation blocks of `out_proj`.
         block = header.format(f"{at}ssm_out.weight").block
-        unit = block // math.gcd(block, head_dim)
+        unit = block // math.gcd(block, head_dim * (ratio if grouped_output else 1))
         unit = 1 if k_heads % unit or k_heads // unit < _MIN_SHARD_UNITS else unit
-        axis, ratio = ShardAxis(f"{at}key_heads", k_heads // unit), v_heads // k_heads
+        axis = ShardAxis(f"{at}key_heads", k_heads // unit)
 
         # Value head h belongs to key head h % k_heads, so every tensor is made of sections of `k_heads` heads.
         def by_rows(name: str, sections: int, head_rows: int, columns: int = hidden_size) -> WeightSpec:
@@ -59,6 +62,8 @@ class GatedDeltaNet(Sublayer):
             return [by_rows(name, sections, head_rows) for name, sections in parts.items()]
 
         by_v_head, by_columns = (ShardSpec(axis, "columns", unit * size, sections=ratio) for size in (1, head_dim))
+        if grouped_output:
+            by_columns = ShardSpec(axis, "columns", unit * ratio * head_dim)
         return cls(
             norm=header.weight(f"{at}attn_norm.weight", hidden_size),
             in_proj=(
@@ -75,6 +80,7 @@ class GatedDeltaNet(Sublayer):
             v_heads=v_heads,
             head_dim=head_dim,
             epsilon=header.epsilon,
+            grouped_output=grouped_output,
         )
 
     @property
@@ -114,6 +120,7 @@ class LoadedGatedDeltaNet(Module):
             dt_bias=loader.vector(spec.dt_bias),
             norm=loader.vector(spec.head_norm),
             epsilon=spec.epsilon,
+            grouped_output=spec.grouped_output,
         )
         self.in_proj, self.out_proj = loader.matrix(*spec.in_proj), RowParallelLinear(spec.out_proj, loader)
         matrices, committed, *rings = map(kv_cache.add_state, spec.state_shapes(kv_cache.config, k_heads, v_heads))

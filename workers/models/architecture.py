@@ -1,8 +1,7 @@
 """A model as its header describes it, before any weight is read."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from tandem.kernels.ops.check import Check
 from tandem.kernels.ops.matmul.check import check_int8_matmul, check_matmul
@@ -11,7 +10,6 @@ from tandem.kernels.ops.sampling.check import check_sampling, check_top_k
 from tandem.placement.schema.footprint import ShardAxis, ShardSpec
 from tandem.placement.schema.plan import EngineConfig
 from tandem.workers.checkpoint.base import Checkpoint
-from tandem.workers.checkpoint.hf_config import Translator
 from tandem.workers.layers.base import Sublayer
 from tandem.workers.layers.hyper_connection import HyperConnection
 from tandem.workers.layers.residual import HyperConnectionResidual, Residual
@@ -75,14 +73,11 @@ class Architecture:
 
 @dataclass(frozen=True)
 class Family:
-    """All that is needed to recognise and read a model family, from a GGUF file or from a safetensors folder."""
+    """All that is needed to recognise and read a model family, under GGUF's keys and tensor names."""
 
     name: str  # It is the value of GGUF's `general.architecture`.
     build: Callable[[Header], Architecture]
     keys: Keys
-    # Each `model_type` of the family's config.json maps to the defaults that transformers has for that type alone.
-    hf_types: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    translate: Translator | None = None  # It returns the GGUF keys for the family's own settings in config.json.
 
 
 def decoder(header: Header, read_layer: Callable[[int], Layer], num_layers: int | None = None) -> Architecture:

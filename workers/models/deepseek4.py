@@ -52,9 +52,10 @@ def _count_layers(header: Header) -> int:
     """
     blocks = header.count("block_count")
     layers = next((i for i in range(blocks) if header.has(f"blk.{i}.nextn.eh_proj.weight")), blocks)
-    if layers < blocks and not header.has("blk.0.attn_norm.weight"):
+    if (layers < blocks or header.has("mtp.0.attn_norm.weight")) and not header.has("blk.0.attn_norm.weight"):
         header.refuse("this file holds only an MTP block; give it to -md, beside its model")
-    header.ignore(*(f"blk.{block}." for block in range(layers, blocks)))
+    # A folder keeps its MTP or DSpark drafter under the prefix `mtp.`.
+    header.ignore("mtp.", *(f"blk.{block}." for block in range(layers, blocks)))
     return layers
 
 

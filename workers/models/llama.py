@@ -16,5 +16,4 @@ def llama(header: Header) -> Architecture:
     return decoder(header, lambda i: (Attention.read(header, i, rope), MLP.read(header, i)))
 
 
-_MISTRAL_DEFAULTS = {"sliding_window": 4096, "use_sliding_window": True, "max_window_layers": 0}
-LLAMA = Family("llama", llama, GQA_KEYS + MLP_KEYS, {"llama": {}, "mistral": _MISTRAL_DEFAULTS})
+LLAMA = Family("llama", llama, GQA_KEYS + MLP_KEYS)

@@ -1,6 +1,5 @@
 """Qwen2 and 2.5, and Qwen3, dense or MoE."""
 
-from tandem.workers.checkpoint.hf_experts import translate_experts
 from tandem.workers.layers.attention import Attention
 from tandem.workers.layers.mlp import MLP
 from tandem.workers.layers.moe import MoE
@@ -26,6 +25,6 @@ def qwen3moe(header: Header) -> Architecture:
 
 
 _QWEN2_KEYS = GQA_KEYS + MLP_KEYS + Keys(harmless="use_parallel_residual")  # Qwen1.5's files set it, to no effect.
-QWEN2 = Family("qwen2", qwen2, _QWEN2_KEYS, {"qwen2": {"sliding_window": 4096}})
-QWEN3 = Family("qwen3", qwen3, GQA_KEYS + MLP_KEYS, {"qwen3": {"sliding_window": 4096, "head_dim": 128}})
-QWEN3_MOE = Family("qwen3moe", qwen3moe, GQA_KEYS + MOE_KEYS, {"qwen3_moe": {}}, translate_experts)
+QWEN2 = Family("qwen2", qwen2, _QWEN2_KEYS)
+QWEN3 = Family("qwen3", qwen3, GQA_KEYS + MLP_KEYS)
+QWEN3_MOE = Family("qwen3moe", qwen3moe, GQA_KEYS + MOE_KEYS)

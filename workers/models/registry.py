@@ -1,10 +1,10 @@
 """The list of supported model families, for GGUF files and safetensors folders alike."""
 
 from tandem.workers.checkpoint.base import Checkpoint
-from tandem.workers.checkpoint.hf_config import HFModelType
 from tandem.workers.models.architecture import Architecture
 from tandem.workers.models.deepseek4 import DEEPSEEK4
 from tandem.workers.models.gemma4 import GEMMA4
+from tandem.workers.models.hf import deepseek4, gemma4, llama, qwen, qwen35
 from tandem.workers.models.known_keys import refuse_unknown_keys
 from tandem.workers.models.llama import LLAMA
 from tandem.workers.models.qwen import QWEN2, QWEN3, QWEN3_MOE
@@ -12,11 +12,7 @@ from tandem.workers.models.qwen35 import QWEN35, QWEN35_MOE
 from tandem.workers.weights.header import Header
 
 FAMILIES = {each.name: each for each in (LLAMA, QWEN2, QWEN3, QWEN3_MOE, QWEN35, QWEN35_MOE, GEMMA4, DEEPSEEK4)}
-HF_TYPES = {
-    model_type: HFModelType(family.name, defaults, family.translate)
-    for family in FAMILIES.values()
-    for model_type, defaults in family.hf_types.items()
-}
+HF_TYPES = llama.TYPES | qwen.TYPES | qwen35.TYPES | gemma4.TYPES | deepseek4.TYPES
 _DRAFTERS = ("dflash", "eagle3", "gemma4-assistant")
 
 

@@ -20,7 +20,7 @@ from tandem.workers.checkpoint.hf_config import READ_KEYS, READ_ROPE_KEYS
 from tandem.workers.draft_models import registry
 from tandem.workers.draft_models.known_keys import KEYS
 from tandem.workers.models.known_keys import REFUSED_PREFIXES, refuse_unknown_keys
-from tandem.workers.models.registry import FAMILIES, describe
+from tandem.workers.models.registry import FAMILIES, HF_TYPES, describe
 from tandem.workers.sources.opening import open_checkpoint
 from tandem.workers.weights.header import Header
 
@@ -165,12 +165,13 @@ def test_a_hadamard_rotated_file_is_refused_by_name(tmp_path):
         describe(open_checkpoint(path))
 
 
-@pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen2", "qwen3", "qwen3_moe"])
+@pytest.mark.parametrize("model_type", HF_TYPES)
 def test_every_key_of_transformers_config_class_is_listed(model_type):
     config = transformers.AutoConfig.for_model(model_type)
     theirs = {*(each.name for each in dataclasses.fields(config)), *config.to_dict(), *config.attribute_map.values()}
-    assert "hidden_size" in theirs
-    assert theirs - READ_KEYS - hf_keys.HARMLESS - set(hf_keys.NEUTRAL) == set()
+    assert theirs & {"hidden_size", "text_config"}
+    own = HF_TYPES[model_type].read_keys | set(HF_TYPES[model_type].neutral_keys)
+    assert theirs - own - READ_KEYS - hf_keys.HARMLESS - set(hf_keys.NEUTRAL) == set()
 
 
 def test_every_rope_parameter_is_listed_except_longropes():
