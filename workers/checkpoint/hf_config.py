@@ -118,6 +118,9 @@ class Translation:
 
 def translate_config(path: Path, model_types: Mapping[str, HFModelType]) -> Translation:
     raw = read_json(path)
+    if quantisation := raw.get("quantization_config"):
+        method = quantisation.get("quant_method", quantisation) if isinstance(quantisation, dict) else quantisation
+        raise CheckpointError(f"{path} has a quantization_config ({method}), which is not supported")
     try:
         if drafter := read_drafter_config(raw):
             return _translate_drafter(drafter, model_types)
@@ -142,7 +145,7 @@ def _text_config(raw: dict[str, Any], model_type: HFModelType) -> dict[str, Any]
     nested = msgspec.convert(raw["text_config"], dict[str, Any])
     check_keys(nested, read, model_type.neutral_keys, own_code)
     # The outer model owns the output head, and an assistant's projections.
-    outer = {key: raw[key] for key in ("tie_word_embeddings", "backbone_hidden_size") if key in raw}
+    outer: dict[str, Any] = {key: raw[key] for key in ("tie_word_embeddings", "backbone_hidden_size") if key in raw}
     return {**model_type.defaults, **nested, **outer}
 
 

@@ -228,3 +228,11 @@ def test_a_tensor_outside_the_towers_is_used_or_refused(added, cause, tmp_path):
     folder = edited("gemma4", tmp_path, lambda tensors: tensors.update({added: np.ones(4, np.float32)}))
     with pytest.raises(CheckpointError, match=cause):
         describe(open_checkpoint(folder))
+
+
+def test_mlxs_export_of_qwen_is_refused_because_its_norms_differ(tmp_path):
+    def move_axis(tensors):
+        tensors.update({name: each.swapaxes(1, 2).copy() for name, each in tensors.items() if "conv1d" in name})
+
+    with pytest.raises(CheckpointError, match="MLX"):
+        open_checkpoint(edited("qwen35", tmp_path, move_axis))

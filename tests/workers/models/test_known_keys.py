@@ -167,7 +167,8 @@ def test_a_hadamard_rotated_file_is_refused_by_name(tmp_path):
 
 @pytest.mark.parametrize("model_type", HF_TYPES)
 def test_every_key_of_transformers_config_class_is_listed(model_type):
-    config = transformers.AutoConfig.for_model(model_type)
+    assistant = dict(text_config=dict(hidden_size_per_layer_input=0, vocab_size_per_layer_input=0))
+    config = transformers.AutoConfig.for_model(model_type, **assistant if model_type == "gemma4_assistant" else {})
     theirs = {*(each.name for each in dataclasses.fields(config)), *config.to_dict(), *config.attribute_map.values()}
     assert theirs & {"hidden_size", "text_config"}
     own = HF_TYPES[model_type].read_keys | set(HF_TYPES[model_type].neutral_keys)

@@ -143,7 +143,9 @@ def _convert(name: str, tensor: StoredTensor, keys: Mapping[str, Any]) -> Stored
         tensor = views.computed((v_heads,), lambda each: each[_head_order(k_heads, v_heads)], tensor)
         return views.computed((v_heads,), lambda each: -np.exp(each), tensor) if name == "ssm_a" else tensor
     if name == "ssm_conv1d.weight" and len(shape := tensor.info.shape) == 3:
-        tensor = views.reshape(tensor, (shape[0], shape[1] * shape[2]))
+        if shape[1] != 1:  # Nothing else shows that MLX's converter has already added 1 to the norms.
+            raise views.ViewError(f"it has shape {list(shape)}, as in MLX's exports, which are not supported")
+        tensor = views.reshape(tensor, (shape[0], shape[2]))
     # Each entry gives the rows that precede the value heads, and the rows of one head.
     layouts = {
         **dict.fromkeys(("attn_qkv.weight", "ssm_conv1d.weight"), (2 * k_heads * head_dim, head_dim)),
