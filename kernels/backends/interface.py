@@ -1,5 +1,6 @@
 """The operations that a model is written in."""
 
+from tandem.kernels.backends.activation_order import ActivationOrder
 from tandem.kernels.ops.activation.interface import ActivationOps
 from tandem.kernels.ops.attention.interface import AttentionOps
 from tandem.kernels.ops.block_conv.interface import BlockConvOps
@@ -7,7 +8,6 @@ from tandem.kernels.ops.delta_rule.interface import DeltaRuleOps
 from tandem.kernels.ops.hyper_connection.interface import HyperConnectionOps
 from tandem.kernels.ops.latent.interface import LatentOps
 from tandem.kernels.ops.matmul.interface import Matrix
-from tandem.kernels.ops.moe.interface import MoEOps
 from tandem.kernels.ops.norm.interface import NormOps
 from tandem.kernels.ops.sampling.interface import SamplingOps
 
@@ -21,6 +21,6 @@ class Kernels(
     LatentOps,
     NormOps,
     SamplingOps,
-    MoEOps[Matrix],
+    ActivationOrder[Matrix],
 ):
-    """A backend implements every operation for one kind of device. `MoEOps` includes the matmuls."""
+    """A backend implements every operation for one kind of device. `ActivationOrder` brings MoE and the matmuls."""

@@ -21,6 +21,10 @@ class Scratch:
         expanded = self.kind == "cuda" and not self.invariant
         return 6 * self.tokens * outputs + expanded * 2 * outputs * inputs
 
+    def activation_order(self, outputs: int, inputs: int) -> int:
+        """Count what a matrix with `input_columns` needs beside `matmul`: the gathered input, and a stack's parts."""
+        return 4 * self.tokens * (inputs + outputs)
+
     def delta_rule(self, keys: int, values: int, size: int) -> int:
         """Count the outputs before their norm. Prefill also needs the convolution's outputs."""
         return 4 * self.tokens * (values * size + (not self.invariant) * ((2 * keys + values) * size + 4 * values))

@@ -26,8 +26,11 @@ class LazyQuantTensor(QuantTensor):
     fill: Fill = field(kw_only=True)
 
     @classmethod
-    def of(cls, form: Format, rows: int, columns: int, fill: Fill, scale: float = 1.0) -> "LazyQuantTensor":
-        return cls(form, torch.empty(rows, form.row_bytes(columns), dtype=torch.uint8, device="meta"), scale, fill=fill)
+    def of(
+        cls, form: Format, rows: int, columns: int, fill: Fill, scale: float = 1.0, input_columns: Tensor | None = None
+    ) -> "LazyQuantTensor":
+        data = torch.empty(rows, form.row_bytes(columns), dtype=torch.uint8, device="meta")
+        return cls(form, data, scale, input_columns=input_columns, fill=fill)
 
     def copy_rows(self, top: int, into: Tensor) -> None:
         self.fill(top, into)
@@ -35,7 +38,7 @@ class LazyQuantTensor(QuantTensor):
     def in_memory(self) -> QuantTensor:
         data = torch.empty(self.data.shape, dtype=torch.uint8)
         self.fill(0, data)
-        return QuantTensor(self.format, data, self.scale)
+        return QuantTensor(self.format, data, self.scale, input_columns=self.input_columns)
 
 
 def stacked(parts: Sequence[QuantTensor]) -> QuantTensor:

@@ -1,7 +1,7 @@
 """A quantised matrix as rows of blocks, and its dequantisation."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -19,10 +19,16 @@ class QuantTensor:
     format: Format
     data: Tensor  # contiguous uint8 [rows, bytes per row]
     scale: float = 1.0  # This multiplies every weight.
+    # If this is set, stored column j multiplies column `input_columns[j]` of the input. It is int32 [columns] in host
+    # memory, or [experts, columns] for a stack of experts. `dequantise` keeps the stored order.
+    input_columns: Tensor | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         if self.scale != 1 and not self.format.scaled:
             raise ValueError(f"a {self.format.name} matrix cannot have a scale")
+        order = self.input_columns
+        if order is not None and (order.shape[-1] != self.columns or ((order < 0) | (order >= self.columns)).any()):
+            raise ValueError(f"a matrix needs a column of the input for each of its {self.columns} columns")
 
     @property
     def rows(self) -> int:

@@ -11,7 +11,9 @@ from tandem.kernels.ops.moe.interface import EXPERT_WIDTH_MULTIPLE, LocalExperts
 from tandem.kernels.ops.moe.reference import ReferenceRouting
 from tandem.kernels.runtime.cpu_library import address_of, c_struct
 
-CLocalExperts = c_struct(p="gate gate_scales up up_scales down down_scales", i="first local", f="slope cubic limit")
+CLocalExperts = c_struct(
+    p="gate gate_scales up up_scales down down_scales input_columns", i="first local", f="slope cubic limit"
+)
 
 
 class CpuMoE(ReferenceRouting[CpuMatrix], CpuMatmul):
@@ -53,4 +55,5 @@ def _experts(experts: LocalExperts[CpuMatrix]) -> ctypes.Structure:
         if shape != (1, local * rows, columns) or rows % EXPERT_WIDTH_MULTIPLE:
             raise ValueError(f"A matrix of {matrix.rows} by {matrix.columns} is not {local} experts in whole tiles.")
         fields += ctypes.addressof(matrix.parts), address_of(scales, float32, local)
+    fields.append(address_of(experts.input_columns, int32, local, width))
     return CLocalExperts(*fields, experts.local.start, local, *experts.activation)

@@ -10,6 +10,7 @@ from tandem.kernels.ops.moe.interface import LocalExperts, MoEOps, Routes, Score
 from tandem.kernels.runtime.launch import Kernel, Launcher
 
 _ADD_SHARED_EXPERT = Kernel("routing.cu", "add_shared_expert<8>", 8, 4 * 8)
+_GATHER_INPUTS = Kernel("routing.cu", "gather_inputs<256>", 8)
 
 
 class CudaMoE(MoEOps[CudaMatrix], CudaMatmul):
@@ -45,7 +46,8 @@ class CudaMoE(MoEOps[CudaMatrix], CudaMatmul):
         up, down, few = ExpertMatmul(experts, True), ExpertMatmul(experts, False), invariant or tokens <= FEW_TOKENS
         config = up.config(tokens, few)
         jobs = assign_jobs(self.launch, routes.expert_ids, local, 8 * config.token_tiles)
-        outputs = down(self.launch, down.config(tokens, few), up(self.launch, config, x, jobs), jobs)
+        hidden = up(self.launch, config, self._expert_inputs(x, routes, experts), jobs)
+        outputs = down(self.launch, down.config(tokens, few), hidden, jobs)
         out = outputs.new_empty(tokens, width)
         self.launch(
             Kernel("routing.cu", f"combine<{routes.expert_ids.shape[1]}, 128>", 4),
@@ -56,3 +58,12 @@ class CudaMoE(MoEOps[CudaMatrix], CudaMatmul):
 
     def add_shared_expert(self, total: Tensor, shared: Tensor, x: Tensor, gate: Tensor) -> None:
         self.launch(_ADD_SHARED_EXPERT, (len(x), 1, 1), total, shared, x, gate, x.shape[1])
+
+    def _expert_inputs(self, x: Tensor, routes: Routes, experts: LocalExperts[CudaMatrix]) -> Tensor:
+        """Return x, or a row for each pair in its expert's order. That is freed before down's larger output exists."""
+        if experts.input_columns is None:
+            return x
+        ids, width, local = routes.expert_ids, x.shape[1], experts.local
+        out, sizes = x.new_empty(ids.numel(), width), (width, ids.shape[1], local.start, len(local))
+        self.launch(_GATHER_INPUTS, (len(out), -(-width // 256), 1), x, ids, experts.input_columns, out, *sizes)
+        return out

@@ -47,6 +47,7 @@ class LocalExperts(Generic[Matrix]):
     gate_scales: Tensor | None = None  # float32 [local experts]. Each multiplies one expert's weights.
     up_scales: Tensor | None = None
     down_scales: Tensor | None = None
+    input_columns: Tensor | None = None  # int32 [local experts, width]. `register_experts` takes it from gate and up.
 
 
 class MoEOps(MatmulOps[Matrix]):
@@ -62,7 +63,7 @@ class MoEOps(MatmulOps[Matrix]):
         """Route each token as `scoring` says. Padding gets no expert."""
 
     def register_experts(self, experts: LocalExperts[Matrix], top_k: int) -> LocalExperts[Matrix]:
-        """Tell the backend that only `fused_moe` reads these matrices, with `top_k` experts for each token."""
+        """Return the experts for `fused_moe`, which alone reads these matrices, with `top_k` experts for each token."""
         return experts
 
     @abstractmethod

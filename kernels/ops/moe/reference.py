@@ -44,8 +44,9 @@ class ReferenceMoE(ReferenceRouting[Parts], ReferenceMatmul):
         for index, expert in enumerate(experts.local):
             rows, places = (routes.expert_ids == expert).nonzero().unbind(1)
             if len(rows):
-                gates = matmul(x[rows], experts.gate, experts.gate_scales, index)
-                ups = matmul(x[rows], experts.up, experts.up_scales, index)
+                own = x[rows] if experts.input_columns is None else x[rows][:, experts.input_columns[index]]
+                gates = matmul(own, experts.gate, experts.gate_scales, index)
+                ups = matmul(own, experts.up, experts.up_scales, index)
                 hidden = torch.stack([activate(*row, experts.activation) for row in zip(gates, ups, strict=True)])
                 outputs = matmul(hidden, experts.down, experts.down_scales, index)
                 out.index_add_(0, rows, routes.weights[rows, places, None] * outputs)

@@ -42,6 +42,7 @@ struct ExpertMatrix {
 
 struct LocalExperts {
     ExpertMatrix gate, up, down;
+    const int32_t* input_columns;  // This may be null.
     int64_t first, local;
     Activation activate;
 };
@@ -80,7 +81,9 @@ static void add_experts(Pool& pool, const LocalExperts& experts, const Pair* pai
     float *copies = gathered.resize(count, width), *hidden = activated.resize(count, inner);
     for (int64_t i = 0; i < count; i++) {
         if (!i || pairs[i].expert != pairs[i - 1].expert) starts[jobs++] = i;
-        std::copy_n(x + pairs[i].row * width, width, copies + i * width);
+        const float* input = x + pairs[i].row * width;
+        if (!experts.input_columns) std::copy_n(input, width, copies + i * width);
+        else for (int64_t j = 0; j < width; j++) copies[i * width + j] = input[experts.input_columns[pairs[i].expert * width + j]];
     }
     starts[jobs] = count;
 

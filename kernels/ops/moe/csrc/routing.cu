@@ -121,6 +121,17 @@ DEVICE void combine(const float* terms, const int* expert_ids, const float* weig
   at<float4>(out + size_t(blockIdx.x) * width, i) = sum;
 }
 
+// Writes each pair's input in the order of its expert's columns. Nothing reads the rows of other ranks' pairs.
+template <int THREADS>
+DEVICE void gather_inputs(const Half* x, const int* expert_ids, const int* input_columns, Half* out, int width, int top_k, int first,
+                          int local) {
+  let_next_kernel_start();
+  await_earlier_kernels();
+  const int pair = blockIdx.x, expert = expert_ids[pair] - first, i = blockIdx.y * THREADS + threadIdx.x;
+  if (i < width && expert >= 0 && expert < local)
+    out[size_t(pair) * width + i] = x[size_t(pair / top_k) * width + input_columns[expert * width + i]];
+}
+
 // Each token has a block.
 template <int WARPS>
 DEVICE void add_shared_expert(float* total, const float* term, const Half* x, const float* gate, int width) {
