@@ -6,7 +6,10 @@ from pathlib import Path
 
 from tandem.workers.checkpoint.base import Checkpoint, CheckpointError
 from tandem.workers.checkpoint.gguf_header import GGUFHeader, read_header
+from tandem.workers.checkpoint.gguf_ollama import in_llama_cpp_names
+from tandem.workers.checkpoint.gguf_variants import in_default_layout
 from tandem.workers.checkpoint.storage import StoredCheckpoint, StoredTensor
+from tandem.workers.checkpoint.views import ViewError
 
 _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
 # This matches hidden files, vision projectors and importance matrices. Unlike a model's name, an importance matrix's
@@ -40,7 +43,11 @@ def open_gguf(path: Path) -> Checkpoint:
         raise CheckpointError(f"{first} and its other parts hold {len(stored)} tensors, not {expected}")
     if not isinstance(header.metadata.get("general.architecture"), str):
         raise CheckpointError(f"{first} is not a model: it has no general.architecture")
-    return StoredCheckpoint(first, "gguf", header.metadata, stored)
+    try:
+        metadata, stored = in_llama_cpp_names(header.metadata, stored)
+    except ViewError as error:
+        raise CheckpointError(f"{first}: a tensor of the MTP block cannot be used: {error}") from None
+    return StoredCheckpoint(first, "gguf", metadata, in_default_layout(metadata, stored))
 
 
 def _read_parts(path: Path, given: GGUFHeader) -> dict[Path, GGUFHeader]:

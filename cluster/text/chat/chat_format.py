@@ -1,5 +1,6 @@
 """Detects a model's chat format by rendering probes with its template, so that a new model needs no entry here."""
 
+import itertools
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -56,6 +57,12 @@ class Conversation:
         """Whether the last message is an assistant's, without tool calls."""
         last = self.messages[-1] if self.messages else {}
         return last.get("role") == "assistant" and "tool_calls" not in last
+
+    def with_opening(self, system: str, earlier: list[Message]) -> Self:
+        """Begin with a default system prompt, unless there is one, and with these earlier messages."""
+        own = list(itertools.takewhile(lambda message: message["role"] == "system", self.messages))
+        default = [{"role": "system", "content": system}] if system else []
+        return replace(self, messages=[*(own or default), *earlier, *self.messages[len(own) :]])
 
     def with_prefill(self) -> Self:
         """Make the model continue the last message: its text, or its reasoning if it has no text."""

@@ -7,6 +7,7 @@ import time
 from collections.abc import Mapping
 from contextvars import ContextVar
 from datetime import datetime
+from importlib import resources
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -66,6 +67,7 @@ def load_template(checkpoint: Checkpoint, tokenizer: Tokenizer) -> ChatTemplate 
     if checkpoint.container == "gguf":
         key = "tokenizer.chat_template"
         sources = {"default": checkpoint.metadata.get(key), "tool_use": checkpoint.metadata.get(f"{key}.tool_use")}
+        sources["default"] = sources["default"] or renderer_template(checkpoint)
     else:
         sources = _folder_sources(checkpoint.path) or _built_in_sources(checkpoint)
     if not (source := sources.get("default")):
@@ -78,6 +80,13 @@ def load_template(checkpoint: Checkpoint, tokenizer: Tokenizer) -> ChatTemplate 
         line = f"line {error.lineno} of " if isinstance(error, jinja2.TemplateSyntaxError) else ""
         _log.warning("%s: chat requests will fail: %sits template: %s", checkpoint.path, line, error)
     return ChatTemplate(source, tokenizer, sources.get("tool_use"))
+
+
+def renderer_template(checkpoint: Checkpoint) -> str | None:
+    """Return the template for a file that has none, because Ollama writes its prompts in Go code."""
+    if checkpoint.metadata.get("ollama.renderer") not in ("gemma4", "gemma4-large", "gemma4-small"):
+        return None
+    return (resources.files("tandem.cluster.text.chat") / "gemma4.jinja").read_text(encoding="utf-8")
 
 
 def _folder_sources(folder: Path) -> dict[str, Any]:

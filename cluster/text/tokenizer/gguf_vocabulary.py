@@ -1,5 +1,6 @@
 """Builds a vocabulary from a GGUF file's `tokenizer.ggml` keys."""
 
+from collections.abc import Collection
 from typing import Any
 
 import tokenizers
@@ -33,13 +34,14 @@ _SENTENCE_PIECE_DEFAULTS = {
 def gguf_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
     keys = {key.removeprefix(_PREFIX): value for key, value in checkpoint.metadata.items() if key.startswith(_PREFIX)}
     try:
-        return _vocabulary(keys)
+        return _vocabulary(keys, checkpoint.metadata.get("ollama.params.stop", ()))
     except KeyError as error:
         cause = f"{_PREFIX}{error.args[0]} is missing"
         raise CheckpointError(f"{checkpoint.path}: its tokenizer cannot be used: {cause}") from error
 
 
-def _vocabulary(keys: dict[str, Any]) -> Vocabulary:
+def _vocabulary(keys: dict[str, Any], stop_strings: Collection[str]) -> Vocabulary:
+    """A stop string that is a control token becomes a stop token, because a reply's text leaves such tokens out."""
     if keys["model"] not in ("gpt2", "llama", "gemma4"):
         raise ValueError(f"{_PREFIX}model {keys['model']!r} is not supported; gpt2, llama and gemma4 are")
     tokens: list[str] = keys["tokens"]
@@ -76,12 +78,14 @@ def _vocabulary(keys: dict[str, Any]) -> Vocabulary:
     # Some files say "none" with an id beyond the vocabulary.
     given = {role: keys.get(f"{role}_token_id", -1) for role in (*_NAMES, "eot", "eom")}
     ids = {role: index for role, index in given.items() if 0 <= index < len(tokens)}
+    more_eos = {index for index in keys.get("eos_token_ids", ()) if 0 <= index < len(tokens)}  # Ollama writes this key.
+    more_eos |= {index for index, kind in enumerate(types) if kind in _CONTROL and tokens[index] in stop_strings}
     return Vocabulary(
         encoder,
         pieces,
         prefix_ids=[ids["bos"]] if keys["add_bos_token"] and "bos" in ids else [],
         suffix_ids=[ids["eos"]] if keys.get("add_eos_token") and "eos" in ids else [],
-        eos_ids={ids[role] for role in ("eos", "eot", "eom") if role in ids},
+        eos_ids={ids[role] for role in ("eos", "eot", "eom") if role in ids} | more_eos,
         named_tokens={name: tokens[ids[role]] for role, name in _NAMES.items() if role in ids},
         add_space_prefix=keys["add_space_prefix"],
     )
@@ -90,6 +94,11 @@ def _vocabulary(keys: dict[str, Any]) -> Vocabulary:
 def _pre_tokenizer(pre: str | None) -> PreTokenizer:
     if pre is None:
         raise ValueError(f"{_PREFIX}pre is missing, as in files from before May 2024. Convert the model again")
+    if pre == "default":
+        raise ValueError(
+            f"{_PREFIX}pre is 'default', which a converter writes when it does not know how the model splits text. "
+            "Serve the safetensors folder that the file was made from"
+        )
     if pre not in PRE_TOKENIZERS:
         raise ValueError(f"{_PREFIX}pre {pre!r} is not supported; {', '.join(PRE_TOKENIZERS)} are")
     return PRE_TOKENIZERS[pre]
