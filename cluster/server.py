@@ -25,7 +25,7 @@ from tandem.cluster.process.launcher_lock import hold_launcher_lock
 from tandem.cluster.process.shutdown_guard import ShutdownGuard
 from tandem.cluster.ray_compat import start_deleting_application
 from tandem.workers.checkpoint.documents import read_text
-from tandem.workers.sources.locate import locate
+from tandem.workers.sources.locate import locate_models
 from tandem.workers.sources.opening import open_checkpoint
 
 # Each Serve process runs one event loop, so that a streamed chunk never crosses threads.
@@ -64,7 +64,7 @@ def serve(config: ServerConfig) -> None:
             view.say(f"Joining Ray at {config.address}." if config.address else "Starting Ray.")
             _import_ray(config.address)
             checking = pool.submit(_check_models, app_config)
-            with _joined(config.address) if config.address else _embedded(config, guard) as logs:
+            with _joined(config.address) if config.address else _embedded(config, app_config, guard) as logs:
                 interrupts.install()
                 checking.result()
                 with (
@@ -120,9 +120,9 @@ def _for_replica(config: ServerConfig, key_file: Path | None) -> AppConfig:
     if config.chat_template_file:
         settings["chat_template_file"] = Path(config.chat_template_file).absolute()
         read_text(settings["chat_template_file"])
-    for name in ("model", "model_draft"):
-        if settings[name]:
-            settings[name] = open_checkpoint(locate(settings[name])).path
+    paths = locate_models(config.model, config.model_draft, config.spec_type)
+    for name, path in zip(("model", "model_draft"), paths, strict=True):
+        settings[name] = path and open_checkpoint(path).path
     return AppConfig.parse(settings)
 
 
@@ -143,10 +143,10 @@ def _check_models(config: Config) -> None:
 
 
 @contextmanager
-def _embedded(config: ServerConfig, guard: ShutdownGuard) -> Iterator[Path]:
+def _embedded(config: ServerConfig, located: AppConfig, guard: ShutdownGuard) -> Iterator[Path]:
     """Run an embedded Ray for the block, and yield its log folder."""
     # Ray prestarts a worker each for Serve's controller, the replica and the actors.
-    workers = 2 + (len(config.device) if config.device else 1) + bool(config.model_draft)
+    workers = 2 + (len(config.device) if config.device else 1) + bool(located.model_draft)
     environment = dict(SERVE_ENVIRONMENT)
     if (os.cpu_count() or 1) >= _CORES_TO_PRELOAD:  # The workers then do their slow imports in parallel.
         environment[_PRELOAD] = os.environ.get(_PRELOAD, "ray.serve,torch")

@@ -150,13 +150,15 @@ def _plan(args: argparse.Namespace) -> None:
         from tandem.cluster.planning.generation_config import request_defaults
         from tandem.cluster.planning.models import Models
         from tandem.cluster.planning.plan_table import format_plan
+        from tandem.workers.sources.header_copies import HeaderCopies
 
-    models = Models(config)
-    request_defaults(config, models.target.checkpoint)  # This refuses the settings that `serve` would refuse.
-    if config.model_draft:
-        models.load_text()
-    plan = models.plan(budgets_without_ray(config, machines))
-    print(msgspec.json.encode(plan).decode() if "json" in deferred else format_plan(plan))
+    with HeaderCopies() as headers:
+        models = Models(config, headers)
+        request_defaults(config, models.target.checkpoint)  # This refuses the settings that `serve` would refuse.
+        if models.draft_path:
+            models.load_text()
+        plan = models.plan(budgets_without_ray(config, machines))
+    print(headers.with_remote_names(msgspec.json.encode(plan).decode() if "json" in deferred else format_plan(plan)))
 
 
 def _doctor(args: argparse.Namespace) -> int:

@@ -10,6 +10,7 @@ from tandem.cluster.app import REVISION, parse_args
 from tandem.cluster.config import AppConfig
 from tandem.cluster.planning.chat_template import choose_template
 from tandem.cluster.planning.generation_config import request_defaults
+from tandem.workers.sources import ollama_store
 from tandem.workers.sources.stamps import stamps_of
 
 _FILES = ("chat_template_file", "api_key_file")
@@ -25,6 +26,11 @@ def checked_args(application: Mapping[str, Any]) -> dict[str, Any]:
     names = [name for name in (*_MODELS, *_FILES) if args.get(name) and os.path.exists(args[name])]
     if "working_dir" not in runtime_env:
         args |= {name: str(Path(args[name]).absolute()) for name in names}
+        # The replica has another HOME, and may lack OLLAMA_MODELS.
+        for name in (name for name in _MODELS if args.get(name) and name not in names):
+            if manifest := ollama_store.find(args[name]):
+                args |= {"alias": config.model_name, name: str(manifest)}
+                names.append(name)
     models, sampling = [Path(args[name]) for name in names if name in _MODELS], []
     if os.path.isabs(config.generation_config):
         sampling.append(Path(config.generation_config))

@@ -22,7 +22,7 @@ class Config(RequestDefaults):
     model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True, coerce_numbers_to_str=True)
 
     model: Annotated[PathText, Aliases("-m", "-hf", "--hf-repo")] = Field(
-        description="a GGUF file, a safetensors folder, or a Hugging Face repo[:quant]"
+        description="a GGUF file, a safetensors folder, a Hugging Face repo[:quant], or a local Ollama model's name"
     )
     model_draft: Annotated[PathText | None, Aliases("-md", "-hfd", "--speculative-model")] = Field(
         None, description="a DFlash, DFlash2, DSpark or EAGLE-3 drafter, or a small model with the same vocabulary"
@@ -206,6 +206,13 @@ class Config(RequestDefaults):
             raise ConfigError(f"the API key file {self.api_key_file} must hold one key on one line, in UTF-8")
         return keys[0]
 
+    def _may_bring_drafter(self) -> bool:
+        if self.spec_type in (None, "none", "ngram"):
+            return False
+        from tandem.workers.sources.locate import may_bring_drafter  # It is slow to import.
+
+        return may_bring_drafter(self.model, self.spec_type)
+
     @model_validator(mode="before")
     @classmethod
     def _accept_aliases(cls, settings: Any) -> Any:
@@ -223,11 +230,12 @@ class Config(RequestDefaults):
 
     @model_validator(mode="after")
     def _check_drafter(self) -> Self:
-        if self.spec_type not in (None, *fields.FILELESS_DRAFTERS) and not self.model_draft:
+        has_file = self.model_draft or self._may_bring_drafter()
+        if self.spec_type not in (None, *fields.FILELESS_DRAFTERS) and not has_file:
             raise ValueError(f"--spec-type {self.spec_type} needs --model-draft")
         if self.spec_type in ("none", "ngram") and self.model_draft:
             raise ValueError(f"--spec-type {self.spec_type} does not use --model-draft; drop one of them")
-        if not self.model_draft and (self.device_draft or self.draft_inline):
+        if (self.device_draft or self.draft_inline) and not has_file:
             raise ValueError("--device-draft and --draft-inline need --model-draft")
         if not self.model_draft and self.spec_type in (None, "none"):
             if self.spec_draft_n_max or self.spec_draft_n_min or self.spec_synth_len:

@@ -12,6 +12,7 @@ from tandem.cluster.config import Config
 from tandem.cluster.config.request_defaults import RequestDefaults, merge_defaults
 from tandem.cluster.config.samplers import TEMPERATURE_LAST
 from tandem.cluster.errors import ConfigError
+from tandem.cluster.planning import ollama_layers
 from tandem.workers.checkpoint.base import Checkpoint
 from tandem.workers.checkpoint.documents import read_json
 
@@ -27,6 +28,7 @@ _GGUF_KEYS = {
     "general.sampling.penalty_repeat": "repeat_penalty",
     "general.sampling.penalty_last_n": "repeat_last_n",
     "general.sampling.sequence": "samplers",
+    **ollama_layers.FIELDS,  # These come last, so they override the blob's own.
 }
 _JSON_KEYS = {
     **{name: name for name in ("top_k", "top_p", "min_p", "repetition_penalty")},
@@ -36,7 +38,7 @@ _JSON_KEYS = {
 # These keys turn on something that Tandem lacks, unless they are empty or have the value given here.
 _UNSUPPORTED_GGUF_KEYS: dict[str, Any] = dict.fromkeys(
     ("general.sampling.xtc_probability", "general.sampling.mirostat"), 0
-)
+) | {ollama_layers.TYPICAL_P: 1}
 _UNSUPPORTED_JSON_KEYS = {
     **dict.fromkeys(("typical_p", "num_beams", "guidance_scale", "encoder_repetition_penalty"), 1),
     **dict.fromkeys(("top_h", "epsilon_cutoff", "eta_cutoff", "penalty_alpha", "dola_layers", "token_healing"), 0),
@@ -50,10 +52,12 @@ _REMEDY = "--generation-config none leaves the file's sampling settings out"
 
 def request_defaults(config: Config, checkpoint: Checkpoint) -> dict[str, Any]:
     """Return the default value of each request field, by its name in a request."""
-    defaults = merge_defaults(
-        merge_defaults(_STYLES[config.sampling_style], _from_file(config, checkpoint)), config.request_defaults
-    )
-    return defaults | {"prefill_assistant": config.prefill_assistant, "sampling_style": config.sampling_style}
+    style, defaults = config.sampling_style, _STYLES[config.sampling_style]
+    if style == "openai" and config.generation_config == "auto" and ollama_layers.has_layers(checkpoint):
+        style, defaults = "llama.cpp", _STYLES["llama.cpp"] | ollama_layers.SAMPLING
+    defaults = merge_defaults(merge_defaults(defaults, _from_file(config, checkpoint)), config.request_defaults)
+    defaults |= ollama_layers.chat_defaults(checkpoint)
+    return defaults | {"prefill_assistant": config.prefill_assistant, "sampling_style": style}
 
 
 def _from_file(config: Config, checkpoint: Checkpoint) -> dict[str, Any]:
@@ -72,11 +76,15 @@ def _from_file(config: Config, checkpoint: Checkpoint) -> dict[str, Any]:
     for key, accepted in unsupported.items():
         if saved.get(key) and saved[key] != accepted:
             raise ConfigError(f"{path}: {key} is not supported; {_REMEDY}")
-    defaults: dict[str, Any] = {}
+    defaults: dict[str, Any] = (
+        {"stop": stops} if keys is _GGUF_KEYS and (stops := saved.get(ollama_layers.STOP)) else {}
+    )
     for key, name in keys.items():
         value = saved.get(key)
         if name == "samplers" and value == "":
             continue
+        if key == "ollama.params.num_predict" and value == -2:  # It means until the context is full.
+            value = -1
         try:
             # A GGUF holds float32, in which 0.95 reads as 0.949999988.
             given = RequestDefaults.model_validate({name: float(f"{value:.7g}") if type(value) is float else value})

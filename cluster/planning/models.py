@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from tandem.cluster.config import Config
 from tandem.cluster.errors import ConfigError
 from tandem.cluster.planning.device_limits import allowed_budgets, memory_caps
+from tandem.cluster.planning.ollama_layers import warn_of_unused_layers
 from tandem.cluster.text.chat.template import ChatTemplate, load_template
 from tandem.cluster.text.tokenizer.tokenizer import Tokenizer, check_same_vocabulary, load_tokenizer
 from tandem.kernels.quant.formats import DeviceKind
@@ -21,7 +22,8 @@ from tandem.workers.checkpoint.base import Checkpoint
 from tandem.workers.draft_models.footprint import footprints
 from tandem.workers.draft_models.registry import describe_drafter
 from tandem.workers.models.registry import describe
-from tandem.workers.sources.locate import locate
+from tandem.workers.sources.header_copies import HeaderCopies
+from tandem.workers.sources.locate import locate_models
 from tandem.workers.sources.opening import open_checkpoint
 
 _LARGE_GPU_BYTES = 30 * GIB  # An idle 32 GiB GPU has at least this much free.
@@ -37,20 +39,22 @@ _KEPT_CONTEXT = 0.8  # A longer chunk and more slots must each leave this fracti
 class Models:
     """The target model and its drafter, as their headers describe them.
 
-    The constructor downloads missing files, and raises CheckpointError for a model that cannot be served.
+    The constructor downloads missing files, or with `headers` only their headers. It raises CheckpointError for a model
+    that cannot be served.
     """
 
-    def __init__(self, config: Config) -> None:
-        self._config = config
-        self.target = describe(open_checkpoint(locate(config.model)))
-        path = locate(config.model_draft) if config.model_draft else None
+    def __init__(self, config: Config, headers: HeaderCopies | None = None) -> None:
+        model, path = locate_models(config.model, config.model_draft, config.spec_type, headers)
+        self._config, self.draft_path = config, path
+        self.target = describe(open_checkpoint(model))
+        warn_of_unused_layers(config, self.target.checkpoint)
         self.draft = describe_drafter(self.target, path, config.spec_type, config.spec_draft_window)
         self.spec_type = self.draft.spec_type if self.draft else config.spec_type or "none"
         self._draft_length = self._check_draft_length()
         if config.spec_draft_window and not (self.draft and self.draft.aux_layers):
             raise ConfigError(f"--spec-draft-window is for DFlash, DSpark and EAGLE-3 drafters, not {self.spec_type}")
         apart = config.device_draft or config.draft_inline or config.split_mode_draft != "auto"
-        if apart and path and self.draft and self.draft.sharded:
+        if apart and (path or config.device_draft or config.draft_inline) and self.draft and self.draft.sharded:
             flags = "--device-draft, --draft-inline and --split-mode-draft"
             raise ConfigError(f"this drafter is split with the target and runs in its ranks, so {flags} do not apply")
 
@@ -67,7 +71,7 @@ class Models:
     def load_text(self) -> tuple[Tokenizer, ChatTemplate | None]:
         """Return the target's tokenizer and its own chat template. A drafter with another vocabulary is refused."""
         tokenizer = load_tokenizer(self.target.checkpoint)
-        if self.draft and self._config.model_draft:
+        if self.draft and self.draft_path:
             checkpoint = self.draft.architecture.checkpoint
             # A hidden-state drafter is published without a tokenizer, but its GGUF gets the target's.
             if not self.draft.encoder or "tokenizer.ggml.tokens" in checkpoint.metadata:

@@ -1,4 +1,4 @@
-"""Fuzzes command lines, `--gpus`, vLLM's `--config` file, Serve configs, the key file and `repo:quant`."""
+"""Fuzzes command lines, `--gpus`, vLLM's `--config` file, Serve configs and the key file."""
 
 import contextlib
 import json
@@ -16,7 +16,6 @@ from tandem.cluster.errors import ConfigError
 from tandem.cluster.planning.gpu_specs import budgets_without_ray, parse_gpus
 from tandem.placement.schema.options import PlanRefused
 from tandem.workers.checkpoint.base import CheckpointError
-from tandem.workers.sources import hub
 
 WORDS = [spelling for dialect in (llama_cpp, vllm, ds4) for rule in dialect.RULES for spelling in rule.spellings]
 WORDS += [word for name in ServerConfig.model_fields for word in (name, flag_of(name), *ServerConfig.aliases(name))]
@@ -52,14 +51,12 @@ _YAML = "model: m\nmax-model-len: 8192\nserved-model-name: [a, b]\nenforce_eager
 _ARGS = {"model": "~/m", "ctx_size": "8k", "device": ["cpu:0"], "device_memory": "1g", "listen": "[::1]:80", "top_k": 4}
 _ARGS |= {"tensor_split": [1], "cors_origins": ["*"], "chat_template_kwargs": '{"a": 1}', "spec_type": "ngram"}
 _APPLICATION = {"import_path": "tandem.cluster.app:build", "args": _ARGS}
-_LISTING = ["README.md", "m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", *(f"Q8_0/m-Q8_0-0000{n}-of-00002.gguf" for n in (1, 2))]
 _OTHERS = [
     {"args": _ARGS},
     {"file": "key\r\n"},
     {"gpus": "2x96GiB:1792GB/s:nvlink=a,24g:pcie3x4+2x48GiB"},
     {"deploy": True, "file": {"http_options": {"host": "127.0.0.1", "port": 8000}, "applications": [_APPLICATION]}},
     {"deploy": True, "file": "applications:\n  - import_path: tandem.cluster.app:build\n    args:\n      model: m\n"},
-    {"listing": _LISTING, "quant": "q8_0"},
 ]
 
 
@@ -86,9 +83,6 @@ def run(data):
         elif case.get("deploy"):
             proxy = read_serve_config(str(_FILE))["http_options"]
             assert isinstance(proxy["host"], str) and 0 < proxy["port"] < 2**16
-        elif isinstance(case.get("listing"), list):
-            names, quant = [str(name) for name in case["listing"]], case.get("quant")
-            hub._gather("a/b", quant and str(quant), names, lambda name: _FILE)  # Nothing is downloaded.
         else:
             Config(model="m", api_key_file=str(_FILE)).read_api_key()
         return True

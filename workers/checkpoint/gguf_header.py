@@ -48,8 +48,22 @@ def read_header(path: Path) -> GGUFHeader:
     return header
 
 
+def header_is_cut(path: Path, start: bytes) -> bool:
+    """Whether a GGUF's header continues past these first bytes of the file."""
+    try:
+        if start.startswith(b"GGUF"):
+            _Parser(path, start).header()
+    except _Truncated:
+        return True
+    return False
+
+
+class _Truncated(CheckpointError):
+    """The bytes end inside the header."""
+
+
 class _Parser:
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
+    def __init__(self, path: Path, data: mmap.mmap | bytes) -> None:
         self._path, self._data, self._at = path, data, len(b"GGUF")
 
     def header(self) -> GGUFHeader:
@@ -139,7 +153,7 @@ class _Parser:
     def _overrun(self, end: int) -> CheckpointError:
         if end > _MAX_HEADER_BYTES:
             return self._damaged(f"its header claims more than {_MAX_HEADER_BYTES >> 20} MiB")
-        return CheckpointError(f"{self._path} is truncated: it ends inside its header. Download it again")
+        return _Truncated(f"{self._path} is truncated: it ends inside its header. Download it again")
 
     def _damaged(self, cause: str) -> CheckpointError:
         return CheckpointError(f"{self._path} is damaged: {cause}")

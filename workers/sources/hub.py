@@ -1,33 +1,23 @@
-"""Picks a model's files in a Hugging Face repository and downloads only those."""
+"""Lists a Hugging Face repository and downloads its files, or finds them in the cache when the hub is unreachable."""
 
 import logging
-import re
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import huggingface_hub
 from huggingface_hub.errors import CacheNotFound, GatedRepoError, HfHubHTTPError
 
 from tandem.workers.checkpoint.base import CheckpointError
-from tandem.workers.checkpoint.gguf_model import models_among, part_names
-from tandem.workers.checkpoint.hf_config import translate_config
-from tandem.workers.checkpoint.safetensors_model import INDEX_FILE, SINGLE_FILE, check_side_files, indexed_names
-from tandem.workers.sources.opening import hf_types, no_weights
+from tandem.workers.sources.header_copies import HeaderCopies
+from tandem.workers.sources.progress import ProgressLines
+from tandem.workers.sources.snapshot import Snapshot
 
-DEFAULT_QUANT = "Q4_K_M"
-
-_TEXT_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "generation_config.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "additional_chat_templates/tool_use.jinja",
-)
 _LISTING_SECONDS = 15
 
+_Picked = TypeVar("_Picked")
 _log = logging.getLogger(__name__)
 
 
@@ -35,17 +25,22 @@ class RepositoryUnavailable(CheckpointError):
     """Neither the hub nor the cache can supply the repository."""
 
 
-def fetch(repo: str, quant: str | None) -> Path:
+def fetch(repo: str, tag: str | None, pick: Callable[[Snapshot], _Picked], headers: HeaderCopies | None) -> _Picked:
+    """Return what `pick` takes from the repository. With `headers`, no weights are downloaded."""
     try:
         info = huggingface_hub.model_info(repo, timeout=_LISTING_SECONDS)
     except Exception as error:  # The hub's HTTP client, and so its errors' classes, change between releases.
-        return _from_cache(repo, quant, error)
+        return _from_cache(repo, tag, pick, error)
 
-    def download(name: str) -> Path:
-        if not huggingface_hub.try_to_load_from_cache(repo, name, revision=info.sha):
-            print(f"Downloading {repo}/{name}", file=sys.stderr)  # The client draws its bar only on a terminal.
+    def get(name: str) -> Path:
         try:
-            return Path(huggingface_hub.hf_hub_download(repo, name, revision=info.sha))
+            if not headers:
+                return _download(repo, info.sha, name)
+            if name.lower().endswith((".gguf", ".safetensors")) and not _is_cached(repo, info.sha, name):
+                return headers.copy(f"{repo}/{name}", partial(_read_range, repo, info.sha, name))
+            return headers.link(f"{repo}/{name}", _download(repo, info.sha, name, quietly=True))
+        except CheckpointError:
+            raise
         except GatedRepoError as error:
             raise CheckpointError(
                 f"{repo} is gated: accept its terms at https://huggingface.co/{repo}, then set HF_TOKEN"
@@ -53,73 +48,67 @@ def fetch(repo: str, quant: str | None) -> Path:
         except Exception as error:
             raise CheckpointError(f"downloading {name} from {repo} failed: {error}") from error
 
-    return _gather(repo, quant, [each.rfilename for each in info.siblings or []], download)
+    return pick(Snapshot(repo, [each.rfilename for each in info.siblings or []], get))
 
 
-def _from_cache(repo: str, quant: str | None, cause: Exception) -> Path:
+def _is_cached(repo: str, revision: str | None, name: str) -> bool:
+    return isinstance(huggingface_hub.try_to_load_from_cache(repo, name, revision=revision), str)
+
+
+def _download(repo: str, revision: str | None, name: str, quietly: bool = False) -> Path:
+    if not quietly and not _is_cached(repo, revision, name):
+        print(f"Downloading {repo}/{name}", file=sys.stderr, flush=True)
+    progress = None if sys.stderr.isatty() else ProgressLines  # The client draws its bar only on a terminal.
+    return Path(huggingface_hub.hf_hub_download(repo, name, revision=revision, tqdm_class=progress))
+
+
+def _read_range(repo: str, revision: str | None, name: str, start: int, stop: int) -> tuple[bytes, int]:
+    """Return these bytes of a file, or fewer at its end, and the file's size."""
+    headers = huggingface_hub.utils.build_hf_headers() | {
+        "Range": f"bytes={start}-{stop - 1}",
+        "Accept-Encoding": "identity",
+    }
+    url = huggingface_hub.hf_hub_url(repo, name, revision=revision)
+    timeout = huggingface_hub.constants.HF_HUB_DOWNLOAD_TIMEOUT
+    with huggingface_hub.get_session().stream(
+        "GET", url, headers=headers, timeout=timeout, follow_redirects=True
+    ) as response:
+        if response.status_code == 416 and not start:  # An empty file has no range.
+            return b"", 0
+        huggingface_hub.utils.hf_raise_for_status(response)
+        if response.status_code == 206:
+            first, size = start, int(response.headers["Content-Range"].rpartition("/")[2])
+        else:  # A mirror may ignore the range. The connection is then closed as soon as the bytes have come.
+            first, size = 0, int(response.headers["Content-Length"])
+        data = bytearray()
+        for chunk in response.iter_bytes():
+            data += chunk
+            if first + len(data) >= stop:
+                break
+    return bytes(data[start - first : stop - first]), size
+
+
+def _from_cache(repo: str, tag: str | None, pick: Callable[[Snapshot], _Picked], cause: Exception) -> _Picked:
     try:
         cached = [each for each in huggingface_hub.scan_cache_dir().repos if each.repo_type == "model"]
     except CacheNotFound:
         cached = []
     revisions = [revision for each in cached if each.repo_id == repo for revision in each.revisions]
+    refusals = []
     for revision in sorted(revisions, key=lambda each: each.last_modified, reverse=True):
         folder = revision.snapshot_path
         names = [each.file_path.relative_to(folder).as_posix() for each in revision.files]
         try:
-            path = _gather(repo, quant, names, folder.joinpath)
-        except CheckpointError:
+            picked = pick(Snapshot(repo, names, folder.joinpath))
+        except CheckpointError as error:
+            refusals.append(f" (in the cache, {error})")
             continue
-        _log.warning("Hugging Face gave no listing of %s; using the cached %s", repo, path)
-        return path
+        _log.warning("Hugging Face gave no listing of %s; using the copy in %s", repo, folder)
+        return picked
     if isinstance(cause, HfHubHTTPError) and cause.response.status_code in (401, 403, 404):
         reason = f"Hugging Face has no repository {repo}, or it needs HF_TOKEN (HTTP {cause.response.status_code})"
     else:
-        wanted = f"{repo}:{quant}" if quant else repo
+        wanted = f"{repo}:{tag}" if tag else repo
         reason = f"the cache has no whole copy of {wanted}, and Hugging Face cannot be reached: {cause}"
+        reason += "".join(refusals[:1])
     raise RepositoryUnavailable(reason) from cause
-
-
-def _gather(repo: str, quant: str | None, names: list[str], get: Callable[[str], Path]) -> Path:
-    """Get each of the model's files, and return the path that opens it."""
-
-    def get_all(*wanted: str) -> Path:
-        if missing := [name for name in wanted if name not in names]:
-            raise CheckpointError(f"{repo} is missing {', '.join(missing)}")
-        paths = [get(name) for name in wanted]
-        return paths[0]
-
-    ggufs = models_among(names)
-    if not quant and not _tagged(ggufs, DEFAULT_QUANT) and (SINGLE_FILE in names or INDEX_FILE in names):
-        config = get_all("config.json")
-        translate_config(config, hf_types())  # An unsupported model is refused before its weights are downloaded.
-        check_side_files(repo, names)
-        weights = [SINGLE_FILE] if SINGLE_FILE in names else indexed_names(get_all(INDEX_FILE))
-        get_all(*(name for name in _TEXT_FILES if name in names), *weights)
-        return config.parent
-    if not ggufs:
-        raise CheckpointError(f"{repo} has no GGUF files, so no {quant}") if quant else no_weights(repo, names)
-    return get_all(*part_names(_choose(repo, quant, ggufs)))
-
-
-def _choose(repo: str, quant: str | None, ggufs: list[str]) -> str:
-    if not quant and len(ggufs) == 1:
-        return ggufs[0]
-    quant = quant or DEFAULT_QUANT
-    matches = _tagged(ggufs, quant)
-    if not matches:
-        raise CheckpointError(f"{repo} has no {quant} file; it has {', '.join(ggufs)}")
-    # Of Model-Q4_K_M and Model-UD-Q4_K_M, the plain one is meant.
-    plainest = [name for name in matches if all(_words(name) < _words(other) for other in matches if other != name)]
-    if not plainest:
-        raise CheckpointError(f"{repo} has several {quant} files; put one after the colon: {', '.join(matches)}")
-    return plainest[0]
-
-
-def _tagged(ggufs: list[str], quant: str) -> list[str]:
-    """Return the files whose names hold this quantisation as a whole word, so F16 does not match BF16."""
-    pattern = re.compile(rf"(?<![a-z0-9]){re.escape(quant)}(?!\w)", re.IGNORECASE)
-    return [name for name in ggufs if pattern.search(name)]
-
-
-def _words(name: str) -> set[str]:
-    return set(re.split(r"[./-]", re.sub(r"-\d{5}-of-\d{5}", "", name.lower())))

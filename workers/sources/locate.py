@@ -1,37 +1,87 @@
-"""Turns the name that a user gives a model into a path on disk."""
+"""Turns the names that a user gives a model and its drafter into paths on disk."""
 
+import logging
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tandem.workers.checkpoint.base import CheckpointError
+from tandem.workers.sources import ollama_store
+from tandem.workers.sources.gguf_choice import DRAFTER_KEYWORDS
+from tandem.workers.sources.header_copies import HeaderCopies
+from tandem.workers.sources.ollama_model import is_manifest, read_manifest
 from tandem.workers.sources.opening import PICKLE_SUFFIXES, no_such_file
 
+if TYPE_CHECKING:
+    from tandem.workers.sources.snapshot import Snapshot
+
+Paths = tuple[Path, Path | None]
+
 _REPOSITORY = re.compile(
-    r"(?:(?:https://)?(?:huggingface|hf)\.co/)?(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<quant>[\w./+-]+))?", re.ASCII
+    r"(?:(?:https://)?(?:huggingface|hf)\.co/)?(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<tag>[\w./+-]+|.+\.gguf))?", re.ASCII
 )
 
+_log = logging.getLogger(__name__)
 
-def locate(name: str) -> Path:
-    """Return the path for a local path or a Hugging Face `repo[:quant]`, and download what is missing."""
+
+def locate(name: str, headers: HeaderCopies | None = None) -> Path:
+    """Return the path for a path, a model in Ollama's store or a Hugging Face `repo[:quant]`.
+
+    What is missing is downloaded. With `headers`, that excludes the weights.
+    """
+    return locate_models(name, None, None, headers)[0]
+
+
+def locate_models(model: str, draft: str | None, spec_type: str | None, headers: HeaderCopies | None = None) -> Paths:
+    """Locate a model and its drafter. Without `draft`, `spec_type` asks for the one that comes with the model."""
+    if draft:
+        draft_path, _ = _locate(draft, lambda snapshot, tag: (snapshot.drafter(tag, spec_type), None), headers)
+        return locate(model, headers), draft_path
+    path, found = _locate(model, lambda snapshot, tag: snapshot.model(tag, spec_type), headers)
+    if spec_type in DRAFTER_KEYWORDS and is_manifest(path):
+        found = read_manifest(path).draft
+    if spec_type in DRAFTER_KEYWORDS and spec_type != "draft-mtp" and not found:
+        raise CheckpointError(f"--spec-type {spec_type} needs --model-draft, because {model} comes with no drafter")
+    return path, found
+
+
+def may_bring_drafter(model: str, spec_type: str | None) -> bool:
+    """Whether `locate_models` has anywhere to look for this kind of drafter."""
+    if spec_type not in DRAFTER_KEYWORDS or os.path.exists(model):
+        return False
+    return bool(_repository(model) or ollama_store.find(model))
+
+
+def _locate(name: str, pick: "Callable[[Snapshot, str | None], Paths]", headers: HeaderCopies | None) -> Paths:
     if not os.path.exists(name):
         name = name.strip()
     if not name:
         raise CheckpointError("the model's name is empty")
     path = Path(os.path.expanduser(name)).absolute()
     if os.path.exists(path):
-        return path
-    match = _REPOSITORY.fullmatch(name)
-    if not match or (not match["quant"] and name.lower().endswith((".gguf", ".safetensors", *PICKLE_SUFFIXES))):
-        raise no_such_file(path)
+        return path, None
+    if manifest := ollama_store.find(name):
+        if _repository(name):
+            _log.warning("%s is taken from Ollama's store. To use Hugging Face, give its https:// address", name)
+        return manifest, None
+    if not (match := _repository(name)):
+        raise ollama_store.not_found(name) or no_such_file(path)
 
     from tandem.workers.sources.hub import RepositoryUnavailable, fetch  # It is slow to import.
 
     try:
-        return fetch(match["repo"], match["quant"])
+        return fetch(match["repo"], match["tag"], lambda snapshot: pick(snapshot, match["tag"]), headers)
     except RepositoryUnavailable as error:
-        if match["quant"] or match.start("repo"):
+        if match["tag"] or match.start("repo"):
             raise
         if os.path.isdir(path.parent):  # `models/qwen` beside a folder `models` was meant as a path.
             raise no_such_file(path) from error
         raise CheckpointError(f"{name}: no such file or folder, and {error}") from error
+
+
+def _repository(name: str) -> re.Match[str] | None:
+    match = _REPOSITORY.fullmatch(name)
+    is_file = match and not match["tag"] and name.lower().endswith((".gguf", ".safetensors", *PICKLE_SUFFIXES))
+    return None if is_file else match

@@ -10,12 +10,15 @@ from tandem.workers.checkpoint.gguf_model import models_among, open_gguf
 from tandem.workers.checkpoint.hf_config import HFModelType
 from tandem.workers.checkpoint.safetensors_model import INDEX_FILE, SINGLE_FILE, open_safetensors
 from tandem.workers.checkpoint.storage import unreadable
+from tandem.workers.sources.ollama_model import is_manifest, open_manifest
 
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth")
 
 
 def open_checkpoint(path: str | Path) -> Checkpoint:
-    """Open a GGUF, any of its parts or a folder that holds one, or else a safetensors folder or a file in it."""
+    """Open a GGUF, any of its parts or a folder that holds one; a safetensors folder or a file in it; or an Ollama
+    manifest.
+    """
     path = Path(os.path.expanduser(path)).absolute()
     try:
         if path.is_dir():
@@ -26,6 +29,8 @@ def open_checkpoint(path: str | Path) -> Checkpoint:
             raise CheckpointError(f"{path} is neither a file nor a folder")
     except OSError as error:
         raise unreadable(path, error) from error
+    if is_manifest(path):
+        return open_manifest(path)
     if path.name.endswith(".safetensors") or path.name in (INDEX_FILE, "config.json"):
         return open_safetensors(path.parent, hf_types())
     return open_gguf(path)

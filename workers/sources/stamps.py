@@ -1,11 +1,14 @@
 """Identifies the present version of a model's files without reading them whole."""
 
+import contextlib
 import hashlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from tandem.workers.checkpoint.base import CheckpointError
 from tandem.workers.checkpoint.gguf_model import part_names
+from tandem.workers.sources.ollama_model import is_manifest, read_manifest
 
 _FOLDER_PATTERNS = ("*.safetensors", "*.index.json", "*config.json", "tokenizer*", "chat_template*")
 _SAMPLES, _SAMPLE_BYTES = 16, 4096
@@ -42,4 +45,7 @@ def stamp_of(file: Path) -> str | None:
 def _files(checkpoint: Path) -> list[Path]:
     if os.path.isdir(checkpoint):
         return [file for pattern in _FOLDER_PATTERNS for file in checkpoint.glob(pattern)]
+    if is_manifest(checkpoint):  # It names the other files by their hashes.
+        with contextlib.suppress(CheckpointError):
+            return [checkpoint, read_manifest(checkpoint).model]
     return [checkpoint.with_name(name) for name in part_names(checkpoint.name)]

@@ -102,6 +102,9 @@ def _render(model: ServedModel, conversation: Conversation, param: str) -> tuple
     for name in _RESERVED_VARIABLES:
         if name in conversation.variables:
             raise unsupported(f"chat_template_kwargs.{name}")
+    conversation = conversation.with_opening(
+        model.defaults.get("opening_system", ""), model.defaults.get("opening_messages", [])
+    )
     try:
         text, spec = model.chat_format.render(conversation, model.defaults.get("chat_template_kwargs", {}))
     except (TemplateError, RecursionError) as error:

@@ -1,20 +1,15 @@
 """Finding models, with the real hub client against a small hub on loopback."""
 
-import hashlib
-import json
 import os
-import subprocess
-import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+import re
 from pathlib import Path
 
 import pytest
 
+from support.hub import COMMIT, Hub
 from tandem.workers.checkpoint.base import CheckpointError
 from tandem.workers.sources.locate import locate
 
-COMMIT = "a" * 40
 SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 CONFIG = dict.fromkeys(SIZES, 8) | {"model_type": "llama", "max_position_embeddings": 8}
 PARTS = [f"Q8_0/M-Q8_0-0000{number}-of-00002.gguf" for number in (1, 2)]
@@ -27,7 +22,7 @@ INDEXED = {
 REPOSITORIES = {
     "org/quants": dict.fromkeys(QUANTS),
     "org/sole": dict.fromkeys(["m.q5_k_m.gguf", "mmproj-m.gguf", "m.imatrix.gguf"]),
-    "org/sizes": dict.fromkeys(["m-7b-Q4_K_M.gguf", "m-13b-Q4_K_M.gguf"]),
+    "org/large": {"m.gguf": bytes(35 << 20)},
     "org/plain": INDEXED | dict.fromkeys(["consolidated.safetensors", "pytorch_model.bin", "onnx/model.onnx"]),
     "org/awq": {"config.json": CONFIG | {"quantization_config": {"quant_method": "awq"}}, "model.safetensors": None},
     "org/pickled": {"config.json": CONFIG, "pytorch_model.bin": None},
@@ -46,59 +41,14 @@ for name in sys.argv[1:]:
 """
 
 
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        address = self.path.partition("?")[0]
-        repo, _, name = address.removeprefix("/api/models").removeprefix("/").partition(f"/resolve/{COMMIT}/")
-        if repo not in REPOSITORIES:
-            return self.reply(404, {}, "RepoNotFound")
-        if not name:
-            siblings = [{"rfilename": each} for each in REPOSITORIES[repo]]
-            return self.reply(200, {"id": repo, "sha": COMMIT, "siblings": siblings})
-        if repo == "org/gated":
-            return self.reply(401, {}, "GatedRepo")
-        if self.command == "GET":
-            self.server.downloads.append(name)
-        self.reply(200, REPOSITORIES[repo][name] or name)
-
-    do_HEAD = do_GET
-
-    def reply(self, status, content, error=""):
-        body = json.dumps(content).encode()
-        self.send_response(status)
-        headers = {"Content-Length": len(body), "ETag": hashlib.sha256(body).hexdigest(), "X-Repo-Commit": COMMIT}
-        for name, value in (headers | {"X-Error-Code": error}).items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
-
-
-class Hub(ThreadingHTTPServer):
-    def __init__(self, home):
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.home, self.downloads = home, []
-        threading.Thread(target=self.serve_forever, args=(0.01,)).start()
-
-    def stop(self):
-        self.shutdown()
-        self.server_close()
-
+class Locator(Hub):
     def locate(self, *names, **settings):
-        """The client reads its settings on import, so it gets a process of its own."""
-        settings |= {"HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}", "HF_HOME": self.home, "HOME": self.home}
-        command = [sys.executable, "-I", "-c", CLIENT, *names]
-        done = subprocess.run(command, env=settings, cwd=self.home, capture_output=True, text=True, check=True)
-        self.progress = done.stderr
-        return [line.rpartition(COMMIT)[2] for line in done.stdout.splitlines()]
+        return [line.rpartition(COMMIT)[2] for line in self.run(CLIENT, *names, **settings)]
 
 
 @pytest.fixture
 def hub(tmp_path):
-    server = Hub(tmp_path)
+    server = Locator(tmp_path, REPOSITORIES)
     yield server
     server.stop()
 
@@ -139,7 +89,6 @@ def test_a_safetensors_repository_gives_only_what_is_needed(hub):
 def test_refusals_name_the_cause_and_download_no_weights(hub):
     causes = {
         "org/quants:F16": "has no F16 file; it has M-BF16.gguf",
-        "org/sizes": "several Q4_K_M files",
         "org/plain:Q4_K_M": "has no GGUF files",
         "org/awq": "quantization_config (awq)",
         "org/pickled": "only pickled weights",
@@ -159,3 +108,13 @@ def test_the_cache_serves_when_the_hub_is_gone(hub):
         *offline, error = hub.locate(*names, "org/quants:BF16", **settings)
         assert offline == online
         assert "no whole copy of org/quants:BF16, and Hugging Face cannot be reached" in error
+
+
+def test_a_download_shows_its_progress_without_a_terminal(hub):
+    hub.locate("org/large")
+    first, *others = hub.progress.splitlines()
+    assert first == "Downloading org/large/m.gguf"
+    percents = [int(re.fullmatch(r"  (\d+)% of 36.7MB, [\d.]+.B/s", line)[1]) for line in others]
+    assert len(percents) >= 3 and percents == sorted(set(percents))
+    hub.locate("org/large")
+    assert hub.progress == ""
