@@ -1,12 +1,13 @@
 """Time the work that coding agents wait for, on any server that takes token ids at /v1/completions.
 
 python benchmarks/long_prompts.py -- tandem serve -m q4.gguf
-python benchmarks/long_prompts.py --only prefill turn -- vllm serve FOLDER
+python benchmarks/long_prompts.py --only prefill long -- vllm serve FOLDER
 
 The command gets --host and --port appended. Prompts are random token ids, and all times are by the client's clock.
 """
 
 import argparse
+import functools
 import itertools
 import json
 import random
@@ -43,24 +44,42 @@ def chunk_times(url: str, prompt: list[int], new_tokens: int) -> list[float]:
     return times
 
 
+def warm_up(url: str) -> None:
+    """Send a few requests at once, so that a server that compiles kernels on first use has done so."""
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda length: chunk_times(url, random_prompt(length), 8), (100, 300, 1000, 3000)))
+
+
+def decode(url: str) -> None:
+    runs = (chunk_times(url, random_prompt(128), 256) for _ in range(2))
+    print(f"one stream: {max(255 / (times[-1] - times[0]) for times in runs):.1f} tokens a second")
+
+
 def prefill(url: str) -> None:
-    seconds = min(chunk_times(url, random_prompt(8192), 32)[0] for _ in range(3))
+    seconds = min(chunk_times(url, random_prompt(8192), 1)[0] for _ in range(3))
     print(f"prefill of 8,192 tokens: {8192 / seconds:,.0f} tokens a second")
 
 
+@functools.cache
+def long(url: str) -> list[int]:
+    times = chunk_times(url, prompt := random_prompt(100_000), 128)
+    print(f"prefill of 100,000 tokens: {len(prompt) / times[0]:,.0f} tokens a second")
+    print(f"one stream after them: {127 / (times[-1] - times[0]):.1f} tokens a second")
+    return prompt
+
+
 def turn(url: str) -> None:
-    prompt = random_prompt(100_000)
-    print(f"prefill of 100,000 tokens: {len(prompt) / chunk_times(url, prompt, 128)[0]:,.0f} tokens a second")
-    print(
-        f"first token of the next turn, 200 tokens longer: {chunk_times(url, prompt + random_prompt(200), 8)[0]:.3f} s"
-    )
+    seconds = chunk_times(url, long(url) + random_prompt(200), 1)[0]
+    print(f"first token of the next turn, 200 tokens longer: {seconds:.3f} s")
 
 
 def streams(url: str) -> None:
-    prompts, start = [random_prompt(2048) for _ in range(32)], time.perf_counter()
-    with ThreadPoolExecutor(len(prompts)) as pool:
-        list(pool.map(lambda prompt: chunk_times(url, prompt, 256), prompts))
-    print(f"32 streams of 2,048 in and 256 out: {32 * 256 / (time.perf_counter() - start):,.0f} tokens a second")
+    for length in (128, 2048):
+        prompts, start = [random_prompt(length) for _ in range(32)], time.perf_counter()
+        with ThreadPoolExecutor(len(prompts)) as pool:
+            list(pool.map(lambda prompt: chunk_times(url, prompt, 256), prompts))
+        rate = 32 * 256 / (time.perf_counter() - start)
+        print(f"32 streams of {length:,} in and 256 out: {rate:,.0f} tokens a second")
 
 
 def arrival(url: str) -> None:
@@ -73,14 +92,14 @@ def arrival(url: str) -> None:
 
 
 def main() -> None:
-    works = {work.__name__: work for work in (prefill, turn, streams, arrival)}
+    works = {work.__name__: work for work in (decode, prefill, long, turn, streams, arrival)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", nargs="+", choices=works, default=list(works))
     parser.add_argument("command", nargs="+")
     args = parser.parse_args()
     compare.exit_on_signals()
     with compare.server(args.command, 600) as url:
-        chunk_times(url, random_prompt(300), 8)
+        warm_up(url)
         for name in args.only:
             works[name](url)
 
