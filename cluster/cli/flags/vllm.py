@@ -219,6 +219,8 @@ def _speculate(line: CommandLine, given: dict[str, Any]) -> None:
             raise ValueError(f"the method {method!r} is not supported; choose from {', '.join(_METHODS)}")
         if "model" not in given and method in ("draft_model", "eagle3", "dflash"):
             raise ValueError(f"the method {method} needs a model")
+        if method == "dspark" and "model" in line.settings:  # DeepSeek-V4's folder holds its own drafter.
+            given.setdefault("model", line.settings["model"])
         if _METHODS[method] and not (method == "mtp" and "model" in given):
             line.settings["spec_type"] = _METHODS[method]
         if method == "suffix":
