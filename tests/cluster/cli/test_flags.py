@@ -167,6 +167,7 @@ def test_each_way_of_asking_for_the_cpu_works(flags):
         ("-m a -md b --spec-type draft-dflash2 --spec-draft-n-max 7 -fa on --jinja", dict(spec_type="draft-dflash2")),
         ("-m a --spec-type ngram-mod,draft-mtp", dict(spec_type="draft-mtp")),
         ("./ds4 --dspark --mtp-model b.gguf", dict(model="ds4flash.gguf", model_draft="b.gguf")),
+        ("vllm serve a --speculative-config.method dspark", dict(model_draft="a", spec_type="draft-dspark")),
         ("./ds4 -m a --mtp", dict(spec_type="draft-mtp")),
         ("./ds4 --mtp b.gguf --mtp-draft 2", dict(model_draft="b.gguf", spec_draft_n_max="2")),
         ("""a -sc '{"method": "qwen3_next_mtp", "num_speculative_tokens": 2}'""", dict(spec_type="draft-mtp")),
