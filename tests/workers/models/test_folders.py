@@ -14,6 +14,7 @@ from support.engine import complete, drafts_in, plan_for, request, start_engine
 from support.matching import assert_matches_transformers
 from support.releases import as_released
 from support.tiny import tiny_model
+from tandem.workers.checkpoint import storage
 from tandem.workers.checkpoint.base import CheckpointError
 from tandem.workers.models.registry import describe
 from tandem.workers.sources.opening import open_checkpoint
@@ -101,6 +102,17 @@ def assert_same_keys(ours, converted):
     assert len(shared) >= 15
     for key in shared:
         assert ours.metadata[key] == pytest.approx(converted.metadata[key]), key
+
+
+@pytest.mark.parametrize("name", ["gemma4moe", "qwen35moe", "deepseek4"])
+def test_a_plan_reads_no_weight_and_a_slice_of_the_experts_reads_no_more_than_itself(name, monkeypatch):
+    folder, sizes, copy = folder_of(name), [], storage._copy_from_file
+    monkeypatch.setattr(storage, "_copy_from_file", lambda *given: sizes.append(given[-1].size) or copy(*given))
+    plan_for(folder, **UNEVEN)
+    assert not sizes
+    checkpoint = open_checkpoint(folder)
+    _, rows, columns = checkpoint.tensors["blk.0.ffn_down_exps.weight"].shape
+    assert checkpoint.read("blk.0.ffn_down_exps.weight", (rows - 2, rows + 3), (0, columns)).size == sum(sizes)
 
 
 def test_an_assistants_keys_and_tensors_are_the_converters():
