@@ -77,13 +77,17 @@ def check_side_files(place: object, names: Collection[str]) -> None:
 
 def indexed_names(index: Path) -> list[str]:
     """Return the weight files that an index lists."""
+    return sorted(set(_weight_map(index).values()))
+
+
+def _weight_map(index: Path) -> dict[str, str]:
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise CheckpointError(f"{index} has no weight_map")
     for name in weight_map.values():
         if not isinstance(name, str) or Path(name).name != name:
             raise CheckpointError(f"{index} lists {name!r}, which is not a file beside it")
-    return sorted(set(weight_map.values()))
+    return weight_map
 
 
 def mtp_files(names: Collection[str]) -> list[str]:
@@ -94,23 +98,28 @@ def mtp_files(names: Collection[str]) -> list[str]:
 def _read_tensors(folder: Path) -> dict[str, StoredTensor]:
     extra = [folder / name for name in mtp_files(os.listdir(folder))]
     is_drafter = extra and not any((folder / name).exists() for name in (SINGLE_FILE, INDEX_FILE))
-    files = [] if is_drafter else _weight_files(folder)
-    tensors = {name: tensor for path in files for name, tensor in _read_header(path).items()}
+    tensors = {} if is_drafter else _read_model(folder)
     if not any(map(_MTP_TENSOR.match, tensors)):
         for path in extra:
             tensors |= {name: tensor for name, tensor in _read_header(path).items() if _MTP_TENSOR.match(name)}
     return tensors
 
 
-def _weight_files(folder: Path) -> list[Path]:
+def _read_model(folder: Path) -> dict[str, StoredTensor]:
     if (folder / SINGLE_FILE).exists():
-        return [folder / SINGLE_FILE]
+        return _read_header(folder / SINGLE_FILE)
     if not (folder / INDEX_FILE).exists():
         raise CheckpointError(f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}")
-    names = indexed_names(folder / INDEX_FILE)
+    weight_map = _weight_map(folder / INDEX_FILE)
+    names = sorted(set(weight_map.values()))
     if missing := [name for name in names if not (folder / name).exists()]:
         raise CheckpointError(f"{folder} is missing {', '.join(missing)}, which {INDEX_FILE} lists")
-    return [folder / name for name in names]
+    tensors: dict[str, StoredTensor] = {}
+    for file in names:
+        # A part may still hold an old copy of a tensor that the index has moved to another.
+        held = _read_header(folder / file).items()
+        tensors |= {name: tensor for name, tensor in held if name not in tensors or weight_map.get(name) == file}
+    return tensors
 
 
 def _read_header(path: Path) -> dict[str, StoredTensor]:

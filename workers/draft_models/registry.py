@@ -33,10 +33,11 @@ def describe_drafter(
     if has_dspark(checkpoint):
         checkpoint = as_dflash(checkpoint, target.checkpoint)
     header = Header(checkpoint, PREFIX if checkpoint.architecture == "gemma4-assistant" else "")
+    is_target = checkpoint.path == target.checkpoint.path  # vLLM's users name the model again to mean its MTP block.
     if reader := _READERS.get(checkpoint.architecture):
         spec = reader(header, target, window)
         header.refuse_unused()
-    elif has_mtp(checkpoint) and (spec_type == "draft-mtp" or not header.has("blk.0.attn_norm.weight")):
+    elif has_mtp(checkpoint) and (spec_type == "draft-mtp" or is_target or not header.has("blk.0.attn_norm.weight")):
         spec = mtp(checkpoint, target)
     else:
         spec = simple(checkpoint, target)

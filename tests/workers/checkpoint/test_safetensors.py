@@ -9,6 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 from support.tiny import FAMILIES, tiny_model
 from tandem.workers.checkpoint.base import CheckpointError
+from tandem.workers.checkpoint.safetensors_model import INDEX_FILE
 from tandem.workers.sources.opening import open_checkpoint
 
 
@@ -65,6 +66,17 @@ def test_an_indexed_folder_equals_a_single_file_and_names_a_missing_one(folder):
     second.unlink()
     with pytest.raises(CheckpointError, match=f"missing {second.name}"):
         open_checkpoint(folder)
+
+
+@pytest.mark.parametrize("newer", [0, 1])
+def test_the_index_decides_between_two_copies_of_a_tensor(folder, newer):
+    split_in_two(folder)
+    parts, index = sorted(folder.glob("*.safetensors")), json.loads((folder / INDEX_FILE).read_text())
+    for number, part in enumerate(parts):
+        save_file(load_file(part) | {"model.norm.weight": np.full(4, number, np.float32)}, part)
+    index["weight_map"]["model.norm.weight"] = parts[newer].name
+    (folder / INDEX_FILE).write_text(json.dumps(index))
+    assert values(open_checkpoint(folder), "output_norm.weight").tolist() == [[newer] * 4]
 
 
 def test_an_index_cannot_point_outside_its_folder(folder):

@@ -143,7 +143,7 @@ def test_the_mtp_block_is_the_converters_wherever_it_is_stored(tmp_path):
     check(folder)
     move_mtp_block(folder, folder / "model_mtp.safetensors")
     check(folder)
-    assert plan_for(folder, mtp=True).spec_type == "draft-mtp"
+    assert plan_for(folder, mtp=True).spec_type == plan_for(folder, folder).spec_type == "draft-mtp"
 
     (apart := tmp_path / "apart").mkdir()
     shutil.copy(folder / "config.json", apart)
