@@ -46,7 +46,7 @@ def bind(config: AppConfig, log_path: Path | None = None, node: str | None = Non
         "max_constructor_retry_count": 1,  # A retry would only repeat the refusal.
         "rolling_update_percentage": 1.0,  # Otherwise an old replica holds the GPUs that a new one waits for.
         "graceful_shutdown_wait_loop_s": 0.1,
-        "graceful_shutdown_timeout_s": config.drain_timeout + CLOSING_SECONDS,
+        "graceful_shutdown_timeout_s": config.drain_timeout + config.save_seconds + CLOSING_SECONDS,
         "logging_config": {"enable_access_log": False},
     }
     arguments = config, log_path, node is None, secrets.token_hex(8)

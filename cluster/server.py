@@ -46,7 +46,7 @@ def serve(config: ServerConfig) -> None:
     """
     if not config.api_key and not config.api_key_file:
         refuse_key_variables("give api_key or api_key_file, or unset the variable")
-    stop_seconds = _LEAVE_SECONDS if config.address else _STOP_SECONDS
+    stop_seconds = (_LEAVE_SECONDS if config.address else _STOP_SECONDS) + config.save_seconds
     with (
         ShutdownGuard("tandem serve", stop_seconds, config.drain_timeout + _CLOSING_SECONDS) as guard,
         until_interrupted() as interrupts,
@@ -82,8 +82,14 @@ def serve(config: ServerConfig) -> None:
                     try:
                         _follow(name, view, interrupts)
                     finally:
+                        if interrupts.received and config.cache_disk:
+                            with suppress(OSError):  # The terminal may have closed.
+                                view.say(f"Saving the prefix cache in {config.cache_disk}. Another Ctrl-C skips that.")
                         if interrupts.received == [signal.SIGTERM]:
-                            _drain(name, view, interrupts, config.drain_timeout)
+                            _drain(name, view, interrupts, config.drain_timeout + config.save_seconds)
+                        elif interrupts.received and config.cache_disk:
+                            launcher_lock.close()  # The replica then ends its requests at once.
+                            _drain(name, view, interrupts, config.save_seconds)
 
 
 @contextmanager
@@ -120,6 +126,7 @@ def _for_replica(config: ServerConfig, key_file: Path | None) -> AppConfig:
     if config.chat_template_file:
         settings["chat_template_file"] = Path(config.chat_template_file).absolute()
         read_text(settings["chat_template_file"])
+    config.check_cache_disk()
     paths = locate_models(config.model, config.model_draft, config.spec_type)
     for name, path in zip(("model", "model_draft"), paths, strict=True):
         settings[name] = path and open_checkpoint(path).path
@@ -253,7 +260,8 @@ def _drain(name: str, view: ConsoleView, interrupts: Interrupts, seconds: float)
     deadline = time.monotonic() + seconds + _CLOSING_SECONDS
     while removing.is_alive() and len(interrupts.received) == 1 and time.monotonic() < deadline:
         removing.join(_POLL_SECONDS)
-        view.update()
+        with suppress(OSError):  # The replica deletes the event log once the launcher's lock is released.
+            view.update()
 
 
 def _is_running(name: str, view: ConsoleView) -> bool:

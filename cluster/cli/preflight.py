@@ -49,6 +49,7 @@ def _check_files(config: AppConfig) -> list[Path]:
     from tandem.cluster.planning.models import Models  # It imports torch.
 
     config.read_api_key()
+    config.check_cache_disk()
     models = Models(config)
     choose_template(config, *models.load_text())
     request_defaults(config, models.target.checkpoint)

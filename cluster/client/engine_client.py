@@ -47,6 +47,7 @@ class EngineClient:
         self.grammar_vocab: Callable[[], GrammarVocab] | None = None
         self._connection: EngineConnection | None = EngineConnection(channel, self._on_outputs, self._on_disconnect)
         self._latest = _IDLE
+        self._restored_before = self._read_before = 0  # These are the counts of the engines that have died.
         self._loop: asyncio.AbstractEventLoop | None = None
         self._ids = itertools.count()
         self._in_engine: dict[int, _RequestState] = {}
@@ -65,9 +66,14 @@ class EngineClient:
 
     @property
     def latest(self) -> EngineOutputs:
-        """The engine's latest load figures. Requests that are pending here count as waiting."""
+        """The engine's latest load figures. Pending requests count as waiting, and totals include earlier engines."""
         latest = self._latest if self.alive else _IDLE
-        return replace(latest, waiting=latest.waiting + len(self._pending))
+        return replace(
+            latest,
+            waiting=latest.waiting + len(self._pending),
+            restored_tokens=self._restored_before + self._latest.restored_tokens,
+            read_tokens=self._read_before + self._latest.read_tokens,
+        )
 
     def new_id(self) -> int:
         return next(self._ids)
@@ -92,6 +98,8 @@ class EngineClient:
 
     def detach(self) -> None:
         """Disconnect from an engine that has died or hangs. Its requests wait for the next engine."""
+        self._restored_before += self._latest.restored_tokens
+        self._read_before += self._latest.read_tokens
         connection, self._connection, self._isolated, self._latest = self._connection, None, None, _IDLE
         if connection:
             connection.close()

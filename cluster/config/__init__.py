@@ -1,5 +1,6 @@
 """The settings of a server. The same pydantic models back the flags, a Serve config's `args` and the Python API."""
 
+import errno
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -10,10 +11,13 @@ from pydantic import BeforeValidator, ConfigDict, Field, SecretStr, ValidationEr
 from tandem.cluster.config import fields
 from tandem.cluster.config.fields import Aliases, Count, DraftLength, PathText, Text, choice, field_name, list_of
 from tandem.cluster.config.request_defaults import RequestDefaults
-from tandem.cluster.config.sizes import parse_byte_list, parse_count, split_list
+from tandem.cluster.config.sizes import parse_byte_list, parse_bytes, parse_count, parse_mib, split_list
 from tandem.cluster.errors import ConfigError
 from tandem.workers.checkpoint.base import CheckpointError
 from tandem.workers.checkpoint.documents import read_text
+from tandem.workers.kv_cache.disk import open_folder
+
+_SAVE_SECONDS = 30
 
 
 class Config(RequestDefaults):
@@ -113,6 +117,17 @@ class Config(RequestDefaults):
         description="snapshots of recurrent or sliding-window state that the prefix cache keeps, in host memory "
         "(default: as many as fit 8 GiB, or half of the free host memory if that is less)",
     )
+    cache_ram: Annotated[Annotated[int, Field(lt=2**40), BeforeValidator(parse_mib)] | None, Aliases("-cram")] = Field(
+        None,
+        description="MiB of host memory for prefixes that the KV cache evicts; 0 is none, -1 half of what is free "
+        "(default: up to 8192)",
+    )
+    cache_disk: fields.AbsolutePath | None = Field(
+        None, description="a folder in which evicted prefixes are kept too, and live ones are saved at shutdown"
+    )
+    cache_disk_size: Annotated[int, BeforeValidator(parse_bytes)] | None = Field(
+        None, description="the most that --cache-disk may hold, as in 100GiB (default: 32GiB)"
+    )
     enforce_eager: bool = Field(False, description="capture no CUDA graphs: a quicker start, but slower decoding")
     threads: Annotated[Count | None, Aliases("-t")] = Field(
         None, description="CPU threads, divided among the shards (default: one per core)"
@@ -178,6 +193,11 @@ class Config(RequestDefaults):
     def cache_type(self) -> Literal["f16", "f32", "q8_0", "q4_0"]:
         return self.cache_type_k or self.cache_type_v or "f16"
 
+    @property
+    def save_seconds(self) -> float:
+        """How long a shutdown may spend on saving the prefix cache."""
+        return _SAVE_SECONDS if self.cache_disk else 0
+
     def devices_of(self, replica: int, replicas: int) -> tuple[str, ...] | None:
         """Return a replica's devices. The named devices are divided into equal, consecutive groups."""
         if replicas > 1 and self.device_draft:
@@ -191,6 +211,15 @@ class Config(RequestDefaults):
         if shared := [name for name in own if name.startswith("cuda") and own.count(name) < self.device.count(name)]:
             raise ConfigError(f"--device gives {shared[0]} to more than one replica")
         return own
+
+    def check_cache_disk(self) -> None:
+        """Create the prefix cache's folder, or raise ConfigError. A full disk is no error, because it may not last."""
+        try:
+            if self.cache_disk:
+                open_folder(self.cache_disk)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise ConfigError(f"--cache-disk: cannot use {error.filename}: {error.strerror}") from None
 
     def read_api_key(self) -> str | None:
         if not self.api_key_file:
@@ -252,6 +281,8 @@ class Config(RequestDefaults):
             raise ValueError("give --repeat-penalty or --repetition-penalty, not both")
         if self.chat_template and self.chat_template_file:
             raise ValueError("give --chat-template or --chat-template-file, not both")
+        if self.cache_disk_size and not self.cache_disk:
+            raise ValueError("--cache-disk-size needs --cache-disk")
         return self
 
     @model_validator(mode="after")

@@ -98,6 +98,7 @@ def parse_origins(value: object) -> tuple[str, ...]:
 Text = Annotated[str, BeforeValidator(_text)]
 Host = Annotated[str, BeforeValidator(lambda value: _text(value).removeprefix("[").removesuffix("]"))]
 PathText = Annotated[str, BeforeValidator(_path)]
+AbsolutePath = Annotated[str, BeforeValidator(lambda value: os.path.abspath(_path(value)))]
 Count = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(parse_count)]
 Share = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 DraftLength = Annotated[int, Field(ge=0, le=63)]

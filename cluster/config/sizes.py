@@ -28,6 +28,14 @@ def parse_bytes(value: object) -> int:
     return int(_scaled(match))
 
 
+def parse_mib(value: object) -> object:
+    """Parse a number of MiB, or a size with a unit. Any value but a string is returned for the caller to validate."""
+    if not isinstance(value, str):
+        return value
+    text = value.strip()
+    return int(text) if re.fullmatch(r"[-+]?\d{1,20}", text) else parse_bytes(text) >> 20
+
+
 def parse_byte_list(value: object) -> tuple[int, ...]:
     """Parse a list of sizes such as "24GiB,16GiB" or "2x16GiB"."""
     sizes = []

@@ -13,7 +13,7 @@ from tandem.cluster.config import AppConfig
 from tandem.cluster.process.process_tree import is_alive, kill_all
 from tandem.cluster.ray_compat import GcsStore
 
-CLOSING_SECONDS = 10  # Serve gives a replica this long to stop, beyond its drain timeout.
+CLOSING_SECONDS = 10  # Serve gives a replica this long to stop, beyond its time to drain and to save.
 
 _POLL_SECONDS = 0.1
 
@@ -26,7 +26,8 @@ async def free_port_for_replica(config: AppConfig) -> None:
     context = serve.get_replica_context()
     if config.listen and context.world_size == 1:
         store = GcsStore(f"ports/{context.app_name}/{ray.get_runtime_context().get_node_id()}")
-        await asyncio.to_thread(take_over, store, config.listen, config.drain_timeout + CLOSING_SECONDS)
+        stop_seconds = config.drain_timeout + config.save_seconds + CLOSING_SECONDS
+        await asyncio.to_thread(take_over, store, config.listen, stop_seconds)
 
 
 def take_over(store: GcsStore, address: tuple[str, int], stop_seconds: float) -> None:

@@ -12,7 +12,9 @@ from tandem.cluster.planning.device_limits import allowed_budgets, memory_caps
 from tandem.cluster.planning.ollama_layers import warn_of_unused_layers
 from tandem.cluster.text.chat.template import ChatTemplate, load_template
 from tandem.cluster.text.tokenizer.tokenizer import Tokenizer, check_same_vocabulary, load_tokenizer
+from tandem.kernels.batch import PAGE_TOKENS
 from tandem.kernels.quant.formats import DeviceKind
+from tandem.placement.planner.host_pages import host_pages
 from tandem.placement.planner.planner import make_plan
 from tandem.placement.planner.snapshots import check_host_memory, default_snapshots
 from tandem.placement.schema.devices import GIB, DeviceBudget
@@ -32,6 +34,7 @@ _PREFILL_CHUNKS = {"cuda": 2048, "cpu": 256}
 # does not, because it overlaps chunks and cannot pause them.
 _LONG_CHUNK_GPU_BYTES, _LONG_CHUNK = 60 * GIB, 8192
 _NGRAM_LENGTH = 7
+_CACHE_DISK_BYTES = 32 * GIB
 _MIN_SLOTS, _MORE_SLOTS = 4, (32, 16, 8)
 _KEPT_CONTEXT = 0.8  # A longer chunk and more slots must each leave this fraction of the context.
 
@@ -95,7 +98,8 @@ class Models:
                 self._plan_with(engine_config, budgets) if kind == "cpu" else replace(plan, engine_config=engine_config)
             )
         check_host_memory(plan, budgets)
-        return plan
+        pages = host_pages(plan, budgets, None if config.cache_ram is None else config.cache_ram << 20, PAGE_TOKENS)
+        return replace(plan, engine_config=replace(plan.engine_config, host_pages=pages))
 
     def _enlarged(self, base: Plan, budgets: Sequence[DeviceBudget], candidates: Sequence[EngineConfig]) -> Plan:
         """Return the plan of the first candidate that keeps the layout and most of the context, or else `base`."""
@@ -147,6 +151,9 @@ class Models:
         keeps_state = self.target.keeps_state or bool(draft and draft.keeps_state)
         checkpoints = 1 if config.ctx_checkpoints is None else config.ctx_checkpoints
         reuse_prefixes = not config.no_cache_prompt and (checkpoints > 0 or not keeps_state)
+        if config.cache_disk and not reuse_prefixes:
+            flag = "--no-cache-prompt" if config.no_cache_prompt else "--ctx-checkpoints 0"
+            raise ConfigError(f"--cache-disk needs the prefix cache, which {flag} turns off; drop one of them")
         return EngineConfig(
             parallel=config.parallel or _MIN_SLOTS,
             prefill_chunk=config.ubatch_size or _PREFILL_CHUNKS[kind],
@@ -158,6 +165,8 @@ class Models:
             cache_type=config.cache_type,
             reuse_prefixes=reuse_prefixes,
             snapshots=checkpoints if reuse_prefixes and keeps_state else 0,
+            cache_disk=config.cache_disk,
+            cache_disk_bytes=(config.cache_disk_size or _CACHE_DISK_BYTES) if config.cache_disk else 0,
             eager=config.enforce_eager,
             synthetic_length=config.spec_synth_len,
             int8_prefill=kind == "cuda" and config.prefill_precision == "int8",

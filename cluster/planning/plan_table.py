@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from tandem.kernels.batch import PAGE_TOKENS
 from tandem.placement.schema.devices import format_bytes
 from tandem.placement.schema.plan import Plan, Process
 
@@ -32,6 +33,11 @@ def format_plan(plan: Plan) -> str:
     if count := plan.engine_config.snapshots:
         size = format_bytes(count * plan.snapshot_bytes)
         lines.append(f"Host     {size} for {_counted(count, 'checkpoint')} of the prefix cache")
+    if pages := plan.engine_config.host_pages:
+        size = format_bytes(pages * plan.page_bytes)
+        lines.append(f"{'' if count else 'Host':9}{size} for {pages * PAGE_TOKENS:,} tokens of evicted prefixes")
+    if folder := plan.engine_config.cache_disk:
+        lines.append(f"Disk     up to {format_bytes(plan.engine_config.cache_disk_bytes)} of prefixes in {folder}")
     lines.append(f"Largest context that fits: {plan.largest_ctx_size:,} tokens (-c {plan.largest_ctx_size})")
     return "\n".join(lines)
 

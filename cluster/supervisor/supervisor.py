@@ -3,6 +3,7 @@
 import asyncio
 import os
 import time
+from contextlib import suppress
 from typing import Any
 
 import ray
@@ -22,6 +23,7 @@ from tandem.placement.controller.replicas import ReplicaIndex
 from tandem.placement.schema.plan import Plan
 from tandem.workers.actors.ray_actors import usable_cores
 from tandem.workers.distributed.channel import Channel
+from tandem.workers.engine.disk_sync import LATE_SECONDS, request_save
 from tandem.workers.sources.stamps import stamps_of
 
 _MAX_FAILED_RESTARTS = 5  # After this many failures in a row, the requests fail and Serve replaces the replica.
@@ -64,6 +66,8 @@ class Supervisor:
         self._placement: Placement | None = None
         self._group: ActorGroup | None = None
         self._watching: asyncio.Task[None] | None = None
+        self._serving: ActorGroup | None = None  # It is None while the actors load or restart.
+        self._saving: asyncio.Task[None] | None = None
         self._peer_access = True
         self._restarts = {"shard": 0, "draft": 0}
         self._usage = DeviceUsage(self._node, usable_cores())
@@ -104,14 +108,23 @@ class Supervisor:
             client.close()
 
     async def stop(self) -> None:
-        """Kill the actors and release their devices."""
+        """Save the prefix cache if it has a folder, kill the actors and release their devices."""
+        if self._config.cache_disk and self._serving and not self._saving:
+            self._saving = asyncio.create_task(self._save_cache(self._serving))
         if self._watching:
             self._watching.cancel()
         if self.client:
             self.client.close()
+        if self._saving:
+            await self._saving
         if self._group:
             await self._group.kill()
         await self._release()
+
+    async def _save_cache(self, group: ActorGroup) -> None:
+        with suppress(TimeoutError):
+            saving = asyncio.to_thread(request_save, group.rendezvous, self._config.save_seconds - LATE_SECONDS)
+            await asyncio.wait_for(saving, self._config.save_seconds)
 
     async def _release(self) -> None:
         placement, self._placement = self._placement, None
@@ -190,8 +203,10 @@ class Supervisor:
 
         helpers = [asyncio.create_task(self._supervise_drafter(group)), asyncio.create_task(watch_connection())]
         try:
+            self._serving = group
             return await group.run_shards()
         finally:
+            self._serving = None
             for helper in helpers:
                 helper.cancel()
 

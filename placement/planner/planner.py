@@ -43,6 +43,7 @@ def _write_plan(choice: Choice, options: PlanOptions) -> Plan:
             runtime_bytes=memory.runtime_bytes,
             total_bytes=memory.total_bytes(ctx_size),
             snapshot_bytes=model.snapshot_bytes(layers, ranges, ends),
+            page_bytes=memory.cache_bytes_per_token * model.footprint.page_tokens,
         )
 
     shards = [process(each, target) for each in split]

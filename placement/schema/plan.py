@@ -27,6 +27,9 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     reuse_prefixes: bool = False  # The prefix cache keeps full pages for later requests.
     # The prefix cache keeps this many copies of a slot's state. If it keeps any, a prefix is reused only up to one.
     snapshots: int = field(default=0, name="checkpoints")
+    host_pages: int = 0  # The prefix cache keeps this many evicted pages in host RAM.
+    cache_disk: str | None = None  # It also writes them to this folder, which needs `host_pages`.
+    cache_disk_bytes: int = 0
     eager: bool = False  # No CUDA graphs are captured.
     synthetic_length: float | None = None  # For benchmarks, drafts are accepted at random with this mean length.
     int8_prefill: bool = False  # A GPU rounds the operands of a long prefill's matmuls to 8 bits.
@@ -66,6 +69,7 @@ class Process(Struct, frozen=True, kw_only=True):
     total_bytes: int
     # Each snapshot takes this much host memory. A CPU worker's other counts already include all snapshots.
     snapshot_bytes: int = field(default=0, name="checkpoint_bytes")
+    page_bytes: int = 0  # Each of `host_pages` takes this much host memory, which no other count includes.
 
 
 class Device(Struct, frozen=True, kw_only=True):
@@ -131,6 +135,11 @@ class Plan(Struct, frozen=True, kw_only=True):
     def snapshot_bytes(self) -> int:
         """The host memory of one snapshot, over all processes."""
         return sum(process.snapshot_bytes for process in self.processes)
+
+    @property
+    def page_bytes(self) -> int:
+        """The bytes of one KV cache page, over all processes."""
+        return sum(process.page_bytes for process in self.processes)
 
     @property
     def leader(self) -> int:

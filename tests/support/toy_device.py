@@ -26,13 +26,42 @@ class ToyDevice:
     def __init__(self, recurrent):
         self.table, self.cache, self.last_sampled = {}, {}, {}
         self.recurrent, self.states, self.snapshots = recurrent, {}, {}
+        self.ram, self.disk, self.damaged, self.storing = {}, {}, set(), []
 
-    def run(self, step):
+    def on_disk(self, page_hash, snapshot):
+        return (page_hash, snapshot) in self.disk
+
+    def apply(self, step):
+        """Run a step's snapshot copies and transfers, and return which reads succeeded."""
+        assert all(self.page(page) == cells for page, cells in self.storing), "a page changed while it was being copied"
+        self.storing, intact = [] if step.page_table_updates else self.storing, []
         for slot, snapshot, restore in map(astuple, step.snapshot_copies):
             if restore:
                 self.states[slot] = self.snapshots[snapshot]
             else:
                 self.snapshots[snapshot] = self.states[slot]
+        for kind, slots, pages, hashes, snapshots in map(astuple, step.transfers):
+            rows = self.snapshots if snapshots else self.ram
+            for slot, other in zip(slots, pages or hashes, strict=kind != "flush"):
+                if kind.startswith("store"):
+                    rows[slot] = self.page(other)
+                    self.storing += [(other, rows[slot])] * (kind == "store_async")
+                elif kind == "load":
+                    self.storing = []
+                    self.cache |= {(other, i): token for i, token in enumerate(rows[slot])}
+                elif kind == "write":
+                    self.disk[other, snapshots] = rows[slot]
+                    self.damaged.discard((other, snapshots))
+                else:
+                    intact.append((other, snapshots) not in self.damaged)
+                    rows[slot] = self.disk[other, snapshots] if intact[-1] else None
+        return intact
+
+    def page(self, page):
+        return [self.cache[page, i] for i in range(PAGE_TOKENS)]
+
+    def run(self, step):
+        self.apply(step)
         for update in step.page_table_updates:
             self.table |= {(update.slot, update.first + i): page for i, page in enumerate(update.pages)}
         sampled = []

@@ -14,6 +14,7 @@ from tandem.workers.kv_cache.device import KVCache
 from tandem.workers.models.model import Model
 from tandem.workers.models.registry import describe
 from tandem.workers.protocol.step import max_step_tokens
+from tandem.workers.runner.cache_identity import cache_identity
 from tandem.workers.runner.model_runner import ModelRunner
 from tandem.workers.runner.startup import make_ready, open_loader
 from tandem.workers.sources.opening import open_checkpoint
@@ -37,7 +38,8 @@ class Rank:
         self.sharded_drafter = planned_drafter(plan, self._target) if in_shards else None
         architectures = [*([self.sharded_drafter.architecture] if self.sharded_drafter else []), self._target]
         loader = open_loader(plan, plan.shards[rank], architectures, kernels, progress)
-        self._kv_cache = KVCache(plan.engine_config, plan.ctx_size, kernels.device)
+        identity = cache_identity(plan, f"rank {rank}", [plan.shards[rank]])
+        self._kv_cache = KVCache(plan.engine_config, plan.ctx_size, kernels.device, identity)
         self.lender = self._lend_weights(loader)
         self.runner = self._load_target(loader)
         self.drafter = self._load_drafter(loader)

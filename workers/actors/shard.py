@@ -12,6 +12,7 @@ from tandem.workers.distributed.channel import Channel, ChannelServer, Rendezvou
 from tandem.workers.distributed.collectives import Collectives, open_store
 from tandem.workers.distributed.name_lookups import keep_lookups_local
 from tandem.workers.engine.core import EngineCore
+from tandem.workers.engine.disk_sync import run_transfers
 from tandem.workers.protocol.step import DraftRequest, Resume, Step
 from tandem.workers.speculative.sharded import ShardedDrafter
 from tandem.workers.speculative.speculator import Speculator
@@ -69,7 +70,9 @@ class Shard:
         runner, drafter = self._loaded.runner, self._loaded.drafter
         while not isinstance(message := self._channel.receive(Step | DraftRequest | Resume), Resume):
             HEARTBEAT.beats += 1
-            if isinstance(message, Step):
+            if isinstance(message, Step) and message.answered:
+                self._channel.send(run_transfers(message, runner, drafter))
+            elif isinstance(message, Step):
                 runner.launch(message, pause=self._obey_leader)
                 if drafter:
                     drafter.on_step(message, runner.target_states)

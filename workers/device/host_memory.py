@@ -1,10 +1,13 @@
 """Shared host memory, which another process can map, and pinned host memory for asynchronous GPU copies."""
 
 import logging
+import math
 import mmap
 import os
 import secrets
+import threading
 import weakref
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch
@@ -13,6 +16,7 @@ from torch import Tensor
 log = logging.getLogger(__name__)
 
 _TOKEN_BYTES = 16
+_BLOCK_BYTES = 64 << 20  # Kernel launches may wait while the driver pins a block.
 
 
 class Address(NamedTuple):
@@ -45,15 +49,54 @@ def attach(address: Address) -> Tensor:
 def pin(memory: Tensor, device: torch.device) -> Tensor:
     """Pin existing memory, since torch's allocator rounds up to a power of two. If that fails, copies block."""
     if device.type == "cuda" and memory.nbytes:
-        from cuda.bindings import driver
-
         torch.cuda.synchronize(device)  # This makes the device's context current.
-        (status,) = driver.cuMemHostRegister(memory.data_ptr(), memory.nbytes, driver.CU_MEMHOSTREGISTER_PORTABLE)
-        if status:
-            log.warning("Host memory could not be pinned (%s), so copies to and from it will block.", status.name)
-        else:
-            weakref.finalize(memory.untyped_storage(), driver.cuMemHostUnregister, memory.data_ptr()).atexit = False
+        _register(memory)
     return memory
+
+
+def lazy_zeros(rows: int, row_bytes: int) -> Tensor:
+    """Allocate [rows, row_bytes] of zeroed bytes, which the kernel maps when they are first used."""
+    if not rows * row_bytes:
+        return torch.zeros(rows, row_bytes, dtype=torch.uint8)
+    mapping = mmap.mmap(-1, rows * row_bytes, mmap.MAP_PRIVATE)
+    with suppress(OSError):  # Huge pages are much faster to map and to pin, but a kernel may lack them.
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(mapping, dtype=torch.uint8).view(rows, row_bytes)
+
+
+def pin_in_background(rows: Tensor, device: torch.device) -> threading.Thread:
+    """Start a thread that maps and pins `lazy_zeros`' memory for a GPU. It must have ended before a row is used."""
+    from cuda.bindings import driver
+
+    def run() -> None:
+        driver.cuCtxSetCurrent(context)
+        for block in pinning_blocks(rows):
+            block.view(-1).numpy()[:: mmap.PAGESIZE] = 0  # The driver would map the pages while it holds its lock.
+            if not _register(block):
+                return
+
+    torch.cuda.synchronize(device)
+    _, context = driver.cuCtxGetCurrent()
+    thread = threading.Thread(target=run, name="pin host memory", daemon=True)
+    thread.start()
+    return thread
+
+
+def pinning_blocks(rows: Tensor) -> tuple[Tensor, ...]:
+    """Divide memory into blocks of whole rows and whole pages, because a copy cannot span two pinned blocks."""
+    unit = mmap.PAGESIZE // math.gcd(rows.shape[1], mmap.PAGESIZE)
+    return rows.split(unit * max(_BLOCK_BYTES // (unit * rows.shape[1]), 1))
+
+
+def _register(memory: Tensor) -> bool:
+    from cuda.bindings import driver
+
+    (status,) = driver.cuMemHostRegister(memory.data_ptr(), memory.nbytes, driver.CU_MEMHOSTREGISTER_PORTABLE)
+    if status:
+        log.warning("Host memory could not be pinned (%s), so copies to and from it will block.", status.name)
+    else:
+        weakref.finalize(memory.untyped_storage(), driver.cuMemHostUnregister, memory.data_ptr()).atexit = False
+    return not status
 
 
 def _mapped(descriptor: int, size: int) -> Tensor:

@@ -14,6 +14,7 @@ from tandem.workers.drafters.base import Drafter
 from tandem.workers.kv_cache.device import KVCache
 from tandem.workers.layers.on_device import OnDevice, device_guard
 from tandem.workers.models.model import Model
+from tandem.workers.runner.cache_identity import cache_identity
 from tandem.workers.runner.startup import open_loader
 from tandem.workers.weights.loader import Progress
 
@@ -32,7 +33,8 @@ def load_drafter(
     assert plan.draft
     architecture, layers = spec.architecture, list[Any](spec.architecture.layers)
     (main, *others), slices = plan.draft.parts, {k: v for part in plan.draft.parts for k, v in part.slices.items()}
-    kv_cache = KVCache(plan.engine_config, plan.ctx_size, kernels[0].device)
+    identity = cache_identity(plan, "drafter", plan.draft.parts)
+    kv_cache = KVCache(plan.engine_config, plan.ctx_size, kernels[0].device, identity)
     for part, own_kernels in zip(others, kernels[1:], strict=True):
         with device_guard(own_kernels.device):
             loader = open_loader(plan, part, [architecture], own_kernels)

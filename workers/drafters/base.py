@@ -37,6 +37,9 @@ class Drafter:
     def on_idle(self) -> None:
         """Do deferred work, which delays no request now."""
 
+    def save_cache(self, seconds: float) -> None:
+        """Write to disk what the target's steps have not, such as a prefix cache of the drafter's own."""
+
     def dispatch(self, request: DraftRequest) -> None:
         """Send a request to the drafter's other processes. The leader calls this just before `propose`."""
 

@@ -9,10 +9,11 @@ from tandem.workers.models.model import Model
 from tandem.workers.protocol.messages import SamplingParams
 from tandem.workers.protocol.step import DraftRequest, NewSequence, Step, TokenSpan, max_step_tokens
 from tandem.workers.runner.graph_runner import GraphRunner, warm_up_steps
+from tandem.workers.runner.host_cache import HostCache
 from tandem.workers.runner.inputs import StepInputs
 from tandem.workers.runner.model_runner import TargetStates
 from tandem.workers.runner.sampler import Sampler
-from tandem.workers.runner.slots import PageTable, SnapshotBuffer
+from tandem.workers.runner.slots import PageTable
 from tandem.workers.runner.transfers import Download
 
 
@@ -29,7 +30,7 @@ class HiddenStateDrafter(Drafter):
         self._model, self._config = model, config
         self._page_table = table = PageTable(config.parallel, plan.max_model_len, device)
         self._sampler = Sampler(model, config.parallel, plan.max_model_len)
-        self._snapshots = SnapshotBuffer(model.kv_cache.states, config.snapshots, device)
+        self.host_cache = HostCache(model.kv_cache)
         # The target's residual streams are neither normalised nor scaled, so they would overflow half precision.
         reads_streams = model.residual_size > model.hidden_size and not config.aux_layers
         dtype = torch.float32 if reads_streams else model.kernels.activation_dtype
@@ -48,9 +49,10 @@ class HiddenStateDrafter(Drafter):
         if self._page_table.max_length > 2:
             self._sampler.add_sequences([NewSequence(0, 1, SamplingParams())])
             self.propose(DraftRequest([TokenSpan(0, 1, [0])], {0: 1}))
+        self.host_cache.warm_up()
 
     def on_step(self, step: Step, states: TargetStates) -> None:
-        self._snapshots.copy(step.snapshot_copies)
+        self.host_cache.apply(step)
         self._sampler.add_sequences(step.new_sequences)
         self._page_table.update(step.page_table_updates)
         if step.spans:
@@ -68,6 +70,7 @@ class HiddenStateDrafter(Drafter):
         raise NotImplementedError
 
     def _launch_draft(self, spans: list[TokenSpan]) -> Download:
+        self.host_cache.join()
         return Download(*self._draft_graphs.run(self._draft_graphs.prepare(spans)))
 
     def _sample(self, logits: Tensor, slots: Tensor, positions: Tensor) -> Tensor:

@@ -6,7 +6,9 @@ from msgspec.structs import replace
 
 from tandem.placement.schema.plan import Plan
 from tandem.workers.drafters.base import Drafter, common_prefix_length
+from tandem.workers.kv_cache.offload import Offloader
 from tandem.workers.kv_cache.page_pool import PageHashes, PagePool
+from tandem.workers.kv_cache.snapshots import StateSnapshots
 from tandem.workers.models.model import Model
 from tandem.workers.protocol.step import PENDING_TOKEN, DraftRequest, NewSequence, Step, TokenSpan
 from tandem.workers.runner.model_runner import ModelRunner
@@ -34,6 +36,9 @@ class ModelDrafter(Drafter):
         self._runner = ModelRunner(model, plan.engine_config, plan.max_model_len)
         self._chunk = plan.engine_config.prefill_chunk
         self._pages = PagePool(plan.ctx_size, plan.engine_config.reuse_prefixes)
+        self._plan, self._host_cache = plan, self._runner.host_cache
+        no_snapshots = StateSnapshots(0, self._pages)
+        self._offloader = Offloader(plan.engine_config, self._pages, no_snapshots, self._host_cache.on_disk)
         self._target_vocabulary_size = target_vocabulary_size  # The two vocabularies may be padded differently.
         self._contexts: dict[int, _Context] = {}
         self._new_sequences: list[NewSequence] = []
@@ -57,6 +62,9 @@ class ModelDrafter(Drafter):
     def remove_sequence(self, slot: int) -> None:
         del self._contexts[slot]
         self._pages.free(slot)
+
+    def save_cache(self, seconds: float) -> None:
+        self._offloader.save(self._plan, seconds, self._host_cache.apply)
 
     def propose(self, request: DraftRequest) -> dict[int, list[int]]:
         lengths = {slot: length for slot, length in request.lengths.items() if self._catch_up(slot, length)}
@@ -89,7 +97,7 @@ class ModelDrafter(Drafter):
         context, pages = self._contexts[slot], self._pages
         tokens, length = context.tokens, len(context.tokens) + draft_length - 1
         if not context.num_computed:
-            prefix = pages.match(context.page_hashes, len(tokens)) if context.sequence.cache_prompt else []
+            prefix = self._cached_prefix(context) if context.sequence.cache_prompt else []
             cached = tokens[: pages.attach(slot, prefix)]
             if pages.capacity(slot) < length:
                 pages.free(slot)
@@ -106,9 +114,20 @@ class ModelDrafter(Drafter):
             pages.commit(slot, context.page_hashes, end)
         return True
 
+    def _cached_prefix(self, context: _Context) -> list[bytes]:
+        """Return a sequence's cached prefix, after restoring its evicted pages if there is room for them."""
+        pages, offloader, hashes, length = self._pages, self._offloader, context.page_hashes, len(context.tokens)
+        if pages.pages_needed(length, pages.match(hashes, length)) <= pages.num_free_pages:
+            while not offloader.restore(pages.match(hashes, length, offloader.has_page)):
+                offloader.run_transfers(self._host_cache.apply)
+        return pages.match(hashes, length)
+
     def _launch(self, spans: list[TokenSpan], prefill: bool) -> Download:
         new_sequences, self._new_sequences = self._new_sequences, []
-        download = self._runner.launch(Step(prefill, spans, new_sequences, self._pages.take_updates()))
+        if updates := self._pages.take_updates():
+            self._offloader.store_ahead()
+        step = Step(prefill, spans, new_sequences, updates, transfers=self._offloader.take_transfers())
+        download = self._runner.launch(step)
         assert download
         return download
 

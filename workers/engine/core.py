@@ -11,11 +11,12 @@ from msgspec.structs import replace
 from tandem.placement.schema.plan import Plan
 from tandem.workers.device.heartbeat import HEARTBEAT
 from tandem.workers.distributed.channel import Channel, ChannelServer, Role, encode
+from tandem.workers.engine.disk_sync import DiskSync
 from tandem.workers.engine.grammar import GrammarCompiler, apply_masks
 from tandem.workers.engine.pause_timer import PauseTimer
 from tandem.workers.engine.scheduler import ScheduledStep, Scheduler
 from tandem.workers.kv_cache.manager import KVCacheManager
-from tandem.workers.protocol.messages import Cancel, GrammarVocab, Request, RequestOutput
+from tandem.workers.protocol.messages import Cancel, GrammarVocab, Request, RequestOutput, SaveCache
 from tandem.workers.protocol.step import Resume, Step
 from tandem.workers.runner.model_runner import MaskLogits, ModelRunner
 from tandem.workers.runner.transfers import Download
@@ -33,7 +34,9 @@ class EngineCore:
     ) -> None:
         self._plan, self._runner, self._speculator, self._server = plan, runner, speculator, server
         self._earlier_tiers, self._own_tier = ranks[: plan.leader], ranks[plan.leader :]
-        kv_cache = KVCacheManager(plan.engine_config, plan.ctx_size)
+        kv_cache = KVCacheManager(plan.engine_config, plan.ctx_size, runner.host_cache.on_disk)
+        self._disk = DiskSync(plan, kv_cache.offloader, runner, speculator, ranks)
+        self._save: SaveCache | None = None
         self._scheduler = Scheduler(plan.engine_config, kv_cache, speculator, len(plan.tiers))
         self._grammars = GrammarCompiler(runner.vocabulary_size)
         self._pause_timer = PauseTimer(plan.engine_config.decode_share, runner.device)
@@ -55,6 +58,8 @@ class EngineCore:
         """Keep up to two steps in flight, so that the GPU runs the second while the host processes the first."""
         in_flight: deque[tuple[ScheduledStep, Download]] = deque()
         while True:
+            if not in_flight:
+                self._use_disk()
             self._poll(block=self._scheduler.idle and not in_flight)
             scheduled = self._scheduler.schedule()
             self._flush_outputs()
@@ -84,6 +89,8 @@ class EngineCore:
             self._finish_step(oldest, self._launch(oldest))
 
         while True:
+            if not in_flight:
+                self._use_disk()
             self._poll(block=self._scheduler.idle and not in_flight)
             while len(in_flight) < len(self._plan.tiers) and (scheduled := self._scheduler.schedule()):
                 message = encode(scheduled.step)
@@ -131,6 +138,14 @@ class EngineCore:
     def _finish_step(self, scheduled: ScheduledStep, download: Download) -> None:
         self._send_outputs(self._scheduler.update_from_output(scheduled, *download.wait()))
 
+    def _use_disk(self) -> None:
+        """Read what an admission waits for, and save the prefix cache if asked to. No step may be in flight."""
+        self._disk.read()
+        if save := self._save:
+            self._save = None
+            self._disk.save(save.seconds)
+            self._drop_front_end()
+
     def _poll(self, block: bool) -> None:
         """Handle new connections and messages from the front end."""
         if block and not self._poller.poll(0):
@@ -140,7 +155,7 @@ class EngineCore:
         if not events:
             return
         readable = {descriptor for descriptor, _ in events}
-        # The other ranks send nothing, so a readable channel is a closed one.
+        # The other ranks send nothing unasked, so a readable channel is a closed one.
         if any(channel.fileno() in readable for channel in self._own_tier + self._earlier_tiers):
             raise ConnectionError("another shard has stopped")
         if self._server.fileno() in readable:
@@ -162,9 +177,12 @@ class EngineCore:
         try:
             while self._front_end and self._front_end.ready():
                 with HEARTBEAT.waiting:
-                    message = self._front_end.receive(Request | Cancel | GrammarVocab)
+                    message = self._front_end.receive(Request | Cancel | GrammarVocab | SaveCache)
                 if isinstance(message, Cancel):
                     self._scheduler.cancel(message.id)
+                elif isinstance(message, SaveCache):
+                    self._scheduler.cancel()
+                    self._save = message
                 elif isinstance(message, GrammarVocab):
                     self._grammars.set_vocab(message)
                 elif error := self._validate(message) or self._grammars.validate(message):

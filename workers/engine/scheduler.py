@@ -41,7 +41,7 @@ class Scheduler:
         self._running: list[Sequence] = []  # The oldest comes first.
         self._new_sequences: list[NewSequence] = []
         self._num_steps = self._num_in_flight = 0
-        self._last_was_prefill = False
+        self._last_was_prefill = self._waited_for_disk = False
         self._num_prefilled = 0  # This counts the tokens of all prefill steps so far.
         self._paused: list[Sequence] = []  # These are in the pausable step, and keep their slots and pages meanwhile.
 
@@ -64,7 +64,9 @@ class Scheduler:
                 self._finish(sequence)
 
     def with_stats(self, outputs: list[RequestOutput]) -> EngineOutputs:
-        return EngineOutputs(outputs, len(self._running), len(self._waiting), self._kv_cache.tokens_used)
+        used, offloader = self._kv_cache.tokens_used, self._kv_cache.offloader
+        running, waiting = len(self._running), len(self._waiting)
+        return EngineOutputs(outputs, running, waiting, used, offloader.restored_tokens, offloader.read_tokens)
 
     def schedule(self) -> ScheduledStep | None:
         """Return the next step, or None if nothing can run until a request arrives or a step finishes."""
@@ -74,7 +76,15 @@ class Scheduler:
         if self._paused:
             self._speculator.on_step_done(Step(True, []))  # The prefill's time is not part of the decode step's cost.
             return self._make_step(False, work) if (work := self._schedule_decode()) else None
+        offloader = self._kv_cache.offloader
+        if self._waited_for_disk and not offloader.is_reading:  # Decode steps alternate with the rounds of reads.
+            self._waited_for_disk = False
+            if work := self._schedule_decode():
+                return self._make_step(False, work)
         self._admit()
+        if offloader.is_reading:
+            self._waited_for_disk = True
+            return None
         for prefill in (not self._last_was_prefill, self._last_was_prefill):
             if work := self._schedule_prefill() if prefill else self._schedule_decode():
                 return self._make_step(prefill, work)
@@ -166,9 +176,9 @@ class Scheduler:
         spans, sequences = [span for span, _ in work], [sequence for _, sequence in work]
         logprobs = [each.request.logprobs for each in sequences if each and each.request.logprobs is not None]
         masked = any(each and each.matcher for each in sequences)
-        updates, copies = self._kv_cache.take_updates()
-        pausable = prefill and bool(self._paused)
-        step = Step(prefill, spans, self._new_sequences, updates, max(logprobs, default=None), copies, masked, pausable)
+        updates, copies, transfers = self._kv_cache.take_updates()
+        most_logprobs, pausable = max(logprobs, default=None), prefill and bool(self._paused)
+        step = Step(prefill, spans, self._new_sequences, updates, most_logprobs, copies, masked, pausable, transfers)
         self._new_sequences, self._last_was_prefill = [], prefill
         self._num_steps += 1
         self._num_in_flight += 1
@@ -211,6 +221,8 @@ class Scheduler:
                 if (length := self._kv_cache.allocate(sequence.slot, end) - sequence.length) > 0:
                     lengths[sequence.slot] = length
                     last_tokens.append(TokenSpan(sequence.slot, sequence.num_computed, sequence.tokens[-1:]))
+        if self._kv_cache.offloader.has_transfers:  # A drafter would overwrite evicted pages before they are copied.
+            last_tokens, lengths = [], {}
         return self._speculator.propose(DraftRequest(last_tokens, lengths, self._kv_cache.pending_updates))
 
     def _append_tokens(self, sequence: Sequence, draft: list[int], sampled: list[int], logprobs: list) -> RequestOutput:

@@ -15,7 +15,8 @@ from tandem.workers.kv_cache.sliding_window import SlidingWindowTable
 class KVCache:
     """Allocates and lists every paged cache and per-slot state of one model on one rank."""
 
-    def __init__(self, config: EngineConfig, num_tokens: int, device: torch.device) -> None:
+    def __init__(self, config: EngineConfig, num_tokens: int, device: torch.device, identity: bytes = b"") -> None:
+        self.identity = identity  # The disk cache finds this model's files under it.
         self.config, self.cache_type = config, CACHE_TYPES[config.cache_type]
         self.paged: list[Tensor] = []  # Each is [pages, ...], and the page table addresses it.
         self.states: list[Tensor] = []  # Each is [slots, ...]. A snapshot copies one slot's part of them all.
@@ -53,7 +54,7 @@ class KVCache:
     def for_drafter(self) -> "KVCache":
         """Return an empty cache for a drafter in the same rank, whose layers may read this one's attention layers."""
         other = copy.copy(self)
-        other.paged, other.states = [], []
+        other.paged, other.states, other.identity = [], [], self.identity + b"drafter"
         return other
 
     def on(self, device: torch.device) -> "KVCache":

@@ -1,20 +1,23 @@
 """The scheduler's view of memory: slots, KV cache pages, the prefix cache and state snapshots."""
 
 from tandem.placement.schema.plan import EngineConfig
+from tandem.workers.kv_cache.offload import Offloader, OnDisk
 from tandem.workers.kv_cache.page_pool import PageHashes, PagePool
 from tandem.workers.kv_cache.snapshots import StateSnapshots
-from tandem.workers.protocol.step import PageTableUpdate, SnapshotCopy
+from tandem.workers.protocol.step import PageTableUpdate, SnapshotCopy, Transfer
 
 
 class KVCacheManager:
     """Keeps the page pool and the snapshots consistent. It runs on the host and touches no tensor.
 
-    The devices learn of its decisions through the page table updates and snapshot copies in the next step.
+    The devices learn of its decisions through the page table updates, snapshot copies and transfers in the next step.
     """
 
-    def __init__(self, config: EngineConfig, num_tokens: int) -> None:
+    def __init__(self, config: EngineConfig, num_tokens: int, on_disk: OnDisk = lambda *file: False) -> None:
         self._pages = PagePool(num_tokens, config.reuse_prefixes)
-        self._snapshots = StateSnapshots(config.snapshots, self._pages)
+        # An int8 prefill's bits depend on its chunks, which must not change when a drafter brings snapshots.
+        self._snapshots = StateSnapshots(config.snapshots, self._pages, always_cut=config.int8_prefill)
+        self.offloader = Offloader(config, self._pages, self._snapshots, on_disk)
         self.free_slots = list(reversed(range(config.parallel)))
         self._hashes: dict[int, PageHashes] = {}
 
@@ -30,27 +33,35 @@ class KVCacheManager:
     def admit(self, hashes: PageHashes, length: int, use_cached_prefix: bool) -> tuple[int, int] | None:
         """Give a sequence one of the free slots and pages for `length` tokens, reusing its longest cached prefix.
 
-        Return the slot and the number of cached tokens, or None if too few pages are free.
+        Return the slot and the number of cached tokens, or None if too few pages are free or a read is pending.
         """
+        if self.offloader.is_reading:
+            return None
         cached = self._pages.match(hashes, length) if use_cached_prefix else []
         needed = self._pages.pages_needed(length, self._snapshots.resumable(cached))
         # One spare page for each running sequence keeps the new one from being preempted at once.
         if needed + len(self._hashes) > self._pages.num_free_pages:
             return None
+        if use_cached_prefix:
+            cached = self._pages.match(hashes, length, self.offloader.has_page)
+            if not self.offloader.restore(cached, others_wait=bool(self._hashes)):
+                return None
         slot = self.free_slots.pop()
         self._hashes[slot], num_cached = hashes, self._snapshots.resume(slot, cached, length)
-        self._pages.allocate(slot, length)
+        self._pages.reserve(slot, length)
         return slot, num_cached
 
     def allocate(self, slot: int, length: int) -> int:
         """Grow a slot to hold `length` tokens, or as many as the free pages allow. Return the length that fits."""
-        length = min(length, self._pages.capacity(slot))
-        self._pages.allocate(slot, length)
+        if length > self._pages.allocated(slot):  # Most calls take no page, and a decode step makes many.
+            length = min(length, self._pages.capacity(slot))
+            self._pages.allocate(slot, length)
         return length
 
     def before_prefill(self, slot: int, start: int, end: int) -> int:
         """Prepare for a prefill chunk, and return its end. That is before `end` if a snapshot is due earlier."""
         end = self._snapshots.before_prefill(slot, start, end)
+        self._pages.allocate(slot, end)
         self.commit(slot, end)
         return end
 
@@ -69,6 +80,8 @@ class KVCacheManager:
         self.free_slots.append(slot)
         del self._hashes[slot]
 
-    def take_updates(self) -> tuple[list[PageTableUpdate], list[SnapshotCopy]]:
+    def take_updates(self) -> tuple[list[PageTableUpdate], list[SnapshotCopy], list[Transfer]]:
         """Return and clear the changes that the devices must apply before the next step."""
-        return self._pages.take_updates(), self._snapshots.take_copies()
+        if self._pages.updates:
+            self.offloader.store_ahead()
+        return self._pages.take_updates(), self._snapshots.take_copies(), self.offloader.take_transfers()

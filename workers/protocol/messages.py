@@ -61,6 +61,12 @@ class Cancel(Struct, frozen=True, tag=True):
     id: int
 
 
+class SaveCache(Struct, frozen=True, tag=True):
+    """Abort all requests, and write the prefix cache to disk. The engine closes the channel when it is done."""
+
+    seconds: float  # What has not been written after this long is left out.
+
+
 class Logprobs(Struct, frozen=True, array_like=True):
     """The log-probabilities at one position, before penalties and temperature are applied."""
 
@@ -93,3 +99,5 @@ class EngineOutputs(Struct, frozen=True):
     running: int
     waiting: int
     cache_tokens_used: int
+    restored_tokens: int = 0  # Since the engine started, this many evicted tokens have come back to the devices.
+    read_tokens: int = 0  # This many were read from disk for that.

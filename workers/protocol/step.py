@@ -3,6 +3,8 @@
 A slot is the index of a running sequence in the per-sequence tensors, such as the page table.
 """
 
+from typing import Literal
+
 from msgspec import Struct
 
 from tandem.placement.schema.plan import EngineConfig
@@ -54,8 +56,25 @@ class SnapshotCopy(Struct, frozen=True, array_like=True):
     restore: bool
 
 
+TransferKind = Literal["store", "store_async", "load", "write", "read", "flush"]
+
+
+class Transfer(Struct, frozen=True, array_like=True):
+    """An order to move pages between the device and `slots` of host RAM, or between those slots and the disk.
+
+    `store` and `load` copy `pages` from and to the device. `store_async` may run until pages are next allocated.
+    `write` and `read` name their files by `hashes`. `flush` waits for all writes, and marks `hashes` as used.
+    """
+
+    kind: TransferKind
+    slots: list[int]
+    pages: list[int] = []
+    hashes: list[bytes] = []
+    snapshots: bool = False  # The slots are those of state snapshots.
+
+
 class Step(Struct, frozen=True, array_like=True, tag=True):
-    """One forward pass. The snapshot copies run before it, in order.
+    """One forward pass. The snapshot copies and then the transfers run before it, in order.
 
     A prefill step samples after the last token of each span. A decode step samples after every token, and each of
     its spans holds the last accepted token followed by a draft, which may be empty.
@@ -69,6 +88,8 @@ class Step(Struct, frozen=True, array_like=True, tag=True):
     snapshot_copies: list[SnapshotCopy] = []
     masked: bool = False  # A grammar or a logit bias changes some of the logits.
     pausable: bool = False  # After each sublayer of this prefill, a rank obeys the leader's messages until `Resume`.
+    transfers: list[Transfer] = []
+    answered: bool = False  # It has no tokens, and each rank replies with which of the files that it read were intact.
 
     @property
     def num_tokens(self) -> int:

@@ -15,7 +15,7 @@ from tandem.workers.models.architecture import Architecture, Layer
 from tandem.workers.protocol.step import max_decode_tokens
 from tandem.workers.weights.header import TableSpec, WeightSpec
 
-# This covers cuBLAS's workspace and the pieces of a weight that is being repacked.
+# This covers cuBLAS's workspace, and the pieces of a weight that is being repacked or of pages that are being moved.
 _KERNEL_BYTES = 128 << 20
 
 

@@ -10,9 +10,10 @@ from tandem.placement.schema.plan import EngineConfig
 from tandem.workers.models.model import Model
 from tandem.workers.protocol.step import Step, max_decode_tokens
 from tandem.workers.runner.graph_runner import GraphRunner, warm_up_steps
+from tandem.workers.runner.host_cache import HostCache
 from tandem.workers.runner.inputs import StepInputs
 from tandem.workers.runner.sampler import Sampler
-from tandem.workers.runner.slots import PageTable, SnapshotBuffer
+from tandem.workers.runner.slots import PageTable
 from tandem.workers.runner.transfers import Download
 
 MaskLogits = Callable[[Tensor], None]
@@ -55,7 +56,7 @@ class ModelRunner:
         max_tokens = self._first_prefill_row + config.prefill_chunk
         self._page_table = PageTable(config.parallel, max_length, kernels.device)
         self._sampler = Sampler(model, config.parallel, max_length)
-        self._snapshots = SnapshotBuffer(model.kv_cache.states, config.snapshots, kernels.device)
+        self.host_cache = HostCache(model.kv_cache)
         self._decode_graphs = GraphRunner(self._decode, config, self._page_table)
         # Layers update the residual in place. So if it starts in this buffer, MTP finds it there after any graph.
         self._keeps_streams = for_mtp and model.residual_size > model.hidden_size
@@ -77,6 +78,7 @@ class ModelRunner:
     def warm_up(self) -> None:
         for step in warm_up_steps(self._config, self._page_table):
             self.launch(step)
+        self.host_cache.warm_up()
 
     def launch(self, step: Step, mask_logits: MaskLogits | None = None, pause: Pause | None = None) -> Download | None:
         """Launch a step without waiting for the device. For a masked step, the leader passes `mask_logits`.
@@ -85,7 +87,7 @@ class ModelRunner:
         Only the leader gets a result. It holds the sampled tokens and, if the step asks for log-probabilities, also
         those of the sampled tokens, the ids of the top tokens, and those tokens' log-probabilities.
         """
-        self._snapshots.copy(step.snapshot_copies)
+        self.host_cache.apply(step)
         self._sampler.add_sequences(step.new_sequences)
         self._page_table.update(step.page_table_updates)
         if not step.spans:

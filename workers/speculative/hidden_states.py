@@ -146,4 +146,4 @@ def _can_merge(previous: Step, step: Step) -> bool:
     """The batch must not change, because a sequence that has left may have passed a page on to another."""
     same_slots = [span.slot for span in previous.spans] == [span.slot for span in step.spans]
     plain = all(not each.prefill and each.num_tokens == len(each.spans) for each in (previous, step))
-    return same_slots and plain and not (step.new_sequences or step.snapshot_copies)
+    return same_slots and plain and not (step.new_sequences or step.snapshot_copies or step.transfers)

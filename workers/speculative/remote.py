@@ -19,6 +19,7 @@ from tandem.workers.speculative.hidden_states import HiddenStateBatch, HiddenSta
 log = logging.getLogger(__name__)
 
 _DEADLINE_SECONDS, _MAX_BACKOFF_SECONDS = 1.0, 60.0
+_MAX_SAVE_SECONDS = 15.0
 _MAX_REPLY_BYTES = 1 << 24
 _MIN_IDLE_TOKENS = 64  # An idle engine sends this many buffered hidden states. Fewer wait for the next draft request.
 _BUSY_WAIT_SECONDS = 0.05  # Each side spins this long for the other, but only on GPUs, where the core is spare.
@@ -34,6 +35,7 @@ class DrafterCall(Struct, array_like=True):
     new_tokens: dict[int, list[int]]
     hidden_states: HiddenStateBatch | None
     request: DraftRequest | None
+    save_seconds: float = 0  # The worker has this long to save its prefix cache.
 
 
 class DrafterReply(Struct, array_like=True):
@@ -94,6 +96,18 @@ class RemoteDrafter(Drafter):
     def on_idle(self) -> None:
         if self._sender and self._sender.num_tokens >= _MIN_IDLE_TOKENS:
             self._flush()
+
+    def save_cache(self, seconds: float) -> None:
+        seconds = min(seconds, _MAX_SAVE_SECONDS)
+        try:
+            if (channel := self._channel) and self._is_available(channel):
+                with HEARTBEAT.waiting:
+                    channel.send(msgspec.structs.replace(self._next_call(None), save_seconds=seconds))
+                    self._overdue = not channel.ready(seconds + self._deadline)
+                if not self._overdue:
+                    self._validated(_receive_reply(channel), {})
+        except _WORKER_ERRORS as error:
+            self._disconnect(error)
 
     def dispatch(self, request: DraftRequest | None) -> None:
         self._dispatched = False
@@ -184,6 +198,8 @@ def serve_drafter(drafter: Drafter, channel: Channel, receiver: HiddenStateRecei
         for step, states in receiver.unpack(call.hidden_states) if call.hidden_states else ():
             drafter.on_step(step, states)
         drafts = drafter.propose(call.request) if call.request else {}
+        if call.save_seconds:
+            drafter.save_cache(call.save_seconds)
         receiver.synchronize()
         channel.send(DrafterReply(call.id, drafts, receiver.shared))
         if on_gpu and call.request:

@@ -121,6 +121,10 @@ class Speculator:
         """Let the drafter do deferred work, because no request is waiting."""
         self._drafter.on_idle()
 
+    def save_cache(self, seconds: float) -> None:
+        """Let the drafter finish writing its share of the prefix cache to disk."""
+        self._drafter.save_cache(seconds)
+
     def connect(self, channel: Channel) -> None:
         """Hand the drafter the channel of a draft worker that has just connected."""
         self._drafter.connect(channel)

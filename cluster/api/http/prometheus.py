@@ -40,6 +40,8 @@ def _traffic(tokens: Mapping[str, int], load: Mapping[str, int]) -> Iterator[Met
     for name, meaning, value in (
         ("prompt_tokens_total", "Prompt tokens, cached ones included.", tokens["prompt"]),
         ("prompt_cached_tokens_total", "Prompt tokens found in the prefix cache.", tokens["cached"]),
+        ("cache_restored_tokens_total", "Evicted tokens that came back from host RAM or disk.", tokens["restored"]),
+        ("cache_disk_read_tokens_total", "Evicted tokens that were read from disk.", tokens["read_from_disk"]),
         ("generated_tokens_total", "Tokens generated for clients.", tokens["generated"]),
         ("ready", "1 when a request would be served.", load["ready"]),
         ("requests_running", "Sequences in the engine's batch.", load["running"]),

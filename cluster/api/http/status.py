@@ -14,7 +14,7 @@ _NO_READINGS = {"used_bytes": None, "utilisation": None}
 
 async def current_status(service: Service) -> dict[str, Any]:
     live = msgspec.to_builtins(await service.engine.status())
-    metrics, plan = service.metrics, service.engine.plan
+    metrics, plan, client = service.metrics, service.engine.plan, service.engine.client
     return {
         "model": service.model.name,
         "spec_type": plan.spec_type,
@@ -25,6 +25,8 @@ async def current_status(service: Service) -> dict[str, Any]:
         "tokens": {
             "prompt": metrics.prompt_tokens,
             "cached": metrics.cached_tokens,
+            "restored": client.latest.restored_tokens if client else 0,
+            "read_from_disk": client.latest.read_tokens if client else 0,
             "generated": metrics.generated_tokens,
         },
         "latency": {"first_token": _totals(metrics.first_token_seconds), "token": _totals(metrics.token_seconds)},

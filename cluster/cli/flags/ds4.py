@@ -19,6 +19,8 @@ RULES = [
     sets("--prefill-chunk X", "ubatch_size"),
     sets("--mtp-model X", "model_draft"),
     sets("--mtp-draft X", "spec_draft_n_max"),
+    sets("--kv-disk-dir X", "cache_disk"),
+    defers("--kv-disk-space-mb X", "disk_mib"),
     sets("--dspark", "spec_type", "draft-dspark"),
     sets("--cpu", "device", "cpu:0"),
     sets("--cors", "cors_origins", "*"),
@@ -64,6 +66,10 @@ def finish(line: CommandLine) -> None:
             settings["ctx_size"] = _count("--ctx", settings["ctx_size"]) * _count(
                 "--batched-session", deferred["sessions"]
             )
+    if "disk_mib" in deferred and "cache_disk" in settings:
+        settings.setdefault("cache_disk_size", f"{_count('--kv-disk-space-mb', deferred['disk_mib'])}MiB")
+    elif "disk_mib" in deferred:
+        line.ignored.append("--kv-disk-space-mb")
     _place(line)
 
 

@@ -100,7 +100,7 @@ RULES = [
     ),
     *ignored(  # These tune its KV cache.
         """--swa-full -kvu --kv-unified -no-kvu --no-kv-unified --cache-idle-slots --no-cache-idle-slots,
-        --no-context-shift, --keep -dt --defrag-thold -cram --cache-ram --cache-reuse X,
+        --no-context-shift, --keep -dt --defrag-thold --cache-reuse X,
         -cms --checkpoint-min-step -sps --slot-prompt-similarity --slot-save-path --sleep-idle-seconds X"""
     ),
     *ignored(  # These tune its drafters.

@@ -43,6 +43,12 @@ def settings(line):
 # In a layout, commas separate a tier's GPUs, and bars separate the tiers.
 LLAMA_SERVER = [
     ("./llama-server -m MODEL -c 2048", "24g", dict(layout="0", ctx_size=2048, note="")),
+    ("llama-server -m MODEL -cram 0", "24g", dict(host_pages=0, note="")),
+    (
+        "llama-server -m MODEL --cache-ram -1 --cache-disk /a --cache-disk-size 2G",
+        "24g",
+        dict(cache_disk_bytes=2 * GIB),
+    ),
     ("llama-server.exe -m MODEL -c 2048", "24g", dict(ctx_size=2048)),
     ("llama-server --jinja -fa -hf MODEL", "24g", dict(note="Note: Ignored, with no effect here: --jinja, -fa.\n")),
     ("llama-server -m MODEL -c 16384 -np 4", "24g", dict(ctx_size=16384, parallel=4)),
@@ -122,7 +128,7 @@ DS4 = [
     (
         "./ds4-server -m MODEL --ctx 100000 --kv-disk-dir /tmp/ds4-kv --kv-disk-space-mb 8192",
         "96g",
-        dict(ctx_size=100032),
+        dict(ctx_size=100032, cache_disk="/tmp/ds4-kv", cache_disk_bytes=8 * GIB, note=""),
     ),
 ]
 

@@ -13,6 +13,7 @@ from tandem.cluster.config import Config
 from tandem.cluster.errors import ConfigError
 from tandem.cluster.planning.gpu_specs import budgets_without_ray, parse_gpus
 from tandem.cluster.planning.models import Models
+from tandem.cluster.planning.plan_table import format_plan
 from tandem.placement.schema.options import PlanRefused
 from tandem.workers.checkpoint.base import CheckpointError, TensorInfo
 from tandem.workers.draft_models.dflash import dflash
@@ -163,6 +164,23 @@ def test_snapshots_are_bounded_by_bytes_and_by_the_hosts_memory(the_27b):
     assert on_a_host(256, ctx_checkpoints=100).engine_config.snapshots == 100
     with pytest.raises(PlanRefused, match=r"6\.00 GiB is free.*--ctx-checkpoints 40\."):
         on_a_host(6, ctx_checkpoints=100)
+
+
+def test_evicted_pages_get_the_host_memory_that_is_asked_for_and_free(the_27b):
+    def on_a_host(gib, **settings):
+        config, (machine,) = Config(model=str(the_27b[0]), **settings), parse_gpus("24GiB")
+        return Models(config).plan(budgets_without_ray(config, [replace(machine, host_bytes=gib << 30)]))
+
+    def mib(gib, **settings):
+        return 4 * on_a_host(gib, ctx_checkpoints=1, **settings).engine_config.host_pages
+
+    # A page has 64 tokens of 16 layers, whose keys and values have 4 heads of 256 in f16. A snapshot takes 151 MiB.
+    assert "8.00 GiB for 131,072 tokens of evicted prefixes" in format_plan(on_a_host(256))
+    assert [mib(256, cache_ram=each) for each in (0, "1000", "20GiB")] == [0, 1000, 20480]
+    assert 1900 < mib(4) == mib(4, cache_ram=-1) < 2000 and 3900 < mib(4, cache_ram=99999) < 4000
+    assert (mib(256, no_cache_prompt=True), mib(256, cache_ram=0, cache_disk="folder")) == (0, 64)
+    with pytest.raises(ConfigError, match="--cache-disk needs the prefix cache, which --ctx-checkpoints 0"):
+        on_a_host(256, cache_disk="folder", ctx_checkpoints=0)
 
 
 def test_the_27b_holds_its_whole_context_on_two_16_gb_gpus_and_auto_picks_the_smaller_shared_head(the_27b):

@@ -70,12 +70,13 @@ def test_sequences_that_share_a_prefix_may_hold_more_tokens_than_the_cache():
 
 
 @pytest.mark.parametrize("family", ["qwen35", "gemma4"])
-def test_the_plan_counts_the_bytes_of_a_snapshot(family):
+def test_the_plan_counts_the_bytes_of_a_snapshot_and_of_a_page(family):
     model = with_mtp(tiny_model(family)) if family == "qwen35" else tiny_model(family)
-    plan = plan_for(model.gguf, mtp=family == "qwen35", limits=dict(reuse_prefixes=True, snapshots=7))
+    plan = plan_for(model.gguf, mtp=family == "qwen35", limits=dict(reuse_prefixes=True, snapshots=7, host_pages=5))
     rank = Rank(plan, 0, kernels_for(torch.device("cpu"), 1), Collectives())
-    saved = [tensor for each in (rank.runner, rank.drafter) if each for tensor in each._snapshots._buffers]
-    assert sum(tensor.nbytes for tensor in saved) == 7 * plan.snapshot_bytes > 0
+    buffers = [buffers for each in (rank.runner, rank.drafter) if each for buffers in each.host_cache.buffers]
+    assert sum(each.snapshots.nbytes for each in buffers) == 7 * plan.snapshot_bytes > 0
+    assert sum(each.pages.nbytes for each in buffers) == 5 * plan.page_bytes > 0
 
 
 def test_a_draft_models_own_prefix_cache_honours_the_salt():

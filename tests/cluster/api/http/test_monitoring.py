@@ -47,7 +47,13 @@ def test_acceptance_by_position_and_by_context(scripted):
     by_context = [(row["up_to"], row["draft_n"], row["mean_length"]) for row in acceptance["by_context"]]
     assert by_context == [(1024, 13, 2.75), (4096, 0, None), (16384, 8, 1.5)]
     assert (acceptance["drafts"], acceptance["rate"]) == (6, 8 / 21)
-    assert status["tokens"] == {"prompt": 5100, "cached": 64 + 4992, "generated": 18}
+    assert status["tokens"] == {
+        "prompt": 5100,
+        "cached": 64 + 4992,
+        "generated": 18,
+        "restored": 0,
+        "read_from_disk": 0,
+    }
     assert status["latency"]["first_token"]["count"] == 2
 
     served = samples(api.http.get("/metrics").text)
