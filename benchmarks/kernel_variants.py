@@ -1,4 +1,4 @@
-"""Checks and times the tuner's variants, and sampling, on the shapes of Qwen3.8-27B in Q4_K_M. It needs a GPU.
+"""Checks and times the tuner's variants, and sampling, on the shapes of Qwen3.8-27B. It needs a GPU.
 
 It prints one table. A variant that faults or hangs ends only a child process, and the next child skips its kind.
 """
@@ -17,12 +17,14 @@ from typing import Any, NamedTuple
 import torch
 
 from tandem.kernels.backends.cuda import CudaKernels
+from tandem.kernels.ops.matmul.check import random_weight
 from tandem.kernels.ops.matmul.config import MatmulConfig
 from tandem.kernels.ops.matmul.cuda_matrix import CudaMatrix
 from tandem.kernels.ops.sampling.interface import SamplerState
 from tandem.kernels.ops.sampling.reference import ReferenceSampling
 from tandem.kernels.quant.cuda_packing import Packed, pack
-from tandem.kernels.quant.formats import FORMATS
+from tandem.kernels.quant.formats import FORMATS, GROUP_FORMATS
+from tandem.kernels.quant.groups import write_blocks
 from tandem.kernels.quant.tensor import QuantTensor
 from tandem.kernels.runtime.launch import Launcher
 from tandem.kernels.runtime.timing import GpuTimer
@@ -38,7 +40,7 @@ class Shape(NamedTuple):
 
 
 VOCABULARY = 248320
-SHAPES = {
+SHAPES = {  # These are the matrices of the Q4_K_M file.
     "gate+up": Shape({"Q4_K": 34816}, 5120, 64, gated=True),
     "down Q4": Shape({"Q4_K": 5120}, 17408, 32),
     "down Q6": Shape({"Q6_K": 5120}, 17408, 32),
@@ -62,8 +64,32 @@ _FACTORS = {"Q4_K": {0: 1e-4, 1: 7.5e-4}, "Q6_K": {104: 1.5e-5}}
 _QUIET_SECONDS = 30  # A child that has been on one variant for so long has hung.
 
 
+def folder_shapes(name: str) -> dict[str, Shape]:
+    """Return the matrices of a quantised safetensors folder, which keeps the head and the smallest ones in 16 bits."""
+    return {
+        "gate+up": Shape({name: 34816}, 5120, 64, gated=True),
+        "down": Shape({name: 5120}, 17408, 64),
+        "delta": Shape({name: 16384, "F16": 96}, 5120, 48),
+        "output": Shape({name: 5120}, 6144, 64),
+        "qkv": Shape({name: 8192}, 5120, 16),
+        "gates": Shape({name: 6144}, 5120, 16),
+        "head": Shape({"F16": VOCABULARY}, 5120, 1),
+    }
+
+
 @functools.cache
 def some_tiles(name: str, columns: int, device: torch.device) -> Packed:
+    if name == "F16":
+        return pack(QuantTensor(FORMATS[name], (torch.randn(256, columns) / 50).half().view(torch.uint8)), device)
+    if name == "NVFP4":
+        return pack(dataclasses.replace(random_weight(name, 256, columns), scale=0.01), device)
+    if group := GROUP_FORMATS.get(name):
+        data = torch.empty(256, group.row_bytes(columns), dtype=torch.uint8)
+        codes = torch.randint(256, (256, columns * group.code_bits // 8), dtype=torch.uint8)
+        codes[codes & 127 == 127] = 0  # FP8 would read these as NaN.
+        scales = (0.5 + torch.rand(256, columns // group.block)) / (250 if group.code == "INT4" else 4000)
+        write_blocks(group, data.numpy(), codes.numpy(), scales.numpy())
+        return pack(QuantTensor(group, data), device)
     form = FORMATS[name]
     data = torch.randint(256, (256 * columns // form.block, form.block_bytes), dtype=torch.uint8)
     for place, size in _FACTORS[name].items():
@@ -104,9 +130,11 @@ class WatchedBenchmark(Benchmark):
         return not (config and family(config) in self._banned) and super().passes(group, config)
 
 
-def time_matmuls(launch: Launcher, running: Any, banned: list[str], seconds: float, every_time: Path | None) -> None:
+def time_matmuls(launch: Launcher, running: Any, banned: list[str], arguments: argparse.Namespace) -> None:
+    shapes = folder_shapes(arguments.folder) if arguments.folder else SHAPES
+    seconds, every_time = arguments.seconds, arguments.csv
     started, groups, weights = time.monotonic(), {}, []
-    for name, shape in SHAPES.items():
+    for name, shape in shapes.items():
         alike = [random_matrix(launch, shape) for _ in range(min(shape.count, 8))]
         groups[name], weights = MatrixGroup(launch, alike), weights + alike
     bench = WatchedBenchmark(launch, weights, running, banned)
@@ -130,8 +158,8 @@ def time_matmuls(launch: Launcher, running: Any, banned: list[str], seconds: flo
     for (name, tokens), pair in pairs.items():
         times = bench.times[groups[name]]
         default, chosen = (times.get(trial, math.nan) for trial in pair)
-        totals[tokens][0] += SHAPES[name].count * default
-        totals[tokens][1] += SHAPES[name].count * chosen
+        totals[tokens][0] += shapes[name].count * default
+        totals[tokens][1] += shapes[name].count * chosen
         own = [(trial.config.kind, took) for trial, took in times.items() if trial.config and trial.tokens == tokens]
         best = [min((took for each, took in own if each == kind), default=None) for kind in KINDS]
         cells = [f"{took:7.1f}" if took else f"{'':7}" for took in (*best, chosen)]
@@ -177,12 +205,12 @@ def time_sampling(launch: Launcher) -> None:
         )
 
 
-def child(running: Any, banned: list[str], seconds: float, every_time: Path | None) -> None:
+def child(running: Any, banned: list[str], arguments: argparse.Namespace) -> None:
     torch.manual_seed(0)
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
     launch = Launcher(torch.device("cuda", 0))
     print(torch.cuda.get_device_name(launch.device))
-    time_matmuls(launch, running, banned, seconds, every_time)
+    time_matmuls(launch, running, banned, arguments)
     sys.stdout.flush()
     time_sampling(launch)
 
@@ -191,10 +219,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=20, help="compile no more candidates after so long")
     parser.add_argument("--csv", type=Path, help="write every variant's time there")
+    parser.add_argument(
+        "--folder", choices=[*GROUP_FORMATS, "NVFP4"], help="time a safetensors folder of this type, and not Q4_K_M"
+    )
     arguments, context, banned = parser.parse_args(), multiprocessing.get_context("fork"), []
     while True:
         running = context.Array("c", 200, lock=False)
-        process = context.Process(target=child, args=(running, banned, arguments.seconds, arguments.csv))
+        process = context.Process(target=child, args=(running, banned, arguments))
         process.start()
         last, since = b"", time.monotonic()
         while process.is_alive():

@@ -49,8 +49,11 @@ class FusedMatmul:
         self._width = sum(part.rows for part in parts) // (2 if gated else 1)
         self.kernel = self._kernel(parts)
         block_tiles = config.tiles * (1 if config.kind == "split" else config.warps)
-        self._blocks = sum(-(-len(part.data) // block_tiles) for part in parts)
-        self._rest = [0, config.ahead, *(each for part in parts for each in (part.data, part.rows))]
+        blocks = [-(-len(part.data) // block_tiles) for part in parts]
+        # The part with the most bytes in a row has the slowest blocks. They start first, so that they do not end alone.
+        slowest = max(range(len(parts)), key=lambda i: parts[i].data.shape[1:].numel())
+        self._blocks = sum(blocks)
+        self._rest = [sum(blocks[:slowest]), config.ahead, *(each for part in parts for each in (part.data, part.rows))]
 
     @property
     def fits(self) -> bool:

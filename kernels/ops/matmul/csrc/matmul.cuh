@@ -46,8 +46,11 @@ DEVICE void stacked(const Shape& shape, int block, Outputs out, const char* weig
   shape.template run<Format>(weights, block * Shape::BLOCK_TILES, out);
 }
 
+// The grid begins at `first_block` of the stack, and wraps around.
 template <class Shape, class... Formats, class... Stack>
-DEVICE void matmul(Pointer x, void* out, int tokens, int columns, int out_stride, int first_output, int ahead, Stack... stack) {
+DEVICE void matmul(Pointer x, void* out, int tokens, int columns, int out_stride, int first_block, int ahead, Stack... stack) {
   let_next_kernel_start();
-  stacked<Formats...>(Shape{x, columns, ahead}, blockIdx.y, Outputs{out, tokens, out_stride, first_output, 0}, stack...);
+  int block = blockIdx.y;
+  if constexpr (sizeof...(Formats) > 1) block += first_block - (block + first_block < gridDim.y ? 0 : gridDim.y);
+  stacked<Formats...>(Shape{x, columns, ahead}, block, Outputs{out, tokens, out_stride, 0, 0}, stack...);
 }
