@@ -52,6 +52,12 @@ def test_matmuls_match_the_reference(kernels, name):
     check_matmul(kernels, name)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in FORMATS if name not in CHECKED_WHEN_EMULATED])
+def test_the_other_types_pass_the_start_up_check_when_emulated(name):
+    Check(check_matmul, (name,)).run(emulated())
+
+
 def stack_of_the_other_types(kernels):
     names = [name for name in FORMATS if name not in CHECKED_WHEN_EMULATED]
     parts, dense = zip(*(weights(name, 19, 2304) for name in names), strict=True)

@@ -9,6 +9,8 @@ import torch
 from support.cuda_kernels import offered, weights
 from support.experts import Layer
 from tandem.kernels.backends.cuda import CudaKernels
+from tandem.kernels.ops.check import Check
+from tandem.kernels.ops.matmul.check import check_matmul
 from tandem.kernels.ops.matmul.cuda_matrix import CudaMatrix
 from tandem.kernels.ops.moe.expert_matmul import ExpertMatmul
 from tandem.kernels.runtime.launch import Launcher, compile_for
@@ -49,6 +51,11 @@ def test_a_models_start_up_checks_pass(launch, tmp_path, model, quant):
     limits = EngineConfig(parallel=1, prefill_chunk=1, cache_type="q4_0" if quant == "nvfp4" else "f16")
     for check in describe(open_checkpoint(tmp_path / "header.gguf")).checks(limits):
         check.run(CudaKernels(launch))
+
+
+@pytest.mark.parametrize("name", ["INT4_G128", "INT8_G32", "FP8_G128", "IQ1_M"])
+def test_the_types_that_those_models_lack_multiply(launch, name):
+    Check(check_matmul, (name,)).run(CudaKernels(launch))
 
 
 def test_every_candidate_passes_the_tuners_check(launch, monkeypatch):

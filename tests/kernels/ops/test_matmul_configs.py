@@ -93,9 +93,10 @@ def test_every_candidate_compiles_in_the_shared_memory_of_users_gpus(gpu):
 
 
 @pytest.mark.slow
-def test_every_candidate_passes_the_tuners_check(launch, monkeypatch):
+@pytest.mark.parametrize("rows", [dict(Q4_K=40, Q6_K=19), dict(INT4_G128=40, FP8_G128=24, F16=19)], ids="+".join)
+def test_every_candidate_passes_the_tuners_check(launch, monkeypatch, rows):
     monkeypatch.setattr(CudaMatrix, "is_tall", True)
-    matrix, _ = stack(launch, 1536, Q4_K=40, Q6_K=19)
+    matrix, _ = stack(launch, 1536, **rows)
     group, configs = MatrixGroup(launch, [matrix]), offered(matrix, "LaneRing")
     assert {config.kind for config in configs} == {"split", "staged", "split_k"}
     for i, config in enumerate(configs):
