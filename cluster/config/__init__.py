@@ -47,6 +47,9 @@ class Config(RequestDefaults):
     spec_synth_len: Annotated[float, Field(ge=1)] | None = Field(
         None, description="benchmarks only: accept drafts by chance, for this mean length; the output is wrong"
     )
+    quantization: Annotated[str | None, Aliases("-q")] = Field(
+        None, description="refuse a model that is not stored in this scheme, such as awq; nothing is quantised at load"
+    )
     device: Annotated[Annotated[tuple[str, ...], list_of(fields.parse_device)] | None, Aliases("-dev")] = Field(
         None, description="cuda:0,cuda:1 or cpu:0,cpu:1; cuda:0@HOST on another node (default: every GPU, else the CPU)"
     )

@@ -21,6 +21,7 @@ from tandem.placement.schema.devices import GIB, DeviceBudget
 from tandem.placement.schema.options import PlanOptions, PlanRefused
 from tandem.placement.schema.plan import EngineConfig, Plan
 from tandem.workers.checkpoint.base import Checkpoint
+from tandem.workers.checkpoint.schemes.config import stored_method
 from tandem.workers.draft_models.footprint import footprints
 from tandem.workers.draft_models.registry import describe_drafter
 from tandem.workers.models.registry import describe
@@ -50,6 +51,7 @@ class Models:
         model, path = locate_models(config.model, config.model_draft, config.spec_type, headers)
         self._config, self.draft_path = config, path
         self.target = describe(open_checkpoint(model))
+        _check_quantization(config.quantization, self.target.checkpoint)
         warn_of_unused_layers(config, self.target.checkpoint)
         self.draft = describe_drafter(self.target, path, config.spec_type, config.spec_draft_window)
         self.spec_type = self.draft.spec_type if self.draft else config.spec_type or "none"
@@ -172,3 +174,13 @@ class Models:
             int8_prefill=kind == "cuda" and config.prefill_precision == "int8",
             decode_share=config.decode_share,
         )
+
+
+def _check_quantization(given: str | None, checkpoint: Checkpoint) -> None:
+    """vLLM's names may add a kernel or an algorithm to the method's, as awq_marlin and modelopt_fp4 do."""
+    if (name := (given or "none").lower().removeprefix("auto_")) == "none":
+        return
+    method = stored_method(checkpoint)
+    if method not in (("awq", "gptq") if name in ("moe_wna16", "marlin") else (name.partition("_")[0],)):
+        stored = f"stored as {method}" if method else "not quantised"
+        raise ConfigError(f"--quantization {given}: weights are served as stored, and {checkpoint.path} is {stored}")

@@ -28,7 +28,7 @@ def slice_bytes(weight: WeightFootprint, part: Slice) -> int:
     rows, block = sum(bottom - top for top, bottom in part.row_ranges), weight.block
     widened = sum(round_up(right, block) - left // block * block for left, right in part.column_ranges if left < right)
     padded = round_up(rows, weight.row_multiple) * round_up(widened, weight.column_multiple)
-    return math.ceil(padded * weight.bits / 8)
+    return math.ceil(padded * weight.bits / 8) + weight.fixed_bytes * bool(padded)
 
 
 def round_up(count: int, multiple: int) -> int:

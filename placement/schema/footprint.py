@@ -50,6 +50,7 @@ class WeightFootprint:
     row_multiple: int = 1
     column_multiple: int = 1
     shard: ShardSpec | None = None
+    fixed_bytes: int = 0  # A slice that is not empty takes this much more, whatever its size.
 
 
 @dataclass(frozen=True)

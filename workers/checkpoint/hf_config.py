@@ -13,6 +13,7 @@ from tandem.workers.checkpoint.base import CheckpointError
 from tandem.workers.checkpoint.documents import read_json
 from tandem.workers.checkpoint.drafter_config import DRAFTER_KEYS, DrafterConfig, read_drafter_config
 from tandem.workers.checkpoint.hf_keys import Neutral, Unsupported, check_keys, check_rope_keys
+from tandem.workers.checkpoint.schemes.config import read_quantisation
 from tandem.workers.checkpoint.storage import StoredTensor
 from tandem.workers.checkpoint.tensor_names import DRAFTER_NAMES, LLAMA_NAMES, TensorNames
 
@@ -118,9 +119,7 @@ class Translation:
 
 def translate_config(path: Path, model_types: Mapping[str, HFModelType]) -> Translation:
     raw = read_json(path)
-    if quantisation := raw.get("quantization_config"):
-        method = quantisation.get("quant_method", quantisation) if isinstance(quantisation, dict) else quantisation
-        raise CheckpointError(f"{path} has a quantization_config ({method}), which is not supported")
+    read_quantisation(path.parent, raw)  # An unsupported scheme is refused before any weights are looked for.
     try:
         if drafter := read_drafter_config(raw):
             return _translate_drafter(drafter, model_types)

@@ -11,6 +11,7 @@ import msgspec
 from tandem.workers.checkpoint.base import Checkpoint, CheckpointError, TensorInfo
 from tandem.workers.checkpoint.documents import read_json
 from tandem.workers.checkpoint.hf_config import HFModelType, Translation, translate_config
+from tandem.workers.checkpoint.schemes.folding import fold_quantised
 from tandem.workers.checkpoint.storage import (
     StoredCheckpoint,
     StoredTensor,
@@ -40,6 +41,7 @@ def open_safetensors(folder: Path, model_types: Mapping[str, HFModelType]) -> Ch
     check_side_files(folder, os.listdir(folder))
     model_type = config.model_type
     stored = {name: tensor for name, tensor in _read_tensors(folder).items() if not model_type.names.skips(name)}
+    stored = fold_quantised(folder, read_json(folder / "config.json"), stored)
     try:
         stored = model_type.convert(model_type.names.rename(stored), config)
         _choose_head(stored, config)

@@ -29,7 +29,7 @@ class StoredTensor:
     offset: int = 0
     # These F32 factors multiply the weights. There is one, or one for each matrix of a stack.
     scale: "StoredTensor | None" = None
-    # If this I32 vector is given, stored column j is the matrix's column `column_order[j]`.
+    # With this I32 vector, stored column j is the matrix's column `column_order[j]`. A stack has one for each matrix.
     column_order: "StoredTensor | None" = None
 
     @property

@@ -25,8 +25,8 @@ class ViewError(CheckpointError):
 def take_rows(tensor: StoredTensor, ranges: Sequence[Range]) -> StoredTensor:
     """Concatenate these ranges of a matrix's rows."""
     _check_ranges(ranges, tensor.rows, "rows")
-    if tensor.scale and tensor.scale.columns > 1:
-        raise ViewError("its rows cannot be reordered, because each matrix of the stack has its own scale")
+    if len(tensor.info.shape) > 2 and (tensor.scale or tensor.column_order):
+        raise ViewError("its rows cannot be reordered, because each matrix of the stack has its own scale or order")
     rows = sum(stop - start for start, stop in ranges)
     return _view(tensor, (rows, tensor.columns), _by_rows([(tensor, *span) for span in ranges]))
 
@@ -69,14 +69,14 @@ def concat_rows(parts: Sequence[StoredTensor]) -> StoredTensor:
 def stack(parts: Sequence[StoredTensor]) -> StoredTensor:
     """Stack tensors of one shape and type, such as experts, along a new first dimension."""
     first = parts[0]
-    if any(part.info != first.info or bool(part.scale) != bool(first.scale) for part in parts):
+    if len({(part.info, bool(part.scale), bool(part.column_order)) for part in parts}) > 1:
         raise ViewError("its parts differ in shape or type")
-    if any(part.column_order for part in parts):
-        raise ViewError("experts in activation order (desc_act, or actorder 'group') are not supported")
     stacked = _view(first, (len(parts), *first.info.shape), _by_rows([(part, 0, part.rows) for part in parts]))
-    if not (scales := [part.scale for part in parts if part.scale]):
-        return stacked
-    return replace(stacked, scale=computed((len(parts),), lambda *each: np.concatenate(each, None), *scales))
+    if scales := [part.scale for part in parts if part.scale]:
+        stacked = replace(stacked, scale=reshape(stack(scales), (len(parts),)))
+    if orders := [part.column_order for part in parts if part.column_order]:
+        stacked = replace(stacked, column_order=stack(orders))
+    return stacked
 
 
 def reshape(tensor: StoredTensor, shape: Sequence[int]) -> StoredTensor:

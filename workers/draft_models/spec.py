@@ -121,5 +121,5 @@ def _token_ids(header: Header, vocab_size: int) -> Tensor | None:
 
 
 def _borrowed(weight: WeightSpec) -> WeightSpec:
-    scale = weight.scale and _BORROWED + weight.scale
-    return replace(weight, name=_BORROWED + weight.name, shard=None, scale=scale)
+    scale, order = (name and _BORROWED + name for name in (weight.scale, weight.column_order))
+    return replace(weight, name=_BORROWED + weight.name, shard=None, scale=scale, column_order=order)

@@ -24,7 +24,7 @@ def footprint(architecture: Architecture, kind: DeviceKind, config: EngineConfig
     prefill = Scratch(kind, config.prefill_chunk, False)
     decode = Scratch(kind, max(decode_tokens, max_decode_tokens(config)), True)
     # CUDA graphs have a private memory pool, so decode's scratch comes on top of prefill's.
-    decode_bytes = max(sublayer.scratch_bytes(decode) for sublayer in architecture.sublayers)
+    decode_bytes = max(_scratch_bytes(sublayer, decode) for sublayer in architecture.sublayers)
     # There are four float32 tensors: the residual stream, its norm and two sublayers' outputs.
     stream_bytes = 4 * 4 * (prefill.tokens + decode.tokens) * architecture.hidden_size
     logit_bytes = 4 * decode.tokens * architecture.vocabulary_size
@@ -40,7 +40,7 @@ def footprint(architecture: Architecture, kind: DeviceKind, config: EngineConfig
         return LayerFootprint(
             weights=_weights((each for sublayer in sublayers for each in sublayer.weights), kind),
             caches=tuple(cache for sublayer in sublayers for cache in caches(sublayer)),
-            scratch_bytes=max(sublayer.scratch_bytes(prefill) for sublayer in sublayers),
+            scratch_bytes=max(_scratch_bytes(sublayer, prefill) for sublayer in sublayers),
             all_reduces=tuple(map(_axes, sublayers)),
         )
 
@@ -66,6 +66,13 @@ def snapshots_on_device(kind: DeviceKind, config: EngineConfig) -> int:
     return config.snapshots if kind == "cpu" else 0
 
 
+def _scratch_bytes(sublayer: Sublayer, scratch: Scratch) -> int:
+    """Dense matrices in activation order need more, and the sublayer may have stacked them all."""
+    shapes = [w.shape for w in sublayer.weights if w.column_order and not (w.shard and w.shard.axis.active)]
+    outputs, inputs = sum(rows for rows, _ in shapes), max((columns for _, columns in shapes), default=0)
+    return sublayer.scratch_bytes(scratch) + scratch.activation_order(outputs, 2 * inputs)
+
+
 def _axes(sublayer: Sublayer) -> tuple[ShardAxis, ...]:
     return tuple(dict.fromkeys(each.shard.axis for each in sublayer.weights if each.shard))
 
@@ -78,14 +85,17 @@ def _weight(weight: WeightSpec, kind: DeviceKind) -> WeightFootprint:
     rows, columns = (1, *weight.shape)[-2:]
     if len(weight.shape) == 1 or isinstance(weight, TableSpec):
         return WeightFootprint(weight.name, rows, columns, bits=32, shard=weight.shard)
-    storage = weight.format.storage(kind)
+    storage, order_bytes = weight.format.storage(kind), 4 * columns * bool(weight.column_order)
+    if weight.shard and weight.shard.axis.active:  # Each expert has an order of its own.
+        storage, order_bytes = storage._replace(bits=storage.bits + 8 * order_bytes / columns / weight.shard.size), 0
     return WeightFootprint(
         weight.name,
         rows,
         columns,
         bits=storage.bits,
-        block=weight.format.block,
+        block=weight.block,
         row_multiple=storage.row_multiple,
         column_multiple=storage.column_multiple,
         shard=weight.shard,
+        fixed_bytes=order_bytes,
     )

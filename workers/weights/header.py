@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 from tandem.kernels.quant.formats import FORMATS, GGUF_FORMATS, Format
 from tandem.placement.schema.footprint import ShardAxis, ShardSpec
-from tandem.workers.checkpoint.base import Checkpoint, CheckpointError
+from tandem.workers.checkpoint.base import Checkpoint, CheckpointError, TensorInfo
 
 _MAX_BLOCKS = 4096  # Families loop over the blocks before they look at any tensor.
 _MAX_COUNT = 2**31 - 1  # The kernels count in 32 bits.
@@ -20,6 +20,12 @@ class WeightSpec:
     format: Format
     shard: ShardSpec | None = None
     scale: str | None = None  # It names the scalar tensor that multiplies this one.
+    column_order: str | None = None  # It names the tensor that says which input each stored column multiplies.
+
+    @property
+    def block(self) -> int:
+        """A rank holds whole runs of this many columns. In activation order, any group may mix all ranks' inputs."""
+        return self.shape[-1] if self.column_order else self.format.block
 
 
 class TableSpec(WeightSpec):
@@ -94,7 +100,7 @@ class Header:
     def weight(self, name: str, *shape: int, shard: ShardSpec | None = None) -> WeightSpec:
         """Return the spec of a tensor that must have this shape, with its `.scale` tensor if there is one."""
         self._claim(name, shape)
-        return WeightSpec(self.prefix + name, shape, self.format(name), shard, self._scale(name))
+        return WeightSpec(self.prefix + name, shape, self.format(name), shard, self._scale(name), self._order(name))
 
     def unscaled(self, name: str, *shape: int) -> WeightSpec:
         """Return the spec of a tensor whose `.scale` neighbour is a weight of its own."""
@@ -110,7 +116,9 @@ class Header:
         return WeightSpec(self.prefix + name, (length,), self.format(name))
 
     def table(self, name: str, *shape: int) -> TableSpec:
-        return TableSpec(**vars(self.weight(name, *shape)))
+        if (weight := self.weight(name, *shape)).column_order:
+            self.refuse(f"{name} is in activation order, which is not supported for this matrix")
+        return TableSpec(**vars(weight))
 
     def int_table(self, name: str, *shape: int) -> TableSpec:
         """Return the spec of an I32 table. It loads as the float32 table with the same bits."""
@@ -124,9 +132,8 @@ class Header:
         name = f"{stem}.weight"
         self._claim(name, (axis.units, rows, columns))
         self._unused.discard(f"{stem}.input_scale")
-        stack = WeightSpec(
-            self.prefix + name, (axis.units * rows, columns), self.format(name), ShardSpec(axis, "rows", rows)
-        )
+        shape, shard = (axis.units * rows, columns), ShardSpec(axis, "rows", rows)
+        stack = WeightSpec(self.prefix + name, shape, self.format(name), shard, column_order=self._order(name))
         return stack, self.optional(f"{stem}.scale", axis.units, shard=ShardSpec(axis, "columns", 1))
 
     def ignore(self, *prefixes: str) -> None:
@@ -152,6 +159,18 @@ class Header:
             self.refuse(f"{scale} must be one F32 number, not {self.format(scale).name} {list(self.shape(scale))}")
         self._unused.discard(scale)
         return self.prefix + scale
+
+    def _order(self, name: str) -> str | None:
+        order = f"{name.removesuffix('.weight')}.column_order"
+        if self.checkpoint.container != "safetensors" or not self.has(order):
+            return None
+        if name.endswith(("token_embd.weight", "down_exps.weight")):
+            self.refuse(f"{name} is in activation order, which is not supported for this matrix")
+        *stack, _, columns = self.shape(name)
+        if self.checkpoint.tensors[order] != TensorInfo((*stack, columns), "I32"):
+            self.refuse(f"{order} must give the order of the {columns} columns of {name}")
+        self._unused.discard(order)
+        return self.prefix + order
 
     def refuse_unused(self) -> None:
         """A tensor that nothing reads means an unknown variant, whose output would be silently wrong."""

@@ -61,9 +61,9 @@ class WeightLoader:
         """Make `matrix` return the whole weight over these bytes, which came from `Kernels.packed`."""
         rows, columns = weight.shape
         placeholder = torch.empty(rows, weight.format.row_bytes(columns), dtype=torch.uint8, device="meta")
-        like = QuantTensor(weight.format, placeholder, self._scale(weight))
-        self._matrices[weight,] = self.kernels.matrix_from_packed(packed, like)
         self._slices = {**self._slices, weight.name: Slice((0, rows), (0, columns))}
+        like = QuantTensor(weight.format, placeholder, self._scale(weight), input_columns=self._order(weight))
+        self._matrices[weight,] = self.kernels.matrix_from_packed(packed, like)
 
     def gated_matrix(self, gate: WeightSpec, up: WeightSpec, activation: Activation = SILU) -> Any:
         return self.kernels.gated_matrix(self._tensor(gate), self._tensor(up), activation)
@@ -84,6 +84,8 @@ class WeightLoader:
     def column_mask(self, weight: WeightSpec) -> Tensor:
         """Return, for each loaded column, whether it is in the slice or only pads a quantisation block."""
         ranges = self._slices[weight.name].column_ranges
+        if weight.column_order:
+            return torch.isin(torch.arange(weight.shape[-1]), torch.cat([torch.arange(*span) for span in ranges]))
         read = [(torch.arange(*_whole_blocks(span, weight)), span) for span in ranges]
         return torch.cat([(columns >= start) & (columns < stop) for columns, (start, stop) in read])
 
@@ -91,7 +93,8 @@ class WeightLoader:
         """Return the slice, or these rows of it, as a tensor that the kernels read piece by piece."""
         name, held, checkpoint = weight.name, self._slices[weight.name], self._checkpoint
         all_rows = held.row_ranges if row_ranges is None else row_ranges
-        columns = [_whole_blocks(span, weight) for span in held.column_ranges]
+        spans = [held.columns] if weight.column_order else held.column_ranges  # Any of them widens to the whole row.
+        columns = [_whole_blocks(span, weight) for span in spans]
 
         def fill(top: int, into: Tensor) -> None:
             ranges = _select_rows(all_rows, top, top + len(into))
@@ -105,7 +108,18 @@ class WeightLoader:
         self._weights_read += _length(all_rows) * _length(held.column_ranges)
         if self._progress:
             self._progress(min(1.0, self._weights_read / self._total_weights))
-        return LazyQuantTensor.of(weight.format, _length(all_rows), _length(columns), fill, self._scale(weight))
+        sizes = _length(all_rows), _length(columns)
+        return LazyQuantTensor.of(weight.format, *sizes, fill, self._scale(weight), self._order(weight))
+
+    def _order(self, weight: WeightSpec) -> Tensor | None:
+        """Return the matrix's column order, or one for each of this rank's experts."""
+        if weight.column_order is None:
+            return None
+        *stack, columns = self._checkpoint.tensors[weight.column_order].shape
+        rows, height = self.rows(weight), weight.shape[0] // math.prod(stack)
+        held = (rows.start // height, rows.stop // height) if stack else (0, 1)
+        orders = torch.from_numpy(self._checkpoint.read(weight.column_order, held, (0, columns)).view("<i4"))
+        return orders if stack else orders[0]
 
     def _scale(self, weight: WeightSpec) -> float:
         if weight.scale is None:
@@ -117,7 +131,7 @@ class WeightLoader:
 
 
 def _whole_blocks(columns: tuple[int, int], weight: WeightSpec) -> tuple[int, int]:
-    (start, stop), block = columns, weight.format.block
+    (start, stop), block = columns, weight.block
     return start - start % block, stop + -stop % block
 
 

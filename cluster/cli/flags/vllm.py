@@ -113,7 +113,6 @@ RULES = [
     sets("--no-enforce-eager", "enforce_eager", False),
     defers("--tokenizer X", "--tokenizer"),
     defers("--hf-config-path X", "--hf-config-path"),
-    defers("-q --quantization X", "quantization"),
     Rule("--load-format X", _load_format),
     exports("--download-dir X", "HF_HUB_CACHE"),
     *ignored(  # Tandem reads these from the model's files.
@@ -176,12 +175,6 @@ def finish(line: CommandLine) -> None:
     settings = line.settings
     model = str(settings.get("model", ""))
     is_gguf = re.search("gguf|:", model.lower())
-    if method := line.deferred.get("quantization", "").lower():
-        if method != "none" and not (method == "gguf" and is_gguf):
-            raise ValueError(
-                f"--quantization {method}: weights are served as stored; drop it, or name a quantised GGUF"
-            )
-        line.ignored.append("--quantization")
     for flag in filter(line.deferred.__contains__, ("--tokenizer", "--hf-config-path")):
         # For a GGUF, vLLM takes these from the base model. Tandem reads them from the GGUF itself.
         if line.deferred[flag].rstrip("/") != model.rstrip("/") and not is_gguf:

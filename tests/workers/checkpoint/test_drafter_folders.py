@@ -130,7 +130,7 @@ def test_dsparks_copy_of_a_whole_head_is_left_to_the_target(changed):
         ("dflash", {"rope_is_neox_style": False}, "rope_is_neox_style False"),
         ("dflash", {"layer_types": [FULL]}, "list of 1 for 2 layers"),
         ("dflash", {"dflash_config": [1]}, "Expected `object`"),
-        ("dflash2", {"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
+        ("dflash2", {"quantization_config": {"quant_method": "hqq"}}, "quant_method 'hqq'"),
         ("eagle3", {"norm_output": True}, "norm_output True"),
         ("eagle3", {"num_hidden_layers": 4}, "drafter of 4 layers"),
         ("eagle3", {"speculators_model_type": "peagle"}, "speculators_model_type 'peagle'"),

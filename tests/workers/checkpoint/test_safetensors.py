@@ -145,7 +145,7 @@ def test_an_unused_window_and_a_byte_order_mark_are_accepted(folder):
     ("changes", "cause"),
     [
         ({"model_type": "mamba"}, "model_type 'mamba'"),
-        ({"quantization_config": {"quant_method": "awq"}}, r"quantization_config \(awq\)"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quant_method 'hqq'"),
         ({"use_sliding_window": True, "sliding_window": 64, "layer_types": ["sliding_attention"]}, "sliding-window"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "rope_type 'dynamic'"),
         ({"rope_scaling": {"rope_type": "yarn"}}, "without a factor"),

@@ -24,7 +24,7 @@ REPOSITORIES = {
     "org/sole": dict.fromkeys(["m.q5_k_m.gguf", "mmproj-m.gguf", "m.imatrix.gguf"]),
     "org/large": {"m.gguf": bytes(35 << 20)},
     "org/plain": INDEXED | dict.fromkeys(["consolidated.safetensors", "pytorch_model.bin", "onnx/model.onnx"]),
-    "org/awq": {"config.json": CONFIG | {"quantization_config": {"quant_method": "awq"}}, "model.safetensors": None},
+    "org/hqq": {"config.json": CONFIG | {"quantization_config": {"quant_method": "hqq"}}, "model.safetensors": None},
     "org/pickled": {"config.json": CONFIG, "pytorch_model.bin": None},
     "org/gated": dict.fromkeys(["m.gguf"]),
 }
@@ -90,7 +90,7 @@ def test_refusals_name_the_cause_and_download_no_weights(hub):
     causes = {
         "org/quants:F16": "has no F16 file; it has M-BF16.gguf",
         "org/plain:Q4_K_M": "has no GGUF files",
-        "org/awq": "quantization_config (awq)",
+        "org/hqq": "quant_method 'hqq' is not supported",
         "org/pickled": "only pickled weights",
         "org/gated": "is gated",
         "org/absent": "no such file or folder, and Hugging Face has no repository org/absent",
