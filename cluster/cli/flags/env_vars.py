@@ -11,6 +11,7 @@ from tandem.cluster.config import key_variables
 from tandem.cluster.errors import ConfigError
 from tandem.cluster.process.paths import user_home
 from tandem.workers.checkpoint.documents import read_text
+from tandem.workers.sources import ollama_store
 
 _PREFIX = "LLAMA_ARG_"
 # Every other variable is named after its flag.
@@ -64,7 +65,7 @@ def config_file_flags(environment: Mapping[str, str]) -> Iterator[tuple[str, str
 def refuse_unsupported(line: CommandLine, environment: Mapping[str, str]) -> None:
     """Refuse the variables that would change the model, or download it from elsewhere than Hugging Face."""
     names = [line.settings[name] for name in ("model", "model_draft") if name in line.settings]
-    is_local = all(os.path.exists(os.path.expanduser(str(name))) for name in names)
+    is_local = all(os.path.exists(os.path.expanduser(str(name))) or ollama_store.find(str(name)) for name in names)
     for variable in (name for name, value in environment.items() if value.lower() not in ("", "0", "false")):
         if line.program == "vllm" and re.fullmatch(_UNSUPPORTED_VLLM, variable):
             raise ConfigError(f"{variable} is not supported; unset it")

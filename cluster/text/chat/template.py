@@ -7,7 +7,6 @@ import time
 from collections.abc import Mapping
 from contextvars import ContextVar
 from datetime import datetime
-from importlib import resources
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -86,7 +85,7 @@ def renderer_template(checkpoint: Checkpoint) -> str | None:
     """Return the template for a file that has none, because Ollama writes its prompts in Go code."""
     if checkpoint.metadata.get("ollama.renderer") not in ("gemma4", "gemma4-large", "gemma4-small"):
         return None
-    return (resources.files("tandem.cluster.text.chat") / "gemma4.jinja").read_text(encoding="utf-8")
+    return Path(__file__).with_name("gemma4.jinja").read_text(encoding="utf-8")
 
 
 def _folder_sources(folder: Path) -> dict[str, Any]:
