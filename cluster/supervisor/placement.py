@@ -6,7 +6,7 @@ from functools import partial
 from tandem.cluster.config import Config
 from tandem.cluster.planning.models import Models
 from tandem.cluster.supervisor.node_loss import relax_settings, without_devices
-from tandem.placement.controller.controller import Controller, Placement
+from tandem.placement.controller.controller import DEADLINE_SECONDS, Controller, Placement
 from tandem.placement.controller.nodes import departed_hosts, living_nodes
 from tandem.placement.controller.replicas import ReplicaIndex
 from tandem.placement.hardware.selection import DeviceSelection
@@ -43,7 +43,9 @@ def place(config: Config, models: Models, replica: ReplicaIndex) -> Placement:
     check_files = None
     if len(living_nodes()) > 1:
         check_files = partial(compare_fingerprints, {each.path: fingerprint(each) for each in models.checkpoints})
-    placement = Controller(check_files=check_files, replica=replica).place(config.device, plan, config.device_draft)
+    seconds = DEADLINE_SECONDS + config.save_seconds  # The previous replica holds its GPUs while it saves.
+    controller = Controller(deadline_seconds=seconds, check_files=check_files, replica=replica)
+    placement = controller.place(config.device, plan, config.device_draft)
     if lost:
         placement.warnings.append(f"Planned without {', '.join(dict.fromkeys(lost))}, whose node has left the cluster.")
     if dropped := [name for name, value in config if getattr(used, name) != value]:

@@ -210,3 +210,19 @@ def test_a_stalled_disk_keeps_the_heartbeat_going_and_costs_steps_only_dropped_w
     threading.Thread(target=release_after_some_beats, args=(HEARTBEAT.beats,), daemon=True).start()
     cache.apply(Step(True, [], transfers=[Transfer("flush", [])]))
     assert [cache.on_disk(each, False) for each in hashes] == [True] * 7 + [False]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", DEVICES)
+def test_a_stream_keeps_its_bits_while_paused_prefills_evict_and_a_prefix_is_read(kind, tmp_path, monkeypatch):
+    monkeypatch.setenv("TANDEM_DRAFT_DEADLINE", "60")
+    model, draft, _ = setup("dflash2, layer split")
+    options = caching(host_pages=4, folder=tmp_path, prefill_chunk=512, decode_share=0.5) | dict(ctx_size=640)
+    stream, turn = request(range(5, 25), 120, logprobs=2), request([*CHAT, 7, 8], 8, logprobs=5)
+    others = [request(RANDOM.choices(range(5, 200), k=len(CHAT)), 2) for _ in range(3)]
+    with start_engine(model, draft, kind=kind, devices=2, **options) as engine:
+        complete(engine, [request(CHAT, 8)])
+        alone = [complete(engine, [each])[0] for each in (stream, turn)]
+        first, *_, last = complete(engine, [stream, *others, turn])
+        assert (first.logprobs, last.logprobs, last.cached) == (alone[0].logprobs, alone[1].logprobs, CACHED)
+        assert totals(engine)[1] == CACHED
