@@ -215,11 +215,12 @@ def gptqmodel(setting: str, source: Path, folder: Path):
     from gptqmodel import BACKEND, GPTQModel, QuantizeConfig
     from gptqmodel.nn_modules.qlinear import BaseQuantLinear
 
+    by_rows = dict(bits=8, group_size=-1)
     options = {
         "g128": dict(),
         "desc_act": dict(desc_act=True, sym=False, group_size=64),
         "8bit": dict(bits=8, desc_act=True, sym=False),
-        "v2": dict(format="gptq_v2", sym=False, group_size=32, dynamic={r".*o_proj": dict(bits=8, group_size=-1)}),
+        "v2": dict(format="gptq_v2", sym=False, group_size=32, act_group_aware=False, dynamic={".*o_proj": by_rows}),
     }[setting]
     config = QuantizeConfig(**dict(bits=4, group_size=128, device="cpu", offload_to_disk=False) | options)
     model = GPTQModel.load(str(source), config)
