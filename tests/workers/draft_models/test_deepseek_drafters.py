@@ -38,6 +38,8 @@ def engine_with(kind_of_drafter, dialect, target="widened", **options):
     file = deepseek_drafter(kind_of_drafter, dialect)
     if dialect == "inside":
         return start_engine(file, mtp=True, **options)
+    if dialect == "release":
+        return start_engine(file, file, **options)
     return start_engine(tiny_deepseek(target).gguf, file, **options)
 
 
@@ -72,7 +74,8 @@ def drafts_by_chance(drafter, dialect, clear_gap=1e-3, limits=BY_CHANCE, **optio
     ("drafter", "dialect", "layout"),
     cases(
         [(drafter, "llama.cpp", layout) for drafter in ("mtp", "dspark") for layout in LAYOUTS]
-        + [("mtp", "ds4", "a pair"), ("mtp", "inside", "2 tiers"), ("dspark", "ds4", "one device")],
+        + [("mtp", "ds4", "a pair"), ("mtp", "inside", "2 tiers"), ("dspark", "ds4", "one device")]
+        + [("mtp", "release", "a pair"), ("dspark", "release", "one device")],
         quick={("mtp", "ds4", "a pair")},
     ),
 )

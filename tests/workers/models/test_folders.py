@@ -68,6 +68,14 @@ def test_a_folder_matches_transformers(name, layout):
     assert_matches_transformers(MODELS[name](), folder_of(name), **layout)
 
 
+@slow
+@pytest.mark.parametrize("layout", [ONE, UNEVEN], ids=str)
+def test_deepseeks_own_layout_with_fp4_experts_matches_transformers(layout, monkeypatch):
+    monkeypatch.setenv("TANDEM_KERNELS", "reference")  # The compiled kernels round a quantised matrix's inputs.
+    model = tiny_deepseek()
+    assert_matches_transformers(model, model.gguf.with_name("release"), **layout)
+
+
 @gpu
 @pytest.mark.parametrize("name", ["gemma4moe", "qwen35moe", "deepseek4"])
 def test_a_folder_is_near_transformers_on_a_gpu(name):
