@@ -1,7 +1,8 @@
-"""Tiny models in the multimodal wrappers that their makers release them in."""
+"""Tiny models in the folders that their makers release them in."""
 
 import hashlib
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -44,5 +45,40 @@ def as_released(model: TinyModel, dtype: str = "float32") -> Path:
             )
             (folder / "config.json").write_text(json.dumps(saved))
 
-    digest = hashlib.sha256("/".join(model.hf.parts[-3:]).encode() + Path(__file__).read_bytes()).hexdigest()[:12]
-    return cached(f"releases/{model.hf.parent.name}-{dtype}-{digest}", make)
+    return cached(f"releases/{model.hf.parent.name}-{dtype}-{_digest(model.hf)}", make)
+
+
+def deepseek_release(source: Path, attention: str = "F32") -> Path:
+    """A `release` folder of the tiny DeepSeek-V4, with the real release's types and quantization_config.
+
+    With `FP8`, the matrices that DeepSeek quantises by tiles are so. With `dequantised`, they hold those values as F32.
+    """
+
+    def make(folder: Path) -> None:
+        import torch
+        from safetensors.torch import load_file, save_file
+
+        shutil.copytree(source, folder, dirs_exist_ok=True)
+        tensors, draws = load_file(source / "model.safetensors"), torch.Generator().manual_seed(0)
+        for name, weight in list(tensors.items()):
+            if ".experts." in name:
+                tensors[name] = weight.view(torch.float8_e8m0fnu if name.endswith("scale") else torch.int8)
+            elif attention != "F32" and re.search(r"attn\.w|wq_b|shared_experts|\.(e|h|main)_proj", name):
+                rows, columns = weight.shape
+                scale = 2.0 ** torch.randint(-9, -5, (-(-rows // 128), -(-columns // 128)), generator=draws)
+                spread = scale.repeat_interleave(128, 0).repeat_interleave(128, 1)[:rows, :columns]
+                tensors[name] = (weight / spread).clamp(-448, 448).to(torch.float8_e4m3fn)
+                if attention == "FP8":
+                    tensors[name.replace(".weight", ".scale")] = scale.to(torch.float8_e8m0fnu)
+                else:
+                    tensors[name] = tensors[name].float() * spread
+        save_file(tensors, folder / "model.safetensors")
+        fp8 = dict(quant_method="fp8", fmt="e4m3", scale_fmt="ue8m0", weight_block_size=[128, 128])
+        config = json.loads((source / "config.json").read_text()) | dict(quantization_config=fp8, expert_dtype="fp4")
+        (folder / "config.json").write_text(json.dumps(config))
+
+    return cached(f"releases/deepseek-{attention}-{_digest(source)}", make)
+
+
+def _digest(source: Path) -> str:
+    return hashlib.sha256("/".join(source.parts[-3:]).encode() + Path(__file__).read_bytes()).hexdigest()[:12]

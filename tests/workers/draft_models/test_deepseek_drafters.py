@@ -6,6 +6,7 @@ from gguf import GGUFReader
 from support.deepseek import tiny_deepseek
 from support.deepseek_drafters import deepseek_drafter, reference_proposals
 from support.engine import complete, drafts_in, plan_for, request, start_engine
+from support.releases import deepseek_release
 from support.tiny import tiny_model
 from tandem.workers.checkpoint.base import CheckpointError, TensorInfo
 from tandem.workers.draft_models import registry
@@ -39,7 +40,7 @@ def engine_with(kind_of_drafter, dialect, target="widened", **options):
     if dialect == "inside":
         return start_engine(file, mtp=True, **options)
     if dialect == "release":
-        return start_engine(file, file, **options)
+        return start_engine(deepseek_release(file), deepseek_release(file), **options)
     return start_engine(tiny_deepseek(target).gguf, file, **options)
 
 

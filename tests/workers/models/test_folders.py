@@ -9,10 +9,11 @@ import transformers
 from safetensors.numpy import load_file, save_file
 
 from support.deepseek import tiny_deepseek
+from support.deepseek_drafters import deepseek_drafter
 from support.drafters import reference_proposals, tiny_assistant, with_mtp
 from support.engine import complete, drafts_in, plan_for, request, start_engine
 from support.matching import assert_matches_transformers
-from support.releases import as_released
+from support.releases import as_released, deepseek_release
 from support.tiny import tiny_model
 from tandem.workers.checkpoint import storage
 from tandem.workers.checkpoint.base import CheckpointError
@@ -73,7 +74,32 @@ def test_a_folder_matches_transformers(name, layout):
 def test_deepseeks_own_layout_with_fp4_experts_matches_transformers(layout, monkeypatch):
     monkeypatch.setenv("TANDEM_KERNELS", "reference")  # The compiled kernels round a quantised matrix's inputs.
     model = tiny_deepseek()
-    assert_matches_transformers(model, model.gguf.with_name("release"), **layout)
+    assert_matches_transformers(model, deepseek_release(model.gguf.with_name("release")), **layout)
+
+
+@pytest.mark.parametrize(
+    ("drafter", "kind", "layout"),
+    [
+        pytest.param("mtp", "cpu", UNEVEN, marks=slow),
+        pytest.param("dspark", "cpu", ONE, marks=slow),
+        pytest.param("mtp", "cuda", ONE, marks=gpu),
+    ],
+    ids=str,
+)
+def test_deepseeks_fp8_matrices_act_as_the_values_that_torch_decodes(drafter, kind, layout, monkeypatch):
+    """The F32 folder's layout is compared with transformers above."""
+    if kind == "cpu":
+        monkeypatch.setenv("TANDEM_KERNELS", "reference")
+    runs = []
+    for attention in ("FP8", "dequantised"):
+        folder = deepseek_release(deepseek_drafter(drafter, "release"), attention)
+        with start_engine(folder, folder, kind=kind, limits=dict(draft_max=2), **layout) as engine:
+            asked = [request(case.prompt, 6, logprobs=5) for case in tiny_deepseek().cases[:3]]
+            runs.append([step for _, step in sorted(engine.stream(asked), key=lambda pair: pair[0])])
+    if kind == "cpu":
+        assert [step.draft for step in runs[0]] == [step.draft for step in runs[1]] and any(s.draft for s in runs[0])
+    ours, theirs = (np.array([each.top_logprobs for step in run for each in step.logprobs]) for run in runs)
+    assert np.abs(ours - theirs).max() < 1e-3 if kind == "cpu" else np.median(np.abs(ours - theirs)) < 0.02
 
 
 @gpu
