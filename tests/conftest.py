@@ -22,6 +22,7 @@ def pytest_configure(config):
     local_ray.confine()
     os.environ["TANDEM_DRAFT_DEADLINE"] = "120"  # Drafts then arrive in time even on a busy machine.
     os.environ.setdefault("TANDEM_TUNE", "0")
+    os.environ["USE_HUB_KERNELS"] = "0"  # Beside a GPU, transformers would download kernels instead of using torch.
     # On a shared machine, torch's threads spin while they wait for each other, which slows small operations.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 
