@@ -18,10 +18,19 @@ DEVICES_0 := cpu:0,cpu:1
 DEVICES_1 := cuda:0,cuda:0
 DEVICE ?= $(or $(DEVICES_$(GPUS)),cuda:0,cuda:1)
 
-.PHONY: serve test conformance fuzz lint deploy undeploy
+# These tests need no Ray, and cover each layer from the API down to the kernels.
+QUICK := $(addprefix tests/, test_docs.py cluster/api/http cluster/api/protocols cluster/config cluster/supervisor \
+	cluster/text/chat/test_output_parser.py placement/planner workers/engine/test_admission.py \
+	workers/engine/test_scheduler.py workers/kv_cache/test_offload.py workers/kv_cache/test_prefix_cache.py \
+	workers/speculative/test_remote.py workers/models/test_models.py kernels/quant/test_tensor.py)
+
+.PHONY: serve quick test conformance fuzz lint deploy undeploy
 
 serve: $(VENV)/installed
 	exec $(BIN)/tandem serve -m '$(MODEL)' $(if $(DRAFT),-md '$(DRAFT)') --device $(DEVICE) --split-mode tensor $(ARGS)
+
+quick: $(VENV)/installed-test
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(QUICK) $(ARGS)
 
 test: $(VENV)/installed-test
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
