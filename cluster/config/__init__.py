@@ -106,7 +106,7 @@ class Config(RequestDefaults):
         )
     )
     decode_share: Annotated[float, Field(ge=0, lt=1)] = Field(
-        0.15, description="the share of the time that running streams get during a long prefill (default: 0.15)"
+        0.2, description="the share of the time that running streams get during a long prefill (default: 0.2)"
     )
     cache_type_k: Annotated[fields.CacheType | None, Aliases("-ctk", "--kv-cache-dtype")] = Field(
         None, description="f16 (default), q8_0, q4_0, or f32 on CPU; keys and values have one type"

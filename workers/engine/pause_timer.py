@@ -2,17 +2,25 @@
 
 import contextlib
 import time
+from collections import deque
 from collections.abc import Iterator
 
 import torch
 
+_RECENT_STEPS = 4
+
 
 class PauseTimer:
-    """Gives decode steps a share of the time. After one that took t, the prefill runs for t * (1 - share) / share."""
+    """Gives decode steps a share of the time. If one takes t, the prefill runs for t * (1 - share) / share in between.
+
+    t is the shortest of the last few steps. Otherwise one slow step, such as one that saves snapshots, would be
+    followed by a pause several times as long.
+    """
 
     def __init__(self, share: float, device: torch.device) -> None:
         self._share, self._on_gpu = share, device.type == "cuda"
-        self._step_seconds = self._resumed_at = 0.0
+        self._step_seconds: deque[float] = deque(maxlen=_RECENT_STEPS)
+        self._resumed_at = 0.0
         self._previous_sublayer: torch.cuda.Event | None = None
 
     def start(self) -> None:
@@ -24,7 +32,8 @@ class PauseTimer:
             previous, self._previous_sublayer = self._previous_sublayer, torch.cuda.current_stream().record_event()
             if previous:
                 previous.synchronize()
-        return (time.perf_counter() - self._resumed_at) * self._share >= self._step_seconds * (1 - self._share)
+        prefill_seconds = time.perf_counter() - self._resumed_at
+        return prefill_seconds * self._share >= min(self._step_seconds, default=0) * (1 - self._share)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -33,5 +42,5 @@ class PauseTimer:
             self._previous_sublayer.synchronize()
         paused_at = time.perf_counter()
         yield
-        self._step_seconds = time.perf_counter() - paused_at
+        self._step_seconds.append(time.perf_counter() - paused_at)
         self.start()
