@@ -72,8 +72,11 @@ def _has_bias(name: str, config: Mapping[str, Any], quantisation: Quantisation |
     """AutoGPTQ saved a bias of zeros for every module that has none, and transformers and vLLM skip it."""
     if not quantisation or quantisation.method != "gptq":
         return True
+    settings = text if isinstance(text := config.get("text_config"), Mapping) else config
+    if name.endswith(("q_proj", "k_proj", "v_proj")):  # Qwen2 has these biases, and no key says so.
+        return bool(settings.get("attention_bias")) or settings.get("model_type") == "qwen2"
     if name.endswith(("o_proj", "gate_proj", "up_proj", "down_proj")):
-        return bool(config.get("attention_bias" if name.endswith("o_proj") else "mlp_bias"))
+        return bool(settings.get("attention_bias" if name.endswith("o_proj") else "mlp_bias"))
     return True
 
 

@@ -161,13 +161,29 @@ def test_targets_tell_four_bits_from_half_as_many_columns_of_eight(folder):
     assert "too many repeats" in refusal(lambda: open_checkpoint(folder("w4a16", settings("re:(.*)*x"), eight)))
 
 
-def test_scales_of_activations_and_autogptqs_empty_biases_are_left_out(tmp_path):
-    config, tensors = described(tiny_model("qwen3").hf, "gptq")
+def with_autogptqs_biases(tensors):
+    biases = {name.replace("qweight", "bias"): ("F16", each[2]) for name, each in tensors.items() if "qweight" in name}
+    return tensors | biases
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
+def test_scales_of_activations_and_autogptqs_empty_biases_are_left_out(tmp_path, family):
+    config, tensors = described(tiny_model(family).hf, "gptq")
     before = open_checkpoint(write_folder(tmp_path, config, tensors)).tensors
     at = "model.layers.0."
     tensors |= {f"{at}self_attn.k_scale": ("F32",), f"{at}self_attn.v_proj.v_scale": ("F32",)}
-    tensors |= {f"{at}self_attn.o_proj.bias": ("F16", 256), f"{at}mlp.up_proj.bias": ("F16", 1280)}
-    assert open_checkpoint(write_folder(tmp_path, config, tensors)).tensors == before
+    after = open_checkpoint(write_folder(tmp_path, config, with_autogptqs_biases(tensors))).tensors
+    assert after.keys() == before.keys() and ("blk.0.attn_q.bias" in after) == (family == "qwen2")
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_gptq_bias_that_the_config_calls_for_is_never_dropped(tmp_path, wrapped):
+    config, tensors = described(tiny_model("qwen35" if wrapped else "llama").hf, "gptq")
+    config["attention_bias"] = True
+    if wrapped:
+        config = dict(model_type="qwen3_5", text_config=config)
+    kept = open_checkpoint(write_folder(tmp_path, config, with_autogptqs_biases(tensors))).tensors
+    assert {name.split(".")[2] for name in kept if name.endswith(".bias")} >= {"attn_q", "attn_v", "attn_output"}
 
 
 def test_the_quantization_flag_must_name_what_is_stored(folder):
