@@ -41,10 +41,7 @@ def tagged(models: Sequence[str], quant: str) -> list[str]:
 
 
 def choose_model(names: Sequence[str], tag: str | None) -> str | None:
-    models = models_in(names)
-    if tag:
-        return named_file(names, tag) or next(iter(tagged(models, tag)), None)
-    return next(iter([name for quant in DEFAULT_QUANTS for name in tagged(models, quant)] + models), None)
+    return named_file(names, tag or "") or _by_tag(models_in(names), tag)
 
 
 def choose_drafter(names: Sequence[str], keyword: str, model: str | None, tag: str | None) -> str | None:
@@ -53,13 +50,20 @@ def choose_drafter(names: Sequence[str], keyword: str, model: str | None, tag: s
     bits, folder = _bits(quant or _quant_of(model or "")), PurePosixPath(model or "").parent
 
     def rank(name: str) -> tuple[int, bool, int]:
-        same_tag = bool(quant) and f"-{quant}." in name.upper()
+        same_tag = bool(quant) and bool(tagged([name], quant))
         return -name.count("/"), not same_tag, abs(_bits(_quant_of(name)) - bits)
 
     # A model whose own name holds the keyword has no drafter in its other quantisations.
     holds = str.startswith if model and keyword in _base(model) else str.__contains__
     found = [name for name in models_among(names) if name != model and holds(_base(name), keyword)]
+    if not model and (own := _by_tag(found, tag)):  # Without a model beside it, a drafter is chosen as a model is.
+        return own
     return min((name for name in found if folder.is_relative_to(PurePosixPath(name).parent)), key=rank, default=None)
+
+
+def _by_tag(files: list[str], tag: str | None) -> str | None:
+    matches = [name for quant in ([tag] if tag else DEFAULT_QUANTS) for name in tagged(files, quant)]
+    return next(iter(matches if tag else matches + files), None)
 
 
 def _base(name: str) -> str:

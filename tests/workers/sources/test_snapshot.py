@@ -1,4 +1,4 @@
-"""Choosing a repository's files. The expected ones are those that llama.cpp's common/download.cpp picks."""
+"""Choosing a repository's files. A model is the one that llama.cpp's common/download.cpp picks."""
 
 from pathlib import Path
 
@@ -70,6 +70,10 @@ def test_the_drafter_beside_the_model(names, tag, spec_type, chosen):
         (DRAFTED, None, "draft-simple", "M-Q8_0.gguf"),
         (DRAFTED, "eagle3-M-Q4_K_M.gguf", None, "eagle3-M-Q4_K_M.gguf"),
         ("dflash-M-BF16.gguf dflash-M-Q8_0.gguf", None, None, "dflash-M-Q8_0.gguf"),
+        ("dflash-M-Q2_K.gguf dflash-M-Q4_K_M.gguf dflash-M-Q8_0.gguf", None, None, "dflash-M-Q4_K_M.gguf"),
+        ("eagle3-M.IQ4_XS.gguf eagle3-M.Q4_K_M.gguf", "Q4_K_M", None, "eagle3-M.Q4_K_M.gguf"),
+        ("M.Q4_K_M.gguf mtp-M.Q4_0.gguf mtp-M.Q4_K_M.gguf", "Q4_K_M", None, "mtp-M.Q4_K_M.gguf"),
+        ("BF16/dflash-M-BF16.gguf Q8_0/dflash-M-Q8_0.gguf", "Q8_0", None, "Q8_0/dflash-M-Q8_0.gguf"),
         ("M-DFlash2-BF16.gguf M-DFlash2-Q4_K_M.gguf", None, "draft-dflash", "M-DFlash2-Q4_K_M.gguf"),
     ],
 )
