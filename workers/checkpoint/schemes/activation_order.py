@@ -8,7 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from tandem.workers.checkpoint.base import CheckpointError
-from tandem.workers.checkpoint.schemes.module import Part
+from tandem.workers.checkpoint.schemes.module import Part, contiguous
+
+_STEP_WORDS = 1 << 16  # The temporary arrays of this many words stay in the CPU's cache.
 
 
 @dataclass(frozen=True)
@@ -35,9 +37,21 @@ class GroupIndex:
         return order
 
 
-def gather_columns(codes: np.ndarray, bits: int, columns: np.ndarray) -> np.ndarray:
-    """Pick these columns from rows of packed codes, and pack them again."""
-    if bits == 8:
-        return codes.take(columns, 1)
-    first, second = (codes.take(each // 2, 1) >> (each % 2 * 4).astype(np.uint8) for each in columns.reshape(-1, 2).T)
-    return first & 15 | second << 4
+def gather_columns(words: np.ndarray, bits: int, columns: np.ndarray) -> np.ndarray:
+    """Pick these columns from codes that fill 32-bit words along each row, and pack them in the same way.
+
+    The work is done on the transpose, where a column's codes are adjacent. GPTQ's files are already in that order.
+    """
+    per_word, source = 32 // bits, contiguous(words.T)
+    word, place = np.divmod(columns.reshape(-1, per_word).T, per_word)
+    shifts = (place * bits).astype(np.uint32)[..., None]
+    out = np.zeros((word.shape[1], len(words)), np.uint32)
+    step = max(1, _STEP_WORDS // len(words))
+    for at in (slice(top, top + step) for top in range(0, len(out), step)):
+        for field in range(per_word):
+            codes = source.take(word[field, at], 0)
+            codes >>= shifts[field, at]
+            codes &= (1 << bits) - 1
+            codes <<= field * bits
+            out[at] |= codes
+    return out.T

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
-from tandem.workers.checkpoint.schemes.groups import GroupMatrix, Layout, contiguous, format_for, zeros_in_words
+from tandem.workers.checkpoint.schemes.groups import GroupMatrix, Layout, format_for, zeros_in_words
 from tandem.workers.checkpoint.schemes.module import Index, Module, Part, Unsupported, runs
 from tandem.workers.checkpoint.views import FLOAT_TYPES
 
@@ -59,8 +59,7 @@ def _codes(words: Part, rows: Index, columns: slice) -> np.ndarray:
         _transpose_nibbles(planes.reshape(8, -1))
         for row, place in enumerate(_PLACES):
             by_column[at : at + step, :, row] = planes[place]
-    wanted = by_column.reshape(len(squares), -1)[:, rows.start % 8 :][:, : rows.stop - rows.start]
-    return contiguous(wanted.T).view(np.uint8)
+    return by_column.reshape(len(squares), -1).T[rows.start % 8 :][: rows.stop - rows.start]
 
 
 def _transpose_nibbles(planes: np.ndarray) -> None:

@@ -11,7 +11,7 @@ from tandem.kernels.quant.formats import Code, GroupFormat, group_format
 from tandem.kernels.quant.groups import write_blocks
 from tandem.workers.checkpoint.base import TensorInfo
 from tandem.workers.checkpoint.schemes.activation_order import GroupIndex, gather_columns
-from tandem.workers.checkpoint.schemes.module import Index, Module, Part, indices, runs
+from tandem.workers.checkpoint.schemes.module import Index, Module, Part, contiguous, indices, runs
 from tandem.workers.checkpoint.storage import StoredTensor
 from tandem.workers.checkpoint.views import computed
 
@@ -23,7 +23,7 @@ class GroupMatrix:
     format: GroupFormat
     shape: tuple[int, int]
     group: int  # This many columns share a scale. The last group of a row may be shorter.
-    codes: Read  # Given rows and columns, it returns the codes as the format's blocks hold them, in uint8.
+    codes: Read  # Given rows and columns, it returns the codes in bytes or words, lowest bits first, in any strides.
     scales: Read  # Given rows and groups, it returns float32.
     zeros: Read | None = None  # Given rows and groups, it returns uint8. Symmetric codes need none.
     group_index: GroupIndex | None = None
@@ -45,7 +45,8 @@ class GroupMatrix:
             rows = self.row_index.order()[rows]
         order = self.group_index.order() if self.group_index else None
         if order is not None and (np.diff(order) < 0).any():
-            codes = gather_columns(self.codes(rows, slice(0, self.shape[1])), form.code_bits, order[columns])
+            whole = self.codes(rows, slice(0, self.shape[1]))
+            codes = gather_columns(whole.view(np.uint32), form.code_bits, order[columns])
         else:
             codes = self.codes(rows, columns)
         groups = slice(columns.start // self.group, runs(columns.stop, self.group))
@@ -56,7 +57,7 @@ class GroupMatrix:
             return values.take(np.arange(columns.start, columns.stop, form.block) // self.group - groups.start, 1)
 
         zeros = for_each_block(self.zeros(rows, groups)) if self.zeros else None
-        write_blocks(form, out, codes, for_each_block(self.scales(rows, groups)), zeros)
+        write_blocks(form, out, contiguous(codes).view(np.uint8), for_each_block(self.scales(rows, groups)), zeros)
 
 
 class Layout(NamedTuple):
@@ -81,11 +82,7 @@ def int_code(bits: int) -> Code:
 def codes_in_words(words: Part, bits: int) -> Read:
     """Read codes that fill 32-bit words along each row, lowest bits first."""
     per_word = 32 // bits
-
-    def read(rows: Index, columns: slice) -> np.ndarray:
-        return contiguous(words.read(rows, slice(columns.start // per_word, columns.stop // per_word))).view(np.uint8)
-
-    return read
+    return lambda rows, columns: words.read(rows, slice(columns.start // per_word, columns.stop // per_word))
 
 
 def zeros_in_words(words: Part, bits: int, places: tuple[int, ...] = (), added: int = 0) -> Read:
@@ -102,13 +99,3 @@ def zeros_in_words(words: Part, bits: int, places: tuple[int, ...] = (), added: 
         return (packed >> shifts[place, None]).astype(np.uint8) & (1 << bits) - 1
 
     return read
-
-
-def contiguous(matrix: np.ndarray) -> np.ndarray:
-    """Copy a transposed matrix in strips that stay in the CPU's cache, which is several times faster than numpy."""
-    if matrix.flags.c_contiguous:
-        return matrix
-    out = np.empty(matrix.shape, matrix.dtype)
-    for left in range(0, matrix.shape[1], 64):
-        out[:, left : left + 64] = matrix[:, left : left + 64]
-    return out

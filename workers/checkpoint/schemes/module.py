@@ -14,7 +14,7 @@ from tandem.workers.checkpoint.views import FLOAT_TYPES, decode
 
 Index = slice | np.ndarray  # A slice has both its ends and no step.
 
-_WINDOW_BYTES = 8 << 20
+_WINDOW_BYTES = 4 << 20
 
 
 class Unsupported(Exception):
@@ -65,15 +65,19 @@ class Part:
         if isinstance(rows, slice) and isinstance(columns, slice):
             return self.tensor.read((rows.start, rows.stop), (columns.start, columns.stop)).view(kind)
         # Scattered rows or columns are picked from a few rows at a time.
-        wanted, across = indices(rows), bounds(columns)
-        out = np.empty((len(wanted), len(indices(columns))), kind)
+        out, across = np.empty((len(indices(rows)), len(indices(columns))), kind), bounds(columns)
+        if 2 * (across.stop - across.start) > self.tensor.columns and not isinstance(columns, slice):
+            across = slice(0, self.tensor.columns)  # Whole rows need no mapping of the file.
         step, down = max(1, _WINDOW_BYTES // ((across.stop - across.start) * out.itemsize)), bounds(rows)
         for top in range(down.start, down.stop, step):
             window = self._read(slice(top, min(top + step, down.stop)), across)
             if not isinstance(columns, slice):
                 window = window.take(columns - across.start, 1)
-            inside = (wanted >= top) & (wanted < top + step)
-            out[inside] = window.take(wanted[inside] - top, 0)
+            if isinstance(rows, slice):
+                out[top - down.start :][:step] = window
+            else:
+                inside = (rows >= top) & (rows < top + step)
+                out[inside] = window.take(rows[inside] - top, 0)
         return out
 
 
@@ -135,3 +139,13 @@ def coarser(index: Index, factor: int) -> Index:
 
 def runs(length: int, size: int) -> int:
     return -(-length // size)
+
+
+def contiguous(matrix: np.ndarray) -> np.ndarray:
+    """Copy a transposed matrix in strips that stay in the CPU's cache, which is several times faster than numpy."""
+    if matrix.flags.c_contiguous:
+        return matrix
+    out = np.empty(matrix.shape, matrix.dtype)
+    for left in range(0, matrix.shape[1], 64):
+        out[:, left : left + 64] = matrix[:, left : left + 64]
+    return out
