@@ -31,25 +31,19 @@ class QuantisedFolder:
     cases: tuple[Case, ...]
 
 
-def quantised_folder(scheme: str, family: str = "qwen3") -> QuantisedFolder:
-    """`scheme` is a library and one of its settings in `quantised_maker.py`, such as "autoawq:g128"."""
-    folder = _made(scheme, family, family)
-    cases = json.loads((folder / "cases.json").read_text())
-    return QuantisedFolder(folder / "hf", folder / "decoded", tuple(Case(**case) for case in cases))
+def quantised_folder(scheme: str, source: str | Path = "qwen3", name: str = "") -> QuantisedFolder:
+    """`scheme` is a library and one of its settings in `quantised_maker.py`, such as "autoawq:g128".
 
-
-def quantised_copy(scheme: str, name: str, source: Path) -> Path:
-    """Quantise a real model's folder."""
-    return _made(scheme, name, str(source)) / "hf"
-
-
-def _made(scheme: str, name: str, source: str) -> Path:
+    `source` is a tiny model's family, or the folder of a real model called `name`, whose decoded copy is not kept.
+    """
     library, setting = scheme.split(":")
     digest = hashlib.sha256(_MAKER.read_bytes()).hexdigest()[:12]
-    return cached(
-        f"quantised-folders-{digest}/{name}-{library}-{setting}",
-        lambda folder: _makers[library].call(setting, source, str(folder)),
+    folder = cached(
+        f"quantised-folders-{digest}/{name or source}-{library}-{setting}",
+        lambda folder: _makers[library].call(setting, str(source), str(folder)),
     )
+    cases = json.loads((folder / "cases.json").read_text())
+    return QuantisedFolder(folder / "hf", folder / "decoded", tuple(Case(**case) for case in cases))
 
 
 def _installed(library: str) -> Path:

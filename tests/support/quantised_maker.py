@@ -29,6 +29,7 @@ tiny = types.SimpleNamespace(**runpy.run_path(str(Path(__file__).with_name("tiny
 
 # Three KV heads, and five groups of 128 in the MLP, split unevenly. A split by heads cuts such a group.
 SHAPE = tiny.Shape(hidden=256, inner=640, head=64, heads=6, kv_heads=3, theta=5e4, odd=False)
+QUESTIONS = "What is the capital of France?", "Which planet do we live on?"
 LEFT_ALONE = r".*(embed_tokens|lm_head|mlp\.gate|shared_expert_gate|router\.proj|in_proj_[ab]|conv1d)$"
 
 
@@ -264,14 +265,21 @@ def place_of(name: str, modules: dict[str, dict[str, torch.Tensor]]) -> torch.Te
     return modules[experts]["gate_up_proj"][int(index)].chunk(2)[matrix == "up_proj"]
 
 
+def answer(model: hf.PreTrainedModel, tokenizer: hf.PreTrainedTokenizerBase, question: str) -> dict:
+    prompt = tokenizer.apply_chat_template([dict(role="user", content=question)], add_generation_prompt=True)
+    prompt, options = prompt["input_ids"], dict(do_sample=False, output_logits=True, return_dict_in_generate=True)
+    run = model.generate(torch.tensor([prompt]), max_new_tokens=tiny.STEPS, **options)
+    top, tokens = (each.tolist() for each in torch.cat(run.logits).log_softmax(-1).topk(5))
+    best = dict(tokens=[each[0] for each in tokens], logprobs=[each[0] for each in top])
+    return dict(prompt=prompt, **best, top_tokens=tokens, top_logprobs=top)
+
+
 @torch.no_grad()
 def make(setting: str, family: str, folder: Path) -> None:
     os.chdir(folder)  # Some libraries write logs where they run.
     source = folder / "source" if family in tiny.FAMILIES else Path(family)
     printable = tiny_source(family, source) if family in tiny.FAMILIES else None
     decode = globals()[LIBRARY](setting, source, folder / "hf")
-    if printable is None:
-        return
     saved = modules_of(folder / "hf")
     modules = {name: {key: each.float() for key, each in own.items()} for name, own in modules_of(source).items()}
     for name, own in saved.items():
@@ -283,9 +291,12 @@ def make(setting: str, family: str, folder: Path) -> None:
     model = hf.AutoModelForCausalLM.from_pretrained(
         folder / "decoded", dtype=torch.float32, attn_implementation="eager"
     )
-    cases = [tiny.greedy_case(model, printable, length) for length in (3, 120)]
+    if printable:
+        cases = [tiny.greedy_case(model, printable, length) for length in (3, 120)]
+    else:
+        cases = [answer(model, hf.AutoTokenizer.from_pretrained(source), question) for question in QUESTIONS]
     (folder / "cases.json").write_text(json.dumps(cases))
-    shutil.rmtree(source)
+    shutil.rmtree(folder / ("source" if printable else "decoded"))
 
 
 if __name__ == "__main__":

@@ -7,11 +7,11 @@ from pathlib import Path
 import huggingface_hub
 import numpy as np
 import pytest
+import tokenizers
 import torch
-import transformers
 
 from support.engine import complete, request, start_engine
-from support.quantised_folders import quantised_copy, quantised_folder
+from support.quantised_folders import quantised_folder
 from support.server import DRAFT
 from tandem.kernels.quant.formats import FORMATS
 from tandem.kernels.quant.tensor import QuantTensor
@@ -174,15 +174,13 @@ def test_an_export_that_describes_itself_only_in_its_own_file(scheme, side_file,
 
 
 @pytest.mark.parametrize("scheme", ["llmcompressor:W4A16_G32", "llmcompressor:FP8+NVFP4", "autoawq:g64"])
-def test_real_weights_answer_sensibly(scheme):
+def test_real_weights_answer_as_transformers_does(scheme, monkeypatch):
     source = Path(huggingface_hub.snapshot_download(DRAFT, allow_patterns=["*.json", "*.safetensors"]))
-    folder = quantised_copy(scheme, "SmolLM2-135M", source)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
-    answers = {"What is the capital of France?": "Paris", "Which planet do we live on?": "Earth"}
-    chats = ([dict(role="user", content=question)] for question in answers)
-    prompts = [tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"] for chat in chats]
-    with start_engine(folder) as engine:
-        completions = complete(engine, [request(each, 32, stop_tokens=[tokenizer.eos_token_id]) for each in prompts])
-    for word, completion in zip(answers.values(), completions, strict=True):
-        print(text := tokenizer.decode(completion.tokens))
-        assert word in text
+    folder = quantised_folder(scheme, source, "SmolLM2-135M")
+    with start_engine(folder.hf) as engine:
+        (completion,) = complete(engine, [request(folder.cases[0].prompt, 7)])
+    text = tokenizers.Tokenizer.from_file(str(source / "tokenizer.json")).decode(completion.tokens)
+    assert text.startswith("The capital of France is Paris")
+    monkeypatch.setenv("TANDEM_KERNELS", "reference")
+    errors = logprob_errors(folder)
+    assert len(errors) == sum(len(case.tokens) for case in folder.cases) and errors.max() < 1e-3
