@@ -33,6 +33,8 @@ _SETTINGS = {
     "RAY_worker_niceness": "0",
 }
 _FREE_PORTS = {"AUTOSCALER_METRIC_PORT": "0", "DASHBOARD_METRIC_PORT": "0"}
+# On a busy machine, imports alone can outlast Ray's own limits: 30 s for the raylet, and 15 s for Serve's proxy.
+_START_SECONDS = {"RAY_raylet_start_wait_time_s": "120", "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "30"}
 _OBJECT_STORE_BYTES = 2**27  # Only plans and status pass through the object store.
 _MAX_TEMP_ROOT_LENGTH = 22  # Ray's sockets are below this folder, and a socket's path is limited to 107 bytes.
 
@@ -100,8 +102,9 @@ def local_ray(
     others = set(psutil.Process().children())
     started: set[psutil.Process] | None = None
     failed = False
+    timeouts = {name: os.environ.get(name, seconds) for name, seconds in _START_SECONDS.items()}
     try:
-        with _environment({**_FREE_PORTS, **(environment or {}), **own_home(folder)}):
+        with _environment({**_FREE_PORTS, **timeouts, **(environment or {}), **own_home(folder)}):
             init_head(
                 temp,
                 num_cpus=num_cpus,
