@@ -3,6 +3,7 @@
 from msgspec.structs import astuple
 
 from tandem.kernels.batch import PAGE_TOKENS
+from tandem.workers.drafters.base import Drafter
 from tandem.workers.protocol.step import PENDING_TOKEN
 
 
@@ -18,6 +19,34 @@ def plain(request):
         if tokens[-1] in request.stop_tokens:
             break
     return tokens[len(request.prompt) :]
+
+
+class ScriptedDrafter(Drafter):
+    """Each of its drafts is right for exactly `right` tokens."""
+
+    def __init__(self, right):
+        self.right, self.tokens = right, {}
+
+    def add_sequence(self, sequence):
+        assert sequence.slot not in self.tokens
+        self.tokens[sequence.slot] = []
+
+    def append_tokens(self, slot, tokens):
+        self.tokens[slot] += tokens
+
+    def propose(self, request):
+        lengths = request.lengths
+        assert [(span.start, span.tokens) for span in request.last_tokens] == [
+            (len(self.tokens[slot]) - 1, self.tokens[slot][-1:]) for slot in lengths
+        ]
+        drafts = {slot: [] for slot in lengths}
+        for slot, count in lengths.items():
+            for i in range(count):
+                drafts[slot].append(next_token(self.tokens[slot] + drafts[slot]) + (i == self.right))
+        return drafts
+
+    def remove_sequence(self, slot):
+        del self.tokens[slot]
 
 
 class ToyDevice:

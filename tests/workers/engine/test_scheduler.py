@@ -7,41 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.engine import make_scheduler
-from support.toy_device import ToyDevice, next_token, plain
+from support.toy_device import ScriptedDrafter, ToyDevice, plain
 from tandem.kernels.batch import PAGE_TOKENS
 from tandem.placement.schema.plan import EngineConfig
-from tandem.workers.drafters.base import Drafter
 from tandem.workers.protocol.messages import Request
 from tandem.workers.protocol.step import PENDING_TOKEN, max_decode_tokens
 from tandem.workers.speculative.acceptance import synthetic_acceptance
-
-
-class ScriptedDrafter(Drafter):
-    """Each of its drafts is right for exactly `right` tokens."""
-
-    def __init__(self, right):
-        self.right, self.tokens = right, {}
-
-    def add_sequence(self, sequence):
-        assert sequence.slot not in self.tokens
-        self.tokens[sequence.slot] = []
-
-    def append_tokens(self, slot, tokens):
-        self.tokens[slot] += tokens
-
-    def propose(self, request):
-        lengths = request.lengths
-        assert [(span.start, span.tokens) for span in request.last_tokens] == [
-            (len(self.tokens[slot]) - 1, self.tokens[slot][-1:]) for slot in lengths
-        ]
-        drafts = {slot: [] for slot in lengths}
-        for slot, count in lengths.items():
-            for i in range(count):
-                drafts[slot].append(next_token(self.tokens[slot] + drafts[slot]) + (i == self.right))
-        return drafts
-
-    def remove_sequence(self, slot):
-        del self.tokens[slot]
 
 
 def serve(requests, config, cache_tokens, drafter=None, depth=1, cancels=None, tiers=1):
