@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from tandem.placement.schema.plan import Plan
+from tandem.workers.draft_models import ds4
 from tandem.workers.draft_models.assistant import PREFIX, assistant
 from tandem.workers.draft_models.dflash import dflash
-from tandem.workers.draft_models.ds4 import DSPARK_FILE, FAMILY, MTP_FILE, as_dflash, has_dspark
 from tandem.workers.draft_models.eagle3 import eagle3
 from tandem.workers.draft_models.known_keys import refuse_unknown_drafter_keys
 from tandem.workers.draft_models.mtp import has_mtp, mtp
@@ -28,10 +28,10 @@ def describe_drafter(
     if path is None:
         return mtp(target.checkpoint, target) if spec_type == "draft-mtp" else None
     checkpoint = open_checkpoint(path)
-    family = FAMILY if checkpoint.architecture in (DSPARK_FILE, MTP_FILE) else checkpoint.architecture
+    family = ds4.FAMILY if checkpoint.architecture in (ds4.DSPARK_FILE, ds4.MTP_FILE) else checkpoint.architecture
     refuse_unknown_drafter_keys(checkpoint, family)
-    if has_dspark(checkpoint):
-        checkpoint = as_dflash(checkpoint, target.checkpoint)
+    if ds4.has_dspark(checkpoint):
+        checkpoint = ds4.as_dflash(checkpoint, target.checkpoint)
     header = Header(checkpoint, PREFIX if checkpoint.architecture == "gemma4-assistant" else "")
     is_target = checkpoint.path == target.checkpoint.path  # vLLM's users name the model again to mean its MTP block.
     if reader := _READERS.get(checkpoint.architecture):

@@ -4,20 +4,9 @@ import functools
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
+import pydantic
 from msgspec.structs import replace
-from pydantic import (
-    AfterValidator,
-    AliasChoices,
-    BaseModel,
-    ConfigDict,
-    Field,
-    NonNegativeInt,
-    ValidationError,
-    ValidatorFunctionWrapHandler,
-    WrapValidator,
-    field_validator,
-    model_validator,
-)
+from pydantic import AliasChoices, BaseModel, Field, NonNegativeInt, field_validator, model_validator
 
 from tandem.cluster.api.errors import invalid, unsupported
 from tandem.cluster.api.generation.unsupported_fields import NEUTRAL_VALUES, is_neutral
@@ -38,16 +27,16 @@ _MIN_TEMPERATURE = 1e-5  # A lower temperature overflows on the device, so it is
 _ANNOTATIONS, _NULL = {"title", "description", "default"}, {"type": "null"}
 
 
-def expecting(what: str) -> WrapValidator:
+def expecting(what: str) -> pydantic.WrapValidator:
     """Return a validator that reports one error for a union, instead of one for each of its members."""
 
-    def validate(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+    def validate(value: Any, handler: pydantic.ValidatorFunctionWrapHandler) -> Any:
         try:
             return handler(value)
-        except ValidationError:
+        except pydantic.ValidationError:
             raise ValueError(f"expected {what}") from None
 
-    return WrapValidator(validate)
+    return pydantic.WrapValidator(validate)
 
 
 def _with_nulls_and_aliases(schema: dict[str, Any], model: type[BaseModel]) -> None:
@@ -66,7 +55,7 @@ def _with_nulls_and_aliases(schema: dict[str, Any], model: type[BaseModel]) -> N
 class ApiModel(BaseModel):
     """The base of all request objects. Unknown fields are ignored, and null means the default."""
 
-    model_config = ConfigDict(allow_inf_nan=False, json_schema_extra=_with_nulls_and_aliases)
+    model_config = pydantic.ConfigDict(allow_inf_nan=False, json_schema_extra=_with_nulls_and_aliases)
 
     @model_validator(mode="before")
     @classmethod
@@ -78,7 +67,7 @@ class StreamOptions(ApiModel):
     include_usage: bool = False
 
 
-LimitedSchema = Annotated[Schema, AfterValidator(check_schema_limits)]
+LimitedSchema = Annotated[Schema, pydantic.AfterValidator(check_schema_limits)]
 
 
 class _NamedSchema(ApiModel):

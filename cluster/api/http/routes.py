@@ -13,12 +13,9 @@ from tandem.cluster.api.errors import ApiError, json_response
 from tandem.cluster.api.generation.fields import ApiModel
 from tandem.cluster.api.generation.job import check_token_ids
 from tandem.cluster.api.generation.service import Service
-from tandem.cluster.api.http.access import restrict_access
-from tandem.cluster.api.http.body import JsonRoute
+from tandem.cluster.api.http import access, body, openapi, prometheus
 from tandem.cluster.api.http.dashboard import dashboard_page
 from tandem.cluster.api.http.error_handlers import add_error_handlers
-from tandem.cluster.api.http.openapi import openapi_schema
-from tandem.cluster.api.http.prometheus import Collector
 from tandem.cluster.api.http.status import current_status
 from tandem.cluster.api.protocols.chat_completions import ChatCompletionRequest, create_chat_completion
 from tandem.cluster.api.protocols.completions import CompletionRequest, Tokens, create_completion
@@ -42,12 +39,12 @@ def create_api(
     """Build the application. `host` is the address that clients connect to, or None behind the router."""
     # FastAPI's documentation pages are off, because they load scripts from other servers.
     app = FastAPI(title="Tandem", docs_url=None, redoc_url=None)
-    app.router.route_class = JsonRoute
+    app.router.route_class = body.JsonRoute
     _add_model_routes(app.router, service)
     _add_operator_routes(app.router, service)
     add_error_handlers(app)
-    app.openapi = functools.cache(lambda: openapi_schema(app, bool(api_key)))  # type: ignore[method-assign]
-    restrict_access(app, api_key, cors_origins, host)
+    app.openapi = functools.cache(lambda: openapi.openapi_schema(app, bool(api_key)))  # type: ignore[method-assign]
+    access.restrict_access(app, api_key, cors_origins, host)
     return app
 
 
@@ -120,7 +117,7 @@ def _add_operator_routes(router: APIRouter, service: Service) -> None:
 
     @router.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:
-        collector = Collector(service.metrics, await current_status(service))
+        collector = prometheus.Collector(service.metrics, await current_status(service))
         return Response(generate_latest(collector), media_type=CONTENT_TYPE_LATEST)
 
     @router.get("/dashboard", response_class=HTMLResponse)

@@ -9,7 +9,7 @@ from tandem.cluster.api.generation.fields import GenerationFields
 from tandem.cluster.api.generation.job import Job, encode_prompt, make_job
 from tandem.cluster.api.generation.served_model import ServedModel
 from tandem.cluster.api.generation.service import Service
-from tandem.cluster.api.protocols.conversation_fields import Mode, Verbosity
+from tandem.cluster.api.protocols.fields import Mode, Verbosity
 from tandem.cluster.text.chat import history
 from tandem.cluster.text.chat.chat_format import Conversation
 from tandem.cluster.text.chat.output_spec import OutputSpec

@@ -8,19 +8,9 @@ from tandem.cluster.api.errors import invalid, unsupported
 from tandem.cluster.api.generation.fields import ApiModel, ResponseFormat, expecting
 from tandem.cluster.api.generation.generation import Generation
 from tandem.cluster.api.generation.service import Service
+from tandem.cluster.api.protocols.content import Content, ContentPart, content_text, tool_result_text
 from tandem.cluster.api.protocols.conversation import conversation_job, tool_settings, with_verbosity
-from tandem.cluster.api.protocols.conversation_fields import (
-    MAX_MESSAGES,
-    MAX_TOOLS,
-    Content,
-    ContentPart,
-    ConversationFields,
-    Mode,
-    Refused,
-    Verbosity,
-    content_text,
-    tool_result_text,
-)
+from tandem.cluster.api.protocols.fields import MAX_MESSAGES, MAX_TOOLS, ConversationFields, Mode, Refused, Verbosity
 from tandem.cluster.api.protocols.responses_formatter import ResponsesApiFormatter
 from tandem.cluster.api.protocols.responses_tools import SEARCH, ClientTool, ResponsesTool, client_tools, full_name
 from tandem.cluster.api.protocols.streaming import GenerationResponse

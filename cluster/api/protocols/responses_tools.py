@@ -8,7 +8,7 @@ from pydantic import Field
 from tandem.cluster.api.errors import invalid, unsupported
 from tandem.cluster.api.generation.fields import ApiModel, LimitedSchema
 from tandem.cluster.api.protocols.conversation import make_tool
-from tandem.cluster.api.protocols.conversation_fields import MAX_TOOLS, ToolName
+from tandem.cluster.api.protocols.fields import MAX_TOOLS, ToolName
 from tandem.cluster.text.tool_parsers.base import Tool
 from tandem.cluster.text.tool_parsers.free_form import free_form_tool
 

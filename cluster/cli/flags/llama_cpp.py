@@ -6,17 +6,8 @@ from collections.abc import Sequence
 
 from pydantic import TypeAdapter
 
-from tandem.cluster.cli.flags.rules import (
-    CommandLine,
-    Rule,
-    defers,
-    exports,
-    ignored,
-    json_object,
-    refused,
-    refused_unless,
-    sets,
-)
+from tandem.cluster.cli.flags import rules
+from tandem.cluster.cli.flags.rules import CommandLine, Rule, defers, ignored, refused, sets
 from tandem.cluster.config.fields import DraftLength
 
 
@@ -79,8 +70,8 @@ RULES = [
     defers("-hff --hf-file X", "file"),
     defers("-mg --main-gpu X", "main_gpu"),
     defers("-ngl --gpu-layers --n-gpu-layers X", "gpu_layers"),
-    exports("-hft --hf-token X", "HF_TOKEN"),
-    exports("--offline", "HF_HUB_OFFLINE"),
+    rules.exports("-hft --hf-token X", "HF_TOKEN"),
+    rules.exports("--offline", "HF_HUB_OFFLINE"),
     Rule("-rea --reasoning [on|off|auto]", _reasoning),
     Rule("--reasoning-budget X", _reasoning_budget),
     Rule("--reasoning-preserve --no-reasoning-preserve", _preserve_reasoning),
@@ -88,7 +79,7 @@ RULES = [
     Rule("--cors-headers --allowed-headers X", _cors_limit),
     Rule("--reasoning-effort X", _reasoning_effort),
     Rule("--chat-template X", _template),
-    Rule("--chat-template-kwargs X", lambda line, _, values: line.template_variables(**json_object(values[0]))),
+    Rule("--chat-template-kwargs X", lambda line, _, values: line.template_variables(**rules.json_object(values[0]))),
     *ignored(  # These control how llama.cpp computes and where it keeps tensors.
         """-fa --flash-attn [on|off|auto|0|1], -fit --fit [on|off], -fitt --fit-target -fitc --fit-ctx X,
         -b --batch-size X, -tb --threads-batch --threads-http X, --prio --prio-batch --poll --poll-batch X,
@@ -113,10 +104,10 @@ RULES = [
         -otd --override-tensor-draft --spec-draft-override-tensor X,
         -ncmoed --n-cpu-moe-draft --spec-draft-n-cpu-moe --spec-draft-ncmoe X"""
     ),
-    *refused_unless(lambda value: value == 1, _NO_SAMPLER, "--typical --typical-p X"),
-    *refused_unless(lambda value: value < 0, _NO_SAMPLER, "--adaptive-target X"),
-    *refused_unless(lambda value: value == 0, _NO_SAMPLER, "--dry-multiplier X, --mirostat X"),
-    *refused_unless(
+    *rules.refused_unless(lambda value: value == 1, _NO_SAMPLER, "--typical --typical-p X"),
+    *rules.refused_unless(lambda value: value < 0, _NO_SAMPLER, "--adaptive-target X"),
+    *rules.refused_unless(lambda value: value == 0, _NO_SAMPLER, "--dry-multiplier X, --mirostat X"),
+    *rules.refused_unless(
         lambda value: value <= 0, _NO_SAMPLER, "--top-nsigma --top-n-sigma X, --xtc-probability X, --dynatemp-range X"
     ),
     *ignored("--xtc-* --dry-* --adaptive-* --dynatemp-* --mirostat-* X"),  # These tune samplers that are off.

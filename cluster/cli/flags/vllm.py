@@ -6,17 +6,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from tandem.cluster.cli.flags.rules import (
-    CommandLine,
-    Rule,
-    defers,
-    exports,
-    ignored,
-    json_object,
-    refused,
-    sets,
-    suggestion,
-)
+from tandem.cluster.cli.flags import rules
+from tandem.cluster.cli.flags.rules import CommandLine, Rule, defers, ignored, refused, sets
 from tandem.cluster.config.yaml_file import read_yaml
 
 # None means that the draft file decides, because that vLLM method covers several kinds of drafter.
@@ -63,7 +54,7 @@ _GENERATION_SETTINGS = {
 def _object(flag: str, text: str) -> dict[str, Any]:
     """Parse a JSON object, or one key of it, as in `--speculative-config.method ngram`."""
     if not (key := flag.partition(".")[2]):
-        return json_object(text)
+        return rules.json_object(text)
     with suppress(ValueError, RecursionError):
         return {key.replace("-", "_"): json.loads(text)}
     return {key.replace("-", "_"): text}
@@ -76,7 +67,7 @@ def _speculation(line: CommandLine, flag: str, values: Sequence[str]) -> None:
 def _generation(line: CommandLine, flag: str, values: Sequence[str]) -> None:
     for key, value in _object(flag, values[0]).items():
         if key not in _GENERATION_SETTINGS:
-            raise ValueError(f"it has no key {key!r}{suggestion(key, _GENERATION_SETTINGS)}")
+            raise ValueError(f"it has no key {key!r}{rules.suggestion(key, _GENERATION_SETTINGS)}")
         line.settings[_GENERATION_SETTINGS[key]] = value
 
 
@@ -114,7 +105,7 @@ RULES = [
     defers("--tokenizer X", "--tokenizer"),
     defers("--hf-config-path X", "--hf-config-path"),
     Rule("--load-format X", _load_format),
-    exports("--download-dir X", "HF_HUB_CACHE"),
+    rules.exports("--download-dir X", "HF_HUB_CACHE"),
     *ignored(  # Tandem reads these from the model's files.
         """--config-format --tokenizer-mode X,
         --tool-call-parser --reasoning-parser --chat-template-content-format X,
@@ -227,4 +218,4 @@ def _speculate(line: CommandLine, given: dict[str, Any]) -> None:
             line.ignored.append(f"--speculative-config.{key}")
         else:
             known = ["method", "draft_tensor_parallel_size", *_SPECULATIVE_SETTINGS, *_SPECULATIVE_TUNING]
-            raise ValueError(f"it has no key {key!r}{suggestion(key, known)}")
+            raise ValueError(f"it has no key {key!r}{rules.suggestion(key, known)}")

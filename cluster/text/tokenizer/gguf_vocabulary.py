@@ -7,20 +7,15 @@ import tokenizers
 from gguf import TokenType
 from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers
 
+from tandem.cluster.text.tokenizer import vocabulary
 from tandem.cluster.text.tokenizer.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
-from tandem.cluster.text.tokenizer.vocabulary import (
-    END_MARKERS,
-    SPACE_MARK,
-    Vocabulary,
-    byte_level_piece,
-    sentence_piece,
-)
+from tandem.cluster.text.tokenizer.vocabulary import SPACE_MARK, Vocabulary
 from tandem.workers.checkpoint.base import Checkpoint, CheckpointError
 
 _PREFIX = "tokenizer.ggml."
 _CONTROL = {TokenType.CONTROL, TokenType.UNKNOWN}
 _ADDED = _CONTROL | {TokenType.USER_DEFINED}
-_NEVER_TEXT = END_MARKERS - {"</s>"}  # `</s>` is an HTML tag in Qwen's and Gemma's vocabularies.
+_NEVER_TEXT = vocabulary.END_MARKERS - {"</s>"}  # `</s>` is an HTML tag in Qwen's and Gemma's vocabularies.
 _NAMES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 _SENTENCE_PIECE_DEFAULTS = {
     "unknown_token_id": 0,
@@ -56,14 +51,14 @@ def _vocabulary(keys: dict[str, Any], stop_strings: Collection[str]) -> Vocabula
     if keys["model"] == "gpt2":
         pre_tokenizer = _pre_tokenizer(keys.get("pre"))
         keys = {"add_bos_token": pre_tokenizer.add_bos} | keys | {"add_space_prefix": False}
-        encoder, piece = _byte_level_bpe(tokens, keys["merges"], pre_tokenizer), byte_level_piece
+        encoder, piece = _byte_level_bpe(tokens, keys["merges"], pre_tokenizer), vocabulary.byte_level_piece
     elif keys["model"] == "gemma4":
         # Early files turn off the BOS token, but the model needs it.
         keys = keys | {"add_bos_token": True, "add_space_prefix": False}
-        encoder, piece = _gemma4_bpe(tokens, keys["merges"]), sentence_piece
+        encoder, piece = _gemma4_bpe(tokens, keys["merges"]), vocabulary.sentence_piece
     else:
         keys = _SENTENCE_PIECE_DEFAULTS | keys
-        encoder, piece = _sentence_piece_bpe(tokens, types, keys), sentence_piece
+        encoder, piece = _sentence_piece_bpe(tokens, types, keys), vocabulary.sentence_piece
 
     pieces = list(map(piece, tokens))
     added = []

@@ -4,15 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from tandem.cluster.text.grammar import json_schema
 from tandem.cluster.text.grammar.builder import GrammarBuilder, any_of, literal
-from tandem.cluster.text.grammar.json_schema import (
-    Property,
-    alternatives,
-    property_names,
-    self_contained,
-    simple_properties,
-    simple_strings,
-)
 from tandem.cluster.text.tool_parsers.base import CallListener, Tool, ToolParser, coercion_schema
 from tandem.cluster.text.tool_parsers.json_values import ValueReader, escaping, quoted
 from tandem.cluster.text.tool_parsers.scanner import Malformed, Parsing, Scanner, Sink, discard
@@ -34,7 +27,7 @@ class Gemma4ToolParser(ToolParser):
             raise Malformed
         name = "".join(parts).strip()
         listener.begin_call(name)
-        keys = property_names(listener.tools.get(name, Tool(name)).parameters)
+        keys = json_schema.property_names(listener.tools.get(name, Tool(name)).parameters)
         values = _ValueReader(scanner, None if listener.constrained else keys)
         yield from values.value(listener.add_arguments, schema=coercion_schema(listener, name))
         listener.end_call()
@@ -107,7 +100,7 @@ class _ValueGrammar:
         self._known: dict[int, str] = {}  # Rules are keyed by `id(schema)`, because references may form a cycle.
 
     def arguments(self) -> str:
-        props = simple_properties(self._root, self._root)
+        props = json_schema.simple_properties(self._root, self._root)
         return self._json({"type": "object", "allOf": [self._root]}) if props is None else self._object(props, 0)
 
     def _value(self, schema: Any, depth: int) -> str:
@@ -118,16 +111,16 @@ class _ValueGrammar:
         return self._known[id(schema)]
 
     def _native_rule(self, schema: Any, depth: int) -> str | None:
-        options = alternatives(schema, self._root)
+        options = json_schema.alternatives(schema, self._root)
         others = [each for each in options if each != {"type": "null"}]
-        if strings := simple_strings(schema, self._root, _QUOTE[0]):
+        if strings := json_schema.simple_strings(schema, self._root, _QUOTE[0]):
             if strings.choices is None:
                 body = f"{literal(_QUOTE)} {self._builder.text_through(_QUOTE)}"
             else:
                 body = any_of(literal(_QUOTE + choice + _QUOTE) for choice in strings.choices)
         elif len(others) != 1:
             return None
-        elif (props := simple_properties(others[0], self._root)) is not None:
+        elif (props := json_schema.simple_properties(others[0], self._root)) is not None:
             body = self._object(props, depth)
         elif others[0].keys() == {"type", "items"} and others[0]["type"] == "array":
             item = self._value(others[0]["items"], depth + 1)
@@ -136,7 +129,7 @@ class _ValueGrammar:
             return None
         return body if others == options else f'{body} | "null"'
 
-    def _object(self, props: list[Property], depth: int) -> str:
+    def _object(self, props: list[json_schema.Property], depth: int) -> str:
         """Return the rule for an object, with keys in the template's order.
 
         The rule is built from the last key, because a key needs a comma only if another came before it.
@@ -150,4 +143,4 @@ class _ValueGrammar:
         return f'"{{" {first} "}}"'
 
     def _json(self, schema: dict[str, Any]) -> str:
-        return self._builder.json(self_contained(schema, self._root), exact=self._exact, compact=True)
+        return self._builder.json(json_schema.self_contained(schema, self._root), exact=self._exact, compact=True)

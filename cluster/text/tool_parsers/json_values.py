@@ -61,7 +61,7 @@ def wants_container(types: set[str]) -> bool:
     return "string" not in types and not types.isdisjoint(CONTAINERS)
 
 
-def _coerce(json_text: str, written: str, types: set[str]) -> str:
+def coerce(json_text: str, written: str, types: set[str]) -> str:
     """Convert a JSON value to one of `types` if it has another type. Null is kept, since it means no value."""
     try:
         value = msgspec.json.Decoder(float_hook=float).decode(json_text)
@@ -159,7 +159,7 @@ class ValueReader:
             raise
         json_text, written = "".join(parts), scanner.text_since(start).strip()
         has_markup = any(quote in written for quote in self.quotes if quote not in ValueReader.quotes)
-        sink(_coerce(json_text, json_text if has_markup else written, types))
+        sink(coerce(json_text, json_text if has_markup else written, types))
 
     def has_more(self, closing: str) -> Parsing[bool]:
         scanner = self._scanner

@@ -4,27 +4,11 @@ import re
 from abc import abstractmethod
 from collections.abc import Sequence
 
+from tandem.cluster.text.grammar import json_schema
 from tandem.cluster.text.grammar.builder import GrammarBuilder, any_of, literal
-from tandem.cluster.text.grammar.json_schema import (
-    Property,
-    SchemaError,
-    StringSchema,
-    alternatives,
-    property_names,
-    property_types,
-    self_contained,
-    simple_properties,
-    simple_strings,
-)
+from tandem.cluster.text.grammar.json_schema import Property, SchemaError, StringSchema
+from tandem.cluster.text.tool_parsers import json_values
 from tandem.cluster.text.tool_parsers.base import CallListener, Tool, ToolParser
-from tandem.cluster.text.tool_parsers.json_values import (
-    CONTAINERS,
-    _coerce,
-    escaping,
-    quoted,
-    to_json,
-    wants_container,
-)
 from tandem.cluster.text.tool_parsers.scanner import Malformed, Parsing, Scanner
 from tandem.cluster.text.tool_parsers.xml_values import XmlTags, XmlValueReader
 
@@ -49,10 +33,12 @@ class _XmlToolParser(ToolParser):
         tool, separator = listener.tools.get(name) or Tool(name), ""
         call_tags = self.start_tag, self.end_tag, self.block_start, self._call_end
         tags = XmlTags(*call_tags, self._parameter_tag, self._parameter_end, self._name_end)
-        values = XmlValueReader(scanner, tags, property_names(tool.parameters), repairs=not listener.constrained)
+        values = XmlValueReader(
+            scanner, tags, json_schema.property_names(tool.parameters), repairs=not listener.constrained
+        )
         while (yield from scanner.accept(self._parameter_tag)):
             key = yield from values.key()
-            listener.add_arguments(f"{separator}{quoted(key)}: ")
+            listener.add_arguments(f"{separator}{json_values.quoted(key)}: ")
             yield from self._read_value(scanner, values, listener, tool, key)
             yield from scanner.skip()
             separator = ", "
@@ -79,16 +65,16 @@ class _XmlToolParser(ToolParser):
         """Return the rule for a tool's parameters. A value is JSON unless its schema is a simple string."""
         root = tool.parameters
         if (props := _listed_properties(tool)) is None:
-            if tool.strict and alternatives(root, root) != [{"type": "object"}]:
+            if tool.strict and json_schema.alternatives(root, root) != [{"type": "object"}]:
                 raise SchemaError(f"this model's markup needs the parameters of `{tool.name}` listed as `properties`")
             value = self._strings_rule(builder, StringSchema(None, False))
             return f'({literal(self._parameter_tag)} /{_KEY}{self._name_end}/ {value} "\\n")*'
         parts = []
         for prop in props:
-            if strings := simple_strings(prop.schema, root, self._parameter_end):
+            if strings := json_schema.simple_strings(prop.schema, root, self._parameter_end):
                 value = self._strings_rule(builder, strings)
             else:
-                schema = self_contained({"allOf": [prop.schema]}, root)
+                schema = json_schema.self_contained({"allOf": [prop.schema]}, root)
                 value = self._json_rule(builder.json(schema, exact=tool.strict, compact=True))
             tag = literal(self._parameter_tag + prop.key + self._name_end)
             parts.append(f'({tag} {value} "\\n")' + ("" if prop.required else "?"))
@@ -125,10 +111,12 @@ class QwenXmlToolParser(_XmlToolParser):
     ) -> Parsing[None]:
         root = tool.parameters
         props = (_listed_properties(tool) or []) if listener.constrained else []
-        if any(each.key == key and not simple_strings(each.schema, root, self._parameter_end) for each in props):
+        if any(
+            each.key == key and not json_schema.simple_strings(each.schema, root, self._parameter_end) for each in props
+        ):
             listener.add_arguments(_declared_json((yield from values.read_text(padded=True)), None))
         else:
-            yield from _read_untyped(values, listener, property_types(key, root), padded=True)
+            yield from _read_untyped(values, listener, json_schema.property_types(key, root), padded=True)
 
 
 _DSML = "\uff5cDSML\uff5c"
@@ -165,22 +153,22 @@ class DeepSeekV4ToolParser(_XmlToolParser):
         self, scanner: Scanner, values: XmlValueReader, listener: CallListener, tool: Tool, key: str
     ) -> Parsing[None]:
         attribute = yield from scanner.expect(self._AS_TEXT, self._AS_JSON, ">")
-        types = property_types(key, tool.parameters)
+        types = json_schema.property_types(key, tool.parameters)
         due = None if listener.constrained else types
         if attribute == self._AS_JSON:
             text = yield from values.read_text(padded=False)
             json_text = _declared_json(text, types)
-            listener.add_arguments(_coerce(json_text, text, due) if due else json_text)
-        elif attribute == self._AS_TEXT and due and wants_container(due):
+            listener.add_arguments(json_values.coerce(json_text, text, due) if due else json_text)
+        elif attribute == self._AS_TEXT and due and json_values.wants_container(due):
             text = yield from values.read_text(padded=False)
-            listener.add_arguments(_coerce(quoted(text), text, due))
+            listener.add_arguments(json_values.coerce(json_values.quoted(text), text, due))
         else:
             yield from _read_untyped(values, listener, {"string"} if attribute == self._AS_TEXT else types, False)
 
 
 def _listed_properties(tool: Tool) -> list[Property] | None:
     """Return the tool's parameters, or None if a grammar cannot list them."""
-    props = simple_properties(tool.parameters, tool.parameters)
+    props = json_schema.simple_properties(tool.parameters, tool.parameters)
     return props if all(re.fullmatch(_KEY, prop.key) for prop in props or ()) else None
 
 
@@ -190,14 +178,14 @@ def _read_untyped(
     """Read a value as a string, unless it parses as another of the schema's `types`."""
     if types == {"string"}:
         listener.add_arguments('"')
-        yield from values.read(escaping(listener.add_arguments), padded)
+        yield from values.read(json_values.escaping(listener.add_arguments), padded)
         listener.add_arguments('"')
         return
     text = yield from values.read_text(padded)
-    json_text, kind = to_json(text, python=types is not None and wants_container(types))
+    json_text, kind = json_values.to_json(text, python=types is not None and json_values.wants_container(types))
     fits = kind != "string" and (types is None or "string" not in types or kind in types)
-    listener.add_arguments(json_text if fits else quoted(text))
+    listener.add_arguments(json_text if fits else json_values.quoted(text))
 
 
 def _declared_json(text: str, types: set[str] | None) -> str:
-    return to_json(text, python=types is None or not types.isdisjoint(CONTAINERS))[0]
+    return json_values.to_json(text, python=types is None or not types.isdisjoint(json_values.CONTAINERS))[0]

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from tandem.cluster.api.http.body import MAX_BODY_BYTES, MAX_BODY_DEPTH, MAX_BODY_VALUES
-from tandem.cluster.api.protocols.conversation_fields import MAX_MESSAGES
+from tandem.cluster.api.protocols.fields import MAX_MESSAGES
 from tandem.cluster.text.chat import template
 
 COUNT, TOKENIZE = "/v1/messages/count_tokens", "/tokenize"
