@@ -9,7 +9,7 @@ from typing import Any
 from ray import serve
 
 from tandem.cluster.config import AppConfig
-from tandem.cluster.deployments.port_takeover import CLOSING_SECONDS
+from tandem.cluster.deployments.ports import CLOSING_SECONDS
 from tandem.cluster.deployments.replica import Replica
 from tandem.cluster.deployments.router.deployment import ROUTER, Router
 from tandem.cluster.errors import ConfigError

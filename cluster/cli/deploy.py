@@ -36,18 +36,17 @@ _CLEAN_UP_SECONDS = 10
 def deploy(config_path: str, dashboard_port: int) -> None:
     """Apply the config and wait until every application is healthy. On failure, the previous config is restored."""
     confine()
-    from tandem.cluster.cli.preflight import checked_args  # These modules import Ray, so they follow `confine`.
-    from tandem.cluster.cli.serve_config import read_serve_config, refuse_fixed_changes, tandem_applications
+    from tandem.cluster.cli import serve_config  # It imports Ray, so it follows `confine`.
 
-    config = read_serve_config(config_path)
+    config = serve_config.read_serve_config(config_path)
     host, port = config["http_options"]["host"], config["http_options"]["port"]
     is_new = _daemon(dashboard_port) is None
     if is_new:
         listener.bind(host, port).close()
     running = {} if is_new else _call_serve(dashboard_port, "get_serve_details")
-    refuse_fixed_changes(config, running)
-    for application in tandem_applications(config):
-        application["args"] = checked_args(application)
+    serve_config.refuse_fixed_changes(config, running)
+    for application in serve_config.tandem_applications(config):
+        application["args"] = serve_config.checked_args(application)
         for name in (OWN, *OTHERS):
             if os.environ.pop(name, None):  # Ray's processes must not inherit it.
                 print(f"Note: {name} is not used, because the config gives api_key_file.", file=sys.stderr)

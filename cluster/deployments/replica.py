@@ -11,8 +11,7 @@ from starlette.types import ASGIApp
 
 from tandem.cluster.config import AppConfig
 from tandem.cluster.config.key_variables import refuse_key_variables
-from tandem.cluster.deployments.exposure import exposure_warnings, proxy_host
-from tandem.cluster.deployments.port_takeover import free_port_for_replica
+from tandem.cluster.deployments.ports import exposure_warnings, free_port_for_replica, proxy_host
 from tandem.cluster.deployments.router.auth import RequireRouterToken
 from tandem.cluster.deployments.router.deployment import start_reporting
 from tandem.cluster.deployments.router.replica_set import ReplicaReport

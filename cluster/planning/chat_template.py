@@ -4,8 +4,7 @@ from pathlib import Path
 
 from tandem.cluster.config import Config
 from tandem.cluster.errors import ConfigError
-from tandem.cluster.text.chat.template import ChatTemplate, TemplateError
-from tandem.cluster.text.chat.thinking import thinking_setting
+from tandem.cluster.text.chat.template import ChatTemplate, TemplateError, thinking_setting
 from tandem.cluster.text.tokenizer.tokenizer import Tokenizer
 from tandem.workers.checkpoint.documents import read_text
 

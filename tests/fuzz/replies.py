@@ -6,7 +6,7 @@ from fuzz.conversations import KEYWORDS, MARKUP, SCHEMA, reply_of
 from fuzz.mutation import parsed, spelled
 from support import chat_templates
 from tandem.cluster.api.generation.stop_strings import StopStringFilter
-from tandem.cluster.api.protocols.encoding import encode
+from tandem.cluster.api.protocols.formatting import encode
 from tandem.cluster.text.chat.output_parser import OutputParser, join_text, tool_calls_in
 from tandem.cluster.text.chat.output_spec import OutputSpec
 from tandem.cluster.text.tool_parsers.base import Tool

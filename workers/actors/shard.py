@@ -14,7 +14,7 @@ from tandem.workers.distributed.name_lookups import keep_lookups_local
 from tandem.workers.engine.core import EngineCore
 from tandem.workers.engine.disk_sync import run_transfers
 from tandem.workers.protocol.step import DraftRequest, Resume, Step
-from tandem.workers.speculative.sharded import ShardedDrafter
+from tandem.workers.speculative.remote import ShardedDrafter
 from tandem.workers.speculative.speculator import Speculator
 from tandem.workers.weights.lending import WeightHandles
 from tandem.workers.weights.loader import Progress

@@ -8,7 +8,7 @@ from torch import Tensor
 from tandem.kernels.ops.attention.interface import AttentionMask
 from tandem.workers.draft_models.checkpoint_views import JoinedCheckpoint
 from tandem.workers.draft_models.spec import DrafterSpec
-from tandem.workers.drafters.assistant import AssistantDrafter
+from tandem.workers.drafters.autoregressive import AssistantDrafter
 from tandem.workers.layers.attention import Attention
 from tandem.workers.layers.post_norm import PostNorm
 from tandem.workers.layers.rope import read_rope

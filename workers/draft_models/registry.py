@@ -3,15 +3,17 @@
 from pathlib import Path
 
 from tandem.placement.schema.plan import Plan
+from tandem.workers.checkpoint.base import Checkpoint, CheckpointError
 from tandem.workers.draft_models import ds4
 from tandem.workers.draft_models.assistant import PREFIX, assistant
 from tandem.workers.draft_models.dflash import dflash
 from tandem.workers.draft_models.eagle3 import eagle3
 from tandem.workers.draft_models.known_keys import refuse_unknown_drafter_keys
 from tandem.workers.draft_models.mtp import has_mtp, mtp
-from tandem.workers.draft_models.simple import simple
 from tandem.workers.draft_models.spec import DrafterSpec
+from tandem.workers.drafters.simple import ModelDrafter
 from tandem.workers.models.architecture import Architecture
+from tandem.workers.models.registry import describe
 from tandem.workers.sources.opening import open_checkpoint
 from tandem.workers.weights.header import Header
 
@@ -50,3 +52,19 @@ def describe_drafter(
 def planned_drafter(plan: Plan, target: Architecture) -> DrafterSpec | None:
     path = plan.draft.model if plan.draft else plan.sharded_draft
     return describe_drafter(target, path, plan.spec_type, plan.engine_config.draft_window)
+
+
+def simple(checkpoint: Checkpoint, target: Architecture) -> DrafterSpec:
+    """Describe a draft model. The name comes from llama.cpp's `--spec-type draft-simple`."""
+    architecture = describe(checkpoint)
+    if architecture.keeps_state:
+        raise CheckpointError(
+            f"{checkpoint.path}: a {checkpoint.architecture} model cannot be a draft-simple drafter, because its "
+            "state cannot be rolled back over several steps. Use --spec-type draft-mtp or ngram, or another drafter."
+        )
+    return DrafterSpec(
+        spec_type="draft-simple",
+        architecture=architecture,
+        build=lambda model, loader, plan: ModelDrafter(model, plan, target.vocabulary_size),
+        default_length=4,
+    )

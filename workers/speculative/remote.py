@@ -1,9 +1,10 @@
-"""A drafter in another process: the leader's proxy for it, and the loop that serves that proxy in the draft worker."""
+"""Drafters in other processes: the leader's proxies for them, and the loop that serves one in the draft worker."""
 
 import contextlib
 import logging
 import os
 import time
+from collections.abc import Sequence
 
 import msgspec
 from msgspec import Struct
@@ -222,3 +223,23 @@ def _read_deadline() -> float:
         if 0.001 <= float(text) <= 3600:
             return float(text)
     raise ValueError(f"TANDEM_DRAFT_DEADLINE must be from 0.001 to 3600 seconds, not {text!r}")
+
+
+class ShardedDrafter(Drafter):
+    """The leader's side of a drafter that is sharded across the ranks of the last tier, such as MTP.
+
+    It forwards each draft request to the other ranks. They already receive the steps, and pass those to their part.
+    """
+
+    def __init__(self, local: Drafter, other_ranks: Sequence[Channel]) -> None:
+        self._local, self._other_ranks = local, other_ranks
+
+    def on_step(self, step: Step, states: TargetStates) -> None:
+        self._local.on_step(step, states)
+
+    def dispatch(self, request: DraftRequest) -> None:
+        for channel in self._other_ranks:
+            channel.send(request)
+
+    def propose(self, request: DraftRequest) -> dict[int, list[int]]:
+        return self._local.propose(request)

@@ -9,13 +9,12 @@ from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.responses import HTMLResponse, PlainTextResponse, RedirectResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from tandem.cluster.api.errors import ApiError, json_response
+from tandem.cluster.api.errors import ApiError, add_error_handlers, json_response
 from tandem.cluster.api.generation.fields import ApiModel
 from tandem.cluster.api.generation.job import check_token_ids
 from tandem.cluster.api.generation.service import Service
 from tandem.cluster.api.http import access, body, openapi, prometheus
 from tandem.cluster.api.http.dashboard import dashboard_page
-from tandem.cluster.api.http.error_handlers import add_error_handlers
 from tandem.cluster.api.http.status import current_status
 from tandem.cluster.api.protocols.chat_completions import ChatCompletionRequest, create_chat_completion
 from tandem.cluster.api.protocols.completions import CompletionRequest, Tokens, create_completion

@@ -9,11 +9,10 @@ from tandem.cluster.api.generation.fields import MAX_LOGPROBS, ApiModel, Limited
 from tandem.cluster.api.generation.generation import Generation
 from tandem.cluster.api.generation.output_processor import Delta
 from tandem.cluster.api.generation.service import Service
-from tandem.cluster.api.protocols.choices_formatter import ChoicesFormatter
 from tandem.cluster.api.protocols.content import Content, content_text, tool_result_text
 from tandem.cluster.api.protocols.conversation import conversation_job, make_tool, tool_settings, with_verbosity
-from tandem.cluster.api.protocols.encoding import clamp_logprob, new_id, token_text
 from tandem.cluster.api.protocols.fields import MAX_MESSAGES, MAX_TOOLS, ConversationFields, Mode, ToolName, Verbosity
+from tandem.cluster.api.protocols.formatting import ChoicesFormatter, clamp_logprob, new_id, token_text
 from tandem.cluster.api.protocols.streaming import GenerationResponse
 from tandem.cluster.text.chat import history
 from tandem.cluster.text.chat.chat_format import Conversation

@@ -11,8 +11,7 @@ from tandem.cluster.api.generation.generation import Generation
 from tandem.cluster.api.generation.job import Job, encode_prompt, make_job
 from tandem.cluster.api.generation.output_processor import Delta
 from tandem.cluster.api.generation.service import Service
-from tandem.cluster.api.protocols.choices_formatter import ChoicesFormatter
-from tandem.cluster.api.protocols.encoding import clamp_logprob, token_text
+from tandem.cluster.api.protocols.formatting import ChoicesFormatter, clamp_logprob, token_text
 from tandem.cluster.api.protocols.streaming import GenerationResponse
 from tandem.cluster.text.chat.output_spec import OutputSpec
 

@@ -11,11 +11,10 @@ from tandem.cluster.api.generation.fields import MAX_STOPS, ApiModel, LimitedSch
 from tandem.cluster.api.generation.generation import Generation
 from tandem.cluster.api.generation.output_processor import Delta
 from tandem.cluster.api.generation.service import Service
-from tandem.cluster.api.protocols.blocks_formatter import Block, BlocksFormatter, Event
 from tandem.cluster.api.protocols.content import Content, ContentPart, content_text, part_text, tool_result_text
 from tandem.cluster.api.protocols.conversation import conversation_job, make_tool, prompt_length, tool_settings
-from tandem.cluster.api.protocols.encoding import new_id
 from tandem.cluster.api.protocols.fields import MAX_MESSAGES, MAX_TOOLS, ConversationFields, Mode, Refused, ToolName
+from tandem.cluster.api.protocols.formatting import Block, BlocksFormatter, Event, new_id
 from tandem.cluster.api.protocols.streaming import GenerationResponse
 from tandem.cluster.text.chat import history
 from tandem.cluster.text.chat.chat_format import Conversation, Effort

@@ -8,8 +8,7 @@ from typing import Any
 from tandem.cluster.api.errors import ApiError
 from tandem.cluster.api.generation.generation import Generation
 from tandem.cluster.api.generation.output_processor import Delta
-from tandem.cluster.api.protocols.blocks_formatter import Block, BlocksFormatter, Event
-from tandem.cluster.api.protocols.encoding import new_id
+from tandem.cluster.api.protocols.formatting import Block, BlocksFormatter, Event, new_id
 from tandem.cluster.api.protocols.responses_tools import SEARCH, ClientTool
 from tandem.cluster.text.tool_parsers.json_values import parse_arguments
 

@@ -13,8 +13,7 @@ from starlette.types import ASGIApp
 
 from tandem.cluster.api.http.access import restrict_access
 from tandem.cluster.config import AppConfig
-from tandem.cluster.deployments.exposure import proxy_host
-from tandem.cluster.deployments.port_takeover import free_port_for_replica
+from tandem.cluster.deployments.ports import free_port_for_replica, proxy_host
 from tandem.cluster.deployments.router.proxy import ReverseProxy
 from tandem.cluster.deployments.router.replica_set import REPORT_SECONDS, ReplicaReport, ReplicaSet
 from tandem.cluster.process.event_log import EventLog

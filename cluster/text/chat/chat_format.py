@@ -10,8 +10,7 @@ from tandem.cluster.text.chat import history, tool_declarations
 from tandem.cluster.text.chat.history import Message
 from tandem.cluster.text.chat.output_parser import OutputParser, tool_calls_in
 from tandem.cluster.text.chat.output_spec import OutputSpec, ReasoningMarkers
-from tandem.cluster.text.chat.template import ChatTemplate, TemplateError
-from tandem.cluster.text.chat.thinking import thinking_setting, with_thinking
+from tandem.cluster.text.chat.template import ChatTemplate, TemplateError, thinking_setting, with_thinking
 from tandem.cluster.text.grammar.json_schema import Schema
 from tandem.cluster.text.tool_parsers.base import Tool, ToolParser
 from tandem.cluster.text.tool_parsers.gemma4 import Gemma4ToolParser

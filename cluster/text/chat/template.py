@@ -26,6 +26,8 @@ MAX_RENDER_SECONDS = 10  # This is CPU time. Some templates are quadratic in the
 
 _deadline: ContextVar[float] = ContextVar("deadline")
 _log = logging.getLogger(__name__)
+# Templates read one or the other. The first wins if they disagree.
+THINKING_VARIABLES = ("enable_thinking", "thinking")
 
 
 class TemplateError(ValueError):
@@ -162,3 +164,24 @@ def _compile(source: str) -> jinja2.Template:
         raise_exception=_raise_exception, strftime_now=lambda layout: datetime.now().strftime(layout)
     )
     return environment.from_string(source)
+
+
+def thinking_setting(variables: Mapping[str, Any]) -> bool | None:
+    """Return whether these variables turn thinking on, or None if they do not say. Raise TemplateError if invalid."""
+    given = [name for name in THINKING_VARIABLES if variables.get(name) is not None]
+    for name in given:
+        if variables[name] not in (True, False):  # A template would take "false" for true.
+            raise TemplateError(f"`{name}` in `chat_template_kwargs` must be true or false.")
+    if given:
+        return bool(variables[given[0]])
+    return False if variables.get("reasoning_effort") == "none" else None
+
+
+def with_thinking(variables: Mapping[str, Any], *choices: bool | None) -> dict[str, Any]:
+    """Set both thinking variables to the first choice that is not None. If there is none, the template decides."""
+    others = {name: value for name, value in variables.items() if name not in THINKING_VARIABLES}
+    thinking = next((choice for choice in choices if choice is not None), None)
+    # An effort that contradicts the choice is dropped.
+    if thinking is not None and thinking == (others.get("reasoning_effort") == "none"):
+        others.pop("reasoning_effort", None)
+    return others if thinking is None else others | dict.fromkeys(THINKING_VARIABLES, thinking)

@@ -11,8 +11,7 @@ from support.server import free_port
 from support.tiny import tiny_model
 from tandem.cluster.app import parse_args
 from tandem.cluster.cli import deploy, main
-from tandem.cluster.cli.preflight import checked_args
-from tandem.cluster.cli.serve_config import read_serve_config, refuse_fixed_changes
+from tandem.cluster.cli.serve_config import checked_args, read_serve_config, refuse_fixed_changes
 from tandem.cluster.config import ServerConfig
 from tandem.cluster.errors import ConfigError
 from tandem.cluster.server import serve

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tandem.cluster.config import AppConfig, Config, ServerConfig
-from tandem.cluster.deployments.exposure import exposure_warnings
+from tandem.cluster.deployments.ports import exposure_warnings
 from tandem.cluster.errors import ConfigError
 from tandem.workers.checkpoint.documents import read_text
 

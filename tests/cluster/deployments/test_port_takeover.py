@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from support.server import living
-from tandem.cluster.deployments.port_takeover import take_over
+from tandem.cluster.deployments.ports import take_over
 
 ADDRESS = "127.0.0.1", 8000
 

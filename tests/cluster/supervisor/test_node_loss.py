@@ -3,7 +3,7 @@
 import pytest
 
 from tandem.cluster.config import Config
-from tandem.cluster.supervisor.node_loss import relax_settings, without_devices
+from tandem.cluster.supervisor.placement import relax_settings, without_devices
 from tandem.placement.schema.devices import GIB, DeviceBudget
 from tandem.placement.schema.options import PlanRefused
 

@@ -13,7 +13,7 @@ from support.tiny import tiny_model
 from tandem.cluster.api.generation.fields import GenerationFields
 from tandem.cluster.api.protocols.conversation import _render
 from tandem.cluster.cli.flags.parser import parse_command_line
-from tandem.cluster.cli.preflight import checked_args
+from tandem.cluster.cli.serve_config import checked_args
 from tandem.cluster.config import ServerConfig
 from tandem.cluster.errors import ConfigError
 from tandem.cluster.planning.generation_config import request_defaults

@@ -1,4 +1,7 @@
-"""Frees the HTTP port for a new replica, which Serve may start while the old one is still draining or is frozen."""
+"""A deployment's HTTP ports: taking one over, and warning about those that other machines can reach without a key.
+
+Serve may start a new replica while the old one, which holds the port, is still draining or is frozen.
+"""
 
 import asyncio
 import time
@@ -10,8 +13,9 @@ import ray
 from ray import serve
 
 from tandem.cluster.config import AppConfig
+from tandem.cluster.process.listener import is_loopback, url_of
 from tandem.cluster.process.process_tree import is_alive, kill_all
-from tandem.cluster.ray_compat import GcsStore
+from tandem.cluster.ray_compat import GcsStore, proxy_address
 
 CLOSING_SECONDS = 10  # Serve gives a replica this long to stop, beyond its time to drain and to save.
 
@@ -46,3 +50,22 @@ def take_over(store: GcsStore, address: tuple[str, int], stop_seconds: float) ->
                     time.sleep(_POLL_SECONDS)
                 kill_all({owner})
     store[key] = msgspec.json.encode((this.pid, this.create_time(), stop_seconds))
+
+
+def exposure_warnings(config: AppConfig, behind_proxy: bool) -> list[str]:
+    """Return a warning for each open address. `behind_proxy` adds Serve's proxy. This call blocks."""
+    if config.api_key_file:
+        return []
+    remedy = "api_key_file" if behind_proxy else "--api-key"
+    return [
+        f"{url_of(*address)} is open beyond this machine with no API key: whoever reaches it can use the model. "
+        f"Give {remedy}, or listen on 127.0.0.1."
+        for address in (config.listen, proxy_address() if behind_proxy else None)
+        if address and not is_loopback(address[0])
+    ]
+
+
+def proxy_host(behind_proxy: bool) -> str:
+    """Return the host on which Serve's proxy listens, or loopback if there is no proxy. This call blocks."""
+    address = proxy_address() if behind_proxy else None
+    return address[0] if address else "127.0.0.1"
