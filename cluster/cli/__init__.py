@@ -63,11 +63,11 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
 
     serve = command("serve", "serve a model behind an OpenAI-style API")
-    _add_settings(serve, ServerConfig)
+    _add_settings(serve)
     serve.set_defaults(run=_serve)
 
     plan = command("plan", "show where a model would go and what fits, from its header alone")
-    _add_settings(plan, ServerConfig)  # `plan` accepts any `serve` command line unchanged.
+    _add_settings(plan)  # `plan` accepts any `serve` command line unchanged.
     plan.add_argument(
         "--gpus",
         help="plan for these GPUs, as in 2x16GiB or 24GiB,16GiB (default: this machine). Colons add a memory speed "
@@ -97,14 +97,14 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     return parser
 
 
-def _add_settings(parser: argparse.ArgumentParser, kind: type[Config]) -> None:
+def _add_settings(parser: argparse.ArgumentParser) -> None:
     """List the settings in --help. They are parsed by `flags.parser`, not by argparse."""
     parser.usage = "%(prog)s [llama-server | vllm serve | ds4-server] [MODEL] [flags]"
     parser.epilog = "The flags of llama-server, vllm serve and ds4 work too; a note names those that have no effect."
     defaults = parser.add_argument_group("defaults for what a request leaves out; they override the model's own")
-    for name, field in kind.model_fields.items():
+    for name, field in ServerConfig.model_fields.items():
         group = defaults if name in RequestDefaults.model_fields else parser
-        flags = sorted([flag_of(name), *kind.aliases(name)], key=lambda flag: flag.startswith("--"))
+        flags = sorted([flag_of(name), *ServerConfig.aliases(name)], key=lambda flag: flag.startswith("--"))
         if field.annotation is bool:
             group.add_argument(*flags, action="store_true", help=field.description)
         else:
@@ -126,17 +126,6 @@ def _serve(args: argparse.Namespace) -> None:
     serve(_settings(args.line))
 
 
-@contextmanager
-def _gc_paused() -> Iterator[None]:
-    """Pause garbage collection. Importing torch creates many long-lived objects, which are slow to scan."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
-
-
 def _plan(args: argparse.Namespace) -> None:
     config, deferred = _settings(args.line), args.line.deferred
     try:
@@ -144,13 +133,16 @@ def _plan(args: argparse.Namespace) -> None:
     except ValueError as error:
         raise ConfigError(f"--gpus: {error}") from None
 
-    with _gc_paused():
-        import msgspec
+    gc.disable()  # Importing torch creates many long-lived objects, which are slow to scan.
+    import msgspec
 
-        from tandem.cluster.planning.generation_config import request_defaults
-        from tandem.cluster.planning.models import Models
-        from tandem.cluster.planning.plan_table import format_plan
-        from tandem.workers.sources.header_copies import HeaderCopies
+    from tandem.cluster.planning.generation_config import request_defaults
+    from tandem.cluster.planning.models import Models
+    from tandem.cluster.planning.plan_table import format_plan
+    from tandem.workers.sources.header_copies import HeaderCopies
+
+    gc.freeze()
+    gc.enable()
 
     with HeaderCopies() as headers:
         models = Models(config, headers)

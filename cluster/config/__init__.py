@@ -69,10 +69,7 @@ class Config(RequestDefaults):
     tensor_split: Annotated[Annotated[tuple[fields.Share, ...], BeforeValidator(split_list)] | None, Aliases("-ts")] = (
         Field(None, description="each device's proportion, as in 3,2 (default: by free memory)")
     )
-    dense_weights: Annotated[
-        Literal["auto", "split", "replicated"],
-        choice("auto", "split", "replicated", synonyms={"replicate": "replicated"}),
-    ] = Field(
+    dense_weights: fields.DenseWeights = Field(
         "auto", description="a MoE model's non-expert weights in a tier: split, replicated, or auto for the faster"
     )
     replicas: Annotated[int, Field(ge=1, le=64), Aliases("-dp", "--data-parallel-size")] = Field(
@@ -100,10 +97,8 @@ class Config(RequestDefaults):
     ubatch_size: Annotated[Count | None, Aliases("-ub", "--max-num-batched-tokens")] = Field(
         None, description="prompt tokens per step (default: 8192 on GPUs of 64 GiB or more, else 2048; 256 on CPU)"
     )
-    prefill_precision: Annotated[Literal["int8", "f16"], fields.choice("int8", "f16", synonyms={"fp16": "f16"})] = (
-        Field(
-            "int8", description="the matmul operands of a GPU's long prefill: int8, or the slower f16 (default: int8)"
-        )
+    prefill_precision: Annotated[Literal["int8", "f16"], choice("int8", "f16", fp16="f16")] = Field(
+        "int8", description="the matmul operands of a GPU's long prefill: int8, or the slower f16 (default: int8)"
     )
     decode_share: Annotated[float, Field(ge=0, lt=1)] = Field(
         0.2, description="the share of the time that running streams get during a long prefill (default: 0.2)"
@@ -162,10 +157,8 @@ class Config(RequestDefaults):
         False, description="continue a chat's last message if it is the assistant's (default: on under llama-server)"
     )
     api_key_file: PathText | None = Field(None, description="a file holding the key that clients must send")
-    cors_origins: Annotated[tuple[str, ...], BeforeValidator(fields.parse_origins), Aliases("--allowed-origins")] = (
-        Field(
-            (), description="the web pages that may call the API: origins with commas, localhost, or * (default: none)"
-        )
+    cors_origins: Annotated[fields.Origins, Aliases("--allowed-origins")] = Field(
+        (), description="the web pages that may call the API: origins with commas, localhost, or * (default: none)"
     )
 
     @classmethod
@@ -193,7 +186,7 @@ class Config(RequestDefaults):
         return self.tensor_parallel_size or (1 if self.pipeline_parallel_size else None)
 
     @property
-    def cache_type(self) -> Literal["f16", "f32", "q8_0", "q4_0"]:
+    def cache_type(self) -> fields.CacheName:
         return self.cache_type_k or self.cache_type_v or "f16"
 
     @property

@@ -2,9 +2,8 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Annotated, Literal
+from collections.abc import Callable
+from typing import Annotated, Literal, get_args
 
 from pydantic import BeforeValidator, Field
 
@@ -15,24 +14,21 @@ FILELESS_DRAFTERS = ("none", "ngram", "draft-mtp")
 DRAFTERS = (*FILELESS_DRAFTERS, "draft-simple", "draft-eagle3", "draft-dflash", "draft-dflash2", "draft-dspark")
 
 
-@dataclass(frozen=True, init=False)
 class Aliases:
     """Annotates a field with its flag's other spellings. The long ones also work in `args`, with underscores."""
 
-    flags: tuple[str, ...]
-
     def __init__(self, *flags: str) -> None:
-        object.__setattr__(self, "flags", flags)
+        self.flags = flags
 
 
-def choice(*supported: str, synonyms: Mapping[str, str] | None = None) -> BeforeValidator:
+def choice(*supported: str, **synonyms: str) -> BeforeValidator:
     """Return a validator that accepts these names and their synonyms, in any letter case."""
 
     def check(value: object) -> str:
         if value is None:  # A blank in YAML is None, which must not be read as the choice `none`.
             raise ValueError(f"it is empty; choose from {', '.join(supported)}")
         name = str(value).strip().lower().replace("draft_", "draft-")
-        name = (synonyms or {}).get(name, name)
+        name = synonyms.get(name, name)
         if name not in supported:
             raise ValueError(f"{value!r} is unknown; choose from {', '.join(supported)}")
         return name
@@ -102,18 +98,12 @@ AbsolutePath = Annotated[str, BeforeValidator(lambda value: os.path.abspath(_pat
 Count = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(parse_count)]
 Share = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 DraftLength = Annotated[int, Field(ge=0, le=63)]
-SpecType = Annotated[
-    str,
-    choice(*DRAFTERS, synonyms={"ngram-simple": "ngram"} | {name.removeprefix("draft-"): name for name in DRAFTERS}),
-]
+_DRAFTER_SYNONYMS = {"ngram-simple": "ngram"} | {name.removeprefix("draft-"): name for name in DRAFTERS}
+SpecType = Annotated[str, choice(*DRAFTERS, **_DRAFTER_SYNONYMS)]
 SplitMode = Annotated[Literal["auto", "none", "tensor", "layer"], choice("auto", "none", "tensor", "layer")]
-CacheType = Annotated[
-    Literal["f16", "f32", "q8_0", "q4_0"],
-    choice(
-        "f16",
-        "f32",
-        "q8_0",
-        "q4_0",
-        synonyms={"auto": "f16", "fp16": "f16", "float16": "f16", "fp32": "f32", "float32": "f32"},
-    ),
-]
+_DenseLayout = Literal["auto", "split", "replicated"]
+DenseWeights = Annotated[_DenseLayout, choice(*get_args(_DenseLayout), replicate="replicated")]
+CacheName = Literal["f16", "f32", "q8_0", "q4_0"]
+_CACHE_SYNONYMS = {"auto": "f16", "fp16": "f16", "float16": "f16", "fp32": "f32", "float32": "f32"}
+CacheType = Annotated[CacheName, choice(*get_args(CacheName), **_CACHE_SYNONYMS)]
+Origins = Annotated[tuple[str, ...], BeforeValidator(parse_origins)]

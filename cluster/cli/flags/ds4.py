@@ -1,6 +1,7 @@
 """The flags of ds4 and its server that Tandem's own flags do not cover."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from tandem.cluster.cli.flags.rules import CommandLine, Rule, defers, ignored, refused, sets
 from tandem.cluster.config.sizes import parse_count, split_list
@@ -63,11 +64,11 @@ def finish(line: CommandLine) -> None:
         settings["parallel"] = deferred["sessions"]
         if "ctx_size" in settings:  # In ds4 each session has a context of this size. Here all share one KV cache.
             settings.setdefault("max_model_len", settings["ctx_size"])
-            settings["ctx_size"] = _count("--ctx", settings["ctx_size"]) * _count(
-                "--batched-session", deferred["sessions"]
-            )
+            sessions = _parsed("--batched-session", parse_count, deferred["sessions"])
+            settings["ctx_size"] = sessions * _parsed("--ctx", parse_count, settings["ctx_size"])
     if "disk_mib" in deferred and "cache_disk" in settings:
-        settings.setdefault("cache_disk_size", f"{_count('--kv-disk-space-mb', deferred['disk_mib'])}MiB")
+        mib = _parsed("--kv-disk-space-mb", parse_count, deferred["disk_mib"])
+        settings.setdefault("cache_disk_size", f"{mib}MiB")
     elif "disk_mib" in deferred:
         line.ignored.append("--kv-disk-space-mb")
     _place(line)
@@ -76,12 +77,11 @@ def finish(line: CommandLine) -> None:
 def _place(line: CommandLine) -> None:
     """Translate ds4's device flags into Tandem's devices, memory limits and split mode."""
     settings, deferred = line.settings, line.deferred
-    budgets = [] if deferred.get("budgets", "auto").lower() == "auto" else _items("--gpu-vram", deferred["budgets"])
-    gpus = (
-        _items("--gpu-devices", deferred["gpu_devices"])
-        if "gpu_devices" in deferred
-        else [str(at) for at in range(len(budgets))]
-    )
+    sizes = deferred.get("budgets", "auto")
+    budgets = [] if sizes.lower() == "auto" else _parsed("--gpu-vram", split_list, sizes)
+    gpus = [str(at) for at in range(len(budgets))]
+    if "gpu_devices" in deferred:
+        gpus = _parsed("--gpu-devices", split_list, deferred["gpu_devices"])
     if not all(gpu.isdecimal() for gpu in gpus):
         raise ValueError(f"--gpu-devices: {deferred['gpu_devices']!r} is not a list of numbers such as 0,1")
     if budgets and len(budgets) != len(gpus):
@@ -105,15 +105,9 @@ def _interleave_pairs(items: list[str]) -> list[str]:
     return [item for pair in zip(items[:half], items[half:], strict=True) for item in pair]
 
 
-def _items(flag: str, text: str) -> list[str]:
+def _parsed(flag: str, parse: Callable[[str], Any], text: str) -> Any:
+    """Return the parsed value, or raise an error that names the flag."""
     try:
-        return [str(item) for item in split_list(text)]
-    except ValueError as error:
-        raise ValueError(f"{flag}: {error}") from None
-
-
-def _count(flag: str, text: str) -> int:
-    try:
-        return int(str(parse_count(text)))
+        return parse(text)
     except ValueError as error:
         raise ValueError(f"{flag}: {error}") from None

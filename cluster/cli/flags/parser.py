@@ -26,9 +26,8 @@ _ALTERNATIVES = (
     ("chat_template", "chat_template_file"),
     ("repeat_penalty", "repetition_penalty"),
 )
-_SWITCHES = dict.fromkeys(("on", "enabled", "true", "1"), True) | dict.fromkeys(
-    ("off", "disabled", "false", "0"), False
-)
+_SWITCHES = dict.fromkeys(("on", "enabled", "true", "1"), True)
+_SWITCHES |= dict.fromkeys(("off", "disabled", "false", "0"), False)
 _LONG_DASHES = "\N{EN DASH}\N{EM DASH}"  # Word processors turn two hyphens into these.
 _SHORT_DASHES = "\N{HYPHEN}\N{NON-BREAKING HYPHEN}\N{MINUS SIGN}"
 _LINE_ENDS = ("\\", "^", "`")  # Other shells continue a line with these, and pasting leaves them in.

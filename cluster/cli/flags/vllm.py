@@ -13,9 +13,7 @@ from tandem.cluster.config.yaml_file import read_yaml
 # None means that the draft file decides, because that vLLM method covers several kinds of drafter.
 _METHODS = {
     "draft_model": "draft-simple",
-    "ngram": "ngram",
-    "ngram_gpu": "ngram",
-    "suffix": "ngram",
+    **dict.fromkeys(("ngram", "ngram_gpu", "suffix"), "ngram"),
     "eagle3": "draft-eagle3",
     "mtp": "draft-mtp",
     "dflash": None,
@@ -41,14 +39,9 @@ _SPECULATIVE_TUNING = (
     "quantization",
 )
 _FLOAT_TYPES = ("auto", "half", "float16", "bfloat16", "float", "float32")  # These differ only in rounding.
-_GENERATION_SETTINGS = {
-    "temperature": "temp",
-    "max_new_tokens": "n_predict",
-    **{
-        name: name
-        for name in ("top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
-    },
-}
+_SAME_NAMES = ("top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+_GENERATION_SETTINGS = {"temperature": "temp", "max_new_tokens": "n_predict"} | {name: name for name in _SAME_NAMES}
+_ON_BY_DEFAULT = ("enable-prefix-caching", "cache-prompt", "prefill-assistant")
 
 
 def _object(flag: str, text: str) -> dict[str, Any]:
@@ -153,9 +146,7 @@ def words_of_file(path: str) -> list[str]:
             words += [f"--{name}", json.dumps(value, default=str, skipkeys=True)]
         elif isinstance(value, list):
             words += [f"--{name}", *map(str, value)]
-        elif value is True or (
-            value is False and name in ("enable-prefix-caching", "cache-prompt", "prefill-assistant")
-        ):
+        elif value is True or (value is False and name in _ON_BY_DEFAULT):
             words.append(f"--{name}" if value else f"--no-{name}")
         elif value is not False and value is not None:
             words.append(f"--{name}={value}")
@@ -173,10 +164,9 @@ def finish(line: CommandLine) -> None:
         line.ignored.append(flag)
     if settings.get("max_model_len", "").lower() in ("-1", "auto"):
         del settings["max_model_len"]
+    speculation = {key: value for key, value in line.deferred.get("speculation", {}).items() if value is not None}
     try:
-        _speculate(
-            line, {key: value for key, value in line.deferred.get("speculation", {}).items() if value is not None}
-        )
+        _speculate(line, speculation)
     except ValueError as error:
         raise ValueError(f"--speculative-config: {error}") from None
     if line.program != "vllm":

@@ -37,20 +37,12 @@ _DEEPSEEK_WORDS = r"[!-/:-@\[-`{-~][A-Za-z]+", r"[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p
 _DEEPSEEK = PreTokenizer((r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+", "|".join([*_DEEPSEEK_WORDS, _SPACES])))
 
 PRE_TOKENIZERS = {
-    "llama-bpe": _LLAMA3,
-    "llama3": _LLAMA3,
-    "llama-v3": _LLAMA3,
-    "falcon3": _LLAMA3,
-    "dbrx": PreTokenizer(_LLAMA3.patterns),
-    "smaug-bpe": PreTokenizer(_LLAMA3.patterns),
-    "qwen2": _QWEN2,
-    "deepseek-r1-qwen": _QWEN2,
-    "megrez": _QWEN2,
+    **dict.fromkeys(["llama-bpe", "llama3", "llama-v3", "falcon3"], _LLAMA3),
+    **dict.fromkeys(["dbrx", "smaug-bpe"], PreTokenizer(_LLAMA3.patterns)),
+    **dict.fromkeys(["qwen2", "deepseek-r1-qwen", "megrez"], _QWEN2),
     "qwen35": PreTokenizer((_QWEN35,)),
-    "deepseek-v3": _DEEPSEEK,
-    "joyai-llm": _DEEPSEEK,
-    "smollm": PreTokenizer((r"\p{N}", _GPT2)),
-    "refact": PreTokenizer((r"\p{N}", _GPT2)),
+    **dict.fromkeys(["deepseek-v3", "joyai-llm"], _DEEPSEEK),
+    **dict.fromkeys(["smollm", "refact"], PreTokenizer((r"\p{N}", _GPT2))),
     "gpt-2": PreTokenizer((_GPT2,)),
     **dict.fromkeys(["tekken", "pixtral"], PreTokenizer((_TEKKEN,), ignore_merges=True, add_bos=True)),
 }
