@@ -8,12 +8,10 @@ import asyncio
 import errno
 import ipaddress
 import socket
-from typing import TYPE_CHECKING
+
+from starlette.types import ASGIApp
 
 from tandem.cluster.errors import ConfigError
-
-if TYPE_CHECKING:
-    from starlette.types import ASGIApp
 
 UNREAD_SECONDS = 120  # A client that reads nothing of its response for this long is dropped.
 
@@ -50,7 +48,7 @@ def is_loopback(host: str) -> bool:
 class Listener:
     """Serves an ASGI application with uvicorn on the running event loop."""
 
-    def __init__(self, app: "ASGIApp", host: str, port: int) -> None:
+    def __init__(self, app: ASGIApp, host: str, port: int) -> None:
         import uvicorn
 
         settings = uvicorn.Config(

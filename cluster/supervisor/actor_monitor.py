@@ -14,7 +14,6 @@ from tandem.cluster.process.event_log import EventLog
 from tandem.cluster.process.process_tree import is_alive
 from tandem.workers.actors.ray_actors import ActorStatus
 from tandem.workers.device.heartbeat import Liveness
-from tandem.workers.distributed.collectives import CollectiveError
 
 _UPDATE_SECONDS = 0.2
 _ANSWER_SECONDS = 1
@@ -36,11 +35,6 @@ class ActorFailed(RuntimeError):
         raised = error.cause if isinstance(error, RayTaskError) else error
         cause = "its connection was closed" if isinstance(raised, EOFError) else str(raised) or repr(raised)
         return cls(actor, cause, raised)
-
-    @property
-    def in_collective(self) -> bool:
-        """Whether a collective operation failed."""
-        return isinstance(self.raised, CollectiveError)
 
 
 class ActorMonitor:

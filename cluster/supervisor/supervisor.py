@@ -23,6 +23,7 @@ from tandem.placement.controller.replicas import ReplicaIndex
 from tandem.placement.schema.plan import Plan
 from tandem.workers.actors.ray_actors import usable_cores
 from tandem.workers.distributed.channel import Channel
+from tandem.workers.distributed.collectives import CollectiveError
 from tandem.workers.engine.disk_sync import LATE_SECONDS, request_save
 from tandem.workers.sources.stamps import stamps_of
 
@@ -142,7 +143,7 @@ class Supervisor:
             )
         except ActorFailed as failure:
             # Broken GPU peer access is suspected only at the first start. Later, another rank has probably died.
-            if not (failure.in_collective and self._peer_access and self.client is None):
+            if not (isinstance(failure.raised, CollectiveError) and self._peer_access and self.client is None):
                 raise
             self._events.warn(f"{failure}. Starting again without peer access between the GPUs.")
             await group.kill()

@@ -29,20 +29,13 @@ def restrict_access(app: Starlette, key: str | None, origins: Sequence[str], hos
     if key:
         app.add_middleware(RequireKey, key=key)
     if origins:  # CORS wraps the key check, because a browser's preflight request carries no key.
-        app.add_middleware(_cors, origins=origins)
+        # Credentials are not allowed, so that a page cannot reuse the browser's login to /dashboard.
+        local = _LOCAL_ORIGIN if "localhost" in origins else None
+        app.add_middleware(
+            CORSMiddleware, origins, allow_origin_regex=local, allow_methods=("GET", "POST"), allow_headers=("*",)
+        )
     if not key and host is not None and "*" not in origins:
         app.add_middleware(RequireAllowedOrigin, origins=origins, host=host)
-
-
-def _cors(app: ASGIApp, origins: Sequence[str]) -> ASGIApp:
-    """Allow these origins without credentials, so that a page cannot reuse the browser's login to /dashboard."""
-    return CORSMiddleware(
-        app,
-        allow_origins=origins,
-        allow_origin_regex=_LOCAL_ORIGIN if "localhost" in origins else None,
-        allow_methods=("GET", "POST"),
-        allow_headers=("*",),
-    )
 
 
 class RequireAllowedOrigin:

@@ -82,16 +82,9 @@ def openapi_schema(app: FastAPI, needs_key: bool) -> dict[str, Any]:
 
 
 def _error_statuses(path: str, method: str, needs_key: bool) -> list[int]:
-    applies = {
-        400: method == "post",
-        401: needs_key,
-        404: "{name}" in path,
-        413: method == "post",
-        429: method == "post",
-        500: True,
-        503: path in _GENERATING or path == "/health",
-    }
-    return [status for status in _ERRORS if applies[status]]
+    statuses = [400, 413, 429, 500] if method == "post" else [500]
+    others = {401: needs_key, 404: "{name}" in path, 503: path in _GENERATING or path == "/health"}
+    return sorted(statuses + [status for status, applies in others.items() if applies])
 
 
 def _json(schema: dict[str, Any]) -> dict[str, Any]:

@@ -135,14 +135,8 @@ async def create_chat_completion(service: Service, request: ChatCompletionReques
 
 def _conversation(request: ChatCompletionRequest, prefills: bool) -> Conversation:
     messages = [_for_template(message, f"messages[{index}]") for index, message in enumerate(request.messages)]
-    conversation = Conversation(
-        messages=with_verbosity(messages, request.verbosity),
-        schema=request.response_format.output_schema(),
-        thinking=request.wants_thinking(),
-        effort=request.effort(),
-        variables=request.chat_template_kwargs,
-        **_tool_settings(request),
-    )
+    messages, schema = with_verbosity(messages, request.verbosity), request.response_format.output_schema()
+    conversation = request.to_conversation(messages=messages, schema=schema, **_tool_settings(request))
     asked = request.continue_final_message
     if (prefills if asked is None else asked) and conversation.can_prefill:
         return conversation.with_prefill()
@@ -192,20 +186,16 @@ class _ChatFormatter(ChoicesFormatter):
     def __init__(self, service: Service, request: ChatCompletionRequest) -> None:
         kind = "chat.completion.chunk" if request.stream else "chat.completion"
         super().__init__("chatcmpl-", kind, service.model.name, request)
-        self._tokenizer = service.model.tokenizer
-        self._streams = request.stream
-        self._may_call = bool(request.tools)
-        self._with_logprobs = request.logprobs
-        self._with_ids = request.return_token_ids
+        self._tokenizer, self._request = service.model.tokenizer, request
         self._custom = {tool.custom.name for tool in request.tools if tool.custom}
         # This lists the tools called so far, for each choice that has started.
         self._calls_made: dict[int, list[str]] = {}
 
     def choice(self, delta: Delta) -> dict[str, Any]:
-        logprobs = self._logprobs(delta) if self._with_logprobs else None
-        key = "delta" if self._streams else "message"
+        logprobs = self._logprobs(delta) if self._request.logprobs else None
+        key = "delta" if self._request.stream else "message"
         choice = {"index": delta.index, key: self._message(delta), "logprobs": logprobs, "finish_reason": delta.finish}
-        if self._with_ids:
+        if self._request.return_token_ids:
             choice |= {"token_ids": delta.tokens, "drafted": delta.drafted}
         return choice
 
@@ -221,7 +211,7 @@ class _ChatFormatter(ChoicesFormatter):
             message["tool_calls"] = [self._call(delta.index, name, arguments) for name, arguments in calls]
         # Empty content is null in a message with calls. A stream cannot retract an earlier "", so it sends null while a
         # call may still come.
-        if self._calls_made[delta.index] or (not delta.finish and (reasoning or self._may_call)):
+        if self._calls_made[delta.index] or (not delta.finish and (reasoning or self._request.tools)):
             message["content"] = message["content"] or None
         return message
 
@@ -232,7 +222,7 @@ class _ChatFormatter(ChoicesFormatter):
         call: dict[str, Any] = {kind: {key: arguments}}
         if name is not None:
             call = {"id": new_id("call_"), "type": kind, kind: {"name": name, key: arguments}}
-        return {"index": len(made) - 1} | call if self._streams else call
+        return {"index": len(made) - 1} | call if self._request.stream else call
 
     def _logprobs(self, delta: Delta) -> dict[str, Any]:
         content = [

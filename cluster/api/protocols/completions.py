@@ -79,16 +79,13 @@ def _prepare(service: Service, request: CompletionRequest, prompts: list[_Prompt
 class _CompletionFormatter(ChoicesFormatter):
     def __init__(self, service: Service, request: CompletionRequest, echoes: dict[int, str]) -> None:
         super().__init__("cmpl-", "text_completion", service.model.name, request)
-        self._tokenizer = service.model.tokenizer
-        self._echoes = echoes
-        self._with_logprobs = request.logprobs is not None
-        self._with_ids = request.return_token_ids
+        self._tokenizer, self._request, self._echoes = service.model.tokenizer, request, echoes
 
     def choice(self, delta: Delta) -> dict[str, Any]:
         text = self._echoes.pop(delta.index, "") + delta.text
-        logprobs = self._logprobs(delta) if self._with_logprobs else None
+        logprobs = self._logprobs(delta) if self._request.logprobs is not None else None
         choice = {"index": delta.index, "text": text, "logprobs": logprobs, "finish_reason": delta.finish}
-        if self._with_ids:
+        if self._request.return_token_ids:
             choice["token_ids"] = delta.tokens
         return choice
 

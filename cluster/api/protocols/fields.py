@@ -6,7 +6,7 @@ from pydantic import AfterValidator, AliasChoices, Field, ValidationInfo
 
 from tandem.cluster.api.errors import unsupported
 from tandem.cluster.api.generation.fields import ApiModel, GenerationFields, expecting
-from tandem.cluster.text.chat.chat_format import Effort
+from tandem.cluster.text.chat.chat_format import Conversation, Effort
 
 MAX_MESSAGES = 16384
 MAX_TOOLS = 512
@@ -58,3 +58,8 @@ class ConversationFields(GenerationFields):
 
     def effort(self) -> Effort | None:
         return self.reasoning_effort or self.reasoning.effort
+
+    def to_conversation(self, **contents: Any) -> Conversation:
+        """Return a conversation of these contents, with the request's thinking settings and template variables."""
+        variables = self.chat_template_kwargs
+        return Conversation(thinking=self.wants_thinking(), effort=self.effort(), variables=variables, **contents)

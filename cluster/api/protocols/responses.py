@@ -15,7 +15,6 @@ from tandem.cluster.api.protocols.responses_formatter import ResponsesApiFormatt
 from tandem.cluster.api.protocols.responses_tools import SEARCH, ClientTool, ResponsesTool, client_tools, full_name
 from tandem.cluster.api.protocols.streaming import GenerationResponse
 from tandem.cluster.text.chat import history
-from tandem.cluster.text.chat.chat_format import Conversation
 from tandem.cluster.text.tool_parsers import free_form
 
 _ITEMS_WITH_TOOLS = ("additional_tools", "tool_search_output")
@@ -83,14 +82,8 @@ async def create_response(service: Service, request: ResponsesRequest) -> Genera
     if "message.output_text.logprobs" in request.include:
         raise unsupported("include", "Including log-probabilities")
     offered = _client_tools(request)
-    conversation = Conversation(
-        messages=with_verbosity(_messages(request), request.text.verbosity),
-        schema=request.text.format.output_schema(),
-        thinking=request.wants_thinking(),
-        effort=request.effort(),
-        variables=request.chat_template_kwargs,
-        **_tool_settings(request, offered),
-    )
+    messages, schema = with_verbosity(_messages(request), request.text.verbosity), request.text.format.output_schema()
+    conversation = request.to_conversation(messages=messages, schema=schema, **_tool_settings(request, offered))
     if service.model.defaults.get("prefill_assistant") and conversation.can_prefill:
         conversation = conversation.with_prefill()
     job = await conversation_job(service, request, conversation, param="input", schema_param="text.format")
