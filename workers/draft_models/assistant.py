@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tandem.kernels.ops.attention.interface import AttentionMask
 from tandem.workers.draft_models.checkpoint_views import JoinedCheckpoint
-from tandem.workers.draft_models.spec import DrafterSpec
+from tandem.workers.draft_models.spec import DrafterSpec, require_hidden_size, require_vocabulary
 from tandem.workers.drafters.autoregressive import AssistantDrafter
 from tandem.workers.layers.attention import Attention
 from tandem.workers.layers.post_norm import PostNorm
@@ -15,7 +15,7 @@ from tandem.workers.layers.rope import read_rope
 from tandem.workers.layers.shared_kv_attention import SharedKVAttention
 from tandem.workers.models.architecture import Architecture, Layer
 from tandem.workers.models.gemma4 import gemma_layer, read_windows
-from tandem.workers.weights.header import Header, WeightSpec
+from tandem.workers.weights.header import Header
 from tandem.workers.weights.loader import WeightLoader
 
 PREFIX = "draft."  # Its tensors are loaded beside the target's, which have the same names.
@@ -25,14 +25,8 @@ def assistant(header: Header, target: Architecture, window: int | None) -> Draft
     if (family := target.checkpoint.architecture) != "gemma4":
         header.refuse(f"a Gemma 4 assistant reads the cache of a gemma4 model, and the target is {family}")
     hidden_size, (vocab_size, *_) = header.hidden_size, header.shape("token_embd.weight")
-    if (target_size := header.count("embedding_length_out")) != target.hidden_size:
-        header.refuse(
-            f"the drafter reads hidden states of size {target_size}, but the target's have size {target.hidden_size}"
-        )
-    if vocab_size != target.vocabulary_size:
-        header.refuse(
-            f"the drafter's vocabulary has {vocab_size} tokens, but the target's has {target.vocabulary_size}"
-        )
+    require_hidden_size(header, header.count("embedding_length_out"), target)
+    require_vocabulary(header, vocab_size, target)
     attentions = (first.inner for first, _ in target.layers if isinstance(first, PostNorm))
     last_of_kind = {each.mask.window: each for each in attentions if isinstance(each, Attention)}
 
@@ -59,9 +53,7 @@ def assistant(header: Header, target: Architecture, window: int | None) -> Draft
     return DrafterSpec(
         spec_type="draft-mtp",
         architecture=architecture,
-        build=lambda model, loader, plan: AssistantDrafter(
-            model, plan, _Adapter(loader, pre_projection, post_projection, layers[0][0].norm, model.epsilon)
-        ),
+        build=lambda model, loader, plan: AssistantDrafter(model, plan, _Adapter(loader, architecture)),
         default_length=3,
         encoder=pre_projection,
         autoregressive=True,
@@ -72,17 +64,10 @@ def assistant(header: Header, target: Architecture, window: int | None) -> Draft
 class _Adapter:
     """The assistant's states have the target's hidden size. The target's are taken after its final norm."""
 
-    def __init__(
-        self,
-        loader: WeightLoader,
-        pre_projection: WeightSpec,
-        post_projection: WeightSpec,
-        norm: WeightSpec,
-        epsilon: float,
-    ) -> None:
-        self.input_size = post_projection.shape[0]
-        self._kernels, self._attention_norm, self._epsilon = loader.kernels, loader.vector(norm), epsilon
-        self._pre_projection, self._post_projection = loader.matrix(pre_projection), loader.matrix(post_projection)
+    def __init__(self, loader: WeightLoader, architecture: Architecture) -> None:
+        self.input_size, self._kernels, self._epsilon = architecture.hidden_size, loader.kernels, architecture.epsilon
+        self._attention_norm = loader.vector(architecture.sublayers[0].norm)
+        self._pre_projection, self._post_projection = map(loader.matrix, architecture.extras)
 
     def encode(self, hidden_states: Tensor, invariant: bool) -> Tensor:
         return hidden_states.float()

@@ -9,7 +9,7 @@ from tandem.kernels.ops.attention.interface import AttentionMask
 from tandem.workers.draft_models.block_conv import BlockConv
 from tandem.workers.draft_models.spec import DrafterSpec, VocabWeights, read_aux_layers
 from tandem.workers.drafters.block import BlockConfig, BlockDrafter
-from tandem.workers.drafters.heads import DraftHead, DraftHeadSpec, MarkovHeadSpec, SelectorHeadSpec
+from tandem.workers.drafters.heads import DraftHead, DraftHeadSpec, MarkovHead, SelectorHead
 from tandem.workers.layers.attention import Attention
 from tandem.workers.layers.base import Sublayer
 from tandem.workers.layers.hyper_connection import HyperConnected, HyperConnection
@@ -42,7 +42,7 @@ def dflash(header: Header, target: Architecture, window: int | None) -> DrafterS
         embedding_scale=header.number("embedding_scale", borrowed_scale),
         logit_scale=header.number("logit_scale", 1.0),
         logit_cap=read_logit_cap(header),
-        first_draft_index=int(not (isinstance(head, MarkovHeadSpec) and header.setting("sample_from_anchor", True))),
+        first_draft_index=int(not (head.kind is MarkovHead and header.setting("sample_from_anchor", True))),
         head=head,
         token_ids=vocab.token_ids,
     )
@@ -101,17 +101,16 @@ def _read_head(header: Header, vocab: VocabWeights) -> tuple[str, DraftHeadSpec]
         rank = header.shape("markov_w1.weight")[-1]
         header.ignore("conf_proj.")  # The confidence head only says where to cut a draft short.
         vectors = header.weight("markov_w1.weight", vocab_size, rank)
-        return "draft-dspark", MarkovHeadSpec((vectors, header.weight("markov_w2.weight", vocab.head.shape[0], rank)))
+        projection = header.weight("markov_w2.weight", vocab.head.shape[0], rank)
+        return "draft-dspark", DraftHeadSpec(MarkovHead, (vectors, projection))
     if not header.has("selector_hidden.weight"):
-        return "draft-dflash", DraftHead()
+        return "draft-dflash", DraftHeadSpec(DraftHead)
     if vocab.token_ids is not None:
         header.refuse("DFlash2 drafters with a reduced vocabulary (d2t) are not supported")
     rank = header.count("selector_rank")
     codebooks = (header.weight(f"selector_{name}.weight", vocab_size, rank) for name in ("predecessor", "successor"))
-    return "draft-dflash2", SelectorHeadSpec(
-        weights=(*codebooks, header.weight("selector_hidden.weight", rank, hidden_size)),
-        candidates=min(header.count("selector_top_k"), vocab_size),
-    )
+    weights = *codebooks, header.weight("selector_hidden.weight", rank, hidden_size)
+    return "draft-dflash2", DraftHeadSpec(SelectorHead, weights, min(header.count("selector_top_k"), vocab_size))
 
 
 def _read_mask(header: Header, layer: int, window: int | None) -> AttentionMask:

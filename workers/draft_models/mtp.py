@@ -9,13 +9,12 @@ from torch import Tensor
 from tandem.workers.checkpoint.base import Checkpoint
 from tandem.workers.draft_models import ds4
 from tandem.workers.draft_models.checkpoint_views import RenamedCheckpoint
-from tandem.workers.draft_models.spec import DrafterSpec
+from tandem.workers.draft_models.spec import DrafterSpec, require_hidden_size, require_vocabulary
 from tandem.workers.drafters.autoregressive import AutoregressiveDrafter
-from tandem.workers.layers.base import Sublayer
 from tandem.workers.layers.hyper_connection import HyperConnected, HyperConnection
 from tandem.workers.models.architecture import Architecture
 from tandem.workers.models.model import Model
-from tandem.workers.weights.header import Header, WeightSpec
+from tandem.workers.weights.header import Header
 from tandem.workers.weights.loader import WeightLoader
 
 _MTP_TENSOR = re.compile(r"(?:blk\.(\d{1,9})\.nextn|mtp\.0)\.enorm\.weight")
@@ -53,9 +52,7 @@ def mtp(own: Checkpoint, target: Architecture) -> DrafterSpec:
     return DrafterSpec(
         spec_type="draft-mtp",
         architecture=architecture,
-        build=lambda model, loader, plan: AutoregressiveDrafter(
-            model, plan, _Adapter(model, loader, eh_proj, norms, block[0])
-        ),
+        build=lambda model, loader, plan: AutoregressiveDrafter(model, plan, _Adapter(model, loader, architecture)),
         default_length=3,
         encoder=eh_proj,
         autoregressive=True,
@@ -69,14 +66,11 @@ def _refuse_mismatch(header: Header, target: Architecture) -> None:
         header.refuse("--spec-type draft-mtp needs an MTP block, and this model has none; name its MTP file with -md")
     if (made_for := ds4.FAMILY if own.architecture == ds4.MTP_FILE else own.architecture) != family:
         header.refuse(f"this MTP block is for a {made_for} model, and the target is {family}")
-    if (hidden_size := header.shape(matches[0][0])[-1]) != target.hidden_size:
-        header.refuse(
-            f"the drafter reads hidden states of size {hidden_size}, but the target's have size {target.hidden_size}"
-        )
+    require_hidden_size(header, header.shape(matches[0][0])[-1], target)
     if (first := min((int(match[1]) for match in matches if match[1]), default=layers)) != layers:
         header.refuse(f"this MTP block follows {first} layers, but the target has {layers} layers")
-    if header.has("token_embd.weight") and (size := header.shape("token_embd.weight")[0]) != target.vocabulary_size:
-        header.refuse(f"the drafter's vocabulary has {size} tokens, but the target's has {target.vocabulary_size}")
+    if header.has("token_embd.weight"):
+        require_vocabulary(header, header.shape("token_embd.weight")[0], target)
 
 
 def _block_alone(own: Checkpoint, target: Architecture) -> Checkpoint:
@@ -102,9 +96,8 @@ class _Adapter:
     each stream is combined with the token separately.
     """
 
-    def __init__(
-        self, model: Model, loader: WeightLoader, eh_proj: WeightSpec, norms: list[WeightSpec], first: Sublayer
-    ) -> None:
+    def __init__(self, model: Model, loader: WeightLoader, architecture: Architecture) -> None:
+        (eh_proj, *norms), first = architecture.extras[:3], architecture.sublayers[0]
         self.input_size = model.residual_size
         self._kernels, self._eh_proj, self._epsilon = loader.kernels, loader.matrix(eh_proj), model.epsilon
         self._token_norm, self._state_norm, self._attention_norm = map(loader.vector, [*norms, first.norm])

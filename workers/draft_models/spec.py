@@ -52,7 +52,7 @@ class VocabWeights(NamedTuple):
         stated = [header.shape(f"{name}.weight")[0] for name in tables] or [header.setting("vocab_size", listed)]
         for size in stated:
             if size not in (0, vocab_size):
-                header.refuse(f"the drafter's vocabulary has {size} tokens, but the target's has {vocab_size}")
+                require_vocabulary(header, size, target)
         token_ids = _token_ids(header, vocab_size)
         if token_ids is None:
             head = header.optional("output.weight", vocab_size, hidden_size)
@@ -87,6 +87,16 @@ class VocabWeights(NamedTuple):
         )
 
 
+def require_hidden_size(header: Header, size: float, target: Architecture) -> None:
+    if size != (own := target.hidden_size):
+        header.refuse(f"the drafter reads hidden states of size {size:g}, but the target's have size {own}")
+
+
+def require_vocabulary(header: Header, size: int, target: Architecture) -> None:
+    if size != target.vocabulary_size:
+        header.refuse(f"the drafter's vocabulary has {size} tokens, but the target's has {target.vocabulary_size}")
+
+
 def read_aux_layers(
     header: Header, target: Architecture, default: list[int] | None = None
 ) -> tuple[tuple[int, ...], WeightSpec]:
@@ -94,10 +104,7 @@ def read_aux_layers(
     aux_layers, layers = header.setting("target_layers", default), len(target.layers)
     if not isinstance(aux_layers, list) or not aux_layers or not all(isinstance(layer, int) for layer in aux_layers):
         header.refuse(f"target_layers must list layers of the target, not {aux_layers!r:.40}")
-    if (aux_size := header.shape("fc.weight")[-1] / len(aux_layers)) != target.hidden_size:
-        header.refuse(
-            f"the drafter reads hidden states of size {aux_size:g}, but the target's have size {target.hidden_size}"
-        )
+    require_hidden_size(header, header.shape("fc.weight")[-1] / len(aux_layers), target)
     if not 0 <= min(aux_layers) <= max(aux_layers) <= layers:
         header.refuse(f"the drafter reads the inputs of layers {aux_layers}, but the target has {layers} layers")
     return tuple(aux_layers), header.weight("fc.weight", header.hidden_size, len(aux_layers) * target.hidden_size)

@@ -35,7 +35,7 @@ class BlockDrafter(HiddenStateDrafter):
     def __init__(self, model: Model, loader: WeightLoader, plan: Plan, block: BlockConfig) -> None:
         self._block_size = block.first_draft_index + plan.engine_config.draft_max
         super().__init__(model, plan, block.encoder.shape[1], block.token_ids, self._block_size)
-        self._block, self._head = block, block.head.load(loader)
+        self._block, self._head = block, block.head.kind(loader, block.head)
         self._encoder, self._context_norm = loader.matrix(block.encoder), loader.vector(block.context_norm)
 
     def propose(self, request: DraftRequest) -> dict[int, list[int]]:

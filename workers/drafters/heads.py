@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,12 +26,11 @@ class Block(NamedTuple):
 
 
 class DraftHead:
-    """DFlash's head, which samples each token independently. It has no weights, so it also serves as its own spec."""
+    """DFlash's head, which samples each token independently and has no weights."""
 
-    weights: tuple[WeightSpec, ...] = ()
-
-    def load(self, loader: WeightLoader) -> "DraftHead":
-        return self
+    def __init__(self, loader: WeightLoader, spec: "DraftHeadSpec") -> None:
+        self._kernels, self._top_k = loader.kernels, spec.candidates
+        self._matrices = [loader.matrix(weight) for weight in spec.weights]
 
     def score(self, block: Block, sample: Sample) -> tuple[Tensor, ...]:
         """Do the device's part of the work. Each result is [sequences, draft length, ...]."""
@@ -43,67 +42,47 @@ class DraftHead:
         return scored[0].tolist()
 
 
-class DraftHeadSpec(Protocol):
+@dataclass(frozen=True)
+class DraftHeadSpec:
     """A head whose weights have not been loaded yet."""
 
-    @property
-    def weights(self) -> tuple[WeightSpec, ...]: ...
-
-    def load(self, loader: WeightLoader) -> DraftHead: ...
-
-
-@dataclass(frozen=True)
-class MarkovHeadSpec:
-    """DSpark's head, in which the previous token adds a low-rank bias to the logits."""
-
-    weights: tuple[WeightSpec, ...]  # They are the token embedding, and its projection to the bias.
-
-    def load(self, loader: WeightLoader) -> DraftHead:
-        return _MarkovHead(loader, self)
+    kind: type[DraftHead]
+    weights: tuple[WeightSpec, ...] = ()
+    candidates: int = 0  # A selector head rescores this many tokens at each position.
 
 
-class _MarkovHead(DraftHead):
-    def __init__(self, loader: WeightLoader, spec: MarkovHeadSpec) -> None:
-        self._kernels = loader.kernels
-        self._embedding, self._projection = map(loader.matrix, spec.weights)
+class MarkovHead(DraftHead):
+    """DSpark's head, in which the previous token adds a low-rank bias to the logits.
+
+    Its weights are the token embedding, and its projection to the bias.
+    """
 
     def score(self, block: Block, sample: Sample) -> tuple[Tensor, ...]:
-        kernels, tokens = self._kernels, [block.last_tokens]
+        kernels, tokens, (embedding, projection) = self._kernels, [block.last_tokens], self._matrices
         columns = zip(block.logits.unbind(1), block.slots.T.contiguous(), block.positions.T.contiguous(), strict=True)
         for logits, slots, positions in columns:
-            embedded = kernels.embed(self._embedding, tokens[-1], 0).to(kernels.activation_dtype)
-            tokens.append(sample(kernels.linear(embedded, self._projection, True).add_(logits), slots, positions))
+            embedded = kernels.embed(embedding, tokens[-1], 0).to(kernels.activation_dtype)
+            tokens.append(sample(kernels.linear(embedded, projection, True).add_(logits), slots, positions))
         return (torch.stack(tokens[1:], 1),)
 
 
-@dataclass(frozen=True)
-class SelectorHeadSpec:
-    """DFlash2's head, which rescores each position's top candidates by how well they follow the previous token."""
+class SelectorHead(DraftHead):
+    """DFlash2's head, which rescores each position's top candidates by how well they follow the previous token.
 
-    weights: tuple[WeightSpec, ...]  # They are the predecessor and successor codebooks, and the gate's projection.
-    candidates: int
-
-    def load(self, loader: WeightLoader) -> DraftHead:
-        return _SelectorHead(loader, self)
-
-
-class _SelectorHead(DraftHead):
-    """The device scores every pair of adjacent candidates at once, and the host picks a path through them greedily."""
-
-    def __init__(self, loader: WeightLoader, spec: SelectorHeadSpec) -> None:
-        self._kernels, self._top_k = loader.kernels, spec.candidates
-        self._predecessors, self._successors, self._projection = map(loader.matrix, spec.weights)
+    The device scores every pair of adjacent candidates at once, and the host picks a path through them greedily.
+    Its weights are the predecessor and successor codebooks, and the gate's projection.
+    """
 
     def score(self, block: Block, sample: Sample) -> tuple[Tensor, ...]:
-        kernels, top_k = self._kernels, self._top_k
+        kernels, top_k, (*codebooks, projection) = self._kernels, self._top_k, self._matrices
         top = kernels.top_k(block.logits.flatten(0, 1), top_k)
         logits, candidates = (each.unflatten(0, block.slots.shape) for each in top)
         previous = torch.cat([block.last_tokens[:, None, None].expand(-1, 1, top_k), candidates[:, :-1]], 1)
         predecessors, successors = (
             kernels.embed(codebook, tokens.flatten(), 0).unflatten(0, (-1, top_k))
-            for codebook, tokens in ((self._predecessors, previous), (self._successors, candidates))
+            for codebook, tokens in zip(codebooks, (previous, candidates), strict=True)
         )
-        gates = kernels.linear(block.hidden.flatten(0, 1), self._projection, True)
+        gates = kernels.linear(block.hidden.flatten(0, 1), projection, True)
         scores = torch.baddbmm(logits.flatten(0, 1)[:, None], predecessors * gates[:, None], successors.mT)
         return candidates, scores.unflatten(0, candidates.shape[:2])
 

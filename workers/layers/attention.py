@@ -87,10 +87,6 @@ class Attention(Sublayer):
     def head_dim(self) -> int:
         return self.rope.head_dim
 
-    @property
-    def weights(self) -> tuple[WeightSpec, ...]:
-        return self.norm, *self.qkv_proj, *self.qkv_bias, *self.qk_norms, self.o_proj
-
     def checks(self, config: EngineConfig) -> tuple[Check, ...]:
         common = self.head_dim, self.rope.interleaved, config.cache_type, self.mask
         attention = Check(check_attention, common if self.value_mode == "plain" else (*common, self.value_mode))

@@ -49,9 +49,10 @@ class Sublayer(ABC):
     norm: WeightSpec  # This RMS norm makes the sublayer's input.
 
     @property
-    @abstractmethod
     def weights(self) -> tuple[WeightSpec, ...]:
-        """All of the sublayer's weights, each with the rule by which it is sharded."""
+        """All weights, each with the rule by which it is sharded. By default they are the fields that hold weights."""
+        values = (each for field in vars(self).values() for each in (field if isinstance(field, tuple) else [field]))
+        return tuple(each for each in values if isinstance(each, WeightSpec))
 
     @abstractmethod
     def checks(self, config: EngineConfig) -> tuple[Check, ...]:

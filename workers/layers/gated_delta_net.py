@@ -83,10 +83,6 @@ class GatedDeltaNet(Sublayer):
             grouped_output=grouped_output,
         )
 
-    @property
-    def weights(self) -> tuple[WeightSpec, ...]:
-        return self.norm, *self.in_proj, self.conv, self.decay_rates, self.dt_bias, self.head_norm, self.out_proj
-
     def checks(self, config: EngineConfig) -> tuple[Check, ...]:
         return (Check(check_delta_rule, (self.head_dim,)),)
 

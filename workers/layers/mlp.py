@@ -43,10 +43,6 @@ class MLP(Sublayer):
             down_proj=header.weight(f"{at}down{suffix}.weight", hidden_size, intermediate, shard=by_columns),
         )
 
-    @property
-    def weights(self) -> tuple[WeightSpec, ...]:
-        return self.norm, self.gate_proj, self.up_proj, self.down_proj
-
     def checks(self, config: EngineConfig) -> tuple[Check, ...]:
         types = self.gate_proj.format.name, self.up_proj.format.name
         return () if self.activation == SILU else (Check(check_gated_matmul, (types, self.activation)),)

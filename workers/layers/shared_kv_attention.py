@@ -62,10 +62,6 @@ class SharedKVAttention(Sublayer):
             mask=mask,
         )
 
-    @property
-    def weights(self) -> tuple[WeightSpec, ...]:
-        return self.norm, self.q_proj, self.q_norm, self.o_proj
-
     def checks(self, config: EngineConfig) -> tuple[Check, ...]:
         queries = Check(check_query_rope, (self.source.head_dim, config.cache_type, self.source.value_mode))
         return *self.source.checks(config), queries, Check(check_norm, self.norm.shape)

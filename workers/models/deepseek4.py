@@ -21,10 +21,8 @@ _KEYS = (COMMON_KEYS + MOE_KEYS) + Keys(
 
 
 def deepseek4(header: Header) -> Architecture:
-    layers, hashed = (
-        _count_layers(header),
-        header.count("hash_layer_count") if header.setting("hash_layer_count") else 0,
-    )
+    layers = _count_layers(header)
+    hashed = header.count("hash_layer_count") if header.setting("hash_layer_count") else 0
     ratios = header.setting("attention.compress_ratios")
     if not isinstance(ratios, list) or len(ratios) < layers or not set(ratios[:layers]) <= set(COMPRESS_RATIOS):
         header.refuse(
