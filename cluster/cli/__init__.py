@@ -5,8 +5,7 @@ import gc
 import logging
 import os
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import NoReturn
 
 from tandem.cluster.cli.flags.parser import clean_words, flag_of, parse_command_line, program_of

@@ -18,11 +18,8 @@ import psutil
 from tandem.cluster.config.key_variables import OTHERS, OWN
 from tandem.cluster.errors import ConfigError, StartFailed
 from tandem.cluster.local_ray import confine, local_ray, make_folder
-from tandem.cluster.process import listener
-from tandem.cluster.process.console import ConsoleView
-from tandem.cluster.process.event_log import LOG_FOLDER_VARIABLE, log_path_for
+from tandem.cluster.process import console, event_log, listener, paths
 from tandem.cluster.process.interrupts import until_interrupted
-from tandem.cluster.process.paths import cache_folder
 from tandem.cluster.process.shutdown_guard import ShutdownGuard
 from tandem.cluster.ray_compat import serve_rest_client
 from tandem.cluster.server import SERVE_ENVIRONMENT
@@ -85,9 +82,11 @@ def _apply_or_restore(config: Mapping[str, Any], before: Mapping[str, Any], dash
 
 def _apply(config: Mapping[str, Any], dashboard_port: int, awaited: Collection[str] | None = None) -> None:
     """Submit the config, and wait until the `awaited` applications, by default all, are running."""
-    log_paths = {log_path_for(_state_folder(dashboard_port), each.get("args", {})) for each in config["applications"]}
+    log_paths = {
+        event_log.log_path_for(_state_folder(dashboard_port), each.get("args", {})) for each in config["applications"]
+    }
     with ExitStack() as stack:
-        views = [stack.enter_context(closing(ConsoleView(log_path))) for log_path in log_paths]
+        views = [stack.enter_context(closing(console.ConsoleView(log_path))) for log_path in log_paths]
         _call_serve(dashboard_port, "deploy_applications", config)
         while True:
             found = _call_serve(dashboard_port, "get_serve_details")["applications"]
@@ -123,7 +122,7 @@ def _dashboard(port: int) -> str:
 
 def _state_folder(dashboard_port: int) -> Path:
     """Return the folder that holds a cluster's pid file and logs."""
-    return cache_folder() / "clusters" / str(dashboard_port)
+    return paths.cache_folder() / "clusters" / str(dashboard_port)
 
 
 def _daemon(dashboard_port: int) -> psutil.Process | None:
@@ -171,7 +170,7 @@ def _stop_daemon(dashboard_port: int) -> bool:
 
 
 def _run_daemon(dashboard_port: int) -> None:
-    environment = SERVE_ENVIRONMENT | {LOG_FOLDER_VARIABLE: str(_state_folder(dashboard_port))}
+    environment = SERVE_ENVIRONMENT | {event_log.LOG_FOLDER_VARIABLE: str(_state_folder(dashboard_port))}
     guard = ShutdownGuard("tandem deploy", _CLEAN_UP_SECONDS)
     guard.ray_folder = make_folder()
     with (

@@ -1,6 +1,6 @@
 """EAGLE-3: one Llama layer that reads the hidden states of three of the target's layers."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from tandem.workers.layers.mlp import MLP
 from tandem.workers.layers.rope import read_rope
 from tandem.workers.models.architecture import Architecture, read_logit_cap
 from tandem.workers.models.model import AUX_HIDDEN_SCALE
-from tandem.workers.weights.header import Header, WeightSpec
+from tandem.workers.weights.header import Header
 from tandem.workers.weights.loader import WeightLoader
 
 # Most EAGLE-3 drafters are trained on 2,048 to 4,096 tokens, whatever context their files state, and fail at longer
@@ -36,21 +36,16 @@ def eagle3(header: Header, target: Architecture, window: int | None) -> DrafterS
         mask=AttentionMask(window, first=1),
         prefill_only_stores=True,
     )
-    norm_before_fc = header.setting("norm_before_fc", False)
-    spec = _AdapterSpec(
-        encoder=encoder,
-        input_norm=header.weight("enc.output_norm.weight", encoder.shape[1]) if norm_before_fc else None,
-        token_norm=attention.norm,
-        state_norm=header.weight("blk.0.attn_norm_2.weight", hidden_size),
-        norm_before_residual=bool(header.setting("norm_before_residual", False)),
-    )
-    extras = [encoder, spec.state_norm, *filter(None, [spec.input_norm])]
+    extras = [encoder, header.weight("blk.0.attn_norm_2.weight", hidden_size)]
+    if header.setting("norm_before_fc", False):
+        extras.append(header.weight("enc.output_norm.weight", encoder.shape[1]))
+    norm_before_residual = bool(header.setting("norm_before_residual", False))
     architecture = vocab.architecture([(attention, MLP.read(header, 0))], extras, header, target)
     return DrafterSpec(
         spec_type="draft-eagle3",
         architecture=replace(architecture, logit_cap=read_logit_cap(header)),
         build=lambda model, loader, plan: AutoregressiveDrafter(
-            model, plan, _Adapter(loader, spec, model.epsilon), vocab.token_ids
+            model, plan, _Adapter(loader, architecture, norm_before_residual), vocab.token_ids
         ),
         default_length=3,
         aux_layers=aux_layers,
@@ -66,31 +61,21 @@ def _trained_window(header: Header) -> int:
     return min(_DEFAULT_WINDOW, header.count("context_length"))
 
 
-@dataclass(frozen=True)
-class _AdapterSpec:
-    encoder: WeightSpec
-    input_norm: WeightSpec | None
-    token_norm: WeightSpec
-    state_norm: WeightSpec
-    norm_before_residual: bool
-
-
 class _Adapter:
     """Makes the layer's input from a token's embedding and the previous position's state."""
 
-    def __init__(self, loader: WeightLoader, spec: _AdapterSpec, epsilon: float) -> None:
-        self.input_size = spec.encoder.shape[1]
-        self._kernels, self._encoder, self._epsilon = loader.kernels, loader.matrix(spec.encoder), epsilon
-        self._input_norm = loader.vector(spec.input_norm) if spec.input_norm else None
-        self._token_norm, self._state_norm = loader.vector(spec.token_norm), loader.vector(spec.state_norm)
-        self._norm_before_residual = spec.norm_before_residual
+    def __init__(self, loader: WeightLoader, architecture: Architecture, norm_before_residual: bool) -> None:
+        encoder, state_norm, *input_norm = architecture.extras
+        self.input_size, self._norm_before_residual = encoder.shape[1], norm_before_residual
+        self._kernels, self._encoder, self._epsilon = loader.kernels, loader.matrix(encoder), architecture.epsilon
+        self._input_norm = loader.vector(*input_norm) if input_norm else None
+        self._token_norm, self._state_norm = loader.vector(architecture.sublayers[0].norm), loader.vector(state_norm)
 
     def encode(self, hidden_states: Tensor, invariant: bool) -> Tensor:
         if self._input_norm is None:
             return self._kernels.linear(hidden_states, self._encoder, invariant).div_(AUX_HIDDEN_SCALE)
-        return self._kernels.linear(
-            self._norm(hidden_states.float() / AUX_HIDDEN_SCALE, self._input_norm), self._encoder, invariant
-        )
+        normed = self._norm(hidden_states.float() / AUX_HIDDEN_SCALE, self._input_norm)
+        return self._kernels.linear(normed, self._encoder, invariant)
 
     def fuse(self, embedded: Tensor, previous: Tensor, invariant: bool) -> tuple[Tensor, Tensor]:
         normed = self._norm(previous, self._state_norm)

@@ -201,9 +201,8 @@ class GenerationFields(ApiModel):
             counted = counted | {"count_window": window} if self.repeat_last_n else {}
         if self.repeat_penalty == 1:
             return counted | {"repetition_penalty": self.repetition_penalty}
-        return counted | (
-            {"repetition_penalty": self.repeat_penalty, "repeat_window": window} if self.repeat_last_n else {}
-        )
+        repeated = {"repetition_penalty": self.repeat_penalty, "repeat_window": window}
+        return counted | repeated if self.repeat_last_n else counted
 
 
 def field_names(request: type[BaseModel]) -> set[str]:

@@ -68,11 +68,8 @@ class ResponsesApiFormatter(BlocksFormatter):
             return [_item_event(block, "custom_tool_call_input.done", input=block.text), done]
         if block.kind == "arguments":
             return [_item_event(block, name, name=item["name"], arguments=block.text), done]
-        return [
-            _item_event(block, name, text=block.text),
-            _item_event(block, "content_part.done", part=_part(block)),
-            done,
-        ]
+        part_done = _item_event(block, "content_part.done", part=_part(block))
+        return [_item_event(block, name, text=block.text), part_done, done]
 
     def _response(self, last: Delta, generation: Generation) -> dict[str, Any]:
         usage, truncated = generation.usage(), last.finish == "length"

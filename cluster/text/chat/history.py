@@ -130,10 +130,8 @@ def tools_to_text(messages: list[Message], tools: Sequence[Tool], parser: Hermes
 
 
 def _results_message(results: Iterable[Message]) -> Message:
-    return {
-        "role": "user",
-        "content": "\n".join(f"{_RESULT_TAG}\n{each['content']}\n</tool_response>" for each in results),
-    }
+    tagged = (f"{_RESULT_TAG}\n{each['content']}\n</tool_response>" for each in results)
+    return {"role": "user", "content": "\n".join(tagged)}
 
 
 def _paragraphs(*texts: str | None) -> str:

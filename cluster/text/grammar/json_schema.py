@@ -95,10 +95,8 @@ def property_names(root: Schema) -> set[str]:
         if isinstance(each := pending.pop(), dict) and id(each) not in seen:
             seen.add(id(each))
             names.update(_mapping(each, "properties"))
-            pending += [
-                _resolve_ref(each.get("$ref"), root),
-                *(part for key in COMBINATORS for part in _list(each, key)),
-            ]
+            pending.append(_resolve_ref(each.get("$ref"), root))
+            pending += (part for key in COMBINATORS for part in _list(each, key))
     return names
 
 
