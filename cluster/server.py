@@ -20,9 +20,8 @@ from tandem.cluster.errors import ConfigError, StartFailed
 from tandem.cluster.local_ray import confine, local_ray, make_folder
 from tandem.cluster.process import listener
 from tandem.cluster.process.console import ConsoleView
-from tandem.cluster.process.interrupts import Interrupts, until_interrupted
 from tandem.cluster.process.launcher_lock import hold_launcher_lock
-from tandem.cluster.process.shutdown_guard import ShutdownGuard
+from tandem.cluster.process.shutdown import Interrupts, ShutdownGuard, until_interrupted
 from tandem.cluster.ray_compat import start_deleting_application
 from tandem.workers.checkpoint.documents import read_text
 from tandem.workers.sources.locate import locate_models

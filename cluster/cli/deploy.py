@@ -19,8 +19,7 @@ from tandem.cluster.config.key_variables import OTHERS, OWN
 from tandem.cluster.errors import ConfigError, StartFailed
 from tandem.cluster.local_ray import confine, local_ray, make_folder
 from tandem.cluster.process import console, event_log, listener, paths
-from tandem.cluster.process.interrupts import until_interrupted
-from tandem.cluster.process.shutdown_guard import ShutdownGuard
+from tandem.cluster.process.shutdown import ShutdownGuard, until_interrupted
 from tandem.cluster.ray_compat import serve_rest_client
 from tandem.cluster.server import SERVE_ENVIRONMENT
 from tandem.kernels.runtime.folders import keep_private

@@ -12,8 +12,8 @@ from starlette.types import ASGIApp
 from tandem.cluster.config import AppConfig
 from tandem.cluster.config.key_variables import refuse_key_variables
 from tandem.cluster.deployments.ports import exposure_warnings, free_port_for_replica, proxy_host
-from tandem.cluster.deployments.router.auth import RequireRouterToken
 from tandem.cluster.deployments.router.deployment import start_reporting
+from tandem.cluster.deployments.router.proxy import RequireRouterToken
 from tandem.cluster.deployments.router.replica_set import ReplicaReport
 from tandem.cluster.process.event_log import EventLog
 from tandem.cluster.process.launcher_lock import has_launcher, wait_for_launcher_exit

@@ -9,8 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from tandem.cluster.config import Config
-from tandem.cluster.config.request_defaults import RequestDefaults, merge_defaults
-from tandem.cluster.config.samplers import TEMPERATURE_LAST
+from tandem.cluster.config.request_defaults import TEMPERATURE_LAST, RequestDefaults, merge_defaults
 from tandem.cluster.errors import ConfigError
 from tandem.cluster.planning import ollama_layers
 from tandem.workers.checkpoint.base import Checkpoint

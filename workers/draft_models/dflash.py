@@ -8,8 +8,7 @@ from dataclasses import replace
 from tandem.kernels.ops.attention.interface import AttentionMask
 from tandem.workers.draft_models.block_conv import BlockConv
 from tandem.workers.draft_models.spec import DrafterSpec, VocabWeights, read_aux_layers
-from tandem.workers.drafters.block import BlockConfig, BlockDrafter
-from tandem.workers.drafters.heads import DraftHead, DraftHeadSpec, MarkovHead, SelectorHead
+from tandem.workers.drafters.block import BlockConfig, BlockDrafter, DraftHead, DraftHeadSpec, MarkovHead, SelectorHead
 from tandem.workers.layers.attention import Attention
 from tandem.workers.layers.base import Sublayer
 from tandem.workers.layers.hyper_connection import HyperConnected, HyperConnection

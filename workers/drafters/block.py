@@ -1,17 +1,106 @@
-"""The drafter for DFlash, DFlash2 and DSpark, which predicts a whole block of tokens in one forward pass."""
+"""The drafter for DFlash, DFlash2 and DSpark, which predicts a block of tokens in one forward pass, and its heads."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
+from tandem.kernels.ops.sampling.reference import gumbel_noise
 from tandem.placement.schema.plan import Plan
-from tandem.workers.drafters.heads import Block, DraftHeadSpec
 from tandem.workers.drafters.hidden_state import HiddenStateDrafter
 from tandem.workers.models.model import AUX_HIDDEN_SCALE, Model
+from tandem.workers.protocol.messages import SamplingParams
 from tandem.workers.protocol.step import DraftRequest, TokenSpan
 from tandem.workers.runner.inputs import StepInputs
 from tandem.workers.weights.header import WeightSpec
 from tandem.workers.weights.loader import WeightLoader
+
+Sample = Callable[[Tensor, Tensor, Tensor], Tensor]  # It takes logits, slots and positions, and returns tokens.
+
+
+class Block(NamedTuple):
+    """The output of a block drafter's forward pass. All but `last_tokens` are [sequences, draft length, ...]."""
+
+    last_tokens: Tensor
+    slots: Tensor
+    positions: Tensor  # The target would sample each draft token after this position. It is negative for padding.
+    hidden: Tensor
+    logits: Tensor
+
+
+class DraftHead:
+    """DFlash's head, which samples each token independently and has no weights."""
+
+    def __init__(self, loader: WeightLoader, spec: "DraftHeadSpec") -> None:
+        self._kernels, self._top_k = loader.kernels, spec.candidates
+        self._matrices = [loader.matrix(weight) for weight in spec.weights]
+
+    def score(self, block: Block, sample: Sample) -> tuple[Tensor, ...]:
+        """Do the device's part of the work. Each result is [sequences, draft length, ...]."""
+        tokens = sample(block.logits.flatten(0, 1), block.slots.flatten(), block.positions.flatten())
+        return (tokens.view_as(block.slots),)
+
+    def choose(self, position: int, params: SamplingParams, *scored: Tensor) -> list[int]:
+        """Return one sequence's draft from its part of the results of `score`. This runs on the host."""
+        return scored[0].tolist()
+
+
+@dataclass(frozen=True)
+class DraftHeadSpec:
+    """A head whose weights have not been loaded yet."""
+
+    kind: type[DraftHead]
+    weights: tuple[WeightSpec, ...] = ()
+    candidates: int = 0  # A selector head rescores this many tokens at each position.
+
+
+class MarkovHead(DraftHead):
+    """DSpark's head, in which the previous token adds a low-rank bias to the logits.
+
+    Its weights are the token embedding, and its projection to the bias.
+    """
+
+    def score(self, block: Block, sample: Sample) -> tuple[Tensor, ...]:
+        kernels, tokens, (embedding, projection) = self._kernels, [block.last_tokens], self._matrices
+        columns = zip(block.logits.unbind(1), block.slots.T.contiguous(), block.positions.T.contiguous(), strict=True)
+        for logits, slots, positions in columns:
+            embedded = kernels.embed(embedding, tokens[-1], 0).to(kernels.activation_dtype)
+            tokens.append(sample(kernels.linear(embedded, projection, True).add_(logits), slots, positions))
+        return (torch.stack(tokens[1:], 1),)
+
+
+class SelectorHead(DraftHead):
+    """DFlash2's head, which rescores each position's top candidates by how well they follow the previous token.
+
+    The device scores every pair of adjacent candidates at once, and the host picks a path through them greedily.
+    Its weights are the predecessor and successor codebooks, and the gate's projection.
+    """
+
+    def score(self, block: Block, sample: Sample) -> tuple[Tensor, ...]:
+        kernels, top_k, (*codebooks, projection) = self._kernels, self._top_k, self._matrices
+        top = kernels.top_k(block.logits.flatten(0, 1), top_k)
+        logits, candidates = (each.unflatten(0, block.slots.shape) for each in top)
+        previous = torch.cat([block.last_tokens[:, None, None].expand(-1, 1, top_k), candidates[:, :-1]], 1)
+        predecessors, successors = (
+            kernels.embed(codebook, tokens.flatten(), 0).unflatten(0, (-1, top_k))
+            for codebook, tokens in zip(codebooks, (previous, candidates), strict=True)
+        )
+        gates = kernels.linear(block.hidden.flatten(0, 1), projection, True)
+        scores = torch.baddbmm(logits.flatten(0, 1)[:, None], predecessors * gates[:, None], successors.mT)
+        return candidates, scores.unflatten(0, candidates.shape[:2])
+
+    def choose(self, position: int, params: SamplingParams, *scored: Tensor) -> list[int]:
+        candidates, scores = scored  # They are [position, candidate] and [position, previous candidate, candidate].
+        if params.temperature:
+            positions = torch.arange(position, position + len(candidates))[:, None]
+            scores = scores + params.temperature * gumbel_noise(params.seed, positions, candidates.long())[:, None]
+        draft, chosen = [], 0
+        for tokens, best_after in zip(candidates.tolist(), scores.argmax(2).tolist(), strict=True):
+            chosen = best_after[chosen]
+            draft.append(tokens[chosen])
+        return draft
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The speculator, through which the scheduler and the engine loop use speculative decoding."""
 
+import random
 from collections import deque
 from collections.abc import Callable
 
@@ -10,12 +11,13 @@ from tandem.workers.drafters.ngram import LongMatch
 from tandem.workers.protocol.messages import Request
 from tandem.workers.protocol.step import DraftRequest, NewSequence, Step, max_decode_tokens
 from tandem.workers.runner.model_runner import TargetStates
-from tandem.workers.speculative.acceptance import AcceptanceRule, synthetic_acceptance
 from tandem.workers.speculative.adaptive_length import AdaptiveLengthPolicy
 from tandem.workers.speculative.draft_length import NO_DRAFTING, DraftLengthPolicy, DraftTiming
 
 # Each microbatch is drafted for separately, which is worth it only if the microbatch verifies this many tokens.
 _MIN_MICROBATCH_TOKENS = 16
+# A rule takes a draft and the tokens that the target sampled, and returns how many draft tokens are accepted.
+AcceptanceRule = Callable[[list[int], list[int]], int]
 
 
 class Speculator:
@@ -128,3 +130,16 @@ class Speculator:
     def connect(self, channel: Channel) -> None:
         """Hand the drafter the channel of a draft worker that has just connected."""
         self._drafter.connect(channel)
+
+
+def synthetic_acceptance(mean_length: float, draft_length: int, seed: int = 0) -> AcceptanceRule:
+    """Accept each token with the probability at which a full draft yields `mean_length` tokens per step.
+
+    Benchmarks use this to force the same mean accepted length in every engine.
+    """
+    low, high = 0.0, 1.0
+    for _ in range(50):
+        rate = (low + high) / 2
+        low, high = (rate, high) if sum(rate**n for n in range(draft_length + 1)) < mean_length else (low, rate)
+    draw = random.Random(seed).random
+    return lambda draft, sampled: next((i for i in range(len(draft)) if draw() >= rate), len(draft))

@@ -10,8 +10,7 @@ from pydantic import AliasChoices, BaseModel, Field, NonNegativeInt, field_valid
 
 from tandem.cluster.api.errors import invalid, unsupported
 from tandem.cluster.api.generation.unsupported_fields import NEUTRAL_VALUES, is_neutral
-from tandem.cluster.config.request_defaults import merge_defaults
-from tandem.cluster.config.samplers import TEMPERATURE_FIRST, Samplers, temperature_is_last
+from tandem.cluster.config.request_defaults import TEMPERATURE_FIRST, Samplers, merge_defaults, temperature_is_last
 from tandem.cluster.text.grammar.json_schema import Schema, check_schema_limits
 from tandem.workers.protocol.messages import SamplingParams
 

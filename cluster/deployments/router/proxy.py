@@ -1,7 +1,9 @@
 """Forwards each HTTP request to a replica's own port, and streams the response back."""
 
 import asyncio
+import hmac
 import re
+import secrets
 import socket
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -11,16 +13,16 @@ from urllib.parse import quote
 import aiohttp
 import msgspec
 from fastapi import Request, Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 from yarl import URL
 
 from tandem.cluster.api.errors import ApiError, route_path
 from tandem.cluster.api.http.body import read_body
-from tandem.cluster.deployments.router.auth import TOKEN_HEADER
 from tandem.cluster.deployments.router.prefix_hashes import prefix_hashes
 from tandem.cluster.deployments.router.replica_set import ReplicaSet, ReplicaState
 
 REPLICA_HEADER = "x-tandem-replica"
+TOKEN_HEADER = "x-tandem-router-token"
 
 _ONE_REPLICA = re.compile(r"/replicas/([0-9]{1,4})(/.*)")
 _CONNECTION_HEADERS = {"connection", "content-length", "expect", "keep-alive", "te", "transfer-encoding", "upgrade"}
@@ -148,3 +150,21 @@ def _keepalive_socket(address: tuple[Any, ...]) -> socket.socket:
     for name, value in _KEEP_ALIVE.items():
         made.setsockopt(socket.IPPROTO_TCP, name, value)
     return made
+
+
+class RequireRouterToken:
+    """ASGI middleware that requires a random token, which the replica tells only to the router.
+
+    It guards the replica's own port. Other machines may reach that port, and the API may have no key.
+    """
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+        self.token = secrets.token_hex(16)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        shown = dict(scope["headers"]).get(TOKEN_HEADER.encode(), b"")
+        if hmac.compare_digest(shown, self.token.encode()):
+            return await self._app(scope, receive, send)
+        refusal = ApiError(403, "This port is for Tandem's router. Use the server's own address.")
+        await refusal.response(scope)(scope, receive, send)

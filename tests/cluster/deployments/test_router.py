@@ -17,9 +17,9 @@ from support.engine import plan_for
 from support.tiny import tiny_model
 from tandem.cluster.api.http.body import MAX_BODY_BYTES
 from tandem.cluster.config import AppConfig
-from tandem.cluster.deployments.router.auth import RequireRouterToken
 from tandem.cluster.deployments.router.deployment import Router
 from tandem.cluster.deployments.router.prefix_hashes import prefix_hashes
+from tandem.cluster.deployments.router.proxy import RequireRouterToken
 from tandem.cluster.deployments.router.replica_set import ReplicaReport, ReplicaSet
 from tandem.cluster.process.listener import Listener
 from tandem.workers.protocol.messages import Cancel

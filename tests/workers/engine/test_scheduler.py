@@ -12,7 +12,7 @@ from tandem.kernels.batch import PAGE_TOKENS
 from tandem.placement.schema.plan import EngineConfig
 from tandem.workers.protocol.messages import Request
 from tandem.workers.protocol.step import PENDING_TOKEN, max_decode_tokens
-from tandem.workers.speculative.acceptance import synthetic_acceptance
+from tandem.workers.speculative.speculator import synthetic_acceptance
 
 
 def serve(requests, config, cache_tokens, drafter=None, depth=1, cancels=None, tiers=1):

@@ -14,12 +14,12 @@ from support.server import eventually, living
 
 COMMAND = """
 import pathlib, signal, subprocess, sys, time
-from tandem.cluster.process import shutdown_guard
-from tandem.cluster.process.interrupts import SIGNALS, until_interrupted
+from tandem.cluster.process import shutdown
+from tandem.cluster.process.shutdown import SIGNALS, until_interrupted
 
-shutdown_guard._ROUND_SECONDS, shutdown_guard._FROZEN_ROUNDS = 0.05, 3
+shutdown._ROUND_SECONDS, shutdown._FROZEN_ROUNDS = 0.05, 3
 folder = pathlib.Path(sys.argv[1])
-with shutdown_guard.ShutdownGuard("tandem serve", *map(float, sys.argv[2:])) as guard, until_interrupted():
+with shutdown.ShutdownGuard("tandem serve", *map(float, sys.argv[2:])) as guard, until_interrupted():
     guard.cleanups.callback((folder / "key").unlink)
     for name in ("raylet", "gcs_server", "replica"):
         subprocess.Popen([folder / name, "600"])

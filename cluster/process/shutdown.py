@@ -1,7 +1,7 @@
-"""A thread that shuts the command down when its main thread is blocked.
+"""Stops a command. Signals become one KeyboardInterrupt, and a guard thread takes over if the main thread is blocked.
 
-A call to a dead or frozen Ray blocks forever in C++, where Python runs no signal handler. This thread reads signals
-from Python's wakeup descriptor instead, and never calls Ray.
+A call to a dead or frozen Ray blocks forever in C++, where Python runs no signal handler. The guard reads signals from
+Python's wakeup descriptor instead, and never calls Ray.
 """
 
 import os
@@ -16,18 +16,63 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from types import FrameType
 from typing import NoReturn, Self
 
 import psutil
 
-from tandem.cluster.process.interrupts import SIGNALS
 from tandem.cluster.process.process_tree import is_alive, kill_all, with_descendants
 
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _ROUND_SECONDS = 1.0
 _FROZEN_ROUNDS = 20  # Counting rounds instead of seconds makes Ctrl-Z on the whole command harmless.
 _CRITICAL = ("raylet", "gcs_server")
 # The supervisor's watchdog handles these, by --hang-timeout.
 _WATCHED_ELSEWHERE = ("ray::ShardActor", "ray::DraftActor")
+
+
+class Interrupts:
+    """Records the stop signals received. Only the first raises KeyboardInterrupt."""
+
+    def __init__(self) -> None:
+        self.received: list[int] = []
+
+    def install(self) -> None:
+        """Install the handlers. Call this again after `ray.init`, which replaces the SIGTERM handler."""
+        if threading.current_thread() is threading.main_thread():
+            for number in SIGNALS:
+                # nohup makes a process ignore SIGHUP, and it must stay ignored.
+                if not (number == signal.SIGHUP and signal.getsignal(number) is signal.SIG_IGN):
+                    signal.signal(number, self._handle)
+
+    def check(self) -> None:
+        """Raise KeyboardInterrupt again, in case a library has swallowed it."""
+        if self.received:
+            raise KeyboardInterrupt
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        self.received.append(number)
+        if len(self.received) == 1:
+            raise KeyboardInterrupt
+
+
+@contextmanager
+def until_interrupted() -> Iterator[Interrupts]:
+    """Run the block until an interrupt ends it quietly, even if a library turned it into another exception."""
+    before = {number: signal.getsignal(number) for number in SIGNALS}
+    interrupts = Interrupts()
+    interrupts.install()
+    try:
+        yield interrupts
+    except (KeyboardInterrupt, SystemExit):
+        pass
+    except Exception:
+        if not interrupts.received:
+            raise
+    finally:
+        if threading.current_thread() is threading.main_thread():
+            for number, handler in before.items():
+                signal.signal(number, handler)
 
 
 class ShutdownGuard:
