@@ -62,11 +62,18 @@ def no_gpus() -> Finding:
     return warning("GPUs", "none found, so models run on the CPU", remedy)
 
 
+def _driver_remedy(torch_cuda: str, newest: int) -> str:
+    """After 2.11, torch's builds for CUDA 12 lack the RTX 50 series, or do not exist."""
+    needed = torch_cuda.partition(".")[0]
+    update = "Install driver 580 or later" if needed == "13" else f"Install a driver for CUDA {needed}"
+    return f"{update}, or torch 2.11 for CUDA 12.8." if newest // 1000 == 12 else f"{update}."
+
+
 def driver(torch_cuda: str | None = torch.version.cuda) -> Iterator[Finding]:
     version, newest = driver_versions()
     text = f"{version}, for CUDA up to {newest // 1000}.{newest % 1000 // 10}" if newest else "version unknown"
     if torch_cuda and newest and newest // 1000 < int(torch_cuda.partition(".")[0]):
-        remedy = f"Update the driver, or install a torch built for CUDA {newest // 1000}."
+        remedy = _driver_remedy(torch_cuda, newest)
         yield fault("driver", f"{text}, but torch is built for CUDA {torch_cuda}", remedy)
     else:
         yield ok("driver", text)

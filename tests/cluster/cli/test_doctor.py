@@ -71,6 +71,7 @@ def test_each_fault_of_the_gpus_is_named_with_its_remedy():
         "warning cuda:1 PCIe 4.0, 4 of 16 lanes",
         "warning peer access none between cuda:0 and cuda:1; cuda:1 and cuda:2 Remedy",
         "fault driver 570.86, for CUDA up to 12.8, but torch is built for CUDA 13.0",
+        "Install driver 580 or later, or torch 2.11 for CUDA 12.8.",
         "ok driver 570.86, for CUDA up to 12.8\nok torch",
         "fault driver The NVIDIA driver failed in cuInit: CUDA_ERROR_SYSTEM_DRIVER_MISMATCH",
     ):
