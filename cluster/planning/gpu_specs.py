@@ -8,9 +8,9 @@ from tandem.cluster.config import Config
 from tandem.cluster.config.sizes import parse_byte_list
 from tandem.cluster.errors import ConfigError
 from tandem.placement.hardware.host_memory import available_host_bytes
-from tandem.placement.hardware.selection import HEADROOM_BYTES, DeviceSelection, Machine, equal_part
+from tandem.placement.hardware.selection import DeviceSelection, Machine, equal_part
 from tandem.placement.hardware.survey import GpuInfo, survey_gpus
-from tandem.placement.schema.devices import DRIVER_BYTES, Bandwidth, DeviceBudget, pcie_rate
+from tandem.placement.schema.devices import MIB, Bandwidth, DeviceBudget, pcie_rate
 
 MAX_GPUS = 64
 
@@ -49,13 +49,21 @@ def parse_gpus(text: str) -> list[Machine]:
             for attribute in attributes:
                 bandwidth = _with_attribute(bandwidth, attribute)
             for size in parse_byte_list(sizes):
-                free = max(size - DRIVER_BYTES, 0) + HEADROOM_BYTES
-                gpus.append(GpuInfo(ordinal, "", free, total_bytes=size, bandwidth=bandwidth))
+                gpus.append(GpuInfo(ordinal, "", _idle_free_bytes(size), total_bytes=size, bandwidth=bandwidth))
                 ordinal += 1
             if ordinal > MAX_GPUS:
                 raise ValueError(f"it names more than {MAX_GPUS} GPUs")
         machines.append(Machine(node=f"machine {number}" if len(parts) > 1 else None, gpus=gpus))
     return machines
+
+
+def _idle_free_bytes(size: int) -> int:
+    """Return what the driver leaves of a GPU's nominal size.
+
+    The line follows what CUDA reports on Linux: 15,850 MiB for an RTX 5060 Ti, 32,109 for an RTX 5090, and 97,247 for
+    an RTX PRO 6000. It meets the first, and is a little below the others.
+    """
+    return max(size - size // 128 - 406 * MIB, 0)
 
 
 def _with_attribute(bandwidth: Bandwidth, attribute: str) -> Bandwidth:

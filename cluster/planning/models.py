@@ -34,6 +34,7 @@ _PREFILL_CHUNKS = {"cuda": 2048, "cpu": 256}
 # An int8 prefill quantises the weights once for each chunk, so GPUs of this size take longer chunks. A pipeline
 # does not, because it overlaps chunks and cannot pause them.
 _LONG_CHUNK_GPU_BYTES, _LONG_CHUNK = 60 * GIB, 8192
+_SHORT_CHUNKS = (1024, 512)  # Their smaller scratch can keep a tensor split balanced.
 _NGRAM_LENGTH = 7
 _CACHE_DISK_BYTES = 32 * GIB
 _MIN_SLOTS, _MORE_SLOTS = 4, (32, 16, 8)
@@ -92,6 +93,8 @@ class Models:
         gpu_bytes = min([*sizes, *(config.device_memory or ())]) if kind == "cuda" else 0
         if not config.ubatch_size and gpu_bytes >= _LONG_CHUNK_GPU_BYTES and len(plan.tiers) == 1:
             plan = self._enlarged(plan, budgets, [replace(plan.engine_config, prefill_chunk=_LONG_CHUNK)])
+        if not config.ubatch_size and kind == "cuda":
+            plan = self._rebalanced(plan, budgets)
         if not config.parallel and gpu_bytes >= _LARGE_GPU_BYTES:
             plan = self._enlarged(plan, budgets, [replace(plan.engine_config, parallel=n) for n in _MORE_SLOTS])
         if plan.engine_config.snapshots and config.ctx_checkpoints is None:
@@ -108,10 +111,32 @@ class Models:
         for engine_config in candidates:
             with contextlib.suppress(PlanRefused):
                 plan = self._plan_with(engine_config, budgets)
-                same_layout = [tier.devices for tier in plan.tiers] == [tier.devices for tier in base.tiers]
-                if same_layout and plan.ctx_size >= _KEPT_CONTEXT * base.ctx_size:
+                if _same_layout(plan, base) and plan.ctx_size >= _KEPT_CONTEXT * base.ctx_size:
                     return plan
         return base
+
+    def _rebalanced(self, base: Plan, budgets: Sequence[DeviceBudget]) -> Plan:
+        """If a balanced split lacks room for the context, return a plan with a shorter chunk that gives it much more.
+
+        An uneven split slows both decode and prefill, and a shorter chunk only prefill.
+        """
+        config = self._config
+        wanted = min(config.ctx_size or config.max_model_len or self.target.max_positions, base.largest_ctx_size)
+
+        def held(plan: Plan) -> int:
+            return min(plan.balanced_ctx_size or 0, wanted)
+
+        best = base
+        for chunk in _SHORT_CHUNKS:
+            if held(best) >= _KEPT_CONTEXT * wanted:
+                break
+            with contextlib.suppress(PlanRefused):
+                plan = self._plan_with(replace(base.engine_config, prefill_chunk=chunk), budgets)
+                fits_when_asked = plan.ctx_size <= base.largest_ctx_size
+                if _same_layout(plan, base) and fits_when_asked and held(best) < _KEPT_CONTEXT * held(plan):
+                    best = plan
+        # A context that `-c` asks for must fit with the first chunk size.
+        return replace(best, largest_ctx_size=base.largest_ctx_size)
 
     def _plan_with(self, engine_config: EngineConfig, budgets: Sequence[DeviceBudget]) -> Plan:
         config, kind = self._config, budgets[0].kind
@@ -174,6 +199,10 @@ class Models:
             int8_prefill=kind == "cuda" and config.prefill_precision == "int8",
             decode_share=config.decode_share,
         )
+
+
+def _same_layout(one: Plan, other: Plan) -> bool:
+    return [tier.devices for tier in one.tiers] == [tier.devices for tier in other.tiers]
 
 
 def _check_quantization(given: str | None, checkpoint: Checkpoint) -> None:

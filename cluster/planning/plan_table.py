@@ -21,15 +21,17 @@ def format_plan(plan: Plan) -> str:
         lines.append(f"Drafter  {file} ({plan.spec_type})" if file else f"Drafter  {plan.spec_type}")
     if plan.draft and plan.draft.shared_head:
         lines.append(f"         {_SHARED_HEADS[plan.draft.shared_head]} (--shared-head {plan.draft.shared_head})")
-    lines.append(f"Layout   {_layout(plan)}")
+    lines.append(f"Layout   {format_layout(plan)}")
     lines += [f"{'' if index else 'Why':9}{reason}" for index, reason in enumerate(plan.reasons)]
     if plan.runner_up:
         lines.append(f"Runner-up  {plan.runner_up}")
-    lines += ["", *_aligned([_HEADINGS, *_rows(plan)]), ""]
-    lines.append(
-        f"Context  {plan.ctx_size:,} tokens, shared by {_counted(plan.engine_config.parallel, 'sequence')} "
-        f"of up to {plan.max_model_len:,}"
-    )
+    lines += ["", format_memory(plan), "", f"Context  {format_context(plan)}"]
+    balanced = plan.balanced_ctx_size
+    if balanced is not None and balanced < plan.ctx_size:
+        remedy = f"; -c {balanced} is faster" if balanced else ""
+        lines.append(f"         this needs an uneven split{remedy}")
+    elif balanced == plan.ctx_size < plan.largest_ctx_size:
+        lines.append("         more would need a less even split, which is slower")
     if count := plan.engine_config.snapshots:
         size = format_bytes(count * plan.snapshot_bytes)
         lines.append(f"Host     {size} for {_counted(count, 'checkpoint')} of the prefix cache")
@@ -42,7 +44,16 @@ def format_plan(plan: Plan) -> str:
     return "\n".join(lines)
 
 
-def _layout(plan: Plan) -> str:
+def format_context(plan: Plan) -> str:
+    sequences = _counted(plan.engine_config.parallel, "sequence")
+    return f"{plan.ctx_size:,} tokens, shared by {sequences} of up to {plan.max_model_len:,}"
+
+
+def format_memory(plan: Plan) -> str:
+    return "\n".join(_aligned([_HEADINGS, *_rows(plan)]))
+
+
+def format_layout(plan: Plan) -> str:
     tiers, widths = len(plan.tiers), [len(tier.ranks) for tier in plan.tiers]
     if max(widths) == 1:
         return "one device" if tiers == 1 else f"layer split over {tiers} devices"

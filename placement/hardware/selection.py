@@ -98,6 +98,7 @@ class DeviceSelection:
                     bandwidth=gpu.bandwidth,
                     optional=not self.devices,
                     host_bytes=machine.host_bytes,
+                    gpu_model=gpu.model,
                 )
             )
         return budgets

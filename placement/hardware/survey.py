@@ -29,6 +29,7 @@ class GpuInfo:
     peers: frozenset[int] = frozenset()  # The GPU can address the memory of the GPUs with these ordinals.
     total_bytes: int = 0
     bandwidth: Bandwidth = DEFAULT_BANDWIDTH
+    model: str | None = None  # It is a name such as "NVIDIA GeForce RTX 3090".
 
 
 def have_peer_access(gpus: Collection[GpuInfo]) -> bool:
@@ -57,8 +58,8 @@ def survey_gpus() -> list[GpuInfo]:
         for device in devices
     ]
     return [
-        GpuInfo(ordinal, uuids[ordinal], free, peers[ordinal], total, bandwidth)
-        for ordinal, (free, total, bandwidth) in enumerate(_read_nvml(uuids))
+        GpuInfo(ordinal, uuids[ordinal], free, peers[ordinal], total, bandwidth, model)
+        for ordinal, (free, total, bandwidth, model) in enumerate(_read_nvml(uuids))
     ]
 
 
@@ -84,12 +85,12 @@ def _check(driver: ctypes.CDLL, function: str, status: int) -> None:
         )
 
 
-def _read_nvml(uuids: list[str]) -> list[tuple[int, int, Bandwidth]]:
+def _read_nvml(uuids: list[str]) -> list[tuple[int, int, Bandwidth, str | None]]:
     try:
         pynvml.nvmlInit()
         try:
             gpus = [pynvml.nvmlDeviceGetHandleByUUID(each) for each in uuids]
-            return [(*_memory(gpu), _bandwidth(gpus, at)) for at, gpu in enumerate(gpus)]
+            return [(*_memory(gpu), _bandwidth(gpus, at), _model(gpu)) for at, gpu in enumerate(gpus)]
         finally:
             pynvml.nvmlShutdown()
     except pynvml.NVMLError as error:
@@ -106,6 +107,12 @@ def _memory(gpu: Any) -> tuple[int, int]:
     except pynvml.NVMLError_NotSupported:  # The GPU has no memory of its own and uses the host's, as a GB10 does.
         return available_host_bytes(), psutil.virtual_memory().total
     return memory.free, memory.total
+
+
+def _model(gpu: Any) -> str | None:
+    with suppress(pynvml.NVMLError):
+        return pynvml.nvmlDeviceGetName(gpu)
+    return None
 
 
 def _bandwidth(gpus: list[Any], ordinal: int) -> Bandwidth:

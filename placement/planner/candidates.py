@@ -60,5 +60,10 @@ def _dense_weights(budgets: Sequence[DeviceBudget], layout: Layout, options: Pla
     if options.dense_weights != "auto":
         return [options.dense_weights]
     # Different GPU models may round a replicated sublayer differently, and their residuals would drift apart.
-    alike = all(len({budgets[device].bandwidth.memory for device in tier}) == 1 for tier in layout)
+    alike = all(len({_model(budgets[device]) for device in tier}) == 1 for tier in layout)
     return ["split", "replicated"] if alike else ["split"]
+
+
+def _model(budget: DeviceBudget) -> str | float:
+    """A described GPU has no name, so its memory speed stands in for one."""
+    return budget.gpu_model or budget.bandwidth.memory

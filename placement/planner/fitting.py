@@ -1,9 +1,12 @@
 """Fits the target and its drafter into one layout."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from functools import cached_property
 
 from tandem.placement.memory.accounting import MemoryModel
 from tandem.placement.memory.context import ContextRange
+from tandem.placement.memory.partition import Range
 from tandem.placement.planner.drafter import DrafterPlacer, DraftPart
 from tandem.placement.planner.splitting import Split, Splitter
 from tandem.placement.planner.tiers import Layout
@@ -12,10 +15,15 @@ from tandem.placement.schema.devices import DeviceBudget
 # Ranks whose memory is within this ratio split evenly if they can, since the slowest sets the speed.
 EVEN_SPLIT_RATIO = 1.05
 MIN_GAIN = 1.01  # The drafter leaves a larger device only for this much more context, so rounding cannot move it.
+MAX_SLOWDOWN = 1.1  # A split is balanced up to this ratio of the first split's time, which is 55% on one of two GPUs.
+MIN_BALANCED_CTX_SIZE = 32768  # The default context gives up a balanced split to reach this size.
+_SAME_SPEED = 1.01
+# The splits between the first and the one that holds the most aim at these slowdowns. Rounding may add a little.
+_SLOWDOWNS = (1.03, 1.06, 1.095, 1.15, 1.2, 1.3, 1.45)
 
 
 class LayoutFit:
-    """The ways to divide the weights over one layout, from the fastest split to the one that holds the most context.
+    """The ways to divide the weights over one layout: in proportion to memory, and then the others, fastest first.
 
     A context size gets the first split that holds it. No split depends on the context asked for, so every context up
     to `largest_ctx_size` fits, and no other does.
@@ -34,15 +42,31 @@ class LayoutFit:
         self.drafter = drafter
         self._context = context
         self._usable = [budget.usable_bytes for budget in budgets]
+        self._rates = [budget.bandwidth.memory for budget in budgets]
         self._splitter = Splitter(model, layout, budgets)
         # This maps a split's id to the parts of a drafter whose layers are spread over several devices.
         self._spreads: dict[int, list[DraftPart]] = {}
         self._splits = [self._splitter.by_shares(shares or self._memory_shares())]
         if shares is None and sum(map(len, layout)) > 1:
-            self._splits.append(self._largest_capacity(host=None))
-            self._splits += self._splits_with_room_for_drafter()
+            filling = [self._largest_capacity(host=None), *self._splits_with_room_for_drafter()]
+            between = self._splits_between(self._splits[0], filling[-1])
+            self._splits += sorted([*between, *filling], key=self._read_seconds)
         self._spreads = {id(split): self._spread(split) for split in self._splits if drafter and drafter.spread}
-        self.largest_ctx_size = max(map(self._largest, self._splits))
+        self._ctx_sizes = [self._largest(split) for split in self._splits]
+        self.largest_ctx_size = max(self._ctx_sizes)
+        self.balanced_ctx_size = self._largest_within(MAX_SLOWDOWN * self._read_seconds(self._splits[0]))
+
+    @cached_property
+    def default_ctx_size(self) -> int:
+        """All that fits under the first split that holds a useful context.
+
+        That is one sequence of full length, or as much of it as a balanced split holds.
+        """
+        useful = max(self.balanced_ctx_size, MIN_BALANCED_CTX_SIZE)
+        useful = min(useful, self._context.max_positions, self._context.max_size)
+        useful = min(max(useful, self._context.min_size), self.largest_ctx_size)
+        split = next(split for split, size in zip(self._splits, self._ctx_sizes, strict=True) if size >= useful)
+        return self._largest_within(_SAME_SPEED * self._read_seconds(split))
 
     def split_for(self, ctx_size: int) -> Split:
         """Return the first split that fits or, failing that, the one whose worst device lacks the least."""
@@ -74,6 +98,29 @@ class LayoutFit:
 
     def _largest(self, split: Split) -> int:
         return self._context.largest(lambda ctx_size: not self.missing(split, ctx_size))
+
+    def _largest_within(self, seconds: float) -> int:
+        sizes = zip(self._splits, self._ctx_sizes, strict=True)
+        return max(size for split, size in sizes if self._read_seconds(split) <= seconds)
+
+    def _read_seconds(self, split: Split) -> float:
+        """Return the time to read every weight once. A tier waits for its slowest rank."""
+        slowest: dict[Range, float] = defaultdict(float)
+        for share in split:
+            slowest[share.layers] = max(slowest[share.layers], share.memory.weight_bytes / self._rates[share.device])
+        return sum(slowest.values())
+
+    def _splits_between(self, first: Split, last: Split) -> list[Split]:
+        """Return splits that move step by step from the first's shares to the last's, if the last is slower."""
+        slowdown = self._read_seconds(last) / self._read_seconds(first)
+
+        def shares(moved: float) -> dict[int, float]:
+            return {
+                one.device: (1 - moved) * one.memory.weight_bytes + moved * other.memory.weight_bytes
+                for one, other in zip(first, last, strict=True)
+            }
+
+        return [self._splitter.by_shares(shares((aim - 1) / (slowdown - 1))) for aim in _SLOWDOWNS if aim < slowdown]
 
     def _memory_shares(self) -> dict[int, float]:
         shares: dict[int, float] = {}

@@ -70,6 +70,7 @@ def _write_plan(choice: Choice, options: PlanOptions) -> Plan:
         ctx_size=ctx_size,
         max_model_len=min(ctx_size, outcome.context.max_positions),
         largest_ctx_size=fitting.largest_ctx_size,
+        balanced_ctx_size=fitting.balanced_ctx_size,
         engine_config=options.engine_config,
         tiers=tuple(tiers),
         devices=tuple(
@@ -90,6 +91,8 @@ def _device(budget: DeviceBudget, processes: Sequence[Process]) -> Device:
         name=budget.name,
         uuid=budget.uuid,
         node=budget.node,
+        gpu_model=budget.gpu_model,
+        bandwidth=budget.bandwidth if budget.kind == "cuda" else None,
         usable_bytes=budget.usable_bytes,
         weight_bytes=sum(each.weight_bytes for each in processes),
         cache_bytes=sum(each.cache_bytes for each in processes),

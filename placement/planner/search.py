@@ -8,7 +8,7 @@ from tandem.placement.memory.context import ContextRange, context_range
 from tandem.placement.memory.runtime import runtime_bytes
 from tandem.placement.planner.candidates import Candidate, candidates
 from tandem.placement.planner.drafter import DrafterPlacer, HeadSharing, head_sharings
-from tandem.placement.planner.fitting import LayoutFit
+from tandem.placement.planner.fitting import MIN_GAIN, LayoutFit
 from tandem.placement.planner.layouts import capped, explicit_shares, target_devices
 from tandem.placement.planner.tiers import SLOW_MEMORY, Layout
 from tandem.placement.schema.devices import DeviceBudget
@@ -40,7 +40,7 @@ class Outcome:
 
     @property
     def ctx_size(self) -> int:
-        return max(self.context.min_size, min(self.context.max_size, self.fitting.largest_ctx_size))
+        return max(self.context.min_size, min(self.context.max_size, self.fitting.default_ctx_size))
 
     @property
     def fits(self) -> bool:
@@ -114,12 +114,24 @@ def _outcomes(problem: Problem, budgets: list[DeviceBudget], ranked: Sequence[Ca
         if (name := candidate.dense_weights) not in sharings:
             sharings[name] = head_sharings(candidate.target, problem.draft, options.shared_head, context.max_positions)
         attempts = (
-            max(each_sharing(candidate, near, spread), key=_capacity, default=None)
+            _best_sharing(list(each_sharing(candidate, near, spread)))
             for spread in _spreads(problem)
             for near in _draft_neighbourhoods(problem, budgets, candidate.layout)
         )
         if tried := _until_useful(filter(None, attempts)):
             yield _best(tried)
+
+
+def _best_sharing(outcomes: Sequence[Outcome]) -> Outcome | None:
+    """Return the outcome that holds the most, unless a mirrored head gains next to nothing in a tensor split.
+
+    There, every rank would read the whole head for each token. On two ranks, only rounding tells the two apart.
+    """
+    if not outcomes:
+        return None
+    first, roomiest = outcomes[0], max(outcomes, key=_capacity)
+    close = MIN_GAIN * first.fitting.largest_ctx_size >= roomiest.fitting.largest_ctx_size
+    return first if close and first.fits and len(first.candidate.layout[-1]) > 1 else roomiest
 
 
 def _until_useful(outcomes: Iterable[Outcome]) -> list[Outcome]:

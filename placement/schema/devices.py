@@ -6,8 +6,6 @@ from typing import Literal
 MIB = 1 << 20
 GIB = 1 << 30
 
-DRIVER_BYTES = 512 * MIB  # No process can have this part of a GPU's nominal size.
-
 
 def pcie_rate(generation: int, lanes: int) -> float:
     """Return the bytes per second in each direction."""
@@ -39,6 +37,7 @@ class DeviceBudget:
     bandwidth: Bandwidth = DEFAULT_BANDWIDTH
     optional: bool = False  # The user did not name the device, so --split-mode auto may leave it out.
     host_bytes: int = 0  # This much host memory is free on the GPU's machine. 0 means unknown.
+    gpu_model: str | None = None  # It is NVML's name for a surveyed GPU.
 
     @property
     def kind(self) -> Literal["cpu", "cuda"]:

@@ -7,6 +7,8 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+from tandem.placement.schema.devices import Bandwidth
+
 PLAN_VERSION = 1
 
 DenseWeights = Literal["split", "replicated"]
@@ -78,6 +80,8 @@ class Device(Struct, frozen=True, kw_only=True):
     name: str  # It is "cuda:1", "cpu:0" or "cuda:1@HOST". Two ranks on one GPU are two devices with one name.
     uuid: str | None = None  # A surveyed GPU has one, spelled as NVML spells it.
     node: str | None = None  # It is Ray's node id.
+    gpu_model: str | None = None  # It is NVML's name for a surveyed GPU.
+    bandwidth: Bandwidth | None = None  # A CPU worker has none.
     usable_bytes: int
     weight_bytes: int
     cache_bytes: int
@@ -117,6 +121,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     ctx_size: int  # The KV cache holds this many tokens, in whole pages, for all sequences together.
     max_model_len: int
     largest_ctx_size: int  # No larger context fits in this layout.
+    balanced_ctx_size: int | None = None  # A larger context needs an uneven split, which is over a tenth slower.
     engine_config: EngineConfig = field(name="limits")
     tiers: tuple[Tier, ...]
     devices: tuple[Device, ...]

@@ -1,6 +1,6 @@
 """Inputs for the planner: footprints of dense transformers, made from their sizes alone, and budgets of idle GPUs."""
 
-from tandem.placement.schema.devices import DRIVER_BYTES, DeviceBudget
+from tandem.placement.schema.devices import DeviceBudget
 from tandem.placement.schema.footprint import (
     CacheFootprint,
     Footprint,
@@ -79,4 +79,4 @@ def small_drafter() -> Footprint:
 
 def idle_gpus(sizes: list[int]) -> list[DeviceBudget]:
     """Return the budgets of idle GPUs with these nominal sizes, named in order."""
-    return [DeviceBudget(f"cuda:{index}", max(size - DRIVER_BYTES, 0)) for index, size in enumerate(sizes)]
+    return [DeviceBudget(f"cuda:{index}", max(size - 512 * MIB, 0)) for index, size in enumerate(sizes)]

@@ -104,8 +104,8 @@ VLLM = [
         dict(max_model_len=32000, cache_type="q8_0"),
     ),
     ("MODEL --gpu-memory-utilization=0.5 --max-model-len 32k", "16g,24g", dict(usable=[8 * GIB, 12 * GIB])),
-    ("MODEL --gpu-memory-utilization 1", "16g", dict(usable=[31 * GIB // 2])),
-    ("vllm serve MODEL -md DRAFT --device-draft cuda:2", "3x24g", dict(layout="0", usable=[47 * GIB // 2] * 2)),
+    ("MODEL --gpu-memory-utilization 1", "16g", dict(usable=[15594 << 20])),
+    ("vllm serve MODEL -md DRAFT --device-draft cuda:2", "3x24g", dict(layout="0", usable=[23722 << 20] * 2)),
 ]
 DS4 = [
     (

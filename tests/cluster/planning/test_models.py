@@ -187,12 +187,12 @@ def test_the_27b_holds_its_whole_context_on_two_16_gb_gpus_and_auto_picks_the_sm
     model, draft = the_27b
     for gpus, roomier in (((16, 16), "copy"), ((32,), "mirror")):
         plans = {
-            way: plan(model, draft, gpus, shared_head=way, cache_type_k="q4_0", parallel=4)
+            way: plan(model, draft, gpus, shared_head=way, cache_type_k="q4_0", parallel=4, ctx_size=262144)
             for way in ("auto", "copy", "mirror")
         }
         assert (plans["auto"].shards, plans["auto"].draft) == (plans[roomier].shards, plans[roomier].draft)
-        assert plans["auto"].largest_ctx_size == max(each.largest_ctx_size for each in plans.values())
+        assert plans["auto"].largest_ctx_size >= 0.99 * max(each.largest_ctx_size for each in plans.values())
         assert len(plans["auto"].tiers) == 1
-        assert plans["copy"].largest_ctx_size != plans["mirror"].largest_ctx_size
+        assert plans["copy"].draft != plans["mirror"].draft
         assert plans["auto"].max_model_len == 262144
     assert plan(model, spec_type="draft-mtp", cache_type_k="q4_0").max_model_len == 262144

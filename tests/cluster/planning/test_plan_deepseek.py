@@ -2,11 +2,15 @@
 
 import json
 import runpy
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from tandem.cluster.cli import main
+from tandem.cluster.config import Config
+from tandem.cluster.planning.gpu_specs import budgets_without_ray, parse_gpus
+from tandem.cluster.planning.models import Models
 
 GIB = 1 << 30
 DS4_GIB = 76.47  # ds4 puts this many weights on the fuller of two GPUs.
@@ -107,7 +111,20 @@ def test_dense_weights_are_replicated_where_all_reduces_cost_more_than_reading_a
     assert plan("--gpus 2x96GiB:8TB/s:nvlink -sm tensor")["dense_weights"] == "split"
 
 
+def test_dense_weights_are_replicated_only_across_gpus_of_one_model_whatever_their_clocks(model):
+    config = Config(model=str(model), split_mode="tensor", ctx_size=10000)
+    models = Models(config)
+
+    def dense_weights(gpus, *names):
+        budgets = budgets_without_ray(config, parse_gpus(gpus))
+        named = [replace(budget, gpu_model=name) for budget, name in zip(budgets, names, strict=True)]
+        return models.plan(named).dense_weights
+
+    assert dense_weights("2x96GiB:8TB/s:pcie3x4", "one", "another") == "split"
+    assert dense_weights("96GiB:8TB/s:pcie3x4,96GiB:8.1TB/s:pcie3x4", "one", "one") == "replicated"
+
+
 def test_one_gpu_is_refused_with_what_is_missing(run):
     status, out, err = run("--gpus 96GiB")
     assert (status, out) == (1, "")
-    assert "cuda:0 is short by 5" in err and "has 95.50 GiB" in err
+    assert "cuda:0 is short by 5" in err and "has 94.60 GiB" in err

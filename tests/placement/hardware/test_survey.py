@@ -57,6 +57,12 @@ def test_speeds_and_links_are_read_and_what_nvml_hides_keeps_its_default(survey)
     assert slow == {"memory": 900e9, "pcie": pytest.approx(7.88e9, 1e-3), "nvlink_group": None}
 
 
+def test_a_budget_has_its_gpus_model(survey):
+    script = "import json; from tandem.placement.hardware.selection import local_budgets; "
+    script += "print(json.dumps([each.gpu_model for each in local_budgets()]))"
+    assert survey("31", script=script) == ["NVIDIA Card 3", "NVIDIA Card 1"]
+
+
 def test_a_gpu_without_memory_of_its_own_uses_the_hosts(survey):
     script = "from tandem.placement.hardware import survey; survey.available_host_bytes = lambda: 12345; "
     assert survey("51", script=f"{script}print([each.free_bytes for each in survey.survey_gpus()])") == [12345, GIB]

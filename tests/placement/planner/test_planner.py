@@ -32,7 +32,9 @@ def test_two_gpus_in_tensor_mode_use_both_though_one_would_do():
 
 def test_gpus_that_differ_a_little_split_evenly_unless_the_context_needs_every_byte():
     assert weight_shares(plan_for([15.4, 16], ctx_size=32768)) == [0.5, 0.5]
-    assert plan_for([15.4, 16]).ctx_size > plan_for([15.4, 15.4]).ctx_size * 1.02
+    default = plan_for([15.4, 16])
+    assert weight_shares(default) == [0.5, 0.5]
+    assert plan_for([15.4, 16], ctx_size=default.largest_ctx_size).ctx_size > default.ctx_size * 1.02
 
 
 def test_fine_axes_make_up_for_coarse_ones():
@@ -42,8 +44,9 @@ def test_fine_axes_make_up_for_coarse_ones():
 
 @pytest.mark.parametrize("gib", [[12, 24], [24, 16, 11], [16, 20, 24, 32]])
 @pytest.mark.parametrize("draft", [None, dense(layers=2)], ids=["alone", "drafted"])
-def test_the_default_context_fills_unequal_gpus(gib, draft):
-    plan = plan_for(gib, draft=draft, split_mode="tensor")
+def test_the_largest_context_fills_unequal_gpus(gib, draft):
+    largest = plan_for(gib, draft=draft, split_mode="tensor").largest_ctx_size
+    plan = plan_for(gib, draft=draft, split_mode="tensor", ctx_size=largest)
     assert all(device.total_bytes > 0.99 * device.usable_bytes for device in plan.devices)
 
 
@@ -83,6 +86,19 @@ def test_the_split_shifts_only_where_the_drafter_needs_it():
     assert weight_shares(shifted)[shifted.draft.parts[0].device] < 0.4
     with pytest.raises(PlanRefused, match="drop -ts"):
         plan_for([6, 6], draft=small_drafter(), ctx_size=8192, tensor_split=[1, 1])
+
+
+def test_the_default_context_costs_speed_only_until_it_is_useful():
+    def default(gib):
+        plan = plan_for([gib, gib], dense(max_positions=65536), dense(layers=8), split_mode_draft="none")
+        return plan.ctx_size, max(weight_shares(plan)), plan.largest_ctx_size
+
+    ctx_size, share, largest = default(16)  # An even split holds a sequence of full length.
+    assert 65536 <= ctx_size < largest and share == 0.5
+    ctx_size, share, largest = default(11)  # The split stays balanced.
+    assert 32768 <= ctx_size < 65536 < largest and 0.54 < share <= 0.55
+    ctx_size, share, largest = default(9)  # A balanced split would hold too little.
+    assert 32768 <= ctx_size < largest and share > 0.55
 
 
 def test_the_default_context_is_no_more_than_can_be_used():

@@ -1,0 +1,70 @@
+"""Default plans for headers of Qwen3.8-27B in Q4_K_M and its DFlash2 drafter, on two like GPUs."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+
+from tandem.cluster.config import Config
+from tandem.cluster.planning.gpu_specs import budgets_without_ray, parse_gpus
+from tandem.cluster.planning.models import Models
+from tandem.cluster.planning.plan_table import format_plan
+from tandem.placement.schema.devices import MIB
+
+write = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks/shaped_gguf.py"))["write"]
+
+
+@pytest.fixture(scope="module")
+def plan(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("two-gpus")
+    write("qwen3.8-27b", folder / "t.gguf", header_only=True)
+    write("qwen3.8-27b-dflash2", folder / "d.gguf", header_only=True)
+    files = dict(model=str(folder / "t.gguf"), model_draft=str(folder / "d.gguf"))
+    models = Models(Config(**files))
+
+    def plan(gib, **settings):
+        config = Config(**files, **{"cache_type_k": "q4_0"} | settings)
+        made = models.with_config(config).plan(budgets_without_ray(config, parse_gpus(f"2x{gib}GiB")))
+        assert all(device.total_bytes <= device.usable_bytes for device in made.devices)
+        assert [tier.devices for tier in made.tiers] == [("cuda:0", "cuda:1")]
+        assert (made.draft.shared_head, len(made.draft.parts)) == ("copy", 1)
+        return made
+
+    return plan
+
+
+def larger_share(plan):
+    weights = [shard.weight_bytes for shard in plan.shards]
+    return max(weights) / sum(weights)
+
+
+@pytest.mark.parametrize("gib", [16, 20, 24, 96])
+def test_the_default_split_is_balanced_and_the_full_context_fits_when_asked_for(plan, gib):
+    default = plan(gib)
+    assert larger_share(default) <= (0.55 if gib == 16 else 0.501)
+    assert default.max_model_len >= 150_000
+    assert larger_share(plan(gib, cache_type_k="f16")) <= 0.55
+    assert plan(gib, ctx_size=262_144).max_model_len == 262_144
+
+
+def test_the_contexts_that_a_plan_names_can_be_asked_for(plan):
+    default = plan(16)
+    assert "more would need a less even split" in format_plan(default)
+    assert plan(16, ctx_size=default.ctx_size).shards == default.shards
+    largest = plan(16, ctx_size=default.largest_ctx_size)
+    assert f"-c {default.ctx_size} is faster" in format_plan(largest)
+    assert larger_share(default) < larger_share(plan(16, ctx_size=200_000)) < larger_share(largest)
+
+
+def test_the_prefill_chunk_is_shortened_only_to_balance_the_split(plan):
+    cases = [(16, {}), (16, {"ubatch_size": 2048}), (16, {"ctx_size": 32768}), (20, {})]
+    assert [plan(gib, **flags).engine_config.prefill_chunk for gib, flags in cases] == [1024, 2048, 2048, 2048]
+
+
+# llama.cpp's logs give these sizes on Linux, for an RTX 3060, 5060 Ti, 4090, 5090, 6000 Ada, H100 and RTX PRO 6000.
+@pytest.mark.parametrize(
+    ("gib", "mib"), [(12, 11906), (16, 15850), (24, 24080), (32, 32109), (48, 48537), (80, 81081), (96, 97247)]
+)
+def test_a_described_gpu_has_nearly_all_of_a_real_ones_memory_and_no_more(gib, mib):
+    (budget,) = budgets_without_ray(Config(model="unused"), parse_gpus(f"{gib}GiB"))
+    assert 0.985 * (mib - 256) <= budget.usable_bytes / MIB <= mib - 256
