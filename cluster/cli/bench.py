@@ -8,7 +8,8 @@ import random
 import statistics
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,6 +69,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--url", default="http://127.0.0.1:8000", help="the server (default: %(default)s)")
     parser.add_argument("--api-key", help="if the server needs one")
     add_workload_arguments(parser)
+    parser.add_argument(
+        "--report", action="store_true", help="print a Markdown page to post: devices, routes, plan and figures"
+    )
 
 
 def add_workload_arguments(parser: argparse.ArgumentParser) -> None:
@@ -85,7 +89,12 @@ def add_workload_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     try:
+        if args.report and args.json:
+            raise BenchError("--report prints Markdown and --json prints JSON: drop one of them")
         results = asyncio.run(measure(args.url, args, args.api_key))
+        if args.report:
+            print(asyncio.run(_report(args, results)))
+            return 0
     except BenchError as error:
         print(f"tandem bench: {error}", file=sys.stderr)
         return 1
@@ -109,6 +118,37 @@ def workloads(args: argparse.Namespace, context: int | None = None) -> list[Work
 
 async def measure(url: str, args: argparse.Namespace, api_key: str | None = None) -> list[Result]:
     """Warm the server up, run the workloads that `args` selects, and return the best run of each."""
+    async with _connected(url, api_key) as (session, url):
+        model = (await _get(session, f"{url}/v1/models"))["data"][0]
+        client = _Client(session, url, model, args.temperature, random.Random(args.seed))
+        await client.run(Workload("warm-up", 8, 4, 1, 1))
+        results = []
+        for workload in workloads(args, model.get("max_model_len") or model.get("meta", {}).get("n_ctx")):
+            runs = [summarise(workload, await client.run(workload)) for _ in range(workload.runs)]
+            results.append(max(runs, key=lambda result: result.tokens_per_second))
+        return results
+
+
+async def _report(args: argparse.Namespace, results: list[Result]) -> str:
+    from tandem.cluster.cli.bench_report import ServerInfo, report  # It imports torch, which is slow.
+
+    async with _connected(args.url, args.api_key) as (session, url):
+        async with session.get(f"{url}/plan") as response:
+            if response.status == 404:
+                return report(table(results), args.temperature, None)
+        plan, status, api = [await _get(session, f"{url}/{path}") for path in ("plan", "status", "openapi.json")]
+        return report(table(results), args.temperature, ServerInfo(plan, status, api["info"]["version"]))
+
+
+async def _get(session: aiohttp.ClientSession, url: str) -> Any:
+    async with session.get(url) as response:
+        await _check(response)
+        return await response.json()
+
+
+@asynccontextmanager
+async def _connected(url: str, api_key: str | None) -> AsyncIterator[tuple[aiohttp.ClientSession, str]]:
+    """Yield a session and the server's root URL. A failure to get or read an answer becomes a `BenchError`."""
     url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, force_close=True),
@@ -116,16 +156,7 @@ async def measure(url: str, args: argparse.Namespace, api_key: str | None = None
         headers={"Content-Type": "application/json"} | ({"Authorization": f"Bearer {api_key}"} if api_key else {}),
     ) as session:
         try:
-            async with session.get(f"{url}/v1/models") as response:
-                await _check(response)
-                model = (await response.json())["data"][0]
-            client = _Client(session, url, model, args.temperature, random.Random(args.seed))
-            await client.run(Workload("warm-up", 8, 4, 1, 1))
-            results = []
-            for workload in workloads(args, model.get("max_model_len") or model.get("meta", {}).get("n_ctx")):
-                runs = [summarise(workload, await client.run(workload)) for _ in range(workload.runs)]
-                results.append(max(runs, key=lambda result: result.tokens_per_second))
-            return results
+            yield session, url
         except (aiohttp.ClientError, TimeoutError) as error:
             raise BenchError(f"no usable answer from {url}: {error or type(error).__name__}") from None
         except (LookupError, msgspec.DecodeError) as error:

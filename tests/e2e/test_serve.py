@@ -4,13 +4,14 @@ import ipaddress
 import os
 import re
 import signal
+import socket
 from pathlib import Path
 
 import openai
 import psutil
 import pytest
 
-from support.server import DRAFT, TARGET, Server, eventually
+from support.server import DRAFT, TARGET, Server, eventually, tandem
 
 KEY = "a-key-that-must-stay-secret"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -62,6 +63,21 @@ def test_the_console_shows_the_plan_the_progress_and_the_url(server):
     for expected in ("tensor split over 2 devices", "Loading shard 1 on cpu:1", f"{server.url}/v1"):
         assert expected in server.output
     assert "Traceback" not in server.output
+
+
+def test_the_bench_report_has_the_plan_and_figures_but_no_key_path_or_name(server):
+    sizes = ["--prompt-tokens=4", "--output-tokens=10", "--prefill-tokens=8", "--only", "decode", "prefill", "--runs=1"]
+    done = tandem("bench", "--url", server.url, "--api-key", KEY, "--report", *sizes)
+    assert done.returncode == 0, done.stderr
+    page, plan = done.stdout, server.get("/plan")
+    assert re.findall(r"^## (\w+)", page, re.M) == ["Devices", "Routes", "Plan", "Figures"]
+    for expected in ("| cpu:1 | CPU |", "through gloo", "tensor split over 2 devices", "1,024 tokens", "draft-simple"):
+        assert expected in page
+    assert float(re.search(r"^decode, 4 in, 10 out +([\d.]+)", page, re.M)[1]) > 0
+    assert Path(plan["model"]).is_absolute() and "/" not in page.replace("tokens/s", "")
+    for private in (KEY, "SmolLM2", "127.0.0.1", plan["devices"][0]["node"]):
+        assert private not in page
+    assert socket.gethostname() not in page.split()
 
 
 def test_the_key_is_required_and_shows_nowhere(server):

@@ -1,9 +1,18 @@
 import argparse
 import json
 
+import aiohttp
+import msgspec
 import pytest
+from msgspec.structs import replace
 
+from support.footprints import dense, small_drafter
 from tandem.cluster.cli import bench
+from tandem.cluster.cli.bench_report import ServerInfo, report
+from tandem.placement.planner.planner import make_plan
+from tandem.placement.schema.devices import GIB, Bandwidth, DeviceBudget, pcie_rate
+from tandem.placement.schema.options import PlanOptions
+from tandem.placement.schema.plan import EngineConfig
 
 
 def run(*flags):
@@ -66,3 +75,31 @@ def test_work_that_does_not_fit_gives_an_error_not_a_figure(live, capsys, prompt
     out, error = capsys.readouterr()
     assert not out
     assert reason in error
+
+
+@pytest.mark.parametrize(("peer_access", "words"), [(True, "is available"), (False, "is missing")])
+def test_a_report_names_gpus_and_links_but_no_host_path_or_uuid(peer_access, words):
+    card = dict(bandwidth=Bandwidth(448e9, pcie_rate(4, 8)), gpu_model="NVIDIA GeForce RTX 5060 Ti")
+    budgets = [
+        DeviceBudget(f"cuda:{ordinal}@secret-{host}", 15 * GIB, f"secret-{host}{ordinal}", f"secret-{host}", **card)
+        for host in "ab"
+        for ordinal in range(2)
+    ]
+    options = PlanOptions(EngineConfig(parallel=4, prefill_chunk=256, cache_disk="/secret/cache"), "draft-simple")
+    plan = replace(
+        make_plan(dense(path="/secret/model.gguf"), small_drafter(), budgets, options), sharded_draft="secret"
+    )
+    assert "secret" in "".join(plan.reasons)
+    server = ServerInfo(msgspec.to_builtins(plan), {"model": "secret", "peer_access": peer_access}, "1.2.3")
+    page = report("the figures", 0, server)
+    assert "secret" not in page and "gguf" not in page
+    assert "| cuda:1 on machine 2 | NVIDIA GeForce RTX 5060 Ti | 15.00 GiB | 448 GB/s | PCIe at 15.8 GB/s |" in page
+    assert f"Peer access between the GPUs {words}" in page and "spans 2 machines" in page
+
+
+def test_a_report_on_another_kind_of_server_has_only_figures(live, capsys, monkeypatch):
+    get = aiohttp.ClientSession.get
+    monkeypatch.setattr(aiohttp.ClientSession, "get", lambda self, url: get(self, url.replace("/plan", "/absent")))
+    assert run("--url", live.url, "--report", "--only=prefill", "--prefill-tokens=8", "--runs=1") == 0
+    page = capsys.readouterr().out
+    assert "only figures" in page and "prefill, 8 in" in page and "## Plan" not in page
