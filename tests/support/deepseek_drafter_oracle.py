@@ -192,7 +192,7 @@ def mtp(model, around, tokens, outputs, count):
 
 
 def dspark(model, around, tokens, outputs, count):
-    """Every row sees the window before the anchor, and the whole block."""
+    """Every row sees the window before the last accepted token, and the whole block."""
     anchor, start = len(tokens) - 1, max(0, len(tokens) - 1 - model.config.sliding_window)
     features = torch.cat([outputs[layer][start:].mean(1) for layer in DSPARK["dspark_target_layer_ids"]], 1)
     context = rms(features @ around["main_proj"].T, around["main_norm"])[None]

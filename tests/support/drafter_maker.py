@@ -46,7 +46,7 @@ def layer_sizes(target: hf.PreTrainedConfig, inner: int, head: int, heads: int, 
         num_key_value_heads=kv_heads,
         max_position_embeddings=target.max_position_embeddings,
         rms_norm_eps=1e-5,
-        rope_theta=700.0,  # Only positions tell one masked row from the next, so they must turn fast.
+        rope_theta=700.0,  # Only positions tell one masked row from the next, so RoPE must rotate fast.
         hidden_act="silu",
     )
 
@@ -141,7 +141,7 @@ def mtp_layer(config: hf.PreTrainedConfig) -> nn.Module:
 
 
 def published_names(model: nn.Module) -> dict[str, str]:
-    """What a published file calls each of the model's tensors."""
+    """Return a published file's name for each of the model's tensors."""
     if not hasattr(model, "options"):
         modules = {name: name.partition(".")[0] for name in model.state_dict()}
         return {name: name.replace(m, MTP_NAMES.get(m, f"mtp.layers.0.{m}"), 1) for name, m in modules.items()}

@@ -1,6 +1,6 @@
-"""Drives the authors' drafter modules, on features from transformers.
+"""Drives the authors' drafter modules, on hidden states from transformers.
 
-`support.drafters` runs this as a script, which takes order after order, a line each, since imports are slow.
+`support.drafters` runs this as a script, which answers one call for each line of its input, since imports are slow.
 """
 
 import functools
@@ -102,7 +102,7 @@ def selector_margin(selector: nn.Module, hidden: Tensor, logits: Tensor, before:
 
 
 def draft_chain(model, step: Callable, tokens: Tensor, features: Tensor, k: int, window: int | None) -> Drafts:
-    """`step` gives every slot's next feature and logits. With one causal layer, running all again equals a cache."""
+    """`step` gives every slot's next state and logits. With one causal layer, a rerun equals a KV cache."""
     for _ in range(k):
         positions = torch.arange(len(tokens))
         behind = positions[:, None] - positions

@@ -1,7 +1,7 @@
 """Builds a tiny random model with transformers, and converts it with llama.cpp's own converter.
 
 `support.tiny` runs this as a script, since the converter brings its own gguf package and changes logging.
-Imports take longer than a model does, so one process takes order after order, a line each.
+Imports take longer than a model does, so one process builds a model for each line of its input.
 A new family is a function in FAMILIES.
 """
 
@@ -42,7 +42,7 @@ class Shape:
     heads: int
     kv_heads: int
     theta: float
-    odd: bool  # three layers, not four; a tied head; Llama 3's rotary scaling; qwen35's unmerged tensors
+    odd: bool  # three layers, not four; a tied head; Llama 3's RoPE scaling; qwen35's unmerged tensors
 
 
 def shape_of(variant: int) -> Shape:
@@ -163,7 +163,7 @@ FAMILIES: dict[str, tuple[Callable[[Shape], hf.PreTrainedConfig], str]] = {
 
 
 def syllable_tokenizer(byte_level: bool) -> hf.PreTrainedTokenizerFast:
-    """Bytes and syllables. Only letters merge, so the families' splitting rules hardly differ on it."""
+    """Bytes and syllables. Only letters merge, so the families' pre-tokenizers hardly differ on it."""
     if byte_level:
         space, tokens = "\u0120", SPECIAL + sorted(pre_tokenizers.ByteLevel.alphabet())
     else:
@@ -214,7 +214,7 @@ def randomise(model: hf.PreTrainedModel, printable: list[int]) -> None:
 
 
 def greedy_case(model: hf.PreTrainedModel, printable: list[int], length: int) -> dict[str, Any]:
-    """Draws prompts until a continuation is varied and never near a tie."""
+    """Draw prompts until a continuation is varied and never near a tie."""
     for _ in range(80):
         prompts = torch.tensor(printable)[torch.randint(len(printable), (4, length))]
         prompts[:, 0] = model.config.bos_token_id
