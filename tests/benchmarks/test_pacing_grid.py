@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from support.drafters import tiny_drafter
-from support.tiny import tiny_model
+from support.draft_models.drafters import tiny_drafter
+from support.models.tiny import tiny_model
 from tandem.cluster.cli.bench import BenchError
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"

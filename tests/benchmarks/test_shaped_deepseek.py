@@ -8,7 +8,7 @@ import gguf
 import numpy as np
 import pytest
 
-from support import llama_cpp
+from support.oracles import llama_cpp
 from tandem.workers.sources.opening import open_checkpoint
 
 script = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/shaped_gguf.py"))

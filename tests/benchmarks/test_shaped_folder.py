@@ -9,7 +9,7 @@ import safetensors
 import torch
 import transformers
 
-from support.engine import plan_for
+from support.engines.engine import plan_for
 
 script = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/shaped_folder.py"))
 pytestmark = pytest.mark.slow  # Each folder's vocabulary takes seconds to write.

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from support import llama_cpp
-from support.engine import plan_for
+from support.engines.engine import plan_for
+from support.oracles import llama_cpp
 from tandem.workers.sources.opening import open_checkpoint
 
 write = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/shaped_gguf.py"))["write"]

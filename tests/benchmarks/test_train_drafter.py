@@ -9,9 +9,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from support.drafters import reference_proposals, tiny_drafter
-from support.engine import request, start_engine
-from support.tiny import tiny_model
+from support.draft_models.drafters import reference_proposals, tiny_drafter
+from support.engines.engine import request, start_engine
+from support.models.tiny import tiny_model
 from tandem.cluster.text.tokenizer.tokenizer import check_same_vocabulary, load_tokenizer
 from tandem.workers.sources.opening import open_checkpoint
 

@@ -11,7 +11,7 @@ import pytest
 import yaml
 from ray.serve.schema import ServeDeploySchema
 
-from support.monitoring import DEPLOY, grafana_queries, names_in
+from support.oracles.monitoring import DEPLOY, grafana_queries, names_in
 from tandem.cluster.app import build
 from tandem.cluster.cli.flags.parser import parse_command_line
 from tandem.cluster.config import AppConfig, ServerConfig

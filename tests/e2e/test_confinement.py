@@ -12,9 +12,9 @@ import psutil
 import pytest
 import yaml
 
-from support.sealed import ADDRESS, in_sealed_network
-from support.server import Endpoint, Server, eventually, tandem
-from support.tiny import tiny_model
+from support.machines.sealed import ADDRESS, in_sealed_network
+from support.models.tiny import tiny_model
+from support.servers.server import Endpoint, Server, eventually, tandem
 from tandem.cluster.process.paths import cache_folder
 
 KEY, PRIVATE = "a-key-that-must-stay-secret", "words-that-must-stay-private"

@@ -4,9 +4,9 @@ import shutil
 
 import pytest
 
-from support.drafters import tiny_drafter
-from support.server import Server
-from support.tiny import tiny_model
+from support.draft_models.drafters import tiny_drafter
+from support.models.tiny import tiny_model
+from support.servers.server import Server
 
 pytestmark = pytest.mark.slow
 

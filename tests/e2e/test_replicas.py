@@ -2,8 +2,8 @@
 
 import pytest
 
-from support.server import Endpoint, Server, eventually
-from support.tiny import tiny_model
+from support.models.tiny import tiny_model
+from support.servers.server import Endpoint, Server, eventually
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 

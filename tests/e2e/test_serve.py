@@ -11,7 +11,7 @@ import openai
 import psutil
 import pytest
 
-from support.server import DRAFT, TARGET, Server, eventually, tandem
+from support.servers.server import DRAFT, TARGET, Server, eventually, tandem
 
 KEY = "a-key-that-must-stay-secret"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]

@@ -1,6 +1,6 @@
 """The seed inputs that the fuzz targets for requests and replies share."""
 
-from support import chat_templates
+from support.models import chat_templates
 
 SCHEMA = {
     "type": "object",

@@ -4,11 +4,11 @@ import json
 
 from fuzz.files import empty_folder, plan_or_refuse, write_sparse
 from fuzz.mutation import parsed, spelled
-from support.deepseek import tiny_deepseek
-from support.drafters import KINDS, tiny_drafter, with_mtp
-from support.quantised_headers import SCHEMES, described, header_of
-from support.releases import as_released
-from support.tiny import tiny_model
+from support.draft_models.drafters import KINDS, tiny_drafter, with_mtp
+from support.models.deepseek import tiny_deepseek
+from support.models.quantised_headers import SCHEMES, described, header_of
+from support.models.releases import as_released
+from support.models.tiny import tiny_model
 from tandem.workers.checkpoint import drafter_config, hf_config
 from tandem.workers.checkpoint.schemes import awq, compressed_tensors, config, fp8, gptq, modelopt
 from tandem.workers.models.hf import deepseek4, gemma4, qwen, qwen35

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from support.gguf_files import write_gguf
+from support.models.gguf_files import write_gguf
 from tandem.workers.checkpoint.base import CheckpointError
 from tandem.workers.sources.opening import open_checkpoint
 

@@ -6,8 +6,8 @@ import tempfile
 from pathlib import Path
 
 from fuzz.mutation import parsed, spelled
-from support import ollama
-from support.tiny import tiny_model
+from support.models.tiny import tiny_model
+from support.oracles import ollama
 from tandem.cluster.config import Config
 from tandem.cluster.errors import ConfigError
 from tandem.cluster.planning.generation_config import request_defaults

@@ -7,10 +7,10 @@ import gguf
 
 from fuzz.files import empty_folder, plan_or_refuse, write_sparse
 from fuzz.mutation import parsed, spelled
-from support.deepseek import tiny_deepseek
-from support.deepseek_drafters import deepseek_drafter
-from support.drafters import KINDS, tiny_assistant, tiny_drafter, with_mtp
-from support.tiny import tiny_model
+from support.draft_models.deepseek_drafters import deepseek_drafter
+from support.draft_models.drafters import KINDS, tiny_assistant, tiny_drafter, with_mtp
+from support.models.deepseek import tiny_deepseek
+from support.models.tiny import tiny_model
 from tandem.workers.models.registry import FAMILIES
 from tandem.workers.sources.opening import open_checkpoint
 

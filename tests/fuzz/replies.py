@@ -4,7 +4,7 @@ import itertools
 
 from fuzz.conversations import KEYWORDS, MARKUP, SCHEMA, reply_of
 from fuzz.mutation import parsed, spelled
-from support import chat_templates
+from support.models import chat_templates
 from tandem.cluster.api.generation.stop_strings import StopStringFilter
 from tandem.cluster.api.protocols.formatting import encode
 from tandem.cluster.text.chat.output_parser import OutputParser, join_text, tool_calls_in

@@ -9,10 +9,10 @@ from unittest import mock
 
 from fuzz.conversations import ARGUMENTS, FUNCTION, KEYWORDS, MARKUP, SCHEMA, TOOL, reply_of
 from fuzz.mutation import parsed, spelled
-from support import chat_templates
-from support.api import Engine, Script, model_with
-from support.engine import plan_for
-from support.tiny import tiny_model
+from support.engines.engine import plan_for
+from support.models import chat_templates
+from support.models.tiny import tiny_model
+from support.servers.api import Engine, Script, model_with
 from tandem.cluster.api.generation.service import Service
 from tandem.cluster.api.http.routes import create_api
 from tandem.cluster.api.protocols.chat_completions import ChatCompletionRequest

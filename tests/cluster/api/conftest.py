@@ -1,9 +1,9 @@
 import pytest
 from tokenizers import Tokenizer
 
-from support.api import Script, serving
-from support.engine import plan_for, start_engine
-from support.tiny import tiny_model
+from support.engines.engine import plan_for, start_engine
+from support.models.tiny import tiny_model
+from support.servers.api import Script, serving
 from tandem.cluster.client.engine_client import EngineClient
 
 

@@ -6,7 +6,7 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from support.footprints import dense, small_drafter
+from support.engines.footprints import dense, small_drafter
 from tandem.cluster.cli import bench
 from tandem.cluster.cli.bench_report import ServerInfo, report
 from tandem.placement.planner.planner import make_plan

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from support.tiny import tiny_model
+from support.models.tiny import tiny_model
 from tandem.cluster.cli import main
 
 

@@ -6,9 +6,9 @@ import shutil
 import pytest
 import yaml
 
-from support.monitoring import DEPLOY
-from support.server import free_port
-from support.tiny import tiny_model
+from support.models.tiny import tiny_model
+from support.oracles.monitoring import DEPLOY
+from support.servers.server import free_port
 from tandem.cluster.app import parse_args
 from tandem.cluster.cli import deploy, main
 from tandem.cluster.cli.serve_config import checked_args, read_serve_config, refuse_fixed_changes

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from support import nvidia
-from support.server import tandem
+from support.machines import nvidia
+from support.servers.server import tandem
 from tandem.cluster.cli.doctor import machine, report
 from tandem.cluster.cli.doctor.collectives import Timings
 from tandem.placement.schema.devices import MIB, DeviceBudget

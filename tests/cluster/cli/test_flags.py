@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from support import llama_cpp
-from support.drafters import tiny_drafter
-from support.tiny import tiny_model
+from support.draft_models.drafters import tiny_drafter
+from support.models.tiny import tiny_model
+from support.oracles import llama_cpp
 from tandem.cluster.cli import main
 from tandem.cluster.cli.flags.parser import parse_command_line
 from tandem.cluster.cli.flags.rules import UnknownFlag

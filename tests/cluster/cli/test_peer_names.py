@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 
 import pytest
 
-from support import llama_cpp, vllm_names
+from support.oracles import llama_cpp, vllm_names
 from tandem.cluster.api.errors import ApiError
 from tandem.cluster.api.generation.fields import field_names
 from tandem.cluster.api.protocols.chat_completions import ChatCompletionRequest

@@ -8,7 +8,7 @@ import msgspec
 import psutil
 import pytest
 
-from support.server import living
+from support.servers.server import living
 from tandem.cluster.deployments.ports import take_over
 
 ADDRESS = "127.0.0.1", 8000

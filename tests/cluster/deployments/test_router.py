@@ -1,4 +1,7 @@
-"""The router in front of two real APIs on loopback, without Ray. `tests/e2e/test_machines.py` runs it under Serve."""
+"""The router in front of two real APIs on loopback, without Ray.
+
+`tests/e2e/deployment/test_machines.py` runs it under Serve.
+"""
 
 import asyncio
 import json
@@ -12,9 +15,9 @@ import httpx
 import openai
 import pytest
 
-from support.api import Script, serving
-from support.engine import plan_for
-from support.tiny import tiny_model
+from support.engines.engine import plan_for
+from support.models.tiny import tiny_model
+from support.servers.api import Script, serving
 from tandem.cluster.api.http.body import MAX_BODY_BYTES
 from tandem.cluster.config import AppConfig
 from tandem.cluster.deployments.router.deployment import Router

@@ -4,7 +4,8 @@ import re
 
 import pytest
 
-from support import chat_templates, llama_cpp
+from support.models import chat_templates
+from support.oracles import llama_cpp
 from tandem.cluster.config import Config
 from tandem.cluster.errors import ConfigError
 from tandem.cluster.planning.chat_template import choose_template

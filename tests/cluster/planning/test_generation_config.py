@@ -9,7 +9,7 @@ import gguf
 import pytest
 from transformers.generation.configuration_utils import GenerationConfig
 
-from support import llama_cpp
+from support.oracles import llama_cpp
 from tandem.cluster.api.generation.fields import GenerationFields
 from tandem.cluster.cli.flags.parser import parse_command_line
 from tandem.cluster.config import ServerConfig

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from support.drafters import tiny_drafter, with_mtp
-from support.tiny import tiny_model
+from support.draft_models.drafters import tiny_drafter, with_mtp
+from support.models.tiny import tiny_model
 from tandem.cluster.config import Config
 from tandem.cluster.errors import ConfigError
 from tandem.cluster.planning.gpu_specs import budgets_without_ray, parse_gpus

@@ -1,6 +1,6 @@
 """The table that `tandem plan` prints."""
 
-from support.footprints import dense, idle_gpus, small_drafter
+from support.engines.footprints import dense, idle_gpus, small_drafter
 from tandem.cluster.planning.plan_table import format_plan
 from tandem.placement.planner.planner import make_plan
 from tandem.placement.schema.devices import GIB

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from support.server import eventually, living
+from support.servers.server import eventually, living
 
 COMMAND = """
 import pathlib, signal, subprocess, sys, time

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from support.tiny import tiny_model
+from support.models.tiny import tiny_model
 from tandem.cluster.supervisor.file_versions import FileChanged, FileVersions
 from tandem.workers.sources.opening import open_checkpoint
 from tandem.workers.sources.stamps import stamps_of

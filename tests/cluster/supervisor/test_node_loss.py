@@ -1,4 +1,4 @@
-"""The settings after a node has left. `tests/e2e/test_machines.py` loses a real node."""
+"""The settings after a node has left. `tests/e2e/deployment/test_machines.py` loses a real node."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""The watchdog's limit on a stalled load, with rounds that take no time. `tests/e2e/test_failures.py` has the rest."""
+"""The watchdog's limit on a stalled load, with rounds that take no time. `tests/e2e/failures/` has the rest."""
 
 import asyncio
 

@@ -6,10 +6,11 @@ import shutil
 import pytest
 from tokenizers import AddedToken, decoders
 
-from support import chat_templates, deepseek_text, llama_cpp
-from support.deepseek import tiny_deepseek
-from support.releases import as_released
-from support.tiny import tiny_model
+from support.models import chat_templates
+from support.models.deepseek import tiny_deepseek
+from support.models.releases import as_released
+from support.models.tiny import tiny_model
+from support.oracles import deepseek_text, llama_cpp
 from tandem.cluster.text.chat.chat_format import ChatFormat, Conversation
 from tandem.cluster.text.chat.history import tool_call_entry
 from tandem.cluster.text.chat.template import load_template

@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch.nn.functional import silu
 
-from support.cuda_kernels import emulated, error, inputs, launcher, weights
-from support.experts import INNER, TYPES
+from support.kernels.cuda_kernels import emulated, error, inputs, launcher, weights
+from support.kernels.experts import INNER, TYPES
 from tandem.kernels.backends.cpu import CpuKernels
 from tandem.kernels.backends.cuda import CudaKernels
 from tandem.kernels.backends.reference import ReferenceKernels

@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from support.cpu_kernels import MASKS
-from support.cuda_kernels import emulated, error, weights
-from support.emulator import EmulatedKernels
-from support.tiny import tiny_model
+from support.kernels.cpu_kernels import MASKS
+from support.kernels.cuda_kernels import emulated, error, weights
+from support.kernels.emulator import EmulatedKernels
+from support.models.tiny import tiny_model
 from tandem.kernels.backends.cuda import CudaKernels
 from tandem.kernels.ops.activation.check import check_sigmoid_gate
 from tandem.kernels.ops.attention.check import check_attention

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from support.cuda_kernels import DEVICES, Recorder, emulated, launcher
+from support.kernels.cuda_kernels import DEVICES, Recorder, emulated, launcher
 from tandem.kernels.backends.cuda import CudaKernels
 from tandem.kernels.backends.reference import ReferenceKernels
 from tandem.kernels.batch import PAGE_TOKENS, to_device

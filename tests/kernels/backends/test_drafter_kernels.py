@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from support.cuda_kernels import DEVICES, launcher
+from support.kernels.cuda_kernels import DEVICES, launcher
 from tandem.kernels.backends.cuda import CudaKernels
 from tandem.kernels.ops.block_conv.check import check_block_conv
 from tandem.kernels.ops.check import Check

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from support.cuda_kernels import error, launcher, weights
-from support.emulator import EmulatedKernels
+from support.kernels.cuda_kernels import error, launcher, weights
+from support.kernels.emulator import EmulatedKernels
 from tandem.kernels.backends.cpu import CpuKernels
 from tandem.kernels.backends.cuda import CudaKernels
 from tandem.kernels.ops.activation.interface import TANH_GELU

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from support.cuda_kernels import offered, weights
-from support.experts import Layer
+from support.kernels.cuda_kernels import offered, weights
+from support.kernels.experts import Layer
 from tandem.kernels.backends.cuda import CudaKernels
 from tandem.kernels.ops.check import Check
 from tandem.kernels.ops.matmul.check import check_matmul

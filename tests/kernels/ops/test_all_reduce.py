@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from support import ranks
+from support.kernels import ranks
 from tandem.kernels.runtime.launch import Kernel, compile_for
 
 ON_A_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in ("host", "peer")]

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from support.cpu_kernels import MASKS, each_target
+from support.kernels.cpu_kernels import MASKS, each_target
 from tandem.kernels.backends.cpu import CpuKernels
 from tandem.kernels.backends.reference import ReferenceKernels
 from tandem.kernels.batch import PAGE_TOKENS, Batch

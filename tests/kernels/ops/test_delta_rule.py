@@ -7,8 +7,8 @@ import itertools
 import pytest
 import torch
 
-from support.cpu_kernels import each_target
-from support.emulator import EmulatedKernels
+from support.kernels.cpu_kernels import each_target
+from support.kernels.emulator import EmulatedKernels
 from tandem.kernels.backends.cpu import CpuKernels
 from tandem.kernels.backends.cuda import CudaKernels
 from tandem.kernels.backends.reference import ReferenceKernels

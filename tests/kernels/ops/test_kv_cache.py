@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from support.emulator import EmulatedKernels
+from support.kernels.emulator import EmulatedKernels
 from tandem.kernels.backends.cpu import CpuKernels
 from tandem.kernels.backends.cuda import CudaKernels
 from tandem.kernels.ops.attention import kv_cache

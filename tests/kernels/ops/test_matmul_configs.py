@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from support.cuda_kernels import DEVICES, error, inputs, launcher, offered, stack, weights
+from support.kernels.cuda_kernels import DEVICES, error, inputs, launcher, offered, stack, weights
 from tandem.kernels.ops.matmul.config import MatmulConfig
 from tandem.kernels.ops.matmul.cuda_matrix import CudaMatrix
 from tandem.kernels.runtime.launch import compile_for

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from support.cpu_kernels import each_target
-from support.tiny import dequantised, random_blocks
+from support.kernels.cpu_kernels import each_target
+from support.models.tiny import dequantised, random_blocks
 from tandem.kernels.backends.cpu import CpuKernels
 from tandem.kernels.quant.formats import FORMATS
 from tandem.kernels.quant.tensor import QuantTensor

@@ -7,9 +7,9 @@ import pytest
 import torch
 from torch.nn.functional import gelu, silu
 
-from support.cuda_kernels import Recorder
-from support.emulator import EmulatedKernels
-from support.experts import INNER, TYPES, WIDTH, Layer, error
+from support.kernels.cuda_kernels import Recorder
+from support.kernels.emulator import EmulatedKernels
+from support.kernels.experts import INNER, TYPES, WIDTH, Layer, error
 from tandem.kernels.backends.cpu import CpuKernels
 from tandem.kernels.backends.cuda import CudaKernels
 from tandem.kernels.backends.reference import ReferenceKernels

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from support.cuda_kernels import launcher
+from support.kernels.cuda_kernels import launcher
 from tandem.kernels.backends.cuda import CudaKernels
 from tandem.kernels.batch import PAGE_TOKENS, Batch
 from tandem.kernels.ops.attention import kv_cache

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from support.distribution import chance_of_fit, transformers_chances
+from support.oracles.distribution import chance_of_fit, transformers_chances
 from tandem.kernels.ops.sampling.interface import SamplerState
 from tandem.kernels.ops.sampling.reference import ReferenceSampling, penalise
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from support.cpu_kernels import each_target
+from support.kernels.cpu_kernels import each_target
 from tandem.kernels.backends.cpu import CpuKernels
 from tandem.kernels.ops.sampling.interface import SamplerState
 from tandem.kernels.ops.sampling.reference import ReferenceSampling

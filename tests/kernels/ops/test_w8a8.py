@@ -3,7 +3,7 @@
 import pytest
 from torch.nn.functional import gelu, silu
 
-from support.cuda_kernels import DEVICES, error, inputs, launcher, stack, weights
+from support.kernels.cuda_kernels import DEVICES, error, inputs, launcher, stack, weights
 from tandem.kernels.backends.cuda import CudaKernels
 from tandem.kernels.ops.check import Check
 from tandem.kernels.ops.matmul import w8a8

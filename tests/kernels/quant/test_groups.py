@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from support.cuda_kernels import DEVICES, launcher
+from support.kernels.cuda_kernels import DEVICES, launcher
 from tandem.kernels.ops.matmul.cuda_matrix import CudaMatrix
 from tandem.kernels.quant.formats import GROUP_FORMATS, group_format
 from tandem.kernels.quant.groups import write_blocks

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from support.tiny import dequantised, random_blocks
+from support.models.tiny import dequantised, random_blocks
 from tandem.kernels.quant.formats import FORMATS
 from tandem.kernels.quant.tensor import QuantTensor
 

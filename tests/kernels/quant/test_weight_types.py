@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from support.emulator import EmulatedKernels
-from support.tiny import dequantised, random_blocks
+from support.kernels.emulator import EmulatedKernels
+from support.models.tiny import dequantised, random_blocks
 from tandem.kernels.backends.cpu import CpuKernels
 from tandem.kernels.backends.cuda import CudaKernels
 from tandem.kernels.backends.reference import ReferenceKernels

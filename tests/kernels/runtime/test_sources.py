@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.cuda_kernels import Recorder
+from support.kernels.cuda_kernels import Recorder
 from tandem.kernels.backends.cuda import CudaKernels
 from tandem.kernels.ops.attention.check import check_attention
 from tandem.kernels.ops.attention.interface import CAUSAL

@@ -5,7 +5,7 @@ import logging
 import pytest
 import torch
 
-from support.cuda_kernels import emulated, error, launcher, weights
+from support.kernels.cuda_kernels import emulated, error, launcher, weights
 from tandem.kernels.backends.cuda import CudaKernels
 from tandem.kernels.backends.cuda_startup import tune_once
 from tandem.kernels.ops.matmul.config import FusedMatmul

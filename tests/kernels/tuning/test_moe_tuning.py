@@ -2,8 +2,8 @@
 
 import pytest
 
-from support.cuda_kernels import emulated, launcher
-from support.experts import Layer, error
+from support.kernels.cuda_kernels import emulated, launcher
+from support.kernels.experts import Layer, error
 from tandem.kernels.backends.cuda import CudaKernels
 from tandem.kernels.backends.cuda_startup import tune_once
 from tandem.kernels.ops.check import KernelError

@@ -8,8 +8,8 @@ import pytest
 import ray
 from ray.util.placement_group import placement_group_table
 
-from support.footprints import dense, small_drafter
-from support.server import eventually
+from support.engines.footprints import dense, small_drafter
+from support.servers.server import eventually
 from tandem.cluster.local_ray import local_ray
 from tandem.placement.controller.controller import Controller
 from tandem.placement.controller.replicas import ReplicaIndex

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from support import nvidia
+from support.machines import nvidia
 from tandem.placement.hardware.host_memory import HOST_SHARE, available_host_bytes
 from tandem.placement.hardware.selection import DeviceSelection, local_budgets
 from tandem.placement.hardware.survey import GpuInfo, survey_gpus

@@ -9,7 +9,7 @@ from functools import cache
 import msgspec
 import pytest
 
-from support.footprints import dense
+from support.engines.footprints import dense
 from tandem.placement.memory import runtime
 from tandem.placement.planner.planner import make_plan
 from tandem.placement.schema.devices import MIB, DeviceBudget

@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from support.footprints import dense, idle_gpus, small_drafter
+from support.engines.footprints import dense, idle_gpus, small_drafter
 from tandem.placement.planner.planner import make_plan
 from tandem.placement.schema.devices import GIB, DeviceBudget
 from tandem.placement.schema.options import PlanOptions, PlanRefused

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.footprints import dense, small_drafter
+from support.engines.footprints import dense, small_drafter
 from tandem.cluster.planning.gpu_specs import parse_gpus
 from tandem.placement.hardware.selection import DeviceSelection, equal_part
 from tandem.placement.planner.planner import make_plan

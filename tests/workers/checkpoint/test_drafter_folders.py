@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from support.drafters import VARIANTS, tiny_drafter
-from support.tiny import tiny_model
+from support.draft_models.drafters import VARIANTS, tiny_drafter
+from support.models.tiny import tiny_model
 from tandem.workers.checkpoint.base import CheckpointError
 from tandem.workers.sources.opening import open_checkpoint
 

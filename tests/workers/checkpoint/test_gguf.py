@@ -12,9 +12,9 @@ import numpy as np
 import psutil
 import pytest
 
-from support import llama_cpp
-from support.gguf_files import NEWER_TYPES, write_gguf
-from support.tiny import quantised, random_blocks, tiny_model
+from support.models.gguf_files import NEWER_TYPES, write_gguf
+from support.models.tiny import quantised, random_blocks, tiny_model
+from support.oracles import llama_cpp
 from tandem.kernels.quant.formats import GGUF_FORMATS
 from tandem.workers.checkpoint import storage
 from tandem.workers.checkpoint.base import CheckpointError, TensorInfo

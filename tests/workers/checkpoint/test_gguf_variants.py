@@ -7,12 +7,12 @@ import gguf
 import numpy as np
 import pytest
 
-from support import llama_cpp, ollama
-from support.drafters import with_mtp
-from support.engine import complete, request, start_engine
-from support.gguf_files import with_keys, write_gguf
-from support.matching import assert_matches_transformers
-from support.tiny import tiny_model
+from support.draft_models.drafters import with_mtp
+from support.engines.engine import complete, request, start_engine
+from support.engines.matching import assert_matches_transformers
+from support.models.gguf_files import with_keys, write_gguf
+from support.models.tiny import tiny_model
+from support.oracles import llama_cpp, ollama
 from tandem.cluster.text.tokenizer.tokenizer import load_tokenizer
 from tandem.workers.checkpoint import views
 from tandem.workers.checkpoint.base import CheckpointError, TensorInfo

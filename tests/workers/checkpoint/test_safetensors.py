@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from support.tiny import FAMILIES, tiny_model
+from support.models.tiny import FAMILIES, tiny_model
 from tandem.workers.checkpoint.base import CheckpointError
 from tandem.workers.checkpoint.safetensors_model import INDEX_FILE
 from tandem.workers.sources.opening import open_checkpoint

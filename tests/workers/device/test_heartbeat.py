@@ -6,7 +6,7 @@ import time
 import pytest
 import torch
 
-from support.api import eventually
+from support.servers.api import eventually
 from tandem.workers.device.heartbeat import Heartbeat, Liveness
 
 STALLED = Liveness(idle=False, progressed=False, busy=False)

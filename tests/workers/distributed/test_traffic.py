@@ -2,9 +2,9 @@
 
 import pytest
 
-from support.engine import complete, request, start_engine
-from support.tiny import tiny_model
-from support.watched_shard import NOTES, MailboxShard, NcclShard, WatchedShard
+from support.engines.engine import complete, request, start_engine
+from support.engines.watched_shard import NOTES, MailboxShard, NcclShard, WatchedShard
+from support.models.tiny import tiny_model
 from tandem.workers.actors import standalone
 
 HALF_THE_VOCABULARY, CANDIDATES = 256, 128

@@ -3,11 +3,11 @@
 import pytest
 from gguf import GGUFReader
 
-from support.deepseek import tiny_deepseek
-from support.deepseek_drafters import deepseek_drafter, reference_proposals
-from support.engine import complete, drafts_in, plan_for, request, start_engine
-from support.releases import deepseek_release
-from support.tiny import tiny_model
+from support.draft_models.deepseek_drafters import deepseek_drafter, reference_proposals
+from support.engines.engine import complete, drafts_in, plan_for, request, start_engine
+from support.models.deepseek import tiny_deepseek
+from support.models.releases import deepseek_release
+from support.models.tiny import tiny_model
 from tandem.workers.checkpoint.base import CheckpointError, TensorInfo
 from tandem.workers.draft_models import registry
 from tandem.workers.models.registry import describe

@@ -15,9 +15,9 @@ import gguf
 import msgspec
 import pytest
 
-from support.drafters import KINDS, VARIANTS, reference_proposals, tiny_drafter, with_mtp
-from support.engine import complete, drafts_in, make_scheduler, plan_for, request, start_engine
-from support.tiny import quantised, tiny_model
+from support.draft_models.drafters import KINDS, VARIANTS, reference_proposals, tiny_drafter, with_mtp
+from support.engines.engine import complete, drafts_in, make_scheduler, plan_for, request, start_engine
+from support.models.tiny import quantised, tiny_model
 from tandem.kernels.backends.cpu import CpuKernels
 from tandem.workers.actors.draft_worker import DraftWorker
 from tandem.workers.actors.rank import Rank

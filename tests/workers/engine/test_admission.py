@@ -3,9 +3,9 @@
 import pytest
 from msgspec.structs import replace
 
-from support.engine import make_scheduler
-from support.tiny import tiny_model
-from support.toy_device import ToyDevice, plain
+from support.engines.engine import make_scheduler
+from support.engines.toy_device import ToyDevice, plain
+from support.models.tiny import tiny_model
 from tandem.cluster.config import Config
 from tandem.cluster.planning.models import Models
 from tandem.placement.schema.devices import DeviceBudget

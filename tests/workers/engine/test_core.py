@@ -7,8 +7,8 @@ from multiprocessing import AuthenticationError
 import msgspec
 import pytest
 
-from support.engine import complete, request, start_engine
-from support.tiny import tiny_model
+from support.engines.engine import complete, request, start_engine
+from support.models.tiny import tiny_model
 from tandem.workers.distributed.channel import Channel
 from tandem.workers.protocol.messages import Cancel, EngineOutputs
 

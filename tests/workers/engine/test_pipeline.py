@@ -3,9 +3,9 @@
 import msgspec
 import pytest
 
-from support.drafters import with_mtp
-from support.engine import complete, request, start_engine
-from support.tiny import tiny_model
+from support.draft_models.drafters import with_mtp
+from support.engines.engine import complete, request, start_engine
+from support.models.tiny import tiny_model
 from tandem.workers.protocol.messages import EngineOutputs
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]

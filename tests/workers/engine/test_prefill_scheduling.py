@@ -4,12 +4,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support.deepseek import tiny_deepseek
-from support.deepseek_drafters import deepseek_drafter
-from support.drafters import tiny_drafter, with_mtp
-from support.engine import Completion, complete, make_scheduler, request, start_engine
-from support.tiny import tiny_model
-from support.toy_device import ToyDevice, plain
+from support.draft_models.deepseek_drafters import deepseek_drafter
+from support.draft_models.drafters import tiny_drafter, with_mtp
+from support.engines.engine import Completion, complete, make_scheduler, request, start_engine
+from support.engines.toy_device import ToyDevice, plain
+from support.models.deepseek import tiny_deepseek
+from support.models.tiny import tiny_model
 from tandem.placement.schema.plan import EngineConfig
 from tandem.workers.protocol.messages import Request
 from tandem.workers.protocol.step import Step

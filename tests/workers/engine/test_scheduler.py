@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support.engine import make_scheduler
-from support.toy_device import ScriptedDrafter, ToyDevice, plain
+from support.engines.engine import make_scheduler
+from support.engines.toy_device import ScriptedDrafter, ToyDevice, plain
 from tandem.kernels.batch import PAGE_TOKENS
 from tandem.placement.schema.plan import EngineConfig
 from tandem.workers.protocol.messages import Request

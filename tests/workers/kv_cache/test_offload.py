@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from support.toy_device import ToyDevice, plain
+from support.engines.toy_device import ToyDevice, plain
 from tandem.kernels.batch import PAGE_TOKENS
 from tandem.placement.schema.plan import EngineConfig
 from tandem.workers.engine.scheduler import Scheduler

@@ -4,9 +4,9 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from support.drafters import with_mtp
-from support.engine import complete, make_scheduler, plan_for, request, start_engine
-from support.tiny import quantised, tiny_model
+from support.draft_models.drafters import with_mtp
+from support.engines.engine import complete, make_scheduler, plan_for, request, start_engine
+from support.models.tiny import quantised, tiny_model
 from tandem.workers.actors.rank import Rank
 from tandem.workers.device.devices import kernels_for
 from tandem.workers.distributed.collectives import Collectives

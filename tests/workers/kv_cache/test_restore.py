@@ -10,11 +10,11 @@ import time
 import pytest
 import torch
 
-from support.deepseek import tiny_deepseek
-from support.deepseek_drafters import deepseek_drafter
-from support.drafters import tiny_assistant, tiny_drafter, with_mtp
-from support.engine import complete, plan_for, request, start_engine
-from support.tiny import quantised, tiny_model
+from support.draft_models.deepseek_drafters import deepseek_drafter
+from support.draft_models.drafters import tiny_assistant, tiny_drafter, with_mtp
+from support.engines.engine import complete, plan_for, request, start_engine
+from support.models.deepseek import tiny_deepseek
+from support.models.tiny import quantised, tiny_model
 from tandem.placement.schema.plan import EngineConfig
 from tandem.workers.device.heartbeat import HEARTBEAT
 from tandem.workers.engine.disk_sync import request_save

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
-from support.toy_device import ScriptedDrafter, ToyDevice, plain
+from support.engines.toy_device import ScriptedDrafter, ToyDevice, plain
 from tandem.kernels.batch import PAGE_TOKENS
 from tandem.placement.schema.plan import EngineConfig
 from tandem.workers.engine.scheduler import Scheduler

@@ -11,11 +11,11 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from support.emulator import EmulatedKernels
-from support.engine import complete, plan_for, request, start_engine
-from support.matching import assert_matches_transformers
-from support.memory import tensors_in
-from support.tiny import quantised, tiny_model, weights_of
+from support.engines.engine import complete, plan_for, request, start_engine
+from support.engines.matching import assert_matches_transformers
+from support.engines.memory import tensors_in
+from support.kernels.emulator import EmulatedKernels
+from support.models.tiny import quantised, tiny_model, weights_of
 from tandem.kernels.backends.reference import ReferenceKernels
 from tandem.kernels.batch import Batch
 from tandem.placement.memory.accounting import slice_bytes

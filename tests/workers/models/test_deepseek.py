@@ -6,11 +6,11 @@ import msgspec
 import pytest
 import torch
 
-from support.deepseek import tiny_deepseek
-from support.emulator import EmulatedKernels
-from support.engine import Completion, complete, make_scheduler, plan_for, request, start_engine
-from support.loading import listed_bytes, load_rank
-from support.memory import tensors_in
+from support.engines.engine import Completion, complete, make_scheduler, plan_for, request, start_engine
+from support.engines.loading import listed_bytes, load_rank
+from support.engines.memory import tensors_in
+from support.kernels.emulator import EmulatedKernels
+from support.models.deepseek import tiny_deepseek
 from tandem.workers.actors.rank import Rank
 from tandem.workers.checkpoint.base import CheckpointError, TensorInfo
 from tandem.workers.device.devices import kernels_for

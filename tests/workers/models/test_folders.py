@@ -8,13 +8,13 @@ import pytest
 import transformers
 from safetensors.numpy import load_file, save_file
 
-from support.deepseek import tiny_deepseek
-from support.deepseek_drafters import deepseek_drafter
-from support.drafters import reference_proposals, tiny_assistant, with_mtp
-from support.engine import complete, drafts_in, plan_for, request, start_engine
-from support.matching import assert_matches_transformers
-from support.releases import as_released, deepseek_release
-from support.tiny import tiny_model
+from support.draft_models.deepseek_drafters import deepseek_drafter
+from support.draft_models.drafters import reference_proposals, tiny_assistant, with_mtp
+from support.engines.engine import complete, drafts_in, plan_for, request, start_engine
+from support.engines.matching import assert_matches_transformers
+from support.models.deepseek import tiny_deepseek
+from support.models.releases import as_released, deepseek_release
+from support.models.tiny import tiny_model
 from tandem.workers.checkpoint import storage
 from tandem.workers.checkpoint.base import CheckpointError
 from tandem.workers.models.registry import describe

@@ -7,13 +7,13 @@ import pytest
 import torch
 import transformers
 
-from support.drafters import reference_proposals, tiny_assistant, tiny_drafter
-from support.emulator import EmulatedKernels
-from support.engine import complete, plan_for, request, start_engine
-from support.loading import listed_bytes, load_rank
-from support.matching import assert_matches_transformers
-from support.memory import tensors_in
-from support.tiny import quantised, tiny_model
+from support.draft_models.drafters import reference_proposals, tiny_assistant, tiny_drafter
+from support.engines.engine import complete, plan_for, request, start_engine
+from support.engines.loading import listed_bytes, load_rank
+from support.engines.matching import assert_matches_transformers
+from support.engines.memory import tensors_in
+from support.kernels.emulator import EmulatedKernels
+from support.models.tiny import quantised, tiny_model
 from tandem.kernels.backends.cpu import CpuKernels
 from tandem.kernels.batch import Batch
 from tandem.placement.schema.options import PlanRefused

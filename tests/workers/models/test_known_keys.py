@@ -8,12 +8,12 @@ import pytest
 import transformers
 from transformers.modeling_rope_utils import RopeParameters
 
-from support import llama_cpp
-from support.deepseek import tiny_deepseek
-from support.deepseek_drafters import deepseek_drafter
-from support.drafters import tiny_assistant, tiny_drafter, with_mtp
-from support.gguf_files import with_keys
-from support.tiny import tiny_model
+from support.draft_models.deepseek_drafters import deepseek_drafter
+from support.draft_models.drafters import tiny_assistant, tiny_drafter, with_mtp
+from support.models.deepseek import tiny_deepseek
+from support.models.gguf_files import with_keys
+from support.models.tiny import tiny_model
+from support.oracles import llama_cpp
 from tandem.workers.checkpoint import hf_keys
 from tandem.workers.checkpoint.base import CheckpointError
 from tandem.workers.checkpoint.hf_config import READ_KEYS, READ_ROPE_KEYS

@@ -3,8 +3,8 @@
 import psutil
 import pytest
 
-from support.engine import complete, plan_for, request, start_engine
-from support.tiny import FAMILIES, tiny_model
+from support.engines.engine import complete, plan_for, request, start_engine
+from support.models.tiny import FAMILIES, tiny_model
 from tandem.workers.actors.standalone import StandaloneEngine
 
 LAYOUTS = {

@@ -7,10 +7,10 @@ import pytest
 import torch
 import transformers
 
-from support.dequantised import largest_logprob_error
-from support.engine import complete, plan_for, request
-from support.gguf_files import with_keys
-from support.tiny import quantised, tiny_model, weights_of
+from support.engines.dequantised import largest_logprob_error
+from support.engines.engine import complete, plan_for, request
+from support.models.gguf_files import with_keys
+from support.models.tiny import quantised, tiny_model, weights_of
 from tandem.kernels.quant.formats import GGUF_FORMATS
 from tandem.placement.schema.plan import EngineConfig
 from tandem.workers.actors.standalone import StandaloneEngine

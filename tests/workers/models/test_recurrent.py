@@ -5,11 +5,11 @@ import msgspec
 import pytest
 import torch
 
-from support.emulator import EmulatedKernels
-from support.engine import complete, make_scheduler, plan_for, request, start_engine
-from support.loading import listed_bytes, load_rank
-from support.memory import tensors_in
-from support.tiny import quantised, tiny_model
+from support.engines.engine import complete, make_scheduler, plan_for, request, start_engine
+from support.engines.loading import listed_bytes, load_rank
+from support.engines.memory import tensors_in
+from support.kernels.emulator import EmulatedKernels
+from support.models.tiny import quantised, tiny_model
 from tandem.cluster.config import Config
 from tandem.cluster.planning.models import Models
 from tandem.kernels.backends.reference import ReferenceKernels

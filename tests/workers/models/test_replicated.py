@@ -2,11 +2,11 @@
 
 import pytest
 
-from support.deepseek import tiny_deepseek
-from support.drafters import tiny_assistant
-from support.engine import complete, plan_for, request, start_engine
-from support.loading import load_rank
-from support.tiny import tiny_model
+from support.draft_models.drafters import tiny_assistant
+from support.engines.engine import complete, plan_for, request, start_engine
+from support.engines.loading import load_rank
+from support.models.deepseek import tiny_deepseek
+from support.models.tiny import tiny_model
 from tandem.kernels.backends.reference import ReferenceKernels
 from tandem.placement.planner.planner import make_plan
 from tandem.placement.schema.devices import GIB, DeviceBudget

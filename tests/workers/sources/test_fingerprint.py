@@ -5,8 +5,8 @@ import shutil
 import gguf
 import pytest
 
-from support.drafters import tiny_assistant, with_mtp
-from support.tiny import tiny_model
+from support.draft_models.drafters import tiny_assistant, with_mtp
+from support.models.tiny import tiny_model
 from tandem.workers.draft_models.registry import describe_drafter
 from tandem.workers.models.registry import describe
 from tandem.workers.sources.fingerprint import compare_fingerprints, fingerprint

@@ -6,10 +6,10 @@ import os
 import numpy as np
 import pytest
 
-from support.drafters import tiny_drafter
-from support.gguf_files import write_gguf
-from support.hub import Hub
-from support.tiny import tiny_model
+from support.draft_models.drafters import tiny_drafter
+from support.machines.hub import Hub
+from support.models.gguf_files import write_gguf
+from support.models.tiny import tiny_model
 from tandem.workers.sources.header_copies import HeaderCopies
 from tandem.workers.sources.opening import open_checkpoint
 

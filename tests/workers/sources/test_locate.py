@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from support.hub import COMMIT, Hub
+from support.machines.hub import COMMIT, Hub
 from tandem.workers.checkpoint.base import CheckpointError
 from tandem.workers.sources.locate import locate
 

@@ -5,11 +5,11 @@ import shlex
 
 import pytest
 
-from support import ollama
-from support.api import serving
-from support.engine import plan_for
-from support.gguf_files import with_keys
-from support.tiny import tiny_model
+from support.engines.engine import plan_for
+from support.models.gguf_files import with_keys
+from support.models.tiny import tiny_model
+from support.oracles import ollama
+from support.servers.api import serving
 from tandem.cluster.api.generation.fields import GenerationFields
 from tandem.cluster.api.protocols.conversation import _render
 from tandem.cluster.cli.flags.parser import parse_command_line

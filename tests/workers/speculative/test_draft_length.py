@@ -9,7 +9,7 @@ from collections import deque
 import numpy as np
 import pytest
 
-from support.engine import make_scheduler
+from support.engines.engine import make_scheduler
 from tandem.placement.schema.plan import EngineConfig
 from tandem.workers.drafters.base import Drafter
 from tandem.workers.drafters.ngram import NgramDrafter

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from support.engine import complete, request, start_engine
-from support.watched_shard import KNOWN, KnownTextShard
+from support.engines.engine import complete, request, start_engine
+from support.engines.watched_shard import KNOWN, KnownTextShard
 from tandem.workers.actors import standalone
 
 pytestmark = pytest.mark.gpu

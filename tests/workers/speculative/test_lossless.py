@@ -7,9 +7,9 @@ import pytest
 import torch
 import transformers
 
-from support.distribution import chance_of_fit, transformers_chances
-from support.engine import complete, request, start_engine
-from support.tiny import quantised, tiny_model
+from support.engines.engine import complete, request, start_engine
+from support.models.tiny import quantised, tiny_model
+from support.oracles.distribution import chance_of_fit, transformers_chances
 
 
 @pytest.fixture(scope="module")

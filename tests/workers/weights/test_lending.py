@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from support.emulator import EmulatedKernels
-from support.tiny import dequantised, random_blocks
+from support.kernels.emulator import EmulatedKernels
+from support.models.tiny import dequantised, random_blocks
 from tandem.kernels.backends.cpu import CpuKernels
 from tandem.kernels.quant.formats import FORMATS
 from tandem.kernels.quant.tensor import QuantTensor

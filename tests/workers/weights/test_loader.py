@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from support.cuda_kernels import emulated, error
-from support.gguf_files import write_gguf
-from support.tiny import dequantised, random_blocks
+from support.kernels.cuda_kernels import emulated, error
+from support.models.gguf_files import write_gguf
+from support.models.tiny import dequantised, random_blocks
 from tandem.kernels.backends.cpu import CpuKernels
 from tandem.kernels.quant import streaming
 from tandem.kernels.quant.formats import FORMATS

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import torch
 
-from support import llama_cpp
-from support.dequantised import dequantised_model, largest_logprob_error
-from support.tiny import quantised, tiny_model, weights_of
+from support.engines.dequantised import dequantised_model, largest_logprob_error
+from support.models.tiny import quantised, tiny_model, weights_of
+from support.oracles import llama_cpp
 from tandem.kernels.backends.reference import ReferenceKernels
 from tandem.placement.schema.plan import Slice
 from tandem.workers.checkpoint.base import CheckpointError, TensorInfo

@@ -8,7 +8,7 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from prometheus_client.parser import text_string_to_metric_families
 
-from support.api import ACTORS, eventually
+from support.servers.api import ACTORS, eventually
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client deprecates /v1/completions.
 

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support import chat_templates
-from support.api import model_with
-from support.chat_templates import FAMILIES, ONE_PER_PARSER
+from support.models import chat_templates
+from support.models.chat_templates import FAMILIES, ONE_PER_PARSER
+from support.servers.api import model_with
 from tandem.cluster.api.generation.job import Job
 from tandem.cluster.api.generation.output_processor import OutputProcessor
 from tandem.cluster.text.chat.chat_format import Conversation

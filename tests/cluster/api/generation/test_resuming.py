@@ -9,8 +9,8 @@ from contextlib import closing
 
 import pytest
 
-from support.api import Script, events, eventually, serving
-from support.engine import start_engine
+from support.engines.engine import start_engine
+from support.servers.api import Script, events, eventually, serving
 from tandem.cluster.api.generation.generation import Generation
 from tandem.cluster.api.http.routes import create_api
 from tandem.cluster.client import connection

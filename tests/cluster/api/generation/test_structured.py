@@ -9,9 +9,9 @@ import pydantic
 import pytest
 from msgspec.structs import replace
 
-from support import chat_templates
-from support.api import serving
-from support.engine import complete, request, start_engine
+from support.engines.engine import complete, request, start_engine
+from support.models import chat_templates
+from support.servers.api import serving
 from tandem.cluster.text.chat.output_spec import ReasoningMarkers
 from tandem.cluster.text.chat.template import ChatTemplate
 from tandem.cluster.text.grammar.builder import GrammarBuilder

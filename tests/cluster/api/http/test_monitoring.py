@@ -4,9 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from support.api import Script, serving
-from support.engine import plan_for
-from support.monitoring import samples
+from support.engines.engine import plan_for
+from support.oracles.monitoring import samples
+from support.servers.api import Script, serving
 from tandem.cluster.api.generation.fields import GenerationFields
 from tandem.cluster.config.request_defaults import RequestDefaults
 

@@ -7,7 +7,7 @@ import pytest
 
 from fuzz import requests
 from fuzz.conversations import reply_of
-from support import chat_templates
+from support.models import chat_templates
 
 HELLO = [{"role": "user", "content": "ba"}]
 

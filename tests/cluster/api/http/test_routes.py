@@ -8,7 +8,7 @@ import openai
 import pytest
 from starlette.testclient import TestClient
 
-from support.api import serving
+from support.servers.api import serving
 from tandem.cluster.api.http.routes import create_api
 from tandem.placement.schema.plan import Plan
 

@@ -7,9 +7,9 @@ import openai
 import pytest
 from pydantic import TypeAdapter
 
-from support import chat_templates
-from support.api import events
-from support.chat_templates import FAMILIES, ONE_PER_PARSER
+from support.models import chat_templates
+from support.models.chat_templates import FAMILIES, ONE_PER_PARSER
+from support.servers.api import events
 from tandem.workers.protocol.messages import Request
 
 ROUTES = ("chat/completions", "responses", "messages")

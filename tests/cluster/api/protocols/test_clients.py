@@ -8,9 +8,9 @@ import openai
 import pytest
 from pydantic import TypeAdapter
 
-from support import chat_templates
-from support.api import events, serving
-from support.chat_templates import FAMILIES, ONE_PER_PARSER
+from support.models import chat_templates
+from support.models.chat_templates import FAMILIES, ONE_PER_PARSER
+from support.servers.api import events, serving
 from tandem.cluster.api.protocols import streaming
 from tandem.workers.protocol.messages import Request
 

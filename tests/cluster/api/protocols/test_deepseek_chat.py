@@ -8,11 +8,11 @@ import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support import deepseek_text, llama_cpp
-from support.api import serving
-from support.deepseek import tiny_deepseek
-from support.deepseek_text import recipe
-from support.engine import plan_for
+from support.engines.engine import plan_for
+from support.models.deepseek import tiny_deepseek
+from support.oracles import deepseek_text, llama_cpp
+from support.oracles.deepseek_text import recipe
+from support.servers.api import serving
 
 pytestmark = pytest.mark.external
 

@@ -10,7 +10,7 @@ from contextlib import closing
 import openai
 import pytest
 
-from support.api import events, eventually
+from support.servers.api import events, eventually
 from tandem.cluster.api.protocols import streaming
 from tandem.workers.protocol.messages import Cancel, Logprobs
 

@@ -5,9 +5,10 @@ import json
 import pytest
 import transformers
 
-from support import chat_templates, llama_cpp
-from support.chat_templates import FAMILIES
-from support.tiny import tiny_model
+from support.models import chat_templates
+from support.models.chat_templates import FAMILIES
+from support.models.tiny import tiny_model
+from support.oracles import llama_cpp
 from tandem.cluster.text.chat.chat_format import ChatFormat, Conversation
 from tandem.cluster.text.chat.history import tool_call_entry
 from tandem.cluster.text.chat.template import ChatTemplate

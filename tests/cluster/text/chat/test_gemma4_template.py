@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from support import chat_templates
+from support.models import chat_templates
 from tandem.cluster.text.chat.chat_format import ChatFormat, Conversation
 from tandem.cluster.text.chat.history import tool_call_entry
 from tandem.cluster.text.chat.template import load_template

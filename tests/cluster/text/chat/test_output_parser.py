@@ -6,8 +6,8 @@ import random
 
 import pytest
 
-from support import chat_templates
-from support.chat_templates import ONE_PER_PARSER
+from support.models import chat_templates
+from support.models.chat_templates import ONE_PER_PARSER
 from tandem.cluster.text.chat.chat_format import Conversation
 from tandem.cluster.text.chat.output_parser import OutputParser, join_text, tool_calls_in
 from tandem.cluster.text.tool_parsers.base import Tool

@@ -8,9 +8,9 @@ import huggingface_hub
 import pytest
 import transformers
 
-from support import llama_cpp
-from support.gguf_files import write_gguf
-from support.tiny import tiny_model
+from support.models.gguf_files import write_gguf
+from support.models.tiny import tiny_model
+from support.oracles import llama_cpp
 from tandem.cluster.text.chat.template import ChatTemplate, TemplateError, load_template
 from tandem.cluster.text.tokenizer.tokenizer import load_tokenizer
 from tandem.workers.checkpoint.base import CheckpointError

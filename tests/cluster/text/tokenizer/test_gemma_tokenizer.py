@@ -2,8 +2,8 @@
 
 import pytest
 
-from support import llama_cpp
-from support.gguf_files import write_gguf
+from support.models.gguf_files import write_gguf
+from support.oracles import llama_cpp
 from tandem.cluster.text.tokenizer.tokenizer import load_tokenizer
 from tandem.workers.sources.opening import open_checkpoint
 

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from support import llama_cpp
-from support.gguf_files import write_gguf
+from support.models.gguf_files import write_gguf
+from support.oracles import llama_cpp
 from tandem.cluster.text.tokenizer.pre_tokenizers import PRE_TOKENIZERS
 from tandem.cluster.text.tokenizer.tokenizer import load_tokenizer
 from tandem.workers.sources.opening import open_checkpoint

@@ -12,9 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sentencepiece import sentencepiece_model_pb2
 
-from support import llama_cpp
-from support.gguf_files import write_gguf
-from support.tiny import tiny_model
+from support.models.gguf_files import write_gguf
+from support.models.tiny import tiny_model
+from support.oracles import llama_cpp
 from tandem.cluster.text.tokenizer.gguf_vocabulary import gguf_vocabulary
 from tandem.cluster.text.tokenizer.tokenizer import check_same_vocabulary, load_tokenizer
 from tandem.workers.checkpoint.base import CheckpointError

@@ -10,8 +10,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
-from support.engine import complete, request, start_engine
-from support.tiny import tiny_model
+from support.engines.engine import complete, request, start_engine
+from support.models.tiny import tiny_model
 from tandem.kernels.quant.formats import FORMATS
 from tandem.kernels.quant.tensor import QuantTensor
 from tandem.workers.checkpoint.safetensors_model import _read_header

@@ -10,9 +10,9 @@ import pytest
 import tokenizers
 import torch
 
-from support.engine import complete, request, start_engine
-from support.quantised_folders import quantised_folder
-from support.server import DRAFT
+from support.engines.engine import complete, request, start_engine
+from support.models.quantised_folders import quantised_folder
+from support.servers.server import DRAFT
 from tandem.kernels.quant.formats import FORMATS
 from tandem.kernels.quant.tensor import QuantTensor
 from tandem.workers.checkpoint.base import CheckpointError

@@ -5,9 +5,9 @@ import os
 import numpy as np
 import pytest
 
-from support.engine import plan_for
-from support.quantised_headers import SCHEMES, described, write_folder
-from support.tiny import tiny_model
+from support.engines.engine import plan_for
+from support.models.quantised_headers import SCHEMES, described, write_folder
+from support.models.tiny import tiny_model
 from tandem.cluster.config import Config
 from tandem.cluster.errors import ConfigError
 from tandem.cluster.planning.models import Models

@@ -1,0 +1,1 @@
+"""Tiny drafters, and what their authors' code proposes with them."""

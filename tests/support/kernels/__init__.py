@@ -1,0 +1,1 @@
+"""Helpers that run the CPU and CUDA kernels, and inputs for them."""

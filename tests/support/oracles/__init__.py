@@ -1,0 +1,1 @@
+"""Other projects' programs and definitions, which give the tests their expected values."""

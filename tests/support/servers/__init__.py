@@ -1,0 +1,1 @@
+"""Helpers that start a server, and that break one."""
