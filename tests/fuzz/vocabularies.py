@@ -74,14 +74,15 @@ def seeds():
         }
         for decoder, template in [(byte_level, _TEMPLATE), (pieces, [{"name": "default", "template": _TEMPLATE}])]
     ]
-    return spelled([*ggufs, *folders])
+    return spelled([*ggufs, *folders, folders[1] | {"family": "gemma4"}])
 
 
 def run(data):
     if (case := parsed(data)) is None:
         return False
     if "tokenizer.json" in case:
-        checkpoint = SimpleNamespace(container="safetensors", path=empty_folder(), metadata={})
+        family = case.get("family", "llama")
+        checkpoint = SimpleNamespace(container="safetensors", architecture=family, path=empty_folder(), metadata={})
         for name in case.keys() & _FILES:
             (checkpoint.path / name).write_text(json.dumps(case[name]))
     elif all(map(_fits_gguf, case.values())):
