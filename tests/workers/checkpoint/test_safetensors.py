@@ -128,11 +128,17 @@ def test_every_spelling_of_rope_scaling_gives_the_same_keys(folder, rope):
     }
 
 
-def test_mistral_without_a_window_is_llama(folder):
+def test_mistral_is_llama_with_a_context_no_longer_than_its_window(folder):
+    def context(**changes):
+        return open_checkpoint(configure(folder, **changes)).metadata["llama.context_length"]
+
     configure(folder, without={"use_sliding_window", "layer_types", "max_window_layers"}, model_type="mistral")
     assert open_checkpoint(folder).architecture == "llama"
-    with pytest.raises(CheckpointError, match="sliding_window is 4096"):
-        open_checkpoint(configure(folder, without={"sliding_window"}))
+    assert context(max_position_embeddings=32768, sliding_window=None) == 32768
+    assert context(sliding_window=131072) == 32768
+    assert context(without={"sliding_window"}) == 4096  # This is the default in transformers.
+    assert context(layer_types=["full_attention", "sliding_attention"]) == 4096
+    assert context(layer_types=["full_attention"]) == 32768
 
 
 def test_an_unused_window_and_a_byte_order_mark_are_accepted(folder):

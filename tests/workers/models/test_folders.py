@@ -1,10 +1,11 @@
-"""The safetensors folders of Gemma 4, Qwen3.5 and DeepSeek-V4, against transformers and llama.cpp's converter."""
+"""The folders of Gemma 4, Qwen3.5, DeepSeek-V4 and Mistral, against transformers and llama.cpp's converter."""
 
 import json
 import shutil
 
 import numpy as np
 import pytest
+import torch
 import transformers
 from safetensors.numpy import load_file, save_file
 
@@ -15,6 +16,7 @@ from support.engines.matching import assert_matches_transformers
 from support.models.deepseek import tiny_deepseek
 from support.models.releases import as_released, deepseek_release
 from support.models.tiny import tiny_model
+from tandem.placement.schema.options import PlanRefused
 from tandem.workers.checkpoint import storage
 from tandem.workers.checkpoint.base import CheckpointError
 from tandem.workers.models.registry import describe
@@ -282,3 +284,20 @@ def test_mlxs_export_of_qwen_is_refused_because_its_norms_differ(tmp_path):
 
     with pytest.raises(CheckpointError, match="MLX"):
         open_checkpoint(edited("qwen35", tmp_path, move_axis))
+
+
+@slow
+def test_mistral_matches_transformers_up_to_its_sliding_window_and_is_refused_beyond(tmp_path):
+    model = tiny_model("llama", 2)
+    folder, prompt = shutil.copytree(model.hf, tmp_path / "model"), model.cases[3].prompt[:248]
+    config = json.loads((folder / "config.json").read_text()) | dict(model_type="mistral", sliding_window=256)
+    (folder / "config.json").write_text(json.dumps(config))
+    with start_engine(folder) as engine:
+        assert engine.plan.max_model_len == 256
+        (completion,) = complete(engine, [request(prompt, 8, logprobs=5)])
+    reference = transformers.MistralForCausalLM.from_pretrained(folder).requires_grad_(False)
+    logits = reference(torch.tensor([prompt + completion.tokens[:-1]])).logits[0, -8:]
+    ours = [each.top_logprobs for each in completion.logprobs]
+    np.testing.assert_allclose(ours, logits.log_softmax(1).topk(5).values, atol=1e-3)
+    with pytest.raises(PlanRefused, match="limit of 256 tokens"):
+        plan_for(folder, max_model_len=257)
