@@ -1,6 +1,6 @@
 # docker build -f deploy/Dockerfile -t tandem .
-# docker run --gpus all --shm-size=2g -p 127.0.0.1:8000:8000 -v "$PWD/models:/models" -v tandem:/home/tandem/.cache \
-#   tandem serve --host 0.0.0.0 -m /models/model.gguf
+# docker run --gpus all --shm-size=2g --ulimit memlock=-1 -p 127.0.0.1:8000:8000 -v "$PWD/models:/models" \
+#   -v tandem:/home/tandem/.cache tandem serve --host 0.0.0.0 -m /models/model.gguf
 #
 # No CUDA base image is needed: torch's wheel brings CUDA's libraries, and the host brings the driver.
 FROM python:3.12-slim

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from tandem.cluster.planning.plan_table import format_context, format_layout, format_memory
 from tandem.placement.schema.devices import format_bytes
 from tandem.placement.schema.plan import Device, Plan
+from tandem.workers.distributed.routes import GPU_ROUTES
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,10 @@ def _routes(plan: Plan, status: Mapping[str, Any]) -> Iterator[str]:
         if len({rank.node for rank in ranks}) < len(ranks) and "peer_access" in status:
             works = status["peer_access"]
             yield f"Peer access between the GPUs is {'available' if works else 'missing, or failed its test'}."
+    if on_gpus and (route := status.get("route")) in {each.name for each in GPU_ROUTES}:
+        yield f"The fastest route that passed its test is {route}."
+    if on_gpus and (transport := status.get("low_latency_all_reduce")) in ("peer memory", "pinned host memory"):
+        yield f"The low-latency all-reduce runs over {transport}."
     if (count := len({device.node for device in plan.devices})) > 1:
         yield f"The plan spans {count} machines."
     if draft := plan.draft:

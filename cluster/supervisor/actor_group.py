@@ -9,15 +9,25 @@ import ray
 
 from tandem.cluster.config import Config
 from tandem.cluster.process.event_log import EventLog
-from tandem.cluster.supervisor.actor_monitor import ActorFailed, ActorMonitor
+from tandem.cluster.supervisor.actor_monitor import ActorDied, ActorFailed, ActorMonitor
 from tandem.cluster.supervisor.watchdog import Watchdog
 from tandem.placement.schema.plan import Plan
 from tandem.workers.actors.ray_actors import CONCURRENT_CALLS, DraftActor, ShardActor
 from tandem.workers.distributed.channel import Rendezvous
+from tandem.workers.distributed.collectives import CollectiveError
+from tandem.workers.distributed.routes import Route
+from tandem.workers.weights.lending import LendingError, needs_probe
 
 _ROOT_CAUSE_SECONDS = 0.3
 _NODE_SECONDS = 2
 _DRAFT_SECONDS = 10  # A restart waits this long for the drafter after the shards are ready.
+_TEST_SECONDS = 180  # This exceeds the timeout of the ranks' self-test, whose error says more.
+
+
+class RouteFailed(ActorFailed):
+    """A rank failed, crashed or hung while the ranks tested their route."""
+
+    in_custom_all_reduce = False
 
 
 class ActorGroup:
@@ -28,6 +38,7 @@ class ActorGroup:
     """
 
     rendezvous: Rendezvous
+    custom_all_reduce: str | None = None  # This is its transport, if a tier uses it.
     _draft_loading: asyncio.Task[None]
 
     def __init__(
@@ -54,13 +65,13 @@ class ActorGroup:
     def actors(self) -> list[ActorMonitor]:
         return [*self.shards, self.draft] if self.draft else self.shards
 
-    async def load(self, peer_access: bool, needs_draft: bool) -> None:
+    async def load(self, route: Route, needs_draft: bool) -> None:
         """Load every actor. The first failure is raised at once, because the other ranks would wait forever.
 
         Unless `needs_draft` is set, a slow drafter goes on loading in the background, and `run_draft` reports its
         failure.
         """
-        shards = asyncio.create_task(self._load_shards(peer_access))
+        shards = asyncio.create_task(self._load_shards(route, needs_draft))
 
         async def load_draft() -> None:
             try:
@@ -122,18 +133,41 @@ class ActorGroup:
             lender = self._plan.lender
             if shards and lender is not None:
                 await shards
+            await self._check_files(self.draft)
             await self._load(self.draft, {} if lender is None else await self.shards[lender].call("lend"))
             if shards:
                 await shards
             await self.draft.call("connect", self.rendezvous)
 
-    async def _load_shards(self, peer_access: bool) -> None:
+    async def _load_shards(self, route: Route, needs_draft: bool) -> None:
         self.rendezvous = await self.shards[self._plan.leader].call("listen", self._is_local)
-        await asyncio.gather(*(self._load(shard, self.rendezvous, peer_access) for shard in self.shards))
+        await asyncio.gather(*map(self._check_files, self.shards))  # Every actor is running after this.
+        await self._test_route("join", self.rendezvous, route)
+        transports = await self._test_route("try_custom_all_reduce", route)
+        self.custom_all_reduce = next(filter(None, transports), None)
+        if needs_draft and self.draft and self._plan.lender is not None and needs_probe(len(self.shards)):
+            await self._check_files(self.draft)  # A drafter that dies while it starts has not died of the probe.
+            await _probe_lending(self.shards[self._plan.lender], self.draft)
+        await asyncio.gather(*map(self._load, self.shards))
+
+    async def _test_route(self, method: str, *arguments: object) -> list[Any]:
+        """Call every shard, and raise RouteFailed for a failure that another route may avoid."""
+        calls = asyncio.gather(*(shard.load_step(method, *arguments) for shard in self.shards))
+        if len(self.shards) == 1:
+            return await calls
+        try:
+            return await asyncio.wait_for(calls, _TEST_SECONDS)
+        except TimeoutError:
+            failure = RouteFailed("the shards", f"testing their route did not finish in {_TEST_SECONDS} s")
+        except ActorFailed as cause:
+            if not (isinstance(cause, ActorDied) or isinstance(cause.raised, CollectiveError)):
+                raise
+            failure = RouteFailed(cause.actor, cause.cause, cause.raised)
+        failure.in_custom_all_reduce = method == "try_custom_all_reduce"
+        raise failure
 
     async def _load(self, actor: ActorMonitor, *arguments: object) -> None:
-        await self._check_files(actor)
-        await actor.load(*arguments)
+        await actor.load_step("load", *arguments)
         await self._check_files(actor)  # A file may have been replaced during the load.
 
     def _start(self, rank: int | None) -> ActorMonitor:
@@ -162,6 +196,17 @@ def dead_nodes(plan: Plan) -> set[str]:
     """Return the plan's nodes that Ray knows to be dead. This call blocks."""
     alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
     return {device.node for device in plan.devices if device.node} - alive
+
+
+async def _probe_lending(lender: ActorMonitor, draft: ActorMonitor) -> None:
+    try:
+        async with asyncio.timeout(_TEST_SECONDS):
+            await draft.load_step("check_probe", await lender.load_step("lend_probe"))
+            await lender.load_step("end_probe")
+    except ActorDied as death:
+        raise ActorFailed(death.actor, "it crashed in a test of sharing memory", LendingError()) from death
+    except TimeoutError:
+        raise ActorFailed(draft.name, "a test of sharing memory did not finish", LendingError()) from None
 
 
 def _distance_from_cause(failure: ActorFailed) -> int:

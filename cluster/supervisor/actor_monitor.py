@@ -26,15 +26,19 @@ class ActorFailed(RuntimeError):
 
     def __init__(self, actor: str, cause: str, raised: BaseException | None = None) -> None:
         super().__init__(f"{actor}: {cause}")
-        self.raised = raised
+        self.actor, self.cause, self.raised = actor, cause, raised
 
     @classmethod
     def of(cls, actor: str, error: RayError) -> "ActorFailed":
         if isinstance(error, RayActorError) and not error.actor_init_failed:
-            return cls(actor, "its process ended")
+            return ActorDied(actor, "its process ended")
         raised = error.cause if isinstance(error, RayTaskError) else error
         cause = "its connection was closed" if isinstance(raised, EOFError) else str(raised) or repr(raised)
         return cls(actor, cause, raised)
+
+
+class ActorDied(ActorFailed):
+    """An actor's process ended, although the supervisor had not killed it."""
 
 
 class ActorMonitor:
@@ -45,7 +49,7 @@ class ActorMonitor:
     ) -> None:
         self.name = name
         self.state = "loading"
-        self.loaded: float | None = None  # This is the fraction loaded while `load` runs.
+        self.loaded: float | None = None  # This is the fraction loaded while `load_step` runs.
         self.process: psutil.Process | None = None  # It is known only for an actor on this node.
         self._info: dict[str, Any] = dict(role=role, name=name, device=device, pid=None, planned_bytes=planned_bytes)
         self._handle = handle
@@ -56,10 +60,11 @@ class ActorMonitor:
     async def call(self, method: str, *arguments: object) -> Any:
         return await self.wait_for(getattr(self._handle, method).remote(*arguments))
 
-    async def load(self, *arguments: object) -> None:
+    async def load_step(self, method: str, *arguments: object) -> Any:
+        """Make a call that is part of loading, so that the watchdog notices if it stalls."""
         self.loaded = 0.0
         try:
-            await self.call("load", *arguments)
+            return await self.call(method, *arguments)
         finally:
             self.loaded = None
 

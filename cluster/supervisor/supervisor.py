@@ -13,7 +13,7 @@ from tandem.cluster.config import Config
 from tandem.cluster.planning.models import Models
 from tandem.cluster.planning.plan_table import format_plan
 from tandem.cluster.process.event_log import EventLog
-from tandem.cluster.supervisor.actor_group import ActorGroup, dead_nodes
+from tandem.cluster.supervisor.actor_group import ActorGroup, RouteFailed, dead_nodes
 from tandem.cluster.supervisor.actor_monitor import ActorFailed, ActorMonitor
 from tandem.cluster.supervisor.device_usage import DeviceUsage
 from tandem.cluster.supervisor.file_versions import FileChanged, FileVersions
@@ -23,9 +23,10 @@ from tandem.placement.controller.replicas import ReplicaIndex
 from tandem.placement.schema.plan import Plan
 from tandem.workers.actors.ray_actors import usable_cores
 from tandem.workers.distributed.channel import Channel
-from tandem.workers.distributed.collectives import CollectiveError
+from tandem.workers.distributed.routes import Route, after_failure, routes_for
 from tandem.workers.engine.disk_sync import LATE_SECONDS, request_save
 from tandem.workers.sources.stamps import stamps_of
+from tandem.workers.weights.lending import LendingError
 
 _MAX_FAILED_RESTARTS = 5  # After this many failures in a row, the requests fail and Serve replaces the replica.
 _POLL_SECONDS = 0.1
@@ -69,7 +70,7 @@ class Supervisor:
         self._watching: asyncio.Task[None] | None = None
         self._serving: ActorGroup | None = None  # It is None while the actors load or restart.
         self._saving: asyncio.Task[None] | None = None
-        self._peer_access = True
+        self._routes: list[Route] = []  # The actors use the first. The others have not been tried.
         self._restarts = {"shard": 0, "draft": 0}
         self._usage = DeviceUsage(self._node, usable_cores())
 
@@ -77,7 +78,9 @@ class Supervisor:
         """Make a plan for the devices that are free, and reserve them."""
         placement = await asyncio.to_thread(place, self._config, self._models, self._replica)
         self.plan, self._placement = placement.plan, placement
-        self._peer_access = self._peer_access and placement.peer_access
+        routes = routes_for(self.plan, placement.peer_access)
+        # A route that has failed is not tried again under a new plan.
+        self._routes = [old for old in self._routes if any(old.name == new.name for new in routes)] or routes
         for warning in placement.warnings:
             self._events.warn(warning)
         heading = f"Replica {self._replica.index}\n" if self._replica.count > 1 else ""
@@ -85,7 +88,7 @@ class Supervisor:
 
     async def start(self) -> None:
         """Start the actors, wait until they have loaded, and keep watching them in the background."""
-        self._watching = asyncio.create_task(self._watch(await self._launch()))
+        self._watching = asyncio.create_task(self._watch(await self._first_launch()))
 
     def check_health(self) -> None:
         """Raise the error with which the supervisor gave up restarting, if it has."""
@@ -96,7 +99,15 @@ class Supervisor:
         """Return the supervisor's part of /status."""
         actors = await asyncio.gather(*(actor.status() for actor in (self._group.actors if self._group else ())))
         devices = await asyncio.to_thread(self._usage.read, self.plan, actors)
-        return {"actors": actors, "devices": devices, "restarts": self._restarts, "peer_access": self._peer_access}
+        route = self._routes[0] if self._routes and len(self.plan.shards) > 1 else None
+        return {
+            "actors": actors,
+            "devices": devices,
+            "restarts": self._restarts,
+            "peer_access": not route or route.peer_access,
+            "route": route.name if route else None,
+            "low_latency_all_reduce": self._group.custom_all_reduce if self._group else None,
+        }
 
     async def drain(self) -> None:
         """Wait up to the drain timeout for unfinished requests. Those that remain end with an error."""
@@ -118,8 +129,7 @@ class Supervisor:
             self.client.close()
         if self._saving:
             await self._saving
-        if self._group:
-            await self._group.kill()
+        await self._kill_group()
         await self._release()
 
     async def _save_cache(self, group: ActorGroup) -> None:
@@ -132,23 +142,44 @@ class Supervisor:
         if placement:
             await asyncio.to_thread(placement.release)
 
+    async def _first_launch(self) -> ActorGroup:
+        """Launch, and fall back on something slower after each failure that has a fallback.
+
+        A restart never falls back, because its failure more probably means that another rank has died.
+        """
+        while True:
+            try:
+                return await self._launch()
+            except RouteFailed as failure:
+                if not (remaining := after_failure(self._routes, failure.in_custom_all_reduce)):
+                    raise ActorFailed(failure.actor, f"{failure.cause}. `tandem doctor` may say why") from failure
+                self._events.warn(f"{failure}. Starting again over {remaining[0]}.")
+                self._routes = remaining
+                await self._kill_group()
+            except ActorFailed as failure:
+                if not isinstance(failure.raised, LendingError):
+                    raise
+                if self._config.shared_head != "auto":
+                    advice = "--shared-head copy and --draft-inline share none"
+                    raise ActorFailed(failure.actor, f"{failure.cause}. {advice}") from failure
+                self._events.warn(f"{failure}. Planning again with --shared-head copy; --draft-inline needs no copy.")
+                self._config = self._config.model_copy(update={"shared_head": "copy"})
+                await self._kill_group()
+                await self._release()
+                await self.place()
+
+    async def _kill_group(self) -> None:
+        if self._group:
+            await self._group.kill()
+
     async def _launch(self) -> ActorGroup:
         """Start and load a new group of actors, and connect the client to its leader."""
         group = ActorGroup(self.plan, self._actor_options, self._config, self._events, self._check_files)
         self._group = group
-        try:
-            await group.load(self._peer_access, needs_draft=self.client is None)
-            channel = await group.shards[self.plan.leader].wait_for(
-                asyncio.to_thread(Channel.connect, group.rendezvous, "front")
-            )
-        except ActorFailed as failure:
-            # Broken GPU peer access is suspected only at the first start. Later, another rank has probably died.
-            if not (isinstance(failure.raised, CollectiveError) and self._peer_access and self.client is None):
-                raise
-            self._events.warn(f"{failure}. Starting again without peer access between the GPUs.")
-            await group.kill()
-            self._peer_access = False
-            return await self._launch()
+        await group.load(self._routes[0], needs_draft=self.client is None)
+        channel = await group.shards[self.plan.leader].wait_for(
+            asyncio.to_thread(Channel.connect, group.rendezvous, "front")
+        )
         if self.client:
             self.client.attach(channel, self.plan.max_model_len)
         else:
@@ -184,8 +215,7 @@ class Supervisor:
                 self._events.note("Serving again.")
         except FileChanged as change:
             client.close()
-            if self._group:
-                await self._group.kill()
+            await self._kill_group()
             await asyncio.sleep(_CONNECTION_SECONDS)  # Clients get their errors before the command exits.
             self._events.fail(change)
             raise
@@ -225,8 +255,7 @@ class Supervisor:
                 raise
             except Exception as failure:
                 self._events.warn(f"The restart failed: {failure}")
-                if self._group:
-                    await self._group.kill()
+                await self._kill_group()
                 await backoff.wait()
         raise RuntimeError(f"the actors failed to restart {_MAX_FAILED_RESTARTS} times in a row")
 

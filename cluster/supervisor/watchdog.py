@@ -12,6 +12,7 @@ from tandem.workers.device.heartbeat import Liveness, runnable_threads
 
 _ROUND_SECONDS = 1
 _MAX_BUSY_ROUNDS = 600  # This limits a process that is busy or remote, but does not answer or progress.
+_SHOWN_CALLS = 4
 
 
 class Watchdog:
@@ -25,9 +26,10 @@ class Watchdog:
         self._silent, self._frozen = dict.fromkeys(actors, 0), dict.fromkeys(actors, 0)
         # These count the rounds since a step progressed, and the latest of them in which no actor was busy.
         self._stuck = self._still = 0
-        # These are each actor's loaded fraction, and the rounds since one changed or an actor was busy.
+        # These are each actor's loaded fraction, and the rounds since one changed or an actor computed.
         self._loaded: list[float | None] = []
         self._stalled = 0
+        self._stacks: dict[ActorMonitor, tuple[str, ...]] = dict.fromkeys(actors, ())
 
     async def watch(self) -> None:
         """Mark a hung actor as failed. If the actors are deadlocked, the leader is marked."""
@@ -37,7 +39,7 @@ class Watchdog:
                 self._check_answer(actor, liveness)
             if self._leader.state == "running" and all(answers.values()):
                 self._check_progress({actor: liveness for actor, liveness in answers.items() if liveness})
-            self._check_loading(any(liveness.busy for liveness in answers.values() if liveness))
+            self._check_loading({actor: liveness for actor, liveness in answers.items() if liveness})
             await asyncio.sleep(_ROUND_SECONDS)
 
     def _check_answer(self, actor: ActorMonitor, liveness: Liveness | None) -> None:
@@ -51,14 +53,24 @@ class Watchdog:
             cause = f"it has not answered for {self._silent[actor] * _ROUND_SECONDS} s"
             actor.mark_failed(ActorFailed(actor.name, cause))
 
-    def _check_loading(self, busy: bool) -> None:
-        """Detect a stalled load. The limit is long, because waiting for a slow disk looks the same."""
+    def _check_loading(self, answers: dict[ActorMonitor, Liveness]) -> None:
+        """Detect a stalled load. The limit is long, because waiting for a slow disk looks the same.
+
+        An actor that is busy in one and the same call does not compute. It spins while it waits for its GPU.
+        """
         before, self._loaded = self._loaded, [actor.loaded for actor in self._actors]
         loading = [actor for actor in self._actors if actor.loaded is not None]
-        self._stalled = self._stalled + 1 if loading and not busy and self._loaded == before else 0
+        busy = {actor: liveness.stack for actor, liveness in answers.items() if liveness.busy}
+        computes = any(not stack or stack != self._stacks[actor] for actor, stack in busy.items())
+        self._stacks |= {actor: liveness.stack for actor, liveness in answers.items()}
+        self._stalled = self._stalled + 1 if loading and not computes and self._loaded == before else 0
         if self._stalled >= self._max_busy_rounds:
+            hung = next((actor for actor in loading if actor in busy), loading[0])
             cause = f"loading has made no progress for {self._stalled * _ROUND_SECONDS} s"
-            loading[0].mark_failed(ActorFailed(loading[0].name, cause))
+            if stack := self._stacks[hung]:
+                state = "spinning, as it does when a GPU hangs," if hung in busy else "waiting"
+                cause += f"; it is {state} in {', called by '.join(stack[:_SHOWN_CALLS])}"
+            hung.mark_failed(ActorFailed(hung.name, cause))
 
     def _check_progress(self, answers: dict[ActorMonitor, Liveness]) -> None:
         if answers[self._leader].idle or any(liveness.progressed for liveness in answers.values()):

@@ -16,7 +16,7 @@ from tandem.workers.runner.startup import make_ready
 from tandem.workers.sources.opening import open_checkpoint
 from tandem.workers.speculative.hidden_states import HiddenStateReceiver
 from tandem.workers.speculative.remote import all_on_gpus, serve_drafter
-from tandem.workers.weights.lending import WeightHandles, open_handles
+from tandem.workers.weights.lending import LendingProbe, WeightHandles, open_handles
 from tandem.workers.weights.loader import Progress
 
 
@@ -27,6 +27,10 @@ class DraftWorker:
         assert plan.draft
         self._plan, self._parts, self._threads = plan, plan.draft.parts, threads
         self._devices: list[torch.device] = []
+
+    def check_probe(self, handles: WeightHandles) -> None:
+        self._bind_devices()
+        LendingProbe.check_borrowed(handles)
 
     def load(self, handles: WeightHandles, progress: Progress | None = None) -> None:
         plan, devices = self._plan, self._bind_devices()

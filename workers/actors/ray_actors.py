@@ -5,10 +5,12 @@ import logging
 import math
 import os
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import psutil
 import ray
@@ -20,11 +22,14 @@ try:
     from tandem.workers.actors.shard import Shard
     from tandem.workers.device.heartbeat import HEARTBEAT, Liveness
     from tandem.workers.distributed.channel import Rendezvous
+    from tandem.workers.distributed.routes import Route
     from tandem.workers.sources.stamps import Stamps, stamps_of
     from tandem.workers.weights.lending import WeightHandles
 finally:
     gc.freeze()
     gc.enable()
+
+T = TypeVar("T")
 
 CONCURRENT_CALLS = 5  # `run`, `next_status` and `liveness` may each hold a thread.
 _MAX_GPU_THREADS = 8  # A GPU worker's threads only read and repack weights.
@@ -95,6 +100,13 @@ class _Actor:
     def memory(self) -> dict[str, int]:
         return self._worker.memory()
 
+    def _loading_step(self, step: Callable[..., T], *arguments: object) -> T:
+        def watched() -> T:
+            with HEARTBEAT.loading():
+                return step(*arguments)
+
+        return self._compute(watched).result()
+
 
 class ShardActor(_Actor):
     """Hosts one rank of the target model."""
@@ -108,8 +120,20 @@ class ShardActor(_Actor):
     def listen(self, on_loopback: bool) -> Rendezvous:
         return self._worker.listen("127.0.0.1" if on_loopback else ray.util.get_node_ip_address())
 
-    def load(self, rendezvous: Rendezvous, peer_access: bool) -> None:
-        self._compute(self._worker.load, rendezvous, peer_access, self._status.progress).result()
+    def join(self, rendezvous: Rendezvous, route: Route) -> None:
+        self._loading_step(self._worker.join, rendezvous, route)
+
+    def try_custom_all_reduce(self, route: Route) -> str | None:
+        return self._loading_step(self._worker.try_custom_all_reduce, route)
+
+    def lend_probe(self) -> WeightHandles:
+        return self._loading_step(self._worker.lend_probe)
+
+    def end_probe(self) -> None:
+        self._loading_step(self._worker.end_probe)
+
+    def load(self) -> None:
+        self._loading_step(self._worker.load, self._status.progress)
 
     def lend(self) -> WeightHandles:
         return self._worker.lend()
@@ -126,8 +150,11 @@ class DraftActor(_Actor):
         cores = threads or usable_cores()
         self._worker = DraftWorker(plan, cores if plan.devices[0].kind == "cpu" else min(cores, _MAX_GPU_THREADS))
 
+    def check_probe(self, handles: WeightHandles) -> None:
+        self._loading_step(self._worker.check_probe, handles)
+
     def load(self, handles: WeightHandles) -> None:
-        self._compute(self._worker.load, handles, self._status.progress).result()
+        self._loading_step(self._worker.load, handles, self._status.progress)
 
     def connect(self, rendezvous: Rendezvous) -> None:
         self._worker.connect(rendezvous)

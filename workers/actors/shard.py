@@ -11,12 +11,13 @@ from tandem.workers.device.heartbeat import HEARTBEAT
 from tandem.workers.distributed.channel import Channel, ChannelServer, Rendezvous, numeric_address
 from tandem.workers.distributed.collectives import Collectives, open_store
 from tandem.workers.distributed.name_lookups import keep_lookups_local
+from tandem.workers.distributed.routes import Route
 from tandem.workers.engine.core import EngineCore
 from tandem.workers.engine.disk_sync import run_transfers
 from tandem.workers.protocol.step import DraftRequest, Resume, Step
 from tandem.workers.speculative.remote import ShardedDrafter
 from tandem.workers.speculative.speculator import Speculator
-from tandem.workers.weights.lending import WeightHandles
+from tandem.workers.weights.lending import LendingProbe, WeightHandles
 from tandem.workers.weights.loader import Progress
 
 
@@ -26,29 +27,46 @@ class Shard:
     def __init__(self, plan: Plan, rank: int, threads: int) -> None:
         self._plan, self._rank, self._threads = plan, rank, threads
         self._device: torch.device | None = None
+        self._collectives = Collectives()
         self._engine: EngineCore | None = None
 
     def listen(self, host: str) -> Rendezvous:
-        """Open the ports that the other processes connect to. Only the leader does this, before `load`."""
+        """Open the ports that the other processes connect to. Only the leader does this, before `join`."""
         host = numeric_address(host)
         keep_lookups_local(host)
         self._server = server = ChannelServer(host)
         self._store = store = open_store(host) if len(self._plan.shards) > 1 else None
         return Rendezvous(host=host, port=server.port, store_port=store.port if store else 0, secret=server.secret)
 
-    def load(self, rendezvous: Rendezvous, peer_access: bool = True, progress: Progress | None = None) -> None:
-        """Join the other ranks and load the weights. All ranks must be in this call at the same time."""
-        plan = self._plan
+    def join(self, rendezvous: Rendezvous, route: Route) -> None:
+        """Connect to the other ranks, and test the route. All ranks make this call and the next two together."""
         keep_lookups_local(rendezvous.host)
         self._device = self._bind_device()
-        if self._rank != plan.leader:
+        if self._rank != self._plan.leader:
             self._channel = Channel.connect(rendezvous, "shard")
             self._channel.send(self._rank)
-        collectives = Collectives()
-        collectives.join(plan, self._rank, rendezvous, self._device, peer_access)
-        self._loaded = Rank(plan, self._rank, kernels_for(self._device, self._threads), collectives, progress)
+        self._collectives.join(self._plan, self._rank, rendezvous, self._device, route)
+
+    def try_custom_all_reduce(self, route: Route) -> str | None:
+        assert self._device
+        return self._collectives.try_custom_all_reduce(self._device, route)
+
+    def load(self, progress: Progress | None = None) -> None:
+        assert self._device
+        plan = self._plan
+        self._loaded = Rank(plan, self._rank, kernels_for(self._device, self._threads), self._collectives, progress)
         if self._rank == plan.leader:
             self._engine = self._make_engine()
+
+    def lend_probe(self) -> WeightHandles:
+        """Lend a throwaway tensor. Call `end_probe` once the draft worker has checked it."""
+        assert self._device
+        self._probe = LendingProbe(self._device)
+        return self._probe.handles
+
+    def end_probe(self) -> None:
+        self._probe.check_intact()
+        del self._probe
 
     def lend(self) -> WeightHandles:
         """Return handles to the weights that the draft worker borrows from this rank."""

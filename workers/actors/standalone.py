@@ -15,6 +15,7 @@ from tandem.placement.schema.plan import Plan
 from tandem.workers.actors.draft_worker import DraftWorker
 from tandem.workers.actors.shard import Shard
 from tandem.workers.distributed.channel import Channel
+from tandem.workers.distributed.routes import routes_for
 from tandem.workers.protocol.messages import EngineOutputs, Request, RequestOutput
 
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -113,10 +114,15 @@ class StandaloneEngine:
             worker.process.join()
 
     def _load_shards(self) -> None:
-        loading: list = [shard.pipe for shard in self.shards]
-        for pipe in loading:
-            pipe.send(("load", (self.rendezvous,)))
-        while loading:  # Reading in order of completion shows a failure at once, although the others still wait.
-            loading.pop(loading.index(wait(loading)[0])).recv()
-        for shard in self.shards:
-            shard.call("run")
+        route = routes_for(self.plan, peer_access=True)[0]
+        self._call_shards("join", self.rendezvous, route)
+        self._call_shards("try_custom_all_reduce", route)
+        self._call_shards("load")
+        self._call_shards("run")
+
+    def _call_shards(self, method: str, *arguments: Any) -> None:
+        pending: list = [shard.pipe for shard in self.shards]
+        for pipe in pending:
+            pipe.send((method, arguments))
+        while pending:  # Reading in order of completion shows a failure at once, although the others still wait.
+            pending.pop(pending.index(wait(pending)[0])).recv()

@@ -2,8 +2,9 @@
 
 import logging
 import os
+import platform
 import resource
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import psutil
@@ -17,6 +18,8 @@ from tandem.placement.schema.plan import Device
 
 log = logging.getLogger(__name__)
 
+_MIN_BLOCK_BYTES = 512 << 20
+
 
 def bind_device(device: Device, threads: int) -> torch.device:
     """Select the device. Every computing thread must call this, because these torch settings are per thread."""
@@ -25,10 +28,18 @@ def bind_device(device: Device, threads: int) -> torch.device:
     if device.kind == "cpu":
         return torch.device("cpu")
     if not torch.cuda.is_available():
-        raise RuntimeError(f"torch {torch.__version__} cannot use {device.name}: install a CUDA build of torch")
+        remedy = "install a CUDA build of torch"
+        if torch.version.cuda:
+            remedy = f"the driver is missing or too old for CUDA {torch.version.cuda}; `tandem doctor` has the remedy"
+        raise RuntimeError(f"torch {torch.__version__} cannot use {device.name}: {remedy}")
     bound = torch.device("cuda", _ordinal(device.uuid)) if device.uuid else torch.device(device.name)
     torch.cuda.set_device(bound)
     return bound
+
+
+def is_wsl() -> bool:
+    """Return whether this is Windows' Subsystem for Linux, whose GPUs are managed by Windows' driver."""
+    return "microsoft" in platform.release().lower()
 
 
 def kernels_for(device: torch.device, threads: int) -> Kernels[Any]:
@@ -69,16 +80,18 @@ def take_memory(device: torch.device, count: int) -> None:
     """Add one block of `count` bytes to torch's caching allocator, so that later tensors are packed tightly in it."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
-        torch.empty(count, dtype=torch.uint8, device=device)
+        _allocate(device, count)
 
 
-def fill_pool(device: torch.device, total_bytes: int) -> None:
-    """Grow torch's pool to this size, so that another program cannot take what a long prompt will need."""
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-        held = []  # A block may come from a gap in the pool, so it is held to keep the next one out of that gap.
-        while (missing := total_bytes - torch.cuda.memory_reserved(device)) > 0:
-            held.append(torch.empty(missing, dtype=torch.uint8, device=device))
+def fill_pools(total_bytes: Mapping[torch.device, int]) -> None:
+    """Grow torch's pools to these sizes, so that another program cannot take what a long prompt will need."""
+    gpus = [device for device in total_bytes if device.type == "cuda"]
+    if gpus:
+        torch.cuda.empty_cache()  # This acts on every GPU, so it must precede all the filling.
+    held = []  # A block may come from a gap in the pool, so it is held to keep the next one out of that gap.
+    for gpu in gpus:
+        while (missing := total_bytes[gpu] - torch.cuda.memory_reserved(gpu)) > 0:
+            held += _allocate(gpu, missing)
 
 
 def memory_in_use(device: torch.device | None) -> dict[str, int]:
@@ -92,6 +105,16 @@ def memory_in_use(device: torch.device | None) -> dict[str, int]:
     released = torch.cuda.max_memory_reserved(device) - torch.cuda.memory_reserved(device)
     used = _nvml_used_bytes(device)
     return {"used_bytes": used, "peak_bytes": used + released} if used else {}
+
+
+def _allocate(device: torch.device, count: int) -> list[torch.Tensor]:
+    """Allocate `count` bytes in one block, or else in several. WSL2 can refuse a large block although it is free."""
+    try:
+        return [torch.empty(count, dtype=torch.uint8, device=device)]
+    except torch.OutOfMemoryError:
+        if count < 2 * _MIN_BLOCK_BYTES:
+            raise
+    return _allocate(device, count // 2) + _allocate(device, count - count // 2)
 
 
 def _uuid(ordinal: int) -> str:

@@ -1,10 +1,13 @@
 """The heartbeat that distinguishes a slow process from a hung one. The step loop counts, and another thread reads."""
 
+import faulthandler
 import os
+import re
 import threading
 import time
 from collections import deque
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +16,7 @@ import torch
 _BUSY_SHARE = 0.1  # This is a share of one core. Ray's own threads use about 0.01.
 # On a GPU, a long prefill records a CUDA event every few sublayers. A step of fewer tokens is short at any context.
 _MIN_EVENT_TOKENS, _SUBLAYERS_PER_EVENT = 64, 4
+_STACK_SECONDS = 5  # A loading thread's stack is read this often.
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,7 @@ class Liveness:
     idle: bool  # It is waiting for something outside its process group, and may do so indefinitely.
     progressed: bool
     busy: bool  # It is computing, or waiting for a core or a disk.
+    stack: tuple[str, ...] = ()  # While it loads, these are the loading thread's calls, innermost first.
 
 
 class Heartbeat:
@@ -34,6 +39,21 @@ class Heartbeat:
         self._stream: torch.cuda.Stream | None = None
         self._events: deque[torch.cuda.Event] = deque(maxlen=1024)
         self._read_beats, self._read_at, self._read_cpu_seconds = 0, 0.0, 0.0
+        self._loading_thread: int | None = None
+        self._stack: tuple[str, ...] = ()
+        self._stack_at = 0.0
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """Report the calling thread's stack. If it is waiting for a hung GPU, it is busy but its stack stays the same.
+
+        The GPU itself cannot be queried, because the thread may be capturing a CUDA graph.
+        """
+        self._stack, self._stack_at, self._loading_thread = (), time.monotonic(), threading.get_ident()
+        try:
+            yield
+        finally:
+            self._loading_thread = None
 
     def start(self, device: torch.device) -> None:
         """Start watching the calling thread, which must have captured all of its CUDA graphs."""
@@ -51,6 +71,10 @@ class Heartbeat:
         progressed = beats != self._read_beats
         busy = cpu_seconds - self._read_cpu_seconds > _BUSY_SHARE * (now - self._read_at)
         self._read_beats, self._read_at, self._read_cpu_seconds = beats, now, cpu_seconds
+        if thread := self._loading_thread:
+            if now - self._stack_at >= _STACK_SECONDS:
+                self._stack, self._stack_at = _stack_of(thread), now
+            return Liveness(self.waiting.idle, progressed, busy, self._stack)
         progressed |= self._events_completed()
         if progressed or self.waiting.idle:
             return Liveness(self.waiting.idle, progressed, busy)
@@ -78,6 +102,18 @@ class _Waiting:
 
     def __exit__(self, *exception: object) -> None:
         self.idle = False
+
+
+def _stack_of(thread: int) -> tuple[str, ...]:
+    """Unlike `sys._current_frames`, faulthandler takes no lock and keeps no frame's tensors alive."""
+    with suppress(OSError), open(os.memfd_create("stacks"), "w+", errors="replace") as file:
+        faulthandler.dump_traceback(file)
+        file.seek(0)
+        for text in file.read().split("\n\n"):
+            if re.match(rf"(Current t|T)hread 0x0*{thread:x} ", text):
+                frames = re.findall(r'File "(.*)", line (\d+) in (.*)', text)
+                return tuple(f"{function} ({Path(path).name}:{line})" for path, line, function in frames)
+    return ()
 
 
 def runnable_threads(pid: int) -> set[int]:

@@ -4,7 +4,7 @@ import ipaddress
 import os
 import socket
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from datetime import timedelta
 from typing import TYPE_CHECKING
@@ -17,6 +17,7 @@ from torch import Tensor
 from tandem.kernels.runtime.cache import tuning_seconds
 from tandem.placement.schema.plan import Plan
 from tandem.workers.distributed.channel import Rendezvous, listen_on
+from tandem.workers.distributed.routes import Route
 
 if TYPE_CHECKING:
     from tandem.workers.distributed.custom_all_reduce import CustomAllReduce
@@ -54,7 +55,7 @@ class Collectives:
         self._plan: Plan | None = None
         self._custom: CustomAllReduce | None = None
 
-    def join(self, plan: Plan, rank: int, rendezvous: Rendezvous, device: torch.device, peer_access: bool) -> None:
+    def join(self, plan: Plan, rank: int, rendezvous: Rendezvous, device: torch.device, route: Route) -> None:
         """Create the process groups and test them. All ranks must be in this call at the same time."""
         if len(plan.shards) == 1:
             return
@@ -68,21 +69,29 @@ class Collectives:
         if index + 1 < len(plan.tiers):
             self._targets = plan.tiers[index + 1].ranks[self._tier.index(rank) :: len(self._tier)]
 
-        _configure_transport(plan, rank, rendezvous.host, peer_access)
+        _configure_transport(plan, rank, rendezvous.host, route)
+        if device.type == "cuda":
+            _configure_backend(device)
         self._store = dist.TCPStore(rendezvous.host, rendezvous.store_port)
         self.barrier("started")
-        dist.init_process_group(
-            "nccl" if device.type == "cuda" else "gloo", store=self._store, rank=rank, world_size=len(plan.shards)
-        )
-        for tier in plan.tiers:
-            if len(plan.tiers) > 1 and len(tier.ranks) > 1:
-                group = dist.new_group(list(tier.ranks))  # Every rank takes part in making every group.
-                if rank in tier.ranks:
-                    self._group = group
-        self._self_test(device)
+
+        def connect_and_test() -> bool:
+            self._create_groups(plan, "nccl" if device.type == "cuda" else "gloo")
+            return all([self._test_size(size, device) for size in _CHECK_SIZES])
+
+        self._self_test(connect_and_test, device)
+
+    def try_custom_all_reduce(self, device: torch.device, route: Route) -> str | None:
+        """Use the low-latency all-reduce if it works and beats NCCL, and then return the name of its transport.
+
+        All ranks must be in this call at the same time, after `join`.
+        """
+        if not (plan := self._plan):
+            return None
         nodes = {plan.devices[plan.shards[each].device].node for each in self._tier}
-        if device.type == "cuda" and len(self._tier) > 1 and len(nodes) == 1:
-            self._custom = self._select_custom_all_reduce(device, peer_access)
+        if route.custom_all_reduce and device.type == "cuda" and len(self._tier) > 1 and len(nodes) == 1:
+            self._custom = self._select_custom_all_reduce(device, route.peer_access)
+        return self._custom.transport if self._custom else None
 
     def barrier(self, name: str) -> None:
         """Wait for all ranks on the host. A collective would time out while another rank reads a slow disk."""
@@ -133,6 +142,14 @@ class Collectives:
         for target in self._targets:
             dist.send(tensor, target)
 
+    def _create_groups(self, plan: Plan, backend: str) -> None:
+        dist.init_process_group(backend, store=self._store, rank=self._rank, world_size=len(plan.shards))
+        for tier in plan.tiers:
+            if len(plan.tiers) > 1 and len(tier.ranks) > 1:
+                group = dist.new_group(list(tier.ranks))  # Every rank takes part in making every group.
+                if self._rank in tier.ranks:
+                    self._group = group
+
     def _gather(self, local: Tensor) -> Sequence[Tensor]:
         gathered = local.new_empty(len(self._tier) * len(local), local.shape[1])
         _all_gather(gathered, local, group=self._group)
@@ -144,25 +161,25 @@ class Collectives:
         from tandem.workers.distributed.custom_all_reduce import StoreGroup, select_transport, transports
 
         group = StoreGroup(self._store, self._tier, self._rank)
-        if not all(group.gather(tuning_seconds())):
-            return None
-        offered = transports(all(group.gather(peer_access and os.environ.get("NCCL_P2P_DISABLE", "0") == "0")))
         try:
+            if not all(group.gather(tuning_seconds())):
+                return None
+            offered = transports(all(group.gather(peer_access and os.environ.get("NCCL_P2P_DISABLE", "0") == "0")))
             return select_transport(
                 Launcher(device), group, offered, lambda tensor: self.all_reduce(tensor, True), GpuTimer()
             )
         except RuntimeError as error:  # Broken peer access can cause a GPU fault, which only a restart clears.
             raise CollectiveError(f"rank {self._rank}: trying the low-latency all-reduce failed: {error}") from error
 
-    def _self_test(self, device: torch.device) -> None:
-        """Test the collectives on another thread, because broken peer access can hang them uninterruptibly."""
+    def _self_test(self, test: Callable[[], bool], device: torch.device) -> None:
+        """Run the test on another thread, because a broken route can hang it uninterruptibly."""
         outcome: Future[bool] = Future()
 
         def check() -> None:
             try:
                 if device.type == "cuda":
                     torch.cuda.set_device(device)
-                outcome.set_result(all([self._test_size(size, device) for size in _CHECK_SIZES]))
+                outcome.set_result(test())
             except Exception as error:
                 outcome.set_exception(error)
 
@@ -191,7 +208,17 @@ class Collectives:
         return total.equal(pattern * sum(rank + 1 for rank in self._tier)) and received.equal(pattern)
 
 
-def _configure_transport(plan: Plan, rank: int, host: str, peer_access: bool) -> None:
+def _configure_backend(device: torch.device) -> None:
+    """From 2.15 on, torch's default NCCL backend ignores the current GPU, and creates its communicators at once.
+
+    The plan counts the memory of the earlier backend, so that one is requested. The new one binds to LOCAL_RANK.
+    Passing `device_id` instead would make the earlier backend create other communicators than the plan counts.
+    """
+    os.environ.setdefault("TORCH_DIST_USE_NCCL2", "0")
+    os.environ["LOCAL_RANK"] = str(device.index)
+
+
+def _configure_transport(plan: Plan, rank: int, host: str, route: Route) -> None:
     if ipaddress.ip_address(host).is_loopback:
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ[name] = "lo"
@@ -199,12 +226,14 @@ def _configure_transport(plan: Plan, rank: int, host: str, peer_access: bool) ->
     elif interface := _interface_to(host):  # gloo would bind whatever the host name resolves to, often 127.0.1.1.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
-    if not peer_access:
-        os.environ["NCCL_P2P_DISABLE"] = "1"
+    os.environ.update(route.variables)
+    if not route.peer_access:
         os.environ["NCCL_NVLS_ENABLE"] = "0"  # NVSwitch reductions would stay on otherwise, and may be what fails.
     devices = [plan.devices[shard.device] for shard in plan.shards]
-    if len({device.uuid or (device.node, device.name) for device in devices}) < len(devices):
-        os.environ["NCCL_HOSTID"] = f"tandem-rank-{rank}"  # NCCL refuses two ranks of one host on one GPU.
+    shares_gpu = len({device.uuid or (device.node, device.name) for device in devices}) < len(devices)
+    # NCCL refuses two ranks of one host on one GPU. From 2.30 on, it has a variable that allows them.
+    if shares_gpu and os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") != "1":
+        os.environ["NCCL_HOSTID"] = f"tandem-rank-{rank}"
 
 
 def _interface_to(host: str) -> str | None:

@@ -63,6 +63,7 @@ class CustomAllReduce:
     def __init__(self, launch: Launcher, group: StoreGroup, mailboxes: Mailboxes) -> None:
         """Set up and test the transport, and raise `TransportError` unless it works on every rank."""
         self.max_floats = MAX_FLOATS
+        self.transport = ""  # `select_transport` names it.
         self._launch, self._group, self._mailboxes = launch, group, mailboxes
         launch.synchronize()  # The driver's calls need the GPU's context on this thread.
         try:
@@ -126,7 +127,7 @@ def select_transport(
         except TransportError as error:
             reasons.append(f"{name}: {error}")
             continue
-        custom.max_floats = 0
+        custom.transport, custom.max_floats = name, 0
         for count in _TIMED_FLOATS:
             tensor = torch.zeros(1, count, device=launch.device)
             theirs, ours = (microseconds(group, timer, each, tensor) for each in (fallback, custom.trial))

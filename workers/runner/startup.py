@@ -7,7 +7,7 @@ import torch
 
 from tandem.kernels.backends.interface import Kernels
 from tandem.placement.schema.plan import Plan, Process, Slice
-from tandem.workers.device.devices import check_kernels, fill_pool, take_memory
+from tandem.workers.device.devices import check_kernels, fill_pools, take_memory
 from tandem.workers.models.architecture import Architecture
 from tandem.workers.weights.loader import Progress, WeightLoader
 
@@ -50,8 +50,7 @@ def make_ready(loaded: Sequence[Startable], processes: Iterable[tuple[torch.devi
     gpus = [device for device in pools if device.type == "cuda"]
     for each in loaded if len(gpus) == 1 else ():
         each.capture_graphs()
-    for device, total_bytes in pools.items():
-        fill_pool(device, total_bytes)
+    fill_pools(pools)
     for each in loaded:
         each.warm_up()
     for gpu in gpus:

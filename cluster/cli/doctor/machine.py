@@ -18,6 +18,7 @@ from tandem.placement.hardware.nvml import driver_versions, properties_of
 from tandem.placement.hardware.survey import GpuInfo
 from tandem.placement.schema.devices import GIB, MIB, format_bytes
 from tandem.workers.actors.ray_actors import usable_cores
+from tandem.workers.device.devices import is_wsl
 
 _MIN_HOST_BYTES = 2 * GIB  # Ray, the replica and one worker need this much before any weights.
 _SHARED_BYTES_PER_GPU = 256 * MIB  # NCCL needs this for GPUs that communicate through the host.
@@ -32,6 +33,9 @@ def host(gpu_count: int) -> Iterator[Finding]:
         yield warning("host", text, "Stop other programs, or raise the container's memory limit.")
     else:
         yield ok("host", text)
+    if gpu_count and is_wsl():
+        text = "when a GPU's memory runs short, Windows may move part of it to the host's, without an error"
+        yield warning("WSL2", text, "If decode becomes slow, leave more for the desktop with --device-memory.")
     yield _cache()
     if os.path.isdir("/dev/shm"):
         yield shared_memory(shutil.disk_usage("/dev/shm").free, gpu_count)

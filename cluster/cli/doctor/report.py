@@ -3,13 +3,22 @@
 from collections.abc import Iterator, Sequence
 
 from tandem.cluster.cli.doctor import machine
-from tandem.cluster.cli.doctor.collectives import PREFILL_TOKENS, measure
+from tandem.cluster.cli.doctor.collectives import (
+    PREFILL_TOKENS,
+    CustomAllReduceError,
+    Timings,
+    measure,
+    one_tier,
+    probe_lending,
+)
 from tandem.cluster.cli.doctor.finding import Finding, fault, ok, warning
 from tandem.placement.hardware.selection import DeviceSelection, local_budgets
 from tandem.placement.hardware.survey import GpuInfo, have_peer_access, survey_gpus
 from tandem.placement.schema.devices import DeviceBudget
 from tandem.placement.schema.options import DevicesUnavailable
 from tandem.workers.distributed.collectives import CollectiveError
+from tandem.workers.distributed.routes import CONTAINER_REMEDY, GPU_ROUTES, Route, after_failure, routes_for
+from tandem.workers.weights.lending import LendingError, needs_probe
 
 _ALL_REDUCES_PER_TOKEN = 128  # A 64-layer model has two in each layer.
 _SLOW_TOKEN_SECONDS = 0.010  # A tensor split over two GPUs saves such a model about this much per token.
@@ -44,24 +53,58 @@ def _on_gpus(gpus: Sequence[GpuInfo], budgets: Sequence[DeviceBudget]) -> Iterat
     yield from findings
     if all(finding.verdict != "fault" for finding in findings):
         yield from _check_collectives(budgets, have_peer_access(gpus))
+        if needs_probe(len(budgets)):
+            yield _check_lending(budgets[0])
+
+
+def _check_lending(budget: DeviceBudget) -> Finding:
+    try:
+        probe_lending(one_tier([budget]).devices[0])
+    except LendingError as error:
+        remedy = (
+            "Remove expandable_segments from PYTORCH_CUDA_ALLOC_CONF, if it is there. Under WSL2, use --draft-inline, "
+            "which needs neither CUDA IPC nor a copy."
+        )
+        return warning("CUDA IPC", f"{error}; a drafter will need its own copy of the target's head", remedy)
+    return ok("CUDA IPC", "a drafter can read the target's head without a copy")
+
+
+def _route_taken(route: Route, first: Route, timings: Timings) -> Finding:
+    text = route.name
+    if timings.nccl_transports:
+        text += f"; NCCL's log says that it uses {' and '.join(timings.nccl_transports)}"
+    small = f"the low-latency all-reduce over {timings.custom_all_reduce}" if timings.custom_all_reduce else "NCCL"
+    text += f"; decode uses {small}"
+    if route.name != first.name:
+        settings = " ".join(f"{name}={value}" for name, value in route.variables.items())
+        return warning("route", text, f"Follow the remedies above. Until then, {settings} spares a slow start.")
+    if route.name == GPU_ROUTES[-1].name:
+        return warning("route", text, "Sockets are the slowest route. Unset NCCL_SHM_DISABLE to try shared memory.")
+    return ok("route", text)
 
 
 def _check_collectives(budgets: Sequence[DeviceBudget], peer_access: bool) -> Iterator[Finding]:
-    """Time the collectives. If they fail with peer access, try again without it."""
+    """Time the collectives on the first route that works, as a server would find it."""
     if len(budgets) < 2:
         return
-    kind, names = budgets[0].kind, [budget.name for budget in budgets]
-    try:
-        timings = measure(budgets, peer_access)
-    except CollectiveError as error:
-        if peer_access:
-            remedy = "Turn off ACS or the IOMMU in the firmware. Until then, NCCL_P2P_DISABLE=1 spares a slow start."
-            yield warning("peer access", f"advertised, but {error}; trying without it", remedy)
-            yield from _check_collectives(budgets, peer_access=False)
-        else:
-            cause = "NCCL_DEBUG=INFO shows why" if kind == "cuda" else "Check that loopback is up and not firewalled"
-            yield fault("all-reduce", str(error), f"{cause}. One device needs no all-reduce: --device {names[0]}.")
-        return
+    plan, kind, names = one_tier(budgets), budgets[0].kind, [budget.name for budget in budgets]
+    routes = routes_for(plan, peer_access)
+    first = routes[0]
+    while True:
+        try:
+            timings = measure(plan, routes[0])
+            break
+        except CollectiveError as error:
+            failed, routes = routes[0], after_failure(routes, isinstance(error, CustomAllReduceError))
+            if not routes:
+                cause = f"{CONTAINER_REMEDY} NCCL_DEBUG=INFO shows why"
+                cause = cause if kind == "cuda" else "Check that loopback is up and not firewalled"
+                yield fault("all-reduce", str(error), f"{cause}. One device needs no all-reduce: --device {names[0]}.")
+                return
+            remedy = failed.remedy if routes[0].name != failed.name else "Update the driver."
+            yield warning("route", f"over {failed}, {error}; trying {routes[0]}", remedy)
+    if kind == "cuda":
+        yield _route_taken(routes[0], first, timings)
     yield ok("link", f"{timings.bytes_per_second / 1e9:.2f} GB/s from {names[0]} to {', '.join(names[1:])}")
     token_seconds = _ALL_REDUCES_PER_TOKEN * timings.decode_seconds
     text = (

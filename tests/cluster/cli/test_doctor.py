@@ -6,11 +6,12 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from support.machines import nvidia
 from support.servers.server import tandem
 from tandem.cluster.cli.doctor import machine, report
-from tandem.cluster.cli.doctor.collectives import Timings
+from tandem.cluster.cli.doctor.collectives import CustomAllReduceError, Timings, nccl_transports
 from tandem.placement.schema.devices import MIB, DeviceBudget
 from tandem.workers.distributed.collectives import CollectiveError
 
@@ -79,22 +80,58 @@ def test_each_fault_of_the_gpus_is_named_with_its_remedy():
     assert "all-reduce" not in said
 
 
-def test_broken_peer_access_is_retried_without_it_and_a_slow_all_reduce_is_reported(monkeypatch):
-    def measure(budgets, peer_access):
-        if peer_access:
-            raise CollectiveError("a test all-reduce did not finish")
-        return Timings(100e-6, 0.01, 4e9)
-
+def on_two_gpus(monkeypatch, measure, peer_access):
     monkeypatch.setattr(report, "measure", measure)
-    said = findings(
-        "\n".join(
-            map(
-                str, report._check_collectives([DeviceBudget("cuda:0", 1), DeviceBudget("cuda:1", 1)], peer_access=True)
-            )
-        )
-    )
-    assert re.match("warning peer access advertised, but a test all-reduce did not finish.*NCCL_P2P_DISABLE=1", said)
+    budgets = [DeviceBudget("cuda:0", 1), DeviceBudget("cuda:1", 1)]
+    return findings("\n".join(map(str, report._check_collectives(budgets, peer_access))))
+
+
+def test_broken_peer_access_is_retried_without_it_and_a_slow_all_reduce_is_reported(monkeypatch):
+    def measure(plan, route):
+        if route.peer_access:
+            raise CollectiveError("a test all-reduce did not finish")
+        return Timings(100e-6, 0.01, 4e9, "pinned host memory", ("shared memory",))
+
+    said = on_two_gpus(monkeypatch, measure, peer_access=True)
+    assert re.match("warning route over peer access, a test all-reduce did not finish; trying shared .* ACS", said)
+    assert re.search("route shared memory; NCCL's log .* shared memory; .* pinned host .* NCCL_P2P_DISABLE=1 spa", said)
     assert re.search("ok link 4.00 GB/s.*\nwarning all-reduce .* 13 ms a token.*--split-mode layer", said)
+
+
+def test_a_failed_low_latency_all_reduce_keeps_the_route(monkeypatch):
+    def measure(plan, route):
+        if route.custom_all_reduce:
+            raise CustomAllReduceError("a worker crashed")
+        return Timings(20e-6, 0.01, 4e9)
+
+    said = on_two_gpus(monkeypatch, measure, peer_access=False)
+    assert "trying shared memory, without the low-latency all-reduce" in said
+    assert "\nok route shared memory; decode uses NCCL\n" in said
+
+
+def test_it_is_a_fault_only_when_every_route_fails(monkeypatch):
+    def measure(plan, route):
+        raise CollectiveError(f"{route} is broken")
+
+    said = on_two_gpus(monkeypatch, measure, peer_access=False).splitlines()
+    assert [line.split()[0] for line in said] == ["warning"] * 3 + ["fault"]
+    assert re.match("fault all-reduce sockets is broken Remedy: .*--shm-size", said[-1])
+
+
+def test_the_transport_is_read_from_nccls_log():
+    """The lines have the formats of NCCL's transport/shm.cc, net.cc and p2p.cc."""
+    lead = "box:7:9 [0] NCCL INFO "
+    assert nccl_transports(f"{lead}NET/Socket : Using [0]lo:127.0.0.1<0>\n{lead}NCCL_P2P_DISABLE set to 1") == ()
+    assert nccl_transports(f"{lead}Channel 00 : 0[0] -> 1[1] via SHM/direct/direct") == ("shared memory",)
+    assert nccl_transports(f"{lead}Channel 00/0 : 0[0] -> 1[0] [send] via NET/Socket/0") == ("sockets",)
+    assert nccl_transports(f"{lead}Channel 01/0 : 0[0] -> 1[1] via P2P/CUMEM") == ("peer access",)
+
+
+def test_lending_is_tested_between_real_processes():
+    assert report._check_lending(DeviceBudget("cpu:0", 1)).verdict == "ok"
+    if not torch.cuda.is_available():
+        finding = report._check_lending(DeviceBudget("cuda:0", 1))
+        assert finding.verdict == "warning" and "cannot use cuda:0" in finding.text
 
 
 def test_dockers_default_shared_memory_gets_the_size_to_give():
@@ -106,4 +143,5 @@ def test_dockers_default_shared_memory_gets_the_size_to_give():
 def test_two_ranks_on_a_real_gpu():
     done = tandem("doctor", "--device", "cuda:0,cuda:0")
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "results are correct" in findings(done.stdout)
+    said = findings(done.stdout)
+    assert "results are correct" in said and "NCCL's log says that it uses sockets" in said and "ok CUDA IPC" in said

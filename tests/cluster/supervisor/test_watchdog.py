@@ -1,6 +1,7 @@
 """The watchdog's limit on a stalled load, with rounds that take no time. `tests/e2e/failures/` has the rest."""
 
 import asyncio
+from dataclasses import replace
 
 import pytest
 
@@ -33,3 +34,28 @@ def test_a_load_is_a_hang_only_if_it_neither_advances_nor_computes(monkeypatch, 
     monkeypatch.setattr(asyncio, "sleep", lambda seconds: sleep(0))
     asyncio.run(Watchdog([actor], actor, 6).watch())
     assert actor.verdict == verdict
+
+
+class WithStack(Loading):
+    def __init__(self, name, busy, stack):
+        super().__init__(advances=False, busy=busy)
+        self.name, self._stack = name, stack
+
+    def probe(self):
+        return replace(super().probe(), stack=self._stack(self.rounds))
+
+
+@pytest.mark.parametrize("moves", [False, True])
+def test_a_rank_that_spins_in_one_call_is_a_hang_and_is_named_with_the_call(monkeypatch, moves):
+    sleep = asyncio.sleep
+    monkeypatch.setattr(asyncio, "sleep", lambda seconds: sleep(0))
+    waiting = WithStack("shard 0", False, lambda rounds: ("barrier (a.py:1)",))
+    spinning = WithStack("shard 1", True, lambda rounds: ("sync (b.py:2)", f"tune (c.py:{moves * rounds // 100})"))
+    spinning.mark_failed = lambda failure: [Loading.mark_failed(each, failure) for each in (waiting, spinning)]
+    asyncio.run(Watchdog([waiting, spinning], waiting, 6).watch())
+    assert spinning.verdict == (
+        None
+        if moves
+        else "shard 1: loading has made no progress for 600 s; it is spinning, as it does when a GPU hangs, in "
+        "sync (b.py:2), called by tune (c.py:0)"
+    )

@@ -1,6 +1,5 @@
 """Starts that are refused, interrupted or retried."""
 
-import os
 import re
 import socket
 from contextlib import closing
@@ -8,17 +7,8 @@ from contextlib import closing
 import pytest
 
 from support.models.tiny import tiny_model
+from support.servers.broken_routes import environment
 from support.servers.server import DRAFT, Server, eventually, free_port, tandem
-
-# Ray's workers import this first. It simulates GPUs whose peer access corrupts data.
-BROKEN_PEER_ACCESS = """
-import os
-import re
-from tandem.workers.distributed.collectives import Collectives
-
-all_reduce = Collectives.all_reduce
-Collectives.all_reduce = lambda *a, **k: all_reduce(*a, **k) + ("NCCL_P2P_DISABLE" not in os.environ)
-"""
 
 
 def refusal(*arguments):
@@ -65,15 +55,11 @@ def test_sigterm_while_ray_starts_leaves_no_process():
 
 
 @pytest.mark.slow
-def test_a_wrong_all_reduce_starts_again_without_peer_access_and_ctrl_c_ends_the_loading(tmp_path):
-    (tmp_path / "broken_peer_access.py").write_text(BROKEN_PEER_ACCESS)
-    env = {
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")])),
-        "RAY_preload_python_modules": "broken_peer_access",
-    }
+def test_a_wrong_all_reduce_starts_again_without_peer_access_and_ctrl_c_ends_the_loading():
+    env = environment("peer access")
     flags = ["-m", DRAFT, "--device", "cpu:0,cpu:1", "-sm", "tensor", "--spec-type", "ngram", "--spec-synth-len", "2"]
     with closing(Server(*flags, env=env)) as server:
-        server.wait_for("a test all-reduce came out wrong. Starting again without peer access")
+        server.wait_for("a test all-reduce came out wrong. Starting again over shared memory")
         assert server.request("/health")[0] == 503
         assert server.get("/status")["actors"]
         assert "THE OUTPUT IS NOT THE MODEL'S" in server.output

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from support.servers.api import eventually
+from tandem.workers.device import heartbeat as heartbeat_module
 from tandem.workers.device.heartbeat import Heartbeat, Liveness
 
 STALLED = Liveness(idle=False, progressed=False, busy=False)
@@ -40,6 +41,34 @@ def test_a_computing_thread_is_busy_and_a_blocked_one_is_stalled():
     finally:
         computed.set()
         released.set()
+
+
+def test_a_loading_thread_reports_where_it_is(monkeypatch):
+    monkeypatch.setattr(heartbeat_module, "_STACK_SECONDS", 0)
+    heartbeat, first, second = Heartbeat(), threading.Event(), threading.Event()
+
+    def tune():
+        second.wait()
+
+    def load():
+        with heartbeat.loading():
+            first.wait()
+            tune()
+
+    def functions():
+        return [call.split()[0] for call in heartbeat.read().stack]
+
+    thread = threading.Thread(target=load)
+    thread.start()
+    try:
+        eventually(lambda: functions()[:3] == ["wait", "wait", "load"])
+        first.set()
+        eventually(lambda: functions()[:4] == ["wait", "wait", "tune", "load"])
+    finally:
+        first.set()
+        second.set()
+    thread.join()
+    assert functions() == []
 
 
 @pytest.mark.gpu
