@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tandem.cluster.cli.flags.parser import flag_of, parse_command_line
 from tandem.cluster.config import ServerConfig
+from tandem.cluster.flags.parser import flag_of, parse_command_line
 from tandem.cluster.planning.gpu_specs import budgets_without_ray
 from tandem.cluster.planning.models import Models
 from tandem.placement.schema.plan import Plan

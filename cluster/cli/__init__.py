@@ -8,11 +8,11 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from tandem.cluster.cli.flags.parser import clean_words, flag_of, parse_command_line, program_of
-from tandem.cluster.cli.flags.rules import CommandLine, UnknownFlag, defers
 from tandem.cluster.config import Config, ServerConfig, key_variables
 from tandem.cluster.config.request_defaults import RequestDefaults
 from tandem.cluster.errors import ConfigError, StartFailed
+from tandem.cluster.flags.parser import clean_words, flag_of, parse_command_line, program_of
+from tandem.cluster.flags.rules import CommandLine, UnknownFlag, defers
 from tandem.cluster.planning.gpu_specs import budgets_without_ray, parse_gpus
 from tandem.placement.schema.options import PlanRefused
 from tandem.workers.checkpoint.base import CheckpointError

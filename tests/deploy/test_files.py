@@ -13,8 +13,8 @@ from ray.serve.schema import ServeDeploySchema
 
 from support.oracles.monitoring import DEPLOY, grafana_queries, names_in
 from tandem.cluster.app import build
-from tandem.cluster.cli.flags.parser import parse_command_line
 from tandem.cluster.config import AppConfig, ServerConfig
+from tandem.cluster.flags.parser import parse_command_line
 from tandem.cluster.planning.gpu_specs import budgets_without_ray, parse_gpus
 from tandem.cluster.planning.models import Models
 from tandem.cluster.server import SERVE_ENVIRONMENT

@@ -8,11 +8,11 @@ from pathlib import Path
 from unittest import mock
 
 from fuzz.mutation import parsed, spelled
-from tandem.cluster.cli.flags import ds4, llama_cpp, vllm
-from tandem.cluster.cli.flags.parser import flag_of, parse_command_line
 from tandem.cluster.cli.serve_config import read_serve_config
 from tandem.cluster.config import AppConfig, Config, ServerConfig
 from tandem.cluster.errors import ConfigError
+from tandem.cluster.flags import ds4, llama_cpp, vllm
+from tandem.cluster.flags.parser import flag_of, parse_command_line
 from tandem.cluster.planning.gpu_specs import budgets_without_ray, parse_gpus
 from tandem.placement.schema.options import PlanRefused
 from tandem.workers.checkpoint.base import CheckpointError

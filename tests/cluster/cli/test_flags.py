@@ -13,10 +13,10 @@ from support.draft_models.drafters import tiny_drafter
 from support.models.tiny import tiny_model
 from support.oracles import llama_cpp
 from tandem.cluster.cli import main
-from tandem.cluster.cli.flags.parser import parse_command_line
-from tandem.cluster.cli.flags.rules import UnknownFlag
 from tandem.cluster.config import ServerConfig
 from tandem.cluster.errors import ConfigError
+from tandem.cluster.flags.parser import parse_command_line
+from tandem.cluster.flags.rules import UnknownFlag
 
 GIB = 2**30
 

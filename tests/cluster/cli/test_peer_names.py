@@ -12,9 +12,9 @@ from tandem.cluster.api.protocols.chat_completions import ChatCompletionRequest
 from tandem.cluster.api.protocols.completions import CompletionRequest
 from tandem.cluster.api.protocols.messages import MessagesRequest
 from tandem.cluster.api.protocols.responses import ResponsesRequest
-from tandem.cluster.cli.flags.parser import parse_command_line
 from tandem.cluster.config import key_variables
 from tandem.cluster.errors import ConfigError
+from tandem.cluster.flags.parser import parse_command_line
 
 HARMLESS_FIELDS = {
     "label or route a request": "user request_id metadata priority service_tier prompt_cache_key store id_slot",

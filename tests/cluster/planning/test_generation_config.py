@@ -11,9 +11,9 @@ from transformers.generation.configuration_utils import GenerationConfig
 
 from support.oracles import llama_cpp
 from tandem.cluster.api.generation.fields import GenerationFields
-from tandem.cluster.cli.flags.parser import parse_command_line
 from tandem.cluster.config import ServerConfig
 from tandem.cluster.errors import ConfigError
+from tandem.cluster.flags.parser import parse_command_line
 from tandem.cluster.planning.generation_config import request_defaults
 from tandem.workers.protocol.messages import SamplingParams
 from tandem.workers.sources.opening import open_checkpoint

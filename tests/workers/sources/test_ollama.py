@@ -12,10 +12,10 @@ from support.oracles import ollama
 from support.servers.api import serving
 from tandem.cluster.api.generation.fields import GenerationFields
 from tandem.cluster.api.protocols.conversation import _render
-from tandem.cluster.cli.flags.parser import parse_command_line
 from tandem.cluster.cli.serve_config import checked_args
 from tandem.cluster.config import ServerConfig
 from tandem.cluster.errors import ConfigError
+from tandem.cluster.flags.parser import parse_command_line
 from tandem.cluster.planning.generation_config import request_defaults
 from tandem.cluster.planning.models import Models
 from tandem.cluster.text.chat.chat_format import Conversation

@@ -7,10 +7,10 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 
-from tandem.cluster.cli.flags import ds4, env_vars, llama_cpp, vllm
-from tandem.cluster.cli.flags.rules import CommandLine, Rule, UnknownFlag, is_flag, sets, suggestion
 from tandem.cluster.config import ServerConfig
 from tandem.cluster.errors import ConfigError
+from tandem.cluster.flags import ds4, env_vars, llama_cpp, vllm
+from tandem.cluster.flags.rules import CommandLine, Rule, UnknownFlag, is_flag, sets, suggestion
 
 _PROGRAMS = {
     "llama-server": r"llama-server|llama serve",

@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from tandem.cluster.cli.flags.rules import CommandLine
 from tandem.cluster.config import key_variables
 from tandem.cluster.errors import ConfigError
+from tandem.cluster.flags.rules import CommandLine
 from tandem.cluster.process.paths import user_home
 from tandem.workers.checkpoint.documents import read_text
 from tandem.workers.sources import ollama_store

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tandem.cluster.cli.flags.rules import CommandLine, Rule, defers, ignored, refused, sets
 from tandem.cluster.config.sizes import parse_count, split_list
+from tandem.cluster.flags.rules import CommandLine, Rule, defers, ignored, refused, sets
 
 
 def _backend(line: CommandLine, flag: str, values: Sequence[str]) -> None:

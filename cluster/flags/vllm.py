@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from tandem.cluster.cli.flags import rules
-from tandem.cluster.cli.flags.rules import CommandLine, Rule, defers, ignored, refused, sets
 from tandem.cluster.config.yaml_file import read_yaml
+from tandem.cluster.flags import rules
+from tandem.cluster.flags.rules import CommandLine, Rule, defers, ignored, refused, sets
 
 # None means that the draft file decides, because that vLLM method covers several kinds of drafter.
 _METHODS = {

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from pydantic import TypeAdapter
 
-from tandem.cluster.cli.flags import rules
-from tandem.cluster.cli.flags.rules import CommandLine, Rule, defers, ignored, refused, sets
 from tandem.cluster.config.fields import DraftLength
+from tandem.cluster.flags import rules
+from tandem.cluster.flags.rules import CommandLine, Rule, defers, ignored, refused, sets
 
 
 def _reasoning(line: CommandLine, flag: str, values: Sequence[str]) -> None:
