@@ -3,7 +3,7 @@
 from ctypes import byref
 
 import torch
-from torch import Tensor, float32
+from torch import Tensor, float32, int32
 
 from tandem.kernels.batch import PAGE_TOKENS, Batch
 from tandem.kernels.ops.attention import kv_cache
@@ -12,12 +12,14 @@ from tandem.kernels.runtime.cpu_library import CpuLibrary, address_of, c_batch, 
 
 CCache = c_struct(p="data", i="pages heads size bits entry_bytes")
 CAttentionParams = c_struct(
-    p="inv_freq bias query_norm key_norm", i="queries pairs interleaved norms_values width", d="rope_scale epsilon"
+    p="inv_freq bias query_norm key_norm rope_positions rope_offsets",
+    i="queries pairs interleaved norms_values width",
+    d="rope_scale epsilon",
 )
 
 
 class CpuAttention(AttentionOps, CpuLibrary):
-    signatures = "rope_and_cache pppppp>b, paged_attention ppippfibip>b"
+    signatures = "rope_and_cache pppppp>b, paged_attention ppippfibippp>b"
 
     def rope_and_cache(self, qkv: Tensor, heads: AttentionParams, cache: Tensor, batch: Batch) -> Tensor:
         tokens, width, size, pairs = qkv.shape[0], heads.width, heads.head_dim, heads.inv_freq.shape[0]
@@ -28,6 +30,8 @@ class CpuAttention(AttentionOps, CpuLibrary):
             address_of(heads.bias, float32, width),
             address_of(heads.query_norm, float32, size),
             address_of(heads.key_norm, float32, size),
+            address_of(batch.rope_positions, int32, tokens, 3),
+            address_of(batch.rope_offsets, int32, len(batch.page_table)),
             *(heads.num_heads, pairs, heads.interleaved, heads.value_mode != "plain", width),
             *(heads.rope_scale, heads.epsilon),
         )
@@ -37,13 +41,16 @@ class CpuAttention(AttentionOps, CpuLibrary):
             raise IndexError("A token's slot, position or page is outside the cache.")
         return out
 
-    def paged_attention(self, q: Tensor, cache: Tensor, batch: Batch, scale: float, mask: AttentionMask) -> Tensor:
+    def paged_attention(
+        self, q: Tensor, cache: Tensor, batch: Batch, scale: float, mask: AttentionMask, sinks: Tensor | None = None
+    ) -> Tensor:
         tokens, width = q.shape
         keys, size = cache.shape[2], kv_cache.head_size(cache)
         heads = width // size // keys * keys if keys else 0
         out, spans = torch.empty_like(q), c_batch(batch, tokens)
         inputs, pages = address_of(q, float32, tokens, heads * size), _cache(cache, keys, size)
-        if not self._library.paged_attention(self._pool, inputs, heads, pages, spans, scale, *mask, out.data_ptr()):
+        rest = address_of(mask.last_visible(batch), int32, tokens), address_of(sinks, float32, heads), out.data_ptr()
+        if not self._library.paged_attention(self._pool, inputs, heads, pages, spans, scale, *mask, *rest):
             raise IndexError("A span is outside the batch or the cache, or is not one sequence in order.")
         return out
 

@@ -6,6 +6,7 @@ from torch import Tensor
 from tandem.kernels.batch import Batch
 from tandem.kernels.ops.attention import attention_hopper, kv_cache
 from tandem.kernels.ops.attention.interface import AttentionMask, AttentionOps, AttentionParams, attention_splits
+from tandem.kernels.ops.attention.optional import optional_inputs
 from tandem.kernels.runtime.launch import Kernel, Launcher
 
 _PREFILL_WARPS = 4
@@ -21,20 +22,24 @@ class CudaAttention(AttentionOps):
         queries = qkv.new_empty(len(qkv), heads.num_heads * heads.head_dim, dtype=torch.float16)
         shape = f"{heads.head_dim}, {kv_cache.type_of(cache).bits}, {int(heads.interleaved)}"
         values = f"{int(heads.value_mode != 'plain')}, {int(heads.value_mode == 'normed keys')}"
+        rotary = batch.rope_offsets if batch.rope_positions is None else batch.rope_positions
+        kind, given = ("", ()) if rotary is None else (f", {3 if rotary.dim() == 2 else 1}", (rotary,))
         self.launch(
-            Kernel("rope.cu", f"rope_and_cache<{shape}, 4, {values}>", 4, 4 * 4 * heads.head_dim),
+            Kernel("rope.cu", f"rope_and_cache<{shape}, 4, {values}{kind}>", 4, 4 * 4 * heads.head_dim),
             (len(qkv), -(-(heads.num_heads + 2 * heads.num_kv_heads) // 4), 1),
             *(qkv, queries, cache, batch.positions, batch.slots, batch.page_table),
             *(heads.inv_freq, heads.bias, heads.query_norm, heads.key_norm),
             *(batch.page_table.shape[1], heads.num_heads, heads.num_kv_heads, len(heads.inv_freq)),
-            *(float(heads.rope_scale), float(heads.epsilon)),
+            *(float(heads.rope_scale), float(heads.epsilon), *given),
         )
         return queries
 
-    def paged_attention(self, q: Tensor, cache: Tensor, batch: Batch, scale: float, mask: AttentionMask) -> Tensor:
+    def paged_attention(
+        self, q: Tensor, cache: Tensor, batch: Batch, scale: float, mask: AttentionMask, sinks: Tensor | None = None
+    ) -> Tensor:
         kv_heads, size, kind = cache.shape[2], kv_cache.head_size(cache), kv_cache.type_of(cache)
         if self.launch.is_hopper and not batch.invariant and size in attention_hopper.TILES:
-            return attention_hopper.attend(self.launch, q, cache, batch, scale, mask)
+            return attention_hopper.attend(self.launch, q, cache, batch, scale, mask, sinks)
         tokens, heads, sequences = len(q), q.shape[1] // size, len(batch.spans)
         group, keys = heads // kv_heads, 64 if size <= 128 else 32 if size <= _WARP_DIMENSIONS else 16
         query_warps, key_warps, splits = (
@@ -52,14 +57,17 @@ class CudaAttention(AttentionOps):
         shared_bytes += (depth_warps > 1) * warps * 4 * 16 * keys  # Each warp stores its partial scores.
         limited = bool(mask.window or mask.first)
         shape = size, kind.bits, keys, query_warps, key_warps, splits, int(limited), depth_warps
+        flags, given = optional_inputs(mask.last_visible(batch), None if batch.invariant else sinks)
         self.launch(
-            Kernel("attention.cu", f"paged_attention<{', '.join(map(str, shape))}>", warps, shared_bytes),
+            Kernel("attention.cu", f"paged_attention<{', '.join(map(str, shape))}{flags}>", warps, shared_bytes),
             (tiles * split_blocks, kv_heads, sequences),
             *(q, cache, parts, batch.positions, batch.slots, batch.spans, batch.page_table),
             *(batch.page_table.shape[1], group, split_blocks, float(scale)),
-            *(mask.window or _NO_WINDOW, int(mask.causal), mask.first),
+            *(mask.window or _NO_WINDOW, int(mask.causal), mask.first, *given),
         )
         if batch.invariant:
-            join = Kernel("attention.cu", f"join_splits<{size}, {keys}, {splits}, 4>", 4, 4 * 512 * -(-size // 128))
-            self.launch(join, (tokens, heads, 1), parts, out, batch.positions, int(mask.causal))
+            flags, given = optional_inputs(sinks)
+            function = f"join_splits<{size}, {keys}, {splits}, 4{flags}>"
+            join = Kernel("attention.cu", function, 4, 4 * 512 * -(-size // 128))
+            self.launch(join, (tokens, heads, 1), parts, out, batch.positions, int(mask.causal), *given)
         return out

@@ -21,6 +21,12 @@ class AttentionMask(NamedTuple):
     causal: bool = True  # If this is false, a token also sees the later tokens of its span.
     first: int = 0  # No token sees a position before this one, and no query may lie before it.
 
+    def last_visible(self, batch: Batch) -> Tensor | None:
+        """Return the batch's `last_visible` if it applies under this mask."""
+        if batch.last_visible is not None and batch.invariant:
+            raise ValueError("a token can see later ones only in prefill")
+        return batch.last_visible if self.window and self.causal else None
+
 
 CAUSAL = AttentionMask()
 
@@ -57,10 +63,13 @@ class AttentionOps(Ops):
         """
 
     @abstractmethod
-    def paged_attention(self, q: Tensor, cache: Tensor, batch: Batch, scale: float, mask: AttentionMask) -> Tensor:
+    def paged_attention(
+        self, q: Tensor, cache: Tensor, batch: Batch, scale: float, mask: AttentionMask, sinks: Tensor | None = None
+    ) -> Tensor:
         """Attend from the queries `q` to their sequences' KV cache, their own entries included.
 
-        No page is read that the mask hides completely.
+        No page is read that the mask hides completely. `sinks` is float32 [heads]. A head's sink is one more score in
+        its softmax, which is not scaled and has no value.
         """
 
 

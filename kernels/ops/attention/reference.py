@@ -15,21 +15,24 @@ class ReferenceAttention(AttentionOps):
             qkv = qkv + heads.bias
         projected = qkv.view(len(qkv), heads.width // heads.head_dim, heads.head_dim)
         queries, keys = projected[:, : heads.num_heads], projected[:, heads.num_heads :][:, : heads.num_kv_heads]
-        queries = _rope(queries, heads.query_norm, heads, batch.positions)
+        rotary = _rotary_positions(batch, len(heads.inv_freq))
+        queries = _rope(queries, heads.query_norm, heads, rotary)
         if not heads.num_kv_heads:
             return queries.flatten(1)
         values = projected[:, -heads.num_kv_heads :]
         if heads.value_mode != "plain":
             values = rms_norm(values, heads.epsilon)
-        keys = _rope(keys, heads.key_norm, heads, batch.positions)
+        keys = _rope(keys, heads.key_norm, heads, rotary)
         real = batch.positions >= 0
         positions = batch.positions[real].long()
         pages = batch.page_table[batch.slots[real].long(), positions // PAGE_TOKENS].long()
         kv_cache.write(cache, pages, positions % PAGE_TOKENS, torch.stack([keys, values], 1)[real])
         return queries.flatten(1)
 
-    def paged_attention(self, q: Tensor, cache: Tensor, batch: Batch, scale: float, mask: AttentionMask) -> Tensor:
-        out = torch.zeros_like(q)
+    def paged_attention(
+        self, q: Tensor, cache: Tensor, batch: Batch, scale: float, mask: AttentionMask, sinks: Tensor | None = None
+    ) -> Tensor:
+        out, last_visible = torch.zeros_like(q), mask.last_visible(batch)
         for first, count in batch.spans.tolist():
             together = 1 if batch.invariant else max(count, 1)
             for row in range(first, first + count, together):
@@ -37,14 +40,23 @@ class ReferenceAttention(AttentionOps):
                 pages, own = batch.page_table[int(batch.slots[row])], batch.positions[rows]
                 lowest = ((own + 1 - mask.window) * bool(mask.window)).clamp(min=mask.first)
                 highest = own if mask.causal else batch.positions[first + count - 1].expand_as(own)
-                out[rows] = _attend(q[rows], cache, pages, lowest, highest, scale)
+                highest = highest if last_visible is None else last_visible[rows]
+                out[rows] = _attend(q[rows], cache, pages, lowest, highest, scale, sinks)
         return out
+
+
+def _rotary_positions(batch: Batch, pairs: int) -> Tensor:
+    """Return the position that each token has for each frequency, as [tokens, `pairs` or 1]."""
+    if batch.rope_positions is not None:
+        return batch.rope_positions[:, torch.arange(pairs) % 3]
+    offsets = 0 if batch.rope_offsets is None else batch.rope_offsets[batch.slots.long()]
+    return (batch.positions + offsets)[:, None]
 
 
 def _rope(x: Tensor, norm: Tensor | None, heads: AttentionParams, positions: Tensor) -> Tensor:
     x = x.clone() if norm is None else rms_norm(x, heads.epsilon) * norm
     pairs = len(heads.inv_freq)
-    angles = (positions[:, None, None] * heads.inv_freq).double()
+    angles = (positions[:, None] * heads.inv_freq).double()
     cos, sin = (angles.cos() * heads.rope_scale).float(), (angles.sin() * heads.rope_scale).float()
     if heads.interleaved:
         first, second = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
@@ -55,7 +67,9 @@ def _rope(x: Tensor, norm: Tensor | None, heads: AttentionParams, positions: Ten
     return x
 
 
-def _attend(queries: Tensor, cache: Tensor, pages: Tensor, lowest: Tensor, highest: Tensor, scale: float) -> Tensor:
+def _attend(
+    queries: Tensor, cache: Tensor, pages: Tensor, lowest: Tensor, highest: Tensor, scale: float, sinks: Tensor | None
+) -> Tensor:
     length = int(highest[-1]) + 1
     held = kv_cache.read(cache[pages[: -(-length // PAGE_TOKENS)].long()])
     keys, values = held.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :length].contiguous()
@@ -63,4 +77,6 @@ def _attend(queries: Tensor, cache: Tensor, pages: Tensor, lowest: Tensor, highe
     scores = torch.einsum("rkgd,knd->kgrn", grouped, keys) * scale
     positions = torch.arange(length)
     scores.masked_fill_((positions < lowest[:, None]) | (positions > highest[:, None]), -torch.inf)
-    return torch.einsum("kgrn,knd->rkgd", scores.softmax(-1), values).flatten(1)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.view(len(keys), -1, 1, 1).expand(-1, -1, len(queries), 1)], -1)
+    return torch.einsum("kgrn,knd->rkgd", scores.softmax(-1)[..., :length], values).flatten(1)

@@ -10,8 +10,14 @@ from tandem.kernels import ops
 from tandem.kernels.backends.reference import ReferenceKernels
 from tandem.kernels.ops.activation.check import check_act_and_mul, check_sigmoid_gate
 from tandem.kernels.ops.activation.interface import TANH_GELU
-from tandem.kernels.ops.attention.check import check_attention, check_query_rope
-from tandem.kernels.ops.attention.interface import CAUSAL
+from tandem.kernels.ops.attention.check import (
+    check_attention,
+    check_attention_sinks,
+    check_last_visible,
+    check_mrope,
+    check_query_rope,
+)
+from tandem.kernels.ops.attention.interface import CAUSAL, AttentionMask
 from tandem.kernels.ops.block_conv.check import check_block_conv
 from tandem.kernels.ops.check import Check, KernelError
 from tandem.kernels.ops.delta_rule.check import check_delta_rule
@@ -86,6 +92,10 @@ FAULTS = [
     (ATTENTION, "paged_attention", wrong(), "attention differs"),
     (ATTENTION, "paged_attention", varies, "depends on the batch"),
     (Check(check_query_rope, (32, "f16", "plain")), "rope_and_cache", wrong(), "RoPE"),
+    (Check(check_mrope, (32, "f16")), "rope_and_cache", wrong(), "M-RoPE differs"),
+    (Check(check_mrope, (32, "f16")), "rope_and_cache", argument(2), "KV cache"),
+    (Check(check_attention_sinks, (32, "f16", CAUSAL)), "paged_attention", wrong(), "sinks"),
+    (Check(check_last_visible, (32, "f16", AttentionMask(20))), "paged_attention", wrong(), "image"),
     (DELTA_RULE, "delta_rule", wrong(), "delta rule differs"),
     (DELTA_RULE, "delta_rule", wrong(lambda out, x, heads, state, batch: state.matrices), "recurrent state"),
     (DELTA_RULE, "delta_rule", varies, "depends on the batch"),

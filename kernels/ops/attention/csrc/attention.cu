@@ -6,6 +6,7 @@
 // have the same order. Only a LIMITED kernel masks early positions, as a sliding window does. A head that is too large
 // for one warp's registers is divided among a team of DEPTH_WARPS, which add up their scores.
 #include <kv_cache.cuh>
+#include <sinks.cuh>
 
 constexpr float MIN_SCORE = -1e30f;
 
@@ -189,10 +190,12 @@ struct Attention {
 // The grid is (query tiles x `split_blocks`, KV heads, sequences). A block takes every `split_blocks`th split. A CUDA
 // graph's grid is sized for the most sequences that it could hold, so the blocks of padding take splits of the real
 // sequences. With splits, `out` is float [tokens, heads, SPLITS, SIZE + 4], and holds the sums, the max score and the
-// weight.
-template <int SIZE, int CACHE_BITS, int KEYS, int QUERY_WARPS, int KEY_WARPS, int SPLITS, bool LIMITED, int DEPTH_WARPS>
+// weight. `last_visible` is read only with SEES_AHEAD, and `sinks` only with SINKS. Both are for prefill.
+template <int SIZE, int CACHE_BITS, int KEYS, int QUERY_WARPS, int KEY_WARPS, int SPLITS, bool LIMITED, int DEPTH_WARPS,
+          bool SEES_AHEAD = false, bool SINKS = false>
 DEVICE void paged_attention(const Half* queries, const char* cache, void* out, const int* positions, const int* slots, const int* spans,
-                            const int* page_table, int table_width, int group, int split_blocks, float scale, int window, int causal, int earliest) {
+                            const int* page_table, int table_width, int group, int split_blocks, float scale, int window, int causal, int earliest,
+                            const int* last_visible = nullptr, const float* sinks = nullptr) {
   using State = Attention<SIZE, CACHE_BITS, KEYS, QUERY_WARPS, KEY_WARPS, SPLITS, LIMITED, DEPTH_WARPS>;
   let_next_kernel_start();
   const int tile = (gridDim.x - 1 - blockIdx.x) / split_blocks;  // The longest work starts first.
@@ -214,6 +217,7 @@ DEVICE void paged_attention(const Half* queries, const char* cache, void* out, c
   state.pages = page_table + size_t(slots[first_row]) * table_width;
   state.kv_heads = kv_heads;
   state.length = start + ((causal ? first + rows : span_rows) - 1) / group + 1;
+  if constexpr (SEES_AHEAD) state.length = last_visible[first_row + (first + rows - 1) / group] + 1;
   state.first_step = max(earliest, start + first / group + 1 - window) / KEYS;
   state.scale = scale * 1.44269504f;
   const int splits = causal ? min(SPLITS, (state.length - 1) / KEYS + 1) : SPLITS;  // `join_splits` may read this many.
@@ -226,7 +230,7 @@ DEVICE void paged_attention(const Half* queries, const char* cache, void* out, c
   UNROLLED for (int half = 0; half < 2; ++half) {
     const int row = min(own_row + 8 * half, rows - 1);
     const int position = start + (first + row) / group;
-    state.positions[half] = causal ? position : state.length - 1;
+    state.positions[half] = SEES_AHEAD ? last_visible[first_row + (first + row) / group] : causal ? position : state.length - 1;
     state.earliest[half] = max(earliest, position + 1 - window);
     state.heads[half] = ((first_row + (first + row) / group) * kv_heads + blockIdx.y) * group + (first + row) % group;
   }
@@ -240,6 +244,7 @@ DEVICE void paged_attention(const Half* queries, const char* cache, void* out, c
     UNROLLED for (int half = 0; half < 2; ++half) {
       if (own_row + 8 * half >= rows) continue;
       Half* line = static_cast<Half*>(out) + size_t(state.heads[half]) * SIZE + State::first_dimension();
+      if constexpr (SINKS) state.weight[half] += sink_weight(sinks[state.heads[half] % (kv_heads * group)], state.max_score[half]);
       const float norm = 1 / state.weight[half];
       UNROLLED for (int d = 0; d < State::OWN_SIZE / 8; ++d)
         at<Half2>(line, 4 * d + lane_index() % 4) = narrow(state.sums[d][2 * half] * norm, state.sums[d][2 * half + 1] * norm);
@@ -258,8 +263,8 @@ DEVICE void paged_attention(const Half* queries, const char* cache, void* out, c
 }
 
 // Merges the splits, with a block for each token and head. Its warps take the splits in turn, TOGETHER at a time.
-template <int SIZE, int KEYS, int SPLITS, int WARPS>
-DEVICE void join_splits(const float* parts, Half* out, const int* positions, int causal) {
+template <int SIZE, int KEYS, int SPLITS, int WARPS, bool SINKS = false>
+DEVICE void join_splits(const float* parts, Half* out, const int* positions, int causal, const float* sinks = nullptr) {
   constexpr int TOGETHER = 8, ITERS = (SIZE + 127) / 128, LINE = SIZE + 4;
   let_next_kernel_start();
   const int lane = lane_index(), position = positions[blockIdx.x];
@@ -293,7 +298,9 @@ DEVICE void join_splits(const float* parts, Half* out, const int* positions, int
       }
     }
   }
-  const float norm = 1 / warp_reduce(total, Sum());
+  total = warp_reduce(total, Sum());
+  if constexpr (SINKS) total += sink_weight(sinks[blockIdx.y], highest);
+  const float norm = 1 / total;
   UNROLLED for (int iter = 0; iter < ITERS; ++iter) at<float4>(shared_memory, (warp_index() * ITERS + iter) * 32 + lane) = sums[iter];
   __syncthreads();
   for (int i = threadIdx.x; i < SIZE / 2; i += 32 * WARPS) {

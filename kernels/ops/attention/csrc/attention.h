@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cmath>
+#include <functional>
 #include <vector>
 
 #include "batch.h"
@@ -20,6 +21,7 @@ struct Query {
     int64_t first, length;  // The query sees the positions in [first, length).
     Floats* sums;  // These are the weighted sums of values, relative to `highest`.
     float highest, weight;
+    const float* sink;
 };
 
 // One KV head's part of a page, in float32. The keys are stored by dimension, and the values by token.
@@ -142,14 +144,17 @@ inline void attend_together(Query* queries, int64_t count, const Cache& cache, c
         while (begun < count && queries[begun].first < start + PAGE_TOKENS) begun++;
         attend_page(queries + finished, begun - finished, page, start, scale);
     }
-    for (Query* query = queries; query < queries + count; query++)
+    for (Query* query = queries; query < queries + count; query++) {
+        if (query->sink) query->weight += std::exp(*query->sink - query->highest);
         for (int64_t v = 0; v < vectors; v++)
             store(query->out + v * LANES, query->sums[v] / query->weight, cache.size - v * LANES);
+    }
 }
 
 // Returns false, and does nothing, if a span lies outside the batch or the cache, or is out of order.
 EXPORT bool paged_attention(Pool* pool, const float* queries, int64_t heads, const Cache* cache, const Batch* batch,
-                            float scale, int64_t window, bool causal, int64_t earliest, float* out) {
+                            float scale, int64_t window, bool causal, int64_t earliest, const int32_t* last_visible,
+                            const float* sinks, float* out) {
     // A KV head's queries are numbered token by token, with `group` for each token.
     struct Task {
         int64_t head, first, last, span_end;
@@ -165,6 +170,9 @@ EXPORT bool paged_attention(Pool* pool, const float* queries, int64_t heads, con
         const int32_t* positions = batch->positions;
         if (positions[first] < earliest || !std::is_sorted(positions + first, positions + last)) return false;
         if (!in_cache(*batch, *cache, last - 1, 0)) return false;
+        if (last_visible && !(std::is_sorted(last_visible + first, last_visible + last) && last_visible[last - 1] == positions[last - 1] &&
+                              std::equal(positions + first, positions + last, last_visible + first, std::less_equal())))
+            return false;
         if (std::count(batch->slots + first, batch->slots + last, batch->slots[first]) != last - first) return false;
         longest = std::max<int64_t>(longest, positions[last - 1] + 1);
         for (int64_t head = 0; head < cache->heads; head++)
@@ -178,7 +186,9 @@ EXPORT bool paged_attention(Pool* pool, const float* queries, int64_t heads, con
             for (int64_t q = task->first; q < task->last; q++) {
                 int64_t row = q / group, at = (row * heads + task->head * group + q % group) * size;
                 int64_t next = batch->positions[row] + 1, from = std::max(earliest, window ? next - window : 0);
-                together[q - task->first] = {queries + at, out + at, from, causal ? next : task->span_end, nullptr, -INFINITY, 0};
+                int64_t length = last_visible ? last_visible[row] + 1 : causal ? next : task->span_end;
+                const float* sink = sinks ? sinks + task->head * group + q % group : nullptr;
+                together[q - task->first] = {queries + at, out + at, from, length, nullptr, -INFINITY, 0, sink};
             }
             const int32_t* pages = batch->pages(task->first / group);
             attend_together(together, task->last - task->first, *cache, pages, task->head, scale);

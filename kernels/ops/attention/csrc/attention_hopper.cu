@@ -5,6 +5,7 @@
 // that one's softmax overlaps the other's matmuls. A block computes OUT of a head's SIZE outputs.
 #include <kv_cache.cuh>
 #include <hopper.cuh>
+#include <sinks.cuh>
 
 constexpr float NO_SCORE_YET = -1e30f;
 
@@ -185,16 +186,19 @@ struct HopperAttention {
 
 // Grid: (KV heads x SIZE / OUT x splits, query tiles, sequences). A split takes a contiguous part of the keys.
 // With several splits, `out` is float [rows, heads, splits, SIZE + 4]: the sums, their reference score and their weight.
-template <int SIZE, int OUT, int KEYS, int CACHE_BITS, int HELD, int STAGES>
+// `last_visible` is read only with SEES_AHEAD, and `sinks` only with SINKS, which needs a single split.
+template <int SIZE, int OUT, int KEYS, int CACHE_BITS, int HELD, int STAGES, bool SEES_AHEAD = false, bool SINKS = false>
 DEVICE void attend_hopper(const Half* queries, const char* cache, void* out, const int* positions, const int* slots, const int* spans,
-                          const int* page_table, int table_width, int group, int splits, float scale, int window, int causal, int earliest) {
+                          const int* page_table, int table_width, int group, int splits, float scale, int window, int causal, int earliest,
+                          const int* last_visible = nullptr, const float* sinks = nullptr) {
   using Block = HopperAttention<SIZE, OUT, KEYS, CACHE_BITS, HELD, STAGES>;
   const int key_heads = gridDim.x / (SIZE / OUT * splits), key_head = blockIdx.x % key_heads;
   const int first_output = blockIdx.x / key_heads % (SIZE / OUT) * OUT, split = blockIdx.x / key_heads / (SIZE / OUT);
   const int first_row = spans[2 * blockIdx.z], span_rows = spans[2 * blockIdx.z + 1] * group;
   const int first = (gridDim.y - 1 - blockIdx.y) * Block::ROWS, rows = min(Block::ROWS, span_rows - first);  // The longest work starts first.
   if (rows <= 0) return;
-  const int start = positions[first_row], length = start + ((causal ? first + rows : span_rows) - 1) / group + 1;
+  const int start = positions[first_row];
+  const int length = SEES_AHEAD ? last_visible[first_row + (first + rows - 1) / group] + 1 : start + ((causal ? first + rows : span_rows) - 1) / group + 1;
   const int lowest = max(earliest, start + first / group + 1 - window) / KEYS, steps = (length - 1) / KEYS + 1 - lowest;
   const Block block = {aligned_shared_memory(), lowest + steps * split / splits, lowest + steps * (split + 1) / splits, length};
   if (threadIdx.x < 2 * STAGES) make_barrier(block.full(false, threadIdx.x), WARPGROUP), make_barrier(block.empty(false, threadIdx.x), 8);
@@ -213,10 +217,13 @@ DEVICE void attend_hopper(const Half* queries, const char* cache, void* out, con
     UNROLLED for (int half = 0; half < 2; ++half) {
       const int position = start + in_span(own_row + 8 * half) / group;
       own.latest[half] = causal ? position : length - 1, own.earliest[half] = max(earliest, position + 1 - window);
+      if constexpr (SEES_AHEAD) own.latest[half] = last_visible[first_row + in_span(own_row + 8 * half) / group];
     }
     if (block.first_step < block.end_step) own.load_queries([&](int row) { return queries + head_of(row) * SIZE; }), own.run();
     UNROLLED for (int half = 0; half < 2; ++half) {
-      const float total = warp_reduce<4>(own.total[half], Sum()), norm = 1 / total;
+      float total = warp_reduce<4>(own.total[half], Sum());
+      if constexpr (SINKS) total += sink_weight(sinks[key_head * group + in_span(own_row + 8 * half) % group], own.best[half]);
+      const float norm = 1 / total;
       if (64 * own.group + own_row + 8 * half >= rows) continue;
       const size_t head = head_of(own_row + 8 * half);
       const float* sums = own.sums + 2 * half;
@@ -233,8 +240,8 @@ DEVICE void attend_hopper(const Half* queries, const char* cache, void* out, con
 }
 
 // A warp joins the splits of one row and head.
-template <int SIZE>
-DEVICE void join_prefill_splits(const float* parts, Half* out, const int* positions, int splits) {
+template <int SIZE, bool SINKS = false>
+DEVICE void join_prefill_splits(const float* parts, Half* out, const int* positions, int splits, const float* sinks = nullptr) {
   let_next_kernel_start();
   await_earlier_kernels();
   if (positions[blockIdx.x] < 0) return;
@@ -242,7 +249,10 @@ DEVICE void join_prefill_splits(const float* parts, Half* out, const int* positi
   const int lane = lane_index();
   parts += head * splits * (SIZE + 4);
   const float2 own = lane < splits ? at<float2>(parts + lane * (SIZE + 4) + SIZE) : float2{NO_SCORE_YET, 0};
-  const float fade = power_of_two(own.x - warp_reduce(own.x, Max())), share = fade / warp_reduce(fade * own.y, Sum());
+  const float best = warp_reduce(own.x, Max()), fade = power_of_two(own.x - best);
+  float total = warp_reduce(fade * own.y, Sum());
+  if constexpr (SINKS) total += sink_weight(sinks[blockIdx.y], best);
+  const float share = fade / total;
   float2 sums[SIZE / 64] = {};
   for (int split = 0; split < splits; ++split) {
     const float weight = from_lane(share, split);

@@ -3,11 +3,12 @@
 
 // Applies the bias, norm and RoPE to queries and keys, and writes keys and values to the KV cache. Each token and head
 // has a warp. With KEYS_AS_VALUES, `qkv` holds no values, and each value starts from its key's projection.
-template <int SIZE, int CACHE_BITS, bool INTERLEAVED, int WARPS, bool NORMS_VALUES, bool KEYS_AS_VALUES>
+// ROTARY says whether `rotary` holds the batch's `rope_offsets` (1) or its `rope_positions` (3).
+template <int SIZE, int CACHE_BITS, bool INTERLEAVED, int WARPS, bool NORMS_VALUES, bool KEYS_AS_VALUES, int ROTARY = 0>
 DEVICE void rope_and_cache(const float* qkv, Half* queries, char* cache, const int* positions, const int* slots,
                            const int* page_table, const float* inv_freq, const float* bias, const float* query_norm,
                            const float* key_norm, int table_width, int query_heads, int kv_heads, int rope_pairs,
-                           float rope_scale, float epsilon) {
+                           float rope_scale, float epsilon, const int* rotary = nullptr) {
   constexpr int ITERS = (SIZE / 2 + 31) / 32;
   let_next_kernel_start();
   const int row = blockIdx.x, head = blockIdx.y * WARPS + warp_index(), heads = query_heads + 2 * kv_heads;
@@ -33,7 +34,8 @@ DEVICE void rope_and_cache(const float* qkv, Half* queries, char* cache, const i
     const bool rotates = !is_value && pair < rope_pairs;
     cosine[iter] = 1, sine[iter] = 0;
     if (rotates) {
-      const double over_pi = position * inv_freq[pair] * 0.31830988618379067;
+      const int turns = ROTARY == 3 ? rotary[3 * row + pair % 3] : ROTARY ? position + rotary[slots[row]] : position;
+      const double over_pi = turns * inv_freq[pair] * 0.31830988618379067;
       sincospif(float(over_pi - 2 * rint(over_pi / 2)), &sine[iter], &cosine[iter]);
       cosine[iter] *= rope_scale, sine[iter] *= rope_scale;
     }

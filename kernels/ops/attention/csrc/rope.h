@@ -10,6 +10,7 @@
 
 struct AttentionParams {
     const float *inv_freq, *bias, *query_norm, *key_norm;
+    const int32_t *rope_positions, *rope_offsets;  // These are the batch's.
     int64_t queries, pairs, interleaved, norms_values, width;
     double rope_scale, epsilon;
 };
@@ -51,8 +52,10 @@ EXPORT bool rope_and_cache(Pool* pool, const float* qkv, const AttentionParams* 
             const float* values = x + heads->width - cache->heads * size;
             for (int64_t h = 0; heads->norms_values && h < cache->heads; h++)
                 rms_norm(values + h * size, nullptr, size, heads->epsilon, x + (rotated + h) * size);
+            int32_t shifted = position + (heads->rope_offsets && position >= 0 ? heads->rope_offsets[batch->slots[row]] : 0);
             for (int64_t i = 0; i < pairs; i++) {
-                double angle = position * heads->inv_freq[i];  // The product is rounded to float32, as in training.
+                int32_t rotary = heads->rope_positions ? heads->rope_positions[3 * row + i % 3] : shifted;
+                double angle = rotary * heads->inv_freq[i];  // The product is rounded to float32, as in training.
                 cosines[i] = std::cos(angle) * heads->rope_scale;
                 sines[i] = std::sin(angle) * heads->rope_scale;
             }
