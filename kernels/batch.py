@@ -27,6 +27,13 @@ class Batch:
     # Decode and verification set this. A token's result must then be bit-identical whatever else is in the batch.
     invariant: bool
     tokens: Tensor | None = field(default=None, kw_only=True)  # [tokens]. Hash routing needs these token ids.
+    # [tokens, 3]. In M-RoPE, frequency i turns by a token's coordinate i % 3 instead of its position.
+    rope_positions: Tensor | None = field(default=None, kw_only=True)
+    # [slots]. Without `rope_positions`, RoPE adds this to the positions of the slot's tokens.
+    rope_offsets: Tensor | None = field(default=None, kw_only=True)
+    # [tokens], in prefill only. In a sliding window, a token sees up to this position of its span instead of up to its
+    # own. It does not decrease within a span.
+    last_visible: Tensor | None = field(default=None, kw_only=True)
 
 
 def to_device(record: Record, device: torch.device) -> Record:
