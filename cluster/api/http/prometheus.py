@@ -6,24 +6,45 @@ from typing import Any
 
 from prometheus_client import Metric
 
-from tandem.cluster.api.generation.metrics import Metrics
+from tandem.cluster.api.pool.model import PooledModel
 
 
 @dataclass(frozen=True)
 class Collector:
-    """A Prometheus collector for one scrape."""
+    """A Prometheus collector for one scrape. With `by_model`, every sample has its model's name as a label."""
 
-    metrics: Metrics
-    status: Mapping[str, Any]
+    statuses: Mapping[PooledModel, Mapping[str, Any]]
+    by_model: bool
 
     def collect(self) -> Iterator[Metric]:
-        metrics, status = self.metrics, self.status
+        yield from _loads(list(self.statuses))
+        families: dict[str, Metric] = {}
+        for model, status in self.statuses.items():
+            label = {"model": model.name} if self.by_model else {}
+            for family in _of_model(model, status):
+                merged = families.setdefault(family.name, Metric(family.name, family.documentation, family.type))
+                merged.samples += [each._replace(labels=each.labels | label) for each in family.samples]
+        yield from families.values()
+
+
+def _of_model(model: PooledModel, status: Mapping[str, Any]) -> Iterator[Metric]:
+    if model.service:
+        metrics = model.service.metrics
         for collector in (metrics.requests, metrics.first_token_seconds, metrics.token_seconds):
             yield from collector.collect()
-        yield from _traffic(status["tokens"], status["load"])
-        yield from _drafts(status["acceptance"])
-        yield from _devices(status["devices"])
-        yield from _actors(status["actors"], status.get("restarts", {}))
+    yield from _traffic(status["tokens"], status["load"])
+    yield from _drafts(status["acceptance"])
+    yield from _devices(status["devices"])
+    yield from _actors(status["actors"], status.get("restarts", {}))
+
+
+def _loads(models: list[PooledModel]) -> Iterator[Metric]:
+    loaded = [({"model": each.name}, each.state in ("loaded", "unloading")) for each in models]
+    yield _family("model_loaded", "1 while a model holds its devices.", loaded)
+    counts = [({"model": each.name, "result": result}, n) for each in models for result, n in each.loads.items()]
+    yield _family("model_loads_total", "Loads on demand, by result.", counts)
+    seconds = [({"model": each.name}, each.load_seconds) for each in models]
+    yield _family("model_load_seconds", "The time that the last load on demand took.", seconds)
 
 
 def _family(name: str, meaning: str, samples: Iterable[tuple[dict[str, str], float | None]]) -> Metric:

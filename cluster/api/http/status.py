@@ -6,13 +6,47 @@ from typing import Any
 import msgspec
 from prometheus_client import Histogram
 
+from tandem.cluster.api.generation.acceptance import AcceptanceStats
 from tandem.cluster.api.generation.service import Service
+from tandem.cluster.api.pool.model import PooledModel
+from tandem.cluster.api.pool.pool import ModelPool
 from tandem.placement.schema.plan import Plan
 
 _NO_READINGS = {"used_bytes": None, "utilisation": None}
+_NEVER_LOADED: dict[str, Any] = {
+    "spec_type": "none",
+    "restarts": {"shard": 0, "draft": 0},
+    "load": dict.fromkeys(("running", "parallel", "cache_tokens_used"), 0),
+    "tokens": dict.fromkeys(("prompt", "cached", "restored", "read_from_disk", "generated"), 0),
+    "latency": {name: {"count": 0, "seconds": 0.0} for name in ("first_token", "token")},
+    "acceptance": AcceptanceStats().summary(0, 0),
+}
 
 
-async def current_status(service: Service) -> dict[str, Any]:
+def server_status(pool: ModelPool) -> dict[str, Any]:
+    """Return the keys that do not describe one model."""
+    models = [
+        {"id": model.name, "status": model_state(model), "requests": model.users + len(model.waiters)}
+        for model in pool.models.values()
+    ]
+    return {"started": pool.started_at, "models": models}
+
+
+def model_state(model: PooledModel) -> dict[str, Any]:
+    """Return llama.cpp's `status` object."""
+    return {"value": model.state} | ({"failed": True, "error": model.error} if model.error else {})
+
+
+async def model_status(model: PooledModel) -> dict[str, Any]:
+    """A model that is not loaded keeps its counters, and has no tiers, actors or devices."""
+    status = await _engine_status(model.service) if model.service else _NEVER_LOADED | {"model": model.name}
+    if model.state in ("loaded", "unloading"):
+        return status
+    load = status["load"] | {"ready": model.available, "waiting": len(model.waiters), "cache_tokens": 0}
+    return status | {"tiers": [], "actors": [], "devices": [], "load": load}
+
+
+async def _engine_status(service: Service) -> dict[str, Any]:
     live = msgspec.to_builtins(await service.engine.status())
     metrics, plan, client = service.metrics, service.engine.plan, service.engine.client
     return {

@@ -1,0 +1,67 @@
+"""How a route gets its model. The name is `model` in a POST's body, or else in the query."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from typing import Annotated
+
+from fastapi import Depends, Request
+
+from tandem.cluster.api.errors import ApiError
+from tandem.cluster.api.generation.service import Service
+from tandem.cluster.api.pool.model import PooledModel
+from tandem.cluster.api.pool.pool import ModelPool
+
+MODEL_KEY = "tandem.model"  # The request log finds the model's name under this key of the request's state.
+
+
+async def _named(request: Request) -> PooledModel:
+    pool: ModelPool = request.app.state.pool
+    name = (await request.json()).get("model") if request.method == "POST" else None
+    model = pool.find(request.query_params.get("model") if name is None else name)
+    setattr(request.state, MODEL_KEY, model.name)
+    return model
+
+
+async def _loaded(request: Request) -> AsyncIterator[Service]:
+    model = await _named(request)
+    service = await _acquire(request, model)
+    try:
+        yield service
+    finally:
+        request.app.state.pool.release(model)
+
+
+async def _opened(request: Request) -> Service:
+    model = await _named(request)
+    if service := model.service:
+        return service
+    service = await _acquire(request, model)
+    request.app.state.pool.release(model)
+    return service
+
+
+async def _acquire(request: Request, model: PooledModel) -> Service:
+    """Hold the model. A client that leaves while it waits no longer counts as a reason to load it."""
+    pool: ModelPool = request.app.state.pool
+    if model.state == "loaded":
+        return await pool.acquire(model)
+
+    async def expire_on_disconnect() -> None:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+        waiting.reschedule(0)
+
+    try:
+        async with asyncio.timeout(None) as waiting:
+            watcher = asyncio.create_task(expire_on_disconnect())
+            try:
+                return await pool.acquire(model)
+            finally:
+                watcher.cancel()
+    except TimeoutError:
+        raise ApiError(499, "The client left while the model was loading.", code="cancelled") from None
+
+
+Named = Annotated[PooledModel, Depends(_named)]  # The model is not loaded for this.
+Loaded = Annotated[Service, Depends(_loaded)]  # The model is loaded, and held until the response has been sent.
+Opened = Annotated[Service, Depends(_opened)]  # The model is loaded only if it never was, so its engine may be absent.
