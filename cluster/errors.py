@@ -7,3 +7,11 @@ class ConfigError(ValueError):
 
 class StartFailed(RuntimeError):
     """Ray, Serve or a replica failed to start."""
+
+
+class NoRoom(RuntimeError):
+    """A model fits its devices, but not beside these loaded models."""
+
+    def __init__(self, models: list[str]) -> None:
+        super().__init__(f"there is no room beside {', '.join(models)}")
+        self.models = models

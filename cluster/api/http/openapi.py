@@ -18,6 +18,8 @@ _RESPONSE_TYPES: dict[str, Any] = {
     "/v1/messages/count_tokens": schemas.TokenCount,
     "/v1/models": schemas.ModelList,
     "/v1/models/{name}": schemas.ModelCard,
+    "/models/load": dict[str, bool],
+    "/models/unload": dict[str, bool],
     "/tokenize": schemas.Tokenized,
     "/detokenize": schemas.Detokenized,
     "/health": schemas.Health,
@@ -82,8 +84,9 @@ def openapi_schema(app: FastAPI, needs_key: bool) -> dict[str, Any]:
 
 
 def _error_statuses(path: str, method: str, needs_key: bool) -> list[int]:
-    statuses = [400, 413, 429, 500] if method == "post" else [500]
-    others = {401: needs_key, 404: "{name}" in path, 503: path in _GENERATING or path == "/health"}
+    statuses = [400, 404, 413, 429, 500, 503] if method == "post" else [500]
+    takes_model = "{name}" in path or path in ("/plan", "/status", "/metrics")
+    others = {401: needs_key, 404: takes_model, 503: path == "/health"}
     return sorted(statuses + [status for status, applies in others.items() if applies])
 
 

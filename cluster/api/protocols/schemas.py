@@ -195,6 +195,12 @@ class MessageResponse(_GenerationResponse):
     usage: MessageUsage
 
 
+class ModelState(TypedDict):
+    value: Literal["unloaded", "loading", "loaded", "unloading", "sleeping"]
+    failed: NotRequired[bool]
+    error: NotRequired[str]
+
+
 class ModelCard(TypedDict):
     id: str
     object: Literal["model"]
@@ -203,9 +209,11 @@ class ModelCard(TypedDict):
     type: Literal["model"]
     display_name: str
     created_at: str
-    max_input_tokens: int
-    max_model_len: int
-    meta: dict[str, int]
+    aliases: list[str]
+    status: ModelState
+    max_input_tokens: NotRequired[int]
+    max_model_len: NotRequired[int]
+    meta: NotRequired[dict[str, int]]
 
 
 class ModelList(TypedDict):
