@@ -1,6 +1,6 @@
 """A mixture of experts (MoE) with softmax routing. Each rank holds whole experts and routes every token."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,14 +12,14 @@ from tandem.kernels.batch import Batch
 from tandem.kernels.ops.activation.interface import SILU, Activation
 from tandem.kernels.ops.check import Check
 from tandem.kernels.ops.moe.check import check_fused_moe, check_routing, check_shared_expert
-from tandem.kernels.ops.moe.interface import EXPERT_WIDTH_MULTIPLE, MAX_EXPERTS, LocalExperts
-from tandem.placement.schema.footprint import ShardAxis
+from tandem.kernels.ops.moe.interface import EXPERT_WIDTH_MULTIPLE, MAX_EXPERTS, ExpertBiases, LocalExperts
+from tandem.placement.schema.footprint import ShardAxis, ShardSpec
 from tandem.placement.schema.plan import EngineConfig
 from tandem.workers.checkpoint.base import CheckpointError
 from tandem.workers.kv_cache.device import KVCache
 from tandem.workers.layers.base import LoadedSublayer, Module, Sublayer
 from tandem.workers.layers.mlp import MLP, LoadedMLP
-from tandem.workers.weights.header import Header, WeightSpec
+from tandem.workers.weights.header import Header, TableSpec, WeightSpec
 from tandem.workers.weights.loader import WeightLoader
 
 
@@ -32,9 +32,14 @@ class RoutedExperts:
     scales: tuple[WeightSpec | None, ...]  # Each stack may have one factor for each expert.
     count: int
     activation: Activation
+    biases: tuple[TableSpec, ...] = ()  # Either every stack has them, or none.
+    up_offset: float = 0.0
 
     @classmethod
-    def read(cls, header: Header, layer: int, activation: Activation = SILU) -> "RoutedExperts":
+    def read(
+        cls, header: Header, layer: int, activation: Activation = SILU, up_offset: float | None = None
+    ) -> "RoutedExperts":
+        """With `up_offset`, the experts have biases, and that number is added to up after it is clamped."""
         at, hidden = f"blk.{layer}.ffn_", header.hidden_size
         count, inner = header.count("expert_count"), header.count("expert_feed_forward_length", layer=layer)
         if count > MAX_EXPERTS:
@@ -46,11 +51,15 @@ class RoutedExperts:
         shapes = {"gate_up": (2 * inner, hidden)} if fused else dict.fromkeys(("gate", "up"), (inner, hidden))
         shapes["down"] = hidden, inner
         stacks, scales = zip(*(header.stack(f"{at}{name}_exps", axis, *shapes[name]) for name in shapes), strict=True)
-        return cls(stacks, scales, count, activation)
+        if up_offset is None:
+            return cls(stacks, scales, count, activation)
+        shard = ShardSpec(axis, "rows", 1)
+        biases = tuple(header.table(f"{at}{name}_exps.bias", count, shapes[name][0], shard=shard) for name in shapes)
+        return cls(stacks, scales, count, activation, biases, up_offset)
 
     @property
     def weights(self) -> tuple[WeightSpec, ...]:
-        return *self.stacks, *filter(None, self.scales)
+        return *self.stacks, *filter(None, self.scales), *self.biases
 
     @property
     def hidden_size(self) -> int:
@@ -63,7 +72,8 @@ class RoutedExperts:
     @property
     def check(self) -> Check:
         types = tuple(self.stacks[i].format.name for i in (0, -2, -1))
-        return Check(check_fused_moe, (types, self.hidden_size, self.intermediate_size, self.activation))
+        sizes = self.hidden_size, self.intermediate_size
+        return Check(check_fused_moe, (types, *sizes, self.activation, bool(self.biases)))
 
     def load(self, loader: WeightLoader, top_k: int) -> LocalExperts[Any] | None:
         """Return this rank's experts, or None if it holds none."""
@@ -77,7 +87,14 @@ class RoutedExperts:
         held = range(rows.start // self.hidden_size, rows.stop // self.hidden_size)
         down = loader.matrix(self.stacks[-1])
         experts = LocalExperts(held, gate, up, down, self.activation, scales[0], scales[-2], scales[-1])
-        return loader.kernels.register_experts(experts, top_k)
+        return loader.kernels.register_experts(replace(experts, biases=self._load_biases(loader)), top_k)
+
+    def _load_biases(self, loader: WeightLoader) -> ExpertBiases | None:
+        if not self.biases:
+            return None
+        *gate_up, down = (_finite(each, loader.table(each)) for each in self.biases)
+        gate, up = gate_up if len(gate_up) == 2 else gate_up[0].chunk(2, 1)
+        return ExpertBiases(gate.contiguous(), up.contiguous(), down, self.up_offset)
 
 
 @dataclass(frozen=True)
@@ -88,12 +105,23 @@ class MoE(Sublayer):
     experts: RoutedExperts
     shared: MLP | None = None  # This expert takes every token, and is sharded by its intermediate size.
     shared_gate: WeightSpec | None = None  # The shared expert's output is multiplied by sigmoid(x @ shared_gate).
+    router_bias: WeightSpec | None = None
 
     @classmethod
     def read(
-        cls, header: Header, layer: int, norm: str = "ffn_norm", *, shared: bool = False, activation: Activation = SILU
+        cls,
+        header: Header,
+        layer: int,
+        norm: str = "ffn_norm",
+        *,
+        shared: bool = False,
+        activation: Activation = SILU,
+        biased: bool = False,
+        up_offset: float = 0.0,
     ) -> "MoE":
-        experts, top_k = RoutedExperts.read(header, layer, activation), header.count("expert_used_count", layer=layer)
+        """If `biased`, the router and the experts have biases, and `up_offset` is added to up after it is clamped."""
+        experts = RoutedExperts.read(header, layer, activation, up_offset if biased else None)
+        top_k = header.count("expert_used_count", layer=layer)
         if top_k > experts.count:
             header.refuse(f"expert_used_count is {top_k}, but there are only {experts.count} experts")
         # Gemma's `ffn_gate_inp.scale` is the weight of a norm, and is no quantisation scale of the router.
@@ -106,15 +134,18 @@ class MoE(Sublayer):
             experts=experts,
             shared=MLP.read(header, layer, norm, "_shexp", "expert_shared_feed_forward_length") if shared else None,
             shared_gate=header.vector(f"{at}_shexp.weight", hidden_size) if shared else None,
+            router_bias=header.weight(f"{at}.bias", experts.count) if biased else None,
         )
 
     @property
     def weights(self) -> tuple[WeightSpec, ...]:
         shared = (*self.shared.weights, self.shared_gate) if self.shared and self.shared_gate else ()
-        return tuple(dict.fromkeys((self.norm, self.router, *self.experts.weights, *shared)))
+        return tuple(
+            dict.fromkeys(filter(None, (self.norm, self.router, self.router_bias, *self.experts.weights, *shared)))
+        )
 
     def checks(self, config: EngineConfig) -> tuple[Check, ...]:
-        routed = Check(check_routing, (self.experts.count, self.top_k)), self.experts.check
+        routed = Check(check_routing, (self.experts.count, self.top_k, bool(self.router_bias))), self.experts.check
         return (*routed, Check(check_shared_expert)) if self.shared else routed
 
     def scratch_bytes(self, scratch: Scratch) -> int:
@@ -129,8 +160,10 @@ class MoE(Sublayer):
 
     def load_routed(self, loader: WeightLoader) -> "LoadedMoE | None":
         """Return the router and this rank's routed experts, or None if it holds none."""
-        experts = self.experts.load(loader, self.top_k)
-        return LoadedMoE(loader.kernels, loader.matrix(self.router), self.top_k, experts) if experts else None
+        if not (experts := self.experts.load(loader, self.top_k)):
+            return None
+        bias = loader.vector(self.router_bias) if self.router_bias else None
+        return LoadedMoE(loader.kernels, loader.matrix(self.router), self.top_k, experts, bias)
 
 
 @dataclass(frozen=True)
@@ -139,12 +172,14 @@ class LoadedMoE(Module):
     router: Any
     top_k: int
     experts: LocalExperts[Any]
+    router_bias: Tensor | None = None
 
     def __call__(self, x: Tensor, batch: Batch, router_input: Tensor | None = None) -> Tensor:
         kernels, router_input = self.kernels, x if router_input is None else router_input
         # The router is batch-invariant in prefill too. All ranks must choose the same experts, and cuBLAS may round
         # differently on different GPUs.
-        routes = kernels.topk_softmax(kernels.linear(router_input, self.router, True), self.top_k, batch.positions)
+        logits = kernels.linear(router_input, self.router, True)
+        routes = kernels.topk_softmax(logits, self.top_k, batch.positions, self.router_bias)
         return kernels.fused_moe(x, routes, self.experts, batch.invariant)
 
 

@@ -115,8 +115,8 @@ class Header:
         self._claim(name, (1, length) if len(self.shape(name)) == 2 else (length,))
         return WeightSpec(self.prefix + name, (length,), self.format(name))
 
-    def table(self, name: str, *shape: int) -> TableSpec:
-        if (weight := self.weight(name, *shape)).column_order:
+    def table(self, name: str, *shape: int, shard: ShardSpec | None = None) -> TableSpec:
+        if (weight := self.weight(name, *shape, shard=shard)).column_order:
             self.refuse(f"{name} is in activation order, which is not supported for this matrix")
         return TableSpec(**vars(weight))
 

@@ -11,19 +11,20 @@ from tandem.kernels.ops.activation.check import check_act_and_mul
 from tandem.kernels.ops.activation.interface import SILU, Activation
 from tandem.kernels.ops.check import KernelError, make_batch, require_close, require_invariant
 from tandem.kernels.ops.matmul.check import random_weight
-from tandem.kernels.ops.moe.interface import LocalExperts, MoEOps, Routes, ScoredRouting
+from tandem.kernels.ops.moe.interface import ExpertBiases, LocalExperts, MoEOps, Routes, ScoredRouting
 from tandem.kernels.ops.moe.reference import ReferenceMoE
 from tandem.kernels.quant.tensor import QuantTensor
 
 _REFERENCE = ReferenceMoE()
 
 
-def check_routing(kernels: MoEOps[Any], experts: int = 70, top_k: int = 6) -> None:
+def check_routing(kernels: MoEOps[Any], experts: int = 70, top_k: int = 6, biased: bool = False) -> None:
     """Route a token with ties, a token with logits far from zero, and padding with NaNs."""
     logits, positions = 2 * torch.randn(5, experts), torch.tensor([7, 0, 1, -1, 9], dtype=torch.int32)
     logits[1], logits[2], logits[3] = (logits[1] / 4).round(), logits[2] - 300, torch.nan
-    ours = kernels.topk_softmax(logits.to(kernels.device), top_k, positions.to(kernels.device))
-    expected = _REFERENCE.topk_softmax(logits, top_k, positions)
+    biases, device = [torch.randn(experts).round()] * biased, kernels.device
+    ours = kernels.topk_softmax(logits.to(device), top_k, positions.to(device), *(each.to(device) for each in biases))
+    expected = _REFERENCE.topk_softmax(logits, top_k, positions, *biases)
     if not ours.expert_ids.cpu().equal(expected.expert_ids):
         raise KernelError("routing chooses other experts than the reference")
     require_close("the vector of routing weights", ours.weights, expected.weights)
@@ -50,17 +51,27 @@ def check_scored_routing(kernels: Any, experts: int = 70, top_k: int = 6) -> Non
 
 
 def check_fused_moe(
-    kernels: MoEOps[Any], types: tuple[str, str, str], width: int, intermediate: int, activation: Activation = SILU
+    kernels: MoEOps[Any],
+    types: tuple[str, str, str],
+    width: int,
+    intermediate: int,
+    activation: Activation = SILU,
+    biased: bool = False,
 ) -> None:
     """`types` names the formats of gate, up and down. Three of five experts are local: one popular and two rare."""
     local, tokens = range(1, 4), 200
     shapes = (intermediate, width), (intermediate, width), (width, intermediate)
     stacks = [random_weight(name, len(local) * m, n) for name, (m, n) in zip(types, shapes, strict=True)]
     scales = [(0.5 + torch.rand(len(local))) / _typical_norm(stack) for stack in stacks]
+    biases = [torch.randn(len(local), rows) for rows, _ in shapes if biased]
 
     def experts_on(device: MoEOps[Any]) -> LocalExperts[Any]:
         gate, up, down = (device.matrix([stack]) for stack in stacks)
-        return LocalExperts(local, gate, up, down, activation, *(each.to(device.device) for each in scales))
+        experts = LocalExperts(local, gate, up, down, activation, *(each.to(device.device) for each in scales))
+        if not biased:
+            return experts
+        gate, up, down = (each.to(device.device) for each in biases)
+        return replace(experts, biases=ExpertBiases(gate, up, down, 1.0))
 
     ids = torch.tensor([0, 4], dtype=torch.int32).repeat(tokens, 1)
     ids[:19, 1], ids[-51:, 0], ids[2:12:2, 0], ids[-1, 1], ids[3] = 2, 2, 3, 1, -1

@@ -12,14 +12,17 @@ from tandem.kernels.ops.moe.reference import ReferenceRouting
 from tandem.kernels.runtime.cpu_library import address_of, c_struct
 
 CLocalExperts = c_struct(
-    p="gate gate_scales up up_scales down down_scales input_columns", i="first local", f="slope cubic limit"
+    p="gate gate_scales gate_biases up up_scales up_biases down down_scales down_biases input_columns",
+    i="first local",
+    f="slope cubic limit up_offset",
 )
 
 
 class CpuMoE(ReferenceRouting[CpuMatrix], CpuMatmul):
     signatures = "topk_softmax pppiiipp>, fused_moe pppppiip>, add_shared_expert pppppii>"
 
-    def topk_softmax(self, logits: Tensor, top_k: int, positions: Tensor) -> Routes:
+    def topk_softmax(self, logits: Tensor, top_k: int, positions: Tensor, biases: Tensor | None = None) -> Routes:
+        logits = logits if biases is None else logits + biases
         tokens, experts = logits.shape
         if not 0 < top_k <= experts:
             raise ValueError(f"A token cannot choose {top_k} of {experts} experts.")
@@ -46,14 +49,16 @@ class CpuMoE(ReferenceRouting[CpuMatrix], CpuMatmul):
 def _experts(experts: LocalExperts[CpuMatrix]) -> ctypes.Structure:
     local, width, intermediate = len(experts.local), experts.gate.columns, experts.down.columns
     fields: list[int | None] = []
-    for matrix, scales, rows, columns in (
-        (experts.gate, experts.gate_scales, intermediate, width),
-        (experts.up, experts.up_scales, intermediate, width),
-        (experts.down, experts.down_scales, width, intermediate),
+    gate_biases, up_biases, down_biases, up_offset = experts.biases or (None, None, None, 0.0)
+    for matrix, scales, biases, rows, columns in (
+        (experts.gate, experts.gate_scales, gate_biases, intermediate, width),
+        (experts.up, experts.up_scales, up_biases, intermediate, width),
+        (experts.down, experts.down_scales, down_biases, width, intermediate),
     ):
         shape = len(matrix.parts), matrix.rows, matrix.columns
         if shape != (1, local * rows, columns) or rows % EXPERT_WIDTH_MULTIPLE:
             raise ValueError(f"A matrix of {matrix.rows} by {matrix.columns} is not {local} experts in whole tiles.")
         fields += ctypes.addressof(matrix.parts), address_of(scales, float32, local)
+        fields.append(address_of(biases, float32, local, rows))
     fields.append(address_of(experts.input_columns, int32, local, width))
-    return CLocalExperts(*fields, experts.local.start, local, *experts.activation)
+    return CLocalExperts(*fields, experts.local.start, local, *experts.activation, up_offset)

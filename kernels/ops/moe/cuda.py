@@ -18,11 +18,12 @@ class CudaMoE(MoEOps[CudaMatrix], CudaMatmul):
         super().__init__(launch)
         self.untuned_experts: list[tuple[LocalExperts[CudaMatrix], int]] = []
 
-    def topk_softmax(self, logits: Tensor, top_k: int, positions: Tensor) -> Routes:
+    def topk_softmax(self, logits: Tensor, top_k: int, positions: Tensor, biases: Tensor | None = None) -> Routes:
         tokens, experts = logits.shape
         routes = Routes(positions.new_empty(tokens, top_k), logits.new_empty(tokens, top_k))
-        kernel = Kernel("routing.cu", f"topk_softmax<{experts}, {top_k}>", -(-experts // 32), 4 * (experts + top_k))
-        self.launch(kernel, (tokens, 1, 1), logits, positions, *routes)
+        sizes = f"{experts}, {top_k}, {int(biases is not None)}"
+        kernel = Kernel("routing.cu", f"topk_softmax<{sizes}>", -(-experts // 32), 4 * (experts + top_k))
+        self.launch(kernel, (tokens, 1, 1), logits, positions, *routes, biases)
         return routes
 
     def topk_sqrt_softplus(self, logits: Tensor, scoring: ScoredRouting, batch: Batch) -> Routes:

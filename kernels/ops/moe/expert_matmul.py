@@ -10,7 +10,7 @@ from tandem.kernels.ops.matmul.config import SHARED_BYTES, MatmulConfig, piece_c
 from tandem.kernels.ops.matmul.cuda_matrix import CudaMatrix, chosen_config
 from tandem.kernels.ops.moe.interface import EXPERT_JOB_TOKENS, LocalExperts
 from tandem.kernels.quant.formats import CUDA_TILE_ROWS
-from tandem.kernels.runtime.launch import Kernel, Launcher
+from tandem.kernels.runtime.launch import Argument, Kernel, Launcher
 
 # In a prefill of up to this many tokens, each expert gets so few that large jobs would be mostly empty.
 FEW_TOKENS = 192
@@ -44,6 +44,11 @@ class ExpertMatmul:
         self.matrix, other = (experts.gate, experts.up) if gated else (experts.down, experts.down)
         (self._first,), (self._second,) = self.matrix.parts, other.parts
         self._scales = (experts.gate_scales, experts.up_scales) if gated else (experts.down_scales,) * 2
+        # The kernel's kind, from `moe.cuh`, and the launch arguments that it adds.
+        self._kind, self._extras = f"ExpertMatmul<{int(gated)}>", list[Argument]()
+        if biases := experts.biases:
+            self._kind = f"BiasedMatmul<{int(gated)}>"
+            self._extras += [*(biases[:2] if gated else [biases.down] * 2), float(biases.up_offset)]
         self.pieces = max(self._first.data.shape[1], self._second.data.shape[1])
         self._piece_bytes = max(self._first.data.shape[2], self._second.data.shape[2])
 
@@ -76,13 +81,13 @@ class ExpertMatmul:
             self._kernel(config),
             (-(-units // block_units), len(jobs.job_experts), 1),
             *(x, out, jobs.job_experts, jobs.job_pairs, self._first.data, self._second.data, *self._scales),
-            *(width, x.shape[1], jobs.pairs // len(x), *map(float, self.experts.activation)),
+            *(width, x.shape[1], jobs.pairs // len(x), *map(float, self.experts.activation), *self._extras),
         )
         return out
 
     def _kernel(self, config: MatmulConfig) -> Kernel:
         warps, token_tiles, stages = config.warps, config.token_tiles, config.stages
-        sides = f"{int(self.gated)}, {self._first.layout}, {self._second.layout}"
+        sides = f"{self._kind}, {self._first.layout}, {self._second.layout}"
         if config.kind == "few":
             warp_bytes = max(stages * self._piece_bytes, 512 * token_tiles)
             sizes = f"{warps}, {config.splits}, {token_tiles}, {stages}, {warp_bytes}"

@@ -32,6 +32,15 @@ class ScoredRouting:
     table: Tensor | None = None  # int32 [vocabulary, top_k]. Hash routing looks up each token's experts here.
 
 
+class ExpertBiases(NamedTuple):
+    """What is added to the results of the experts' matmuls. Each tensor is float32 [local experts, rows]."""
+
+    gate: Tensor
+    up: Tensor
+    down: Tensor
+    up_offset: float = 0.0  # This is added to up after the activation has clamped it.
+
+
 @dataclass(frozen=True)
 class LocalExperts(Generic[Matrix]):
     """One rank's experts. Each matrix has one part, which stacks the experts' rows in order.
@@ -48,14 +57,16 @@ class LocalExperts(Generic[Matrix]):
     up_scales: Tensor | None = None
     down_scales: Tensor | None = None
     input_columns: Tensor | None = None  # int32 [local experts, width]. `register_experts` takes it from gate and up.
+    biases: ExpertBiases | None = None
 
 
 class MoEOps(MatmulOps[Matrix]):
     @abstractmethod
-    def topk_softmax(self, logits: Tensor, top_k: int, positions: Tensor) -> Routes:
+    def topk_softmax(self, logits: Tensor, top_k: int, positions: Tensor, biases: Tensor | None = None) -> Routes:
         """Route each token to its `top_k` highest of up to MAX_EXPERTS logits, in order, weighted by their softmax.
 
-        A tie goes to the first. Padding gets no expert, so no weights are read for it.
+        The float32 `biases` are added to the logits first. A tie goes to the first expert. Padding gets no expert, so
+        no weights are read for it.
         """
 
     @abstractmethod

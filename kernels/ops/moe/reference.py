@@ -1,5 +1,6 @@
 """The MoE operations in plain torch."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -15,7 +16,8 @@ from tandem.kernels.quant.tensor import QuantTensor
 
 
 class ReferenceRouting(MoEOps[Matrix]):
-    def topk_softmax(self, logits: Tensor, top_k: int, positions: Tensor) -> Routes:
+    def topk_softmax(self, logits: Tensor, top_k: int, positions: Tensor, biases: Tensor | None = None) -> Routes:
+        logits = logits if biases is None else logits + biases
         best, ids = (each[:, :top_k] for each in logits.sort(dim=1, descending=True, stable=True))
         weights, padding = torch.stack([row.softmax(0) for row in best]), positions[:, None] < 0
         return Routes(ids.int().masked_fill(padding, -1), weights.masked_fill(padding, 0))
@@ -47,10 +49,18 @@ class ReferenceMoE(ReferenceRouting[Parts], ReferenceMatmul):
                 own = x[rows] if experts.input_columns is None else x[rows][:, experts.input_columns[index]]
                 gates = matmul(own, experts.gate, experts.gate_scales, index)
                 ups = matmul(own, experts.up, experts.up_scales, index)
-                hidden = torch.stack([activate(*row, experts.activation) for row in zip(gates, ups, strict=True)])
-                outputs = matmul(hidden, experts.down, experts.down_scales, index)
+                outputs = matmul(_hidden(gates, ups, experts, index), experts.down, experts.down_scales, index)
+                outputs = outputs + experts.biases.down[index] if experts.biases else outputs
                 out.index_add_(0, rows, routes.weights[rows, places, None] * outputs)
         return out
 
     def add_shared_expert(self, total: Tensor, shared: Tensor, x: Tensor, gate: Tensor) -> None:
         total += shared * torch.stack([(row * gate).sum().sigmoid() for row in x])[:, None]
+
+
+def _hidden(gates: Tensor, ups: Tensor, experts: LocalExperts[Parts], index: int) -> Tensor:
+    activation, limit = experts.activation, experts.activation.limit
+    if biases := experts.biases:
+        gates, ups = (gates + biases.gate[index]).clamp(max=limit), (ups + biases.up[index]).clamp(-limit, limit)
+        ups, activation = ups + biases.up_offset, activation._replace(limit=math.inf)
+    return torch.stack([activate(*row, activation) for row in zip(gates, ups, strict=True)])

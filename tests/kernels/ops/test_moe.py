@@ -2,9 +2,11 @@
 
 import functools
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
+import transformers
 from torch.nn.functional import gelu, silu
 
 from support.kernels.cuda_kernels import Recorder
@@ -13,11 +15,11 @@ from support.kernels.experts import INNER, TYPES, WIDTH, Layer, error
 from tandem.kernels.backends.cpu import CpuKernels
 from tandem.kernels.backends.cuda import CudaKernels
 from tandem.kernels.backends.reference import ReferenceKernels
-from tandem.kernels.ops.activation.interface import SILU, TANH_GELU
+from tandem.kernels.ops.activation.interface import SILU, TANH_GELU, Activation
 from tandem.kernels.ops.check import Check, KernelError
 from tandem.kernels.ops.moe.check import check_fused_moe, check_routing, check_shared_expert
 from tandem.kernels.ops.moe.expert_matmul import FEW_TOKENS
-from tandem.kernels.ops.moe.interface import LocalExperts
+from tandem.kernels.ops.moe.interface import ExpertBiases, LocalExperts
 from tandem.kernels.quant.formats import FORMATS
 from tandem.kernels.runtime.launch import Launcher, compile_for
 
@@ -66,6 +68,33 @@ def test_the_moe_equals_the_gguf_packages_weights_under_torchs_activation(kind, 
     layer = Layer(kernels_of(kind), activation)
     inputs = layer.inputs(5)
     assert error(layer.ours(*inputs), layer.expected(*inputs, meaning)) < TOLERANCE[kind]
+
+
+@each_kind
+def test_biases_and_the_offset_of_up_equal_transformers_gpt_oss_block(kind):
+    layer = Layer(kernels_of(kind), Activation(1.702, 0.0, 0.9))
+    kernels, sizes = layer.kernels, dict(hidden_size=WIDTH, intermediate_size=INNER, num_local_experts=3)
+    config = transformers.GptOssConfig(**sizes, num_experts_per_tok=2, swiglu_limit=0.9)
+    block = transformers.models.gpt_oss.modeling_gpt_oss.GptOssMLP(config).requires_grad_(False)
+    for each in block.parameters():
+        each.normal_(std=0.05 if each is block.router.weight else 0.5, generator=layer.random)
+    block.experts.gate_up_proj.copy_(torch.stack(layer.dense[:2], 2).flatten(1, 2).mT)
+    block.experts.down_proj.copy_(layer.dense[2].mT)
+    both, x = block.experts.gate_up_proj_bias, layer.inputs(7)[0]
+    biases = (
+        each.contiguous().to(kernels.device) for each in (both[:, ::2], both[:, 1::2], block.experts.down_proj_bias)
+    )
+    experts = replace(layer.experts, local=range(3), biases=ExpertBiases(*biases, 1.0))
+    logits, positions = (x.float() @ block.router.weight.T).to(kernels.device), torch.arange(7).int().to(kernels.device)
+    routes = kernels.topk_softmax(logits, 2, positions, block.router.bias.to(kernels.device))
+    ours = kernels.fused_moe(x.to(kernels.device), routes, experts, True).cpu()
+    assert error(ours, block(x[None].float())[0][0]) < TOLERANCE[kind]
+
+
+@slow_or_gpu
+def test_the_start_up_checks_pass_with_biases(kind):
+    Check(check_routing, (70, 4, True)).run(kernels_of(kind))
+    Check(check_fused_moe, (TYPES, WIDTH, INNER, Activation(1.702, 0.0, 0.9), True)).run(kernels_of(kind))
 
 
 @each_kind
@@ -134,13 +163,17 @@ def test_real_widths_give_the_right_sums_for_new_routes_in_a_graph(rows):
         assert error(out.cpu(), layer.expected(*inputs, lambda gate, up: gelu(gate, approximate="tanh") * up)) < 6e-3
 
 
-def sources_for(capability, types, inner=INNER):
+def sources_for(capability, types, inner=INNER, biased=False):
     launcher = Recorder(capability)
     layer = Layer(CudaKernels(launcher), types=types, inner=inner)
+    if biased:
+        layer.experts = replace(layer.experts, biases=ExpertBiases(*layer.dense, 1.0))
     for rows in (1, 9, FEW_TOKENS + 1):
         x, choices, weights = layer.inputs(rows)
         layer.ours(x, choices, weights, invariant=False)
     layer.kernels.topk_softmax(weights, 2, choices)
+    if biased:
+        layer.kernels.topk_softmax(weights, 2, choices, weights)
     layer.kernels.add_shared_expert(weights, weights, x, weights)
     return list(launcher.sources.values())
 
@@ -168,3 +201,4 @@ def test_every_type_fits_in_shared_memory(name):
 @pytest.mark.parametrize("gpu", GPUS, ids=str)
 def test_every_kernel_compiles_for_every_gpu(gpu):
     assert_compiles([(source, gpu) for source in sources_for(gpu, ("NVFP4", "IQ2_XXS", "Q6_K"), 256)])
+    assert_compiles([(source, gpu) for source in sources_for(gpu, ["MXFP4"] * 3, biased=True)])

@@ -165,7 +165,11 @@ def test_the_plan_counts_what_a_gpu_rank_loads(family):
 def test_the_start_up_check_covers_the_models_own_types_and_sizes():
     checks = describe(open_checkpoint(copy_of("qwen35moe"))).checks(EngineConfig(parallel=1, prefill_chunk=1))
     named = {(each.function.__name__, *each.arguments[:3]) for each in checks}
-    assert {("check_routing", 7, 3), ("check_fused_moe", ("NVFP4",) * 3, 256, 192), ("check_shared_expert",)} < named
+    assert {
+        ("check_routing", 7, 3, False),
+        ("check_fused_moe", ("NVFP4",) * 3, 256, 192),
+        ("check_shared_expert",),
+    } < named
 
 
 @pytest.mark.parametrize(

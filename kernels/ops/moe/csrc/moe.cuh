@@ -17,7 +17,9 @@ struct ExpertMatmul {
   int pairs_per_input;
   float slope, cubic, limit;  // These define the activation.
 
-  DEVICE int units() const { return rows / (GATED ? 16 : 32); }
+  static constexpr int UNIT_ROWS = GATED ? 16 : 32;
+
+  DEVICE int units() const { return rows / UNIT_ROWS; }
   DEVICE const Half* input(int pair) const { return x + size_t(pair / pairs_per_input) * columns; }
 
   // Past the last unit any tile will do, because `store` drops the result.
@@ -33,21 +35,47 @@ struct ExpertMatmul {
   }
 
   // Stores both sides' sums for eight of the job's pairs, which begin at `token_tile`.
-  DEVICE void store(const float (&first)[4], const float (&second)[4], float2 scale, int unit, const int* token_tile) const {
+  DEVICE void store(const float (&first)[4], const float (&second)[4], float2 scale, int, int unit, const int* token_tile) const {
+    store_as(first, second, scale, unit, token_tile, [&](float a, float b, int) {
+      return float2{GATED ? activate(a, b, slope, cubic, limit) : a, b};
+    });
+  }
+
+  // `finish` takes both sides' scaled sums and the first side's row. It returns the activation, or two rows of down.
+  template <class Finish>
+  DEVICE void store_as(const float (&first)[4], const float (&second)[4], float2 scale, int unit, const int* token_tile, Finish finish) const {
     if (unit >= units()) return;
     UNROLLED for (int j = 0; j < 2; ++j) {
       const int pair = token_tile[lane_index() % 4 * 2 + j];
       if (pair >= 0) UNROLLED for (int lower = 0; lower < 2; ++lower) {
-        const float a = first[2 * lower + j] * scale.x, b = second[2 * lower + j] * scale.y;
-        const size_t place = size_t(pair) * rows + unit * (GATED ? 16 : 32) + 8 * lower + lane_index() / 4;
-        if (GATED) static_cast<Half*>(out)[place] = Half(narrow(activate(a, b, slope, cubic, limit), 0));
-        else static_cast<float*>(out)[place] = a, static_cast<float*>(out)[place + 16] = b;
+        const int row = unit * UNIT_ROWS + 8 * lower + lane_index() / 4;
+        const float2 v = finish(first[2 * lower + j] * scale.x, second[2 * lower + j] * scale.y, row);
+        const size_t place = size_t(pair) * rows + row;
+        if (GATED) static_cast<Half*>(out)[place] = Half(narrow(v.x, 0));
+        else static_cast<float*>(out)[place] = v.x, static_cast<float*>(out)[place + 16] = v.y;
       }
     }
   }
 };
 
-// The launch arguments are the fields of ExpertMatmul.
+// The same with `ExpertBiases` of interface.py.
+template <bool GATED>
+struct BiasedMatmul : ExpertMatmul<GATED> {
+  const float *first_biases, *second_biases;
+  float up_offset;
+
+  DEVICE void store(const float (&first)[4], const float (&second)[4], float2 scale, int expert, int unit, const int* token_tile) const {
+    this->store_as(first, second, scale, unit, token_tile, [&](float a, float b, int row) {
+      const int place = expert * this->rows + row;
+      a += first_biases[place], b += second_biases[place + (GATED ? 0 : 16)];
+      if (!GATED) return float2{a, b};
+      const float limit = this->limit, up = fmaxf(fminf(b, limit), -limit) + up_offset;
+      return float2{activate(fminf(a, limit), up, this->slope, this->cubic, -minus_infinity()), 0};
+    });
+  }
+};
+
+// The launch arguments are the fields of the method's Matmul.
 template <class Method, class... Fields>
 DEVICE void expert_matmul(Fields... fields) {
   let_next_kernel_start();

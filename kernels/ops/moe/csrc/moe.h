@@ -32,11 +32,12 @@ EXPORT void topk_softmax(Pool* pool, const float* logits, const int32_t* positio
 // One matrix of all local experts. Each expert's rows are whole tiles.
 struct ExpertMatrix {
     const Part* part;
-    const float* scales;  // This may be null.
+    const float *scales, *biases;  // These may be null.
 
     void multiply(int64_t expert, int64_t tiles, int64_t tile, Inputs x, int64_t count, Floats* out) const {
         part->multiply(expert * tiles + tile, x, count, out);
         for (int64_t r = 0; scales && r < count; r++) out[r] *= scales[expert];
+        for (int64_t r = 0; biases && r < count; r++) out[r] += load<Floats>(biases + (expert * tiles + tile) * LANES);
     }
 };
 
@@ -44,7 +45,16 @@ struct LocalExperts {
     ExpertMatrix gate, up, down;
     const int32_t* input_columns;  // This may be null.
     int64_t first, local;
-    Activation activate;
+    Activation activation;
+    float up_offset;
+
+    Floats activate(Floats gates, Floats ups) const {
+        if (!up_offset) return activation(gates, ups);
+        const float limit = activation.limit;
+        gates = gates > limit ? splat(limit) : gates;
+        ups = ups > limit ? splat(limit) : ups < -limit ? splat(-limit) : ups;
+        return Activation{activation.slope, activation.cubic, INFINITY}(gates, ups + up_offset);
+    }
 };
 
 // A buffer for a batch of inputs, both exact and rounded.

@@ -10,10 +10,10 @@ constexpr bool SAME = false;
 template <class A>
 constexpr bool SAME<A, A> = true;
 
-template <bool GATED, class First, class Second, template <int, int, int> class Ring, int WARPS, int SPLIT, int TOKEN_TILES,
+template <class Kind, class First, class Second, template <int, int, int> class Ring, int WARPS, int SPLIT, int TOKEN_TILES,
           int STAGES, int WARP_BYTES>
 struct FewTokens {
-  using Matmul = ExpertMatmul<GATED>;
+  using Matmul = Kind;
   static constexpr int UNITS = WARPS / 2 / SPLIT;
 
   static DEVICE void run(const Matmul& matmul) {
@@ -46,7 +46,7 @@ struct FewTokens {
         const float4 term = at<float4>(shared_memory + warp * WARP_BYTES, i % TOKEN_TILES * 32 + lane);
         sides[s][0] += term.x, sides[s][1] += term.y, sides[s][2] += term.z, sides[s][3] += term.w;
       }
-      matmul.store(sides[0], sides[1], scale, blockIdx.x * UNITS + i / TOKEN_TILES, job_pairs + i % TOKEN_TILES * 8);
+      matmul.store(sides[0], sides[1], scale, expert, blockIdx.x * UNITS + i / TOKEN_TILES, job_pairs + i % TOKEN_TILES * 8);
     }
   }
 

@@ -29,9 +29,9 @@ struct TileStream {
   }
 };
 
-template <bool GATED, class First, class Second, int WARPS, int TOKEN_TILES, int AHEAD, int SHARED_BYTES>
+template <class Kind, class First, class Second, int WARPS, int TOKEN_TILES, int AHEAD, int SHARED_BYTES>
 struct ManyTokens {
-  using Matmul = ExpertMatmul<GATED>;
+  using Matmul = Kind;
   using FirstStream = TileStream<First, AHEAD>;
   using SecondStream = TileStream<Second, AHEAD>;
   static constexpr int TOKENS = 8 * TOKEN_TILES, CHUNK_BYTES = 128 * TOKENS, INPUT_BYTES = (AHEAD + 1) * CHUNK_BYTES;
@@ -92,6 +92,6 @@ struct ManyTokens {
       if (!half_empty) multiply_half(TOKEN_TILES / 2);
     }
     const float2 scale = matmul.scales(expert);
-    UNROLLED for (int o = 0; o < TOKEN_TILES; ++o) matmul.store(sums[o][0], sums[o][1], scale, unit, job_pairs + 8 * o);
+    UNROLLED for (int o = 0; o < TOKEN_TILES; ++o) matmul.store(sums[o][0], sums[o][1], scale, expert, unit, job_pairs + 8 * o);
   }
 };

@@ -3,9 +3,10 @@
 #include <common.cuh>
 
 // Each token has a block. Each expert has a thread, which counts the experts that rank above it.
-template <int EXPERTS, int TOP_K>
-DEVICE void topk_softmax(const float* logits, const int* positions, int* expert_ids, float* weights) {
+template <int EXPERTS, int TOP_K, bool BIASED>
+DEVICE void topk_softmax(const float* logits, const int* positions, int* expert_ids, float* weights, const float* biases) {
   let_next_kernel_start();
+  const float bias = BIASED && threadIdx.x < EXPERTS ? biases[threadIdx.x] : 0;
   await_earlier_kernels();
   u32* const keys = &at<u32>(shared_memory);
   float* const best = &at<float>(shared_memory, EXPERTS);
@@ -14,7 +15,8 @@ DEVICE void topk_softmax(const float* logits, const int* positions, int* expert_
     if (expert < TOP_K) expert_ids[first + expert] = -1, weights[first + expert] = 0;
     return;
   }
-  const float logit = expert < EXPERTS ? logits[size_t(blockIdx.x) * EXPERTS + expert] : 0;
+  float logit = expert < EXPERTS ? logits[size_t(blockIdx.x) * EXPERTS + expert] : 0;
+  if (BIASED) logit += bias;
   const u32 key = ordered(logit);
   if (expert < EXPERTS) keys[expert] = key;
   __syncthreads();
