@@ -47,7 +47,10 @@ def open_gguf(path: Path) -> Checkpoint:
         metadata, stored = in_llama_cpp_names(header.metadata, stored)
     except ViewError as error:
         raise CheckpointError(f"{first}: a tensor of the MTP block cannot be used: {error}") from None
-    return StoredCheckpoint(first, "gguf", metadata, in_default_layout(metadata, stored))
+    try:
+        return StoredCheckpoint(first, "gguf", metadata, in_default_layout(metadata, stored))
+    except ViewError as error:
+        raise CheckpointError(f"{first}: {error}") from None
 
 
 def _read_parts(path: Path, given: GGUFHeader) -> dict[Path, GGUFHeader]:

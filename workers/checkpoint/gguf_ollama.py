@@ -22,6 +22,7 @@ _QWEN35_NAMES = {"ssm_dt": "ssm_dt.bias"}
 _NAMES = {
     "qwen35": _QWEN35_NAMES,
     "qwen35moe": _QWEN35_NAMES,
+    "qwen3next": _QWEN35_NAMES,
     "gemma4": {
         "ffn_gate_inp.per_expert_scale": "ffn_down_exps.scale",
         "layer_scalar": "layer_output_scale.weight",
@@ -54,7 +55,7 @@ def in_llama_cpp_names(metadata: Mapping[str, Any], stored: Mapping[str, StoredT
     if family == "llama" and "llama.attention.head_dim" in keys:
         # Ollama writes width / heads as the rotary dimension, even where the heads have another size.
         keys["llama.rope.dimension_count"] = keys.pop("llama.attention.head_dim")
-    if family in ("qwen35", "qwen35moe"):
+    if family in ("qwen35", "qwen35moe", "qwen3next"):
         _read_layer_types(keys, family)
         _append_mtp_block(keys, tensors, family)
     _name_tokenizer(keys, family)
@@ -105,7 +106,7 @@ def _name_tokenizer(keys: Metadata, family: str) -> None:
     if model == "llama" and pre == "gemma4":
         keys |= {"tokenizer.ggml.model": "gemma4", "ollama.renderer": "gemma4"}
     elif model == "gpt2" and pre in (None, "default") and isinstance(tokens, list):
-        if family in ("qwen2", "qwen3", "qwen3moe"):
+        if family in ("qwen2", "qwen3", "qwen3moe", "qwen3next"):
             keys["tokenizer.ggml.pre"] = "qwen2"
         elif all(tokens[index : index + 1] == [marker] for index, marker in _LLAMA3_MARKERS.items()):
             keys["tokenizer.ggml.pre"] = "llama-bpe"

@@ -1,15 +1,18 @@
-"""Shows the optional tensor layouts of llama.cpp's converter as its default one."""
+"""Shows the tensor layouts that llama.cpp's converter writes only at times, or for one family, as its usual ones."""
 
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from tandem.workers.checkpoint import views
+from tandem.workers.checkpoint.linear_heads import SIZE_KEYS, LinearHeads
 from tandem.workers.checkpoint.storage import StoredTensor
 
 # A conversion keeps the scales of an FP8 KV cache. No cache type here uses them.
 _KV_CACHE_SCALE = re.compile(r"blk\.\d+\.attn_(k\.k|v\.v)_scale")
 _FUSED_QKV = re.compile(r"blk\.(\d{1,9})\.attn_qkv\.(weight|bias|scale|input_scale)")
+_BLOCK_TENSOR = re.compile(r"(blk\.\d+\.)(.*)")
+_MAX_LINEAR_HEADS = 4096
 
 
 def in_default_layout(metadata: Mapping[str, Any], stored: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
@@ -18,6 +21,20 @@ def in_default_layout(metadata: Mapping[str, Any], stored: Mapping[str, StoredTe
     for name, tensor in stored.items():
         if not _KV_CACHE_SCALE.fullmatch(name):
             tensors.update(_split_qkv(name, metadata, stored) or {name: tensor})
+    return _with_heads_in_turn(metadata, tensors) if metadata["general.architecture"] == "qwen3next" else tensors
+
+
+def _with_heads_in_turn(metadata: Mapping[str, Any], stored: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+    sizes: list[Any] = [metadata.get(f"qwen3next.{key}") for key in SIZE_KEYS]
+    if not all(isinstance(size, int) and 0 < size <= _MAX_LINEAR_HEADS for size in sizes) or sizes[1] % sizes[0]:
+        raise views.ViewError(f"{', '.join(SIZE_KEYS)} are {sizes!r:.60}, which no linear heads have")
+    heads, tensors = LinearHeads(*sizes), {}
+    for name, tensor in stored.items():
+        at, own = match.groups() if (match := _BLOCK_TENSOR.fullmatch(name)) else ("", name)
+        try:
+            tensors |= {at + each: part for each, part in heads.reordered(own, tensor).items()}
+        except views.ViewError as error:
+            raise views.ViewError(f"{name} does not fit the model's settings: {error}") from None
     return tensors
 
 

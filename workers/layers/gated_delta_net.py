@@ -44,8 +44,9 @@ class GatedDeltaNet(Sublayer):
     def read(cls, header: Header, layer: int) -> "GatedDeltaNet":
         at, hidden_size = f"blk.{layer}.", header.hidden_size
         k_heads, v_heads, head_dim, conv_kernel = _sizes(header)
-        # A folder's rows are reordered when it is opened. Reordering columns could cut quantisation blocks.
-        grouped_output, ratio = header.checkpoint.container == "safetensors", v_heads // k_heads
+        # These files' rows are reordered when they are opened. Reordering columns could cut quantisation blocks.
+        grouped_output = header.checkpoint.container == "safetensors" or header.checkpoint.architecture == "qwen3next"
+        ratio = v_heads // k_heads
         # If there are enough heads, a shard unit is as many as fill whole quantisation blocks of `out_proj`.
         block = header.format(f"{at}ssm_out.weight").block
         unit = block // math.gcd(block, head_dim * (ratio if grouped_output else 1))

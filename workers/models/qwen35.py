@@ -1,4 +1,4 @@
-"""Qwen3.5 to 3.8, dense or MoE. Most layers are Gated DeltaNet, and the others are gated attention."""
+"""Qwen3-Next, and Qwen3.5 to 3.8, dense or MoE. Most layers are Gated DeltaNet, and the others are gated attention."""
 
 from dataclasses import replace
 
@@ -20,8 +20,8 @@ _KEYS = GQA_KEYS + Keys(
 
 
 def qwen35(header: Header) -> Architecture:
-    num_layers = _count_layers(header)
-    recurrent = _recurrent_layers(header, num_layers)
+    num_layers = count_layers(header)
+    recurrent = recurrent_layers(header, num_layers)
     architecture = decoder(header, lambda i: _read_layer(header, i, recurrent[i]), num_layers)
     return replace(architecture, read_mtp_layer=_read_layer)
 
@@ -32,12 +32,12 @@ def _read_layer(header: Header, layer: int, recurrent: bool = False) -> Layer:
         attention = GatedDeltaNet.read(header, layer)
     else:  # On text, M-RoPE is the same as plain RoPE.
         attention = Attention.read(header, layer, read_rope(header, interleaved=False), qk_norm=True, gated=True)
-    if header.checkpoint.architecture == "qwen35moe":
+    if header.checkpoint.architecture != "qwen35":
         return attention, MoE.read(header, layer, norm="post_attention_norm", shared=True)
     return attention, MLP.read(header, layer, norm="post_attention_norm")
 
 
-def _count_layers(header: Header) -> int:
+def count_layers(header: Header) -> int:
     """Return the number of blocks without the MTP blocks at the end, which only a drafter uses."""
     blocks = header.count("block_count")
     mtp_blocks = header.count("nextn_predict_layers") if header.setting("nextn_predict_layers", 0) else 0
@@ -49,7 +49,7 @@ def _count_layers(header: Header) -> int:
     return blocks - mtp_blocks
 
 
-def _recurrent_layers(header: Header, num_layers: int) -> list[bool]:
+def recurrent_layers(header: Header, num_layers: int) -> list[bool]:
     if listed := header.setting("attention.recurrent_layers", []):
         if not isinstance(listed, list) or len(listed) < num_layers:
             header.refuse(f"attention.recurrent_layers must list all {num_layers} layers, not {listed!r:.40}")
@@ -58,5 +58,7 @@ def _recurrent_layers(header: Header, num_layers: int) -> list[bool]:
     return [(i + 1) % interval != 0 for i in range(num_layers)]
 
 
+QWEN35_MOE_KEYS = _KEYS + MOE_KEYS + Keys("expert_shared_feed_forward_length")
 QWEN35 = Family("qwen35", qwen35, _KEYS + MLP_KEYS)
-QWEN35_MOE = Family("qwen35moe", qwen35, _KEYS + MOE_KEYS + Keys("expert_shared_feed_forward_length"))
+QWEN35_MOE = Family("qwen35moe", qwen35, QWEN35_MOE_KEYS)
+QWEN3_NEXT = Family("qwen3next", qwen35, QWEN35_MOE_KEYS + Keys(neutral={"ssm.v_head_reordered": (False,)}))

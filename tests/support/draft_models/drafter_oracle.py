@@ -129,7 +129,8 @@ def draft_eagle(model, target, states: list[Tensor], tokens: Tensor, k: int, win
 
 def draft_mtp(model, target, states: list[Tensor], tokens: Tensor, k: int, window: int | None) -> Drafts:
     def step(tokens: Tensor, features: Tensor, positions: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-        turns = target.model.rotary_emb(features, positions.expand(3, 1, -1))
+        has_mrope = "mrope_section" in target.config.rope_parameters
+        turns = target.model.rotary_emb(features, positions.expand(3, 1, -1) if has_mrope else positions.view(1, -1))
         hidden = model(features, target.model.embed_tokens(tokens), attention_mask=mask, position_embeddings=turns)
         return hidden, target.lm_head(hidden)
 

@@ -16,5 +16,5 @@ def assert_matches_transformers(model, path, kind="cpu", **layout):
             mismatches.append((len(case.prompt), completion.tokens, case.tokens, errors.max()))
     # In half precision, a near tie between two experts may go the other way and change the rest of a case.
     # transformers does the same in one of qwen3moe's cases if its weights are rounded to half precision.
-    may_differ = kind == "cuda" and "moe" in model.gguf.parent.name
+    may_differ = kind == "cuda" and any(each in model.gguf.parent.name for each in ("moe", "qwen3next", "gptoss"))
     assert len(mismatches) <= may_differ, mismatches

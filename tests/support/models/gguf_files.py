@@ -45,15 +45,24 @@ def write_gguf(
 
 def with_keys(source: Path, path: Path, keys: Mapping[str, Any]) -> Path:
     """Write a copy of an F32 file, with these keys added or changed."""
+    return with_tensors(source, path, {}, keys)
+
+
+def with_tensors(
+    source: Path, path: Path, tensors: Mapping[str, np.ndarray | None], keys: Mapping[str, Any] = {}
+) -> Path:
+    """Write a copy of an F32 file, with these tensors and keys added or changed. None removes one."""
     reader = gguf.GGUFReader(source)
     writer = gguf.GGUFWriter(path, reader.fields["general.architecture"].contents())
     for key, field in reader.fields.items():
         if not key.startswith("GGUF.") and key not in ("general.architecture", *keys):
             writer.add_key_value(key, field.contents(), *field.types)
     for key, value in keys.items():
-        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
-    for tensor in reader.tensors:
-        writer.add_tensor(tensor.name, tensor.data)
+        if value is not None:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for name, data in ({tensor.name: tensor.data for tensor in reader.tensors} | dict(tensors)).items():
+        if data is not None:
+            writer.add_tensor(name, data)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

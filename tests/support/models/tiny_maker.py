@@ -11,6 +11,7 @@ import math
 import random
 import re
 import runpy
+import shutil
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,7 +21,9 @@ from unittest import mock
 
 import torch
 import transformers as hf
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 VOCABULARY, STEPS = 512, 16
 PROMPT_LENGTHS = (3, 17, 120, 300)
@@ -42,7 +45,7 @@ class Shape:
     heads: int
     kv_heads: int
     theta: float
-    odd: bool  # three layers, not four; a tied head; Llama 3's RoPE scaling; qwen35's unmerged tensors
+    odd: bool  # three layers, not four; a tied head; Llama 3's RoPE scaling; qwen35's unmerged tensors; MXFP4
 
 
 def shape_of(variant: int) -> Shape:
@@ -126,14 +129,18 @@ def qwen35moe(shape: Shape) -> hf.PreTrainedConfig:
     return hf.Qwen3_5MoeTextConfig(**options, shared_expert_intermediate_size=320)
 
 
+def qwen3next(shape: Shape) -> hf.PreTrainedConfig:
+    options = recurrent(shape) | experts(shape)
+    del options["rope_parameters"]["mrope_section"], options["rope_parameters"]["mrope_interleaved"]
+    return hf.Qwen3NextConfig(**options, shared_expert_intermediate_size=320)
+
+
 def gemma4(shape: Shape, **more: Any) -> hf.PreTrainedConfig:
     """An odd shape's global layers have values of their own. Its head is tied, as every real Gemma's is."""
     options = dense(shape) | dict(num_hidden_layers=4, tie_word_embeddings=True)
     turns = dict(rope_type="proportional", partial_rotary_factor=0.25, rope_theta=7 * shape.theta)
     options["rope_parameters"] = dict(sliding_attention=options["rope_parameters"], full_attention=turns)
-    return hf.Gemma4TextConfig(
-        **options,
-        **more,
+    options |= dict(
         layer_types=["sliding_attention", "full_attention"] * 2,
         sliding_window=70 if shape.odd else 24,
         global_head_dim=2 * shape.head,
@@ -142,11 +149,42 @@ def gemma4(shape: Shape, **more: Any) -> hf.PreTrainedConfig:
         hidden_size_per_layer_input=0,
         final_logit_softcapping=14.0,
     )
+    return hf.Gemma4TextConfig(**options | more)
 
 
 def gemma4moe(shape: Shape) -> hf.PreTrainedConfig:
     options = experts(shape)
     return gemma4(shape, enable_moe_block=True, top_k_experts=options.pop("num_experts_per_tok"), **options)
+
+
+def gemma4e(shape: Shape) -> hf.PreTrainedConfig:
+    """Layers 3 to 6 read the KV caches of layers 1 and 2. An odd shape has one KV head and wide MLPs, as E2B has."""
+    kv_heads, sliding, full = 1 if shape.odd else shape.kv_heads, "sliding_attention", "full_attention"
+    return gemma4(
+        shape,
+        num_hidden_layers=7,
+        layer_types=[sliding, sliding, full, sliding, full, sliding, full],
+        num_kv_shared_layers=4,
+        num_key_value_heads=kv_heads,
+        num_global_key_value_heads=kv_heads,
+        attention_k_eq_v=False,
+        use_double_wide_mlp=shape.odd,
+        hidden_size_per_layer_input=192,
+        vocab_size_per_layer_input=VOCABULARY,
+    )
+
+
+def gptoss(shape: Shape) -> hf.PreTrainedConfig:
+    """As in the release, YaRN's ramp is not rounded to whole dimensions."""
+    options, routed = dense(shape) | dict(num_hidden_layers=4, tie_word_embeddings=False), experts(shape)
+    yarn = dict(factor=32.0, original_max_position_embeddings=1280, truncate=False, beta_fast=32.0, beta_slow=1.0)
+    options["rope_parameters"].update(yarn, rope_type="yarn")
+    return hf.GptOssConfig(
+        **options | dict(intermediate_size=routed["moe_intermediate_size"] + 32),
+        num_local_experts=routed["num_experts"],
+        num_experts_per_tok=routed["num_experts_per_tok"],
+        sliding_window=70 if shape.odd else 24,
+    )
 
 
 # The converter knows a pre-tokenizer by a hash of real token ids, so a made-up vocabulary has to name its own.
@@ -157,8 +195,11 @@ FAMILIES: dict[str, tuple[Callable[[Shape], hf.PreTrainedConfig], str]] = {
     "qwen3moe": (qwen3moe, "qwen2"),
     "qwen35": (qwen35, "qwen35"),
     "qwen35moe": (qwen35moe, "qwen35"),
+    "qwen3next": (qwen3next, "qwen2"),
     "gemma4": (gemma4, "gemma4"),
     "gemma4moe": (gemma4moe, "gemma4"),
+    "gemma4e": (gemma4e, "gemma4"),
+    "gptoss": (gptoss, "gpt-4o"),
 }
 
 
@@ -190,10 +231,14 @@ def syllable_tokenizer(byte_level: bool) -> hf.PreTrainedTokenizerFast:
 
 
 def randomise(model: hf.PreTrainedModel, printable: list[int]) -> None:
-    added = float(model.config.model_type.startswith("qwen3_5"))  # by the model, to most of its norms' weights
+    added = float(model.config.model_type.startswith(("qwen3_5", "qwen3_next")))  # by the model, to most of its norms
     for name, weight in model.state_dict().items():
         if name.endswith(("embed_tokens.weight", "lm_head.weight")):  # Greedy text stays printable and never ends.
             weight.normal_(std=0.3 * weight.shape[1] ** -0.5)[printable] *= 10
+        elif model.config.model_type == "gpt_oss" and name.endswith("_proj"):  # Some products pass the limit of 7.
+            weight.normal_(std=weight.shape[1] ** -0.5 * (4 if "gate_up" in name else 0.05))
+        elif name.endswith(("_proj_bias", "sinks")):
+            weight.normal_(std=0.2 if "down" in name else 1.5)
         elif weight.ndim > 1:
             weight.normal_(std=weight.shape[-1] ** -0.5 * (0.5 if re.search(r"(o|out|down)_proj", name) else 1.2))
         elif "norm" in name:
@@ -211,6 +256,31 @@ def randomise(model: hf.PreTrainedModel, printable: list[int]) -> None:
             layer.self_attn.q_norm.weight.mul_(1.5 * layer.self_attn.head_dim**-0.5)
     if model.config.tie_word_embeddings:  # Without mixed signs a tied head only repeats its input.
         model.model.norm.weight.add_(added).mul_(torch.randn_like(model.model.norm.weight).sign()).sub_(added)
+
+
+def draw_mxfp4(model: hf.PreTrainedModel) -> dict[str, torch.Tensor]:
+    """Give gpt-oss's experts the values of random MXFP4 blocks, and return those as the release stores them."""
+    packed = {}
+    for name, weight in model.state_dict().items():
+        if name.endswith("_proj"):
+            count, inputs, outputs = weight.shape
+            blocks = torch.randint(256, (count, outputs, inputs // 32, 16), dtype=torch.uint8)
+            exponent = 127 + round(math.log2(weight.std() / 3))
+            scales = torch.randint(exponent - 1, exponent + 2, blocks.shape[:-1], dtype=torch.uint8)
+            weight.copy_(convert_moe_packed_tensors(blocks, scales, dtype=torch.float32))
+            packed |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+    return packed
+
+
+def save_release(packed: dict[str, torch.Tensor], folder: Path) -> None:
+    """Copy `hf` to `release`, with the packed experts in place of their values."""
+    release = shutil.copytree(folder / "hf", folder / "release")
+    tensors = {name: each for name, each in load_file(release / "model.safetensors").items() if name[-5:] != "_proj"}
+    save_file(tensors | packed, release / "model.safetensors", metadata={"format": "pt"})
+    config = json.loads((release / "config.json").read_text())
+    plain = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+    config["quantization_config"] = dict(quant_method="mxfp4", modules_to_not_convert=plain)
+    (release / "config.json").write_text(json.dumps(config, indent=2))
 
 
 def greedy_case(model: hf.PreTrainedModel, printable: list[int], length: int) -> dict[str, Any]:
@@ -242,12 +312,13 @@ def greedy_case(model: hf.PreTrainedModel, printable: list[int], length: int) ->
 def convert(family: str, shape: Shape, folder: Path, llama_cpp: Path) -> None:
     converter = runpy.run_path(str(llama_cpp / "convert_hf_to_gguf.py"))
     sys.modules["conversion.base"].TextModel.get_vocab_base_pre = lambda *_: FAMILIES[family][1]
-    sys.argv[1:] = [str(folder / "hf"), "--outtype", "f32", "--outfile", str(folder / "model.gguf")]
+    source = folder / ("release" if (folder / "release").exists() else "hf")
+    sys.argv[1:] = [str(source), "--outtype", "f32", "--outfile", str(folder / "model.gguf")]
     sys.argv += ["--model-name", f"tiny-{family}"]
     if family == "qwen35moe" and not shape.odd:
         sys.argv.append("--fuse-gate-up-exps")
     with contextlib.ExitStack() as patches:
-        if family.startswith("qwen35"):
+        if family.startswith(("qwen35", "qwen3next")):
             sys.argv.append("--no-mtp")
             if shape.odd:  # What the converter does for a quantised source, and did for all before.
                 patches.enter_context(mock.patch("conversion.qwen.Qwen3_5TextModel._SHARED_INPUT_MERGES", ()))
@@ -266,10 +337,13 @@ def make(family: str, variant: int, seed: int, folder: Path, llama_cpp: Path) ->
     config = FAMILIES[family][0](shape_of(variant))
     model = hf.AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="eager").eval()
     randomise(model, printable)
+    packed = draw_mxfp4(model) if family == "gptoss" and shape_of(variant).odd else {}
     cases = [greedy_case(model, printable, length) for length in PROMPT_LENGTHS]
     (folder / "cases.json").write_text(json.dumps(cases))
     model.save_pretrained(folder / "hf")
     tokenizer.save_pretrained(folder / "hf")
+    if packed:
+        save_release(packed, folder)
     convert(family, shape_of(variant), folder, llama_cpp)
 
 

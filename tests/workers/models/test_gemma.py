@@ -7,7 +7,8 @@ import pytest
 import torch
 import transformers
 
-from support.draft_models.drafters import reference_proposals, tiny_assistant, tiny_drafter
+from support.draft_models.drafters import tiny_assistant, tiny_drafter
+from support.engines.drafting import BY_CHANCE, assert_proposals_are_the_references
 from support.engines.engine import complete, plan_for, request, start_engine
 from support.engines.loading import listed_bytes, load_rank
 from support.engines.matching import assert_matches_transformers
@@ -27,8 +28,6 @@ from tandem.workers.sources.opening import open_checkpoint
 VARIANTS = {"gemma4": 3, "gemma4moe": 0}
 # A ring has 192 tokens or 256, so the longest prompt goes round it, and its first chunk is longer still.
 LONG_CHUNKS = dict(prefill_chunk=280)
-# Drafts are kept by chance, so that a random drafter has every number of tokens accepted.
-BY_CHANCE = dict(synthetic_length=2.6)
 
 slow = pytest.mark.slow
 each_kind = pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -45,19 +44,6 @@ def reference(family):
 
 def random_prompt(length, seed=0):
     return np.random.default_rng(seed).integers(259, 512, length).tolist()
-
-
-def assert_proposals_are_the_references(engine, drafter, target, prompts, kind):
-    texts, extents, drafts = [list(each) for each in prompts], [[] for _ in prompts], [[] for _ in prompts]
-    for i, step in engine.stream([request(prompt, 30) for prompt in prompts]):
-        if step.draft:
-            extents[i].append((len(texts[i]) - 1, step.drafted)), drafts[i].append(step.draft)
-        texts[i] += step.tokens
-    for text, asked, drafted in zip(texts, extents, drafts, strict=True):
-        pairs = zip(drafted, reference_proposals(drafter, target, text, asked), strict=True)
-        clear = [(ours, theirs.tokens) for ours, theirs in pairs if theirs.gap > (0.01 if kind == "cpu" else 0.15)]
-        assert [ours for ours, _ in clear] == [theirs for _, theirs in clear]
-        assert len({token for ours, _ in clear for token in ours}) > (8 if kind == "cpu" else 0)
 
 
 def described(path, metadata):

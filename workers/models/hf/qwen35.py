@@ -1,7 +1,6 @@
-"""The folders of Qwen3.5 to 3.8, dense or MoE, with their MTP block."""
+"""The folders of Qwen3-Next, and of Qwen3.5 to 3.8, dense or MoE, with their MTP block."""
 
 import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
@@ -20,6 +19,7 @@ from tandem.workers.checkpoint.hf_config import (
     decoder_settings,
 )
 from tandem.workers.checkpoint.hf_keys import Neutral, Unsupported
+from tandem.workers.checkpoint.linear_heads import SIZE_KEYS, LinearHeads
 from tandem.workers.checkpoint.storage import StoredTensor
 from tandem.workers.checkpoint.tensor_names import LLAMA_NAMES, TensorNames
 from tandem.workers.models.hf.qwen import EVERY_LAYER_HAS_EXPERTS, MOE_NAMES
@@ -39,6 +39,8 @@ _NAMES = TensorNames(
         "linear_attn.in_proj_z": "attn_gate",
         "linear_attn.in_proj_b": "ssm_beta",
         "linear_attn.in_proj_a": "ssm_alpha",
+        "linear_attn.in_proj_qkvz": "ssm_in",
+        "linear_attn.in_proj_ba": "ssm_ba",
         "linear_attn.conv1d": "ssm_conv1d",
         "linear_attn.A_log": "ssm_a",
         "linear_attn.dt_bias": "ssm_dt.bias",
@@ -69,7 +71,7 @@ class _Config(msgspec.Struct):
     shared_expert_intermediate_size: Count = 512
 
 
-class _Qwen35(HFModelType):
+class Qwen35(HFModelType):
     # The tensors show whether there is an MTP block, since most quantisers drop it and keep its keys.
     read_keys = frozenset(
         [*_Config.__struct_fields__, "text_config", "mtp_num_hidden_layers", "mtp_use_dedicated_embeddings"]
@@ -103,7 +105,7 @@ class _Qwen35(HFModelType):
             "ssm.time_step_rank": v_heads,
             "ssm.inner_size": v_heads * own.linear_value_head_dim,
         }
-        if self.architecture == "qwen35moe":
+        if self.architecture != "qwen35":
             settings.keys |= {
                 "expert_count": own.num_experts,
                 "expert_used_count": own.num_experts_per_tok,
@@ -114,60 +116,41 @@ class _Qwen35(HFModelType):
 
     def convert(self, tensors: dict[str, StoredTensor], config: Translation) -> dict[str, StoredTensor]:
         keys, converted, mtp_blocks = config.settings.keys, {}, 0
-        num_layers = keys["block_count"]
+        num_layers, heads = keys["block_count"], LinearHeads(*(keys[key] for key in SIZE_KEYS))
         for name, tensor in tensors.items():
-            block = _BLOCK.fullmatch(name)
-            if block and block[1] == "mtp":  # In a GGUF, the MTP blocks follow the last layer.
-                name, mtp_blocks = f"blk.{num_layers + int(block[2])}.{block[3]}", max(mtp_blocks, int(block[2]) + 1)
-            elif block and int(block[2]) >= num_layers:
-                raise CheckpointError(f"it holds layer {block[2]}, but num_hidden_layers is {num_layers}")
+            at = ""
+            if block := _BLOCK.fullmatch(name):
+                layer = int(block[2])
+                if block[1] == "mtp":  # In a GGUF, the MTP blocks follow the last layer.
+                    layer, mtp_blocks = num_layers + layer, max(mtp_blocks, layer + 1)
+                elif layer >= num_layers:
+                    raise CheckpointError(f"it holds layer {layer}, but num_hidden_layers is {num_layers}")
+                at, name = f"blk.{layer}.", block[3]
             try:
-                converted[name] = _convert(block[3] if block else name, tensor, keys)
+                converted |= {at + each: part for each, part in heads.reordered(name, _convert(name, tensor)).items()}
             except views.ViewError as error:
-                raise CheckpointError(f"{name} does not fit config.json: {error}") from error
+                raise CheckpointError(f"{at}{name} does not fit config.json: {error}") from error
         keys |= {"block_count": num_layers + mtp_blocks, "nextn_predict_layers": mtp_blocks or None}
         return converted
 
 
-def _convert(name: str, tensor: StoredTensor, keys: Mapping[str, Any]) -> StoredTensor:
-    """Add the 1 that the model adds to its norms, and put the value heads in GGUF's order.
-
-    The columns of `ssm_out` keep their order, which `GatedDeltaNet` allows for.
-    """
+def _convert(name: str, tensor: StoredTensor) -> StoredTensor:
+    """Add the 1 that the model adds to its norms, and give the decay rates and the convolution GGUF's form."""
     if name.endswith("norm.weight") and name != "ssm_norm.weight":
         return views.computed(tensor.info.shape, lambda weight: weight + 1, tensor)
-    k_heads, v_heads, head_dim = (keys[f"ssm.{key}"] for key in ("group_count", "time_step_rank", "state_size"))
-    if name in ("ssm_a", "ssm_dt.bias"):
-        if tensor.info.shape != (v_heads,):
-            raise views.ViewError(f"it has shape {list(tensor.info.shape)}, and there are {v_heads} value heads")
-        tensor = views.computed((v_heads,), lambda each: each[_head_order(k_heads, v_heads)], tensor)
-        return views.computed((v_heads,), lambda each: -np.exp(each), tensor) if name == "ssm_a" else tensor
+    if name == "ssm_a":
+        return views.computed(tensor.info.shape, lambda each: -np.exp(each), tensor)
     if name == "ssm_conv1d.weight" and len(shape := tensor.info.shape) == 3:
         if shape[1] != 1:  # Nothing else shows that MLX's converter has already added 1 to the norms.
             raise views.ViewError(f"it has shape {list(shape)}, as in MLX's exports, which are not supported")
-        tensor = views.reshape(tensor, (shape[0], shape[2]))
-    # Each entry gives the rows that precede the value heads, and the rows of one head.
-    layouts = {
-        **dict.fromkeys(("attn_qkv.weight", "ssm_conv1d.weight"), (2 * k_heads * head_dim, head_dim)),
-        **dict.fromkeys(("ssm_beta.weight", "ssm_alpha.weight"), (0, 1)),
-        "attn_gate.weight": (0, head_dim),
-    }
-    if name not in layouts:
-        return tensor
-    first, size = layouts[name]
-    if tensor.info.shape[:-1] != (rows := first + v_heads * size,):
-        raise views.ViewError(f"it has shape {list(tensor.info.shape)}, and the linear heads call for {rows} rows")
-    heads = [(first + head * size, first + (head + 1) * size) for head in _head_order(k_heads, v_heads)]
-    return views.take_rows(tensor, [(0, first), *heads])
-
-
-def _head_order(k_heads: int, v_heads: int) -> list[int]:
-    """A folder lists each key head's value heads together. In a GGUF, the value heads take the key heads in turn."""
-    return [head % k_heads * (v_heads // k_heads) + head // k_heads for head in range(v_heads)]
+        return views.reshape(tensor, (shape[0], shape[2]))
+    return tensor
 
 
 _DEFAULTS = {"head_dim": 256, "partial_rotary_factor": 0.25}
+_NEXT_DEFAULTS = {"num_key_value_heads": 2, "num_experts": 512, "num_experts_per_tok": 10}
 TYPES: dict[str, HFModelType] = {
-    **dict.fromkeys(("qwen3_5", "qwen3_5_text"), _Qwen35("qwen35", _DEFAULTS | {"num_key_value_heads": 4})),
-    **dict.fromkeys(("qwen3_5_moe", "qwen3_5_moe_text"), _Qwen35("qwen35moe", _DEFAULTS | {"num_key_value_heads": 2})),
+    "qwen3_next": Qwen35("qwen3next", _DEFAULTS | _NEXT_DEFAULTS),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_text"), Qwen35("qwen35", _DEFAULTS | {"num_key_value_heads": 4})),
+    **dict.fromkeys(("qwen3_5_moe", "qwen3_5_moe_text"), Qwen35("qwen35moe", _DEFAULTS | {"num_key_value_heads": 2})),
 }
