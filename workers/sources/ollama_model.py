@@ -18,8 +18,8 @@ from tandem.workers.checkpoint.gguf_model import open_gguf
 _MEDIA_TYPE = "application/vnd.ollama.image."
 _DIGEST = re.compile(r"sha256[:-]([0-9a-fA-F]{64})")
 _MAX_TEXT_BYTES = 16 << 20
-_HARMLESS = ("license", "projector", "embed")  # Only text is served, and Ollama itself ignores `embed`.
-_READ = ("model", "draft", "params", "system", "messages", "template", "prompt")
+_HARMLESS = ("license", "embed")  # Ollama itself ignores `embed`.
+_READ = ("model", "draft", "projector", "params", "system", "messages", "template", "prompt")
 _REFUSED = {
     "adapter": "it has a LoRA adapter, and adapters are not supported",
     "tensor": "it is stored as tensors for Ollama's MLX runner; pull a GGUF tag of the model, such as q4_K_M",
@@ -52,6 +52,7 @@ class _Message(msgspec.Struct):
 class Manifest:
     model: Path
     draft: Path | None
+    projector: Path | None
     metadata: dict[str, Any]
 
 
@@ -99,7 +100,7 @@ def read_manifest(path: Path) -> Manifest:
         ):
             raise CheckpointError(f"{path} is damaged: its parameter stop is not a list of strings")
         metadata |= {f"ollama.params.{name}": value for name, value in params.items() if value is not None}
-    return Manifest(blobs["model"], blobs.get("draft"), metadata)
+    return Manifest(blobs["model"], blobs.get("draft"), blobs.get("projector"), metadata)
 
 
 def _blob(manifest: Path, layer: _Layer) -> Path:

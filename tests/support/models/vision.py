@@ -1,0 +1,48 @@
+"""Tiny random models with vision towers, and what transformers makes of a chat with two pictures."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from support.cache import cached
+from support.models.tiny import Case
+from support.oracles import llama_cpp
+from support.script_process import ScriptProcess
+
+MIN_TOKENS, MAX_TOKENS = 16, 70  # transformers was given this budget for each picture.
+PLACEHOLDER = 4
+
+_MAKER = Path(__file__).with_name("vision_maker.py")
+_maker = ScriptProcess("the maker of tiny vision models", lambda: [_MAKER, llama_cpp.source()])
+
+
+@dataclass(frozen=True)
+class VisionModel:
+    gguf: Path
+    mmproj: Path
+    mmproj_q8_0: Path
+    hf: Path
+    pictures: tuple[bytes, ...]  # They are PNG files.
+    parts: list[dict]  # The user's message has a picture between each two texts.
+    counts: list[int]  # Each picture has this many tokens.
+    case: Case
+    expected: Mapping[str, np.ndarray]  # It has the image processor's outputs, `embeddings` and Qwen's `positions`.
+
+
+def vision_model(family: str) -> VisionModel:
+    """Return a tiny model of one of the maker's families. Its files are shared, so copy them before changing them."""
+    digest = hashlib.sha256(llama_cpp.RELEASE.encode() + _MAKER.read_bytes()).hexdigest()[:12]
+    folder = cached(f"vision-{digest}/{family}", lambda folder: _maker.call(family, str(folder)))
+    chat = json.loads((folder / "case.json").read_text())
+    return VisionModel(
+        *(folder / name for name in ("model.gguf", "mmproj.gguf", "mmproj-q8_0.gguf", "hf")),
+        tuple(path.read_bytes() for path in sorted(folder.glob("*.png"))),
+        chat["parts"],
+        chat["counts"],
+        Case(**chat["case"]),
+        dict(np.load(folder / "expected.npz")),
+    )

@@ -1,0 +1,96 @@
+"""The vision tower of Gemma 4."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tandem.workers.checkpoint.base import Checkpoint
+from tandem.workers.vision.tower import Markup, Rotation, Tower
+from tandem.workers.vision.weights import Part, TowerWeights
+from tandem.workers.weights.header import Header
+
+_POSITIONS = "v.position_embd.weight"
+
+
+class GemmaTower(Tower):
+    families = ("gemma4",)
+    markup = Markup("<|image>", None, "<image|>", trims_text=True, result_end="<tool_response|>")
+    default_tokens = (1, 280)
+
+    @property
+    def token_limit(self) -> int:
+        return self._num_positions // self.merge
+
+    def grid(self, height: int, width: int, min_tokens: int, max_tokens: int) -> tuple[int, int]:
+        """Scale the picture up or down to fill the budget."""
+        side = self.token_side
+        factor = math.sqrt(max_tokens * side**2 / (height * width))
+        rows, columns = (min(max(1, math.floor(factor * each / side)), max_tokens) for each in (height, width))
+        return rows, columns
+
+    def parts(self, max_tokens: int) -> dict[str, Part]:
+        """Most of the two position tables lies beyond any image's sides."""
+        firsts = {"columns": 0, "rows": self._num_positions}
+        tables = {name: Part(_POSITIONS, (at, at + max_tokens * self.merge), False) for name, at in firsts.items()}
+        return {name: part for name, part in self._parts.items() if name != _POSITIONS} | tables
+
+    def _read(self, header: Header, target: Checkpoint) -> None:
+        width, self.merge = self.width, header.count("projector.scale_factor", 3)
+        self.rope_base = header.number("rope.freq_base", 100.0)
+        # No key of a GGUF says this. Only E2B and E4B are causal, and only they have per-layer embeddings.
+        is_small = target.metadata.get("gemma4.embedding_length_per_layer_input")
+        self.bidirectional = bool(header.setting("bidirectional", not is_small))
+        self._num_positions = (1, *header.shape(_POSITIONS))[-2]
+        self._table(_POSITIONS, 2, self._num_positions, width)
+        for at in (f"v.blk.{block}." for block in range(self.blocks)):
+            for name in ("ln1", "attn_post_norm", "ln2", "ffn_post_norm"):
+                self._table(f"{at}{name}.weight", width)
+            for name in ("q", "k"):
+                self._table(f"{at}attn_{name}_norm.weight", self.head_dim)
+            for name in ("q", "k", "v", "out"):
+                self._linear(f"{at}attn_{name}", width, width)
+            for name in ("gate", "up"):
+                self._linear(f"{at}ffn_{name}", self.inner, width)
+            self._linear(f"{at}ffn_down", width, self.inner)
+        for name in ("v.std_bias", "v.std_scale") if header.has("v.std_bias") else ():
+            self._table(name, width)
+        self.output_size = header.shape("mm.input_projection.weight")[0]
+        self._linear("mm.input_projection", self.output_size, width)
+
+    def _position_embeddings(self, weights: TowerWeights, height: int, width: int) -> Tensor:
+        return weights["rows"][:height, None] + weights["columns"][:width]
+
+    def _sections(self, rows: Tensor, columns: Tensor) -> Tensor:
+        return torch.stack([columns, rows], 1)
+
+    def _block(self, weights: TowerWeights, at: str, stream: Tensor, rotation: Rotation) -> None:
+        def norm(x: Tensor, name: str) -> Tensor:
+            return self._norm(x, self.width, weights[f"{at}{name}.weight"])
+
+        stream += norm(self._attention(weights, at, norm(stream, "ln1").to(weights.dtype), rotation), "attn_post_norm")
+        stream += norm(self._mlp(weights, at, norm(stream, "ln2").to(weights.dtype)), "ffn_post_norm")
+
+    def _attention(self, weights: TowerWeights, at: str, x: Tensor, rotation: Rotation) -> Tensor:
+        def normed(name: str) -> Tensor:
+            weight = None if name == "v" else weights[f"{at}attn_{name}_norm.weight"]
+            return self._norm(weights.linear(x, f"{at}attn_{name}"), self.head_dim, weight)
+
+        queries, keys = (self._rotate(normed(name), rotation, x.dtype) for name in "qk")
+        return weights.linear(self._attend(queries, keys, normed("v").to(x.dtype), 1.0), f"{at}attn_out")
+
+    def _mlp(self, weights: TowerWeights, at: str, x: Tensor) -> Tensor:
+        gated = functional.gelu(weights.linear(x, f"{at}ffn_gate"), approximate="tanh")
+        return weights.linear(gated.mul_(weights.linear(x, f"{at}ffn_up")), f"{at}ffn_down")
+
+    def _project(self, weights: TowerWeights, stream: Tensor) -> Tensor:
+        """The pooled rows can exceed float16's range, and their bias nearly cancels them, so they stay in float32."""
+        pooled = stream.view(-1, self.merge**2, self.width).mean(1) * self.width**0.5
+        if "v.std_bias" in weights:
+            pooled = (pooled - weights["v.std_bias"]) * weights["v.std_scale"]
+        return weights.linear(self._norm(pooled, self.width), "mm.input_projection")
+
+    def _norm(self, x: Tensor, size: int, weight: Tensor | None = None) -> Tensor:
+        """Apply an RMS norm to each `size` values of a row."""
+        return functional.rms_norm(x.float().view(-1, size), (size,), weight, self.epsilon).view(len(x), -1)
