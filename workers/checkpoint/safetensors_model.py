@@ -40,7 +40,7 @@ def open_safetensors(folder: Path, model_types: Mapping[str, HFModelType]) -> Ch
     config = translate_config(folder / "config.json", model_types)
     check_side_files(folder, os.listdir(folder))
     model_type = config.model_type
-    stored = {name: tensor for name, tensor in _read_tensors(folder).items() if not model_type.names.skips(name)}
+    stored = {name: tensor for name, tensor in read_tensors(folder).items() if not model_type.names.skips(name)}
     stored = fold_quantised(folder, read_json(folder / "config.json"), stored)
     try:
         stored = model_type.convert(model_type.names.rename(stored), config)
@@ -97,7 +97,7 @@ def mtp_files(names: Collection[str]) -> list[str]:
     return sorted(filter(_MTP_FILE.fullmatch, names))
 
 
-def _read_tensors(folder: Path) -> dict[str, StoredTensor]:
+def read_tensors(folder: Path) -> dict[str, StoredTensor]:
     extra = [folder / name for name in mtp_files(os.listdir(folder))]
     is_drafter = extra and not any((folder / name).exists() for name in (SINGLE_FILE, INDEX_FILE))
     tensors = {} if is_drafter else _read_model(folder)
