@@ -12,7 +12,7 @@ from torch import Tensor
 from tandem.kernels.backends.scratch import Scratch
 from tandem.kernels.batch import Batch
 from tandem.kernels.ops.check import Check
-from tandem.kernels.ops.delta_rule.check import check_delta_rule
+from tandem.kernels.ops.delta_rule.check import check_delta_rule, check_sigmoid_delta_rule
 from tandem.kernels.ops.delta_rule.interface import DeltaRuleParams, DeltaRuleState
 from tandem.placement.schema.footprint import CacheFootprint, ShardAxis, ShardSpec
 from tandem.placement.schema.plan import EngineConfig
@@ -39,6 +39,7 @@ class GatedDeltaNet(Sublayer):
     head_dim: int
     epsilon: float
     grouped_output: bool  # The columns of `out_proj` list each key head's value heads together.
+    sigmoid_gate: bool = False  # The output's gate is a sigmoid, and not SiLU.
 
     @classmethod
     def read(cls, header: Header, layer: int) -> "GatedDeltaNet":
@@ -85,10 +86,10 @@ class GatedDeltaNet(Sublayer):
         )
 
     def checks(self, config: EngineConfig) -> tuple[Check, ...]:
-        return (Check(check_delta_rule, (self.head_dim,)),)
+        return (Check(check_sigmoid_delta_rule if self.sigmoid_gate else check_delta_rule, (self.head_dim,)),)
 
     def scratch_bytes(self, scratch: Scratch) -> int:
-        projected = scratch.matmul(sum(each.shape[0] for each in self.in_proj), self.norm.shape[0])
+        projected = scratch.matmul(sum(each.shape[0] for each in self.in_proj), self.out_proj.shape[0])
         return projected + scratch.delta_rule(self.k_heads, self.v_heads, self.head_dim)
 
     def caches(self, config: EngineConfig) -> tuple[CacheFootprint, ...]:
@@ -118,6 +119,7 @@ class LoadedGatedDeltaNet(Module):
             norm=loader.vector(spec.head_norm),
             epsilon=spec.epsilon,
             grouped_output=spec.grouped_output,
+            sigmoid_gate=spec.sigmoid_gate,
         )
         self.in_proj, self.out_proj = loader.matrix(*spec.in_proj), RowParallelLinear(spec.out_proj, loader)
         matrices, committed, *rings = map(kv_cache.add_state, spec.state_shapes(kv_cache.config, k_heads, v_heads))

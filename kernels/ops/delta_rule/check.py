@@ -19,12 +19,13 @@ def check_delta_rule(
     longest: int = 4,
     prompt: int = 34,
     grouped_output: bool = False,
+    sigmoid_gate: bool = False,
 ) -> None:
     """Run two slots through prefill, drafts that are partly, wholly or not accepted, and a new sequence."""
     channels = (2 * keys + values) * size
     rates, biases = -torch.empty(values).uniform_(-3, 1).exp(), torch.randn(values)
     taps, norm = torch.randn(4, channels) / 2, torch.randn(size)
-    heads = DeltaRuleParams(keys, values, size, taps, rates, biases, norm, grouped_output=grouped_output)
+    heads = DeltaRuleParams(keys, values, size, taps, rates, biases, norm, 1e-6, grouped_output, sigmoid_gate)
     our_heads, no_pages = to_device(heads, kernels.device), torch.zeros(2, 0, dtype=torch.int32)
     state, our_state, plain_state = (DeltaRuleState.zeros(each, 2, longest) for each in (heads, our_heads, our_heads))
 
@@ -55,3 +56,7 @@ def check_delta_rule(
         require_close("the recurrent state", our_state.matrices, state.matrices)
         if invariant:
             require_invariant("the delta rule", alone[0], out[count - 1])
+
+
+def check_sigmoid_delta_rule(kernels: DeltaRuleOps, size: int = 128) -> None:
+    check_delta_rule(kernels, size, sigmoid_gate=True)

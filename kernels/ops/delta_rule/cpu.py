@@ -9,7 +9,7 @@ from tandem.kernels.batch import Batch
 from tandem.kernels.ops.delta_rule.interface import DeltaRuleOps, DeltaRuleParams, DeltaRuleState
 from tandem.kernels.runtime.cpu_library import CpuLibrary, address_of, c_batch, c_struct
 
-CDeltaRuleParams = c_struct(p="convolution rates biases norm", i="keys values size taps grouped", d="epsilon")
+CDeltaRuleParams = c_struct(p="convolution rates biases norm", i="keys values size taps grouped sigmoid", d="epsilon")
 CDeltaRuleState = c_struct(p="matrices committed inputs keys updates decays", i="slots longest input_ring record_ring")
 
 
@@ -23,7 +23,8 @@ class CpuDeltaRule(DeltaRuleOps, CpuLibrary):
         taps = address_of(heads.conv_weight, float32, len(heads.conv_weight), heads.channels)
         per_head = (address_of(each, float32, heads.num_v_heads) for each in (heads.decay_rates, heads.dt_bias))
         norm = address_of(heads.norm, float32, heads.head_dim)
-        params = byref(CDeltaRuleParams(taps, *per_head, norm, *sizes, heads.grouped_output, heads.epsilon))
+        options = heads.grouped_output, heads.sigmoid_gate, heads.epsilon
+        params = byref(CDeltaRuleParams(taps, *per_head, norm, *sizes, *options))
         fields = zip(vars(state).values(), DeltaRuleState.shapes(slots, state.longest, *sizes), strict=True)
         addresses = [address_of(each, int32 if each is state.committed else float32, *shape) for each, shape in fields]
         held = CDeltaRuleState(*addresses, slots, state.longest, state.inputs.shape[1], state.keys.shape[1])

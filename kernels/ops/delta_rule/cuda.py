@@ -30,7 +30,7 @@ class CudaDeltaRule(DeltaRuleOps):
             Kernel("delta_rule.cu", f"delta_finish<{shape}>", _WARPS),
             (tokens, -(-heads.num_v_heads // _WARPS), 1),
             *(projected, read, out, heads.norm, state.inputs, state.committed, batch.positions, batch.slots),
-            *(tokens, int(batch.invariant), int(heads.grouped_output), float(heads.epsilon)),
+            *(tokens, int(batch.invariant), int(heads.grouped_output), int(heads.sigmoid_gate), float(heads.epsilon)),
         )
         return out
 

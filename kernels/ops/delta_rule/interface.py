@@ -26,6 +26,7 @@ class DeltaRuleParams:
     norm: Tensor  # [head_dim]
     epsilon: float = 1e-6
     grouped_output: bool = False  # The output lists each key head's value heads together, as transformers does.
+    sigmoid_gate: bool = False  # The output is multiplied by the sigmoid of its gate, instead of the SiLU.
 
     @property
     def sizes(self) -> tuple[int, int, int, int]:

@@ -35,7 +35,8 @@ def _run_span(rows: Tensor, heads: DeltaRuleParams, slot: DeltaRuleState, start:
         matrices = _updated(matrices, decays, updates, keys)
         read = _read(matrices, queries)
         normed = rms_norm(read, heads.epsilon) * heads.norm
-        gated = (normed * silu(gates).view_as(normed)).view(-1, heads.num_k_heads, heads.head_dim)
+        gates = gates.sigmoid() if heads.sigmoid_gate else silu(gates)
+        gated = (normed * gates.view_as(normed)).view(-1, heads.num_k_heads, heads.head_dim)
         outputs.append((gated.transpose(0, 1) if heads.grouped_output else gated).flatten())
         if position == start + accepted - 1:
             slot.matrices[:], slot.committed[:] = matrices, position + 1

@@ -210,7 +210,8 @@ struct Delta {
 
   // Each token and value head has a warp. This also writes the state that several blocks of the scan were reading.
   static DEVICE void finish(const float* projected, const float* read, Half* out, const float* norm, float* inputs, int* committed,
-                            const int* positions, const int* slots, int rows, int decoding, int grouped, float epsilon) {
+                            const int* positions, const int* slots, int rows, int decoding, int grouped, int sigmoid,
+                            float epsilon) {
     let_next_kernel_start();
     const int row = blockIdx.x, head = blockIdx.y * WARPS + warp_index(), lane = lane_index(), position = positions[row];
     if (head >= VALUES || position < 0) return;
@@ -234,7 +235,10 @@ struct Delta {
     each_input([&](float& input, int channel) { input = projected[channel]; });
     UNROLLED for (int i = 0; i < ITERS; ++i) squares = fmaf(values[i], values[i], squares);
     const float scale = rsqrtf(warp_reduce(squares, Sum()) / SIZE + epsilon);
-    UNROLLED for (int i = 0; i < ITERS; ++i) out[32 * i] = Half(narrow(gated(gates[i], values[i] * scale * weights[i]), 0));
+    UNROLLED for (int i = 0; i < ITERS; ++i) {
+      const float normed = values[i] * scale * weights[i];
+      out[32 * i] = Half(narrow(sigmoid ? __fdividef(normed, 1 + __expf(-gates[i])) : gated(gates[i], normed), 0));
+    }
     each_input([&](float& input, int channel) { inputs[channel] = input; });
     if (last_certain && head < KEYS && lane == 0) committed[slot * KEYS + head] = position + 1;
   }

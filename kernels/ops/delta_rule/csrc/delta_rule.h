@@ -10,7 +10,7 @@
 
 struct DeltaRuleParams {
     const float *convolution, *rates, *biases, *norm;
-    int64_t keys, values, size, taps, grouped;
+    int64_t keys, values, size, taps, grouped, sigmoid;
     double epsilon;
 
     int64_t channels() const { return (2 * keys + values) * size; }
@@ -90,7 +90,7 @@ private:
             int64_t place = heads.grouped ? key_head * (heads.values / heads.keys) + head / heads.keys : head;
             for (int64_t i = 0; i < size; i += LANES) {
                 Floats gate = load<Floats>(gates + head * size + i);
-                store(out + place * size + i, times_sigmoid(load<Floats>(read + i) * gate, gate));
+                store(out + place * size + i, times_sigmoid(load<Floats>(read + i) * (heads.sigmoid ? splat(1) : gate), gate));
             }
             if (drafts.empty()) continue;
             int64_t at = record(position) * heads.values + head;
