@@ -12,7 +12,8 @@ from tandem.placement.schema.plan import Plan
 from tandem.workers.device.heartbeat import HEARTBEAT
 from tandem.workers.distributed.channel import Channel, ChannelServer, Role, encode
 from tandem.workers.engine.disk_sync import DiskSync
-from tandem.workers.engine.grammar import GrammarCompiler, apply_masks
+from tandem.workers.engine.grammar import GrammarCompiler
+from tandem.workers.engine.logits_processors import LogitsProcessors, process_logits
 from tandem.workers.engine.pause_timer import PauseTimer
 from tandem.workers.engine.scheduler import ScheduledStep, Scheduler
 from tandem.workers.kv_cache.manager import KVCacheManager
@@ -38,7 +39,7 @@ class EngineCore:
         self._disk = DiskSync(plan, kv_cache.offloader, runner, speculator, ranks)
         self._save: SaveCache | None = None
         self._scheduler = Scheduler(plan.engine_config, kv_cache, speculator, len(plan.tiers))
-        self._grammars = GrammarCompiler(runner.vocabulary_size)
+        self._grammars, self._penalise = GrammarCompiler(runner.vocabulary_size), runner.penalise
         self._pause_timer = PauseTimer(plan.engine_config.decode_share, runner.device)
         self._front_end: Channel | None = None
         self._unsent: list[RequestOutput] | None = None
@@ -104,8 +105,8 @@ class EngineCore:
 
     def _launch(self, scheduled: ScheduledStep) -> Download:
         """Launch a step on the ranks of the last tier."""
-        step, matchers = scheduled.step, (each.matcher if each else None for each in scheduled.sequences)
-        mask_logits = functools.partial(apply_masks, step, matchers) if step.masked else None
+        step, processors = scheduled.step, (each.processors if each else None for each in scheduled.sequences)
+        mask_logits = functools.partial(process_logits, step, processors, self._penalise) if step.masked else None
         if step.pausable:
             # The drafter sees this step after the decode steps inside it, so its updates go first, as a step.
             self._launch_on_tier(replace(step, spans=[], pausable=False))
@@ -188,7 +189,7 @@ class EngineCore:
                 elif error := self._validate(message) or self._grammars.validate(message):
                     rejected.append(RequestOutput(message.id, [], finish="error", error=error))
                 else:
-                    self._scheduler.add(message, self._grammars.matcher(message))
+                    self._scheduler.add(message, LogitsProcessors.for_request(message, self._grammars))
         except (EOFError, OSError):
             self._drop_front_end()
         self._send_outputs(rejected)

@@ -5,7 +5,6 @@ sampled token used. Each token is therefore sampled under the same mask with and
 """
 
 import functools
-from collections.abc import Iterable
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,37 +13,54 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from torch import Tensor
 
 from tandem.workers.protocol.messages import GrammarVocab, Request
-from tandem.workers.protocol.step import Step
 from tandem.workers.runner.transfers import upload
 
 
 class GrammarCompiler:
-    """Holds the vocabulary in llguidance's form, and makes a matcher for each request that needs one."""
+    """Holds the vocabulary, and makes a matcher for each request that needs one."""
 
     def __init__(self, vocabulary_size: int) -> None:
         self._vocabulary_size = vocabulary_size
-        self._tokenizer: LLTokenizer | None = None
+        self._vocab = GrammarVocab([], [])
+        self.pieces: list[bytes] = []  # This is the text that each token adds to the output.
 
     def set_vocab(self, vocab: GrammarVocab) -> None:
         size = self._vocabulary_size
-        pieces = (vocab.pieces + [b""] * size)[:size]
-        if ends := [token for token in vocab.ends if token < size]:
-            special = sorted({*ends, *(token for token, piece in enumerate(pieces) if not piece)})
-            for token in special:
-                pieces[token] = b"<[%d]>" % token
-            tokenizer = _Tokenizer(tokens=pieces, special_token_ids=special, eos_token_id=ends[0], bos_token_id=None)
-            self._tokenizer = LLTokenizer(TokenizerWrapper(tokenizer), eos_token=ends)
+        self._vocab, self.pieces = vocab, (vocab.pieces + [b""] * size)[:size]
+        vars(self).pop("_tokenizer", None)
+
+    def text_of(self, token: int) -> bytes:
+        """Return a token's text, even if it is a control token."""
+        return self.pieces[token] or self._vocab.added.get(token, b"")
+
+    @functools.cached_property
+    def _tokenizer(self) -> LLTokenizer | None:
+        """llguidance's form of the vocabulary. Making it stalls the engine, so only a grammar may cause that."""
+        pieces = list(self.pieces)
+        if not (ends := [token for token in self._vocab.ends if token < len(pieces)]):
+            return None
+        special = sorted({*ends, *(token for token, piece in enumerate(pieces) if not piece)})
+        for token in special:
+            pieces[token] = b"<[%d]>" % token
+        tokenizer = _Tokenizer(tokens=pieces, special_token_ids=special, eos_token_id=ends[0], bos_token_id=None)
+        return LLTokenizer(TokenizerWrapper(tokenizer), eos_token=ends)
 
     def validate(self, request: Request) -> str | None:
-        """Return an error message if the request's grammar or logit bias cannot be applied."""
+        """Return an error message if the request's grammar, reasoning budget or logit bias cannot be applied."""
         if request.grammar is not None and self._tokenizer is None:
             return "a grammar needs a vocabulary with an end token"
+        if request.needs_vocab and not self.pieces:
+            return "a reasoning budget and DRY need a vocabulary"
+        if (budget := request.reasoning_budget) and max(budget.closing) >= self._vocabulary_size:
+            return "the tokens that close the reasoning are not in the model's vocabulary"
         if not all(0 <= token < self._vocabulary_size for token in request.logit_bias):
             return f"biased token ids run from 0 to {self._vocabulary_size - 1}"
         return None
 
     def matcher(self, request: Request) -> "GrammarMatcher | None":
-        return GrammarMatcher(request, self._tokenizer) if request.grammar is not None or request.logit_bias else None
+        if request.grammar is not None:
+            return GrammarMatcher(request, self._tokenizer)
+        return GrammarMatcher(request, None) if request.logit_bias else None
 
 
 class _Tokenizer(SimpleNamespace):
@@ -100,16 +116,6 @@ class GrammarMatcher:
         matcher.consume_tokens([token for token in tokens if token not in self._request.stop_tokens])
         cause = matcher.get_error().partition("\n")[0]
         return f"the grammar cannot be followed: {cause}" if matcher.is_error() else None
-
-
-def apply_masks(step: Step, matchers: Iterable[GrammarMatcher | None], logits: Tensor) -> None:
-    """Mask a whole step's logits in place. `matchers` has an entry for each span."""
-    row = 0
-    for span, matcher in zip(step.spans, matchers, strict=True):
-        draft = [] if step.prefill else span.tokens[1:]
-        if matcher:
-            matcher.apply_mask(logits[row : row + len(draft) + 1], draft)
-        row += len(draft) + 1
 
 
 @functools.lru_cache(maxsize=8)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from tandem.kernels.batch import SHORT_PREFILL_TOKENS
 from tandem.placement.schema.plan import EngineConfig
-from tandem.workers.engine.grammar import GrammarMatcher
+from tandem.workers.engine.logits_processors import LogitsProcessors
 from tandem.workers.engine.sequence import Sequence
 from tandem.workers.engine.waiting_queue import WaitingQueue
 from tandem.workers.kv_cache.manager import KVCacheManager
@@ -31,7 +31,7 @@ class Scheduler:
     one tier, a long prefill step is pausable: until `end_pause`, `schedule` gives decode steps to run inside it.
 
     With one tier, a step can be scheduled while the previous one is in flight (asynchronous scheduling), unless it
-    needs drafts or grammar masks. With several tiers, the batch is divided into microbatches that are in flight
+    needs drafts or masks. With several tiers, the batch is divided into microbatches that are in flight
     together, and a sequence is in at most one of them.
     """
 
@@ -54,8 +54,8 @@ class Scheduler:
         """Whether a decode step would start from tokens that the host has not read yet."""
         return self._tiers == 1 and self._num_in_flight > bool(self._paused)
 
-    def add(self, request: Request, matcher: GrammarMatcher | None = None) -> None:
-        self._waiting.add(Sequence(request, matcher))
+    def add(self, request: Request, processors: LogitsProcessors | None = None) -> None:
+        self._waiting.add(Sequence(request, processors))
 
     def cancel(self, request_id: int | None = None) -> None:
         """Abort one request, or all requests if no id is given."""
@@ -166,7 +166,7 @@ class Scheduler:
             self._kv_cache.before_decode(sequence.slot, sequence.num_computed)
             last_token = PENDING_TOKEN if sequence.num_pending else sequence.tokens[-1]
             draft = drafts.get(sequence.slot, [])
-            draft = sequence.matcher.valid_prefix(draft) if sequence.matcher else draft
+            draft = sequence.processors.valid_prefix(draft) if sequence.processors else draft
             work.append((TokenSpan(sequence.slot, sequence.num_computed, [last_token, *draft]), sequence))
             sequence.num_computed += 1
             sequence.num_pending += 1
@@ -175,7 +175,7 @@ class Scheduler:
     def _make_step(self, prefill: bool, work: _Work) -> ScheduledStep:
         spans, sequences = [span for span, _ in work], [sequence for _, sequence in work]
         logprobs = [each.request.logprobs for each in sequences if each and each.request.logprobs is not None]
-        masked = any(each and each.matcher for each in sequences)
+        masked = any(each and each.processors and each.is_masked(span, prefill) for span, each in work)
         updates, copies, transfers = self._kv_cache.take_updates()
         most_logprobs, pausable = max(logprobs, default=None), prefill and bool(self._paused)
         step = Step(prefill, spans, self._new_sequences, updates, most_logprobs, copies, masked, pausable, transfers)
@@ -233,7 +233,7 @@ class Scheduler:
         stop = next((i for i, token in enumerate(tokens) if token in request.stop_tokens), None)
         if stop is not None:
             tokens = tokens[: stop + 1]
-        if sequence.matcher and (error := sequence.matcher.advance(tokens)):
+        if sequence.processors and (error := sequence.processors.advance(tokens)):
             self._finish(sequence)
             return RequestOutput(request.id, [], finish="error", error=error)
         is_first = len(sequence.tokens) == len(request.prompt)

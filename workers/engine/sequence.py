@@ -2,16 +2,17 @@
 
 from collections.abc import Hashable
 
-from tandem.workers.engine.grammar import GrammarMatcher
+from tandem.workers.engine.logits_processors import LogitsProcessors
 from tandem.workers.kv_cache.page_pool import PageHashes
 from tandem.workers.protocol.messages import Request
+from tandem.workers.protocol.step import TokenSpan
 
 
 class Sequence:
     """A request and its progress. It outlives preemption, after which its tokens are prefilled again."""
 
-    def __init__(self, request: Request, matcher: GrammarMatcher | None) -> None:
-        self.request, self.matcher = request, matcher
+    def __init__(self, request: Request, processors: LogitsProcessors | None) -> None:
+        self.request, self.processors = request, processors
         self.tokens = request.prompt + request.output_tokens  # Each accepted token is appended.
         self.page_hashes = PageHashes(self.tokens, request.cache_salt)
         self.group: Hashable = object() if request.group is None else request.group
@@ -34,3 +35,8 @@ class Sequence:
     def tokens_left(self) -> int:
         """The number of tokens that further steps may sample before `max_tokens` is reached."""
         return len(self.request.prompt) + self.request.max_tokens - self.length
+
+    def is_masked(self, span: TokenSpan, prefill: bool) -> bool:
+        """Return whether the step that has just been given this span must run the logits processors."""
+        draft, position = span.draft_and_position(prefill)
+        return self.processors is not None and self.processors.is_due(position, self.num_pending + len(draft))

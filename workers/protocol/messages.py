@@ -22,6 +22,40 @@ class SamplingParams(Struct, frozen=True, kw_only=True):
     seed: int = 0  # It has 64 bits. Equal seeds give equal samples, so the front end picks one if the client does not.
 
 
+class DryParams(Struct, frozen=True, kw_only=True):
+    """A token that extends a repeat of `allowed_length + n` tokens loses `multiplier * base**n` from its logit."""
+
+    multiplier: float
+    base: float = 1.75
+    allowed_length: int = 2
+    window: int = 64  # Repeats are looked for in this many recent tokens. 0 covers all.
+    breakers: tuple[bytes, ...] = ()  # A repeat ends at a token whose text holds one of these.
+    # It also ends at a token whose text ends in the first part of a breaker, if the tokens of the rest follow.
+    split_breakers: list[tuple[bytes, list[int]]] = []
+
+
+class SamplerChain(Struct, frozen=True, kw_only=True):
+    """The samplers that the leader runs one by one, before the sampling kernel runs those of `Request.sampling`."""
+
+    order: tuple[str, ...]  # These are llama.cpp's names, such as `typ_p`.
+    settings: SamplingParams = SamplingParams()  # The penalties' windows must equal those of `Request.sampling`.
+    typical_p: float = 1.0
+    xtc_probability: float = 0.0
+    xtc_threshold: float = 0.1
+    dry: DryParams | None = None
+
+
+class ReasoningBudget(Struct, frozen=True, kw_only=True):
+    """A limit on the tokens between a reply's reasoning tags."""
+
+    tokens: int
+    closing: list[int]  # These are forced at the limit. Their text ends in `end_tag`.
+    start_tag: bytes
+    end_tag: bytes
+    call_tag: bytes = b""  # A tool call ends the reasoning too.
+    starts_open: bool = False  # The prompt ends inside the reasoning.
+
+
 class SpeculativeParams(Struct, frozen=True, kw_only=True):
     """A request's bounds on the draft length. They can only narrow the server's bounds."""
 
@@ -37,9 +71,12 @@ class Request(Struct, frozen=True, kw_only=True, tag=True):
     prompt: list[int]
     max_tokens: int
     stop_tokens: frozenset[int] = frozenset()
+    min_tokens: int = 0  # No stop token is sampled until the output has this many tokens.
     sampling: SamplingParams = SamplingParams()
+    chain: SamplerChain | None = None
+    reasoning_budget: ReasoningBudget | None = None
     logprobs: int | None = None  # Each output reports this many top tokens beside the sampled one.
-    grammar: str | None = None  # This is an llguidance grammar with `no_forcing`. It needs an earlier `GrammarVocab`.
+    grammar: str | None = None  # This is an llguidance grammar with `no_forcing`.
     logit_bias: dict[int, float] = {}
     drafting: SpeculativeParams = SpeculativeParams()
     output_tokens: list[int] = []  # These were generated before an engine restart. They count towards `max_tokens`.
@@ -47,12 +84,18 @@ class Request(Struct, frozen=True, kw_only=True, tag=True):
     cache_prompt: bool = True  # If it is false, the whole prompt is computed even if a prefix of it is cached.
     group: int | None = None  # The sequences of one HTTP request share a group, and groups take turns for slots.
 
+    @property
+    def needs_vocab(self) -> bool:
+        """Whether the engine must have been sent a `GrammarVocab` before this request."""
+        return self.grammar is not None or bool(self.reasoning_budget or (self.chain and self.chain.dry))
+
 
 class GrammarVocab(Struct, frozen=True, tag=True):
-    """The vocabulary that grammars are compiled against."""
+    """The tokens' texts, which grammars, reasoning budgets and DRY need."""
 
     pieces: list[bytes]  # This is each token's text. A grammar allows a token without text only if it is in `ends`.
     ends: list[int]  # These are the end-of-sequence tokens.
+    added: dict[int, bytes] = {}  # These are the added tokens' texts, even if the output does not show them.
 
 
 class Cancel(Struct, frozen=True, tag=True):

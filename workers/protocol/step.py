@@ -27,6 +27,10 @@ class TokenSpan(Struct, frozen=True, array_like=True):
     def end(self) -> int:
         return self.start + len(self.tokens)
 
+    def draft_and_position(self, prefill: bool) -> tuple[list[int], int]:
+        """Return the span's draft, and the position after which its first token is sampled."""
+        return ([], self.end - 1) if prefill else (self.tokens[1:], self.start)
+
 
 class NewSequence(Struct, frozen=True, array_like=True):
     """A sequence that has just been given a slot."""
@@ -86,7 +90,7 @@ class Step(Struct, frozen=True, array_like=True, tag=True):
     page_table_updates: list[PageTableUpdate] = []
     logprobs: int | None = None  # This is the largest number of top tokens that any of its requests wants.
     snapshot_copies: list[SnapshotCopy] = []
-    masked: bool = False  # A grammar or a logit bias changes some of the logits.
+    masked: bool = False  # The leader changes some of the logits, as for a grammar or a logit bias.
     pausable: bool = False  # After each sublayer of this prefill, a rank obeys the leader's messages until `Resume`.
     transfers: list[Transfer] = []
     answered: bool = False  # It has no tokens, and each rank replies with which of the files that it read were intact.

@@ -56,6 +56,7 @@ class ModelRunner:
         max_tokens = self._first_prefill_row + config.prefill_chunk
         self._page_table = PageTable(config.parallel, max_length, kernels.device)
         self._sampler = Sampler(model, config.parallel, max_length)
+        self.penalise = self._sampler.penalise
         self.host_cache = HostCache(model.kv_cache)
         self._decode_graphs = GraphRunner(self._decode, config, self._page_table)
         # Layers update the residual in place. So if it starts in this buffer, MTP finds it there after any graph.

@@ -51,6 +51,15 @@ class Sampler:
         self._state.history[slots, inputs.batch.positions] = tokens
         return tokens
 
+    def penalise(self, slot: int, position: int, logits: Tensor, params: SamplingParams) -> None:
+        """Apply penalties that `sample` will not, in place. The rows are a slot's, from `position` on."""
+        rows = [[slot] * len(logits), range(position, position + len(logits))]
+        slots, positions = upload(np.array(rows), self.last_sampled.new_empty(2, len(logits)))
+        float_params = self._state.float_params.clone()
+        upload([params.presence_penalty, params.frequency_penalty, params.repetition_penalty], float_params[slot, 3:])
+        state = replace(self._state, float_params=float_params)
+        logits.copy_(self._model.kernels.apply_penalties(logits, 0, slots, positions, state))
+
     def needs_full_logits(self, slot: int) -> bool:
         """Return whether the slot may sample a token that is not among the candidates of `sample_local`."""
         params = self.params.get(slot, SamplingParams())

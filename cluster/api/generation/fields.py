@@ -10,7 +10,13 @@ from pydantic import AliasChoices, BaseModel, Field, NonNegativeInt, field_valid
 
 from tandem.cluster.api.errors import invalid, unsupported
 from tandem.cluster.api.generation.unsupported_fields import NEUTRAL_VALUES, is_neutral
-from tandem.cluster.config.request_defaults import TEMPERATURE_FIRST, Samplers, merge_defaults, temperature_is_last
+from tandem.cluster.config.request_defaults import (
+    TEMPERATURE_FIRST,
+    Breakers,
+    Samplers,
+    merge_defaults,
+    temperature_is_last,
+)
 from tandem.cluster.text.grammar.json_schema import Schema, check_schema_limits
 from tandem.workers.protocol.messages import SamplingParams
 
@@ -20,6 +26,7 @@ MAX_LOGPROBS = 20
 MAX_SALT_LENGTH = 1024
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
+MAX_STOP_TOKENS = 1024
 
 _MAX_INT32 = 2**31 - 1
 _MIN_TEMPERATURE = 1e-5  # A lower temperature overflows on the device, so it is treated as greedy.
@@ -116,10 +123,20 @@ class GenerationFields(ApiModel):
         Stop | Annotated[list[Stop], Field(max_length=MAX_STOPS)],
         expecting(f"a string or up to {MAX_STOPS} strings, of at most {MAX_STOP_LENGTH} characters"),
     ] = ""
+    stop_token_ids: list[NonNegativeInt] = Field(default_factory=list, max_length=MAX_STOP_TOKENS)
+    min_tokens: int = Field(0, ge=0, le=_MAX_INT32, description="Nothing stops a reply that has fewer tokens.")
     temperature: float = Field(1.0, ge=0, le=100)
     top_k: int = Field(0, ge=-1, description="0 or -1 is off.")
     top_p: float = Field(1.0, ge=0, le=1)
     min_p: float = Field(0.0, ge=0, le=1)
+    typical_p: float = Field(1.0, ge=0, le=1, description="1 is off.")
+    xtc_probability: float = Field(0.0, ge=0, le=1, description="0 is off.")
+    xtc_threshold: float = Field(0.1, ge=0, le=1, description="Above 0.5, XTC is off.")
+    dry_multiplier: float = Field(0.0, ge=0, le=1000, description="0 is off.")
+    dry_base: float = Field(1.75, ge=0, le=1000, description="Below 1, it is 1.75.")
+    dry_allowed_length: int = Field(2, ge=0, lt=2**31)
+    dry_penalty_last_n: int = Field(64, ge=-1, lt=2**31, description="0 turns DRY off, and -1 is every token.")
+    dry_sequence_breakers: Breakers = Field(["\n", ":", '"', "*"])
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
     repetition_penalty: float = Field(1.0, ge=0.01, le=100, description="Covers the whole prompt and the reply.")
@@ -171,8 +188,12 @@ class GenerationFields(ApiModel):
     def stop_strings(self) -> tuple[str, ...]:
         return tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
 
+    def thinking_budget(self) -> tuple[int | None, str | None]:
+        """Return the request's own reasoning budget and the message that ends it. Only a conversation has them."""
+        return None, None
+
     def sampling(self, seed: int, style: str) -> SamplingParams:
-        """Return the engine's sampling parameters.
+        """Return the settings of the samplers that the engine's fused kernel has.
 
         In llama.cpp's `style`, `repeat_last_n` also bounds the presence and frequency penalties.
         """
@@ -186,7 +207,8 @@ class GenerationFields(ApiModel):
             "top_p": {"top_p": self.top_p},
             "min_p": {"min_p": self.min_p},
         }
-        return replace(sampling, **{key: value for name in self.samplers for key, value in settings[name].items()})
+        listed = (each for name, each in settings.items() if name in self.samplers)
+        return replace(sampling, **{key: value for each in listed for key, value in each.items()})
 
     def _penalties(self, windowed: bool) -> dict[str, Any]:
         if len({1.0, self.repeat_penalty, self.repetition_penalty}) == 3:

@@ -33,7 +33,8 @@ class Generation:
     """
 
     def __init__(self, service: Service, job: Job) -> None:
-        self._job = job
+        self.job = job
+        self.finish_reasons: list[str] = []  # Each choice adds its own when it ends.
         self._client = service.admit()
         self._client.grammar_vocab = service.model.grammar_vocab
         self._metrics = service.metrics
@@ -51,7 +52,7 @@ class Generation:
     def __enter__(self) -> "Generation":
         self._start_time = time.perf_counter()
         ids = [self._client.new_id() for _ in self._choices]
-        for request_id, request, state in zip(ids, self._job.requests, self._choices, strict=True):
+        for request_id, request, state in zip(ids, self.job.requests, self._choices, strict=True):
             self._unfinished[request_id] = state
             self._client.submit(replace(request, id=request_id, group=ids[0]), self._on_output)
         return self
@@ -62,6 +63,11 @@ class Generation:
     @property
     def done(self) -> bool:
         return not self._unfinished
+
+    @property
+    def first_token_time(self) -> float | None:
+        """When the first token of any choice arrived, by `time.perf_counter`."""
+        return min((state.first_token_time for state in self._choices if state.first_token_time), default=None)
 
     async def next_deltas(self) -> list[Delta]:
         """Return the output that has arrived, as one delta for each choice.
@@ -84,7 +90,7 @@ class Generation:
         self.wake()
 
     def usage(self) -> dict[str, Any]:
-        prompt, completion = self._job.prompt_tokens, sum(state.tokens for state in self._choices)
+        prompt, completion = self.job.prompt_tokens, sum(state.tokens for state in self._choices)
         counts = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
         reasoning = sum(state.processor.reasoning_tokens for state in self._choices)
         return counts | {
@@ -97,11 +103,11 @@ class Generation:
 
         As there, the first token belongs to the prefill and not to the decode rate.
         """
-        first = min(state.first_token_time for state in self._choices)
+        first = self.first_token_time or self._start_time
         prompt_ms = (first - self._start_time) * 1e3
         predicted_ms = (max(state.last_token_time for state in self._choices) - first) * 1e3
         predicted = sum(state.tokens for state in self._choices)
-        computed = self._job.prompt_tokens - self._cached
+        computed = self.job.prompt_tokens - self._cached
         return {
             "cache_n": self._cached,
             "prompt_n": computed,
@@ -147,6 +153,7 @@ class Generation:
         self._client.cancel(request_id)
         self._arrived.pop(request_id, None)
         state = self._unfinished.pop(request_id)
+        self.finish_reasons.append(cause)
         self._metrics.requests.labels(cause).inc()
         if state.tokens > 1 and cause in ("stop", "length"):
             self._metrics.token_seconds.observe((state.last_token_time - state.first_token_time) / (state.tokens - 1))

@@ -3,15 +3,17 @@
 import secrets
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from tandem.cluster.api.errors import ApiError, invalid, unsupported
 from tandem.cluster.api.generation.fields import GenerationFields
+from tandem.cluster.api.generation.samplers import divide_samplers
 from tandem.cluster.api.generation.served_model import ServedModel
 from tandem.cluster.api.generation.service import Service
 from tandem.cluster.text.chat.output_spec import OutputSpec, build_grammar
 from tandem.cluster.text.grammar.json_schema import SchemaError
 from tandem.placement.schema.plan import EngineConfig
-from tandem.workers.protocol.messages import Request, SpeculativeParams
+from tandem.workers.protocol.messages import ReasoningBudget, Request, SpeculativeParams
 
 _SPARE_CHARACTERS = 2**18  # This many are tokenised in a fraction of a second.
 _CHARACTERS_PER_TOKEN = 8  # This is twice the usual ratio.
@@ -59,9 +61,10 @@ def make_job(
         _check_prompt(model, plan.max_model_len, prompt, param)
     fields = fields.with_defaults(model.defaults)
     max_tokens = fields.max_tokens or default_max_tokens
-    style = model.defaults.get("sampling_style", "openai")
+    sampling, chain = divide_samplers(fields, model.defaults.get("sampling_style", "openai"), model.tokenizer)
     grammar = _grammar(model, fields, spec, schema_param) if spec.constrained else None
     speculation = _speculative_params(plan.engine_config, fields)
+    stop_tokens, budget = _stop_tokens(model, fields, max_tokens), _reasoning_budget(model, fields, spec)
     requests = []
     for prompt in prompts:
         room = plan.max_model_len - len(prompt)
@@ -71,8 +74,11 @@ def make_job(
                 id=0,
                 prompt=prompt,
                 max_tokens=room if max_tokens == -1 else min(max_tokens, room),
-                stop_tokens=frozenset() if fields.ignore_eos else model.tokenizer.stop_tokens,
-                sampling=fields.sampling(seed + choice * _SEED_STRIDE, style),
+                stop_tokens=stop_tokens,
+                min_tokens=fields.min_tokens,
+                sampling=replace(sampling, seed=(seed + choice * _SEED_STRIDE) % 2**64),
+                chain=chain,
+                reasoning_budget=budget,
                 logprobs=logprobs,
                 grammar=grammar,
                 logit_bias=fields.logit_bias,
@@ -113,6 +119,31 @@ def check_token_ids(model: ServedModel, tokens: list[int], param: str) -> None:
             raise invalid(param, f"Token id {token} is not in {known}.")
 
 
+def _stop_tokens(model: ServedModel, fields: GenerationFields, max_tokens: int) -> frozenset[int]:
+    check_token_ids(model, fields.stop_token_ids, "stop_token_ids")
+    if 0 < max_tokens < fields.min_tokens:
+        raise invalid("min_tokens", f"`min_tokens` is above `max_tokens`, which is {max_tokens}.")
+    return frozenset(fields.stop_token_ids).union(() if fields.ignore_eos else model.tokenizer.stop_tokens)
+
+
+def _reasoning_budget(model: ServedModel, fields: GenerationFields, spec: OutputSpec) -> ReasoningBudget | None:
+    tokens, message = fields.thinking_budget()
+    tokens = model.defaults.get("reasoning_budget", -1) if tokens is None else tokens
+    message = model.defaults.get("reasoning_budget_message", "") if message is None else message
+    if tokens < 0 or not (tags := spec.reasoning):
+        return None
+    # A message may be written with its end tag, which then ends it.
+    closing = model.tokenizer.escape(message.partition(tags.end_tag)[0]) + tags.end_tag
+    return ReasoningBudget(
+        tokens=tokens,
+        closing=model.tokenizer.encode(closing, add_special=False),
+        start_tag=tags.start_tag.encode(),
+        end_tag=tags.end_tag.encode(),
+        call_tag=spec.tool_parser.start_tag.encode() if spec.tool_parser and not spec.constrained else b"",
+        starts_open=spec.starts_in_reasoning,
+    )
+
+
 def _speculative_params(config: EngineConfig, fields: GenerationFields) -> SpeculativeParams:
     param = "speculative.synth_len"
     if fields.synth_len and not config.synthetic_length:
@@ -123,8 +154,9 @@ def _speculative_params(config: EngineConfig, fields: GenerationFields) -> Specu
 
 
 def _grammar(model: ServedModel, fields: GenerationFields, spec: OutputSpec, param: str) -> str:
-    if fields.ignore_eos:
-        raise unsupported("ignore_eos", "`ignore_eos` together with a schema or a forced call")
+    for name in ("ignore_eos", "min_tokens"):  # A grammar that is complete allows only a stop token.
+        if getattr(fields, name):
+            raise unsupported(name, f"`{name}` together with a schema or a forced call")
     if not model.tokenizer.stop_tokens:
         raise unsupported(param, "Structured output from a model that has no stop token")
     try:

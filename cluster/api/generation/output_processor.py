@@ -50,6 +50,7 @@ class OutputProcessor:
         self._stops = StopStringFilter(job.stop_strings)
         self._by_token = bool(job.stop_strings or self._parser) or request.logprobs is not None
         self._decoded = 0  # This counts the characters so far, including those that are held back.
+        self._until_stops = request.min_tokens  # No stop string applies for this many more tokens.
         self._has_tool_call = False
 
     def process(self, outputs: list[RequestOutput]) -> Delta:
@@ -76,6 +77,7 @@ class OutputProcessor:
         for position, token in enumerate(tokens):
             delta.tokens.append(token)
             delta.offsets.append(self._decoded)
+            self._stops.enabled, self._until_stops = self._until_stops <= 0, self._until_stops - 1
             if position < num_text_tokens:
                 text = self._detokenizer.push([token])
                 self._decoded += len(text)

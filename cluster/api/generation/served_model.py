@@ -33,4 +33,6 @@ class ServedModel:
         return self.chat_format.marker_tokens if self.chat_format else frozenset()
 
     def grammar_vocab(self) -> GrammarVocab:
-        return GrammarVocab(self.tokenizer.visible_pieces(self.marker_tokens), sorted(self.tokenizer.stop_tokens))
+        tokenizer = self.tokenizer
+        added = {token: tokenizer.token_bytes(token) for token in tokenizer.added_tokens}
+        return GrammarVocab(tokenizer.visible_pieces(self.marker_tokens), sorted(tokenizer.stop_tokens), added)

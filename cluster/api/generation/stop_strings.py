@@ -6,14 +6,16 @@ class StopStringFilter:
 
     def __init__(self, stops: tuple[str, ...]) -> None:
         self.matched: str | None = None
+        self.enabled = True  # While it is false, a complete stop string passes through.
         self._stops = stops
         self._initials = {stop[0] for stop in stops}
         self._held = ""
 
     def push(self, piece: str) -> str:
         text, self._held = self._held + piece, ""
-        found = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
-        if found:
+        old = len(text) - len(piece)  # A stop string that ended in the held text was passed over.
+        starts = ((stop, text.find(stop, max(old - len(stop) + 1, 0))) for stop in self._stops)
+        if self.enabled and (found := [(start + len(stop), start) for stop, start in starts if start >= 0]):
             end, start = min(found)
             self.matched = text[start:end]
             return text[:start]

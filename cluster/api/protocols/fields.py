@@ -6,6 +6,7 @@ from pydantic import AfterValidator, AliasChoices, Field, ValidationInfo
 
 from tandem.cluster.api.errors import unsupported
 from tandem.cluster.api.generation.fields import ApiModel, GenerationFields, expecting
+from tandem.cluster.config.request_defaults import BudgetMessage
 from tandem.cluster.text.chat.chat_format import Conversation, Effort
 
 MAX_MESSAGES = 16384
@@ -15,6 +16,7 @@ MAX_TOOLS = 512
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
 Mode = Literal["none", "auto", "required"]
 Verbosity = Literal["low", "medium", "high"]
+_Budget = Annotated[int, Field(ge=-1, lt=2**31, description="Tokens of reasoning. -1 is the server's default.")]
 
 
 def _refuse(value: Any, field: ValidationInfo) -> Any:
@@ -30,11 +32,13 @@ class Thinking(ApiModel):
     """Anthropic's `thinking` object. DeepSeek's chat API has it too."""
 
     type: Literal["enabled", "adaptive", "between_tools", "disabled"] | None = None
+    budget_tokens: _Budget = -1
 
 
 class ReasoningOptions(ApiModel):
     effort: Effort | None = None
-    enabled: bool | None = None  # OpenRouter's clients send this field.
+    enabled: bool | None = None  # OpenRouter's clients send this field and the next.
+    max_tokens: _Budget = -1
     mode: Literal["standard"] = "standard"
 
 
@@ -43,9 +47,15 @@ class ConversationFields(GenerationFields):
 
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     enable_thinking: bool | None = Field(None, validation_alias=AliasChoices("enable_thinking", "think"))
-    thinking: Annotated[bool | Thinking, expecting('true, false, or a `type` such as "enabled"')] = Thinking()
+    thinking: Annotated[
+        bool | Thinking, expecting('true, false, or a `type` such as "enabled", with any `budget_tokens`')
+    ] = Thinking()
     reasoning_effort: Effort | None = None
     reasoning: ReasoningOptions = ReasoningOptions()
+    reasoning_budget_tokens: _Budget = Field(
+        -1, validation_alias=AliasChoices("reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget")
+    )
+    reasoning_budget_message: BudgetMessage | None = Field(None, description="It ends a thought that the budget cuts.")
     parse_tool_calls: Literal[True] = True
 
     def wants_thinking(self) -> bool | None:
@@ -55,6 +65,11 @@ class ConversationFields(GenerationFields):
         if isinstance(self.thinking, bool):
             return self.thinking
         return self.reasoning.enabled if self.thinking.type is None else self.thinking.type != "disabled"
+
+    def thinking_budget(self) -> tuple[int | None, str | None]:
+        in_thinking = -1 if isinstance(self.thinking, bool) else self.thinking.budget_tokens
+        given = (self.reasoning_budget_tokens, in_thinking, self.reasoning.max_tokens)
+        return next((each for each in given if each >= 0), None), self.reasoning_budget_message
 
     def effort(self) -> Effort | None:
         return self.reasoning_effort or self.reasoning.effort

@@ -28,7 +28,8 @@ class ChoicesFormatter(ABC):
     """A `ResponseFormatter` for OpenAI's choices. It encodes the constant start of a chunk only once."""
 
     def __init__(self, id_prefix: str, kind: str, model: str, fields: GenerationFields) -> None:
-        self._envelope = {"id": new_id(id_prefix), "object": kind, "created": int(time.time()), "model": model}
+        self.id = new_id(id_prefix)
+        self._envelope = {"id": self.id, "object": kind, "created": int(time.time()), "model": model}
         self._with_usage = fields.stream_options.include_usage
         usage = {"usage": None} if self._with_usage else {}
         self._chunk_start = b'data: %b,"choices":[' % encode(self._envelope | usage)[:-1]

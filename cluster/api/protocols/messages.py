@@ -152,7 +152,8 @@ def _messages_of(turn: Turn, param: str) -> Iterator[history.Message]:
 class _MessagesFormatter(BlocksFormatter):
     def __init__(self, model: str) -> None:
         super().__init__()
-        self._envelope = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model}
+        self.id = new_id("msg_")
+        self._envelope = {"id": self.id, "type": "message", "role": "assistant", "model": model}
 
     def stream_start(self, generation: Generation) -> bytes:
         empty: Event = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": _usage(generation)}

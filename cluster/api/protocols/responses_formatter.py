@@ -20,10 +20,11 @@ class ResponsesApiFormatter(BlocksFormatter):
     def __init__(self, settings: dict[str, Any], names: Mapping[str, ClientTool]) -> None:
         """The response echoes `settings`. `names` maps each name that the model sees to the client's tool."""
         super().__init__()
+        self.id = new_id("resp_")
         self._names = names
         self._sequence_numbers = itertools.count()
         self._in_progress = {
-            "id": new_id("resp_"),
+            "id": self.id,
             "object": "response",
             "created_at": int(time.time()),
             "status": "in_progress",

@@ -26,7 +26,11 @@ class ResponseFormatter(Protocol):
     A stream consists of `stream_start`, then `stream_chunks` for each step, then `stream_end` or `stream_error`.
     """
 
-    def full_response(self, choices: list[Delta], generation: Generation) -> dict[str, Any]: ...
+    @property
+    def id(self) -> str | None:
+        """The response's id, if the protocol gives it one."""
+
+    def full_response(self, choices: list[Delta], generation: Generation) -> Any: ...
 
     def stream_start(self, generation: Generation) -> bytes: ...
 
@@ -44,13 +48,13 @@ class GenerationResponse(Response):
 
     def __init__(self, generation: Generation, formatter: ResponseFormatter, stream: bool) -> None:
         super().__init__()
-        self._generation = generation
+        self.generation, self.id = generation, formatter.id
         self._formatter = formatter
         self._streams = stream
         self._disconnected = self._keep_alive_due = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._generation:
+        with self.generation:
             watcher = asyncio.create_task(self._watch_disconnect(receive))
             try:
                 if self._streams:
@@ -64,10 +68,10 @@ class GenerationResponse(Response):
         while (await receive())["type"] != "http.disconnect":
             pass
         self._disconnected = True
-        self._generation.abort()
+        self.generation.abort()
 
     async def _full_response(self) -> Response:
-        generation = self._generation
+        generation = self.generation
         parts: dict[int, list[Delta]] = defaultdict(list)
         while not generation.done:
             for delta in await generation.next_deltas():
@@ -90,7 +94,7 @@ class GenerationResponse(Response):
 
     async def _send_chunks(self, send: Send) -> bytes:
         """Send chunks until the generation ends, and return the last ones unsent. This loop runs for every token."""
-        generation, formatter = self._generation, self._formatter
+        generation, formatter = self.generation, self._formatter
         body = formatter.stream_start(generation)
         while True:
             if body or self._keep_alive_due:
@@ -106,7 +110,7 @@ class GenerationResponse(Response):
         while True:
             await asyncio.sleep(KEEP_ALIVE_SECONDS)
             self._keep_alive_due = True
-            self._generation.wake()
+            self.generation.wake()
 
 
 def _merge(deltas: list[Delta]) -> Delta:

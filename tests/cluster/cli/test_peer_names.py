@@ -21,8 +21,8 @@ HARMLESS_FIELDS = {
     "change only the speed": "speculative.* n_cache_reuse backend_sampling *_transfer_params sse_ping_interval",
     "add or omit details around the answer": """verbose timings_per_token return_tokens return_progress response_fields
         return_token_offsets return_prompt_text return_assistant_tokens_mask enable_response_messages""",
-    "tune something that is refused": """xtc_threshold dynatemp_exponent dry_base dry_allowed_length dry_penalty_last_n
-        dry_sequence_breakers mirostat_* adaptive_decay grammar_lazy grammar_triggers reasoning_budget_*_tag*
+    "tune something that is refused": """dynatemp_exponent mirostat_* adaptive_decay grammar_lazy grammar_triggers
+        reasoning_budget_*_tag*
         reasoning_budget_message reasoning_control length_penalty truncation_side media_io_kwargs mm_processor_kwargs
         max_tool_calls""",
     "act only on an overflow, which is reported": "n_keep n_discard truncation",
@@ -37,8 +37,7 @@ HARMLESS_FLAGS = {
     "tune a cache or a drafter": """--swa-full --*kv-unified --*cache-* --checkpoint-min-step --slot-* --spec-*
         --*draft*""",
     "act only on an overflow, which is reported": "--keep --no-context-shift",
-    "tune something that is refused": """--xtc-threshold --dry-base --dry-allowed-length --dry-penalty-last-n
-        --dry-sequence-breaker --adaptive-decay --dynatemp-exp --mirostat-lr --mirostat-ent --reasoning-budget-message
+    "tune something that is refused": """--adaptive-decay --dynatemp-exp --mirostat-lr --mirostat-ent
         --spm-infill --*mmproj* --image-* --video-* --mtmd-* --*media-* --*mm-* --language-model-only --*escape""",
     "are found from the model's files": """--jinja --no-skip-chat-parsing --*-parser --enable-auto-tool-choice
         --chat-template-content-format --load-format --config-format --trust-remote-code""",

@@ -105,13 +105,14 @@ def test_every_key_of_transformers_takes_effect_or_is_refused_or_cannot_change_t
         "are replaced by the server's own context length": "max_length",
     }
     plain, ignored = sampling("m", folder_with()), []
-    for key in GenerationConfig().to_dict().keys() - {"max_new_tokens"}:
+    for key in GenerationConfig().to_dict().keys() - {"max_new_tokens", "typical_p"}:
         value = {"do_sample": False, "top_p": 0.5, "min_p": 0.5}.get(key, 7)
         try:
             ignored += [key] * (sampling("m", folder_with(**{key: value})) == plain)
         except ConfigError as refusal:
             assert f"generation_config.json: {key} is not supported" in str(refusal)
     assert "use_cache" in ignored
+    assert request_defaults(ServerConfig(model="m"), folder_with(typical_p=0.5))["typical_p"] == 0.5
     assert [key for key in ignored if not re.fullmatch("|".join(harmless.values()), key)] == []
 
 
@@ -131,7 +132,7 @@ def test_three_flags_give_neutral_defaults_and_a_penalty_over_every_token(gguf_w
     assert given == SamplingParams(temperature=1, repetition_penalty=1.1)
 
 
-@pytest.mark.parametrize("settings", [dict(top_p=7.0), dict(mirostat=2), dict(sequence="min_p;top_k")], ids=str)
+@pytest.mark.parametrize("settings", [dict(top_p=7.0), dict(mirostat=2), dict(sequence="min_p;infill")], ids=str)
 def test_a_setting_that_cannot_be_honoured_is_refused_by_name(gguf_with, settings):
     with pytest.raises(ConfigError, match=rf"m\.gguf: general\.sampling\.{next(iter(settings))}.*--generation-config"):
         sampling("m", gguf_with(**settings))

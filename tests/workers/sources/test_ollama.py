@@ -115,7 +115,7 @@ def test_a_name_that_is_missing_lists_the_nearest(pull):
         (dict(config={"remote_host": "https://cloud.example"}), "cloud model"),
         (dict(params="{"), "is damaged: in sha256-"),
         (dict(params={"stop": "x"}), "stop is not a list"),
-        (dict(params={"typical_p": 0.5}), "typical_p is not supported"),
+        (dict(params={"typical_p": 1.5}), "ollama.params.typical_p: "),
         (dict(params={"top_p": 2}), "ollama.params.top_p: "),
         (dict(messages=[{"role": "robot"}]), "is damaged"),
     ],

@@ -94,6 +94,6 @@ def test_a_response_reports_the_settings_that_were_in_force(scripted):
 def test_a_default_has_the_bounds_of_the_field_that_it_fills():
     """Defaults skip the request's validation."""
     for name, field in RequestDefaults.model_fields.items():
-        if name not in ("n_predict", "chat_template_kwargs", "samplers"):
+        if field.metadata and name not in ("n_predict", "reasoning_budget"):
             filled = GenerationFields.model_fields[field.serialization_alias or name]
             assert field.metadata == filled.metadata, name

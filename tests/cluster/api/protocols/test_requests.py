@@ -135,7 +135,7 @@ INVALID = [
             (CHAT, "presence_penalty", [3]),
             (CHAT, "repeat_penalty", [0]),
             (CHAT, "repeat_last_n", [-2]),
-            (CHAT, "samplers", [5, ["infill"], "min_p;top_k", "temperature;penalties"]),
+            (CHAT, "samplers", [5, ["infill"], "top_k;min_p;top_k"]),
             (CHAT, "cache_salt", ["", 5, "x" * 1025]),
             (CHAT, "max_tokens", [0, -2]),
             (CHAT, "n", [0, 257]),
