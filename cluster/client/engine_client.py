@@ -43,7 +43,7 @@ class EngineClient:
     def __init__(self, channel: Channel) -> None:
         self.closed = False
         self.has_generated = False  # The engine that was attached last has produced a token.
-        # A request with a grammar needs this to be set. Each engine is sent the result once.
+        # A request that `needs_vocab` needs this to be set. Each engine is sent the result once.
         self.grammar_vocab: Callable[[], GrammarVocab] | None = None
         self._connection: EngineConnection | None = EngineConnection(channel, self._on_outputs, self._on_disconnect)
         self._latest = _IDLE
@@ -158,7 +158,7 @@ class EngineClient:
 
     def _send(self, connection: EngineConnection, state: _RequestState) -> None:
         request = state.request
-        if request.grammar and self.grammar_vocab and not connection.has_grammar_vocab:
+        if request.needs_vocab and self.grammar_vocab and not connection.has_grammar_vocab:
             connection.has_grammar_vocab = True
             connection.send(self.grammar_vocab())
         if state.output_tokens:

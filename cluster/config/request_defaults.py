@@ -1,7 +1,7 @@
 """The settings that give default values to the fields of a request, and the parser of llama.cpp's `samplers` list."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, Field, Json
@@ -22,19 +22,20 @@ _SPELLINGS = {spelling: name for name, letter in _LETTERS.items() for spelling i
 _SPELLINGS |= {"nucleus": "top_p", "temp": "temperature", "typ": "typ_p"}
 # Clients still send these names from older llama.cpp versions. Today's llama.cpp skips them.
 _SPELLINGS |= {"typicalp": "typ_p", "typical": "typ_p"}
-_FIXED_ORDER = ("penalties", "top_k", "top_p", "min_p")
 
-TEMPERATURE_FIRST = ("penalties", "temperature", "top_k", "top_p", "min_p")
-TEMPERATURE_LAST = (*_FIXED_ORDER, "temperature")
+# The first is transformers' order, with the samplers that it lacks at their places in llama.cpp's.
+TEMPERATURE_FIRST = ("penalties", "dry", "temperature", "top_k", "top_p", "min_p", "typ_p", "xtc")
+TEMPERATURE_LAST = tuple(name for name in _LETTERS if name != "top_n_sigma")
+MAX_BREAKERS = 64
 _PENALTIES = {"repeat_penalty", "repetition_penalty"}
 
 
-def temperature_is_last(samplers: tuple[str, ...]) -> bool:
+def temperature_is_last(samplers: Sequence[str]) -> bool:
     return "temperature" in samplers and not {"top_p", "min_p"}.isdisjoint(samplers[: samplers.index("temperature")])
 
 
 def _parse(value: object) -> tuple[str, ...]:
-    """Return the samplers' names. Those that Tandem lacks are omitted: their settings are refused, so they are off."""
+    """Return the samplers' names. Top-n-sigma is omitted: its setting is refused, so it is off."""
     if isinstance(value, str):
         value = list(value) if re.fullmatch(f"[{''.join(_LETTERS.values())}]+", value) else value.split(";")
         value = ["temperature"] if "".join(value) == "temp" else value
@@ -44,16 +45,16 @@ def _parse(value: object) -> tuple[str, ...]:
     for word in filter(None, (str(each).strip() for each in value)):
         if (name := _SPELLINGS.get(re.sub("[-_]", "", word.lower()))) is None:
             raise ValueError(f"the sampler {word[:40]!r} is not supported; choose from {', '.join(TEMPERATURE_LAST)}")
+        if name in names:
+            raise ValueError(f"the sampler {name} is listed twice")
         if name in TEMPERATURE_LAST:
             names.append(name)
-    # The temperature does not change which tokens top-k keeps, so those two may come in either order.
-    orders = (TEMPERATURE_FIRST, TEMPERATURE_LAST, ("penalties", "top_k", "temperature", "top_p", "min_p"))
-    if not any(names == [name for name in order if name in names] for order in orders):
-        raise ValueError(f"the order must be {';'.join(TEMPERATURE_LAST)}, or that with the temperature before top_p")
     return tuple(names)
 
 
 Samplers = Annotated[tuple[str, ...], BeforeValidator(_parse, json_schema_input_type=str | list[str])]
+Breakers = Annotated[list[Annotated[str, Field(max_length=1024)]], Field(max_length=MAX_BREAKERS)]
+BudgetMessage = Annotated[str, Field(max_length=4096)]
 
 
 class RequestDefaults(BaseModel):
@@ -63,6 +64,16 @@ class RequestDefaults(BaseModel):
     top_k: int | None = Field(None, ge=-1, description="sample from this many tokens; 0 is all")
     top_p: float | None = Field(None, ge=0, le=1, description="sample within this cumulative probability")
     min_p: float | None = Field(None, ge=0, le=1, description="minimum probability, relative to the top token's")
+    typical_p: float | None = Field(None, ge=0, le=1, description="locally typical sampling; 1 is off")
+    xtc_probability: float | None = Field(None, ge=0, le=1, description="how often XTC drops the top tokens; 0 is off")
+    xtc_threshold: float | None = Field(None, ge=0, le=1, description="the probability of a top token (default: 0.1)")
+    dry_multiplier: float | None = Field(None, ge=0, le=1000, description="DRY's penalty for a repeat; 0 is off")
+    dry_base: float | None = Field(None, ge=0, le=1000, description="its growth with each token (default: 1.75)")
+    dry_allowed_length: int | None = Field(None, ge=0, lt=2**31, description="shorter repeats are free (default: 2)")
+    dry_penalty_last_n: int | None = Field(None, ge=-1, lt=2**31, description="DRY's window; -1 is all (default: 64)")
+    dry_sequence_breakers: Breakers | Json[Breakers] | None = Field(
+        None, description="the texts that end a repeat, as a JSON list (default: a newline, a colon, a quote and *)"
+    )
     samplers: Samplers | None = Field(None, description="the samplers that run, in order, as in top_k;temperature")
     repeat_penalty: float | None = Field(None, ge=0.01, le=100, description="over the last --repeat-last-n tokens")
     repeat_last_n: int | None = Field(None, ge=-1, description="0 turns the penalty off; -1 is all (default: 64)")
@@ -73,6 +84,10 @@ class RequestDefaults(BaseModel):
     n_predict: int | None = Field(
         None, ge=-1, serialization_alias="max_tokens", description="maximum tokens in a reply; -1 is no limit"
     )
+    reasoning_budget: int | None = Field(
+        None, ge=-1, lt=2**31, description="tokens of reasoning after which the thought is closed; -1 is no limit"
+    )
+    reasoning_budget_message: BudgetMessage | None = Field(None, description="the text that ends such a thought")
     chat_template_kwargs: dict[str, Any] | Json[dict[str, Any]] | None = Field(
         None, description='variables for the chat template, as in {"enable_thinking": false}'
     )

@@ -17,10 +17,16 @@ def _reasoning(line: CommandLine, flag: str, values: Sequence[str]) -> None:
 
 
 def _reasoning_budget(line: CommandLine, flag: str, values: Sequence[str]) -> None:
-    if values[0] == "0":
+    line.settings["reasoning_budget"] = values[0]
+    if values[0] == "0":  # A template that can turn thinking off opens no thought that would have to be closed.
         line.template_variables(enable_thinking=False)
-    elif values[0] != "-1":
-        raise ValueError("only 0 and -1 are supported; drop it to let the model reason without a limit")
+
+
+def _sequence_breaker(line: CommandLine, flag: str, values: Sequence[str]) -> None:
+    """Add a breaker to those of earlier flags, or clear them with `none`. As in llama.cpp, escapes are read."""
+    text = re.sub(r"""\\([nrt'"\\])""", lambda match: _ESCAPES.get(match[1], match[1]), values[0])
+    breakers = [] if text == "none" else [*line.deferred.get("breakers", []), text]
+    line.settings["dry_sequence_breakers"] = line.deferred["breakers"] = breakers
 
 
 def _preserve_reasoning(line: CommandLine, flag: str, values: Sequence[str]) -> None:
@@ -50,6 +56,7 @@ def _template(line: CommandLine, flag: str, values: Sequence[str]) -> None:
     line.settings["chat_template_file" if is_path else "chat_template"] = values[0]
 
 
+_ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
 _NO_SAMPLER = "this sampler is not supported; drop the flag"
 
 RULES = [
@@ -65,6 +72,8 @@ RULES = [
     sets("-ctxcp --swa-checkpoints X", "ctx_checkpoints"),
     sets("--temperature X", "temp"),
     sets("--sampler-seq --sampling-seq X", "samplers"),
+    sets("--typical X", "typical_p"),
+    Rule("--dry-sequence-breaker X", _sequence_breaker),
     sets("-s X", "seed"),
     sets("-n --predict X", "n_predict"),
     defers("-hff --hf-file X", "file"),
@@ -104,13 +113,10 @@ RULES = [
         -otd --override-tensor-draft --spec-draft-override-tensor X,
         -ncmoed --n-cpu-moe-draft --spec-draft-n-cpu-moe --spec-draft-ncmoe X"""
     ),
-    *rules.refused_unless(lambda value: value == 1, _NO_SAMPLER, "--typical --typical-p X"),
     *rules.refused_unless(lambda value: value < 0, _NO_SAMPLER, "--adaptive-target X"),
-    *rules.refused_unless(lambda value: value == 0, _NO_SAMPLER, "--dry-multiplier X, --mirostat X"),
-    *rules.refused_unless(
-        lambda value: value <= 0, _NO_SAMPLER, "--top-nsigma --top-n-sigma X, --xtc-probability X, --dynatemp-range X"
-    ),
-    *ignored("--xtc-* --dry-* --adaptive-* --dynatemp-* --mirostat-* X"),  # These tune samplers that are off.
+    *rules.refused_unless(lambda value: value == 0, _NO_SAMPLER, "--mirostat X"),
+    *rules.refused_unless(lambda value: value <= 0, _NO_SAMPLER, "--top-nsigma --top-n-sigma X, --dynatemp-range X"),
+    *ignored("--adaptive-* --dynatemp-* --mirostat-* X"),  # These tune samplers that are off.
     *refused(
         "reasoning and tool calls are always parsed out of the content; drop it",
         "--reasoning-format X, --skip-chat-parsing",
@@ -119,7 +125,7 @@ RULES = [
     *refused("templates are always Jinja; drop it, or name one with --chat-template", "--no-jinja"),
     *refused("set skip_special_tokens to false in the request", "-sp --special"),
     *ignored(  # These concern chat parsing, images, its web UI and its logs.
-        """--jinja --no-skip-chat-parsing, --reasoning-budget-message X, -e --escape --no-escape --spm-infill,
+        """--jinja --no-skip-chat-parsing, -e --escape --no-escape --spm-infill,
         --mmproj-auto --mmproj-offload --no-mmproj*, -mmdev --mmproj-device --image-* --video-* --mtmd-* X,
         --media-path X, --media-allow-private-urls,
         --ui --webui --no-ui --no-webui --no-ui-mcp-proxy --no-webui-mcp-proxy -no-ag --no-agent,

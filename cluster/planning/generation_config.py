@@ -24,6 +24,7 @@ _STYLES: dict[str, dict[str, Any]] = {
 # These map the keys that llama.cpp and vLLM read to the fields of RequestDefaults.
 _GGUF_KEYS = {
     **{f"general.sampling.{name}": name for name in ("temp", "top_k", "top_p", "min_p")},
+    **{f"general.sampling.{name}": name for name in ("xtc_probability", "xtc_threshold")},
     "general.sampling.penalty_repeat": "repeat_penalty",
     "general.sampling.penalty_last_n": "repeat_last_n",
     "general.sampling.sequence": "samplers",
@@ -35,11 +36,9 @@ _JSON_KEYS = {
     "max_new_tokens": "n_predict",
 }
 # These keys turn on something that Tandem lacks, unless they are empty or have the value given here.
-_UNSUPPORTED_GGUF_KEYS: dict[str, Any] = dict.fromkeys(
-    ("general.sampling.xtc_probability", "general.sampling.mirostat"), 0
-) | {ollama_layers.TYPICAL_P: 1}
+_UNSUPPORTED_GGUF_KEYS: dict[str, Any] = {"general.sampling.mirostat": 0}
 _UNSUPPORTED_JSON_KEYS = {
-    **dict.fromkeys(("typical_p", "num_beams", "guidance_scale", "encoder_repetition_penalty"), 1),
+    **dict.fromkeys(("num_beams", "guidance_scale", "encoder_repetition_penalty"), 1),
     **dict.fromkeys(("top_h", "epsilon_cutoff", "eta_cutoff", "penalty_alpha", "dola_layers", "token_healing"), 0),
     **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "bad_words_ids", "sequence_bias"), 0),
     **dict.fromkeys(("begin_suppress_tokens", "forced_bos_token_id", "forced_eos_token_id", "force_words_ids"), 0),
@@ -71,6 +70,7 @@ def _from_file(config: Config, checkpoint: Checkpoint) -> dict[str, Any]:
         if config.sampling_style != "vllm":  # transformers applies more keys than vLLM does.
             suppressed = checkpoint.metadata.get("tokenizer.ggml.suppress_tokens")
             unsupported = _UNSUPPORTED_JSON_KEYS | {"suppress_tokens": suppressed}
+            keys = keys | {"typical_p": "typical_p"}
             saved = saved | {"temperature": 0} if saved.get("do_sample") is False else saved
     for key, accepted in unsupported.items():
         if saved.get(key) and saved[key] != accepted:

@@ -8,7 +8,7 @@ from tandem.cluster.text.chat.template import renderer_template
 from tandem.workers.checkpoint.base import Checkpoint
 
 _PARAMS = "ollama.params."
-_SAME_NAMES = "top_k top_p min_p repeat_penalty repeat_last_n presence_penalty frequency_penalty seed"
+_SAME_NAMES = "top_k top_p min_p typical_p repeat_penalty repeat_last_n presence_penalty frequency_penalty seed"
 
 SAMPLING = {"top_p": 0.9, "min_p": 0.0}  # Ollama samples as llama.cpp does, but for these defaults.
 # These map the parameters to the fields of RequestDefaults.
@@ -17,7 +17,7 @@ FIELDS = {
     f"{_PARAMS}temperature": "temp",
     f"{_PARAMS}num_predict": "n_predict",
 }
-STOP, TYPICAL_P = f"{_PARAMS}stop", f"{_PARAMS}typical_p"
+STOP = f"{_PARAMS}stop"
 
 _log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ def warn_of_unused_layers(config: Config, checkpoint: Checkpoint) -> None:
     if not has_layers(checkpoint):
         return
     metadata, model = checkpoint.metadata, config.model_name
-    used = {*FIELDS, STOP, TYPICAL_P}
+    used = {*FIELDS, STOP}
     if unused := [key.removeprefix(_PARAMS) for key in metadata if key.startswith(_PARAMS) and key not in used]:
         _log.warning("%s: these Ollama parameters have no effect here: %s", model, ", ".join(unused))
     if config.chat_template or config.chat_template_file:
