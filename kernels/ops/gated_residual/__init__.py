@@ -1,0 +1,1 @@
+"""The gated residual streams of Qwen3.8-Flash-Next."""

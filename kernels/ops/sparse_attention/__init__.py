@@ -1,0 +1,1 @@
+"""The sparse attention of Qwen3.8-Flash-Next, with its indexer."""
