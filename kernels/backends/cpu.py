@@ -5,12 +5,15 @@ from tandem.kernels.ops.activation.cpu import CpuActivation
 from tandem.kernels.ops.attention.cpu import CpuAttention
 from tandem.kernels.ops.block_conv.reference import ReferenceBlockConv
 from tandem.kernels.ops.delta_rule.cpu import CpuDeltaRule
+from tandem.kernels.ops.gated_residual.reference import ReferenceGatedResidual
 from tandem.kernels.ops.hyper_connection.reference import ReferenceHyperConnection
 from tandem.kernels.ops.latent.reference import ReferenceLatent
 from tandem.kernels.ops.matmul.cpu import CpuMatrix
 from tandem.kernels.ops.moe.cpu import CpuMoE
+from tandem.kernels.ops.ngram_embedding.reference import ReferenceNgramEmbedding
 from tandem.kernels.ops.norm.cpu import CpuNorm
 from tandem.kernels.ops.sampling.cpu import CpuSampling
+from tandem.kernels.ops.sparse_attention.reference import ReferenceSparseAttention
 
 
 class CpuKernels(
@@ -18,10 +21,13 @@ class CpuKernels(
     CpuAttention,
     ReferenceBlockConv,
     CpuDeltaRule,
+    ReferenceGatedResidual,
     ReferenceHyperConnection,
     ReferenceLatent,
+    ReferenceNgramEmbedding,
     CpuNorm,
     CpuSampling,
+    ReferenceSparseAttention,
     Kernels[CpuMatrix],
     CpuMoE,
 ):

@@ -11,7 +11,7 @@ _KEYS, _TEAM = 32, 4  # These match latent_attention.cu.
 _PREFILL_TILES = 2  # Twice as many would spill registers.
 _SCORE_WARPS, _SELECT_WARPS = 4, 16
 _WRITE_RING = Kernel("latent_store.cu", "write_ring", 8)
-_SELECT = Kernel("latent_index.cu", f"index_top_k<{_SELECT_WARPS}>", _SELECT_WARPS, 4 * (2050 + 2 * _SELECT_WARPS))
+SELECT = Kernel("latent_index.cu", f"index_top_k<{_SELECT_WARPS}>", _SELECT_WARPS, 4 * (2050 + 2 * _SELECT_WARPS))
 
 
 class CudaLatent(LatentOps):
@@ -55,7 +55,7 @@ class CudaLatent(LatentOps):
                 *(latent.inv_freq, positions, batch.slots[first:], batch.page_table, pages),
                 *(queries.shape[1], projected.shape[1], len(latent.inv_freq), latent.index_topk),
             )
-            self.launch(_SELECT, (tokens, 1, 1), scores, selected[first:], positions, pages, latent.index_topk)
+            self.launch(SELECT, (tokens, 1, 1), scores, selected[first:], positions, pages, latent.index_topk)
         return selected
 
     def latent_attention(

@@ -21,12 +21,15 @@ from tandem.kernels.ops.attention.interface import CAUSAL, AttentionMask
 from tandem.kernels.ops.block_conv.check import check_block_conv
 from tandem.kernels.ops.check import Check, KernelError
 from tandem.kernels.ops.delta_rule.check import check_delta_rule
+from tandem.kernels.ops.gated_residual.check import check_gated_residual
 from tandem.kernels.ops.hyper_connection.check import check_hyper_connection
 from tandem.kernels.ops.latent.check import LatentSizes, check_latent
 from tandem.kernels.ops.matmul.check import check_gated_matmul, check_grouped_matmul, check_int8_matmul, check_matmul
 from tandem.kernels.ops.moe.check import check_fused_moe, check_routing, check_scored_routing, check_shared_expert
+from tandem.kernels.ops.ngram_embedding.check import check_ngram_embedding
 from tandem.kernels.ops.norm.check import check_norm, check_post_norm
 from tandem.kernels.ops.sampling.check import check_sampling, check_top_k
+from tandem.kernels.ops.sparse_attention.check import check_indexer, check_sparse_attention
 
 MATMUL, INT8 = Check(check_matmul, ("Q8_0",)), Check(check_int8_matmul, ("Q8_0",))
 GATED, GROUPED = Check(check_gated_matmul, (("F16", "F16"), TANH_GELU)), Check(check_grouped_matmul, ("Q8_0", 64))
@@ -36,6 +39,8 @@ DELTA_RULE, SAMPLING = Check(check_delta_rule, (32,)), Check(check_sampling, (30
 ROUTING, SCORED = Check(check_routing), Check(check_scored_routing)
 MOE = Check(check_fused_moe, (("F16",) * 3, 32, 32))
 HYPER, LATENT = Check(check_hyper_connection, (32,)), Check(check_latent, (LatentSizes(8, 32, 4, 4, 32),))
+STREAMS, NGRAMS = Check(check_gated_residual, (32, 32)), Check(check_ngram_embedding, ("F16", 8, 16))
+INDEXER, SPARSE = Check(check_indexer, (4, 32, 5)), Check(check_sparse_attention, (64, "f16", 5, 2))
 
 
 def wrong(target=lambda out, *_: out):
@@ -125,6 +130,19 @@ FAULTS = [
         wrong(lambda *given: given[2].window),
         "KV cache",
     ),
+    (STREAMS, "add_and_norm_streams", argument(0), "differs"),
+    (STREAMS, "mix_streams", wrong(), "differs"),
+    (STREAMS, "mix_streams", varies, "depends on the batch"),
+    (NGRAMS, "ngram_lookup", wrong(), "table's rows"),
+    (NGRAMS, "ngram_gate", wrong(lambda *given: given[4].tokens), "table's rows"),
+    (NGRAMS, "ngram_gate", wrong(lambda *given: given[4].values), "embedding differs"),
+    (NGRAMS, "ngram_gate", varies, "depends on the batch"),
+    (INDEXER, "store_block_keys", wrong(), "query"),
+    (INDEXER, "store_block_keys", wrong(lambda *given: given[3].raw_keys), "block's key"),
+    (INDEXER, "select_blocks", wrong(), "other blocks"),
+    (INDEXER, "select_blocks", selects_otherwise_alone, "depends on the batch"),
+    (SPARSE, "sparse_attention", wrong(), "differs"),
+    (SPARSE, "sparse_attention", varies, "depends on the batch"),
     (SAMPLING, "sample", wrong(), "other tokens"),
     (SAMPLING, "apply_penalties", wrong(), "penalis"),
     (Check(check_top_k), "top_k", wrong(lambda out, *_: out[0]), "top-k"),
