@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from tandem.kernels.batch import Batch
-from tandem.placement.schema.plan import EngineConfig, Plan
+from tandem.placement.schema.plan import Plan
 from tandem.workers.drafters.hidden_state import HiddenStateDrafter
 from tandem.workers.layers.shared_kv_attention import SharedKVBatch
 from tandem.workers.models.model import Model
-from tandem.workers.protocol.step import PENDING_TOKEN, DraftRequest, TokenSpan
+from tandem.workers.protocol.step import PENDING_TOKEN, DraftRequest, TokenSpan, rollback_tokens
 from tandem.workers.runner.inputs import StepInputs
 from tandem.workers.runner.transfers import upload
 
@@ -31,16 +31,11 @@ class DraftAdapter(Protocol):
         """Return the drafter's own state, which replaces the target's at a drafted position."""
 
 
-def num_kept_states(config: EngineConfig) -> int:
-    """Return how many recent states a slot keeps. A snapshot's position may lie two drafts behind the newest."""
-    return 2 * (1 + config.draft_max)
-
-
 class AutoregressiveDrafter(HiddenStateDrafter):
     """Position p takes token p and the state of position p - 1, so a page never depends on a later token."""
 
     def __init__(self, model: Model, plan: Plan, adapter: DraftAdapter, token_ids: Tensor | None = None) -> None:
-        self._adapter, self._ring_size = adapter, num_kept_states(plan.engine_config)
+        self._adapter, self._ring_size = adapter, rollback_tokens(plan.engine_config)
         shape = plan.engine_config.parallel + 1, self._ring_size, model.residual_size
         self._states = model.kv_cache.add_state(shape)  # Position p is at p % ring_size.
         super().__init__(model, plan, adapter.input_size, token_ids, stride=1)

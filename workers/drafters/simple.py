@@ -33,7 +33,7 @@ class ModelDrafter(Drafter):
     """Has its own KV cache and prefix cache. It samples with the request's seed, and so with the target's noise."""
 
     def __init__(self, model: Model, plan: Plan, target_vocabulary_size: int) -> None:
-        self._runner = ModelRunner(model, plan.engine_config, plan.max_model_len)
+        self._runner = ModelRunner(model, replace(plan.engine_config, lookup_max=0), plan.max_model_len)
         self._chunk = plan.engine_config.prefill_chunk
         self._pages = PagePool(plan.ctx_size, plan.engine_config.reuse_prefixes)
         self._plan, self._host_cache = plan, self._runner.host_cache

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from tandem.placement.schema.plan import EngineConfig
-from tandem.workers.protocol.step import max_decode_tokens
+from tandem.workers.protocol.step import max_decode_tokens, max_lookup_step_tokens, max_span_tokens
 from tandem.workers.speculative.acceptance_estimator import AcceptanceEstimator
 from tandem.workers.speculative.cost_model import CostModel, token_buckets
 from tandem.workers.speculative.draft_length import DraftLengthPolicy, DraftTiming
@@ -34,14 +34,16 @@ class AdaptiveLengthPolicy(DraftLengthPolicy):
     def __init__(self, config: EngineConfig, clock: Callable[[], float] = time.perf_counter) -> None:
         super().__init__(config, clock)
         self._drafter_rates = AcceptanceEstimator(config.parallel, config.draft_max, _DRAFTER_PRIOR)
-        self._lookup_rates = AcceptanceEstimator(config.parallel, config.draft_max, _LOOKUP_PRIOR)
+        self._lookup_rates = AcceptanceEstimator(config.parallel, max_span_tokens(config) - 1, _LOOKUP_PRIOR)
+        self._lookup_maxes = np.zeros(config.parallel, int)
         self._proposal_rates = np.ones(config.parallel)  # The drafter returns a draft for this share of its requests.
         # The verify time depends on the token count, and on whether the step is scheduled asynchronously.
         self._verify_cost = CostModel(token_buckets(max_decode_tokens(config)), -0.05, 0.1)
         # The draft time depends on the longest draft, and on the logarithm of the batch size.
         self._draft_cost = CostModel(list(range(1, config.draft_max + 1)), 0.2, 0.3)
 
-        self._batch: tuple[list[int], list[int]] = [], []  # The choice is for these `slots` and `matched`.
+        # The choice is for these arguments of `lengths`.
+        self._batch: tuple[list[int], list[int], int, bool] = [], [], 0, False
         self._chosen: list[int] = []
         self._lookup_slots: set[int] = set()
         self._drafter_slots: set[int] = set()  # The drafter's proposals for these await verification.
@@ -51,7 +53,7 @@ class AdaptiveLengthPolicy(DraftLengthPolicy):
         self._pause_limit, self._probe_failed = _MIN_PAUSE, False
         self._probe: list[bool] | None = None  # During a probe, this records whether each of its drafts was accepted.
         self._adapting = self._confident = False
-        self._limit, self._hysteresis = 0, 0.0
+        self._hysteresis = 0.0
         self._deferred: list[Callable[[], None]] = []  # These model updates wait until the host has time.
         # A step's shape is its batch size, its token count and its longest draft.
         self._last_shape, self._last_end, self._repeats = (0, 0, 0), 0.0, 0
@@ -60,6 +62,8 @@ class AdaptiveLengthPolicy(DraftLengthPolicy):
         super().add(slot, draft_min, draft_max)
         self._drafter_rates.reset(slot)
         self._lookup_rates.reset(slot)
+        longest = max_span_tokens(self._config) - 1
+        self._lookup_maxes[slot] = longest if draft_max is None else min(draft_max, longest)
         self._proposal_rates[slot] = 1
         self._drafter_slots.discard(slot)
         if self._probe_failed:
@@ -71,17 +75,18 @@ class AdaptiveLengthPolicy(DraftLengthPolicy):
     def adapts(self, slot: int) -> bool:
         return self._bounds[slot][0] < self._bounds[slot][1]
 
-    def lengths(self, slots: list[int], matched: list[int], limit: int) -> list[int]:
-        if self._step >= self._next_choice or (slots, matched) != self._batch:
-            self._batch, self._limit = (slots, matched), limit
-            self._choose(slots, matched, limit)
+    def lengths(self, slots: list[int], matched: list[int], limit: int, may_be_long: bool) -> list[int]:
+        batch = slots, matched, limit, may_be_long and bool(matched)
+        if self._step >= self._next_choice or batch != self._batch:
+            self._batch = batch
+            self._choose(*batch)
         self.paused = not any(self._chosen)
         return self._chosen
 
     def plan_ahead(self) -> None:
         self._run_deferred()
         if self._confident and self._probe is None and self._step + 1 == self._next_choice:
-            self._choose(*self._batch, self._limit)
+            self._choose(*self._batch)
             self._next_choice += 1
 
     def use_lookup(self, lengths: dict[int, int]) -> set[int]:
@@ -89,6 +94,9 @@ class AdaptiveLengthPolicy(DraftLengthPolicy):
         if self._probe is not None:
             self._next_choice = 0
         return lengths.keys() & self._lookup_slots
+
+    def on_match_checked(self, slot: int, count: int, predicted: int) -> None:
+        self._lookup_rates.add(slot, count, predicted)
 
     def on_verified(self, slot: int, drafted: int, accepted: int) -> None:
         draft_min, draft_max = self._bounds[slot]
@@ -100,8 +108,6 @@ class AdaptiveLengthPolicy(DraftLengthPolicy):
             self._drafter_rates.add(slot, drafted, accepted)
             if self._probe is not None:
                 self._probe.append(accepted > 0)
-        elif drafted and draft_min < draft_max:
-            self._lookup_rates.add(slot, drafted, accepted)
         self._drafter_slots.discard(slot)
 
     def on_step_done(self, lengths: list[int], timing: DraftTiming) -> None:
@@ -138,7 +144,7 @@ class AdaptiveLengthPolicy(DraftLengthPolicy):
             rates.decay(_DECAY_STEPS / (4 if self.paused else 1))
         self._hysteresis *= _HYSTERESIS_DECAY**_DECAY_STEPS
 
-    def _choose(self, slots: list[int], matched: list[int], limit: int) -> None:
+    def _choose(self, slots: list[int], matched: list[int], limit: int, may_be_long: bool) -> None:
         """Choose each sequence's draft length and source, and the step at which to choose again."""
         self._run_deferred()
         mins, maxes = np.minimum([self._bounds[slot] for slot in slots], limit).T
@@ -148,13 +154,10 @@ class AdaptiveLengthPolicy(DraftLengthPolicy):
             self._chosen, self._next_choice, self._paused_since = maxes.tolist(), 1 << 62, self._step
             return
         rates, proposing = self._drafter_rates.rates(slots), self._proposal_rates[slots]
-        lookup = np.zeros(len(slots), bool)
         if matched:
-            lookup_rates = self._lookup_rates.rates(slots)
-            lookup = np.array([slot in matched for slot in slots]) & (lookup_rates.sum(1) > proposing * rates.sum(1))
-            rates[lookup], proposing[lookup] = lookup_rates[lookup], 1
-            self._lookup_slots = {slot for slot, looks_up in zip(slots, lookup, strict=True) if looks_up}
-        lengths, speedup = self._best_lengths(rates.cumprod(1), proposing, lookup, mins, maxes)
+            lengths, speedup = self._best_with_lookup(rates, proposing, mins, maxes)
+        else:
+            lengths, speedup = self._best_lengths(rates.cumprod(1), proposing, np.zeros(len(slots), bool), mins, maxes)
         # A paused drafter yields no measurements, so uncertainty counts in favour of drafting.
         error = self._drafter_rates.std_error(slots, float(rates[:, 0].mean())) * proposing.mean() / len(slots) ** 0.5
         threshold = _RESUME_SPEEDUP + self._hysteresis if self.paused else 1 - self._hysteresis / 2
@@ -175,6 +178,37 @@ class AdaptiveLengthPolicy(DraftLengthPolicy):
             allowed = [slot for slot, maximum in zip(slots, maxes, strict=True) if maximum]
             self._pause_or_probe(allowed, probe or [], float(proposing @ rates[:, 0]) / len(slots))
 
+    def _best_with_lookup(
+        self, rates: np.ndarray, proposing: np.ndarray, mins: np.ndarray, maxes: np.ndarray
+    ) -> tuple[list[int], float]:
+        """Choose each matched sequence's source, and then the lengths as `_best_lengths` does.
+
+        The drafter's `rates` and `proposing` are overwritten for the sequences that use their match.
+        """
+        slots, matched, _, may_be_long = self._batch
+        room = (max_lookup_step_tokens(self._config) - len(slots)) * may_be_long
+        may_be_long = room > max(self._config.draft_max, mins.sum())
+        lookup_rates, lookup_maxes = (
+            self._lookup_rates.rates(slots),
+            self._lookup_maxes[slots] if may_be_long else maxes,
+        )
+        gains, lookup_gains = np.zeros_like(lookup_rates), lookup_rates.cumprod(1)
+        gains[:, : rates.shape[1]], positions = rates.cumprod(1), np.arange(gains.shape[1])
+        from_drafter = proposing * gains.sum(1, where=positions < maxes[:, None])
+        lookup = np.isin(slots, matched) & (lookup_gains.sum(1, where=positions < lookup_maxes[:, None]) > from_drafter)
+        rates[lookup], gains[lookup], proposing[lookup] = (
+            lookup_rates[lookup, : rates.shape[1]],
+            lookup_gains[lookup],
+            1,
+        )
+        self._lookup_slots = {slot for slot, looks_up in zip(slots, lookup, strict=True) if looks_up}
+        choices = [self._best_lengths(gains, proposing, lookup, mins, maxes)]
+        if may_be_long and lookup.any():
+            choices.append(
+                self._best_lengths(gains, proposing, lookup, mins, np.where(lookup, lookup_maxes, maxes), room)
+            )
+        return max(choices, key=lambda choice: choice[1])
+
     def _pause_or_probe(self, allowed: list[int], probe: list[bool], rate: float) -> None:
         """A probe drafts one token for a few sequences. It continues and widens while it beats the estimated `rate`."""
         min_trials = 4 if any(probe) else 2 if self._pause <= 2 * _MIN_PAUSE else 1
@@ -190,16 +224,22 @@ class AdaptiveLengthPolicy(DraftLengthPolicy):
             self._lookup_slots = set()
 
     def _best_lengths(
-        self, gains: np.ndarray, proposing: np.ndarray, lookup: np.ndarray, mins: np.ndarray, maxes: np.ndarray
+        self,
+        gains: np.ndarray,
+        proposing: np.ndarray,
+        lookup: np.ndarray,
+        mins: np.ndarray,
+        maxes: np.ndarray,
+        room: int | None = None,
     ) -> tuple[list[int], float]:
-        """Return the best draft lengths, and their expected speedup over plain decoding.
+        """Return the best draft lengths, which add up to at most `room`, and their speedup over plain decoding.
 
         `gains[sequence, position]` is the probability that the draft token there is accepted. The candidates are
         sorted by it, and the search covers every count of the best ones under every limit on the drafter's length.
         """
         count, max_length = gains.shape
         owners, positions = (np.arange(max_length) < maxes[:, None]).nonzero()
-        order = np.argsort(-gains[owners, positions] - (positions < mins[owners]), kind="stable")
+        order = np.argsort(-gains[owners, positions] - (positions < mins[owners]), kind="stable")[:room]
         owners, positions, required = owners[order], positions[order], int(mins.sum())
         needs = (positions + 1) * ~lookup[owners]  # The drafter must draft this far to produce each candidate.
         limits = np.arange(needs[:required].max(initial=0), needs.max() + 1)

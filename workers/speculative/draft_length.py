@@ -44,10 +44,11 @@ class DraftLengthPolicy:
         """Return whether the policy has a choice of draft lengths for this sequence."""
         return False
 
-    def lengths(self, slots: list[int], matched: list[int], limit: int) -> list[int]:
+    def lengths(self, slots: list[int], matched: list[int], limit: int, may_be_long: bool) -> list[int]:
         """Return the draft lengths for the next decode step. The slots in `matched` have a long n-gram match.
 
-        If that step is scheduled asynchronously, the lengths go unused, and the following step asks again.
+        With `may_be_long`, their drafts may exceed `limit` in a step of at most `max_lookup_step_tokens`. If the step
+        is scheduled asynchronously, the lengths go unused, and the following step asks again.
         """
         lengths = [min(self._bounds[slot][1], limit) for slot in slots]
         self.paused = not any(lengths)
@@ -59,6 +60,9 @@ class DraftLengthPolicy:
     def use_lookup(self, lengths: dict[int, int]) -> set[int]:
         """Record that these drafts are about to be made, and return the slots that should use their n-gram match."""
         return set()
+
+    def on_match_checked(self, slot: int, count: int, predicted: int) -> None:
+        """Record how many of a sequence's `count` new tokens its n-gram match predicted, whether used or not."""
 
     def on_verified(self, slot: int, drafted: int, accepted: int) -> None:
         if drafted:

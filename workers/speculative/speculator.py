@@ -9,7 +9,7 @@ from tandem.workers.distributed.channel import Channel
 from tandem.workers.drafters.base import Drafter, common_prefix_length
 from tandem.workers.drafters.ngram import LongMatch
 from tandem.workers.protocol.messages import Request
-from tandem.workers.protocol.step import DraftRequest, NewSequence, Step, max_decode_tokens
+from tandem.workers.protocol.step import DraftRequest, NewSequence, Step, max_draft_step_tokens
 from tandem.workers.runner.model_runner import TargetStates
 from tandem.workers.speculative.adaptive_length import AdaptiveLengthPolicy
 from tandem.workers.speculative.draft_length import NO_DRAFTING, DraftLengthPolicy, DraftTiming
@@ -24,18 +24,21 @@ class Speculator:
     """Chooses draft lengths, collects the drafts and verifies them. Without a drafter, every draft is empty.
 
     A draft comes from the drafter or, if the policy prefers that, from a long n-gram match in the sequence itself.
+    The latter may be longer than the drafter's, up to `lookup_max`.
     For each decode step, the scheduler calls `draft_lengths` and `propose`, and later `on_step_done` and `verify`.
     """
 
     def __init__(self, config: EngineConfig, drafter: Drafter | None, policy: DraftLengthPolicy | None = None) -> None:
         self._config, self._drafter = config, drafter or Drafter()
-        self._max_length, self._max_tokens = config.draft_max if drafter else 0, max_decode_tokens(config)
+        self._max_length, self._max_tokens = config.draft_max if drafter else 0, max_draft_step_tokens(config)
         self._policy = policy or (AdaptiveLengthPolicy if drafter and config.adaptive else DraftLengthPolicy)(config)
         forced = config.synthetic_length
         self._default_rule = common_prefix_length if forced is None else synthetic_acceptance(forced, config.draft_max)
         self._rules: dict[int, AcceptanceRule] = {}
         self._matches: dict[int, LongMatch] = {}
         self._proposed: dict[int, list[int]] = {}  # These drafts await verification.
+        # A recurrent model keeps the inputs of one step with long drafts. These slots' next steps may need them.
+        self._may_replay: set[int] = set()
         self._timings: deque[DraftTiming] = deque()  # It has an entry for each decode step in flight.
         # This is called once a draft request is on its way, so that other host work overlaps with a remote drafter.
         self.before_waiting: Callable[[], None] = lambda: None
@@ -46,7 +49,7 @@ class Speculator:
         return bool(self._max_length) and not self._policy.paused
 
     def add(self, slot: int, request: Request, tokens: list[int]) -> None:
-        """Register a sequence that has been given a slot. The caller appends its accepted tokens to `tokens`."""
+        """Register a sequence that has been given a slot, with the tokens that it has so far."""
         config, params, sampling = self._config, request.drafting, request.sampling
         self._policy.add(slot, params.draft_min, params.draft_max)
         self._rules[slot] = self._default_rule
@@ -62,6 +65,7 @@ class Speculator:
     def remove(self, slot: int) -> None:
         self._matches.pop(slot, None)
         self._proposed.pop(slot, None)
+        self._may_replay.discard(slot)
         self._drafter.remove_sequence(slot)
 
     def max_microbatches(self, batch_size: int) -> int:
@@ -72,8 +76,10 @@ class Speculator:
 
     def draft_lengths(self, slots: list[int]) -> list[int]:
         """Return the draft length that each sequence should have in the next decode step."""
-        matched = [slot for slot in slots if slot in self._matches and self._matches[slot].update()]
-        return self._policy.lengths(slots, matched, min(self._max_length, self._max_tokens // len(slots) - 1))
+        matched = [slot for slot in slots if slot in self._matches and self._matches[slot].distance]
+        self._may_replay.difference_update(slots)
+        limit = min(self._max_length, self._max_tokens // len(slots) - 1)
+        return self._policy.lengths(slots, matched, limit, may_be_long=not self._may_replay)
 
     def propose(self, request: DraftRequest) -> dict[int, list[int]]:
         """Return the drafts by slot. Every decode step must call this once, even if it requests no draft."""
@@ -81,6 +87,7 @@ class Speculator:
         if not (lengths := request.lengths):
             return {}
         drafts = {slot: self._matches[slot].continuation(lengths[slot]) for slot in self._policy.use_lookup(lengths)}
+        self._may_replay.update(slot for slot in drafts if lengths[slot] > self._max_length)
         if rest := {slot: length for slot, length in lengths.items() if slot not in drafts}:
             start, last_tokens = self._policy.clock(), [span for span in request.last_tokens if span.slot in rest]
             request = DraftRequest(last_tokens, rest, request.page_table_updates)
@@ -103,6 +110,10 @@ class Speculator:
         # If a grammar cut the draft short, the token that it refused counts as a rejection.
         self._policy.on_verified(slot, len(draft) + (len(draft) < len(self._proposed.pop(slot, ()))), accepted)
         tokens = [*draft[:accepted], sampled[accepted]]
+        if accepted <= self._max_length:
+            self._may_replay.discard(slot)
+        if (match := self._matches.get(slot)) and (predicted := match.append(tokens)) is not None:
+            self._policy.on_match_checked(slot, len(tokens), predicted)
         self._drafter.append_tokens(slot, tokens)
         return tokens
 

@@ -14,7 +14,7 @@ from tandem.kernels.backends.cuda import CudaKernels
 from tandem.kernels.backends.reference import ReferenceKernels
 from tandem.kernels.batch import Batch
 from tandem.kernels.ops.activation.check import check_sigmoid_gate
-from tandem.kernels.ops.delta_rule.check import check_delta_rule
+from tandem.kernels.ops.delta_rule.check import check_delta_rule, check_long_spans
 from tandem.kernels.ops.delta_rule.interface import DeltaRuleParams, DeltaRuleState
 from tandem.kernels.runtime.launch import Launcher
 
@@ -73,6 +73,12 @@ def test_output_that_is_grouped_by_key_head_matches_the_reference(kind):
     check_delta_rule(KINDS[kind](), 32, 2, 6, 2, prompt=3, grouped_output=True)
 
 
+@pytest.mark.parametrize("kind", ["reference", "cpu", "emulated", GPU])
+@pytest.mark.parametrize("longest", [2, 8])
+def test_a_long_span_and_its_replay_equal_plain_decoding(kind, longest):
+    check_long_spans(KINDS[kind](), 32, longest, 33)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("keys", "longest"), [(16, 1), (16, 8), (8, 17)])
 def test_the_27b_shape_matches_the_reference(keys, longest):
@@ -121,7 +127,7 @@ def test_position_0_clears_even_nans_and_padding_writes_nothing(kind):
     torch.testing.assert_close(dataclasses.astuple(layer.state), before, rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize(("slot", "start", "count"), [(0, 4, 1), (0, 8, 1), (0, 5, 4), (2, 0, 1)])
+@pytest.mark.parametrize(("slot", "start", "count"), [(0, 4, 1), (0, 8, 1), (2, 0, 1)])
 def test_the_cpu_refuses_a_span_that_the_state_cannot_serve(slot, start, count):
     layer = Layer(CpuKernels(1), 3)
     layer.run(0, 0, layer.rows(5), decode=False)

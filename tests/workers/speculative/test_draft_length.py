@@ -255,6 +255,43 @@ def test_a_long_ngram_match_replaces_the_drafter_even_during_a_pause(rate):
     assert simulation.calls <= plain.calls - 60 * math.ceil(rate) + 2
 
 
+def copying(stream, position):
+    """This text repeats its first 1,000 tokens."""
+    return fresh(stream, position % 1000)
+
+
+def copying_speed(machine, rate, lookup_max, streams=1, **drafting):
+    """Return the simulation, and its tokens per millisecond while it copies."""
+    before, whole = (Simulation(machine, lambda *_: rate, streams, text=copying, lookup_max=lookup_max) for _ in "ab")
+    return whole, streams * 1000 / (
+        streams * (2000 / whole.run(2000, **drafting) - 1000 / before.run(1000, **drafting))
+    )
+
+
+@pytest.mark.parametrize("rate", [0.6, 0.99])
+def test_long_drafts_speed_up_a_copy_even_if_the_drafter_predicts_it(rate):
+    (simulation, long), (_, short) = (copying_speed("dense, block", rate, each) for each in (32, 0))
+    assert long > 1.6 * short and 31 <= max(simulation.lengths()) <= 32
+
+
+def test_long_drafts_stay_within_the_requests_and_the_steps_limits():
+    simulation, _ = copying_speed("dense, block", 0.6, 32, draft_max=15)
+    assert max(simulation.lengths()) == 15
+    simulation, sizes = Simulation("dense, block", lambda *_: 0.6, 3, text=copying, lookup_max=32), []
+    launch = simulation.launch
+    simulation.launch = lambda step: (step.prefill or sizes.append(step.num_tokens), launch(step))[1]
+    simulation.run(1500)
+    assert 3 * 8 < max(sizes) <= 2 + 32 + 7
+
+
+def test_matches_that_soon_end_get_no_long_drafts():
+    def idioms(stream, position):
+        return fresh(stream, position % 20) if position % 20 < 15 else fresh(stream, position + 99)
+
+    long, short = (Simulation("dense, block", lambda *_: 0.7, text=idioms, lookup_max=each) for each in (32, 0))
+    assert long.run(3000) > 0.97 * short.run(3000)
+
+
 def test_no_ngram_match_is_used_at_a_fixed_length_or_under_synthetic_acceptance():
     for options, bounds in ((dict(), dict(draft_min=2, draft_max=2)), (dict(synthetic_length=5), dict())):
         simulation = Simulation("experts, chain", lambda *_: 1, text=quoting, **options)
