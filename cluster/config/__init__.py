@@ -40,6 +40,9 @@ class Config(RequestDefaults):
     spec_draft_n_min: Annotated[DraftLength, Aliases("--draft-min")] = Field(
         0, description="minimum draft tokens per step; set it to the maximum to fix the length (default: 0)"
     )
+    spec_lookup_n_max: DraftLength | None = Field(
+        None, description="maximum tokens of a draft that is copied from the context, beside any drafter (default: 32)"
+    )
     spec_draft_window: Annotated[int, Field(ge=0, lt=2**30), BeforeValidator(parse_count)] | None = Field(
         None,
         description="the drafter's attention window; 0 is all (default: 2048 for EAGLE-3, else as trained)",
@@ -263,7 +266,7 @@ class Config(RequestDefaults):
         if (self.device_draft or self.draft_inline) and not has_file:
             raise ValueError("--device-draft and --draft-inline need --model-draft")
         if not self.model_draft and self.spec_type in (None, "none"):
-            if self.spec_draft_n_max or self.spec_draft_n_min or self.spec_synth_len:
+            if self.spec_draft_n_max or self.spec_draft_n_min or self.spec_lookup_n_max or self.spec_synth_len:
                 raise ValueError("a draft length needs a drafter: add --model-draft or --spec-type ngram")
         elif self.spec_draft_n_max == 0:
             raise ValueError("--spec-draft-n-max must be at least 1; to draft nothing, leave the drafter out")

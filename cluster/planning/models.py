@@ -35,7 +35,7 @@ _PREFILL_CHUNKS = {"cuda": 2048, "cpu": 256}
 # does not, because it overlaps chunks and cannot pause them.
 _LONG_CHUNK_GPU_BYTES, _LONG_CHUNK = 60 * GIB, 8192
 _SHORT_CHUNKS = (1024, 512)  # Their smaller scratch can keep a tensor split balanced.
-_NGRAM_LENGTH = 7
+_NGRAM_LENGTH, _LOOKUP_LENGTH = 7, 32
 _CACHE_DISK_BYTES = 32 * GIB
 _MIN_SLOTS, _MORE_SLOTS = 4, (32, 16, 8)
 _KEPT_CONTEXT = 0.8  # A longer chunk and more slots must each leave this fraction of the context.
@@ -167,6 +167,16 @@ class Models:
             raise ConfigError(f"--spec-synth-len is at most {length + 1}: the drafted tokens and one more")
         return length
 
+    def _lookup_length(self) -> int:
+        """Return the maximum length of a copied draft. `--spec-draft-n-max` also limits those of the n-gram drafter."""
+        config = self._config
+        is_fixed = config.spec_draft_n_min >= self._draft_length
+        if config.spec_lookup_n_max is None:
+            return 0 if is_fixed or (self.spec_type == "ngram" and config.spec_draft_n_max) else _LOOKUP_LENGTH
+        if is_fixed and config.spec_lookup_n_max:
+            raise ConfigError("--spec-lookup-n-max does not apply when --spec-draft-n-min fixes the draft length")
+        return config.spec_lookup_n_max
+
     def _engine_config(self, kind: DeviceKind) -> EngineConfig:
         """Return the engine's settings.
 
@@ -185,6 +195,7 @@ class Models:
             parallel=config.parallel or _MIN_SLOTS,
             prefill_chunk=config.ubatch_size or _PREFILL_CHUNKS[kind],
             draft_max=self._draft_length,
+            lookup_max=self._lookup_length(),
             draft_min=min(config.spec_draft_n_min, self._draft_length),
             adaptive=config.spec_draft_n_min < self._draft_length,
             draft_window=config.spec_draft_window,

@@ -19,7 +19,8 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
 
     parallel: int  # This many sequences run at once, each in its own slot.
     prefill_chunk: int  # A prefill step has at most this many tokens.
-    draft_max: int = 0  # A draft has at most this many tokens.
+    draft_max: int = 0  # A drafter's draft has at most this many tokens.
+    lookup_max: int = 0  # If this is above `draft_max`, a draft that is copied from a long n-gram match may be as long.
     draft_min: int = 0  # A shorter draft is dropped.
     cache_type: Literal["f16", "f32", "q8_0", "q4_0"] = "f16"
     adaptive: bool = False  # The engine chooses each draft's length between those two, by expected speed.

@@ -1,11 +1,12 @@
 """The tensors in which a model remembers its sequences. The host decides which pages and slots are in use."""
 
 import copy
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from tandem.kernels.batch import PAGE_TOKENS
+from tandem.kernels.batch import PAGE_TOKENS, Batch
 from tandem.kernels.ops.attention.kv_cache import CACHE_TYPES
 from tandem.placement.schema.footprint import ShardAxis
 from tandem.placement.schema.plan import EngineConfig
@@ -20,6 +21,7 @@ class KVCache:
         self.config, self.cache_type = config, CACHE_TYPES[config.cache_type]
         self.paged: list[Tensor] = []  # Each is [pages, ...], and the page table addresses it.
         self.states: list[Tensor] = []  # Each is [slots, ...]. A snapshot copies one slot's part of them all.
+        self.replays: list[Callable[[Batch], None]] = []  # `LongSpanReplay` calls one for each recurrent layer.
         # A layer that reads another layer's keys and values finds them here, under that layer's heads.
         self.attention: dict[ShardAxis, tuple[Tensor, SlidingWindowTable | None]] = {}
         self._num_pages, self._device = num_tokens // PAGE_TOKENS, device

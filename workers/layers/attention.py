@@ -19,6 +19,7 @@ from tandem.workers.kv_cache.device import KVCache
 from tandem.workers.kv_cache.sliding_window import spare_pages
 from tandem.workers.layers.base import LoadedSublayer, Module, RowParallelLinear, Sublayer
 from tandem.workers.layers.rope import RoPE
+from tandem.workers.protocol.step import rollback_tokens
 from tandem.workers.weights.header import Header, WeightSpec
 from tandem.workers.weights.loader import WeightLoader
 
@@ -124,7 +125,7 @@ class Attention(Sublayer):
 
         The ring is longer than the window because a snapshot may be two drafts behind the last position written.
         """
-        window, drafted, chunk = self.mask.window, 2 * (1 + config.draft_max), config.prefill_chunk
+        window, drafted, chunk = self.mask.window, rollback_tokens(config), config.prefill_chunk
         tokens = max(window + drafted, chunk) if self.prefill_only_stores else window + max(drafted, PAGE_TOKENS)
         return -(-tokens // PAGE_TOKENS) + 1, 0 if self.prefill_only_stores else spare_pages(chunk)
 

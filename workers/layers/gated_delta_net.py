@@ -12,12 +12,13 @@ from torch import Tensor
 from tandem.kernels.backends.scratch import Scratch
 from tandem.kernels.batch import Batch
 from tandem.kernels.ops.check import Check
-from tandem.kernels.ops.delta_rule.check import check_delta_rule, check_sigmoid_delta_rule
+from tandem.kernels.ops.delta_rule.check import check_delta_rule, check_long_spans, check_sigmoid_delta_rule
 from tandem.kernels.ops.delta_rule.interface import DeltaRuleParams, DeltaRuleState
 from tandem.placement.schema.footprint import CacheFootprint, ShardAxis, ShardSpec
 from tandem.placement.schema.plan import EngineConfig
 from tandem.workers.kv_cache.device import KVCache
 from tandem.workers.layers.base import LoadedSublayer, Module, RowParallelLinear, Sublayer
+from tandem.workers.protocol.step import max_lookup_step_tokens
 from tandem.workers.weights.header import Header, TableSpec, WeightSpec
 from tandem.workers.weights.loader import WeightLoader
 
@@ -86,14 +87,16 @@ class GatedDeltaNet(Sublayer):
         )
 
     def checks(self, config: EngineConfig) -> tuple[Check, ...]:
-        return (Check(check_sigmoid_delta_rule if self.sigmoid_gate else check_delta_rule, (self.head_dim,)),)
+        check = Check(check_sigmoid_delta_rule if self.sigmoid_gate else check_delta_rule, (self.head_dim,))
+        return (check, Check(check_long_spans, (self.head_dim,))) if max_lookup_step_tokens(config) else (check,)
 
     def scratch_bytes(self, scratch: Scratch) -> int:
         projected = scratch.matmul(sum(each.shape[0] for each in self.in_proj), self.out_proj.shape[0])
         return projected + scratch.delta_rule(self.k_heads, self.v_heads, self.head_dim)
 
     def caches(self, config: EngineConfig) -> tuple[CacheFootprint, ...]:
-        shapes = self.state_shapes(config, self.k_heads, self.v_heads)
+        saved = max_lookup_step_tokens(config), sum(each.shape[0] for each in self.in_proj)
+        shapes = [*self.state_shapes(config, self.k_heads, self.v_heads), saved]
         return (CacheFootprint(self.axis, 0, state_bytes=4 * sum(map(math.prod, shapes)) // self.axis.units),)
 
     def state_shapes(self, config: EngineConfig, k_heads: int, v_heads: int) -> list[tuple[int, ...]]:
@@ -124,9 +127,18 @@ class LoadedGatedDeltaNet(Module):
         self.in_proj, self.out_proj = loader.matrix(*spec.in_proj), RowParallelLinear(spec.out_proj, loader)
         matrices, committed, *rings = map(kv_cache.add_state, spec.state_shapes(kv_cache.config, k_heads, v_heads))
         self.state = DeltaRuleState(matrices, committed.view(torch.int32), *rings)
+        # This holds the projected inputs of the latest step with a long span, whichever slots it had.
+        self.saved = decay_rates.new_zeros(max_lookup_step_tokens(kv_cache.config), self.params.width)
+        if len(self.saved):
+            kv_cache.replays.append(self._replay)
+
+    def _replay(self, batch: Batch) -> None:
+        self.kernels.delta_rule(self.saved, self.params, self.state, batch, accepted=True)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         projected = self.kernels.linear(x, self.in_proj, batch.invariant)
+        if batch.invariant and batch.longest > self.state.longest:
+            self.saved[: len(projected)] = projected
         return self.out_proj(self.kernels.delta_rule(projected, self.params, self.state, batch), batch.invariant)
 
 

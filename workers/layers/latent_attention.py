@@ -21,6 +21,7 @@ from tandem.workers.checkpoint.base import CheckpointError
 from tandem.workers.kv_cache.device import KVCache
 from tandem.workers.layers.base import LoadedSublayer, Module, RowParallelLinear, Sublayer
 from tandem.workers.layers.rope import default_inv_freq, read_rotary_dim, yarn_inv_freq
+from tandem.workers.protocol.step import rollback_tokens
 from tandem.workers.weights.header import Header, TableSpec, WeightSpec
 from tandem.workers.weights.loader import WeightLoader
 
@@ -148,7 +149,7 @@ class LatentAttention(Sublayer):
 
         Both have extra room, because a snapshot may be two drafts behind the last position written.
         """
-        drafted, span = 2 * (1 + config.draft_max), self.ratio * (2 if self.ratio == _INDEXED_RATIO else 1)
+        drafted, span = rollback_tokens(config), self.ratio * (2 if self.ratio == _INDEXED_RATIO else 1)
         slots, inputs = config.parallel, sum(2 * each.kv_proj.shape[0] for each in self.compressors)
         return (slots, self.window + drafted, *self.kv_norm.shape), (slots, span + drafted, inputs)
 

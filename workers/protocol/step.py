@@ -112,9 +112,29 @@ class DraftRequest(Struct, frozen=True, array_like=True, tag=True):
     page_table_updates: list[PageTableUpdate] = []  # These cover the drafts' positions. The next step repeats them.
 
 
-def max_decode_tokens(config: EngineConfig) -> int:
-    """Return the token limit of a decode step. Drafts are shortened to stay within it."""
+def max_span_tokens(config: EngineConfig) -> int:
+    """Return the token limit of a decode span. A span is long if it has more than `1 + draft_max` tokens."""
+    return 1 + max(config.draft_max, config.lookup_max)
+
+
+def rollback_tokens(config: EngineConfig) -> int:
+    """Return how far a snapshot may lie behind the last position written: one decode span, and the next draft."""
+    return max_span_tokens(config) + 1 + config.draft_max
+
+
+def max_draft_step_tokens(config: EngineConfig) -> int:
+    """Return the token limit of a decode step without a long span. Drafts are shortened to stay within it."""
     return min(config.parallel * (1 + config.draft_max), max(_MAX_VERIFIED_TOKENS, 2 * config.parallel))
+
+
+def max_lookup_step_tokens(config: EngineConfig) -> int:
+    """Return the token limit of a decode step with a long span, which has room for one other full draft."""
+    return 2 + config.lookup_max + config.draft_max if config.lookup_max > config.draft_max else 0
+
+
+def max_decode_tokens(config: EngineConfig) -> int:
+    """Return the token limit of any decode step."""
+    return max(max_draft_step_tokens(config), max_lookup_step_tokens(config))
 
 
 def max_step_tokens(config: EngineConfig) -> int:

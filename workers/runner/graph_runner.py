@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 import torch
 
 from tandem.placement.schema.plan import EngineConfig
-from tandem.workers.protocol.step import Step, TokenSpan, max_decode_tokens
+from tandem.workers.protocol.step import Step, TokenSpan, max_draft_step_tokens, max_lookup_step_tokens, max_span_tokens
 from tandem.workers.runner.inputs import StepInputs
 from tandem.workers.runner.slots import PageTable
 
@@ -24,8 +24,8 @@ class GraphRunner(Generic[Result]):
         self, forward: Callable[[StepInputs], Result], config: EngineConfig, page_table: PageTable, stride: int = 0
     ) -> None:
         self._forward, self._config, self._page_table, self._stride = forward, config, page_table, stride
-        self._sizes: list[int] = []
-        self._static_inputs: dict[int, StepInputs] = {}
+        self._sizes: dict[bool, list[int]] = {}  # Steps with a long span have graphs of their own.
+        self._static_inputs: dict[tuple[int, bool], StepInputs] = {}
         self._graphs: dict[StepInputs, tuple[torch.cuda.CUDAGraph, Result]] = {}
 
     def capture(self) -> None:
@@ -33,13 +33,15 @@ class GraphRunner(Generic[Result]):
         config, unit = self._config, self._stride or 1
         if config.eager:
             return
-        largest = config.parallel if self._stride else max_decode_tokens(config)
-        counts = {largest, *(n for n in (1, 2, 4, 8, 16, 24, *range(32, largest, 16)) if n < largest)}
-        self._sizes = sorted(count * unit for count in counts)
-        pool = torch.cuda.graph_pool_handle()
-        for size in reversed(self._sizes):  # The smaller graphs fit in the memory of the largest.
-            max_span = self._stride or min(size, 1 + config.draft_max)
-            inputs = self._static_inputs[size] = self._inputs(size, min(size // unit, config.parallel), max_span, True)
+        largest = config.parallel if self._stride else max_draft_step_tokens(config)
+        long_counts = [] if self._stride else _graph_sizes(max_lookup_step_tokens(config))
+        self._sizes[False] = [count * unit for count in _graph_sizes(largest)]
+        self._sizes[True] = [count for count in long_counts if count > 1 + config.draft_max]
+        pool, keys = torch.cuda.graph_pool_handle(), [(n, long) for long, sizes in self._sizes.items() for n in sizes]
+        for size, long in sorted(keys, reverse=True):  # The smaller graphs fit in the memory of the largest.
+            max_span = self._stride or min(size, max_span_tokens(config) if long else 1 + config.draft_max)
+            inputs = self._inputs(size, min(size // unit, config.parallel), max_span, True)
+            self._static_inputs[size, long] = inputs
             inputs.fill([])
             self._forward(inputs)  # This compiles and loads the kernels, which cannot be captured.
             graph = torch.cuda.CUDAGraph()
@@ -51,7 +53,8 @@ class GraphRunner(Generic[Result]):
         """Upload the spans: into a graph's static inputs for decode, and into new tensors otherwise."""
         lengths = [self._stride or len(span.tokens) for span in spans]
         if self._graphs and not prefill:
-            inputs = self._static_inputs[self._sizes[bisect_left(self._sizes, sum(lengths))]]
+            sizes = self._sizes[long := max(lengths) > 1 + self._config.draft_max]
+            inputs = self._static_inputs[sizes[bisect_left(sizes, sum(lengths))], long]
         else:
             inputs = self._inputs(sum(lengths), len(lengths), max(lengths), not prefill)
         inputs.fill(spans, self._stride)
@@ -67,6 +70,10 @@ class GraphRunner(Generic[Result]):
 
     def _inputs(self, num_tokens: int, num_spans: int, max_span: int, invariant: bool) -> StepInputs:
         return StepInputs(num_tokens, num_spans, max_span, invariant, self._page_table.tensor, self._config.parallel)
+
+
+def _graph_sizes(largest: int) -> list[int]:
+    return [*(n for n in (1, 2, 4, 8, 16, 24, *range(32, largest, 16)) if n < largest), largest]
 
 
 def warm_up_steps(config: EngineConfig, page_table: PageTable) -> Iterator[Step]:

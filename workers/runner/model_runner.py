@@ -12,6 +12,7 @@ from tandem.workers.protocol.step import Step, max_decode_tokens
 from tandem.workers.runner.graph_runner import GraphRunner, warm_up_steps
 from tandem.workers.runner.host_cache import HostCache
 from tandem.workers.runner.inputs import StepInputs
+from tandem.workers.runner.replay import LongSpanReplay
 from tandem.workers.runner.sampler import Sampler
 from tandem.workers.runner.slots import PageTable
 from tandem.workers.runner.transfers import Download
@@ -58,6 +59,7 @@ class ModelRunner:
         self._sampler = Sampler(model, config.parallel, max_length)
         self.penalise = self._sampler.penalise
         self.host_cache = HostCache(model.kv_cache)
+        self._replay = LongSpanReplay(model.kv_cache.replays, config, kernels.device)
         self._decode_graphs = GraphRunner(self._decode, config, self._page_table)
         # Layers update the residual in place. So if it starts in this buffer, MTP finds it there after any graph.
         self._keeps_streams = for_mtp and model.residual_size > model.hidden_size
@@ -75,6 +77,7 @@ class ModelRunner:
     def capture_graphs(self) -> None:
         """Capture the whole decode step, from the input token ids to the sampled ones."""
         self._decode_graphs.capture()
+        self._replay.capture_graph()
 
     def warm_up(self) -> None:
         for step in warm_up_steps(self._config, self._page_table):
@@ -88,7 +91,9 @@ class ModelRunner:
         Only the leader gets a result. It holds the sampled tokens and, if the step asks for log-probabilities, also
         those of the sampled tokens, the ids of the top tokens, and those tokens' log-probabilities.
         """
+        self._replay.before_snapshots(step)
         self.host_cache.apply(step)
+        self._replay.before_forward(step)
         self._sampler.add_sequences(step.new_sequences)
         self._page_table.update(step.page_table_updates)
         if not step.spans:

@@ -22,10 +22,7 @@ def check_delta_rule(
     sigmoid_gate: bool = False,
 ) -> None:
     """Run two slots through prefill, drafts that are partly, wholly or not accepted, and a new sequence."""
-    channels = (2 * keys + values) * size
-    rates, biases = -torch.empty(values).uniform_(-3, 1).exp(), torch.randn(values)
-    taps, norm = torch.randn(4, channels) / 2, torch.randn(size)
-    heads = DeltaRuleParams(keys, values, size, taps, rates, biases, norm, 1e-6, grouped_output, sigmoid_gate)
+    heads = _random_heads(size, keys, values, grouped_output, sigmoid_gate)
     our_heads, no_pages = to_device(heads, kernels.device), torch.zeros(2, 0, dtype=torch.int32)
     state, our_state, plain_state = (DeltaRuleState.zeros(each, 2, longest) for each in (heads, our_heads, our_heads))
 
@@ -60,3 +57,26 @@ def check_delta_rule(
 
 def check_sigmoid_delta_rule(kernels: DeltaRuleOps, size: int = 128) -> None:
     check_delta_rule(kernels, size, sigmoid_gate=True)
+
+
+def check_long_spans(kernels: DeltaRuleOps, size: int = 128, longest: int = 4, length: int = 21) -> None:
+    """Require the bits of plain decoding from a span of `length` tokens, and after it whatever part is accepted."""
+    heads, no_pages = to_device(_random_heads(size, 2, 4), kernels.device), torch.zeros(2, 0, dtype=torch.int32)
+    state, projected = DeltaRuleState.zeros(heads, 2, longest), torch.randn(length + 2, heads.width).to(kernels.device)
+
+    def run(slot: int, start: int, end: int, accepted: bool = False) -> Tensor:
+        batch = to_device(make_batch([(slot, start, end - start)], no_pages, True), kernels.device)
+        return kernels.delta_rule(projected[start : end + 1], heads, state, batch, accepted)[:-1]
+
+    plain = torch.cat([run(0, position, position + 1) for position in range(length + 1)])
+    for end in (1, longest, longest + 1, length):
+        require_invariant("a long span of the delta rule", run(1, 0, length), plain[:length])
+        if end > longest:
+            run(1, longest, end, accepted=True)
+        require_invariant("the delta rule after a long span", run(1, end, end + 1), plain[end : end + 1])
+
+
+def _random_heads(size: int, keys: int, values: int, grouped: bool = False, sigmoid: bool = False) -> DeltaRuleParams:
+    rates, biases = -torch.empty(values).uniform_(-3, 1).exp(), torch.randn(values)
+    taps, norm = torch.randn(4, (2 * keys + values) * size) / 2, torch.randn(size)
+    return DeltaRuleParams(keys, values, size, taps, rates, biases, norm, 1e-6, grouped, sigmoid)

@@ -16,7 +16,9 @@ CDeltaRuleState = c_struct(p="matrices committed inputs keys updates decays", i=
 class CpuDeltaRule(DeltaRuleOps, CpuLibrary):
     signatures = "delta_rule pppppbp>b"
 
-    def delta_rule(self, projected: Tensor, heads: DeltaRuleParams, state: DeltaRuleState, batch: Batch) -> Tensor:
+    def delta_rule(
+        self, projected: Tensor, heads: DeltaRuleParams, state: DeltaRuleState, batch: Batch, accepted: bool = False
+    ) -> Tensor:
         tokens, slots, sizes = len(projected), len(state.matrices), heads.sizes
         if heads.head_dim % 32 or heads.num_v_heads % heads.num_k_heads:
             raise ValueError("The delta rule cannot run {} key heads and {} value heads of size {}.".format(*sizes))
@@ -31,7 +33,7 @@ class CpuDeltaRule(DeltaRuleOps, CpuLibrary):
         out = torch.zeros(tokens, heads.num_v_heads * heads.head_dim, dtype=float32)
         inputs, spans = address_of(projected, float32, tokens, heads.width), c_batch(batch, tokens)
         if not self._library.delta_rule(
-            self._pool, inputs, params, byref(held), spans, batch.invariant, out.data_ptr()
+            self._pool, inputs, params, byref(held), spans, batch.invariant and not accepted, out.data_ptr()
         ):
             raise IndexError("A span is outside the batch or the state, or does not follow its slot's last span.")
         return out

@@ -19,18 +19,23 @@ _WARPS, _LINES, _TILE = 4, 32, 16
 class CudaDeltaRule(DeltaRuleOps):
     launch: Launcher
 
-    def delta_rule(self, projected: Tensor, heads: DeltaRuleParams, state: DeltaRuleState, batch: Batch) -> Tensor:
-        if batch.invariant and batch.longest > state.longest:
-            raise ValueError(f"the state has room for decode spans of {state.longest} tokens, not {batch.longest}")
+    def delta_rule(
+        self, projected: Tensor, heads: DeltaRuleParams, state: DeltaRuleState, batch: Batch, accepted: bool = False
+    ) -> Tensor:
         shape, tokens = "Delta<{}, {}, {}, {}, {}>".format(*heads.sizes, state.longest), len(projected)
         read = projected.new_empty(tokens, heads.num_v_heads * heads.head_dim)
-        (self._decode if batch.invariant else self._prefill)(shape, projected, read, heads, state, batch)
+        if batch.invariant:
+            spans = "ACCEPTED" if accepted else "LONG" if batch.longest > state.longest else "SHORT"
+            self._decode(f"{shape}, {spans}_SPANS", projected, read, heads, state, batch)
+        else:
+            self._prefill(shape, projected, read, heads, state, batch)
         out = torch.empty_like(read, dtype=torch.float16)
         self.launch(
             Kernel("delta_rule.cu", f"delta_finish<{shape}>", _WARPS),
             (tokens, -(-heads.num_v_heads // _WARPS), 1),
             *(projected, read, out, heads.norm, state.inputs, state.committed, batch.positions, batch.slots),
-            *(tokens, int(batch.invariant), int(heads.grouped_output), int(heads.sigmoid_gate), float(heads.epsilon)),
+            *(tokens, int(batch.invariant and not accepted)),
+            *(int(heads.grouped_output), int(heads.sigmoid_gate), float(heads.epsilon)),
         )
         return out
 

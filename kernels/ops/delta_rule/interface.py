@@ -87,9 +87,14 @@ class DeltaRuleState:
 
 class DeltaRuleOps(Ops):
     @abstractmethod
-    def delta_rule(self, projected: Tensor, heads: DeltaRuleParams, state: DeltaRuleState, batch: Batch) -> Tensor:
+    def delta_rule(
+        self, projected: Tensor, heads: DeltaRuleParams, state: DeltaRuleState, batch: Batch, accepted: bool = False
+    ) -> Tensor:
         """Map the float32 input projection [tokens, heads.width] to activations [tokens, num_v_heads * head_dim].
 
         A span that starts at position 0 clears its slot. Any other span must follow a token of the slot's last span. If
         that span was a prefill, it must follow its last token.
+
+        The state forgets a decode span's tokens after the first `state.longest`, so the next span cannot follow those.
+        With `accepted`, the state takes in whole spans of any length as in a prefill, but with decode's arithmetic.
         """

@@ -10,13 +10,15 @@ from tandem.kernels.ops.norm.reference import rms_norm
 
 
 class ReferenceDeltaRule(DeltaRuleOps):
-    def delta_rule(self, projected: Tensor, heads: DeltaRuleParams, state: DeltaRuleState, batch: Batch) -> Tensor:
+    def delta_rule(
+        self, projected: Tensor, heads: DeltaRuleParams, state: DeltaRuleState, batch: Batch, accepted: bool = False
+    ) -> Tensor:
         out = torch.zeros(len(projected), heads.num_v_heads * heads.head_dim)
         for first, count in batch.spans.tolist():
             if count:
                 slot = DeltaRuleState(*(each[int(batch.slots[first])] for each in vars(state).values()))
-                rows, accepted = slice(first, first + count), 1 if batch.invariant else count
-                out[rows] = _run_span(projected[rows], heads, slot, int(batch.positions[first]), accepted)
+                rows, certain = slice(first, first + count), 1 if batch.invariant and not accepted else count
+                out[rows] = _run_span(projected[rows], heads, slot, int(batch.positions[first]), certain)
         return out
 
 
@@ -28,6 +30,8 @@ def _run_span(rows: Tensor, heads: DeltaRuleParams, slot: DeltaRuleState, start:
 
     sections = [heads.channels, heads.num_v_heads * heads.head_dim, heads.num_v_heads, heads.num_v_heads]
     for position, row in enumerate(rows, start):
+        if position - start == max(accepted, (len(slot.keys) + 1) // 2):  # The rest is forgotten, so it writes a copy.
+            slot = DeltaRuleState(*(each.clone() for each in vars(slot).values()))
         inputs, gates, betas, alphas = row.split(sections)
         queries, keys, values = _convolved(inputs, heads, slot.inputs, position)
         decays = (heads.decay_rates * softplus(alphas + heads.dt_bias)).exp()

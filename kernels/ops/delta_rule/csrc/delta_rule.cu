@@ -6,6 +6,10 @@
 // that a token gets the same bits wherever it lies in a span, and when it is replayed.
 #include <common.cuh>
 
+// A short span has at most LONGEST tokens. A long one may have more, which leave nothing in the state. An accepted one
+// is written to the state whole.
+enum DecodeSpans { SHORT_SPANS, LONG_SPANS, ACCEPTED_SPANS };
+
 template <int KEYS, int VALUES, int SIZE, int TAPS, int LONGEST>
 struct Delta {
   static constexpr int HEADS = 2 * KEYS + VALUES, CHANNELS = HEADS * SIZE, OUTPUTS = VALUES * SIZE;
@@ -170,7 +174,7 @@ struct Delta {
     }
   };
 
-  template <class... State>
+  template <DecodeSpans SPANS, class... State>
   static DEVICE void scan_decode(const float* projected, float* out, const float* convolution, const float* rates,
                                  const float* biases, const float* inputs, State... state) {
     let_next_kernel_start();
@@ -188,7 +192,7 @@ struct Delta {
     inputs += size_t(run.slot) * INPUT_RING * CHANNELS;
     await_earlier_kernels();
 
-    const int count = min(run.count, LONGEST);
+    const int count = SPANS == SHORT_SPANS ? min(run.count, LONGEST) : run.count;
     for (int first = 0; first < count; first += TILE) {
       const int end = min(first + TILE, count);
       if (first) __syncthreads();
@@ -202,10 +206,12 @@ struct Delta {
       }
       __syncthreads();
       run.lines.advance(run.staged(0), end - first, out + first * OUTPUTS, [&](int i, float2 updates) {
+        if (SPANS == ACCEPTED_SPANS || (SPANS == LONG_SPANS && first + i >= LONGEST)) return;
         if (LONGEST == 1 || first + i == 0) run.lines.store(run.matrix);
         else run.record(run.start + first + i, run.staged(i), updates);
       });
     }
+    if (SPANS == ACCEPTED_SPANS) run.lines.store(run.matrix);
   }
 
   // Each token and value head has a warp. This also writes the state that several blocks of the scan were reading.
@@ -217,7 +223,7 @@ struct Delta {
     if (head >= VALUES || position < 0) return;
     const int slot = slots[row];
     const auto in_run = [&](int other) { return other >= 0 && other < rows && slots[other] == slot && positions[other] >= 0; };
-    const bool last_certain = !in_run(decoding ? row - 1 : row + 1), kept = !in_run(row + INPUT_RING);
+    const bool last_certain = !in_run(decoding ? row - 1 : row + 1), kept = !in_run(decoding ? row - LONGEST : row + INPUT_RING);
     float weights[ITERS], values[ITERS], gates[ITERS], own_inputs[3][ITERS], squares = 0;
     UNROLLED for (int i = 0; i < ITERS; ++i) weights[i] = norm[32 * i + lane];
     projected += size_t(row) * WIDTH + lane;
@@ -244,7 +250,7 @@ struct Delta {
   }
 };
 
-template <class Shape, class... Arguments>
-DEVICE void delta_decode(Arguments... arguments) { Shape::scan_decode(arguments...); }
+template <class Shape, DecodeSpans SPANS, class... Arguments>
+DEVICE void delta_decode(Arguments... arguments) { Shape::template scan_decode<SPANS>(arguments...); }
 template <class Shape, class... Arguments>
 DEVICE void delta_finish(Arguments... arguments) { Shape::finish(arguments...); }

@@ -39,6 +39,7 @@ public:
         committed = start + num_accepted;
         for (int64_t i = 0; i < count; i++) {
             if (i == num_accepted) move_to_drafts();
+            in_span = i, forgotten = i >= std::max(num_accepted, state.longest);
             advance(projected + i * heads.width(), start + i, out + i * heads.values * size);
         }
     }
@@ -48,6 +49,8 @@ private:
     const DeltaRuleState& state;
     const int64_t slot, key_head, size;
     std::vector<float> vectors, drafts;  // Draft tokens work on a copy of the matrices.
+    int64_t in_span = 0;                 // This is the current token's index in the span.
+    bool forgotten = false;              // The current token leaves nothing in the state.
 
     int64_t record(int64_t position) const { return slot * state.record_ring + position % state.record_ring; }
 
@@ -92,7 +95,7 @@ private:
                 Floats gate = load<Floats>(gates + head * size + i);
                 store(out + place * size + i, times_sigmoid(load<Floats>(read + i) * (heads.sigmoid ? splat(1) : gate), gate));
             }
-            if (drafts.empty()) continue;
+            if (drafts.empty() || forgotten) continue;
             int64_t at = record(position) * heads.values + head;
             state.decays[at] = decay;
             std::copy_n(updates, size, state.updates + at * size);
@@ -105,12 +108,12 @@ private:
         auto kept = [&](int64_t at) { return state.inputs + (slot * state.input_ring + at % state.input_ring) * heads.channels(); };
         std::fill_n(out, size, 0.0f);
         for (int64_t back = std::min(heads.taps - 1, position); back >= 0; back--) {
-            const float* inputs = (back ? kept(position - back) : row) + head * size;
+            const float* inputs = (back > in_span ? kept(position - back) : row - back * heads.width()) + head * size;
             const float* taps = heads.convolution + (heads.taps - 1 - back) * heads.channels() + head * size;
             for (int64_t i = 0; i < size; i++) out[i] += inputs[i] * taps[i];
         }
         for (int64_t i = 0; i < size; i += LANES) store(out + i, times_sigmoid(load<Floats>(out + i), load<Floats>(out + i)));
-        std::copy_n(row + head * size, size, kept(position) + head * size);
+        if (!forgotten) std::copy_n(row + head * size, size, kept(position) + head * size);
     }
 
     void normalise(float* x, float length) const {
@@ -137,7 +140,7 @@ EXPORT bool delta_rule(Pool* pool, const float* projected, const DeltaRuleParams
     for (int64_t span = 0; span < batch->span_count; span++) {
         int64_t first = batch->spans[2 * span], count = batch->spans[2 * span + 1];
         if (count == 0) continue;
-        if (first < 0 || count < 0 || first + count > batch->rows || (invariant && count > state->longest)) return false;
+        if (first < 0 || count < 0 || first + count > batch->rows) return false;
         int64_t slot = batch->slots[first], start = batch->positions[first];
         if (slot < 0 || slot >= state->slots) return false;
         int64_t accepted = start - state->committed[slot * heads->keys];
