@@ -16,6 +16,7 @@ from pathlib import Path
 
 from tandem.cluster.config import AppConfig, Config, ServerConfig
 from tandem.cluster.config.key_variables import refuse_key_variables
+from tandem.cluster.deployments.catalog import read_catalog, replica_settings
 from tandem.cluster.errors import ConfigError, StartFailed
 from tandem.cluster.local_ray import confine, local_ray, make_folder
 from tandem.cluster.process import listener
@@ -73,7 +74,8 @@ def serve(config: ServerConfig) -> None:
                 ):
                     _wait_until_running(name, view, interrupts)
                     url = listener.url_of(config.host, config.port)
-                    view.say(f"\nServing {app_config.model_name} at {url}/v1, with a dashboard at {url}/dashboard")
+                    served = "models on demand" if config.has_several_models else app_config.model_name
+                    view.say(f"\nServing {served} at {url}/v1, with a dashboard at {url}/dashboard")
                     if config.dashboard_port:
                         view.say(f"Ray's dashboard is at {listener.url_of('127.0.0.1', config.dashboard_port)}")
                     view.say(f"Ray's logs are in {logs}. Ctrl-C stops." if logs else "Ctrl-C stops.")
@@ -115,8 +117,12 @@ def _for_replica(config: ServerConfig, key_file: Path | None) -> AppConfig:
 
     Models are downloaded here, where the user sees the progress, and bad files are refused before Ray starts.
     """
-    settings = {name: getattr(config, name) for name in Config.model_fields}
-    settings |= {"alias": config.model_name, "listen": (config.host, config.port)}
+    if config.has_several_models:
+        several = replica_settings(config)
+        settings = {name: getattr(several, name) for name in several.model_fields_set}
+    else:
+        settings = {name: getattr(config, name) for name in Config.model_fields} | {"alias": config.model_name}
+    settings["listen"] = config.host, config.port
     if key_file:
         settings["api_key_file"] = key_file
     elif config.api_key_file:
@@ -126,6 +132,9 @@ def _for_replica(config: ServerConfig, key_file: Path | None) -> AppConfig:
         settings["chat_template_file"] = Path(config.chat_template_file).absolute()
         read_text(settings["chat_template_file"])
     config.check_cache_disk()
+    if config.has_several_models:
+        read_catalog(app_config := AppConfig.parse(settings))
+        return app_config
     paths = locate_models(config.model, config.model_draft, config.spec_type)
     for name, path in zip(("model", "model_draft"), paths, strict=True):
         settings[name] = path and open_checkpoint(path).path
@@ -143,6 +152,8 @@ def _import_ray(address: str | None) -> None:
 
 def _check_models(config: Config) -> None:
     """Raise if the models cannot be served. Importing torch is slow, so this runs while Ray starts."""
+    if config.has_several_models:  # Each is checked when it loads, and fails only its own requests.
+        return
     from tandem.cluster.planning.models import Models
 
     Models(config).load_text()

@@ -10,10 +10,11 @@ from typing import NoReturn
 
 from tandem.cluster.config import Config, ServerConfig, key_variables
 from tandem.cluster.config.request_defaults import RequestDefaults
+from tandem.cluster.config.serving import ServingSettings
 from tandem.cluster.errors import ConfigError, StartFailed
 from tandem.cluster.flags.parser import clean_words, flag_of, parse_command_line, program_of
 from tandem.cluster.flags.rules import CommandLine, UnknownFlag, defers
-from tandem.cluster.planning.gpu_specs import budgets_without_ray, parse_gpus
+from tandem.cluster.planning.gpu_specs import parse_gpus
 from tandem.placement.schema.options import PlanRefused
 from tandem.workers.checkpoint.base import CheckpointError
 
@@ -101,8 +102,10 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [llama-server | vllm serve | ds4-server] [MODEL] [flags]"
     parser.epilog = "The flags of llama-server, vllm serve and ds4 work too; a note names those that have no effect."
     defaults = parser.add_argument_group("defaults for what a request leaves out; they override the model's own")
+    groups = dict.fromkeys(RequestDefaults.model_fields, defaults)
+    groups |= dict.fromkeys(ServingSettings.model_fields, parser.add_argument_group("several models, sleep and logs"))
     for name, field in ServerConfig.model_fields.items():
-        group = defaults if name in RequestDefaults.model_fields else parser
+        group = groups.get(name, parser)
         flags = sorted([flag_of(name), *ServerConfig.aliases(name)], key=lambda flag: flag.startswith("--"))
         if field.annotation is bool:
             group.add_argument(*flags, action="store_true", help=field.description)
@@ -125,7 +128,7 @@ def _serve(args: argparse.Namespace) -> None:
     serve(_settings(args.line))
 
 
-def _plan(args: argparse.Namespace) -> None:
+def _plan(args: argparse.Namespace) -> int:
     config, deferred = _settings(args.line), args.line.deferred
     try:
         machines = parse_gpus(deferred["gpus"]) if "gpus" in deferred else None
@@ -133,23 +136,11 @@ def _plan(args: argparse.Namespace) -> None:
         raise ConfigError(f"--gpus: {error}") from None
 
     gc.disable()  # Importing torch creates many long-lived objects, which are slow to scan.
-    import msgspec
-
-    from tandem.cluster.planning.generation_config import request_defaults
-    from tandem.cluster.planning.models import Models
-    from tandem.cluster.planning.plan_table import format_plan
-    from tandem.workers.sources.header_copies import HeaderCopies
+    from tandem.cluster.cli import plan
 
     gc.freeze()
     gc.enable()
-
-    with HeaderCopies() as headers:
-        models = Models(config, headers)
-        request_defaults(config, models.target.checkpoint)  # This refuses the settings that `serve` would refuse.
-        if models.draft_path:
-            models.load_text()
-        plan = models.plan(budgets_without_ray(config, machines))
-    print(headers.with_remote_names(msgspec.json.encode(plan).decode() if "json" in deferred else format_plan(plan)))
+    return (plan.print_plans if config.has_several_models else plan.print_plan)(config, machines, "json" in deferred)
 
 
 def _doctor(args: argparse.Namespace) -> int:

@@ -19,6 +19,7 @@ from tandem.cluster.app import REPLICA, REVISION, parse_args
 from tandem.cluster.config import AppConfig, ServerConfig
 from tandem.cluster.config.key_variables import OTHERS, OWN, refuse_key_variables
 from tandem.cluster.config.yaml_file import keys_with_anchors, read_yaml
+from tandem.cluster.deployments.catalog import read_catalog
 from tandem.cluster.deployments.router.deployment import ROUTER
 from tandem.cluster.errors import ConfigError
 from tandem.cluster.planning.chat_template import choose_template
@@ -26,7 +27,7 @@ from tandem.cluster.planning.generation_config import request_defaults
 from tandem.workers.sources import ollama_store
 from tandem.workers.sources.stamps import stamps_of
 
-_FILES = ("chat_template_file", "api_key_file")
+_FILES = ("chat_template_file", "api_key_file", "models_dir", "models_preset")
 _MODELS = ("model", "model_draft")
 
 
@@ -138,6 +139,8 @@ def checked_args(application: Mapping[str, Any]) -> dict[str, Any]:
     names = [name for name in (*_MODELS, *_FILES) if args.get(name) and os.path.exists(args[name])]
     if "working_dir" not in runtime_env:
         args |= {name: str(Path(args[name]).absolute()) for name in names}
+        if config.models_preset:
+            args.setdefault("working_folder", os.getcwd())
         # The replica has another HOME, and may lack OLLAMA_MODELS.
         for name in (name for name in _MODELS if args.get(name) and name not in names):
             if manifest := ollama_store.find(args[name]):
@@ -162,6 +165,9 @@ def _check_files(config: AppConfig) -> list[Path]:
 
     config.read_api_key()
     config.check_cache_disk()
+    if config.has_several_models:  # The replica opens each model when it is first asked for.
+        read_catalog(config)
+        return []
     models = Models(config)
     choose_template(config, *models.load_text())
     request_defaults(config, models.target.checkpoint)

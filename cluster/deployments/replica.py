@@ -1,4 +1,4 @@
-"""The `Tandem` deployment. A replica pairs the HTTP API with a supervisor, whose actors die with the replica."""
+"""The `Tandem` deployment. A replica pairs the HTTP API with a pool of models, whose actors die with the replica."""
 
 import asyncio
 import shutil
@@ -18,23 +18,18 @@ from tandem.cluster.deployments.router.replica_set import ReplicaReport
 from tandem.cluster.process.event_log import EventLog
 from tandem.cluster.process.launcher_lock import has_launcher, wait_for_launcher_exit
 from tandem.cluster.process.listener import Listener, url_of
-from tandem.cluster.ray_compat import GcsStore, start_deleting_application
-from tandem.cluster.supervisor.file_versions import FileVersions
-from tandem.placement.controller.nodes import living_nodes, this_node
+from tandem.cluster.ray_compat import start_deleting_application
 from tandem.placement.controller.replicas import ReplicaIndex
-from tandem.workers.checkpoint.base import CheckpointError
 
 # The API and the supervisor import torch. The process that only builds the application is spared that import.
 if TYPE_CHECKING:
-    from tandem.cluster.api.generation.service import Service
-    from tandem.cluster.supervisor.supervisor import Supervisor
+    from tandem.cluster.api.pool.pool import ModelPool
 
 
 class Replica:
-    """One copy of the model, served over HTTP."""
+    """One copy of the model, or several models that load on demand, served over HTTP."""
 
-    _supervisor: "Supervisor | None" = None
-    _service: "Service | None" = None
+    _pool: "ModelPool | None" = None
     _listener: Listener | None = None
     _reporting: asyncio.Task[None] | None = None
 
@@ -43,9 +38,10 @@ class Replica:
     ) -> None:
         """A replica that replaces another has the same `build_id`, and must find the same model files."""
         from tandem.cluster.api.http.routes import create_api
+        from tandem.cluster.deployments.pools import pool_of_one, pool_of_several, start_pool
 
         def api_on(host: str | None) -> ASGIApp:
-            return create_api(service, host, api_key=api_key, cors_origins=config.cors_origins)
+            return create_api(pool, host, api_key=api_key, cors_origins=config.cors_origins)
 
         events, context = EventLog(log_path), serve.get_replica_context()
         if log_path and has_launcher(log_path):
@@ -57,87 +53,59 @@ class Replica:
                 await free_port_for_replica(config)
             replica = await asyncio.to_thread(ReplicaIndex.claim, context.app_name, context.world_size)
             api_key = config.read_api_key()
-            try:
-                self._service = service = await self._prepare(config, events, replica, build_id)
-            except CheckpointError as error:
-                if len(living_nodes()) == 1:
-                    raise
-                raise CheckpointError(f"Ray node {this_node()}, where Serve has put a replica: {error}") from None
+            if config.has_several_models:
+                self._pool = pool = await pool_of_several(config, log_path, replica)
+            else:
+                self._pool = pool = await pool_of_one(config, events, replica, build_id)
             if replica.index == 0:
                 for warning in await asyncio.to_thread(exposure_warnings, config, behind_proxy):
                     events.warn(warning)
             self._api = api_on(await asyncio.to_thread(proxy_host, behind_proxy) if config.replicas == 1 else None)
             if config.listen and config.replicas == 1:
                 self._listener = Listener(api_on(config.listen[0]), *config.listen)
-            assert self._supervisor
-            await self._supervisor.start()
+            await start_pool(pool)
             if config.replicas > 1:
-                await self._join_router(service, replica.index)
+                await self._join_router(pool, replica.index)
         except Exception as error:
             events.fail(error)
-            if self._supervisor:
-                await self._supervisor.stop()
+            if self._pool:
+                await self._pool.close(drain=False)
             raise
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return self._api
 
     async def check_health(self) -> None:
-        assert self._supervisor
-        self._supervisor.check_health()
+        """With several models, one that has failed is unloaded, and the others go on."""
+        if self._pool and not self._pool.by_name:
+            self._pool.latest.loader.check_health()
 
     async def __del__(self) -> None:
         """Refuse new requests, let the running ones finish, and stop the actors. Serve awaits this method."""
         if self._reporting:
             self._reporting.cancel()
-        if self._service:
-            self._service.draining = True
-        if self._supervisor:
-            await self._supervisor.drain()
-            if self._listener:
-                await self._listener.close()
-            await self._supervisor.stop()
+        if self._pool:
+            await self._pool.close()
+        if self._listener:
+            await self._listener.close()
 
-    async def _prepare(self, config: AppConfig, events: EventLog, replica: ReplicaIndex, build_id: str) -> "Service":
-        """Open the model and reserve its devices, so that every refusal comes before any actor starts."""
-        from tandem.cluster.api.generation.served_model import ServedModel
-        from tandem.cluster.api.generation.service import Service
-        from tandem.cluster.planning.chat_template import choose_template
-        from tandem.cluster.planning.generation_config import request_defaults
-        from tandem.cluster.planning.models import Models
-        from tandem.cluster.supervisor.supervisor import Supervisor
-
-        models, versions = await asyncio.to_thread(Models, config), FileVersions(GcsStore(f"files/{build_id}"))
-        await asyncio.to_thread(versions.check_replica, ray.get_runtime_context().get_node_id(), models.checkpoints)
-        self._supervisor = Supervisor(config, models, events, replica, versions)
-        _, (tokenizer, own) = await asyncio.gather(self._supervisor.place(), asyncio.to_thread(models.load_text))
-        if config.spec_synth_len:
-            events.warn(
-                f"--spec-synth-len {config.spec_synth_len:g} accepts drafted tokens by chance. "
-                "THE OUTPUT IS NOT THE MODEL'S: use this server for benchmarks only."
-            )
-        model = ServedModel(
-            name=config.model_name,
-            tokenizer=tokenizer,
-            template=choose_template(config, tokenizer, own),
-            vocab_size=models.target.vocabulary_size,
-            defaults=request_defaults(config, models.target.checkpoint),
-        )
-        return Service(model, self._supervisor, config.max_queue)
-
-    async def _join_router(self, service: "Service", index: int) -> None:
+    async def _join_router(self, pool: "ModelPool", index: int) -> None:
         """Open a port that only the router may use, and start reporting to the router."""
         guarded, host = RequireRouterToken(self._api), ray.util.get_node_ip_address()
         self._listener = Listener(guarded, host, 0)
-        url = url_of(host, self._listener.port)
-        self._reporting = await start_reporting(
-            lambda: ReplicaReport(index, url, guarded.token, service.ready, service.engine.plan.engine_config.parallel)
-        )
+        url, model = url_of(host, self._listener.port), pool.latest
+
+        def report() -> ReplicaReport:
+            assert model.service
+            slots = model.service.engine.plan.engine_config.parallel
+            return ReplicaReport(index, url, guarded.token, model.available, slots)
+
+        self._reporting = await start_reporting(report)
 
     async def _exit_with_launcher(self, log_path: Path) -> None:
         """Delete the application when `tandem serve` exits, or Serve would hold the GPUs forever."""
         await wait_for_launcher_exit(log_path)
         shutil.rmtree(log_path.parent, ignore_errors=True)  # The launcher's folder may hold the API key.
-        if self._supervisor:
-            await self._supervisor.stop()
+        if self._pool:
+            await self._pool.close(drain=False)
         await asyncio.to_thread(start_deleting_application, serve.get_replica_context().app_name)

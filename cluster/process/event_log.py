@@ -57,6 +57,23 @@ class EventLog:
             self._path = None
 
 
+class ModelEvents(EventLog):
+    """The events of one of several models. They carry its name, and its failure does not end the server."""
+
+    def __init__(self, path: Path | None, model: str) -> None:
+        super().__init__(path)
+        self._model = model
+
+    def note(self, text: str) -> None:
+        super().note(f"[{self._model}]\n{text}" if "\n" in text else f"{self._model}: {text}")
+
+    def warn(self, text: str) -> None:
+        super().warn(f"{self._model}: {text}")
+
+    def fail(self, error: Exception) -> None:
+        self.warn(str(error) or repr(error))
+
+
 class EventReader:
     """Reads the events that are appended to a log file after the reader was created."""
 

@@ -1,7 +1,6 @@
 """The actors of one plan, from their creation until they are killed. A restart creates a new group."""
 
 import asyncio
-import secrets
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, Literal
 
@@ -12,7 +11,6 @@ from tandem.cluster.process.event_log import EventLog
 from tandem.cluster.supervisor.actor_monitor import ActorDied, ActorFailed, ActorMonitor
 from tandem.cluster.supervisor.watchdog import Watchdog
 from tandem.placement.schema.plan import Plan
-from tandem.workers.actors.ray_actors import CONCURRENT_CALLS, DraftActor, ShardActor
 from tandem.workers.distributed.channel import Rendezvous
 from tandem.workers.distributed.collectives import CollectiveError
 from tandem.workers.distributed.routes import Route
@@ -33,7 +31,7 @@ class RouteFailed(ActorFailed):
 class ActorGroup:
     """The shard actors, and the draft actor if the plan has one.
 
-    `actor_options` returns the Ray options that put a rank, or the drafter for None, on its device. `check_files`
+    `new_actor` returns the handle of an actor with this name for a rank, or for the drafter with None. `check_files`
     raises if an actor's node no longer has the model files that the server started with.
     """
 
@@ -44,13 +42,13 @@ class ActorGroup:
     def __init__(
         self,
         plan: Plan,
-        actor_options: Callable[[int | None], dict[str, Any]],
+        new_actor: Callable[[int | None, str], Any],
         config: Config,
         events: EventLog,
         check_files: Callable[[ActorMonitor], Awaitable[None]],
     ) -> None:
         self._check_files = check_files
-        self._plan, self._actor_options, self._threads, self._events = plan, actor_options, config.threads, events
+        self._plan, self._new_actor, self._threads, self._events = plan, new_actor, config.threads, events
         self._hang_timeout = config.hang_timeout
         self._watching: set[asyncio.Task[None]] = set()
         here = ray.get_runtime_context().get_node_id()
@@ -181,15 +179,10 @@ class ActorGroup:
             role, label, parts, arguments = "shard", f"shard {rank}", (plan.shards[rank],), [rank, self._threads]
         device = ",".join(plan.devices[part.device].name for part in parts)
         name = f"{label} on {device}"
-        options = self._actor_options(rank) | {
-            "name": name,
-            # A new namespace lets restarts and servers reuse the names.
-            "namespace": f"tandem-{secrets.token_hex(4)}",
-            "max_concurrency": CONCURRENT_CALLS,
-            "enable_task_events": False,  # Otherwise Ray's head records each of the watchdog's probes.
-        }
-        handle = ray.remote(DraftActor if rank is None else ShardActor).options(**options).remote(plan, *arguments)
-        return ActorMonitor(role, name, device, sum(part.total_bytes for part in parts), handle, self._events)
+        planned_bytes = sum(part.total_bytes for part in parts)
+        actor = ActorMonitor(role, name, device, planned_bytes, self._new_actor(rank, name), self._events)
+        actor.assign(plan, *arguments)
+        return actor
 
 
 def dead_nodes(plan: Plan) -> set[str]:

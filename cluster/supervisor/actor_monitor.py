@@ -57,7 +57,12 @@ class ActorMonitor:
         self._probing: asyncio.Future[Liveness] | None = None
         self._listening = asyncio.create_task(self._forward_updates(events))
 
+    def assign(self, *arguments: object) -> None:
+        """Give the actor its plan. Every call waits for that, since Ray may run an actor's calls in any order."""
+        self._assigned = _future(self._handle.assign.remote(*arguments))
+
     async def call(self, method: str, *arguments: object) -> Any:
+        await self.wait_for(self._assigned)
         return await self.wait_for(getattr(self._handle, method).remote(*arguments))
 
     async def load_step(self, method: str, *arguments: object) -> Any:

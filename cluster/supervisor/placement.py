@@ -1,5 +1,6 @@
 """Plans a replica's model and reserves its devices. After a node has left, it adapts the settings to what remains."""
 
+import threading
 from collections.abc import Collection, Sequence
 from functools import partial
 from itertools import compress
@@ -7,9 +8,11 @@ from typing import Any
 
 from tandem.cluster.config import Config
 from tandem.cluster.planning.models import Models
+from tandem.cluster.supervisor.neighbours import Neighbours
 from tandem.placement.controller.controller import DEADLINE_SECONDS, Controller, Placement
 from tandem.placement.controller.nodes import departed_hosts, living_nodes
 from tandem.placement.controller.replicas import ReplicaIndex
+from tandem.placement.controller.reservation import SharedGpus
 from tandem.placement.hardware.selection import DeviceSelection
 from tandem.placement.schema.devices import DeviceBudget
 from tandem.placement.schema.options import DevicesUnavailable
@@ -26,11 +29,34 @@ def settings_for(config: Config, replica: ReplicaIndex) -> Config:
     return config.model_copy(update={"device": config.devices_of(replica.index, replica.count), "threads": threads})
 
 
-def place(config: Config, models: Models, replica: ReplicaIndex) -> Placement:
-    """Make a plan and reserve its devices. This call blocks.
+class Placer:
+    """Places the models of one replica, each under its name. Its calls block, and take turns."""
 
-    A named device whose node has left the cluster is skipped, with a warning.
-    """
+    def __init__(self, replica: ReplicaIndex, neighbours: Neighbours) -> None:
+        self.replica = replica
+        self._neighbours, self._shared, self._lock = neighbours, SharedGpus(), threading.RLock()
+        self._placements: dict[str, Placement] = {}
+
+    def place(self, config: Config, models: Models) -> Placement:
+        """Make a plan beside the other models and reserve its devices, in place of any that the model had."""
+        with self._lock:
+            self.release(config)
+            placement = _place(config, models, self.replica, self._neighbours, self._shared)
+            self._placements[config.model_name] = placement
+            self._neighbours.plans[config.model_name] = placement.plan
+            return placement
+
+    def release(self, config: Config) -> None:
+        with self._lock:
+            if placement := self._placements.pop(config.model_name, None):
+                del self._neighbours.plans[config.model_name]
+                placement.release()
+
+
+def _place(
+    config: Config, models: Models, replica: ReplicaIndex, neighbours: Neighbours, shared: SharedGpus
+) -> Placement:
+    """A named device whose node has left the cluster is skipped, with a warning."""
     departed = departed_hosts()
     lost = [str(name) for name in DeviceSelection(config.device, config.device_draft).names if name.host in departed]
     config = without_devices(config, lost)
@@ -40,13 +66,13 @@ def place(config: Config, models: Models, replica: ReplicaIndex) -> Placement:
     def plan(budgets: Sequence[DeviceBudget]) -> Plan:
         nonlocal used
         used = relax_settings(config, budgets) if departed else config
-        return models.with_config(used).plan(budgets)
+        return neighbours.plan(used, budgets, models)
 
     check_files = None
     if len(living_nodes()) > 1:
         check_files = partial(compare_fingerprints, {each.path: fingerprint(each) for each in models.checkpoints})
     seconds = DEADLINE_SECONDS + config.save_seconds  # The previous replica holds its GPUs while it saves.
-    controller = Controller(deadline_seconds=seconds, check_files=check_files, replica=replica)
+    controller = Controller(deadline_seconds=seconds, check_files=check_files, replica=replica, shared=shared)
     placement = controller.place(config.device, plan, config.device_draft)
     if lost:
         placement.warnings.append(f"Planned without {', '.join(dict.fromkeys(lost))}, whose node has left the cluster.")

@@ -1,7 +1,6 @@
 """Reserves devices for a model, starts its actors, and restarts them when they die or hang."""
 
 import asyncio
-import os
 import time
 from contextlib import suppress
 from typing import Any
@@ -17,9 +16,9 @@ from tandem.cluster.supervisor.actor_group import ActorGroup, RouteFailed, dead_
 from tandem.cluster.supervisor.actor_monitor import ActorFailed, ActorMonitor
 from tandem.cluster.supervisor.device_usage import DeviceUsage
 from tandem.cluster.supervisor.file_versions import FileChanged, FileVersions
-from tandem.cluster.supervisor.placement import place, settings_for
+from tandem.cluster.supervisor.placement import Placer, settings_for
+from tandem.cluster.supervisor.spare_actors import Role, SpareActors, create_actor
 from tandem.placement.controller.controller import Placement
-from tandem.placement.controller.replicas import ReplicaIndex
 from tandem.placement.schema.plan import Plan
 from tandem.workers.actors.ray_actors import usable_cores
 from tandem.workers.distributed.channel import Channel
@@ -52,17 +51,25 @@ class Backoff:
 class Supervisor:
     """Owns one model's device reservation, its actors and the client of its engine.
 
-    Call `place`, then `start`. `stop` may be called at any time; call `drain` first to let requests finish.
+    Call `place`, then `start`. `stop` may be called at any time; call `drain` first to let requests finish. After
+    `stop` the same calls load the model again, on the route that worked.
     """
 
     plan: Plan  # `place` sets it, and a restart may replace it.
 
     def __init__(
-        self, config: Config, models: Models, events: EventLog, replica: ReplicaIndex, versions: FileVersions
+        self,
+        config: Config,
+        models: Models,
+        events: EventLog,
+        placer: Placer,
+        versions: FileVersions,
+        spares: SpareActors | None = None,
     ) -> None:
-        self.client: EngineClient | None = None  # It is None until the first start, and outlives restarts.
-        self._config, self._models = settings_for(config, replica), models
-        self._events, self._replica, self._versions = events, replica, versions
+        self.client: EngineClient | None = None  # It is None until a start, and outlives restarts.
+        self._config, self._models = settings_for(config, placer.replica), models
+        self._events, self._placer, self._versions, self._spares = events, placer, versions, spares
+        self._shown: object = None  # The log has shown a plan with this layout and context.
         self._paths = [each.path for each in models.checkpoints]
         self._node = ray.get_runtime_context().get_node_id()
         self._placement: Placement | None = None
@@ -76,19 +83,27 @@ class Supervisor:
 
     async def place(self) -> None:
         """Make a plan for the devices that are free, and reserve them."""
-        placement = await asyncio.to_thread(place, self._config, self._models, self._replica)
+        self._placement = None
+        placement = await asyncio.to_thread(self._placer.place, self._config, self._models)
         self.plan, self._placement = placement.plan, placement
         routes = routes_for(self.plan, placement.peer_access)
         # A route that has failed is not tried again under a new plan.
         self._routes = [old for old in self._routes if any(old.name == new.name for new in routes)] or routes
         for warning in placement.warnings:
             self._events.warn(warning)
-        heading = f"Replica {self._replica.index}\n" if self._replica.count > 1 else ""
-        self._events.note(heading + format_plan(self.plan))
+        if self._shown != (layout := (self.plan.tiers, self.plan.ctx_size)):
+            self._shown, replica = layout, self._placer.replica
+            self._events.note(f"Replica {replica.index}\n" * (replica.count > 1) + format_plan(self.plan))
 
     async def start(self) -> None:
         """Start the actors, wait until they have loaded, and keep watching them in the background."""
-        self._watching = asyncio.create_task(self._watch(await self._first_launch()))
+        self.client = self._saving = None
+        if self._spares:
+            await self._spares.drop_dead()
+        try:
+            self._watching = asyncio.create_task(self._watch(await self._first_launch()))
+        finally:
+            self._refill_spares()
 
     def check_health(self) -> None:
         """Raise the error with which the supervisor gave up restarting, if it has."""
@@ -98,7 +113,7 @@ class Supervisor:
     async def status(self) -> dict[str, Any]:
         """Return the supervisor's part of /status."""
         actors = await asyncio.gather(*(actor.status() for actor in (self._group.actors if self._group else ())))
-        devices = await asyncio.to_thread(self._usage.read, self.plan, actors)
+        devices = await asyncio.to_thread(self._usage.read, self.plan, actors) if self._placement else {}
         route = self._routes[0] if self._routes and len(self.plan.shards) > 1 else None
         return {
             "actors": actors,
@@ -125,11 +140,13 @@ class Supervisor:
             self._saving = asyncio.create_task(self._save_cache(self._serving))
         if self._watching:
             self._watching.cancel()
+            self._watching = None
         if self.client:
             self.client.close()
         if self._saving:
             await self._saving
         await self._kill_group()
+        self._group = None
         await self._release()
 
     async def _save_cache(self, group: ActorGroup) -> None:
@@ -138,9 +155,8 @@ class Supervisor:
             await asyncio.wait_for(saving, self._config.save_seconds)
 
     async def _release(self) -> None:
-        placement, self._placement = self._placement, None
-        if placement:
-            await asyncio.to_thread(placement.release)
+        self._placement = None
+        await asyncio.to_thread(self._placer.release, self._config)
 
     async def _first_launch(self) -> ActorGroup:
         """Launch, and fall back on something slower after each failure that has a fallback.
@@ -165,7 +181,6 @@ class Supervisor:
                 self._events.warn(f"{failure}. Planning again with --shared-head copy; --draft-inline needs no copy.")
                 self._config = self._config.model_copy(update={"shared_head": "copy"})
                 await self._kill_group()
-                await self._release()
                 await self.place()
 
     async def _kill_group(self) -> None:
@@ -174,7 +189,7 @@ class Supervisor:
 
     async def _launch(self) -> ActorGroup:
         """Start and load a new group of actors, and connect the client to its leader."""
-        group = ActorGroup(self.plan, self._actor_options, self._config, self._events, self._check_files)
+        group = ActorGroup(self.plan, self._new_actor, self._config, self._events, self._check_files)
         self._group = group
         await group.load(self._routes[0], needs_draft=self.client is None)
         channel = await group.shards[self.plan.leader].wait_for(
@@ -213,6 +228,7 @@ class Supervisor:
                 group = await self._relaunch(backoff)
                 self._restarts["shard"] += 1
                 self._events.note("Serving again.")
+                self._refill_spares()
         except FileChanged as change:
             client.close()
             await self._kill_group()
@@ -248,7 +264,6 @@ class Supervisor:
                 await asyncio.to_thread(lambda: self._versions.check(self._node, stamps_of(self._paths)))
                 gone = await asyncio.to_thread(dead_nodes, self.plan)
                 if attempt or gone:
-                    await self._release()
                     await self.place()
                 return await self._launch()
             except FileChanged:
@@ -278,12 +293,17 @@ class Supervisor:
             self._restarts["draft"] += 1
             self._events.note("Drafting again.")
 
-    def _actor_options(self, rank: int | None) -> dict[str, Any]:
-        """Return the Ray options of a shard's actor, or of the draft actor if `rank` is None."""
+    def _new_actor(self, rank: int | None, name: str) -> Any:
+        """Return the handle of an actor for a shard, or for the drafter if `rank` is None."""
         assert self._placement
-        options = self._placement.draft_options() if rank is None else self._placement.shard_options(rank)
-        # Ray's prestarted workers have done their imports, but they take no actor that has a runtime_env.
+        role: Role = "draft" if rank is None else "shard"
         is_local = all(device.node == self._node for device in self.plan.devices)
-        if is_local and options["runtime_env"]["env_vars"].items() <= os.environ.items():
-            del options["runtime_env"]
-        return options
+        if is_local and self._spares and (spare := self._spares.take(role)):
+            return spare
+        options = self._placement.draft_options() if rank is None else self._placement.shard_options(rank)
+        return create_actor(role, name, options, is_local)
+
+    def _refill_spares(self) -> None:
+        """This follows a load, because the spares' imports would slow it."""
+        if self._spares and all(device.node == self._node for device in self.plan.devices):
+            self._spares.refill(len(self.plan.shards), int(bool(self.plan.draft and not self.plan.draft.inline)))

@@ -8,10 +8,10 @@ import ray
 
 from tandem.placement.controller.nodes import Node, ask_each, living_nodes, on_node
 from tandem.placement.controller.replicas import ReplicaIndex, placement_lock
-from tandem.placement.controller.reservation import Gpu, Reservation
+from tandem.placement.controller.reservation import Gpu, Reservation, SharedGpus
 from tandem.placement.hardware.host_memory import available_host_bytes
 from tandem.placement.hardware.selection import HOME, DeviceName, DeviceSelection, Machine, gpu_names
-from tandem.placement.hardware.survey import GpuInfo, have_peer_access, survey_gpus
+from tandem.placement.hardware.survey import GpuInfo, have_peer_access, survey_gpus, with_free_memory
 from tandem.placement.schema.devices import DeviceBudget
 from tandem.placement.schema.options import DevicesUnavailable, PlanRefused
 from tandem.placement.schema.plan import Plan, Process
@@ -83,7 +83,10 @@ class Controller:
         deadline_seconds: float = DEADLINE_SECONDS,
         check_files: FileCheck | None = None,
         replica: ReplicaIndex | None = None,
+        shared: SharedGpus | None = None,
     ) -> None:
+        """Controllers with the same `shared` may place models on the same GPUs, but only one at a time."""
+        self._shared = shared or SharedGpus()
         self._probe, self._seconds, self._check_files = probe, deadline_seconds, check_files
         self._replica = replica or ReplicaIndex()
 
@@ -132,7 +135,7 @@ class Controller:
             if name.ordinal >= node.gpus:
                 raise DevicesUnavailable(f"There is no {name}: Ray has {gpu_names(set(range(node.gpus)), name.host)}.")
         needed = {Gpu(node.id, name.ordinal) for name, node in named.items()}
-        reservation = Reservation(nodes, self._replica.group_name)
+        reservation = Reservation(nodes, self._replica.group_name, self._shared)
         try:
             reservation.wait(needed, take_all=not selection.devices, seconds=self._seconds)
             machines = self._survey([node for node in nodes if reservation.ordinals(node)], reservation)
@@ -147,8 +150,16 @@ class Controller:
         return placement
 
     def _survey(self, nodes: Sequence[Node], reservation: Reservation) -> list[Machine]:
-        machines, surveys = [], ask_each(nodes, self._probe, "The survey of the GPUs")
-        for node, machine, infos in zip(nodes, self._hosts(nodes), surveys, strict=True):
+        """A survey starts a process, so this node's is made once. NVML then reads the free memory from here."""
+        known = self._shared.surveyed
+        surveys = {node: with_free_memory(known) for node in nodes if known and node.id == _here()}
+        others = [node for node in nodes if node not in surveys]
+        surveys |= dict(zip(others, ask_each(others, self._probe, "The survey of the GPUs"), strict=True))
+        machines = []
+        for node, machine in zip(nodes, self._hosts(nodes), strict=True):
+            infos = surveys[node]
+            if node.id == _here() and self._probe is survey_gpus:
+                self._shared.surveyed = infos
             granted, seen, host = reservation.ordinals(node), {info.ordinal for info in infos}, node.hosts[0]
             if unseen := granted - seen:
                 raise DevicesUnavailable(

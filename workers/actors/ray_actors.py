@@ -1,6 +1,7 @@
 """The Ray actors that host a shard and a draft worker. Ray starts, monitors and stops them, but carries no steps."""
 
 import gc
+import importlib
 import logging
 import math
 import os
@@ -17,6 +18,8 @@ import ray
 
 gc.disable()  # Importing torch takes most of a restart, and garbage collections would add a third to that.
 try:
+    import torch
+
     from tandem.placement.schema.plan import Plan
     from tandem.workers.actors.draft_worker import DraftWorker
     from tandem.workers.actors.shard import Shard
@@ -73,7 +76,7 @@ class _StatusHandler(logging.Handler):
 
 
 class _Actor:
-    """The calls that both kinds of actor answer."""
+    """The calls that both kinds of actor answer. An actor touches no device before `assign` gives it its plan."""
 
     _worker: Shard | DraftWorker
 
@@ -82,6 +85,10 @@ class _Actor:
         # Ray may call on any thread, but cuBLAS's handle and workspace belong to the thread that created them.
         self._compute = ThreadPoolExecutor(1, "compute").submit
         logging.getLogger("tandem").addHandler(self._status)
+
+    def import_kernels(self) -> None:
+        """Do ahead of time the imports that `kernels_for` would do during the load."""
+        importlib.import_module(f"tandem.kernels.backends.{'cuda_startup' if torch.version.cuda else 'cpu'}")
 
     def run(self) -> None:
         self._compute(self._worker.run).result()
@@ -113,8 +120,7 @@ class ShardActor(_Actor):
 
     _worker: Shard
 
-    def __init__(self, plan: Plan, rank: int, threads: int | None) -> None:
-        super().__init__()
+    def assign(self, plan: Plan, rank: int, threads: int | None) -> None:
         self._worker = Shard(plan, rank, shard_threads(plan, rank, threads or usable_cores()))
 
     def listen(self, on_loopback: bool) -> Rendezvous:
@@ -144,8 +150,7 @@ class DraftActor(_Actor):
 
     _worker: DraftWorker
 
-    def __init__(self, plan: Plan, threads: int | None) -> None:
-        super().__init__()
+    def assign(self, plan: Plan, threads: int | None) -> None:
         # On CPUs the drafter and the shards run in turn, so the drafter may use every core.
         cores = threads or usable_cores()
         self._worker = DraftWorker(plan, cores if plan.devices[0].kind == "cpu" else min(cores, _MAX_GPU_THREADS))

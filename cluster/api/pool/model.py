@@ -14,8 +14,6 @@ State = Literal["unloaded", "loading", "loaded", "unloading", "sleeping"]
 class Loader:
     """Starts and stops a model's engine. This base class is for an engine that something else has started."""
 
-    has_failed = False  # The engine has stopped by itself, and will not restart.
-
     async def open(self) -> None:
         """Read the model's headers and tokenizer. This takes no device."""
 
@@ -25,8 +23,14 @@ class Loader:
     async def start(self) -> Service:
         raise NotImplementedError
 
+    async def drain(self) -> None:
+        """Wait up to the drain timeout for the running requests."""
+
     async def stop(self) -> None:
-        """Give running requests their time to drain, and release whatever `place` and `start` have taken."""
+        """Release whatever `place` and `start` have taken."""
+
+    def check_health(self) -> None:
+        """Raise the error with which the engine has stopped by itself, if it has."""
 
 
 @dataclass(eq=False)
@@ -37,6 +41,7 @@ class PooledModel:
     loader: Loader
     aliases: Sequence[str] = ()
     sleep_idle_seconds: float | None = None
+    load_on_startup: bool = False
     state: State = "unloaded"
     service: Service | None = None  # The first load sets it, and it outlives unloads.
     error: str | None = None  # The last load failed for this reason.
@@ -50,6 +55,15 @@ class PooledModel:
     @property
     def asleep(self) -> bool:
         return self.state != "loaded"
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether its engine has stopped by itself, and will not restart."""
+        try:
+            self.loader.check_health()
+        except Exception:
+            return True
+        return False
 
     @property
     def available(self) -> bool:

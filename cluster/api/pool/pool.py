@@ -87,7 +87,7 @@ class ModelPool:
 
     async def acquire(self, model: PooledModel, *, explicit: bool = False) -> Service:
         """Wait until the model is loaded, and hold it until `release`. `explicit` loads it even without autoload."""
-        if model.state == "loaded" and not (self.by_name and model.loader.has_failed):
+        if model.state == "loaded" and not (self.by_name and model.has_failed):
             model.users += 1
         elif model.state in ("unloaded", "unloading") and not (self._autoload or explicit):
             message = "That model is not loaded, and the server has --no-models-autoload. POST /models/load loads it."
@@ -117,7 +117,7 @@ class ModelPool:
             elif model.state == "sleeping":
                 model.state = "unloaded"
 
-    async def close(self) -> None:
+    async def close(self, drain: bool = True) -> None:
         """Refuse new requests and those that wait for a load, and stop every model."""
         self.closed = True
         tasks = [task for task in (self._watching, *(model.loading for model in self.models.values())) if task]
@@ -128,6 +128,7 @@ class ModelPool:
             if model.service:
                 model.service.draining = True
         await asyncio.gather(*tasks, return_exceptions=True)
+        await asyncio.gather(*(model.loader.drain() for model in self.models.values() if drain))
         await asyncio.gather(*(model.loader.stop() for model in self.models.values()))
 
     async def _wait_for_load(self, model: PooledModel) -> None:
@@ -167,7 +168,7 @@ class ModelPool:
                         await self._load(model)
                         return self._answer(model)
             async with self._turn:
-                if model.state == "loaded" and model.loader.has_failed:
+                if model.state == "loaded" and model.has_failed:
                     await self._unload(model, "unloaded", "since its engine has failed")
                 if model.state != "loaded":  # Otherwise the load that it was leaving for was given up.
                     async with self._shown_as_loading(model):
@@ -258,7 +259,7 @@ class ModelPool:
     async def _leave_if_due(self, model: PooledModel) -> None:
         if not self._should_leave(model):
             return
-        if model.loader.has_failed:
+        if model.has_failed:
             model.error = "its engine has failed; the server's log has the cause"
             await self._unload(model, "unloaded", "since its engine has failed")
         else:
@@ -266,7 +267,7 @@ class ModelPool:
 
     def _should_leave(self, model: PooledModel) -> bool:
         """With a single model, a failed engine is Serve's to handle: it replaces the replica."""
-        if model.state != "loaded" or model.loader.has_failed:
+        if model.state != "loaded" or model.has_failed:
             return model.state == "loaded" and self.by_name
         limit = model.sleep_idle_seconds
         return limit is not None and not model.users and time.monotonic() - model.last_used >= limit

@@ -13,6 +13,7 @@ from support.servers.server import eventually
 from tandem.cluster.local_ray import local_ray
 from tandem.placement.controller.controller import Controller
 from tandem.placement.controller.replicas import ReplicaIndex
+from tandem.placement.controller.reservation import SharedGpus
 from tandem.placement.hardware.survey import GpuInfo
 from tandem.placement.planner.planner import make_plan
 from tandem.placement.schema.devices import GIB
@@ -194,3 +195,17 @@ def test_cpu_workers_hold_no_gpu_and_may_outnumber_the_cpus():
     placement = controller().place(["cpu:0", "cpu:1"], planner(target=tiny))
     workers = start(placement.shard_options(0), placement.shard_options(1))
     assert [(each["gpus"], each["node"]) for each in workers] == [([], each.node) for each in placement.plan.devices]
+
+
+def test_models_of_one_process_share_a_gpu_until_the_last_has_left():
+    shared, split = SharedGpus(), planner(split_mode="tensor")
+    first = controller(shared=shared).place(["cuda:1"], planner())
+    owner = LocationActor.options(**first.shard_options(0)).remote()
+    where = ray.get(owner.whereabouts.remote(), timeout=120)
+    with holding(controller(shared=shared, deadline_seconds=20).place(["cuda:1", "cuda:2"], split)) as second:
+        assert held_groups() == len(second.gpus | first.gpus)
+        beside = LocationActor.options(**second.shard_options(0)).remote()
+        assert ray.get(beside.whereabouts.remote(), timeout=120)["group"] == where["group"]
+        first.release()
+        assert held_groups() == len(second.gpus)
+        assert ray.get(beside.whereabouts.remote(), timeout=120)["group"] == where["group"]
