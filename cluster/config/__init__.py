@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, SecretStr, ValidationEr
 from tandem.cluster.config import fields
 from tandem.cluster.config.fields import Aliases, Count, DraftLength, PathText, Text, choice, field_name, list_of
 from tandem.cluster.config.request_defaults import RequestDefaults
+from tandem.cluster.config.serving import ServingSettings
 from tandem.cluster.config.sizes import parse_byte_list, parse_bytes, parse_count, parse_mib, split_list
 from tandem.cluster.errors import ConfigError
 from tandem.workers.checkpoint.base import CheckpointError
@@ -20,7 +21,7 @@ from tandem.workers.kv_cache.disk import open_folder
 _SAVE_SECONDS = 30
 
 
-class Config(RequestDefaults):
+class Config(ServingSettings, RequestDefaults):
     """The settings that every way of starting a server shares."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True, coerce_numbers_to_str=True)
@@ -258,6 +259,8 @@ class Config(RequestDefaults):
 
     @model_validator(mode="after")
     def _check_drafter(self) -> Self:
+        if self.has_several_models:  # Each model's settings are checked once its own have been added.
+            return self
         has_file = self.model_draft or self._may_bring_drafter()
         if self.spec_type not in (None, *fields.FILELESS_DRAFTERS) and not has_file:
             raise ValueError(f"--spec-type {self.spec_type} needs --model-draft")
@@ -301,6 +304,7 @@ class AppConfig(Config):
     listen: Annotated[tuple[str, int], BeforeValidator(fields.parse_endpoint)] | None = Field(
         None, description="host:port on which the replica itself listens, so that streams bypass Serve's proxy"
     )
+    working_folder: PathText | None = Field(None, description="where the relative paths of models_preset start")
 
     @model_validator(mode="before")
     @classmethod

@@ -44,7 +44,7 @@ def variable_flags(environment: Mapping[str, str]) -> Iterator[tuple[str, str, s
     """Yield the name, flag and value of each `LLAMA_ARG_*`. A `LLAMA_ARG_NO_*` comes last, because it wins."""
     for name in sorted(environment, key=lambda name: (name.startswith(f"{_PREFIX}NO_"), name)):
         if name.startswith(_PREFIX) and name not in key_variables.OTHERS and environment[name]:
-            yield name, _flag_of(name), environment[name]
+            yield name, flag_of_key(name), environment[name]
 
 
 def config_file_flags(environment: Mapping[str, str]) -> Iterator[tuple[str, str, str]]:
@@ -59,7 +59,7 @@ def config_file_flags(environment: Mapping[str, str]) -> Iterator[tuple[str, str
         for section in filter(parser.has_section, ("*", "default")):
             for key, value in parser.items(section):
                 if key != "version":
-                    yield f"{path}: {key}", _flag_of(key), value.strip('"')
+                    yield f"{path}: {key}", flag_of_key(key), value.strip('"')
 
 
 def refuse_unsupported(line: CommandLine, environment: Mapping[str, str]) -> None:
@@ -73,7 +73,7 @@ def refuse_unsupported(line: CommandLine, environment: Mapping[str, str]) -> Non
             raise ConfigError(f"{variable} is not supported; download the model and give its path")
 
 
-def _flag_of(key: str) -> str:
+def flag_of_key(key: str) -> str:
     """Return the flag for a variable's name, or for a key of config.ini, which may be spelled either way."""
     name = key.upper().replace("-", "_").removeprefix(_PREFIX).removeprefix("LLAMA_")
     negation, name = ("no-", name[3:]) if name.startswith("NO_") else ("", name)

@@ -67,6 +67,7 @@ RULES = [
     sets("--draft-n-min X", "spec_draft_n_min"),
     sets("--spec-default", "spec_type", "ngram"),
     sets("--cache-prompt", "no_cache_prompt", False),
+    sets("--models-autoload", "no_models_autoload", False),
     sets("--no-prefill-assistant", "prefill_assistant", False),
     sets("--kv-unified-per-slot X", "max_model_len"),
     sets("-ctxcp --swa-checkpoints X", "ctx_checkpoints"),
@@ -101,7 +102,7 @@ RULES = [
     *ignored(  # These tune its KV cache.
         """--swa-full -kvu --kv-unified -no-kvu --no-kv-unified --cache-idle-slots --no-cache-idle-slots,
         --no-context-shift, --keep -dt --defrag-thold --cache-reuse X,
-        -cms --checkpoint-min-step -sps --slot-prompt-similarity --slot-save-path --sleep-idle-seconds X"""
+        -cms --checkpoint-min-step -sps --slot-prompt-similarity --slot-save-path X"""
     ),
     *ignored(  # These tune its drafters.
         """--spec-ngram-* -lcs -lcd --lookup-cache-* X, --spec-draft-p-* --draft-p-* --spec-draft-sampling X,
@@ -144,7 +145,8 @@ RULES = [
         "this is for each request to ask",
         "--grammar* -j -jf --json-schema* -l --logit-bias --ignore-eos -r --reverse-prompt",
     ),
-    *refused("one model is served; name it with -m", "--models-* --no-models-* --fim-* --gpt-oss-* --vision-*"),
+    *ignored("--models-memory-margin X"),  # The plan decides which models fit together.
+    *refused("name the model with -m", "--fim-* --gpt-oss-* --vision-*"),
     *refused("name a file, a folder or a Hugging Face repository with -m", "-mu --model-url -dr --docker-repo"),
     *refused("a model's parts must lie in one folder", "--ple --shard"),
     *refused("join machines in Ray, and give --address", "--rpc"),

@@ -20,7 +20,7 @@ _PROGRAMS = {
 # These values are case-insensitive.
 _CHOICES = ("device", "spec_type", "split_mode", "cache_type_k", "cache_type_v")
 # A typed flag replaces every setting of its group that a file or a variable gave.
-_ALTERNATIVES = (
+ALTERNATIVES = (
     ("model",),
     ("api_key", "api_key_file"),
     ("chat_template", "chat_template_file"),
@@ -58,19 +58,19 @@ def parse_command_line(
     words = clean_words(words)
     program, count = program_of(words)
     line = CommandLine(program)
-    rules = [*extra, *llama_cpp.RULES, *vllm.RULES, *ds4.RULES, *_own_rules()]
+    rules = [*extra, *_all_rules()]
     from_file, typed = _with_config_file(words[count:])
     if program == "llama-server" and environment is not None:
         _inherit(line, rules, environment, typed)
     _apply(line, rules, from_file)
-    fallbacks = [{name: line.settings.pop(name) for name in group if name in line.settings} for group in _ALTERNATIVES]
+    fallbacks = [{name: line.settings.pop(name) for name in group if name in line.settings} for group in ALTERNATIVES]
     _apply(line, rules, typed)
     for word in line.deferred.get("words", []):
         if re.fullmatch(r"[A-Z][A-Z_0-9]+=.*", word):
             raise ConfigError(f"{word.partition('=')[0]} is an environment variable: set it before `tandem`")
         if line.settings.setdefault("model", word) != word:
             raise ConfigError(f"two models are named: {line.settings['model']} and {word}")
-    for group, fallback in zip(_ALTERNATIVES, fallbacks, strict=True):
+    for group, fallback in zip(ALTERNATIVES, fallbacks, strict=True):
         if line.settings.keys().isdisjoint(group):
             line.settings |= fallback
     env_vars.refuse_unsupported(line, environment or {})
@@ -82,6 +82,14 @@ def parse_command_line(
     except ValueError as error:
         raise ConfigError(str(error)) from None
     return line
+
+
+def words_of_key(flag: str, value: str) -> list[str]:
+    """Return the words that a key of an INI file stands for. `flag` has two dashes, even if it is a short one."""
+    rules = _all_rules()
+    spellings = {spelling for rule in rules for spelling in rule.spellings}
+    flag = flag[1:] if flag[1:] in spellings else flag
+    return _words_for(rule_for(flag, rules), flag, value, spellings)
 
 
 def clean_words(words: Sequence[str]) -> list[str]:
@@ -98,6 +106,10 @@ def _clean_word(word: str) -> str:
         name, dot, key = flag.partition(".")
         flag = name.lower() + dot + key
     return flag.replace("_", "-") + equals + value
+
+
+def _all_rules() -> list[Rule]:
+    return [*llama_cpp.RULES, *vllm.RULES, *ds4.RULES, *_own_rules()]
 
 
 def _own_rules() -> Iterator[Rule]:

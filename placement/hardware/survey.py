@@ -63,6 +63,12 @@ def survey_gpus() -> list[GpuInfo]:
     ]
 
 
+def with_free_memory(gpus: list[GpuInfo]) -> list[GpuInfo]:
+    """Return surveyed GPUs with the memory that is free now. This does not open the CUDA driver."""
+    readings = _read_nvml([gpu.uuid for gpu in gpus])
+    return [replace(gpu, free_bytes=free) for gpu, (free, *_) in zip(gpus, readings, strict=True)]
+
+
 def _query(driver: ctypes.CDLL, function: str, *arguments: int) -> int:
     answer = ctypes.c_int()
     _check(driver, function, getattr(driver, function)(ctypes.byref(answer), *arguments))

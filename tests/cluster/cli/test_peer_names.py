@@ -33,7 +33,7 @@ HARMLESS_FLAGS = {
         --batch-size --*offload* --*repack --no-host --*override-tensor* --moe-* --*gpu-layers* --main-gpu --*warmup
         --check-tensors --*cont-batching --*backend* --block-size --mamba-* --*cudagraph* --compilation-config
         --api-server-count --*scheduling* --enable-chunked-prefill --enable-expert-parallel --disable-custom-all-reduce
-        --calculate-kv-scales --sleep-idle-seconds --structured-outputs-config""",
+        --calculate-kv-scales --models-memory-margin --structured-outputs-config""",
     "tune a cache or a drafter": """--swa-full --*kv-unified --*cache-* --checkpoint-min-step --slot-* --spec-*
         --*draft*""",
     "act only on an overflow, which is reported": "--keep --no-context-shift",
