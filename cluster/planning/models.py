@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from tandem.cluster.config import Config
 from tandem.cluster.errors import ConfigError
 from tandem.cluster.planning.device_limits import allowed_budgets, memory_caps
+from tandem.cluster.planning.host_experts import cpu_moe_layers, may_move_experts, warn_of_unmoved_weights
 from tandem.cluster.planning.ollama_layers import warn_of_unused_layers
 from tandem.cluster.text.chat.template import ChatTemplate, load_template
 from tandem.cluster.text.tokenizer.tokenizer import Tokenizer, check_same_vocabulary, load_tokenizer
@@ -35,10 +36,11 @@ _PREFILL_CHUNKS = {"cuda": 2048, "cpu": 256}
 # does not, because it overlaps chunks and cannot pause them.
 _LONG_CHUNK_GPU_BYTES, _LONG_CHUNK = 60 * GIB, 8192
 _SHORT_CHUNKS = (1024, 512)  # Their smaller scratch can keep a tensor split balanced.
+_HOST_CHUNKS = (8192, 4096)  # Each chunk copies nearly all of the host experts that the pool lacks.
 _NGRAM_LENGTH, _LOOKUP_LENGTH = 7, 32
 _CACHE_DISK_BYTES = 32 * GIB
 _MIN_SLOTS, _MORE_SLOTS = 4, (32, 16, 8)
-_KEPT_CONTEXT = 0.8  # A longer chunk and more slots must each leave this fraction of the context.
+_KEPT_CONTEXT = 0.8  # A longer chunk and more slots must each leave this fraction of the context and the pool.
 
 
 class Models:
@@ -54,6 +56,7 @@ class Models:
         self.target = describe(open_checkpoint(model))
         _check_quantization(config.quantization, self.target.checkpoint)
         warn_of_unused_layers(config, self.target.checkpoint)
+        warn_of_unmoved_weights(config, self.target)
         self.draft = describe_drafter(self.target, path, config.spec_type, config.spec_draft_window)
         self.spec_type = self.draft.spec_type if self.draft else config.spec_type or "none"
         self._draft_length = self._check_draft_length()
@@ -91,9 +94,11 @@ class Models:
         plan = self._plan_with(self._engine_config(kind), budgets)
         sizes = [budget.usable_bytes for budget in budgets if not budget.draft_only]
         gpu_bytes = min([*sizes, *(config.device_memory or ())]) if kind == "cuda" else 0
-        if not config.ubatch_size and gpu_bytes >= _LONG_CHUNK_GPU_BYTES and len(plan.tiers) == 1:
+        if not config.ubatch_size and kind == "cuda" and plan.host_expert_layers:
+            plan = self._enlarged(plan, budgets, [replace(plan.engine_config, prefill_chunk=n) for n in _HOST_CHUNKS])
+        elif not config.ubatch_size and gpu_bytes >= _LONG_CHUNK_GPU_BYTES and len(plan.tiers) == 1:
             plan = self._enlarged(plan, budgets, [replace(plan.engine_config, prefill_chunk=_LONG_CHUNK)])
-        if not config.ubatch_size and kind == "cuda":
+        if not config.ubatch_size and kind == "cuda" and not plan.host_expert_layers:
             plan = self._rebalanced(plan, budgets)
         if not config.parallel and gpu_bytes >= _LARGE_GPU_BYTES:
             plan = self._enlarged(plan, budgets, [replace(plan.engine_config, parallel=n) for n in _MORE_SLOTS])
@@ -111,7 +116,8 @@ class Models:
         for engine_config in candidates:
             with contextlib.suppress(PlanRefused):
                 plan = self._plan_with(engine_config, budgets)
-                if _same_layout(plan, base) and plan.ctx_size >= _KEPT_CONTEXT * base.ctx_size:
+                keeps_pool = _pool_bytes(plan) >= _KEPT_CONTEXT * _pool_bytes(base)
+                if _same_layout(plan, base) and keeps_pool and plan.ctx_size >= _KEPT_CONTEXT * base.ctx_size:
                     return plan
         return base
 
@@ -154,6 +160,11 @@ class Models:
             split_mode_draft=config.split_mode_draft,
             shared_head=config.shared_head,
             dense_weights=config.dense_weights,
+            cpu_moe_layers=cpu_moe_layers(config, self.target),
+            moe_cache_mib=config.moe_cache_mib,
+            fit=may_move_experts(config, self.target),
+            fit_target=config.fit_target,
+            fit_ctx=config.fit_ctx,
         )
         return make_plan(*footprints(self.target, self.draft, kind, engine_config), budgets, options)
 
@@ -213,7 +224,12 @@ class Models:
 
 
 def _same_layout(one: Plan, other: Plan) -> bool:
-    return [tier.devices for tier in one.tiers] == [tier.devices for tier in other.tiers]
+    same_tiers = [tier.devices for tier in one.tiers] == [tier.devices for tier in other.tiers]
+    return same_tiers and one.host_expert_layers == other.host_expert_layers
+
+
+def _pool_bytes(plan: Plan) -> int:
+    return sum(shard.pool_bytes for shard in plan.shards)
 
 
 def _check_quantization(given: str | None, checkpoint: Checkpoint) -> None:

@@ -1,12 +1,13 @@
 """Formats a plan as the table that `tandem plan` and `tandem serve` print."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from tandem.kernels.batch import PAGE_TOKENS
 from tandem.placement.schema.devices import format_bytes
 from tandem.placement.schema.plan import Plan, Process
 
-_HEADINGS = ("device", "holds", "layers", "weights", "cache", "scratch", "runtime", "total", "free")
+_HEADINGS = ("device", "holds", "layers", "weights", "pool", "cache", "scratch", "runtime", "total", "free", "host")
+_OPTIONAL_COLUMNS = ("pool", "host")  # They are left out if they hold only zeros.
 _TEXT_COLUMNS = 3
 _SHARED_HEADS = {
     "mirror": "reads the target's embedding and head, which the last tier keeps whole",
@@ -32,12 +33,12 @@ def format_plan(plan: Plan) -> str:
         lines.append(f"         this needs an uneven split{remedy}")
     elif balanced == plan.ctx_size < plan.largest_ctx_size:
         lines.append("         more would need a less even split, which is slower")
-    if count := plan.engine_config.snapshots:
-        size = format_bytes(count * plan.snapshot_bytes)
-        lines.append(f"Host     {size} for {_counted(count, 'checkpoint')} of the prefix cache")
-    if pages := plan.engine_config.host_pages:
-        size = format_bytes(pages * plan.page_bytes)
-        lines.append(f"{'' if count else 'Host':9}{size} for {pages * PAGE_TOKENS:,} tokens of evicted prefixes")
+    if layers := plan.host_expert_layers:
+        slots = sum(shard.pool_slots for shard in plan.shards)
+        lines.append(
+            f"Experts  those of {_counted(len(layers), 'layer')} are in host RAM, and the pool holds {slots:,}"
+        )
+    lines += [f"{'' if index else 'Host':9}{use}" for index, use in enumerate(_host_uses(plan))]
     if folder := plan.engine_config.cache_disk:
         lines.append(f"Disk     up to {format_bytes(plan.engine_config.cache_disk_bytes)} of prefixes in {folder}")
     lines.append(f"Largest context that fits: {plan.largest_ctx_size:,} tokens (-c {plan.largest_ctx_size})")
@@ -50,7 +51,9 @@ def format_context(plan: Plan) -> str:
 
 
 def format_memory(plan: Plan) -> str:
-    return "\n".join(_aligned([_HEADINGS, *_rows(plan)]))
+    columns = zip(_HEADINGS, *_rows(plan), strict=True)
+    shown = [column for column in columns if column[0] not in _OPTIONAL_COLUMNS or set(column[1:]) != {"0"}]
+    return "\n".join(_aligned(list(zip(*shown, strict=True))))
 
 
 def format_layout(plan: Plan) -> str:
@@ -66,6 +69,15 @@ def format_layout(plan: Plan) -> str:
     return f"{shape}, with dense weights replicated" if plan.dense_weights == "replicated" else shape
 
 
+def _host_uses(plan: Plan) -> Iterator[str]:
+    if pinned := sum(process.host_bytes for process in plan.processes):
+        yield f"{format_bytes(pinned)} of pinned weights"
+    if count := plan.engine_config.snapshots:
+        yield f"{format_bytes(count * plan.snapshot_bytes)} for {_counted(count, 'checkpoint')} of the prefix cache"
+    if pages := plan.engine_config.host_pages:
+        yield f"{format_bytes(pages * plan.page_bytes)} for {pages * PAGE_TOKENS:,} tokens of evicted prefixes"
+
+
 def _rows(plan: Plan) -> list[Sequence[str]]:
     """Return a row for each process. The last row of each device also shows its free memory."""
     processes = [(f"shard {rank}", shard) for rank, shard in enumerate(plan.shards)]
@@ -78,12 +90,13 @@ def _rows(plan: Plan) -> list[Sequence[str]]:
         for position, (role, process) in enumerate(here, 1):
             free = format_bytes(device.usable_bytes - device.total_bytes) if position == len(here) else ""
             first, stop = process.layers
-            rows.append((device.name, role, f"{first}-{stop - 1}" if stop > first else "", *_sizes(process), free))
+            layers = f"{first}-{stop - 1}" if stop > first else ""
+            rows.append((device.name, role, layers, *_sizes(process), free, format_bytes(process.host_bytes)))
     return rows
 
 
 def _sizes(process: Process) -> list[str]:
-    parts = process.weight_bytes, process.cache_bytes, process.scratch_bytes, process.runtime_bytes
+    parts = process.weight_bytes, process.pool_bytes, process.cache_bytes, process.scratch_bytes, process.runtime_bytes
     return [format_bytes(size) for size in (*parts, process.total_bytes)]
 
 

@@ -2,9 +2,10 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
+from tandem.placement.memory.host_experts import Pool
 from tandem.placement.memory.partition import Range, groups_of
 from tandem.placement.schema.footprint import Footprint, LayerFootprint, ShardAxis, WeightFootprint
 from tandem.placement.schema.plan import Slice
@@ -31,6 +32,17 @@ def slice_bytes(weight: WeightFootprint, part: Slice) -> int:
     return math.ceil(padded * weight.bits / 8) + weight.fixed_bytes * bool(padded)
 
 
+def host_bytes(weight: WeightFootprint, part: Slice) -> int:
+    """Return how many of the slice's bytes are in host memory."""
+    if weight.host and weight.expert_bytes and weight.shard:
+        return (part.rows[1] - part.rows[0]) // weight.shard.size * weight.expert_bytes
+    return slice_bytes(weight, part) if weight.host else 0
+
+
+def device_bytes(weight: WeightFootprint, part: Slice) -> int:
+    return slice_bytes(weight, part) - host_bytes(weight, part)
+
+
 def round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
 
@@ -46,6 +58,7 @@ class MemoryUse:
     scratch_bytes_per_position: int
     max_positions: int
     runtime_bytes: int
+    pool: Pool = field(default_factory=Pool)
 
     def cache_bytes(self, ctx_size: int) -> int:
         return self.state_bytes + self.cache_bytes_per_token * ctx_size
@@ -54,7 +67,8 @@ class MemoryUse:
         return self.fixed_scratch_bytes + self.scratch_bytes_per_position * min(ctx_size, self.max_positions)
 
     def total_bytes(self, ctx_size: int) -> int:
-        return self.weight_bytes + self.cache_bytes(ctx_size) + self.scratch_bytes(ctx_size) + self.runtime_bytes
+        fixed_bytes = self.weight_bytes + self.pool.bytes + self.runtime_bytes
+        return fixed_bytes + self.cache_bytes(ctx_size) + self.scratch_bytes(ctx_size)
 
 
 class AxisCost:
@@ -70,13 +84,15 @@ class AxisCost:
         self._weights = weights
         self._bytes_per_token = bytes_per_token
         self._state_bytes = state_bytes
+        self.pooled_bytes = sum(weight.expert_bytes for weight in weights if weight.pooled)  # One expert has these.
+        self._host_expert_bytes = sum(weight.expert_bytes for weight in weights if weight.host)
         self._memo: dict[Range, tuple[int, int]] = {}
 
     def cost(self, span: Range) -> tuple[int, int]:
         """Return the bytes of weights and per-slot state, and the bytes of KV cache per token."""
         if span not in self._memo:
             first, last = groups_of(self.axis, span)
-            weight_bytes = sum(slice_bytes(weight, slice_of(weight, span)) for weight in self._weights)
+            weight_bytes = sum(device_bytes(weight, slice_of(weight, span)) for weight in self._weights)
             self._memo[span] = weight_bytes + self.state_bytes(span), (last - first) * self._bytes_per_token
         return self._memo[span]
 
@@ -87,8 +103,9 @@ class AxisCost:
         return (last - first) * self._state_bytes
 
     def bytes_at(self, span: Range, ctx_size: int) -> int:
+        """Count host experts too, so that ranks divide a layer in the same way wherever its experts are."""
         fixed_bytes, bytes_per_token = self.cost(span)
-        return fixed_bytes + bytes_per_token * ctx_size
+        return fixed_bytes + bytes_per_token * ctx_size + (span[1] - span[0]) * self._host_expert_bytes
 
 
 @dataclass(frozen=True)
@@ -108,6 +125,9 @@ class MemoryModel:
         self.max_positions = max_positions
         self._axis_costs: dict[object, AxisCost] = {}
         self.layers = [self._summarise([layer]) for layer in footprint.layers]
+        self._pooled_bytes = sum(
+            cost.pooled_bytes * axis.units for each in self.layers for axis, cost in each.axes.items()
+        )
         self._ends = {
             (first, last): self._summarise([footprint.embedding] * first + [footprint.head] * last)
             for first in (False, True)
@@ -143,6 +163,7 @@ class MemoryModel:
             scratch_bytes_per_position=footprint.bytes_per_position,
             max_positions=self.max_positions,
             runtime_bytes=runtime_bytes,
+            pool=self._pool(load, ranges),
         )
 
     def unsharded_memory(self, layers: Range, ends: bool, runtime_bytes: int) -> MemoryUse:
@@ -160,6 +181,17 @@ class MemoryModel:
             for weight in part.weights
         }
 
+    def host_bytes(self, layers: Range, ranges: Sequence[Range] | None = None, ends: bool | None = None) -> int:
+        """Return the pinned host memory that such a rank's weights take."""
+        weights = {each.name: each for part in self._parts(layers, ends) for each in part.weights if each.host}
+        slices = self.slices(layers, ranges, ends) if weights else {}
+        return sum(host_bytes(weight, slices[name]) for name, weight in weights.items())
+
+    def pooled_stacks(self, layers: Range, slices: Mapping[str, Slice]) -> tuple[tuple[str, ...], ...]:
+        """Return the names of the stacks that a rank reads through its pool, layer by layer."""
+        each_layer = ([each.name for each in layer.weights if each.pooled] for layer in self._parts(layers, False))
+        return tuple(tuple(names) for names in each_layer if names and range(*slices[names[0]].rows))
+
     def snapshot_bytes(self, layers: Range, ranges: Sequence[Range] | None = None, ends: bool | None = None) -> int:
         """Return the host memory that such a rank takes for one snapshot."""
         total = self._ends_with(layers, ends)[1] * self.footprint.head_snapshot_bytes
@@ -168,6 +200,17 @@ class MemoryModel:
             first, last = groups_of(cache.axis, taken.get(cache.axis, (0, cache.axis.units)))
             total += (last - first) * cache.snapshot_bytes
         return total
+
+    def _pool(self, load: TierLoad, ranges: Sequence[Range]) -> Pool:
+        """Return the smallest pool that is allowed, or the rank's share of what was asked for if that is more."""
+        spans = zip(load.axes.values(), ranges, strict=True)
+        layers = [
+            (stop - start, cost.pooled_bytes) for cost, (start, stop) in spans if cost.pooled_bytes and stop > start
+        ]
+        if not layers:
+            return Pool()
+        pool, own_bytes = Pool.smallest(layers), sum(count * size for count, size in layers)
+        return pool.grown((self.footprint.pool_bytes or 0) * own_bytes // self._pooled_bytes - pool.bytes)
 
     def _parts(self, layers: Range, ends: bool | None) -> list[LayerFootprint]:
         footprint, (first, last) = self.footprint, self._ends_with(layers, ends)
@@ -186,7 +229,7 @@ class MemoryModel:
         state_bytes: dict[ShardAxis, int] = defaultdict(int)
         for weight in {weight.name: weight for part in parts for weight in part.weights}.values():
             if weight.shard is None:
-                replicated_bytes += slice_bytes(weight, slice_of(weight))
+                replicated_bytes += device_bytes(weight, slice_of(weight))
             else:
                 shard = replace(weight.shard, axis=replace(weight.shard.axis, name=""))
                 shapes[weight.shard.axis].append(replace(weight, name="", shard=shard))

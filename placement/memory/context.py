@@ -13,6 +13,7 @@ from tandem.placement.schema.options import PlanOptions, PlanRefused
 CPU_CTX_SIZE = 8192  # This default is modest, since host memory has other uses.
 MIN_DEFAULT_CTX_SIZE = 256  # A smaller KV cache is of little use, so the user has to ask for it.
 MAX_TOKENS = 1 << 30
+FIT_CTX_SIZE = 4096  # This is the default of --fit-ctx.
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class ContextRange:
     max_size: int
     page_tokens: int
     max_positions: int  # A sequence may be this long, if the KV cache is that large.
+    fit_size: int = FIT_CTX_SIZE  # Experts move to host memory if the default context would be smaller than this.
 
     def largest(self, fits: Callable[[int], bool]) -> int:
         """Return the most tokens that fit, in whole pages, or 0 if not even one page does."""
@@ -51,4 +53,5 @@ def context_range(
         if kind == "cpu":
             max_size = min(max_size, max(CPU_CTX_SIZE, max_model_len or 0))
         min_size = max_model_len or min(MIN_DEFAULT_CTX_SIZE, max_size)
-    return ContextRange(round_up(min_size, page), round_up(max_size, page), page, longest)
+    fit_size = round_up(options.fit_ctx or FIT_CTX_SIZE, page)
+    return ContextRange(round_up(min_size, page), round_up(max_size, page), page, longest, fit_size)

@@ -15,13 +15,15 @@ def has_experts(target: Footprint) -> bool:
 def replicated(target: Footprint) -> Footprint:
     """Return the footprint with its dense sublayers replicated.
 
-    The embedding and the LM head stay sharded. So does a shared expert, which needs no all-reduce of its own.
+    The embedding and the LM head stay sharded. So does a shared expert, which needs no all-reduce of its own, and so
+    does a sublayer with a table in host memory.
     """
     return replace(target, layers=tuple(map(_replicated, target.layers)))
 
 
 def _replicated(layer: LayerFootprint) -> LayerFootprint:
-    all_reduces = tuple(axes for axes in layer.all_reduces if any(axis.active for axis in axes))
+    tables = {each.shard.axis for each in layer.weights if each.host and each.shard}
+    all_reduces = tuple(axes for axes in layer.all_reduces if any(axis.active or axis in tables for axis in axes))
     whole = {axis for axes in layer.all_reduces if axes not in all_reduces for axis in axes}
     weights = (replace(each, shard=None) if each.shard and each.shard.axis in whole else each for each in layer.weights)
     caches = (_on_every_rank(each) if each.axis in whole else each for each in layer.caches)

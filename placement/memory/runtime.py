@@ -8,6 +8,7 @@ from tandem.placement.schema.devices import GIB, MIB, DeviceBudget
 CUDA_PROCESS_BYTES = 832 * MIB  # This covers the CUDA context, cuBLAS, loaded kernels and graphs.
 NCCL_COMMUNICATOR_BYTES = 384 * MIB  # This covers the few channels of PCIe, a network or an NVLink bridge.
 CPU_PROCESS_BYTES = 512 * MIB
+CUDA_HOST_BYTES = GIB  # A GPU's process is assumed to take this much host memory, beside the weights that it pins.
 
 # These are derived from NCCL's source, and are not measured. Over a data-centre GPU's many NVLinks, NCCL opens up to 32
 # channels, and each takes 12 MiB for a connection. A pair has one connection. A tier has three, for ring and tree, and

@@ -5,6 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from tandem.placement.memory.accounting import round_up
+from tandem.placement.memory.host_experts import host_layers
+from tandem.placement.memory.replication import has_experts
+from tandem.placement.planner.host_experts import fitted
 from tandem.placement.planner.layouts import target_devices
 from tandem.placement.planner.search import Outcome, Problem, search
 from tandem.placement.schema.devices import MIB, format_bytes
@@ -15,7 +18,8 @@ Change = tuple[str, Problem]  # A change is the flags to type and the problem th
 
 def explain(problem: Problem, outcome: Outcome) -> str:
     subject = "The model and its drafter do" if problem.draft else "The model does"
-    lines = [f"{subject} not fit with a context of {outcome.ctx_size:,} tokens:"]
+    even = ", even with experts in host RAM" if host_layers(problem.target) else ""
+    lines = [f"{subject} not fit with a context of {outcome.ctx_size:,} tokens{even}:"]
     for device, missing in outcome.missing().items():
         budget = outcome.budgets[device]
         needed, usable = format_bytes(budget.usable_bytes + missing), format_bytes(budget.usable_bytes)
@@ -31,7 +35,10 @@ def explain(problem: Problem, outcome: Outcome) -> str:
 
 def _fits(problem: Problem) -> bool:
     try:
-        return search(problem).fits
+        outcome = search(problem)
+        if not outcome.fits and problem.options.fit and (moved := fitted(problem, outcome)) is not problem:
+            outcome = search(moved)
+        return outcome.fits and not outcome.lacking_host_bytes()
     except PlanRefused:
         return False
 
@@ -64,6 +71,10 @@ def _single_changes(problem: Problem, outcome: Outcome) -> Iterator[Change]:
         smallest = min(devices, key=lambda device: problem.budgets[device].usable_bytes)
         rest = [replace(budget, optional=False) for device, budget in enumerate(problem.budgets) if device != smallest]
         yield f"--device {','.join(each.name for each in rest if not each.draft_only)}", replace(problem, budgets=rest)
+    if not options.fit and has_experts(problem.target):
+        yield "drop --fit off", _with_options(problem, fit=True)
+    if problem.target.pool_bytes:
+        yield "drop --moe-cache-mib", replace(problem, target=replace(problem.target, pool_bytes=None))
     if options.dense_weights == "replicated":
         yield "drop --dense-weights", _with_options(problem, dense_weights="auto")
     if problem.draft:
@@ -116,7 +127,7 @@ def _several_changes(problem: Problem) -> list[str]:
         except PlanRefused:
             continue
         dropped = f"drop {' '.join(given_up)}"
-        if outcome.fits:
+        if outcome.fits and not outcome.lacking_host_bytes():
             return [dropped]
         words, smaller = _smaller_context(problem, outcome.fitting.largest_ctx_size)
         if _fits(smaller):

@@ -4,13 +4,15 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tandem.placement.memory.replication import has_experts, replicated
-from tandem.placement.planner.latency import LatencyModel
+from tandem.placement.planner.latency import EFFICIENCY, LatencyModel
 from tandem.placement.planner.layouts import explicit_shares, have_bandwidths, layouts
 from tandem.placement.planner.tiers import Layout, uses_nvlink, wastes_nvlink
 from tandem.placement.schema.devices import DeviceBudget
 from tandem.placement.schema.footprint import Footprint
 from tandem.placement.schema.options import PlanOptions, PlanRefused
 from tandem.placement.schema.plan import DenseWeights
+
+_MISS_RATE = 0.2  # A pool is assumed to miss this fraction of a token's experts.
 
 
 class Candidate(NamedTuple):
@@ -29,13 +31,25 @@ def candidates(target: Footprint, budgets: Sequence[DeviceBudget], options: Plan
         forms["replicated"] = replicated(target)
     estimators = {name: LatencyModel(form) for name, form in forms.items()}
     shares = explicit_shares(budgets, options.tensor_split) or dict(enumerate(each.usable_bytes for each in budgets))
+
+    def seconds(layout: Layout, name: DenseWeights) -> float:
+        return estimators[name].token_seconds(budgets, layout, shares) + _copy_seconds(target, budgets, layout)
+
     found = [
-        Candidate(layout, name, forms[name], estimators[name].token_seconds(budgets, layout, shares) if timed else None)
+        Candidate(layout, name, forms[name], seconds(layout, name) if timed else None)
         for layout in layouts(budgets, options, len(target.layers) + 1 - target.last_tier_layers)
         for name in _dense_weights(budgets, layout, options)
         if name in forms
     ]
     return _ranked(found, budgets)
+
+
+def _copy_seconds(target: Footprint, budgets: Sequence[DeviceBudget], layout: Layout) -> float:
+    """Return the time that a token waits for host experts. A tier's ranks copy at once, and tiers take turns."""
+    stacks = (weight for layer in target.layers for weight in layer.weights if weight.pooled)
+    missed = _MISS_RATE * sum(weight.expert_bytes * weight.shard.axis.active for weight in stacks if weight.shard)
+    rates = [len(tier) * min(budgets[device].bandwidth.pcie for device in tier) * EFFICIENCY for tier in layout]
+    return sum(missed / len(layout) / rate for rate in rates)
 
 
 def _ranked(found: Sequence[Candidate], budgets: Sequence[DeviceBudget]) -> list[Candidate]:

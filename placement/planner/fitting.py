@@ -62,7 +62,7 @@ class LayoutFit:
 
         That is one sequence of full length, or as much of it as a balanced split holds.
         """
-        useful = max(self.balanced_ctx_size, MIN_BALANCED_CTX_SIZE)
+        useful = max(self.balanced_ctx_size, MIN_BALANCED_CTX_SIZE, self._context.fit_size)
         useful = min(useful, self._context.max_positions, self._context.max_size)
         useful = min(max(useful, self._context.min_size), self.largest_ctx_size)
         split = next(split for split, size in zip(self._splits, self._ctx_sizes, strict=True) if size >= useful)
@@ -77,10 +77,14 @@ class LayoutFit:
 
     def missing(self, split: Split, ctx_size: int, parts: Sequence[DraftPart] = ()) -> dict[int, int]:
         """Return the bytes that each overfull device lacks."""
+        return {device: -spare for device, spare in enumerate(self.spare(split, ctx_size, parts)) if spare < 0}
+
+    def spare(self, split: Split, ctx_size: int, parts: Sequence[DraftPart] = ()) -> list[int]:
+        """Return the bytes that the target and the drafter leave on each device."""
         free = self._free(split, ctx_size)
         for part in parts or self.draft_parts(split, ctx_size):
             free[part.device] -= part.memory.total_bytes(ctx_size)
-        return {device: -spare for device, spare in enumerate(free) if spare < 0}
+        return free
 
     def _place(self, split: Split, ctx_size: int) -> list[DraftPart]:
         return self.drafter.place(self._free(split, ctx_size), ctx_size) if self.drafter else []

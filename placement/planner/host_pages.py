@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from tandem.placement.planner.snapshots import free_host_bytes
 from tandem.placement.schema.devices import GIB, DeviceBudget
 from tandem.placement.schema.plan import Plan
 
@@ -30,7 +31,7 @@ def host_pages(plan: Plan, budgets: Sequence[DeviceBudget], cache_ram: int | Non
 
 def _host_memory(plan: Plan, budgets: Sequence[DeviceBudget]) -> list[tuple[int, int]]:
     """Return the bytes of one page and the bytes free for all of them, for each CPU worker or GPU machine."""
-    free: dict[object, int] = {budget.node: budget.host_bytes for budget in budgets if budget.host_bytes}
+    free: dict[object, int] = dict(free_host_bytes(plan, budgets).items())
     page_bytes: Counter[object] = Counter()
     for process in plan.processes:
         device = plan.devices[process.device]

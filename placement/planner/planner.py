@@ -1,10 +1,13 @@
 """Chooses a layout that fits the devices' memory and writes its plan, or raises `PlanRefused`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tandem.placement.memory.accounting import MemoryModel
+from tandem.placement.memory.host_experts import host_layers
 from tandem.placement.planner.advice import explain
 from tandem.placement.planner.drafter import DraftPart
+from tandem.placement.planner.host_experts import as_asked, fitted, holds_enough, host_shortage
 from tandem.placement.planner.reasons import reasons, runner_up
 from tandem.placement.planner.search import Choice, Problem, choose
 from tandem.placement.planner.splitting import RankShare
@@ -17,10 +20,14 @@ from tandem.placement.schema.plan import Device, Draft, Plan, Process, Tier
 def make_plan(
     target: Footprint, draft: Footprint | None, budgets: Sequence[DeviceBudget], options: PlanOptions
 ) -> Plan:
-    problem = Problem(target, draft, budgets, options)
+    problem = as_asked(Problem(target, draft, budgets, options))
     choice = choose(problem)
+    if options.fit and not holds_enough(choice.chosen) and (moved := fitted(problem, choice.chosen)) is not problem:
+        problem, choice = moved, choose(moved)
     if not choice.chosen.fits:
         raise PlanRefused(explain(problem, choice.chosen))
+    if shortage := host_shortage(problem, choice.chosen):
+        raise PlanRefused(shortage)
     return _write_plan(choice, options)
 
 
@@ -33,10 +40,11 @@ def _write_plan(choice: Choice, options: PlanOptions) -> Plan:
 
     def process(part: RankShare | DraftPart, model: MemoryModel, ends: bool | None = None) -> Process:
         layers, memory, ranges = part.layers, part.memory, part.ranges if isinstance(part, RankShare) else None
+        slices = model.slices(layers, ranges, ends)
         return Process(
             device=used.index(part.device),
             layers=layers,
-            slices=model.slices(layers, ranges, ends),
+            slices=slices,
             weight_bytes=memory.weight_bytes,
             cache_bytes=memory.cache_bytes(ctx_size),
             scratch_bytes=memory.scratch_bytes(ctx_size),
@@ -44,9 +52,14 @@ def _write_plan(choice: Choice, options: PlanOptions) -> Plan:
             total_bytes=memory.total_bytes(ctx_size),
             snapshot_bytes=model.snapshot_bytes(layers, ranges, ends),
             page_bytes=memory.cache_bytes_per_token * model.footprint.page_tokens,
+            host_bytes=model.host_bytes(layers, ranges, ends),
+            host_experts=model.pooled_stacks(layers, slices),
+            pool_bytes=memory.pool.bytes,
+            pool_slots=memory.pool.slots,
         )
 
-    shards = [process(each, target) for each in split]
+    pooled = zip(split, outcome.pools, strict=True)
+    shards = [process(replace(each, memory=replace(each.memory, pool=pool)), target) for each, pool in pooled]
     draft = None
     if drafter:
         draft = Draft(
@@ -83,6 +96,7 @@ def _write_plan(choice: Choice, options: PlanOptions) -> Plan:
         dense_weights=outcome.candidate.dense_weights,
         reasons=reasons(choice),
         runner_up=runner_up(choice),
+        host_expert_layers=tuple(host_layers(target.footprint)),
     )
 
 
@@ -99,4 +113,6 @@ def _device(budget: DeviceBudget, processes: Sequence[Process]) -> Device:
         scratch_bytes=sum(each.scratch_bytes for each in processes),
         runtime_bytes=sum(each.runtime_bytes for each in processes),
         total_bytes=sum(each.total_bytes for each in processes),
+        pool_bytes=sum(each.pool_bytes for each in processes),
+        host_bytes=sum(each.host_bytes for each in processes),
     )

@@ -1,21 +1,28 @@
 """Chooses among the layouts that the options allow."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 
+from tandem.placement.memory.accounting import round_up
 from tandem.placement.memory.context import ContextRange, context_range
-from tandem.placement.memory.runtime import runtime_bytes
+from tandem.placement.memory.host_experts import Pool
+from tandem.placement.memory.runtime import CUDA_HOST_BYTES, runtime_bytes
 from tandem.placement.planner.candidates import Candidate, candidates
 from tandem.placement.planner.drafter import DrafterPlacer, HeadSharing, head_sharings
 from tandem.placement.planner.fitting import MIN_GAIN, LayoutFit
 from tandem.placement.planner.layouts import capped, explicit_shares, target_devices
+from tandem.placement.planner.splitting import Split
 from tandem.placement.planner.tiers import SLOW_MEMORY, Layout
-from tandem.placement.schema.devices import DeviceBudget
+from tandem.placement.schema.devices import GIB, DeviceBudget
 from tandem.placement.schema.footprint import Footprint
 from tandem.placement.schema.options import PlanOptions, PlanRefused
 
 USEFUL_CTX_SIZE = 4096  # Without --ctx-size, a faster layout is passed over if it holds less than this.
+POOL_MARGIN_BYTES = GIB  # A pool of experts that takes the spare memory leaves this much, unless --fit-target is given.
+AGENT_CTX_SIZE = 32768  # Beside such a pool, the KV cache takes up to half of the spare memory to reach this size.
 
 
 @dataclass(frozen=True)
@@ -37,10 +44,28 @@ class Outcome:
     candidate: Candidate
     sharing: HeadSharing
     fitting: LayoutFit
+    pool_margin: int = POOL_MARGIN_BYTES
+
+    @cached_property
+    def ctx_size(self) -> int:
+        context, size = self.context, self.fitting.default_ctx_size
+        if size and self._pools_grow and context.min_size < context.max_size:
+            size = min(size, self._ctx_size_beside_pools(size))
+        return max(context.min_size, min(context.max_size, size))
 
     @property
-    def ctx_size(self) -> int:
-        return max(self.context.min_size, min(self.context.max_size, self.fitting.default_ctx_size))
+    def capacity(self) -> tuple[int, int]:
+        return self.fitting.largest_ctx_size, -sum(self.missing().values())
+
+    @cached_property
+    def pools(self) -> list[Pool]:
+        """Each rank's pool of experts, after it has taken the memory that the context leaves."""
+        return self._pools_at(self.fitting.split_for(self.ctx_size), self.ctx_size)
+
+    @property
+    def cached_share(self) -> float:
+        """The fraction of the host experts that the pools hold."""
+        return sum(pool.slots for pool in self.pools) / max(sum(pool.max_slots for pool in self.pools), 1)
 
     @property
     def fits(self) -> bool:
@@ -52,6 +77,33 @@ class Outcome:
 
     def missing(self) -> dict[int, int]:
         return self.fitting.missing(self.fitting.split_for(self.ctx_size), self.ctx_size)
+
+    def lacking_host_bytes(self, spare: int = 0) -> dict[str | None, int]:
+        """Return the RAM that each machine lacks for its pinned weights and `spare` bytes more, if that is known."""
+        needed: Counter[str | None] = Counter()
+        for share in self.fitting.split_for(self.ctx_size):
+            if pinned := self.sharing.target.host_bytes(share.layers, share.ranges):
+                needed[self.budgets[share.device].node] += pinned + CUDA_HOST_BYTES
+        free = {budget.node: budget.host_bytes for budget in self.budgets if budget.host_bytes}
+        return +Counter({node: size + spare - free[node] for node, size in needed.items() if node in free})
+
+    @property
+    def _pools_grow(self) -> bool:
+        target = self.candidate.target
+        return target.pool_bytes is None and any(weight.pooled for layer in target.layers for weight in layer.weights)
+
+    def _pools_at(self, split: Split, ctx_size: int) -> list[Pool]:
+        if not self._pools_grow:
+            return [share.memory.pool for share in split]
+        free = self.fitting.spare(split, ctx_size)
+        return [share.memory.pool.grown(free[share.device] - self.pool_margin) for share in split]
+
+    def _ctx_size_beside_pools(self, room: int) -> int:
+        """Give the KV cache a quarter of the `room` tokens that fit, and whatever pools of all experts would leave."""
+        context, split = self.context, self.fitting.split_for(room)
+        bounded = max(min(max(room // 4, min(AGENT_CTX_SIZE, room // 2)), context.max_positions), context.fit_size)
+        left = context.largest(lambda size: all(pool.slots == pool.max_slots for pool in self._pools_at(split, size)))
+        return max(round_up(bounded, context.page_tokens), left)
 
 
 @dataclass(frozen=True)
@@ -96,6 +148,9 @@ def _outcomes(problem: Problem, budgets: list[DeviceBudget], ranked: Sequence[Ca
     context = context_range(problem.target, problem.draft, budgets[0].kind, options)
     shares = explicit_shares(budgets, options.tensor_split)
     runtime = 0 if options.draft_inline else runtime_bytes(budgets[0].kind)
+    pool_margin = (
+        0 if options.fit and options.fit_target else POOL_MARGIN_BYTES
+    )  # The budgets lack --fit-target already.
     sharings: dict[str, list[HeadSharing]] = {}
 
     def each_sharing(candidate: Candidate, near: list[int], spread: bool) -> Iterator[Outcome]:
@@ -108,7 +163,7 @@ def _outcomes(problem: Problem, budgets: list[DeviceBudget], ranked: Sequence[Ca
                     continue
                 drafter = DrafterPlacer(sharing.draft, budgets, hosts, runtime, spread)
             fitting = LayoutFit(sharing.target, drafter, budgets, layout, context, shares)
-            yield Outcome(budgets, context, candidate, sharing, fitting)
+            yield Outcome(budgets, context, candidate, sharing, fitting, pool_margin)
 
     for candidate in ranked:
         if (name := candidate.dense_weights) not in sharings:
@@ -129,7 +184,7 @@ def _best_sharing(outcomes: Sequence[Outcome]) -> Outcome | None:
     """
     if not outcomes:
         return None
-    first, roomiest = outcomes[0], max(outcomes, key=_capacity)
+    first, roomiest = outcomes[0], max(outcomes, key=lambda each: each.capacity)
     close = MIN_GAIN * first.fitting.largest_ctx_size >= roomiest.fitting.largest_ctx_size
     return first if close and first.fits and len(first.candidate.layout[-1]) > 1 else roomiest
 
@@ -144,11 +199,7 @@ def _until_useful(outcomes: Iterable[Outcome]) -> list[Outcome]:
 
 
 def _best(tried: Sequence[Outcome]) -> Outcome:
-    return tried[-1] if tried[-1].is_useful else max(tried, key=_capacity)
-
-
-def _capacity(outcome: Outcome) -> tuple[int, int]:
-    return outcome.fitting.largest_ctx_size, -sum(outcome.missing().values())
+    return tried[-1] if tried[-1].is_useful else max(tried, key=lambda each: each.capacity)
 
 
 def _spreads(problem: Problem) -> list[bool]:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from tandem.placement.memory.runtime import CUDA_HOST_BYTES
 from tandem.placement.schema.devices import GIB, DeviceBudget, format_bytes
 from tandem.placement.schema.options import PlanRefused
 from tandem.placement.schema.plan import Plan
@@ -30,6 +31,15 @@ def check_host_memory(plan: Plan, budgets: Sequence[DeviceBudget]) -> None:
             )
 
 
+def free_host_bytes(plan: Plan, budgets: Sequence[DeviceBudget]) -> dict[str | None, int]:
+    """Return the host memory that pinned weights leave on each GPU machine, where that is known."""
+    free = {budget.node: budget.host_bytes for budget in budgets if budget.host_bytes}
+    for process in plan.processes:
+        if process.host_bytes and (node := plan.devices[process.device].node) in free:
+            free[node] = max(free[node] - process.host_bytes - CUDA_HOST_BYTES, 0)
+    return free
+
+
 def _host_memory(plan: Plan, budgets: Sequence[DeviceBudget]) -> Iterator[tuple[int, int]]:
     """Yield the bytes of one snapshot and the bytes free for all of them, for each CPU worker or GPU machine."""
     by_device: Counter[int] = Counter()
@@ -42,5 +52,5 @@ def _host_memory(plan: Plan, budgets: Sequence[DeviceBudget]) -> Iterator[tuple[
             yield each, device.usable_bytes - device.total_bytes + plan.engine_config.snapshots * each
         else:
             by_node[device.node] += each
-    free = {budget.node: budget.host_bytes for budget in budgets if budget.host_bytes}
+    free = free_host_bytes(plan, budgets)
     yield from ((each, free[node]) for node, each in by_node.items() if node in free)

@@ -51,6 +51,9 @@ class WeightFootprint:
     column_multiple: int = 1
     shard: ShardSpec | None = None
     fixed_bytes: int = 0  # A slice that is not empty takes this much more, whatever its size.
+    expert_bytes: int = 0  # A stack of experts has this many bytes for each, which may move to host memory.
+    pooled: bool = False  # The device reads those experts through a pool.
+    host: bool = False  # Those experts, or all of any other weight, count as host memory and not as the device's.
 
 
 @dataclass(frozen=True)
@@ -98,3 +101,4 @@ class Footprint:
     last_tier_layers: int = 1  # The last tier must hold at least this many layers.
     sharded_draft: str | None = None  # This is the file of a drafter whose weights are counted here.
     head_snapshot_bytes: int = 0  # Every rank of the last tier adds this to a snapshot, beside its layers' state.
+    pool_bytes: int | None = None  # The ranks' pools of experts share this size. With None they take spare memory.

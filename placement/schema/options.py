@@ -34,3 +34,8 @@ class PlanOptions:
     split_mode_draft: Literal["auto", "none", "layer"] = "auto"
     shared_head: Literal["auto", "mirror", "copy"] = "auto"
     dense_weights: Literal["auto", "split", "replicated"] = "auto"
+    cpu_moe_layers: Sequence[int] = ()  # --cpu-moe, --n-cpu-moe and --override-tensor name these layers.
+    moe_cache_mib: int | None = None
+    fit: bool = True
+    fit_target: Sequence[int] | None = None  # It is in MiB, as one margin for all devices or one for each.
+    fit_ctx: int | None = None

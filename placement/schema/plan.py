@@ -73,6 +73,10 @@ class Process(Struct, frozen=True, kw_only=True):
     # Each snapshot takes this much host memory. A CPU worker's other counts already include all snapshots.
     snapshot_bytes: int = field(default=0, name="checkpoint_bytes")
     page_bytes: int = 0  # Each of `host_pages` takes this much host memory, which no other count includes.
+    host_bytes: int = 0  # Experts and lookup tables take this much pinned host memory, beside a GPU's `total_bytes`.
+    host_experts: tuple[tuple[str, ...], ...] = ()  # Each entry names the stacks of one layer that go through the pool.
+    pool_bytes: int = 0  # The pool caches those experts on the device. `total_bytes` includes it.
+    pool_slots: int = 0  # It holds this many.
 
 
 class Device(Struct, frozen=True, kw_only=True):
@@ -89,6 +93,8 @@ class Device(Struct, frozen=True, kw_only=True):
     scratch_bytes: int
     runtime_bytes: int
     total_bytes: int
+    pool_bytes: int = 0
+    host_bytes: int = 0
 
     @property
     def kind(self) -> Literal["cpu", "cuda"]:
@@ -132,6 +138,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     dense_weights: DenseWeights = "split"  # This is how a tier holds the sublayers that have no experts.
     reasons: tuple[str, ...] = ()  # They tell a person why this layout was chosen.
     runner_up: str | None = None
+    host_expert_layers: tuple[int, ...] = ()  # The experts of these layers are in host memory.
 
     @property
     def processes(self) -> tuple[Process, ...]:

@@ -8,6 +8,7 @@ import secrets
 import threading
 import weakref
 from contextlib import suppress
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import torch
@@ -17,6 +18,10 @@ log = logging.getLogger(__name__)
 
 _TOKEN_BYTES = 16
 _BLOCK_BYTES = 64 << 20  # Kernel launches may wait while the driver pins a block.
+
+
+class PinningError(RuntimeError):
+    """The driver would not pin memory that the GPU must read directly."""
 
 
 class Address(NamedTuple):
@@ -52,6 +57,41 @@ def pin(memory: Tensor, device: torch.device) -> Tensor:
         torch.cuda.synchronize(device)  # This makes the device's context current.
         _register(memory)
     return memory
+
+
+def mapped(memory: Tensor, device: torch.device) -> Tensor:
+    """Pin uint8 host memory, and return it as a tensor of the device. Kernels read it over the bus, also in a graph."""
+    if device.type != "cuda" or not memory.nbytes:
+        return memory.to(device)
+    with torch.cuda.device(device):
+        torch.cuda.synchronize(device)  # This makes the device's context current.
+        interface = dict(shape=tuple(memory.shape), typestr="|u1", data=(device_address(memory), False), version=2)
+        # The tensor keeps this object, and so the memory, alive.
+        on_device = torch.as_tensor(SimpleNamespace(memory=memory, __cuda_array_interface__=interface), device=device)
+    ours, theirs = (~each.view(-1)[-mmap.PAGESIZE :] for each in (memory, on_device))
+    if not theirs.cpu().equal(ours):
+        raise PinningError(
+            "the GPU reads wrong bytes from pinned host memory. Check the driver and the IOMMU's settings"
+        )
+    return on_device
+
+
+def device_address(memory: Tensor) -> int:
+    """Pin memory for the current GPU and return its address there, which under WSL2 is not the host's."""
+    from cuda.bindings import driver
+
+    flags = driver.CU_MEMHOSTREGISTER_PORTABLE | driver.CU_MEMHOSTREGISTER_DEVICEMAP
+    (status,) = driver.cuMemHostRegister(memory.data_ptr(), memory.nbytes, flags)
+    if not status:
+        weakref.finalize(memory.untyped_storage(), driver.cuMemHostUnregister, memory.data_ptr()).atexit = False
+        status, address = driver.cuMemHostGetDevicePointer(memory.data_ptr(), 0)
+    if status:
+        raise PinningError(
+            f"the driver could not pin the weights that the plan keeps in host RAM ({status.name}). Free some RAM, "
+            "raise a container's memory limit and `ulimit -l`, or keep fewer layers there with --n-cpu-moe. "
+            "WSL2 pins at most half of the RAM"
+        )
+    return int(address)
 
 
 def lazy_zeros(rows: int, row_bytes: int) -> Tensor:

@@ -1,6 +1,7 @@
 """A mixture of experts (MoE) with softmax routing. Each rank holds whole experts and routes every token."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -79,15 +80,19 @@ class RoutedExperts:
         """Return this rank's experts, or None if it holds none."""
         if not (rows := loader.rows(self.stacks[-1])):
             return None
-        if len(self.stacks) == 2:
-            gate, up = loader.deinterleave(self.stacks[0], self.intermediate_size)
-        else:
-            gate, up = map(loader.matrix, self.stacks[:2])
-        scales = [_finite(each, loader.vector(each)) if each else None for each in self.scales]
         held = range(rows.start // self.hidden_size, rows.stop // self.hidden_size)
-        down = loader.matrix(self.stacks[-1])
-        experts = LocalExperts(held, gate, up, down, self.activation, scales[0], scales[-2], scales[-1])
-        return loader.kernels.register_experts(replace(experts, biases=self._load_biases(loader)), top_k)
+        stacks, host = loader.expert_stacks(self.stacks, self.intermediate_size), loader.host_experts
+        if not host or self.stacks[-1].name not in host:
+            experts = self._with_scales(loader, held, [loader.kernels.matrix([stack]) for stack in stacks])
+            return loader.kernels.register_experts(experts, top_k)
+        host.check(Check(check_fused_moe, (*self.check.arguments, True)))
+        matrices, stored = zip(*(host.matrix(stack, len(held)) for stack in stacks), strict=True)
+        return host.register(self._with_scales(loader, held, matrices), stored, top_k, self.count)
+
+    def _with_scales(self, loader: WeightLoader, held: range, matrices: Sequence[Any]) -> LocalExperts[Any]:
+        (gate, up, down), biases = matrices, self._load_biases(loader)
+        scales = [_finite(each, loader.vector(each)) if each else None for each in self.scales]
+        return LocalExperts(held, gate, up, down, self.activation, scales[0], scales[-2], scales[-1], biases=biases)
 
     def _load_biases(self, loader: WeightLoader) -> ExpertBiases | None:
         if not self.biases:

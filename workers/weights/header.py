@@ -32,6 +32,10 @@ class TableSpec(WeightSpec):
     """A matrix that no matmul reads. Like a vector, it is converted to float32 when it is loaded."""
 
 
+class HostTableSpec(WeightSpec):
+    """A large lookup table. It stays in pinned host memory, in its file's layout, and a GPU reads single rows."""
+
+
 class Header:
     """Validates what a family asks of a checkpoint, and tracks which tensors it has asked for.
 
@@ -119,6 +123,10 @@ class Header:
         if (weight := self.weight(name, *shape, shard=shard)).column_order:
             self.refuse(f"{name} is in activation order, which is not supported for this matrix")
         return TableSpec(**vars(weight))
+
+    def host_table(self, name: str, *shape: int, shard: ShardSpec | None = None) -> HostTableSpec:
+        """Without a `shard`, every rank of the tier pins a copy."""
+        return HostTableSpec(**vars(self.table(name, *shape, shard=shard)))
 
     def int_table(self, name: str, *shape: int) -> TableSpec:
         """Return the spec of an I32 table. It loads as the float32 table with the same bits."""

@@ -11,12 +11,14 @@ from torch import Tensor
 
 from tandem.kernels.backends.interface import Kernels
 from tandem.kernels.ops.activation.interface import SILU, Activation
-from tandem.kernels.quant.streaming import LazyQuantTensor
+from tandem.kernels.quant.streaming import LazyQuantTensor, pieces
 from tandem.kernels.quant.tensor import QuantTensor
 from tandem.placement.memory.partition import Range
 from tandem.placement.schema.plan import Slice
 from tandem.workers.checkpoint.base import Checkpoint, CheckpointError
-from tandem.workers.weights.header import TableSpec, WeightSpec
+from tandem.workers.device.host_memory import lazy_zeros, mapped
+from tandem.workers.weights.header import HostTableSpec, TableSpec, WeightSpec
+from tandem.workers.weights.host_experts import HostExperts
 
 Progress = Callable[[float], None]  # It is told the fraction of the weights that has been read.
 
@@ -30,7 +32,9 @@ class WeightLoader:
         slices: Mapping[str, Slice],
         kernels: Kernels[Any],
         progress: Progress | None = None,
+        host_experts: HostExperts | None = None,
     ) -> None:
+        self.host_experts = host_experts
         self.kernels, self._checkpoint, self._slices, self._progress = kernels, checkpoint, slices, progress
         self._matrices: dict[tuple[WeightSpec, ...], Any] = {}
         self._weights_read = 0
@@ -50,6 +54,19 @@ class WeightLoader:
 
     def table(self, weight: TableSpec) -> Tensor:
         return self._tensor(weight).in_memory().dequantise().to(self.kernels.device)
+
+    def host_table(self, weight: HostTableSpec) -> QuantTensor:
+        """Return this rank's rows, in pinned host memory that the device can read."""
+        table = self._tensor(weight)
+        data = lazy_zeros(*table.data.shape)
+        for top, raw in pieces(table):
+            data[top : top + len(raw)] = raw
+        return QuantTensor(table.format, mapped(data, self.kernels.device), table.scale)
+
+    def expert_stacks(self, stacks: Sequence[WeightSpec], span: int) -> list[QuantTensor]:
+        """Return gate, up and down, still unread. Of two stacks, the first alternates `span` rows of gate and up."""
+        gate_up = self._halves(stacks[0], span) if len(stacks) == 2 else map(self._tensor, stacks[:2])
+        return [*gate_up, self._tensor(stacks[-1])]
 
     def matrix(self, *parts: WeightSpec) -> Any:
         """Return the parts stacked as one matrix. It is loaded only once, so a tied embedding and head share it."""
@@ -76,9 +93,7 @@ class WeightLoader:
 
         `others` are stacked under the first.
         """
-        held = self._slices[interleaved.name].row_ranges
-        ranges = [_select_rows(held, top, top + span) for top in range(0, _length(held), span)]
-        first, second = (self._tensor(interleaved, list(chain(*ranges[side::2]))) for side in (0, 1))
+        first, second = self._halves(interleaved, span)
         return self.kernels.matrix([first, *map(self._tensor, others)]), self.kernels.matrix([second])
 
     def column_mask(self, weight: WeightSpec) -> Tensor:
@@ -88,6 +103,11 @@ class WeightLoader:
             return torch.isin(torch.arange(weight.shape[-1]), torch.cat([torch.arange(*span) for span in ranges]))
         read = [(torch.arange(*_whole_blocks(span, weight)), span) for span in ranges]
         return torch.cat([(columns >= start) & (columns < stop) for columns, (start, stop) in read])
+
+    def _halves(self, interleaved: WeightSpec, span: int) -> list[QuantTensor]:
+        held = self._slices[interleaved.name].row_ranges
+        ranges = [_select_rows(held, top, top + span) for top in range(0, _length(held), span)]
+        return [self._tensor(interleaved, list(chain(*ranges[side::2]))) for side in (0, 1)]
 
     def _tensor(self, weight: WeightSpec, row_ranges: Sequence[Range] | None = None) -> QuantTensor:
         """Return the slice, or these rows of it, as a tensor that the kernels read piece by piece."""

@@ -57,8 +57,12 @@ def check_fused_moe(
     intermediate: int,
     activation: Activation = SILU,
     biased: bool = False,
+    pooled: bool = False,
 ) -> None:
-    """`types` names the formats of gate, up and down. Three of five experts are local: one popular and two rare."""
+    """`types` names the formats of gate, up and down. Three of five experts are local: one popular and two rare.
+
+    If `pooled`, they are three layers that evict each other from the smallest pool, and the last is compared.
+    """
     local, tokens = range(1, 4), 200
     shapes = (intermediate, width), (intermediate, width), (width, intermediate)
     stacks = [random_weight(name, len(local) * m, n) for name, (m, n) in zip(types, shapes, strict=True)]
@@ -76,13 +80,13 @@ def check_fused_moe(
     ids = torch.tensor([0, 4], dtype=torch.int32).repeat(tokens, 1)
     ids[:19, 1], ids[-51:, 0], ids[2:12:2, 0], ids[-1, 1], ids[3] = 2, 2, 3, 1, -1
     x, weights = torch.randn(tokens, width).to(kernels.activation_dtype), torch.rand(tokens, 2)
-    experts = experts_on(kernels)
+    layers = _through_pool(kernels, experts_on(kernels), 3) if pooled else [experts_on(kernels)]
     expected = _REFERENCE.fused_moe(x.float(), Routes(ids, weights), experts_on(_REFERENCE), False)
     x[3] = torch.nan
 
     def ours(part: slice, invariant: bool) -> Tensor:
         inputs, *routes = (each[part].to(kernels.device) for each in (x, ids, weights))
-        return kernels.fused_moe(inputs, Routes(*routes), experts, invariant)
+        return [kernels.fused_moe(inputs, Routes(*routes), experts, invariant) for experts in layers][-1]
 
     what, few = f"an MoE of {'/'.join(types)} experts", ours(slice(21), True)
     require_close(what, few, expected[:21])
@@ -96,6 +100,12 @@ def check_shared_expert(kernels: MoEOps[Any], width: int = 1120) -> None:
     kernels.add_shared_expert(ours, shared.to(kernels.device), x.to(kernels.device), gate.to(kernels.device))
     _REFERENCE.add_shared_expert(total, shared, x.float(), gate)
     require_close("the shared expert's gate", ours, total)
+
+
+def _through_pool(kernels: MoEOps[Any], experts: LocalExperts[Any], layers: int) -> list[LocalExperts[Any]]:
+    stored = [kernels.packed(each).view(len(experts.local), -1) for each in (experts.gate, experts.up, experts.down)]
+    pool = kernels.new_expert_pool(2 * len(experts.local), sum(each.shape[1] for each in stored), layers)
+    return [replace(experts, pooled=pool.add(stored, experts.local, 1)) for _ in range(layers)]
 
 
 def _typical_norm(stack: QuantTensor) -> Tensor:

@@ -12,8 +12,9 @@ from tandem.kernels.ops.moe.reference import ReferenceRouting
 from tandem.kernels.runtime.cpu_library import address_of, c_struct
 
 CLocalExperts = c_struct(
-    p="gate gate_scales gate_biases up up_scales up_biases down down_scales down_biases input_columns",
-    i="first local",
+    p="gate gate_scales gate_biases gate_cached up up_scales up_biases up_cached "
+    "down down_scales down_biases down_cached input_columns slots",
+    i="slot_bytes first local",
     f="slope cubic limit up_offset",
 )
 
@@ -33,6 +34,8 @@ class CpuMoE(ReferenceRouting[CpuMatrix], CpuMatmul):
 
     def fused_moe(self, x: Tensor, routes: Routes, experts: LocalExperts[CpuMatrix], invariant: bool) -> Tensor:
         (tokens, top_k), width = routes.expert_ids.shape, experts.gate.columns
+        if experts.pooled:
+            experts.pooled.fetch(routes.expert_ids, invariant)
         out = torch.empty(tokens, width, dtype=float32)
         ids = address_of(routes.expert_ids, int32, tokens, top_k)
         weights = address_of(routes.weights, float32, tokens, top_k)
@@ -50,15 +53,18 @@ def _experts(experts: LocalExperts[CpuMatrix]) -> ctypes.Structure:
     local, width, intermediate = len(experts.local), experts.gate.columns, experts.down.columns
     fields: list[int | None] = []
     gate_biases, up_biases, down_biases, up_offset = experts.biases or (None, None, None, 0.0)
-    for matrix, scales, biases, rows, columns in (
-        (experts.gate, experts.gate_scales, gate_biases, intermediate, width),
-        (experts.up, experts.up_scales, up_biases, intermediate, width),
-        (experts.down, experts.down_scales, down_biases, width, intermediate),
+    pooled = experts.pooled
+    gate_cached, up_cached, down_cached = [each.data_ptr() for each in pooled.cached] if pooled else [None] * 3
+    for matrix, scales, biases, cached, rows, columns in (
+        (experts.gate, experts.gate_scales, gate_biases, gate_cached, intermediate, width),
+        (experts.up, experts.up_scales, up_biases, up_cached, intermediate, width),
+        (experts.down, experts.down_scales, down_biases, down_cached, width, intermediate),
     ):
         shape = len(matrix.parts), matrix.rows, matrix.columns
         if shape != (1, local * rows, columns) or rows % EXPERT_WIDTH_MULTIPLE:
             raise ValueError(f"A matrix of {matrix.rows} by {matrix.columns} is not {local} experts in whole tiles.")
         fields += ctypes.addressof(matrix.parts), address_of(scales, float32, local)
-        fields.append(address_of(biases, float32, local, rows))
+        fields += address_of(biases, float32, local, rows), cached
     fields.append(address_of(experts.input_columns, int32, local, width))
+    fields += (address_of(pooled.slots, int32, local), pooled.pool.data.shape[1]) if pooled else (None, 0)
     return CLocalExperts(*fields, experts.local.start, local, *experts.activation, up_offset)

@@ -1,10 +1,13 @@
 """Launches the MoE kernels. No grid depends on the routing, so a CUDA graph can capture them."""
 
+from dataclasses import replace
+
 from torch import Tensor
 
 from tandem.kernels.batch import Batch
 from tandem.kernels.ops.matmul.cuda import CudaMatmul
 from tandem.kernels.ops.matmul.cuda_matrix import CudaMatrix
+from tandem.kernels.ops.moe.cuda_pool import CudaExpertPool
 from tandem.kernels.ops.moe.expert_matmul import FEW_TOKENS, ExpertMatmul, assign_jobs
 from tandem.kernels.ops.moe.interface import LocalExperts, MoEOps, Routes, ScoredRouting
 from tandem.kernels.runtime.launch import Kernel, Launcher
@@ -39,12 +42,18 @@ class CudaMoE(MoEOps[CudaMatrix], CudaMatmul):
 
     def register_experts(self, experts: LocalExperts[CudaMatrix], top_k: int) -> LocalExperts[CudaMatrix]:
         self.untuned_matrices -= [experts.gate, experts.up, experts.down]
-        self.untuned_experts.append((experts, top_k))
+        timed = replace(experts, pooled=experts.pooled.for_tuning()) if experts.pooled else experts
+        self.untuned_experts.append((timed, top_k))
         return experts
+
+    def new_expert_pool(self, slots: int, slot_bytes: int, layers: int) -> CudaExpertPool:
+        return CudaExpertPool(slots, slot_bytes, layers, self.launch)
 
     def fused_moe(self, x: Tensor, routes: Routes, experts: LocalExperts[CudaMatrix], invariant: bool) -> Tensor:
         (tokens, width), local = x.shape, experts.local
         up, down, few = ExpertMatmul(experts, True), ExpertMatmul(experts, False), invariant or tokens <= FEW_TOKENS
+        if experts.pooled:
+            experts.pooled.fetch(routes.expert_ids, invariant)
         config = up.config(tokens, few)
         jobs = assign_jobs(self.launch, routes.expert_ids, local, 8 * config.token_tiles)
         hidden = up(self.launch, config, self._expert_inputs(x, routes, experts), jobs)

@@ -49,6 +49,11 @@ class ExpertMatmul:
         if biases := experts.biases:
             self._kind = f"BiasedMatmul<{int(gated)}>"
             self._extras += [*(biases[:2] if gated else [biases.down] * 2), float(biases.up_offset)]
+        self._weights = self._first.data, self._second.data
+        if pooled := experts.pooled:
+            gate, up, down = pooled.cached
+            self._kind, self._weights = f"PooledMatmul<{self._kind}>", (gate, up) if gated else (down, down)
+            self._extras += [pooled.slots, gate.stride(0)]
         self.pieces = max(self._first.data.shape[1], self._second.data.shape[1])
         self._piece_bytes = max(self._first.data.shape[2], self._second.data.shape[2])
 
@@ -80,7 +85,7 @@ class ExpertMatmul:
         launch(
             self._kernel(config),
             (-(-units // block_units), len(jobs.job_experts), 1),
-            *(x, out, jobs.job_experts, jobs.job_pairs, self._first.data, self._second.data, *self._scales),
+            *(x, out, jobs.job_experts, jobs.job_pairs, *self._weights, *self._scales),
             *(width, x.shape[1], jobs.pairs // len(x), *map(float, self.experts.activation), *self._extras),
         )
         return out

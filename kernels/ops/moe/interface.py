@@ -9,6 +9,7 @@ from torch import Tensor
 from tandem.kernels.batch import Batch
 from tandem.kernels.ops.activation.interface import SILU, Activation
 from tandem.kernels.ops.matmul.interface import MAX_ROUTER_ROWS, MatmulOps, Matrix
+from tandem.kernels.ops.moe.pool import ExpertPool, PooledLayer
 
 MAX_EXPERTS = MAX_ROUTER_ROWS
 EXPERT_WIDTH_MULTIPLE = 32
@@ -58,9 +59,15 @@ class LocalExperts(Generic[Matrix]):
     down_scales: Tensor | None = None
     input_columns: Tensor | None = None  # int32 [local experts, width]. `register_experts` takes it from gate and up.
     biases: ExpertBiases | None = None
+    pooled: PooledLayer | None = None  # The matrices are in host memory, and `fused_moe` reads them through this pool.
 
 
 class MoEOps(MatmulOps[Matrix]):
+    expert_pool: ExpertPool | None = None  # This is the pool of the process's model, if it has one.
+
+    def new_expert_pool(self, slots: int, slot_bytes: int, layers: int) -> ExpertPool:
+        return ExpertPool(slots, slot_bytes, layers, self.device)
+
     @abstractmethod
     def topk_softmax(self, logits: Tensor, top_k: int, positions: Tensor, biases: Tensor | None = None) -> Routes:
         """Route each token to its `top_k` highest of up to MAX_EXPERTS logits, in order, weighted by their softmax.

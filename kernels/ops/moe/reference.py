@@ -1,7 +1,6 @@
 """The MoE operations in plain torch."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -12,7 +11,6 @@ from tandem.kernels.ops.activation.reference import activate
 from tandem.kernels.ops.matmul.interface import Matrix
 from tandem.kernels.ops.matmul.reference import Parts, ReferenceMatmul
 from tandem.kernels.ops.moe.interface import LocalExperts, MoEOps, Routes, ScoredRouting
-from tandem.kernels.quant.tensor import QuantTensor
 
 
 class ReferenceRouting(MoEOps[Matrix]):
@@ -37,19 +35,24 @@ class ReferenceRouting(MoEOps[Matrix]):
 
 class ReferenceMoE(ReferenceRouting[Parts], ReferenceMatmul):
     def fused_moe(self, x: Tensor, routes: Routes, experts: LocalExperts[Parts], invariant: bool) -> Tensor:
-        def matmul(inputs: Tensor, stack: Sequence[QuantTensor], scales: Tensor | None, index: int) -> Tensor:
-            (blocks,) = stack
-            own = replace(blocks, data=blocks.data.chunk(len(experts.local))[index])
+        def matmul(inputs: Tensor, which: int, scales: Tensor | None, index: int) -> Tensor:
+            (blocks,) = (experts.gate, experts.up, experts.down)[which]
+            data = blocks.data.chunk(len(experts.local))[index]
+            if pooled:
+                data = pooled.cached[which][pooled.slots[index]].view_as(data)
+            own = replace(blocks, data=data)
             return self.linear(inputs, (own,), invariant) * (1 if scales is None else scales[index])
 
+        if pooled := experts.pooled:
+            pooled.fetch(routes.expert_ids, invariant)
         out = torch.zeros_like(x)
         for index, expert in enumerate(experts.local):
             rows, places = (routes.expert_ids == expert).nonzero().unbind(1)
             if len(rows):
                 own = x[rows] if experts.input_columns is None else x[rows][:, experts.input_columns[index]]
-                gates = matmul(own, experts.gate, experts.gate_scales, index)
-                ups = matmul(own, experts.up, experts.up_scales, index)
-                outputs = matmul(_hidden(gates, ups, experts, index), experts.down, experts.down_scales, index)
+                gates = matmul(own, 0, experts.gate_scales, index)
+                ups = matmul(own, 1, experts.up_scales, index)
+                outputs = matmul(_hidden(gates, ups, experts, index), 2, experts.down_scales, index)
                 outputs = outputs + experts.biases.down[index] if experts.biases else outputs
                 out.index_add_(0, rows, routes.weights[rows, places, None] * outputs)
         return out

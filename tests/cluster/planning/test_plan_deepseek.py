@@ -125,6 +125,6 @@ def test_dense_weights_are_replicated_only_across_gpus_of_one_model_whatever_the
 
 
 def test_one_gpu_is_refused_with_what_is_missing(run):
-    status, out, err = run("--gpus 96GiB")
+    status, out, err = run("--gpus 96GiB --fit off")
     assert (status, out) == (1, "")
     assert "cuda:0 is short by 5" in err and "has 94.60 GiB" in err

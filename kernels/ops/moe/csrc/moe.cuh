@@ -75,6 +75,18 @@ struct BiasedMatmul : ExpertMatmul<GATED> {
   }
 };
 
+// The same for experts in a pool. The weights' pointers are those of its first slot.
+template <class Base>
+struct PooledMatmul : Base {
+  const int* slots;
+  int slot_bytes;
+
+  template <class Format>
+  DEVICE const char* tile(int expert, int unit, int side) const {
+    return Base::template tile<Format>(0, unit, side) + size_t(slots[expert]) * slot_bytes;
+  }
+};
+
 // The launch arguments are the fields of the method's Matmul.
 template <class Method, class... Fields>
 DEVICE void expert_matmul(Fields... fields) {

@@ -33,9 +33,12 @@ EXPORT void topk_softmax(Pool* pool, const float* logits, const int32_t* positio
 struct ExpertMatrix {
     const Part* part;
     const float *scales, *biases;  // These may be null.
+    uint8_t* cached;  // This is where the matrix begins in a pool's first slot, or null.
 
-    void multiply(int64_t expert, int64_t tiles, int64_t tile, Inputs x, int64_t count, Floats* out) const {
-        part->multiply(expert * tiles + tile, x, count, out);
+    void multiply(int64_t expert, int64_t slot_offset, int64_t tiles, int64_t tile, Inputs x, int64_t count, Floats* out) const {
+        Part own = *part;
+        own.data = cached ? cached + slot_offset : own.data + expert * tiles * LANES * own.row_bytes;
+        own.multiply(tile, x, count, out);
         for (int64_t r = 0; scales && r < count; r++) out[r] *= scales[expert];
         for (int64_t r = 0; biases && r < count; r++) out[r] += load<Floats>(biases + (expert * tiles + tile) * LANES);
     }
@@ -43,8 +46,8 @@ struct ExpertMatrix {
 
 struct LocalExperts {
     ExpertMatrix gate, up, down;
-    const int32_t* input_columns;  // This may be null.
-    int64_t first, local;
+    const int32_t *input_columns, *slots;  // These may be null.
+    int64_t slot_bytes, first, local;
     Activation activation;
     float up_offset;
 
@@ -80,7 +83,7 @@ private:
 
 // A token and one local expert that it goes to.
 struct Pair {
-    int64_t expert, row;
+    int64_t expert, slot_offset, row;
     float weight;
 };
 
@@ -103,8 +106,8 @@ static void add_experts(Pool& pool, const LocalExperts& experts, const Pair* pai
         Floats gates[MAX_BATCH], ups[MAX_BATCH];
         for (int64_t index = first; index < last; index++) {
             int64_t tile = index % tiles, start = starts[index / tiles], length = starts[index / tiles + 1] - start;
-            experts.gate.multiply(pairs[start].expert, tiles, tile, inputs.from(start), length, gates);
-            experts.up.multiply(pairs[start].expert, tiles, tile, inputs.from(start), length, ups);
+            experts.gate.multiply(pairs[start].expert, pairs[start].slot_offset, tiles, tile, inputs.from(start), length, gates);
+            experts.up.multiply(pairs[start].expert, pairs[start].slot_offset, tiles, tile, inputs.from(start), length, ups);
             for (int64_t r = 0; r < length; r++)
                 store(hidden + (start + r) * inner + tile * LANES, experts.activate(gates[r], ups[r]));
         }
@@ -116,7 +119,7 @@ static void add_experts(Pool& pool, const LocalExperts& experts, const Pair* pai
         Floats terms[MAX_BATCH];
         for (int64_t job = 0; job < jobs; job++)
             for (int64_t tile = first, start = starts[job], length = starts[job + 1] - start; tile < last; tile++) {
-                experts.down.multiply(pairs[start].expert, tiles, tile, inputs.from(start), length, terms);
+                experts.down.multiply(pairs[start].expert, pairs[start].slot_offset, tiles, tile, inputs.from(start), length, terms);
                 for (int64_t r = 0; r < length; r++) {
                     float* sum = out + pairs[start + r].row * width + tile * LANES;
                     store(sum, load<Floats>(sum) + pairs[start + r].weight * terms[r]);
@@ -130,7 +133,7 @@ EXPORT void fused_moe(Pool* pool, const LocalExperts* experts, const float* x, c
     std::vector<Pair> pairs;
     for (int64_t i = 0; i < rows * top_k; i++)
         if (int64_t expert = expert_ids[i] - experts->first; expert >= 0 && expert < experts->local)
-            pairs.push_back({expert, i / top_k, weights[i]});
+            pairs.push_back({expert, experts->slots ? experts->slots[expert] * experts->slot_bytes : 0, i / top_k, weights[i]});
     std::stable_sort(pairs.begin(), pairs.end(), [](const Pair& a, const Pair& b) { return a.expert < b.expert; });
     std::fill_n(out, rows * experts->gate.part->columns, 0.0f);
     for (int64_t done = 0, count = pairs.size(); done < count; done += MAX_BATCH)

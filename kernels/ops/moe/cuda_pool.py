@@ -1,0 +1,34 @@
+"""Launches `csrc/expert_pool.cu`. Only the device knows what is missing, so a CUDA graph can capture both kernels."""
+
+from torch import Tensor
+
+from tandem.kernels.ops.matmul.interface import MAX_ROUTER_ROWS
+from tandem.kernels.ops.moe.pool import COLD, ExpertPool, PooledLayer
+from tandem.kernels.runtime.launch import Kernel, Launcher
+
+_ASSIGN = Kernel("expert_pool.cu", f"assign_slots<16, {MAX_ROUTER_ROWS}, {COLD}>", 16, MAX_ROUTER_ROWS // 4 + 16 * 16)
+_COPY = Kernel("expert_pool.cu", "copy_experts<512, 4>", 16)
+# These blocks have 512 KiB in flight, several times what fills PCIe 5. They leave most SMs to a prefill.
+_COPY_BLOCKS = 16
+
+
+class CudaExpertPool(ExpertPool):
+    def __init__(self, slots: int, slot_bytes: int, layers: int, launch: Launcher) -> None:
+        super().__init__(slots, slot_bytes, layers, launch.device)
+        self._launch = launch
+
+    def assign(
+        self, layer: PooledLayer, expert_ids: Tensor | None, decode: bool, kept: PooledLayer | None = None
+    ) -> None:
+        local, report = layer.local, self._report if self._reports(layer) else None
+        self._launch(
+            _ASSIGN,
+            (1, 1, 1),
+            *(expert_ids, self._slots, self._owners, self._stamps, self._counters, report, self._copies),
+            *(len(local) if expert_ids is None else expert_ids.numel(), local.start, len(local)),
+            *(layer.index, kept.index if kept else -1, len(self.data), int(decode)),
+        )
+
+    def copy(self, layer: PooledLayer) -> None:
+        sizes = [each.shape[1] // 16 for each in (*layer.stored, self.data)]
+        self._launch(_COPY, (_COPY_BLOCKS, 1, 1), self._copies, *layer.stored, self.data, *sizes)

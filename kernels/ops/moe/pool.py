@@ -1,0 +1,135 @@
+"""An LRU cache on the device for experts whose weights are in host memory. This version is plain torch.
+
+An expert has the same bytes in every slot, so what the pool holds changes no result.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from tandem.kernels.ops.matmul.interface import MAX_ROUTER_ROWS
+
+# A slot's stamp is 0 while it is empty, this after a prefill has filled it, and later the clock of its latest decode.
+COLD = 1
+
+
+@dataclass(frozen=True, eq=False)
+class PooledLayer:
+    """One layer's experts in a pool. Both sequences have gate, up and down."""
+
+    pool: "ExpertPool"
+    index: int
+    local: range
+    stored: Sequence[Tensor]  # uint8 [local experts, bytes], in host memory that the device can read
+    cached: Sequence[Tensor]  # uint8 [slots, bytes]. They are views of the pool.
+    slots: Tensor  # int32 [local experts]. It has each expert's slot, or -1.
+    prefetch_tokens: int  # A prefill of this many tokens is expected to use nearly every expert.
+
+    def fetch(self, expert_ids: Tensor, decode: bool) -> None:
+        """Bring the routed experts into the pool. A long prefill also starts to copy the next layer.
+
+        Only decode refreshes an expert. Those that a prefill copies are evicted first, so it cannot flush the pool.
+        """
+        pool = self.pool
+        if not decode:
+            pool.wait()
+        pool.assign(self, expert_ids, decode)
+        pool.copy(self)
+        if not decode and len(expert_ids) >= self.prefetch_tokens and self is not pool.layers[-1]:
+            pool.prefetch(pool.layers[self.index + 1], self)
+
+    def for_tuning(self) -> "PooledLayer":
+        """Map every expert to one that `add` has cached. This is valid until the first `fetch`."""
+        filled = self.slots[self.slots >= 0]
+        return replace(self, slots=filled.repeat(-(-len(self.local) // len(filled)))[: len(self.local)])
+
+
+class ExpertPool:
+    """Slots of equal size that all layers share. There must be enough for any two layers, and one for each layer."""
+
+    def __init__(self, slots: int, slot_bytes: int, layers: int, device: torch.device) -> None:
+        self.layers: list[PooledLayer] = []
+        self.data = torch.empty(slots, slot_bytes, dtype=torch.uint8, device=device)
+        self._slots = torch.full((layers, MAX_ROUTER_ROWS), -1, dtype=torch.int32, device=device)
+        self._owners = self._slots.new_full((slots,), -1)  # Each is an index into the flattened `_slots`.
+        self._stamps = torch.zeros(slots, dtype=torch.int64, device=device)
+        self._counters = torch.tensor([COLD, 0, 0], device=device)  # These are the clock, the hits and the misses.
+        self._copies = self._slots.new_zeros(1 + 2 * MAX_ROUTER_ROWS)  # A count is followed by (expert, slot) pairs.
+        # The last layer writes the hits and misses here, so that the host can read them without a synchronisation.
+        self._report = torch.zeros(2, dtype=torch.int64, pin_memory=device.type == "cuda")
+        self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
+        self._prefetching: PooledLayer | None = None
+
+    def add(self, stored: Sequence[Tensor], local: range, prefetch_tokens: int) -> PooledLayer:
+        """Add the next layer of the forward pass, and fill its share of the slots with its first experts."""
+        index, sizes, (slots, slot_bytes) = len(self.layers), [each.shape[1] for each in stored], self.data.shape
+        together = len(local) + sum(len(each.local) for each in self.layers[-1:])
+        if slots < max(together, len(self._slots)) or sum(sizes) > slot_bytes:
+            raise ValueError(f"{slots} slots of {slot_bytes} bytes are too small a pool for layer {index}")
+        cached = self.data[:, : sum(sizes)].split(sizes, 1)
+        layer = PooledLayer(self, index, local, stored, cached, self._slots[index, : len(local)], prefetch_tokens)
+        self.layers.append(layer)
+        self.assign(layer, self._slots.new_tensor(local[: slots // len(self._slots)]), decode=False)
+        self.copy(layer)
+        return layer
+
+    def counts(self) -> tuple[int, int]:
+        """Return how often a decode step has found an expert in the pool, and how often not. Any thread may ask."""
+        hits, misses = self._report.tolist()
+        return hits, misses
+
+    def prefetch(self, layer: PooledLayer, running: PooledLayer) -> None:
+        """Start to copy all missing experts of a layer, on a GPU's second stream. `running` keeps its slots."""
+        self.assign(layer, None, False, running)
+        self._prefetching = layer
+        if self._stream:
+            self._stream.wait_stream(torch.cuda.current_stream(self.data.device))
+            with torch.cuda.stream(self._stream):
+                self.copy(layer)
+
+    def wait(self) -> None:
+        """Make later work wait for the prefetch. A CUDA graph cannot, so call this before a decode step."""
+        layer, self._prefetching = self._prefetching, None
+        if layer and self._stream:
+            torch.cuda.current_stream(self.data.device).wait_stream(self._stream)
+        elif layer:
+            self.copy(layer)
+
+    def assign(
+        self, layer: PooledLayer, expert_ids: Tensor | None, decode: bool, kept: PooledLayer | None = None
+    ) -> None:
+        """Give a slot to each of these experts, or to all, and list those that `copy` must bring.
+
+        Missing experts, in order, take the slots with the oldest stamps. A tie goes to the first slot.
+        """
+        count = len(layer.local)
+        needed = torch.arange(count) if expert_ids is None else expert_ids.unique().long() - layer.local.start
+        needed = needed[(needed >= 0) & (needed < count)]
+        slots = layer.slots[needed].long()
+        missing, hit = needed[slots < 0], slots[slots >= 0]
+        if decode:
+            self._counters += torch.tensor([1, len(hit), len(missing)])
+            self._stamps[hit] = self._counters[0]
+            if self._reports(layer):
+                self._report.copy_(self._counters[1:])
+        self._copies[0] = len(missing)
+        if not len(missing):
+            return
+        in_use = torch.cat([hit, kept.slots[kept.slots >= 0].long()]) if kept else hit
+        victims = self._stamps.index_fill(0, in_use, torch.iinfo(torch.int64).max).argsort(stable=True)[: len(missing)]
+        evicted = self._owners[victims]
+        self._slots.view(-1)[evicted[evicted >= 0]] = -1
+        layer.slots[missing], self._owners[victims] = victims.int(), (layer.index * MAX_ROUTER_ROWS + missing).int()
+        self._stamps[victims] = self._counters[0] if decode else COLD
+        self._copies[1 : 1 + 2 * len(missing)] = torch.stack([missing, victims], 1).flatten()
+
+    def copy(self, layer: PooledLayer) -> None:
+        """Copy the experts that the latest `assign` has listed."""
+        for expert, slot in self._copies[1 : 1 + 2 * int(self._copies[0])].view(-1, 2).tolist():
+            for stored, cached in zip(layer.stored, layer.cached, strict=True):
+                cached[slot] = stored[expert]
+
+    def _reports(self, layer: PooledLayer) -> bool:
+        return layer.index == len(self._slots) - 1

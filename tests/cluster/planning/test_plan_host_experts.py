@@ -1,0 +1,151 @@
+"""Plans with experts in host RAM, from the headers of real models' shapes."""
+
+import shlex
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from tandem.cluster.config import Config
+from tandem.cluster.errors import ConfigError
+from tandem.cluster.flags.parser import parse_command_line
+from tandem.cluster.planning.gpu_specs import budgets_without_ray, parse_gpus
+from tandem.cluster.planning.models import Models
+from tandem.cluster.planning.plan_table import format_plan
+from tandem.placement.schema.devices import GIB, MIB
+from tandem.placement.schema.options import PlanRefused
+from tandem.placement.schema.plan import Plan
+
+ALL = tuple(range(30))
+
+
+@pytest.fixture(scope="module")
+def gemma(tmp_path_factory):
+    path = tmp_path_factory.mktemp("shaped") / "26B-A4B.gguf"
+    script = Path(__file__).parents[3] / "benchmarks/shaped_gguf.py"
+    subprocess.run([sys.executable, script, "gemma4-26b-a4b", path, "--header-only"], check=True)
+    return path
+
+
+@pytest.fixture(scope="module")
+def plan(gemma):
+    def run(flags, gpus="12GiB", ram=0):
+        config = Config.parse(parse_command_line(["llama-server", "-m", str(gemma), *shlex.split(flags)]).settings)
+        machines = gpus and [replace(each, host_bytes=ram) for each in parse_gpus(gpus)]
+        return Models(config).plan(budgets_without_ray(config, machines))
+
+    return run
+
+
+def free_bytes(plan):
+    return [device.usable_bytes - device.total_bytes for device in plan.devices]
+
+
+def test_a_pasted_cpu_moe_line_plans_on_a_12_gib_card(plan, gemma):
+    made = plan("-ngl 99 --cpu-moe -c 4096")
+    (shard,) = made.shards
+    assert made.host_expert_layers == ALL and made.ctx_size == 4096 and made.engine_config.prefill_chunk > 2048
+    # A GPU pads the rows of down from 704 columns to whole pieces.
+    assert 1 <= (shard.host_bytes + shard.weight_bytes) / gemma.stat().st_size < 1.05 and shard.weight_bytes < 2 * GIB
+    assert GIB <= free_bytes(made)[0] < GIB + shard.pool_bytes / shard.pool_slots
+    assert msgspec.json.decode(msgspec.json.encode(made), type=Plan) == made
+    text = format_plan(made)
+    assert " ".join(text.splitlines()[3].split()[3:]) == "weights pool cache scratch runtime total free host"
+    assert "those of 30 layers are in host RAM" in text and f"{shard.host_bytes / GIB:.2f} GiB of pinned" in text
+
+
+def test_experts_move_only_if_the_model_does_not_fit_and_the_kv_cache_is_then_bounded(plan):
+    resident, moved = plan("", "24GiB"), plan("")
+    assert not resident.host_expert_layers and resident == plan("--fit off", "24GiB")
+    assert "pool" not in format_plan(resident) and moved.host_expert_layers == ALL
+    assert 32768 <= moved.ctx_size <= moved.largest_ctx_size / 2 and moved.shards[0].pool_bytes > 3 * GIB
+    assert plan(f"-c {moved.largest_ctx_size}").ctx_size == moved.largest_ctx_size
+
+
+def test_a_context_that_the_resident_model_cannot_hold_moves_them_too(plan):
+    asked = plan("-np 1", "20GiB").largest_ctx_size + 64
+    for flag in ("-c", "-fitc"):
+        made = plan(f"-np 1 {flag} {asked}", "20GiB")
+        assert made.host_expert_layers and made.ctx_size >= asked
+
+
+def test_fit_off_refuses_and_a_partial_ngl_allows_it_again(plan, caplog):
+    with pytest.raises(PlanRefused, match=r"(?s)cuda:0 is short by.*drop --fit off"):
+        plan("--fit off -ngl 99")
+    assert not caplog.text and plan("--fit off -ngl 20").host_expert_layers == ALL
+    assert "-ngl 20: the dense weights of every layer stay on the GPU" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("flags", "layers", "note"),
+    [
+        ("-ncmoe 3", (0, 1, 2), ""),
+        ("--n-cpu-moe 999", ALL, ""),
+        ("-ot .ffn_.*_exps.=CPU", ALL, ""),
+        (r"-ot 'blk\.(4|2[89])\.ffn_down_exps=cpu' -ot 'blk\.7\..*exps=CPU' -ncmoe 1", (0, 4, 7, 28, 29), ""),
+        (r"-ot 'blk\.[1-9]\d?\.ffn_down_exps=CUDA0,down_exps=CPU'", (0,), "chooses the device of these tensors"),
+        (r"-ot 'blk\.5\.ffn_(down|norm)=CPU'", (5,), "not moved: blk.N.ffn_"),
+        ("-ot per_layer_token_embd=CPU", (), "matches no tensor"),
+    ],
+)
+def test_flags_name_the_layers(plan, caplog, flags, layers, note):
+    assert plan(f"{flags} -c 4096", "24GiB").host_expert_layers == layers
+    assert note in caplog.text and bool(note) == bool(caplog.text)
+
+
+def test_too_few_named_layers_are_added_to(plan):
+    assert plan("-ncmoe 2 -c 4096").host_expert_layers == ALL
+
+
+def test_the_pool_has_the_size_asked_for_over_all_gpus_and_at_least_two_layers(plan):
+    shards = plan("-cmoe --moe-cache-mib 6000 -ts 2,1 -sm tensor", "2x12GiB").shards
+    shares = [6000 * each.host_bytes / sum(each.host_bytes for each in shards) for each in shards]
+    assert [each.pool_bytes / MIB for each in shards] == pytest.approx(shares, abs=5) and shares[0] > 3900
+    assert plan("-cmoe --moe-cache-mib 0").shards[0].pool_slots == 2 * 128
+    assert plan("-ncmoe 3 --moe-cache-mib 20GiB", "24GiB").shards[0].pool_slots == 3 * 128
+    with pytest.raises(PlanRefused, match=r"(?s)even with experts in host RAM.*drop --moe-cache-mib"):
+        plan("-cmoe --moe-cache-mib 12000")
+
+
+def test_fit_target_leaves_its_margin_on_each_gpu(plan):
+    plain, made = (plan(f"-cmoe -c 4096 -ub 512 {flag}", "2x8GiB") for flag in ("", "-fitt 2048,100"))
+    changes = [(a.total_bytes - b.total_bytes) / MIB for a, b in zip(made.devices, plain.devices, strict=True)]
+    assert changes == pytest.approx([-1024, 924], abs=10)
+
+
+def test_short_ram_keeps_layers_on_the_gpu_or_refuses(plan):
+    made = plan("-c 4096", ram=13 * GIB)
+    pinned, config = made.shards[0].host_bytes, made.engine_config
+    assert 10 < len(made.host_expert_layers) < 30
+    assert pinned + config.snapshots * made.snapshot_bytes + config.host_pages * made.page_bytes <= 12 * GIB
+    with pytest.raises(PlanRefused, match=r"(?s)host of cuda:0 is short by .*has 6.00 GiB.*Free some RAM"):
+        plan("-c 4096", ram=6 * GIB)
+    with pytest.raises(PlanRefused, match=r"(?s)experts of 30 layers.*Drop --cpu-moe"):
+        plan("-c 4096 -cmoe", ram=13 * GIB)
+
+
+@pytest.mark.parametrize("mode", ["auto", "tensor", "layer"])
+def test_each_rank_has_its_own_store_and_pool(plan, mode):
+    made, alone = plan(f"-sm {mode} -c 4096", "2x8GiB"), plan("-c 4096")
+    assert len(made.tiers) == (2 if mode == "layer" else 1) and all(each.pool_slots for each in made.shards)
+    assert sum(each.host_bytes for each in made.shards) == alone.shards[0].host_bytes
+
+
+def test_config_keys_mean_what_the_flags_do():
+    keys = dict(cpu_moe=True, n_cpu_moe=2, override_tensor=["a=CPU", "b=CUDA0"], moe_cache_mib="2GiB", fit=False)
+    keys |= dict(fit_target=[512, 256], fit_ctx="8k", n_gpu_layers=0)
+    line = "-cmoe -ncmoe 2 -ot a=CPU -ot b=CUDA0 --moe-cache-mib 2048 -fit off -fitt 512,256 -fitc 8192 -ngl 0"
+    config = Config.parse({"model": "m", **keys})
+    assert config == Config.parse(parse_command_line(["m", *line.split()]).settings) and config.device == ("cpu:0",)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [("-ot exps", "not a rule such as"), ("-ot (exps=CPU", "regular expression"), ("-ngl some", "whole number")],
+)
+def test_a_malformed_value_is_refused(plan, flags, cause):
+    with pytest.raises(ConfigError, match=cause):
+        plan(flags)

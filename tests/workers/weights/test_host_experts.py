@@ -1,0 +1,163 @@
+"""Experts and lookup tables in host memory, through the loader and through real engines."""
+
+import itertools
+import random
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from cuda.bindings import driver
+
+from support.draft_models.deepseek_drafters import deepseek_drafter
+from support.draft_models.drafters import tiny_assistant
+from support.engines.engine import complete, plan_for, request, start_engine
+from support.kernels.emulator import EmulatedKernels
+from support.models.deepseek import tiny_deepseek
+from support.models.tiny import quantised, tiny_model
+from tandem.kernels.backends.reference import ReferenceKernels
+from tandem.kernels.batch import Batch
+from tandem.placement.schema.plan import Slice
+from tandem.workers.device import host_memory
+from tandem.workers.models.registry import describe
+from tandem.workers.sources.opening import open_checkpoint
+from tandem.workers.weights import host_experts
+from tandem.workers.weights.header import Header
+from tandem.workers.weights.host_experts import HostExperts
+from tandem.workers.weights.loader import WeightLoader
+
+slow = pytest.mark.slow
+each_kind = pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+SMALLEST_POOL = dict(cpu_moe_layers=range(99), moe_cache_mib=0)
+CHUNK = 128
+
+
+def file_of(family):
+    """In the quantised copies, the layers' experts differ in type and size."""
+    if family == "deepseek4":
+        return tiny_deepseek().gguf
+    if family == "qwen3moe":
+        return quantised(tiny_model(family, 1), ["Q4_K", "Q6_K", "F8_E4M3", "Q5_0"], only="ffn_")
+    return quantised(tiny_model(family), ["NVFP4"], only="ffn_") if family == "qwen35moe" else tiny_model(family).gguf
+
+
+def drafter_of(family, drafter):
+    if drafter in ("mtp", "dspark"):
+        return dict(draft=deepseek_drafter(drafter))
+    if drafter == "assistant":
+        return dict(draft=tiny_assistant(tiny_model(family)).gguf)
+    return dict(draft=file_of(family)) if drafter == "itself" else dict(ngram=drafter == "ngram")
+
+
+def prompt(seed, length):
+    return random.Random(seed).choices(range(10, 200), k=length)
+
+
+def outputs_at_1_and_8_streams(engine):
+    """Each of the eight prompts fills a chunk, so none is prefilled together with another."""
+    options = dict(logprobs=5, frequency_penalty=-2.0)  # The penalty gives an n-gram drafter repeats to find.
+    alone = [complete(engine, [request(prompt(length, length), 12, **options)])[0] for length in (5, 2 * CHUNK + 9)]
+    together = complete(engine, [request(prompt(seed, CHUNK), 10, **options) for seed in range(8)])
+    assert not any(each.error for each in alone + together)
+    return [(each.tokens, each.logprobs) for each in alone + together], sum(each.drafted for each in alone + together)
+
+
+@each_kind
+@pytest.mark.parametrize(
+    ("family", "drafter", "layout"),
+    [
+        ("qwen3moe", "ngram", {}),
+        *(
+            pytest.param(*each, marks=slow)
+            for each in [
+                ("qwen3moe", "itself", dict(devices=2, tensor_split=(3, 1))),
+                ("qwen35moe", "ngram", dict(devices=2, split_mode="layer")),
+                ("qwen35moe", "ngram", dict(devices=2, dense_weights="replicated")),
+                ("gemma4moe", "assistant", dict(devices=2)),
+                ("deepseek4", "mtp", dict(devices=2)),
+                ("deepseek4", "dspark", {}),
+            ]
+        ),
+    ],
+    ids=str,
+)
+def test_the_smallest_pool_gives_the_resident_models_bits(family, drafter, layout, kind):
+    options = dict(kind=kind, ctx_size=2048, limits=dict(parallel=8, prefill_chunk=CHUNK)) | layout
+    for drafting in ({}, drafter_of(family, drafter)):
+        with start_engine(file_of(family), **options, **drafting) as engine:
+            (expected, _), slices = outputs_at_1_and_8_streams(engine), [each.slices for each in engine.plan.shards]
+        with start_engine(file_of(family), **options, **drafting, **SMALLEST_POOL) as engine:
+            assert [each.slices for each in engine.plan.shards] == slices
+            outputs, drafted = outputs_at_1_and_8_streams(engine)
+            counts = [shard.call("memory") for shard in engine.shards]
+        assert outputs == expected and bool(drafted) == bool(drafting)
+        assert all(each["expert_hits"] for each in counts)
+        # A tier of two layers has all its experts in the smallest pool.
+        assert all(each["expert_misses"] for each in counts) or layout.get("split_mode") == "layer"
+
+
+@each_kind
+def test_decode_steps_in_the_pauses_of_a_prefill_change_no_bit(kind):
+    """The second prompt arrives while the first decodes, and is long enough to pause between layers."""
+    path, results = file_of("qwen3moe"), []
+    options = dict(kind=kind, ctx_size=2048, limits=dict(prefill_chunk=600, decode_share=0.5))
+    for placement in ({}, SMALLEST_POOL):
+        with start_engine(path, **options, **placement) as engine:
+            requests = [request(prompt(0, 600), 60, logprobs=2), request(prompt(1, 600), 4, logprobs=2)]
+            results.append([(each.tokens, each.logprobs) for each in complete(engine, requests)])
+    assert results[0] == results[1]
+
+
+@pytest.mark.parametrize("family", ["qwen3moe", pytest.param("qwen35moe", marks=slow)])
+def test_a_gpu_rank_pins_and_pools_what_the_plan_counts(family, monkeypatch):
+    """The stacks are repacked one expert at a time, and must have the bytes of a stack that is repacked whole."""
+    monkeypatch.setattr(host_experts, "_PIECE_BYTES", 1)
+    path = file_of(family)
+    architecture, resident = describe(open_checkpoint(path)), plan_for(path, devices=2, kind="cuda")
+    plan = plan_for(path, devices=2, kind="cuda", **SMALLEST_POOL)
+    for shard, before in zip(plan.shards, resident.shards, strict=True):
+        kernels, pinned = EmulatedKernels(), 0
+        loader = WeightLoader(architecture.checkpoint, shard.slices, kernels, None, HostExperts(shard, kernels))
+        for _, moe in architecture.layers:
+            ours = moe.experts.load(loader, moe.top_k)
+            whole = moe.experts.load(WeightLoader(architecture.checkpoint, shard.slices, kernels), moe.top_k)
+            for stored, matrix in zip(ours.pooled.stored, (whole.gate, whole.up, whole.down), strict=True):
+                assert stored.flatten().equal(kernels.packed(matrix).flatten())
+                pinned += stored.nbytes
+        assert (pinned, kernels.expert_pool.data.nbytes) == (shard.host_bytes, shard.pool_bytes)
+        assert shard.weight_bytes == before.weight_bytes - pinned
+        assert shard.total_bytes == before.total_bytes - pinned + shard.pool_bytes
+
+
+@slow
+def test_a_whole_layer_in_the_emulator_gives_the_resident_layers_bits():
+    path, kernels, rows = file_of("qwen35moe"), EmulatedKernels(), torch.arange(8).int()
+    architecture, (shard,) = describe(open_checkpoint(path)), plan_for(path, kind="cuda", **SMALLEST_POOL).shards
+    x = torch.randn(8, architecture.hidden_size, generator=torch.Generator().manual_seed(0)).half()
+    loaders = [
+        WeightLoader(architecture.checkpoint, shard.slices, kernels, None, each)
+        for each in (None, HostExperts(shard, kernels))
+    ]
+    layers = [[moe.load(loader, None) for loader in loaders] for _, moe in architecture.layers]
+    for count, (resident, pooled) in itertools.product((1, 8), layers):
+        batch = Batch(*[rows[:count]] * 4, count, True)
+        assert pooled(x[:count], batch)[0].equal(resident(x[:count], batch)[0])
+    assert kernels.expert_pool.counts()[1] > 0
+
+
+@each_kind
+def test_a_host_table_has_the_files_rows(kind):
+    path, kernels = quantised(tiny_model("qwen3moe", 1), ["Q8_0"]), ReferenceKernels()
+    kernels.device, checkpoint = torch.device(kind), open_checkpoint(path)
+    rows, columns = checkpoint.tensors["token_embd.weight"].shape
+    spec = Header(checkpoint).host_table("token_embd.weight", rows, columns)
+    table = WeightLoader(checkpoint, {spec.name: Slice((7, 300), (0, columns))}, kernels).host_table(spec)
+    stored = next(each.data for each in gguf.GGUFReader(path).tensors if each.name == spec.name)
+    picked = table.data.index_select(0, torch.tensor([292, 0, 5], device=kind))
+    assert table.rows == 293 and np.array_equal(picked.cpu().numpy(), stored[[299, 7, 12]].view(np.uint8))
+
+
+def test_a_failure_to_pin_names_its_cause_and_the_remedy(monkeypatch):
+    monkeypatch.setattr(driver, "cuMemHostRegister", lambda *_: (driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY,))
+    with pytest.raises(host_memory.PinningError, match=r"CUDA_ERROR_OUT_OF_MEMORY.*Free some RAM.*--n-cpu-moe"):
+        host_memory.device_address(host_memory.lazy_zeros(2, 4096))

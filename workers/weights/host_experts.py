@@ -1,0 +1,69 @@
+"""Loads experts into pinned host memory, and connects them to the device's pool."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from tandem.kernels.backends.interface import Kernels
+from tandem.kernels.ops.check import Check
+from tandem.kernels.ops.moe.interface import LocalExperts
+from tandem.kernels.quant.streaming import LazyQuantTensor
+from tandem.kernels.quant.tensor import QuantTensor
+from tandem.placement.schema.plan import Process
+from tandem.workers.device.devices import check_kernels
+from tandem.workers.device.host_memory import lazy_zeros, mapped
+
+_PIECE_BYTES = 48 << 20  # This much of a stack is repacked at a time, in the device's scratch memory.
+_PREFETCH_PAIRS = 32  # A prefill that gives the average expert this many tokens copies whole layers ahead.
+
+
+class HostExperts:
+    """The experts that the plan keeps in one process's host memory. Layers must be loaded in the order they run."""
+
+    def __init__(self, process: Process, kernels: Kernels[Any]) -> None:
+        self._kernels, self._names = kernels, {name for layer in process.host_experts for name in layer}
+        sizes = process.pool_slots, process.pool_bytes // process.pool_slots, len(process.host_experts)
+        self._pool = kernels.expert_pool = kernels.new_expert_pool(*sizes)
+        self._checked: set[Check] = set()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._names
+
+    def check(self, check: Check) -> None:
+        """Run a start-up check of the pool's kernels, which no model needs unless its plan has a pool."""
+        if check not in self._checked:
+            self._checked.add(check)
+            check_kernels(self._kernels, [check])
+
+    def matrix(self, stack: QuantTensor, experts: int) -> tuple[Any, Tensor]:
+        """Repack a stack into host memory. Return it as a matrix, and as the bytes of each expert.
+
+        The memory is pinned after it is filled, which is faster than the reverse.
+        """
+        kernels, rows = self._kernels, stack.rows // experts
+        step = max(_PIECE_BYTES * experts // stack.data.numel(), 1)
+        for first in range(0, experts, step):
+            count = min(step, experts - first)
+            packed = kernels.packed(kernels.matrix([_rows(stack, first * rows, count * rows)]))
+            if not first:
+                shape, stored = packed.shape[1:], lazy_zeros(experts, packed.numel() // count)
+            stored[first : first + count] = packed.view(count, -1)
+            del packed
+        stored = mapped(stored, kernels.device)
+        return kernels.matrix_from_packed(stored.view(-1, *shape), stack), stored
+
+    def register(
+        self, experts: LocalExperts[Any], stored: Sequence[Tensor], top_k: int, count: int
+    ) -> LocalExperts[Any]:
+        """Do as `register_experts` does, for matrices from `matrix`. The layer has `count` experts on all ranks."""
+        layer = self._pool.add(stored, experts.local, _PREFETCH_PAIRS * count // top_k)
+        return self._kernels.register_experts(replace(experts, pooled=layer), top_k)
+
+
+def _rows(stack: QuantTensor, first: int, count: int) -> QuantTensor:
+    def fill(top: int, into: Tensor) -> None:
+        stack.copy_rows(first + top, into)
+
+    return LazyQuantTensor.of(stack.format, count, stack.columns, fill, stack.scale)
