@@ -76,6 +76,28 @@ class Config(ServingSettings, RequestDefaults):
     dense_weights: fields.DenseWeights = Field(
         "auto", description="a MoE model's non-expert weights in a tier: split, replicated, or auto for the faster"
     )
+    cpu_moe: Annotated[bool, Aliases("-cmoe")] = Field(False, description="keep all experts in host RAM")
+    n_cpu_moe: Annotated[fields.Amount, Aliases("-ncmoe")] = Field(
+        0, description="keep the experts of the first N layers in host RAM"
+    )
+    override_tensor: Annotated[fields.TensorOverrides, Aliases("-ot")] = Field(
+        (), description="REGEX=CPU,...: keep the experts whose tensors match in host RAM"
+    )
+    moe_cache_mib: fields.MiB | None = Field(
+        None, description="MiB of GPU memory, over all GPUs, that cache host experts (default: what is spare)"
+    )
+    fit: Annotated[bool, Aliases("-fit")] = Field(
+        True, description="on (default) moves experts to host RAM if the model does not fit; off refuses it"
+    )
+    fit_target: Annotated[Annotated[tuple[fields.MiB, ...], BeforeValidator(split_list)] | None, Aliases("-fitt")] = (
+        Field(None, description="MiB to leave free on each GPU (default: the cache of host experts leaves 1024)")
+    )
+    fit_ctx: Annotated[Count | None, Aliases("-fitc")] = Field(
+        None, description="without -c, move experts if the KV cache would hold fewer tokens (default: 4096)"
+    )
+    n_gpu_layers: Annotated[fields.GpuLayers, Aliases("-ngl", "--gpu-layers")] = Field(
+        None, description="0 runs on the CPU; fewer than the model's layers allows experts in host RAM (default: all)"
+    )
     replicas: Annotated[int, Field(ge=1, le=64), Aliases("-dp", "--data-parallel-size")] = Field(
         1, description="copies of the model behind one address, each on its own part of the devices (default: 1)"
     )
@@ -255,6 +277,8 @@ class Config(ServingSettings, RequestDefaults):
             name = names.get(field_name(key), field_name(key))
             if renamed.setdefault(name, value) != value:
                 raise ValueError(f"{name} is given twice, once as {key}")
+        if str(renamed.get("n_gpu_layers")) == "0" and not renamed.get("device"):
+            renamed["device"] = "cpu:0"
         return renamed
 
     @model_validator(mode="after")

@@ -7,7 +7,7 @@ from typing import Annotated, Literal, get_args
 
 from pydantic import BeforeValidator, Field
 
-from tandem.cluster.config.sizes import parse_count, split_list
+from tandem.cluster.config.sizes import parse_count, parse_mib, split_list
 from tandem.cluster.process.paths import user_home
 
 FILELESS_DRAFTERS = ("none", "ngram", "draft-mtp")
@@ -91,11 +91,34 @@ def parse_origins(value: object) -> tuple[str, ...]:
     return origins
 
 
+def parse_overrides(value: object) -> tuple[str, ...]:
+    """Parse llama.cpp's comma-separated REGEX=BUFFER rules. The items of a list are not split."""
+    items = value if isinstance(value, list | tuple) else _text(value).split(",")
+    rules = tuple(filter(None, (str(item).strip() for item in items)))
+    for rule in rules:
+        if not re.fullmatch(r".+=(cpu|cuda_host|cuda\d+)", rule, re.IGNORECASE):
+            raise ValueError(f"{rule!r} is not a rule such as exps=CPU")
+        try:
+            re.compile(rule.rpartition("=")[0])
+        except (re.error, OverflowError, RecursionError) as error:
+            raise ValueError(f"{rule!r} does not begin with a regular expression: {error}") from None
+    return rules
+
+
+def parse_gpu_layers(value: object) -> object:
+    """Return None for all layers, which llama.cpp spells `all`, `auto` or as a negative number."""
+    return None if re.fullmatch(r"all|auto|-\d+", str(value).strip().lower()) else parse_count(value)
+
+
 Text = Annotated[str, BeforeValidator(_text)]
 Host = Annotated[str, BeforeValidator(lambda value: _text(value).removeprefix("[").removesuffix("]"))]
 PathText = Annotated[str, BeforeValidator(_path)]
 AbsolutePath = Annotated[str, BeforeValidator(lambda value: os.path.abspath(_path(value)))]
 Count = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(parse_count)]
+Amount = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(parse_count)]
+MiB = Annotated[int, Field(ge=0, lt=2**40), BeforeValidator(parse_mib)]
+TensorOverrides = Annotated[tuple[str, ...], BeforeValidator(parse_overrides)]
+GpuLayers = Annotated[Annotated[int, Field(ge=0)] | None, BeforeValidator(parse_gpu_layers)]
 Share = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 DraftLength = Annotated[int, Field(ge=0, le=63)]
 _DRAFTER_SYNONYMS = {"ngram-simple": "ngram"} | {name.removeprefix("draft-"): name for name in DRAFTERS}

@@ -56,6 +56,11 @@ def _template(line: CommandLine, flag: str, values: Sequence[str]) -> None:
     line.settings["chat_template_file" if is_path else "chat_template"] = values[0]
 
 
+def _override_tensor(line: CommandLine, flag: str, values: Sequence[str]) -> None:
+    """The rules of a repeated flag add up."""
+    line.settings["override_tensor"] = f"{line.settings.get('override_tensor', '')},{values[0]}"
+
+
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
 _NO_SAMPLER = "this sampler is not supported; drop the flag"
 
@@ -79,7 +84,8 @@ RULES = [
     sets("-n --predict X", "n_predict"),
     defers("-hff --hf-file X", "file"),
     defers("-mg --main-gpu X", "main_gpu"),
-    defers("-ngl --gpu-layers --n-gpu-layers X", "gpu_layers"),
+    Rule("-fit --fit [on|off]", lambda line, _, values: line.settings.update(fit=values[0] if values else True)),
+    Rule("-ot --override-tensor X", _override_tensor),
     rules.exports("-hft --hf-token X", "HF_TOKEN"),
     rules.exports("--offline", "HF_HUB_OFFLINE"),
     Rule("-rea --reasoning [on|off|auto]", _reasoning),
@@ -91,12 +97,12 @@ RULES = [
     Rule("--chat-template X", _template),
     Rule("--chat-template-kwargs X", lambda line, _, values: line.template_variables(**rules.json_object(values[0]))),
     *ignored(  # These control how llama.cpp computes and where it keeps tensors.
-        """-fa --flash-attn [on|off|auto|0|1], -fit --fit [on|off], -fitt --fit-target -fitc --fit-ctx X,
+        """-fa --flash-attn [on|off|auto|0|1],
         -b --batch-size X, -tb --threads-batch --threads-http X, --prio --prio-batch --poll --poll-batch X,
         -C -Cr -Cb -Crb --cpu-mask* --cpu-range* --cpu-strict* X, --numa X, -lm --load-mode -lzm --lazy-mode X,
         --mlock --mmap --no-mmap -dio --direct-io -ndio --no-direct-io --repack -nr --no-repack --no-host,
         -kvo --kv-offload -nkvo --no-kv-offload --op-offload --no-op-offload --check-tensors --warmup --no-warmup,
-        -ot --override-tensor -ncmoe --n-cpu-moe -ncffn --n-cpu-ffn --moe-cache-* X, -cmoe --cpu-moe,
+        -ncffn --n-cpu-ffn --moe-cache-* X,
         -cb --cont-batching -nocb --no-cont-batching -bs --backend-sampling"""
     ),
     *ignored(  # These tune its KV cache.
@@ -200,10 +206,8 @@ def _place(line: CommandLine) -> None:
     settings, deferred = line.settings, line.deferred
     if settings.get("split_mode") == "row":
         settings["split_mode"] = "tensor"
-    if settings.get("device") == "none" or (deferred.get("gpu_layers") == "0" and "device" not in settings):
+    if settings.get("device") == "none" or (settings.get("n_gpu_layers") == "0" and "device" not in settings):
         settings["device"] = "cpu:0"
-    elif "gpu_layers" in deferred:
-        line.ignored.insert(0, "-ngl")
     if "main_gpu" in deferred:
         if settings.get("split_mode") != "none":
             line.ignored.append("--main-gpu")

@@ -4,6 +4,7 @@ import gc
 
 import torch
 
+from tandem.kernels.ops.moe.pool import ExpertPool
 from tandem.placement.schema.plan import Plan
 from tandem.workers.actors.rank import Rank
 from tandem.workers.device.devices import bind_device, kernels_for, memory_in_use
@@ -29,6 +30,7 @@ class Shard:
         self._device: torch.device | None = None
         self._collectives = Collectives()
         self._engine: EngineCore | None = None
+        self._pool: ExpertPool | None = None
 
     def listen(self, host: str) -> Rendezvous:
         """Open the ports that the other processes connect to. Only the leader does this, before `join`."""
@@ -53,8 +55,9 @@ class Shard:
 
     def load(self, progress: Progress | None = None) -> None:
         assert self._device
-        plan = self._plan
-        self._loaded = Rank(plan, self._rank, kernels_for(self._device, self._threads), self._collectives, progress)
+        plan, kernels = self._plan, kernels_for(self._device, self._threads)
+        self._loaded = Rank(plan, self._rank, kernels, self._collectives, progress)
+        self._pool = kernels.expert_pool
         if self._rank == plan.leader:
             self._engine = self._make_engine()
 
@@ -81,7 +84,9 @@ class Shard:
         self._obey_leader()
 
     def memory(self) -> dict[str, int]:
-        return memory_in_use(self._device)
+        """Return the memory in use and, if experts are in host RAM, how often decode has found them in the pool."""
+        counts = self._pool.counts() if self._pool else ()
+        return memory_in_use(self._device) | dict(zip(("expert_hits", "expert_misses"), counts, strict=False))
 
     def _obey_leader(self) -> None:
         """Run what the leader sends. A paused prefill step calls this too, and it then returns on `Resume`."""

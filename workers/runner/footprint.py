@@ -8,12 +8,13 @@ from msgspec.structs import replace as replace_fields
 from tandem.kernels.backends.scratch import Scratch
 from tandem.kernels.batch import PAGE_TOKENS
 from tandem.kernels.quant.formats import DeviceKind
+from tandem.placement.memory.accounting import round_up
 from tandem.placement.schema.footprint import CacheFootprint, Footprint, LayerFootprint, ShardAxis, WeightFootprint
 from tandem.placement.schema.plan import EngineConfig
 from tandem.workers.layers.base import Sublayer
 from tandem.workers.models.architecture import Architecture, Layer
 from tandem.workers.protocol.step import max_decode_tokens
-from tandem.workers.weights.header import TableSpec, WeightSpec
+from tandem.workers.weights.header import HostTableSpec, TableSpec, WeightSpec
 
 # This covers cuBLAS's workspace, and the pieces of a weight that is being repacked or of pages that are being moved.
 _KERNEL_BYTES = 128 << 20
@@ -85,8 +86,12 @@ def _weight(weight: WeightSpec, kind: DeviceKind) -> WeightFootprint:
     rows, columns = (1, *weight.shape)[-2:]
     if len(weight.shape) == 1 or isinstance(weight, TableSpec):
         return WeightFootprint(weight.name, rows, columns, bits=32, shard=weight.shard)
-    storage, order_bytes = weight.format.storage(kind), 4 * columns * bool(weight.column_order)
+    if isinstance(weight, HostTableSpec):
+        bits = 8 * weight.format.row_bytes(columns) / columns
+        return WeightFootprint(weight.name, rows, columns, bits, weight.block, shard=weight.shard, host=kind == "cuda")
+    storage, order_bytes, expert_bytes = weight.format.storage(kind), 4 * columns * bool(weight.column_order), 0
     if weight.shard and weight.shard.axis.active:  # Each expert has an order of its own.
+        expert_bytes = round(weight.shard.size * round_up(columns, storage.column_multiple) * storage.bits / 8)
         storage, order_bytes = storage._replace(bits=storage.bits + 8 * order_bytes / columns / weight.shard.size), 0
     return WeightFootprint(
         weight.name,
@@ -98,4 +103,5 @@ def _weight(weight: WeightSpec, kind: DeviceKind) -> WeightFootprint:
         column_multiple=storage.column_multiple,
         shard=weight.shard,
         fixed_bytes=order_bytes,
+        expert_bytes=expert_bytes,
     )

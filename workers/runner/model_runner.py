@@ -91,6 +91,8 @@ class ModelRunner:
         Only the leader gets a result. It holds the sampled tokens and, if the step asks for log-probabilities, also
         those of the sampled tokens, the ids of the top tokens, and those tokens' log-probabilities.
         """
+        if pool := self._model.kernels.expert_pool:
+            pool.wait()  # A paused prefill may be copying its next layer's experts.
         self._replay.before_snapshots(step)
         self.host_cache.apply(step)
         self._replay.before_forward(step)

@@ -9,6 +9,7 @@ from tandem.kernels.backends.interface import Kernels
 from tandem.placement.schema.plan import Plan, Process, Slice
 from tandem.workers.device.devices import check_kernels, fill_pools, take_memory
 from tandem.workers.models.architecture import Architecture
+from tandem.workers.weights.host_experts import HostExperts
 from tandem.workers.weights.loader import Progress, WeightLoader
 
 # This is taken from the scratch memory, so that the last tensor fits despite alignment gaps.
@@ -34,8 +35,9 @@ def open_loader(
     """
     kernels.int8_prefill = plan.engine_config.int8_prefill
     check_kernels(kernels, [check for each in architectures for check in each.checks(plan.engine_config)])
-    take_memory(kernels.device, process.weight_bytes + process.cache_bytes + _ALIGNMENT_BYTES)
-    return WeightLoader(architectures[0].checkpoint, slices or process.slices, kernels, progress)
+    take_memory(kernels.device, process.weight_bytes + process.cache_bytes + process.pool_bytes + _ALIGNMENT_BYTES)
+    host_experts = HostExperts(process, kernels) if process.pool_slots else None
+    return WeightLoader(architectures[0].checkpoint, slices or process.slices, kernels, progress, host_experts)
 
 
 def make_ready(loaded: Sequence[Startable], processes: Iterable[tuple[torch.device, Process]]) -> None:

@@ -55,6 +55,7 @@ async def _engine_status(service: Service) -> dict[str, Any]:
         "tiers": [{"devices": tier.devices, "layers": tier.layers} for tier in plan.tiers],
         **live,
         "devices": _devices(plan, live.get("devices", {})),
+        "experts": _experts(live["actors"]) if plan.host_expert_layers else None,
         "load": _load(service),
         "tokens": {
             "prompt": metrics.prompt_tokens,
@@ -71,6 +72,11 @@ async def _engine_status(service: Service) -> dict[str, Any]:
 def _totals(histogram: Histogram) -> dict[str, float]:
     sums = {sample.name.rpartition("_")[2]: sample.value for each in histogram.collect() for sample in each.samples}
     return {"count": int(sums["count"]), "seconds": sums["sum"]}
+
+
+def _experts(actors: list[Mapping[str, Any]]) -> dict[str, Any]:
+    hits, misses = (sum(actor.get(key, 0) for actor in actors) for key in ("expert_hits", "expert_misses"))
+    return {"hits": hits, "misses": misses, "hit_rate": hits / (hits + misses) if hits + misses else None}
 
 
 def _load(service: Service) -> dict[str, Any]:
@@ -94,7 +100,7 @@ def _devices(plan: Plan, readings: Mapping[str, Mapping[str, Any]]) -> list[dict
         shards = [shard for shard in plan.shards if plan.devices[shard.device].name == name]
         taken = sum(device.total_bytes for device in devices)
         planned = {
-            "weights": sum(shard.weight_bytes for shard in shards),
+            "weights": sum(shard.weight_bytes + shard.pool_bytes for shard in shards),
             "cache": sum(shard.cache_bytes for shard in shards),
             "drafter": taken - sum(shard.total_bytes for shard in shards),
             "working": sum(shard.scratch_bytes + shard.runtime_bytes for shard in shards),
