@@ -132,6 +132,7 @@ def _for_replica(config: ServerConfig, key_file: Path | None) -> AppConfig:
         settings["chat_template_file"] = Path(config.chat_template_file).absolute()
         read_text(settings["chat_template_file"])
     config.check_cache_disk()
+    config.check_log_files()
     if config.has_several_models:
         read_catalog(app_config := AppConfig.parse(settings))
         return app_config

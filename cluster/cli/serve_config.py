@@ -165,6 +165,7 @@ def _check_files(config: AppConfig) -> list[Path]:
 
     config.read_api_key()
     config.check_cache_disk()
+    config.check_log_files()
     if config.has_several_models:  # The replica opens each model when it is first asked for.
         read_catalog(config)
         return []

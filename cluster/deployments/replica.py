@@ -37,11 +37,13 @@ class Replica:
         self, config: AppConfig, log_path: Path | None, behind_proxy: bool, build_id: str
     ) -> None:
         """A replica that replaces another has the same `build_id`, and must find the same model files."""
+        from tandem.cluster.api.http.request_log import RequestLog
         from tandem.cluster.api.http.routes import create_api
         from tandem.cluster.deployments.pools import pool_of_one, pool_of_several, start_pool
 
         def api_on(host: str | None) -> ASGIApp:
-            return create_api(pool, host, api_key=api_key, cors_origins=config.cors_origins)
+            request_log.attach(api := create_api(pool, host, api_key=api_key, cors_origins=config.cors_origins))
+            return api
 
         events, context = EventLog(log_path), serve.get_replica_context()
         if log_path and has_launcher(log_path):
@@ -52,7 +54,8 @@ class Replica:
             if config.replicas == 1:
                 await free_port_for_replica(config)
             replica = await asyncio.to_thread(ReplicaIndex.claim, context.app_name, context.world_size)
-            api_key = config.read_api_key()
+            api_key, request_log = config.read_api_key(), RequestLog(config, events)
+            config.check_log_files()
             if config.has_several_models:
                 self._pool = pool = await pool_of_several(config, log_path, replica)
             else:

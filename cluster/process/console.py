@@ -1,6 +1,7 @@
 """Shows the event log to the user, with progress bars on a terminal and plain lines elsewhere."""
 
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from rich.console import Console
@@ -32,6 +33,9 @@ class ConsoleView:
                 print(f"Warning: a replica could not start, and is tried again: {event.text}", file=sys.stderr)
             elif event.kind == "progress":
                 self._progress(event.text, event.loaded)
+            elif event.kind == "request":
+                with suppress(OSError):  # The server outlives a pipe or a terminal that has closed.
+                    print(event.text, flush=True)
             elif event.kind == "warning":
                 print(f"Warning: {event.text}", file=sys.stderr, flush=True)
             else:

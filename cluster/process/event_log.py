@@ -8,7 +8,10 @@ from typing import Any, Literal
 
 import msgspec
 
+from tandem.cluster.process.launcher_lock import has_launcher
+
 LOG_FOLDER_VARIABLE = "TANDEM_EVENT_LOGS"  # `tandem deploy` sets this variable to the folder of its event logs.
+_ROTATED_BYTES = 1 << 20  # The request log would otherwise make the file grow for as long as the server runs.
 
 logger = logging.getLogger("ray.serve")
 
@@ -21,7 +24,7 @@ def log_path_for(folder: Path, args: Mapping[str, Any]) -> Path:
 class Event(msgspec.Struct, frozen=True):
     """One line of the log. In a progress event, `text` is the actor's name and `loaded` is the fraction loaded."""
 
-    kind: Literal["note", "warning", "progress", "refusal", "failure"]
+    kind: Literal["note", "warning", "progress", "request", "refusal", "failure"]
     text: str
     loaded: float = 0.0
 
@@ -31,6 +34,7 @@ class EventLog:
 
     def __init__(self, path: Path | None = None) -> None:
         self._path = path
+        self._is_read = bool(path and has_launcher(path))  # `tandem deploy` reads the file only until it exits.
 
     def note(self, text: str) -> None:
         logger.info(text)
@@ -42,6 +46,12 @@ class EventLog:
 
     def progress(self, actor: str, loaded: float) -> None:
         self._append(Event("progress", actor, loaded))
+
+    def request(self, line: str) -> None:
+        if self._is_read:
+            self._append(Event("request", line))
+        else:
+            logger.info(line)
 
     def fail(self, error: Exception) -> None:
         """Report that the server cannot start. A ValueError is a refusal of the settings, the files or the plan."""
@@ -79,12 +89,26 @@ class EventReader:
 
     def __init__(self, path: Path) -> None:
         path.touch()
-        self._path = path
+        self._path, self._old_path, self._is_rotated = path, path.with_suffix(".old"), False
         self._offset = path.stat().st_size
 
     def read(self) -> list[Event]:
         """Return the events written since the last call."""
-        with self._path.open("rb") as file:
+        if self._offset > _ROTATED_BYTES and not self._is_rotated:
+            # Writers start a new file. One that has the old file open has until the next call to finish with it.
+            self._path.rename(self._old_path)
+            self._path.touch()
+            self._is_rotated = True
+            return self._read(self._old_path)
+        events = []
+        if self._is_rotated:
+            events = self._read(self._old_path)
+            self._old_path.unlink()
+            self._is_rotated, self._offset = False, 0
+        return events + self._read(self._path)
+
+    def _read(self, path: Path) -> list[Event]:
+        with path.open("rb") as file:
             file.seek(self._offset)
             lines = [line for line in file if line.endswith(b"\n")]
         self._offset += sum(map(len, lines))

@@ -11,6 +11,7 @@ from starlette.requests import ClientDisconnect
 
 from tandem.cluster.api.errors import ApiError
 from tandem.cluster.api.generation.fields import MAX_CHOICES
+from tandem.cluster.api.http.request_log import record_of
 from tandem.cluster.text.grammar.json_schema import levels
 
 MAX_BODY_BYTES = 16 * 2**20
@@ -30,7 +31,8 @@ class JsonRoute(APIRoute):
         async def parse_first(request: Request) -> Response:
             if request.method == "POST":
                 request = _ParsedRequest(request, await read_body(request))
-            return await handler(request)
+            record_of(request.scope).set_response(response := await handler(request))
+            return response
 
         return parse_first
 

@@ -8,23 +8,25 @@ from fastapi import Depends, Request
 
 from tandem.cluster.api.errors import ApiError
 from tandem.cluster.api.generation.service import Service
+from tandem.cluster.api.http.request_log import record_of
 from tandem.cluster.api.pool.model import PooledModel
 from tandem.cluster.api.pool.pool import ModelPool
-
-MODEL_KEY = "tandem.model"  # The request log finds the model's name under this key of the request's state.
 
 
 async def _named(request: Request) -> PooledModel:
     pool: ModelPool = request.app.state.pool
     name = (await request.json()).get("model") if request.method == "POST" else None
-    model = pool.find(request.query_params.get("model") if name is None else name)
-    setattr(request.state, MODEL_KEY, model.name)
+    name, record = request.query_params.get("model") if name is None else name, record_of(request.scope)
+    record.model_name = name if isinstance(name, str) else None
+    model = pool.find(name)
+    record.model_name = model.name
     return model
 
 
 async def _loaded(request: Request) -> AsyncIterator[Service]:
     model = await _named(request)
     service = await _acquire(request, model)
+    record_of(request.scope).model = service.model
     try:
         yield service
     finally:

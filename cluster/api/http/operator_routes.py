@@ -71,8 +71,10 @@ def _add_monitoring(router: APIRouter, pool: ModelPool) -> None:
         return json_response(service.engine.plan)
 
     @router.get("/status")
-    async def status(model: str | None = None) -> Response:
-        return json_response(await model_status(chosen(model)) | server_status(pool))
+    async def status(request: Request, model: str | None = None) -> Response:
+        log = getattr(request.app.state, "request_log", None)
+        recent = {"recent_requests": list(log.recent) if log else []}
+        return json_response(await model_status(chosen(model)) | server_status(pool) | recent)
 
     @router.get("/metrics", response_class=PlainTextResponse)
     async def metrics(model: str | None = None) -> Response:

@@ -46,8 +46,8 @@ def _loads(models: list[PooledModel]) -> Iterator[Metric]:
     yield _family("model_loaded", "1 while a model holds its devices.", loaded)
     counts = [({"model": each.name, "result": result}, n) for each in models for result, n in each.loads.items()]
     yield _family("model_loads_total", "Loads on demand, by result.", counts)
-    seconds = [({"model": each.name}, each.load_seconds) for each in models]
-    yield _family("model_load_seconds", "The time that the last load on demand took.", seconds)
+    seconds = [({"model": each.name, "part": part}, n) for each in models for part, n in each.load_seconds.items()]
+    yield _family("model_load_seconds", "The time that each part of the last load on demand took.", seconds)
 
 
 def _family(name: str, meaning: str, samples: Iterable[tuple[dict[str, str], float | None]]) -> Metric:

@@ -26,7 +26,13 @@ _NEVER_LOADED: dict[str, Any] = {
 def server_status(pool: ModelPool) -> dict[str, Any]:
     """Return the keys that do not describe one model."""
     models = [
-        {"id": model.name, "status": model_state(model), "requests": model.users + len(model.waiters)}
+        {
+            "id": model.name,
+            "status": model_state(model),
+            "requests": model.users + len(model.waiters),
+            "loads": model.loads["ok"],
+            "load_seconds": model.load_seconds,
+        }
         for model in pool.models.values()
     ]
     return {"started": pool.started_at, "models": models}

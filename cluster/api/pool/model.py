@@ -50,7 +50,7 @@ class PooledModel:
     loading: asyncio.Task[None] | None = None
     last_used: float = 0.0  # The time is from `time.monotonic`.
     loads: Counter[str] = field(default_factory=lambda: Counter(ok=0, failed=0))
-    load_seconds: float | None = None  # The last load took this long, without the time that it queued.
+    load_seconds: dict[str, float] = field(default_factory=dict)  # Each part of the last load took this long.
 
     @property
     def asleep(self) -> bool:

@@ -8,8 +8,9 @@ So no request is lost, and none starves.
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Collection, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable
 from contextlib import asynccontextmanager
+from typing import TypeVar
 
 from tandem.cluster.api.errors import ApiError
 from tandem.cluster.api.generation.service import Service
@@ -21,6 +22,8 @@ from tandem.placement.schema.options import PlanRefused
 CHECK_SECONDS = 0.25  # The pool looks for idle and failed models this often.
 
 _NAMED_IN_ERRORS = 20
+
+_Result = TypeVar("_Result")
 
 logger = logging.getLogger("ray.serve")
 
@@ -163,7 +166,7 @@ class ModelPool:
         try:
             if model.state in ("unloaded", "sleeping"):  # A download or a bad file must not hold up other loads.
                 async with self._shown_as_loading(model):
-                    await model.loader.open()
+                    await _open(model)
                     async with self._turn:
                         await self._load(model)
                         return self._answer(model)
@@ -172,7 +175,7 @@ class ModelPool:
                     await self._unload(model, "unloaded", "since its engine has failed")
                 if model.state != "loaded":  # Otherwise the load that it was leaving for was given up.
                     async with self._shown_as_loading(model):
-                        await model.loader.open()
+                        await _open(model)
                         await self._load(model)
                 self._answer(model)
         except _Unwanted:
@@ -196,23 +199,22 @@ class ModelPool:
         while True:
             if not model.waiters:
                 raise _Unwanted
-            began, blockers = time.monotonic(), [name for name, each in self.models.items() if each.state == "loaded"]
+            blockers = [name for name, each in self.models.items() if each.state == "loaded"]
             if not 0 < self._max_loaded <= len(blockers):
                 try:
-                    await model.loader.place()
+                    await _timed(model, "plan", model.loader.place())
                     break
                 except NoRoom as refusal:
                     blockers = list(refusal.models)
-            await self._make_room(model, blockers)
+            await _timed(model, "unload", self._make_room(model, blockers))
         try:
-            model.service = await model.loader.start()
+            model.service = await _timed(model, "start", model.loader.start())
         except Exception:
             await model.loader.stop()
             raise
         model.state, model.error, model.last_used = "loaded", None, time.monotonic()
-        model.load_seconds = model.last_used - began
         model.loads["ok"] += 1
-        self._events.note(f"Loaded {model.name} in {model.load_seconds:.1f} s.")
+        self._events.note(f"Loaded {model.name} in {sum(model.load_seconds.values()):.1f} s.")
 
     async def _make_room(self, model: PooledModel, blockers: Collection[str]) -> None:
         """Unload the least recently used of the blockers. One that is serving a request is in use now."""
@@ -275,6 +277,19 @@ class ModelPool:
     def _names(self) -> str:
         names = [f"`{name}`" for name in self.models]
         return ", ".join(names[:_NAMED_IN_ERRORS]) + " and more (see /v1/models)" * (len(names) > _NAMED_IN_ERRORS)
+
+
+async def _open(model: PooledModel) -> None:
+    model.load_seconds = dict.fromkeys(("open", "unload", "plan", "start"), 0.0)
+    await _timed(model, "open", model.loader.open())
+
+
+async def _timed(model: PooledModel, part: str, work: Awaitable[_Result]) -> _Result:
+    began = time.monotonic()
+    try:
+        return await work
+    finally:
+        model.load_seconds[part] += time.monotonic() - began
 
 
 def _shutting_down() -> ApiError:
