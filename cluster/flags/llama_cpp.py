@@ -72,6 +72,7 @@ RULES = [
     sets("--draft-n-min X", "spec_draft_n_min"),
     sets("--spec-default", "spec_type", "ngram"),
     sets("--cache-prompt", "no_cache_prompt", False),
+    sets("--no-log-jsonl", "log_jsonl", False),
     sets("--models-autoload", "no_models_autoload", False),
     sets("--no-prefill-assistant", "prefill_assistant", False),
     sets("--kv-unified-per-slot X", "max_model_len"),
@@ -138,8 +139,8 @@ RULES = [
         --ui --webui --no-ui --no-webui --no-ui-mcp-proxy --no-webui-mcp-proxy -no-ag --no-agent,
         --ui-config* --webui-config* --path --tags X, --metrics --props --slots --no-slots --reuse-port,
         --cors-credentials --no-cors-credentials, -to --timeout --sse-ping-interval X,
-        --perf --no-perf -v --verbose --log-verbose --log-disable --log-jsonl --log-prefix --log-timestamps --no-log-*,
-        --log-colors [on|off|auto], -lv --verbosity --log-verbosity --log-file --log-prompts-dir X"""
+        --perf --no-perf -v --verbose --log-verbose --log-prefix --log-timestamps --no-log-*,
+        --log-colors [on|off|auto], -lv --verbosity --log-verbosity X"""
     ),
     *refused("adapters are not supported; merge them into the model", "--lora* --control-vector*"),
     *refused("the model's file alone sets this", "--rope-* --yarn-* --override-kv X"),

@@ -94,6 +94,7 @@ RULES = [
     Rule("--served-model-name X...", _names),
     Rule("--api-key X...", _keys),
     sets("--enable-prefix-caching", "no_cache_prompt", False),
+    sets("--no-enable-log-requests --disable-log-requests", "enable_log_requests", False),
     sets("--no-enforce-eager", "enforce_eager", False),
     defers("--tokenizer X", "--tokenizer"),
     defers("--hf-config-path X", "--hf-config-path"),
@@ -114,8 +115,8 @@ RULES = [
     ),
     *ignored(  # These concern images, logs and browsers.
         """--language-model-only --skip-mm-profiling, --limit-mm-per-prompt* --mm-* --allowed-local-media-path X,
-        --disable-log-* --enable-log-* --disable-uvicorn-access-log --enable-prompt-tokens-details --allow-credentials,
-        --uvicorn-log-level --max-log-len --max-logprobs X"""
+        --disable-log-* --enable-log-* --enable-prompt-tokens-details --allow-credentials,
+        --uvicorn-log-level --max-logprobs X"""
     ),
     *refused(
         "join machines in Ray, and give --address", "--nnodes X, --node-rank --master-* --headless", harmless=["1"]
