@@ -7,7 +7,7 @@ from pathlib import Path
 from tandem.workers.checkpoint.base import Checkpoint, CheckpointError
 from tandem.workers.checkpoint.gguf_header import GGUFHeader, read_header
 from tandem.workers.checkpoint.gguf_ollama import in_llama_cpp_names
-from tandem.workers.checkpoint.gguf_variants import in_default_layout
+from tandem.workers.checkpoint.gguf_variants import in_default_layout, with_implied_keys
 from tandem.workers.checkpoint.storage import StoredCheckpoint, StoredTensor
 from tandem.workers.checkpoint.views import ViewError
 
@@ -48,7 +48,7 @@ def open_gguf(path: Path) -> Checkpoint:
     except ViewError as error:
         raise CheckpointError(f"{first}: a tensor of the MTP block cannot be used: {error}") from None
     try:
-        return StoredCheckpoint(first, "gguf", metadata, in_default_layout(metadata, stored))
+        return StoredCheckpoint(first, "gguf", with_implied_keys(metadata), in_default_layout(metadata, stored))
     except ViewError as error:
         raise CheckpointError(f"{first}: {error}") from None
 

@@ -24,11 +24,17 @@ def in_default_layout(metadata: Mapping[str, Any], stored: Mapping[str, StoredTe
     return _with_heads_in_turn(metadata, tensors) if metadata["general.architecture"] == "qwen3next" else tensors
 
 
+def with_implied_keys(metadata: Mapping[str, Any]) -> Mapping[str, Any]:
+    """gpt-oss does not round the ends of YaRN's ramp, and the files from before GGUF had a key for that omit it."""
+    implied = {"gpt-oss.rope.scaling.yarn_truncate": False} if metadata["general.architecture"] == "gpt-oss" else {}
+    return {**implied, **metadata}
+
+
 def _with_heads_in_turn(metadata: Mapping[str, Any], stored: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
     sizes: list[Any] = [metadata.get(f"qwen3next.{key}") for key in SIZE_KEYS]
     if not all(isinstance(size, int) and 0 < size <= _MAX_LINEAR_HEADS for size in sizes) or sizes[1] % sizes[0]:
         raise views.ViewError(f"{', '.join(SIZE_KEYS)} are {sizes!r:.60}, which no linear heads have")
-    heads, tensors = LinearHeads(*sizes), {}
+    heads, tensors = LinearHeads(*sizes), dict[str, StoredTensor]()
     for name, tensor in stored.items():
         at, own = match.groups() if (match := _BLOCK_TENSOR.fullmatch(name)) else ("", name)
         try:

@@ -56,6 +56,36 @@ def take_columns(tensor: StoredTensor, ranges: Sequence[Range]) -> StoredTensor:
     return _view(tensor, (*tensor.info.shape[:-1], sum(stop - start for start, stop in ranges)), read)
 
 
+def every_other_row(tensor: StoredTensor, first: int) -> StoredTensor:
+    """Take the even (0) or odd (1) rows of each matrix of a stack."""
+    if len(tensor.info.shape) != 3 or tensor.info.shape[1] % 2:
+        raise ViewError(f"a tensor of shape {list(tensor.info.shape)} is no stack of matrices with pairs of rows")
+
+    def read(top: int, left: int, out: np.ndarray) -> None:
+        pairs = np.empty((2 * len(out), out.shape[1]), np.uint8)
+        tensor.copy(2 * top, left, pairs)
+        out[:] = pairs[first::2]
+
+    count, rows, columns = tensor.info.shape
+    return _view(tensor, (count, rows // 2, columns), read)
+
+
+def transposed(tensor: StoredTensor) -> StoredTensor:
+    """Transpose each matrix of an unquantised stack."""
+    if len(tensor.info.shape) != 3 or tensor.info.type not in FLOAT_TYPES:
+        raise ViewError(f"a {tensor.info.type} tensor of shape {list(tensor.info.shape)} cannot be transposed")
+    (count, columns, rows), size = tensor.info.shape, tensor.block_bytes
+
+    def read(top: int, left: int, out: np.ndarray) -> None:
+        for index in range(top // rows, -(-(top + len(out)) // rows)):
+            low, high = max(top, index * rows), min(top + len(out), (index + 1) * rows)
+            first = index * columns + left // size
+            part = tensor.read((first, first + out.shape[1] // size), (low - index * rows, high - index * rows))
+            out[low - top : high - top].view(f"<u{size}")[:] = part.view(f"<u{size}").T
+
+    return _view(tensor, (count, rows, columns), read)
+
+
 def concat_rows(parts: Sequence[StoredTensor]) -> StoredTensor:
     """Concatenate matrices of one type and width."""
     if any(part.scale or part.column_order for part in parts):

@@ -8,10 +8,11 @@ from torch import Tensor
 from tandem.kernels.backends.scratch import Scratch
 from tandem.kernels.batch import PAGE_TOKENS, Batch
 from tandem.kernels.ops.activation.check import check_sigmoid_gate
-from tandem.kernels.ops.attention.check import check_attention
+from tandem.kernels.ops.attention.check import check_attention, check_attention_sinks
 from tandem.kernels.ops.attention.interface import CAUSAL, AttentionMask, AttentionParams, ValueMode
 from tandem.kernels.ops.attention.kv_cache import CACHE_BLOCK, CACHE_TYPES
 from tandem.kernels.ops.check import Check
+from tandem.kernels.ops.norm.check import check_biased_norm
 from tandem.placement.schema.footprint import CacheFootprint, ShardAxis, ShardSpec
 from tandem.placement.schema.plan import EngineConfig
 from tandem.workers.checkpoint.base import CheckpointError
@@ -39,6 +40,9 @@ class Attention(Sublayer):
     prefill_only_stores: bool = False  # A drafter's prefill writes the KV cache and does not attend.
     value_mode: ValueMode = "plain"
     scale: float | None = None  # It replaces 1 / sqrt(head_dim) as the factor of the scores.
+    sinks: WeightSpec | None = None  # Each head has one more score in its softmax, which carries no value.
+    o_bias: WeightSpec | None = None
+    is_shared: bool = False  # Later layers attend to this layer's KV cache.
 
     @classmethod
     def read(
@@ -48,6 +52,8 @@ class Attention(Sublayer):
         rope: RoPE,
         *,
         bias: bool = False,
+        output_bias: bool = False,
+        sinks: bool = False,
         qk_norm: bool = False,
         gated: bool = False,
         input_size: int | None = None,
@@ -82,6 +88,8 @@ class Attention(Sublayer):
             epsilon=header.epsilon,
             gated=gated,
             value_mode=value_mode,
+            sinks=header.weight(f"{at}sinks.weight", heads, shard=replace(by_head, size=1)) if sinks else None,
+            o_bias=header.weight(f"{at}output.bias", hidden_size) if output_bias else None,
         )
 
     @property
@@ -91,7 +99,12 @@ class Attention(Sublayer):
     def checks(self, config: EngineConfig) -> tuple[Check, ...]:
         common = self.head_dim, self.rope.interleaved, config.cache_type, self.mask
         attention = Check(check_attention, common if self.value_mode == "plain" else (*common, self.value_mode))
-        return (attention, Check(check_sigmoid_gate)) if self.gated else (attention,)
+        optional = (
+            (self.gated, Check(check_sigmoid_gate)),
+            (self.sinks, Check(check_attention_sinks, (self.head_dim, config.cache_type, self.mask))),
+            (self.o_bias, Check(check_biased_norm, self.norm.shape)),
+        )
+        return attention, *(check for needed, check in optional if needed)
 
     def scratch_bytes(self, scratch: Scratch) -> int:
         qkv = scratch.matmul(sum(each.shape[0] for each in self.qkv_proj), self.qkv_proj[0].shape[1])
@@ -111,23 +124,33 @@ class Attention(Sublayer):
         return (CacheFootprint(self.axis, 0, (config.parallel * ring + spare) * PAGE_TOKENS * token_bytes),)
 
     def load(self, loader: WeightLoader, kv_cache: KVCache) -> LoadedSublayer:
+        module, bias = self._load_heads(loader, kv_cache), loader.vector(self.o_bias) if self.o_bias else None
+        return LoadedSublayer(loader.vector(self.norm), (module,), output_bias=bias)
+
+    def _load_heads(self, loader: WeightLoader, kv_cache: KVCache) -> Module | None:
         if not (heads := len(loader.columns(self.o_proj)) // self.head_dim):
-            return LoadedSublayer(loader.vector(self.norm), (None,))
+            return None
         kv_heads = len(loader.rows(self.qkv_proj[1])) // self.head_dim
         if self.mask.window:
             kv_cache.add_sliding_window(self.axis, kv_heads, self.head_dim, *self._window_pages(kv_cache.config))
         else:
             kv_cache.add_attention(self.axis, kv_heads, self.head_dim)
-        return LoadedSublayer(loader.vector(self.norm), (LoadedAttention(self, heads, kv_heads, loader, kv_cache),))
+        return LoadedAttention(self, heads, kv_heads, loader, kv_cache)
 
     def _window_pages(self, config: EngineConfig) -> tuple[int, int]:
         """Return the number of pages in each slot's ring, and the number of spare pages.
 
         The ring is longer than the window because a snapshot may be two drafts behind the last position written.
+        A shared ring also holds a whole chunk, which the later layers read after it is written.
         """
         window, drafted, chunk = self.mask.window, rollback_tokens(config), config.prefill_chunk
-        tokens = max(window + drafted, chunk) if self.prefill_only_stores else window + max(drafted, PAGE_TOKENS)
-        return -(-tokens // PAGE_TOKENS) + 1, 0 if self.prefill_only_stores else spare_pages(chunk)
+        if self.prefill_only_stores:
+            tokens, spare = max(window + drafted, chunk), 0
+        elif self.is_shared:
+            tokens, spare = window + max(drafted, chunk), 0
+        else:
+            tokens, spare = window + max(drafted, PAGE_TOKENS), spare_pages(chunk)
+        return -(-tokens // PAGE_TOKENS) + 1, spare
 
 
 class LoadedAttention(Module):
@@ -152,14 +175,17 @@ class LoadedAttention(Module):
         else:
             self.qkv_proj, self.gate_proj = loader.matrix(*spec.qkv_proj), None
         self.o_proj = RowParallelLinear(spec.o_proj, loader)
+        self.sinks, self._is_shared = loader.vector(spec.sinks) if spec.sinks else None, spec.is_shared
         self.cache, self.window = kv_cache.attention[spec.axis]
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         kernels, cache = self.kernels, self.cache
-        batch, write_back = self.window.for_attention(batch) if self.window else (batch, None)
+        write_back = None
+        if window := self.window:
+            batch, write_back = (window.in_ring(batch), None) if self._is_shared else window.for_attention(batch)
         qkv = kernels.linear(x, self.qkv_proj, batch.invariant)
         queries = kernels.rope_and_cache(qkv, self.params, cache, batch)
-        attended = kernels.paged_attention(queries, cache, batch, self.scale, self.mask)
+        attended = kernels.paged_attention(queries, cache, batch, self.scale, self.mask, self.sinks)
         del queries  # The plan's scratch memory does not cover temporaries past their last use.
         if write_back:
             kernels.rope_and_cache(qkv, self.params, cache, write_back)

@@ -36,6 +36,8 @@ class LoadedSublayer:
     modules: tuple[Module | None, ...]  # A module is None if this rank's shard of it is empty.
     post_norm: PostNormWeights | None = None
     hyper_connection: HyperConnectionWeights | None = None
+    output_bias: Tensor | None = None  # It is added after the all-reduce, by the next sublayer of the same layer.
+    input_scale: float | None = None  # If this is set, the input is the stream times it, and is not normed.
 
     def __call__(self, x: Tensor, batch: Batch) -> list[Tensor]:
         """Return each module's partial output."""

@@ -22,7 +22,9 @@ class Residual:
 
     def __init__(self, kernels: Kernels[Any], stream: Tensor, epsilon: float) -> None:
         self._kernels, self._stream, self._epsilon = kernels, stream, epsilon
-        self._post_norm: PostNormWeights | None = None  # It belongs to the sublayer whose outputs come next.
+        # These belong to the sublayer whose outputs come next.
+        self._post_norm: PostNormWeights | None = None
+        self._bias: Tensor | None = None
 
     @staticmethod
     def begin(embeddings: Tensor) -> Tensor:
@@ -35,11 +37,15 @@ class Residual:
         `x` is the first sublayer's input, if the caller has made it already.
         """
         post_norm, self._post_norm = self._post_norm, sublayer.post_norm
+        bias, self._bias = self._bias, sublayer.output_bias
+        kernels, stream = self._kernels, self._stream
         if x is not None:
             return x
+        if post_norm and sublayer.input_scale:
+            return kernels.post_norm_add_scaled(stream, outputs, post_norm, sublayer.input_scale, self._epsilon)
         if post_norm:
-            return self._kernels.post_norm_add(self._stream, outputs, post_norm, sublayer.norm, self._epsilon)
-        return self._kernels.add_rms_norm(self._stream, outputs[0] if outputs else None, sublayer.norm, self._epsilon)
+            return kernels.post_norm_add(stream, outputs, post_norm, sublayer.norm, self._epsilon)
+        return kernels.add_rms_norm(stream, outputs[0] if outputs else None, sublayer.norm, self._epsilon, bias)
 
     def hidden_states(self) -> Tensor:
         """Return the stream as [tokens, hidden_size], which is how a drafter reads it."""

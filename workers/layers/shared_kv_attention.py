@@ -1,4 +1,4 @@
-"""Attention that projects only queries, and reads the KV cache that a layer of another model has written."""
+"""Attention that projects only queries, and reads the KV cache that an earlier layer or another model has written."""
 
 from dataclasses import dataclass
 
@@ -22,7 +22,7 @@ from tandem.workers.weights.loader import WeightLoader
 
 @dataclass(frozen=True)
 class SharedKVBatch(Batch):
-    """A batch whose tokens lie just past the end of the KV cache."""
+    """A drafter's batch, whose tokens lie just past the end of the KV cache."""
 
     cached: Batch  # It has the same tokens, each at its sequence's last cached position.
 
@@ -48,7 +48,7 @@ class SharedKVAttention(Sublayer):
         if (heads := header.count("attention.head_count", layer=layer), rope.head_dim) != (axis.units, head_dim):
             header.refuse(
                 f"layer {layer} has {heads} heads of {rope.head_dim}, "
-                f"but the target's layer whose cache it reads has {axis.units} of {head_dim}"
+                f"but the layer whose cache it reads has {axis.units} of {head_dim}"
             )
         by_rows, by_columns = ShardSpec(axis, "rows", head_dim), ShardSpec(axis, "columns", head_dim)
         return cls(
@@ -96,8 +96,10 @@ class LoadedSharedKVAttention(Module):
         self._no_heads = self.cache[:, :, :0]
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        assert isinstance(batch, SharedKVBatch)
-        kernels = self.kernels
-        current, cached = (self.window.in_ring(each) if self.window else each for each in (batch, batch.cached))
-        queries = kernels.rope_and_cache(kernels.linear(x, self.q_proj, True), self.params, self._no_heads, current)
-        return self.o_proj(kernels.paged_attention(queries, self.cache, cached, self.scale, self.mask), True)
+        kernels, invariant = self.kernels, batch.invariant
+        batches = batch, batch.cached if isinstance(batch, SharedKVBatch) else batch
+        current, cached = map(self.window.in_ring, batches) if self.window else batches
+        queries = kernels.rope_and_cache(
+            kernels.linear(x, self.q_proj, invariant), self.params, self._no_heads, current
+        )
+        return self.o_proj(kernels.paged_attention(queries, self.cache, cached, self.scale, self.mask), invariant)

@@ -12,6 +12,7 @@ from tandem.placement.schema.plan import EngineConfig
 from tandem.workers.checkpoint.base import Checkpoint
 from tandem.workers.layers.base import Sublayer
 from tandem.workers.layers.hyper_connection import HyperConnection
+from tandem.workers.layers.per_layer_embedding import PerLayerEmbedding
 from tandem.workers.layers.residual import HyperConnectionResidual, Residual
 from tandem.workers.models.known_keys import Keys
 from tandem.workers.weights.header import Header, TableSpec, WeightSpec
@@ -37,6 +38,12 @@ class Architecture:
     logit_cap: float | None = None  # With soft-capping, the logits become cap * tanh(logits / cap).
     final_connection: HyperConnection | None = None  # It merges the residual streams. Its weights are in `extras`.
     routes_by_token: bool = False  # Some layer chooses its experts by token id.
+    per_layer_embedding: PerLayerEmbedding | None = None
+
+    @property
+    def input_weights(self) -> tuple[WeightSpec, ...]:
+        """The weights that the first tier holds beside its layers."""
+        return self.embedding, *(self.per_layer_embedding.weights if self.per_layer_embedding else ())
 
     @property
     def vocabulary_size(self) -> int:
@@ -62,11 +69,12 @@ class Architecture:
 
     def checks(self, config: EngineConfig) -> list[Check]:
         """Return the start-up checks of every kernel and weight type that the model uses."""
-        weights = [self.embedding, self.head, *self.extras, *(w for each in self.sublayers for w in each.weights)]
+        weights = [*self.input_weights, self.head, *self.extras, *(w for each in self.sublayers for w in each.weights)]
         matrices = (each for each in weights if len(each.shape) == 2 and not isinstance(each, TableSpec))
         matmul_checks = (check_matmul, check_int8_matmul) if config.int8_prefill else (check_matmul,)
         checks = [Check(check, (each.format.name,)) for each in matrices for check in matmul_checks]
         checks += [each for sublayer in self.sublayers for each in sublayer.checks(config)]
+        checks += self.per_layer_embedding.checks if self.per_layer_embedding else ()
         checks += Check(check_norm, (self.hidden_size,)), Check(check_sampling), Check(check_top_k)
         return list(dict.fromkeys(checks))
 
@@ -99,6 +107,14 @@ def decoder(header: Header, read_layer: Callable[[int], Layer], num_layers: int 
 
 def read_logit_cap(header: Header) -> float | None:
     return header.number("final_logit_softcapping") if header.setting("final_logit_softcapping", 0) else None
+
+
+def read_windows(header: Header, default: list[bool] | None = None) -> list[int]:
+    """Return each layer's sliding window, or 0 for a global layer. `default` says which layers have one."""
+    num_layers, pattern = header.count("block_count"), header.setting("attention.sliding_window_pattern", default)
+    if not isinstance(pattern, list) or len(pattern) != num_layers:
+        header.refuse(f"attention.sliding_window_pattern must list all {num_layers} layers, not {pattern!r:.40}")
+    return [header.count("attention.sliding_window") if sliding else 0 for sliding in pattern]
 
 
 def _suppressed(header: Header, vocab_size: int) -> tuple[int, ...]:

@@ -1,4 +1,7 @@
-"""Gemma 4, dense or MoE. It mixes sliding-window and global attention, and norms each sublayer's input and output."""
+"""Gemma 4, dense or MoE. It mixes sliding-window and global attention, and norms each sublayer's input and output.
+
+E2B and E4B also have per-layer embeddings, and their last layers read the KV caches of earlier ones.
+"""
 
 from dataclasses import replace
 
@@ -8,9 +11,11 @@ from tandem.workers.layers.attention import Attention
 from tandem.workers.layers.base import Sublayer
 from tandem.workers.layers.mlp import MLP
 from tandem.workers.layers.moe import MoE
+from tandem.workers.layers.per_layer_embedding import PerLayerEmbedding, PerLayerInput
 from tandem.workers.layers.post_norm import ParallelMoE, PostNorm
 from tandem.workers.layers.rope import read_rope
-from tandem.workers.models.architecture import Architecture, Family, Layer, decoder, read_logit_cap
+from tandem.workers.layers.shared_kv_attention import SharedKVAttention
+from tandem.workers.models.architecture import Architecture, Family, Layer, decoder, read_logit_cap, read_windows
 from tandem.workers.models.known_keys import GQA_KEYS, MOE_KEYS, Keys
 from tandem.workers.weights.header import Header, WeightSpec
 
@@ -19,38 +24,46 @@ GEMMA4_LAYER_KEYS = GQA_KEYS + Keys(
     attention.value_length_swa rope.dimension_count_swa rope.freq_base_swa""",
     neutral={"hidden_activation": ("gelu_pytorch_tanh",), "embedding_scale": (0,)},
 )
-_MODEL_KEYS = Keys("final_logit_softcapping attention.shared_kv_layers embedding_length_per_layer_input")
-_UNSUPPORTED = {
-    "embedding_length_per_layer_input": "per-layer embeddings",
-    "attention.shared_kv_layers": "shared KV layers",
-}
+_PER_LAYER_KEY = "embedding_length_per_layer_input"
+_MODEL_KEYS = Keys(f"final_logit_softcapping attention.shared_kv_layers {_PER_LAYER_KEY}")
 
 
 def gemma4(header: Header) -> Architecture:
-    if found := [feature for key, feature in _UNSUPPORTED.items() if header.setting(key, 0)]:
-        header.refuse(f"gemma4 models with {' and '.join(found)} (E2B and E4B) are not supported")
     windows = read_windows(header)
     ropes = {sliding: read_rope(header, False, sliding) for sliding in (False, True)}
+    sources = _kv_sources(header, windows)
+    attentions: list[Attention] = []
 
     def read_layer(i: int) -> Layer:
+        rope, mask = ropes[windows[i] > 0], AttentionMask(windows[i])
+        if i in sources:
+            header.ignore(*(f"blk.{i}.attn_{name}." for name in ("k", "v", "k_norm")))  # Google's files hold them.
+            return gemma_layer(header, i, SharedKVAttention.read(header, i, rope, attentions[sources[i]], mask))
         value_mode: ValueMode = "normed" if header.has(f"blk.{i}.attn_v.weight") else "normed keys"
-        attention = Attention.read(header, i, ropes[windows[i] > 0], qk_norm=True, value_mode=value_mode)
-        return gemma_layer(header, i, replace(attention, mask=AttentionMask(windows[i]), scale=1.0))
+        attention = Attention.read(header, i, rope, qk_norm=True, value_mode=value_mode)
+        attentions.append(replace(attention, mask=mask, scale=1.0, is_shared=i in sources.values()))
+        return gemma_layer(header, i, attentions[i])
 
-    architecture = decoder(header, read_layer)
-    return replace(architecture, embedding_scale=header.hidden_size**0.5, logit_cap=read_logit_cap(header))
+    return replace(
+        decoder(header, read_layer),
+        embedding_scale=header.hidden_size**0.5,
+        logit_cap=read_logit_cap(header),
+        per_layer_embedding=PerLayerEmbedding.read(header) if header.setting(_PER_LAYER_KEY, 0) else None,
+    )
 
 
-def read_windows(header: Header) -> list[int]:
-    """Return each layer's sliding window, or 0 for a global layer."""
-    num_layers, pattern = header.count("block_count"), header.setting("attention.sliding_window_pattern")
-    if not isinstance(pattern, list) or len(pattern) != num_layers:
-        header.refuse(f"attention.sliding_window_pattern must list all {num_layers} layers, not {pattern!r:.40}")
-    return [header.count("attention.sliding_window") if sliding else 0 for sliding in pattern]
+def _kv_sources(header: Header, windows: list[int]) -> dict[int, int]:
+    """Map each layer that stores no keys or values to the last layer of its kind that does."""
+    key = "attention.shared_kv_layers"
+    first = max(len(windows) - header.count(key), 0) if header.setting(key, 0) else len(windows)
+    last_of_kind = {window: layer for layer, window in enumerate(windows[:first])}
+    if not set(windows) <= set(last_of_kind):
+        header.refuse(f"{key} is {header.count(key)}, which leaves some layers no earlier layer of their kind to read")
+    return {layer: last_of_kind[windows[layer]] for layer in range(first, len(windows))}
 
 
 def gemma_layer(header: Header, layer: int, attention: Sublayer) -> Layer:
-    """Return a layer made of the given attention, the file's MLP and MoE, and their post-norms."""
+    """Return a layer made of the given attention, the file's MLP, MoE and per-layer input, and their post-norms."""
     at, parallel = f"blk.{layer}.", None
 
     def norm(name: str) -> WeightSpec:
@@ -63,10 +76,13 @@ def gemma_layer(header: Header, layer: int, attention: Sublayer) -> Layer:
             output_norms=(norm("post_ffw_norm_1"), norm("post_ffw_norm_2")),
         )
     mlp = replace(MLP.read(header, layer), activation=TANH_GELU)
-    return (
+    first, scale = (
         PostNorm(attention, norm("post_attention_norm")),
-        PostNorm(mlp, norm("post_ffw_norm"), header.optional(f"{at}layer_output_scale.weight", 1), parallel),
+        header.optional(f"{at}layer_output_scale.weight", 1),
     )
+    if header.setting(_PER_LAYER_KEY, 0):
+        return first, PostNorm(mlp, norm("post_ffw_norm"), None, parallel), PerLayerInput.read(header, layer, scale)
+    return first, PostNorm(mlp, norm("post_ffw_norm"), scale, parallel)
 
 
 GEMMA4 = Family("gemma4", gemma4, GEMMA4_LAYER_KEYS + MOE_KEYS + _MODEL_KEYS)

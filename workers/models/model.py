@@ -11,6 +11,7 @@ from tandem.workers.device.heartbeat import HEARTBEAT
 from tandem.workers.distributed.collectives import Collectives
 from tandem.workers.kv_cache.device import KVCache
 from tandem.workers.layers.base import LoadedSublayer, Sublayer
+from tandem.workers.layers.per_layer_embedding import LoadedPerLayerEmbedding
 from tandem.workers.layers.residual import Residual
 from tandem.workers.models.architecture import Architecture
 from tandem.workers.weights.header import WeightSpec
@@ -39,6 +40,12 @@ class Model:
         self.residual_size = self._residual_type.num_streams * self.hidden_size
         self._embedding_scale, self._logit_cap = architecture.embedding_scale, architecture.logit_cap
         self.has_embedding, self.has_lm_head = layers.start == 0, layers.stop == self._num_layers
+        per_layer, self._per_layer_embedding = architecture.per_layer_embedding, None
+        # A later tier gets each token's per-layer inputs too, after its residual stream.
+        self.input_size = self.residual_size + (per_layer.width if per_layer and not self.has_embedding else 0)
+        if self.has_embedding and per_layer:
+            all_reduce = collectives.all_reduce if len(_shard_sizes(per_layer.table, collectives)) > 1 else None
+            self._per_layer_embedding = LoadedPerLayerEmbedding(per_layer, loader, all_reduce)
         if self.has_embedding:
             self._embedding_range = loader.rows(architecture.embedding)
             self._embedding = loader.matrix(architecture.embedding) if self._embedding_range else None
@@ -84,11 +91,10 @@ class Model:
 
         Return the stream for the next tier or, in the last tier, the final hidden states that `logits` takes.
         Each of `aux_outputs` is a layer's index and a buffer for the hidden states that enter that layer.
-        `x` replaces the first sublayer's input. `tokens` holds the token ids, which hash routing needs.
+        `x` replaces the first sublayer's input. `tokens` holds the token ids, for hash routing and per-layer inputs.
         `pause` is called after each sublayer, and may run forward passes of other sequences.
         """
-        if self._routes_by_token:
-            batch = replace(batch, tokens=tokens)
+        stream, batch = self._with_token_inputs(stream, batch, tokens)
         residual = self._residual_type(self.kernels, stream, self.epsilon)
         outputs: Sequence[Tensor] = ()
         for layer, sublayer, is_sharded in self._sublayers:
@@ -102,7 +108,8 @@ class Model:
             if pause:
                 pause()
         if not self.has_lm_head:
-            return residual.finish(outputs)
+            stream = residual.finish(outputs)
+            return stream if batch.layer_inputs is None else torch.cat([stream, batch.layer_inputs], 1)
         hidden = residual.next_input(self._final_norm, outputs)
         self._save_aux(residual, self._num_layers, aux_outputs)
         return hidden
@@ -128,6 +135,17 @@ class Model:
 
     def gather_logits(self, local: Tensor) -> Tensor:
         return self.collectives.all_gather(local, self._vocab_shard_sizes) if self.lm_head_is_sharded else local
+
+    def _with_token_inputs(self, stream: Tensor, batch: Batch, tokens: Tensor | None) -> tuple[Tensor, Batch]:
+        """Return the residual stream alone, and the batch with whatever else the layers read of each token."""
+        if self._routes_by_token:
+            batch = replace(batch, tokens=tokens)
+        if self._per_layer_embedding:
+            assert tokens is not None
+            batch = replace(batch, layer_inputs=self._per_layer_embedding(stream, tokens, batch.invariant))
+        elif self.input_size > (size := self.residual_size):
+            stream, batch = stream[:, :size].contiguous(), replace(batch, layer_inputs=stream[:, size:])
+        return stream, batch
 
     def _save_aux(self, residual: Residual, layer: int | None, aux_outputs: Sequence[tuple[int, Tensor]]) -> None:
         for wanted, buffer in aux_outputs:

@@ -77,8 +77,8 @@ class ChatFormat:
         self._template = template
         tokenizer = template.tokenizer
         added = {token: tokenizer.token_bytes(token).decode(errors="replace") for token in tokenizer.added_tokens}
-        own = (each for each in _REASONING_MARKERS if each.end_tag in template.source or each.end_tag in added.values())
-        self.reasoning = next(own, None)
+        self._added = set(added.values())
+        self.reasoning = self._detect_reasoning()
         detected = self._detect_tool_parser()
         self.tool_parser, self._supports_tools = detected or _FALLBACK_PARSER, detected is not None
 
@@ -89,7 +89,8 @@ class ChatFormat:
 
         late = self._probe([_QUESTION, _assistant("ANSWER"), {"role": "system", "content": "LATE"}, _QUESTION])
         self._allows_late_system = "LATE" in late.partition("ANSWER")[2]
-        self._allows_parallel_calls = bool(self._probe([_QUESTION, _assistant("", _CALL, _CALL), _RESULT, _RESULT]))
+        twice = self._probe([_QUESTION, _assistant("", _CALL, _CALL), _RESULT, _RESULT])
+        self._allows_parallel_calls = twice.count("ARGUMENT") == 2
         prompts = [self._probe([_QUESTION, _assistant(text, _CALL), _RESULT]) for text in ("", "Hm.")]
         self._allows_text_with_calls = len({prompt.partition("RESULT")[2] for prompt in prompts}) == 1
         self._allows_orphan_results = "RESULT" in self._probe([_QUESTION, _assistant("ANSWER"), _RESULT])
@@ -115,11 +116,13 @@ class ChatFormat:
             prefix = conversation.reasoning_prefix
             text += ("" if opened else f"{reasoning.start_tag}{reasoning.label}\n") + escape(prefix)
             opened = True
-        return text, OutputSpec(
-            reasoning=reasoning,
-            starts_in_reasoning=opened,
-            reasoning_closed=closed,
-            prefix=prefix,
+        spec = OutputSpec(reasoning=reasoning, starts_in_reasoning=opened, reasoning_closed=closed, prefix=prefix)
+        return text, self._with_request(spec, conversation)
+
+    def _with_request(self, spec: OutputSpec, conversation: Conversation) -> OutputSpec:
+        """Add the tools and the schema that the request allows."""
+        return replace(
+            spec,
             tool_parser=self.tool_parser if conversation.allowed_tools else None,
             tools=conversation.allowed_tools,
             must_call=conversation.must_call,
@@ -176,6 +179,10 @@ class ChatFormat:
     def _count_descriptions(self, parameters: Schema) -> int:
         """Count the parameter descriptions that reach the prompt."""
         return self._probe([_QUESTION], tools=[Tool("probe", "A probe.", parameters).for_template()]).count("SHOWN")
+
+    def _detect_reasoning(self) -> ReasoningMarkers | None:
+        source, added = self._template.source, self._added
+        return next((each for each in _REASONING_MARKERS if each.end_tag in source or each.end_tag in added), None)
 
     def _detect_user_turn_rules(self, with_tools: bool) -> tuple[bool, bool]:
         """Return whether the template needs a user turn, and whether that turn must come first."""

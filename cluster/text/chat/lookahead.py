@@ -114,6 +114,13 @@ class Lookahead:
         self.backtrack(start)
         return (yield from scanner.read(length if quoted else 0))
 
+    def code_closes(self, parser: ToolParser, markdown: MarkdownTracker) -> Parsing[bool]:
+        """Tell whether the open Markdown code is closed later. The caller must backtrack."""
+        if markdown.fence:
+            return (yield from self._fence_closes(parser, markdown.fence))
+        yield from self._scanner.read(1)
+        return (yield from self._span_closes(markdown.span, False))
+
     def _fence_closes(self, parser: ToolParser, fence: str) -> Parsing[bool]:
         scanner, start = self._scanner, self._scanner.position
         if (yield from scanner.peek(fence + "\n")):

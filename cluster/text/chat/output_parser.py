@@ -87,15 +87,18 @@ class OutputParser:
             raise _SingleCallDone
 
     def _read(self) -> Parsing[None]:
+        with contextlib.suppress(_SingleCallDone):
+            yield from self._read_output()
+        self.done = True
+
+    def _read_output(self) -> Parsing[None]:
         spec = self._spec
         if spec.reasoning:
             yield from self._read_reasoning(spec.reasoning)
         if spec.tool_parser:
-            with contextlib.suppress(_SingleCallDone):
-                yield from self._read_content_and_calls(spec.tool_parser)
+            yield from self._read_content_and_calls(spec.tool_parser)
         else:
             yield from self._scanner.read_until(lambda text: self._fragments.append(Fragment("content", text)))
-        self.done = True
 
     def _read_reasoning(self, reasoning: ReasoningMarkers) -> Parsing[None]:
         """Read every reasoning block at the start of the output, and drop any end tag that has no start."""

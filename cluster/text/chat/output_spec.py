@@ -39,6 +39,18 @@ class OutputSpec:
         """Whether the output needs a grammar."""
         return self.must_call or self.schema is not None or any(tool.strict for tool in self.tools)
 
+    def answer_grammar(self, builder: GrammarBuilder) -> str:
+        """Return the grammar of everything that follows the reasoning."""
+        gap = _GAP if self.reasoning and not self.reasoning_closed else ""
+        options = [] if self.schema is None or self.must_call else [builder.json(self.schema, exact=True)]
+        if parser := self.tool_parser:
+            calls = parser.grammar(builder, self.tools, self.parallel)
+            if not self.must_call and self.schema is None:
+                return _text_or_calls(builder, self, parser.start_tag, calls)
+            options.append(f"{literal(parser.start_tag)} {calls}" if parser.start_tag else calls)
+            gap = _GAP if parser.start_tag else gap
+        return f"{gap} {any_of(options)}"
+
 
 def build_grammar(spec: OutputSpec) -> str:
     """Return a validated grammar for the output, or raise SchemaError.
@@ -46,7 +58,7 @@ def build_grammar(spec: OutputSpec) -> str:
     Like the parser, the grammar works on text, so the two agree whichever tokens spell a tag.
     """
     builder = GrammarBuilder()
-    start = _answer(builder, spec)
+    start = spec.answer_grammar(builder)
     if (reasoning := spec.reasoning) and not spec.reasoning_closed:
         if spec.starts_in_reasoning:
             start = f"{builder.text_through(reasoning.end_tag)} {start}"
@@ -57,18 +69,6 @@ def build_grammar(spec: OutputSpec) -> str:
     if fault := grammar_error(grammar):
         raise SchemaError(fault)
     return grammar
-
-
-def _answer(builder: GrammarBuilder, spec: OutputSpec) -> str:
-    gap = _GAP if spec.reasoning and not spec.reasoning_closed else ""
-    options = [] if spec.schema is None or spec.must_call else [builder.json(spec.schema, exact=True)]
-    if parser := spec.tool_parser:
-        calls = parser.grammar(builder, spec.tools, spec.parallel)
-        if not spec.must_call and spec.schema is None:
-            return _text_or_calls(builder, spec, parser.start_tag, calls)
-        options.append(f"{literal(parser.start_tag)} {calls}" if parser.start_tag else calls)
-        gap = _GAP if parser.start_tag else gap
-    return f"{gap} {any_of(options)}"
 
 
 def _text_or_calls(builder: GrammarBuilder, spec: OutputSpec, start_tag: str, calls: str) -> str:

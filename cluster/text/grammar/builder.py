@@ -37,6 +37,10 @@ class GrammarBuilder:
     def add(self, body: str) -> str:
         return self.define(self.reserve(), body)
 
+    def terminal(self, body: str) -> str:
+        """Add a rule that the lexer matches whole, so that no other terminal can take a part of it."""
+        return self.define(self.reserve().upper(), body)
+
     def text_through(self, marker: str, text: str = ANY_TEXT) -> str:
         """Add a rule for text up to and including the first occurrence of `marker`."""
         return self.define(self.reserve(), f"{text} {literal(marker)}", "[lazy]")

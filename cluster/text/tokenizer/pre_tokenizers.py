@@ -20,6 +20,8 @@ _GPT2 = "|".join([_CONTRACTION, r" ?\p{L}+", r" ?\p{N}+", _SYMBOLS, r"\s+(?!\S)|
 _TEKKEN = "|".join(
     [f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*", r"\p{N}", _SYMBOLS + r"[\r\n/]*", _SPACES]
 )
+_CASED_WORDS = (f"{_LEAD}{each}(?i:{_CONTRACTION})?" for each in (f"{_UPPER}*{_LOWER}+", f"{_UPPER}+{_LOWER}*"))
+_O200K = "|".join([*_CASED_WORDS, r"\p{N}{1,3}", _SYMBOLS + r"[\r\n/]*", _SPACES])
 
 
 def _words_and(number: str) -> str:
@@ -43,6 +45,7 @@ PRE_TOKENIZERS = {
     "qwen35": PreTokenizer((_QWEN35,)),
     **dict.fromkeys(["deepseek-v3", "joyai-llm"], _DEEPSEEK),
     **dict.fromkeys(["smollm", "refact"], PreTokenizer((r"\p{N}", _GPT2))),
+    "gpt-4o": PreTokenizer((_O200K,)),
     "gpt-2": PreTokenizer((_GPT2,)),
     **dict.fromkeys(["tekken", "pixtral"], PreTokenizer((_TEKKEN,), ignore_merges=True, add_bos=True)),
 }

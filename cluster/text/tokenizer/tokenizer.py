@@ -36,8 +36,11 @@ class Tokenizer:
         self.size = len(vocabulary.pieces)
         self.named_tokens = vocabulary.named_tokens
         self.added_tokens = frozenset(added)
-        markers = {index for index, token in added.items() if token.content in END_MARKERS}
-        self.stop_tokens = frozenset(index for index in vocabulary.eos_ids | markers if 0 <= index < self.size)
+        markers = {token.content: index for index, token in added.items() if token.content in END_MARKERS}
+        stops = vocabulary.eos_ids | set(markers.values())
+        if markers.keys() >= {"<|end|>", "<|return|>", "<|call|>"}:  # In Harmony, the first only ends a message.
+            stops.remove(markers["<|end|>"])
+        self.stop_tokens = frozenset(index for index in stops if 0 <= index < self.size)
 
         self._control = frozenset(control)
         self._visible: dict[frozenset[int], list[bytes]] = {}

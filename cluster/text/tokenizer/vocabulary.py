@@ -15,6 +15,8 @@ END_MARKERS = {
     "<|end_of_text|>",
     "<|im_end|>",
     "<|end|>",
+    "<|return|>",
+    "<|call|>",
     "<|eot|>",
     "<end_of_turn>",
     "<|endoftext|>",

@@ -7,7 +7,7 @@ from tandem.cluster.text.grammar.builder import GrammarBuilder, any_of, literal
 from tandem.cluster.text.grammar.json_schema import Schema, self_contained, simple_properties
 from tandem.cluster.text.tool_parsers.base import CallListener, Tool, ToolParser, coercion_schema
 from tandem.cluster.text.tool_parsers.json_values import ValueReader, coerce_arguments, python_literal, quoted
-from tandem.cluster.text.tool_parsers.scanner import Malformed, Parsing, Scanner, discard
+from tandem.cluster.text.tool_parsers.scanner import Malformed, Parsing, Scanner, Sink, discard
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
 
@@ -23,7 +23,7 @@ class HermesToolParser(ToolParser):
 
     def grammar(self, builder: GrammarBuilder, tools: Sequence[Tool], parallel: bool) -> str:
         def body(tool: Tool) -> str:
-            schema = self_contained(_arguments_schema(tool), tool.parameters)
+            schema = self_contained(arguments_schema(tool), tool.parameters)
             head = f'\n{{"name": {quoted(tool.name)}, "arguments": '
             return f"{literal(head)} {builder.json(schema, exact=tool.strict, compact=True)}"
 
@@ -48,18 +48,27 @@ class Llama3ToolParser(ToolParser):
 
     def grammar(self, builder: GrammarBuilder, tools: Sequence[Tool], parallel: bool) -> str:
         def call(tool: Tool) -> str:
-            properties = {"name": {"const": tool.name}, "parameters": _arguments_schema(tool)}
+            properties = {"name": {"const": tool.name}, "parameters": arguments_schema(tool)}
             schema = {"properties": properties, "required": [*properties], "additionalProperties": False}
             return builder.json(self_contained(schema | {"type": "object"}, tool.parameters), exact=tool.strict)
 
         return any_of(map(call, tools))
 
 
-def _arguments_schema(tool: Tool) -> Schema:
+def arguments_schema(tool: Tool) -> Schema:
     """Return the schema of the arguments. It forbids unlisted parameters unless the tool's schema allows them."""
     listed = "properties" in tool.parameters and simple_properties(tool.parameters, tool.parameters) is not None
     closed: dict[str, Any] = {"additionalProperties": False} if listed else {}
     return closed | tool.parameters | {"type": "object"}
+
+
+def read_arguments(scanner: Scanner, reader: ValueReader, sink: Sink, schema: Schema | None) -> Parsing[None]:
+    yield from scanner.skip()
+    if (yield from scanner.peek_marker('"')):  # The arguments are JSON in a string, as in OpenAI's API.
+        text = yield from reader.text()
+        sink(coerce_arguments(python_literal(text) or text, schema))
+    else:
+        yield from reader.value(sink, schema=schema)
 
 
 def _read_object(
@@ -83,13 +92,7 @@ def _read_object(
             listener.add_arguments(coerce_arguments("".join(early), schema))
             has_name = True
         elif key in _ARGUMENT_KEYS and not has_arguments:
-            sink = listener.add_arguments if has_name else early.append
-            yield from scanner.skip()
-            if (yield from scanner.peek_marker('"')):  # The arguments are JSON in a string, as in OpenAI's API.
-                text = yield from reader.text()
-                sink(coerce_arguments(python_literal(text) or text, schema))
-            else:
-                yield from reader.value(sink, schema=schema)
+            yield from read_arguments(scanner, reader, listener.add_arguments if has_name else early.append, schema)
             has_arguments = True
         elif offered_only and not has_name and key != "type":
             raise Malformed

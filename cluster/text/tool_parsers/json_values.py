@@ -110,6 +110,7 @@ class ValueReader:
     """
 
     quotes: tuple[str, ...] = ('"', "'")
+    closed_by_stop_token = False  # The end of the output closes them too, unless a token limit ended it.
 
     def __init__(self, scanner: Scanner, end_tag: str) -> None:
         self._scanner, self._end_tag = scanner, end_tag
@@ -164,7 +165,12 @@ class ValueReader:
     def has_more(self, closing: str) -> Parsing[bool]:
         scanner = self._scanner
         yield from scanner.skip(SPACE + ",")
-        return not ((yield from scanner.accept(closing)) or (yield from scanner.peek_marker(self._end_tag)))
+        closed = (yield from scanner.accept(closing)) or (yield from scanner.peek_marker(self._end_tag))
+        return not (closed or self._stopped)
+
+    @property
+    def _stopped(self) -> bool:
+        return self.closed_by_stop_token and self._scanner.exhausted and not self._scanner.truncated
 
     def key(self) -> Parsing[str]:
         """Read a key and its colon."""
@@ -206,6 +212,6 @@ class ValueReader:
     def _word(self, sink: Sink, closing: str) -> Parsing[None]:
         parts: list[str] = []
         ending = yield from self._scanner.read_until(parts.append, ",", "}", "]", "\n", "<", closing)
-        if ending is None or not (word := "".join(parts).strip()):
+        if (ending is None and not self._stopped) or not (word := "".join(parts).strip()):
             raise Malformed
         sink(scalar(word) or quoted(word))

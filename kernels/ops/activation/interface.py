@@ -35,5 +35,9 @@ class ActivationOps(Ops):
         """
 
     @abstractmethod
+    def gelu_gate(self, x: Tensor, gates: Tensor, scale: float) -> Tensor:
+        """Return x * gelu(scale * gates) in the activation type. Both are float32, and x may have strided rows."""
+
+    @abstractmethod
     def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
         """Return x * sigmoid(gates). The gates are float32, and x and the result have the activation type."""

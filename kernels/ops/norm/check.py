@@ -33,3 +33,20 @@ def check_post_norm(kernels: NormOps, hidden_size: int = 1120) -> None:
         expected = _REFERENCE.post_norm_add(residual, outputs, post_norm, weights, 0.1)
         require_close("the norm after a post-norm", normed, expected)
         require_close("the residual after a post-norm", ours, residual)
+
+
+def check_biased_norm(kernels: NormOps, hidden_size: int = 1120) -> None:
+    (residual, delta), (weight, bias) = torch.randn(2, 3, hidden_size), torch.randn(2, hidden_size)
+    ours, *others, our_bias = (each.to(kernels.device, copy=True) for each in (residual, delta, weight, bias))
+    normed = kernels.add_rms_norm(ours, others[0], others[1], 0.1, our_bias)
+    require_close("the norm after a bias", normed, _REFERENCE.add_rms_norm(residual, delta, weight, 0.1, bias))
+    require_close("the residual after a bias", ours, residual)
+
+
+def check_unnormed_input(kernels: NormOps, hidden_size: int = 1120) -> None:
+    (residual, output), post_norm = 3 * torch.randn(2, 3, hidden_size), PostNormWeights(torch.randn(hidden_size))
+    ours, our_output = (each.to(kernels.device, copy=True) for each in (residual, output))
+    scaled = kernels.post_norm_add_scaled(ours, [our_output], to_device(post_norm, kernels.device), 0.25, 0.1)
+    expected = _REFERENCE.post_norm_add_scaled(residual, [output], post_norm, 0.25, 0.1)
+    require_close("the scaled copy after a post-norm", scaled, expected)
+    require_close("the residual beside its scaled copy", ours, residual)

@@ -1,4 +1,4 @@
-"""Calls `csrc/norm.h`. `copy_scaled` runs the reference."""
+"""Calls `csrc/norm.h`. The scaled copies run the reference."""
 
 from collections.abc import Sequence
 from ctypes import byref
@@ -16,7 +16,11 @@ CPostNormWeights = c_struct(p="norm output_norms scale")
 class CpuNorm(ReferenceNorm, CpuLibrary):
     signatures = "add_rms_norm ppppiifp>, post_norm_add ppppppiiifp>"
 
-    def add_rms_norm(self, residual: Tensor, delta: Tensor | None, weight: Tensor, epsilon: float) -> Tensor:
+    def add_rms_norm(
+        self, residual: Tensor, delta: Tensor | None, weight: Tensor, epsilon: float, bias: Tensor | None = None
+    ) -> Tensor:
+        if bias is not None:
+            residual += bias
         tokens, hidden_size = residual.shape
         out = torch.empty_like(residual)
         inputs = (address_of(each, float32, tokens, hidden_size) for each in (residual, delta))

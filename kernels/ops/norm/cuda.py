@@ -14,12 +14,15 @@ _COPY_SCALED = Kernel("norm.cu", "copy_scaled<128>", warps=4)
 class CudaNorm(NormOps):
     launch: Launcher
 
-    def add_rms_norm(self, residual: Tensor, delta: Tensor | None, weight: Tensor, epsilon: float) -> Tensor:
+    def add_rms_norm(
+        self, residual: Tensor, delta: Tensor | None, weight: Tensor, epsilon: float, bias: Tensor | None = None
+    ) -> Tensor:
         tokens, hidden_size = residual.shape
         warps = min(8, -(-hidden_size // 128))
         out = torch.empty_like(residual, dtype=torch.float16)
-        kernel = Kernel("norm.cu", f"add_rms_norm<{hidden_size}, {warps}>", warps, 4 * warps)
-        self.launch(kernel, (tokens, 1, 1), residual, delta, weight, out, float(epsilon))
+        name, biases = ("add_rms_norm", ()) if bias is None else ("add_bias_rms_norm", (bias,))
+        kernel = Kernel("norm.cu", f"{name}<{hidden_size}, {warps}>", warps, 4 * warps)
+        self.launch(kernel, (tokens, 1, 1), residual, delta, weight, out, float(epsilon), *biases)
         return out
 
     def post_norm_add(
@@ -34,6 +37,19 @@ class CudaNorm(NormOps):
             (tokens, 1, 1),
             *(residual, outputs[0], outputs[-1], post_norm.output_norms, post_norm.norm, post_norm.scale),
             *(weights, out, float(epsilon)),
+        )
+        return out
+
+    def post_norm_add_scaled(
+        self, residual: Tensor, outputs: Sequence[Tensor], post_norm: PostNormWeights, scale: float, epsilon: float
+    ) -> Tensor:
+        tokens, hidden_size = residual.shape
+        warps, out = min(8, -(-hidden_size // 128)), torch.empty_like(residual, dtype=torch.float16)
+        self.launch(
+            Kernel("norm.cu", f"post_norm_add_scaled<{hidden_size}, {warps}, {len(outputs)}>", warps, 4 * 4 * warps),
+            (tokens, 1, 1),
+            *(residual, outputs[0], outputs[-1], post_norm.output_norms, post_norm.norm, post_norm.scale),
+            *(out, float(epsilon), float(scale)),
         )
         return out
 

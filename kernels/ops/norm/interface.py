@@ -23,8 +23,10 @@ class PostNormWeights:
 
 class NormOps(Ops):
     @abstractmethod
-    def add_rms_norm(self, residual: Tensor, delta: Tensor | None, weight: Tensor, epsilon: float) -> Tensor:
-        """Add `delta` to `residual` in place, and return the sum's RMS norm in the activation type."""
+    def add_rms_norm(
+        self, residual: Tensor, delta: Tensor | None, weight: Tensor, epsilon: float, bias: Tensor | None = None
+    ) -> Tensor:
+        """Add `delta` and `bias` to `residual` in place, and return the sum's RMS norm in the activation type."""
 
     @abstractmethod
     def post_norm_add(
@@ -35,6 +37,12 @@ class NormOps(Ops):
         If `weights` is [hidden_size], the result is [tokens, hidden_size]. If it is [norms, hidden_size], the result is
         [norms, tokens, hidden_size].
         """
+
+    @abstractmethod
+    def post_norm_add_scaled(
+        self, residual: Tensor, outputs: Sequence[Tensor], post_norm: PostNormWeights, scale: float, epsilon: float
+    ) -> Tensor:
+        """Add as `post_norm_add` does, and return scale * residual in the activation type, instead of a norm."""
 
     @abstractmethod
     def copy_scaled(self, residual: Tensor, scale: float, into: Tensor) -> None:

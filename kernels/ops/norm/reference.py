@@ -9,9 +9,13 @@ from tandem.kernels.ops.norm.interface import NormOps, PostNormWeights
 
 
 class ReferenceNorm(NormOps):
-    def add_rms_norm(self, residual: Tensor, delta: Tensor | None, weight: Tensor, epsilon: float) -> Tensor:
+    def add_rms_norm(
+        self, residual: Tensor, delta: Tensor | None, weight: Tensor, epsilon: float, bias: Tensor | None = None
+    ) -> Tensor:
         if delta is not None:
             residual += delta
+        if bias is not None:
+            residual += bias
         return rms_norm(residual, epsilon) * weight
 
     def post_norm_add(
@@ -25,6 +29,12 @@ class ReferenceNorm(NormOps):
         if post_norm.scale is not None:
             residual *= post_norm.scale
         return rms_norm(residual, epsilon) * weights[..., None, :]
+
+    def post_norm_add_scaled(
+        self, residual: Tensor, outputs: Sequence[Tensor], post_norm: PostNormWeights, scale: float, epsilon: float
+    ) -> Tensor:
+        self.post_norm_add(residual, outputs, post_norm, post_norm.norm, epsilon)
+        return scale * residual
 
     def copy_scaled(self, residual: Tensor, scale: float, into: Tensor) -> None:
         torch.mul(residual, scale, out=into)

@@ -8,7 +8,7 @@ from tokenizers import AddedToken
 
 from support.models.tiny import tiny_model
 from support.oracles import llama_cpp
-from tandem.cluster.text.chat.chat_format import ChatFormat
+from tandem.cluster.text.chat.dialects import chat_format_for
 from tandem.cluster.text.chat.template import ChatTemplate
 from tandem.cluster.text.tokenizer.tokenizer import Tokenizer
 from tandem.cluster.text.tokenizer.vocabulary import Vocabulary, byte_level_piece
@@ -38,10 +38,13 @@ FAMILIES = {
     "deepseek4-0731": Family("deepseek-ai-DeepSeek-V4-Flash-0731", _DEEPSEEK),
 }
 ONE_PER_PARSER = ("llama3.1", "qwen3", "qwen3.5", "gemma4", "deepseek4")
+# Its turn is several messages, so it has tests of its own.
+_HARMONY = ("<|return|>", "<|call|>", "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>")
+ALL_FAMILIES = FAMILIES | {"gpt-oss": Family("openai-gpt-oss-120b", _HARMONY, parallel=False)}
 
 
 def source(name):
-    text = (llama_cpp.source() / f"models/templates/{FAMILIES[name].file}.jinja").read_text()
+    text = (llama_cpp.source() / f"models/templates/{ALL_FAMILIES[name].file}.jinja").read_text()
     return text.replace("strftime_now(", "(")  # The prompt must not change at midnight.
 
 
@@ -49,7 +52,7 @@ def source(name):
 def template(name):
     """The markers are control tokens, which is the harder case: plain decoding would drop them."""
     encoder = tokenizers.Tokenizer.from_file(str(tiny_model("qwen3", 2).hf / "tokenizer.json"))
-    encoder.add_special_tokens([AddedToken(text, normalized=False) for text in FAMILIES[name].markers])
+    encoder.add_special_tokens([AddedToken(text, normalized=False) for text in ALL_FAMILIES[name].markers])
     pieces = [byte_level_piece(encoder.id_to_token(token)) for token in range(encoder.get_vocab_size())]
     tokenizer = Tokenizer(Vocabulary(encoder, pieces, [], [], set(), {"bos_token": ""}, add_space_prefix=False))
     return ChatTemplate(source(name), tokenizer)
@@ -57,7 +60,7 @@ def template(name):
 
 @functools.cache
 def chat_format(name):
-    return ChatFormat(template(name))
+    return chat_format_for(template(name))
 
 
 def reply_tokens(name, tools, reasoning="", content="", calls=()):

@@ -230,8 +230,8 @@ YARN = dict(rope_type="yarn", rope_theta=1e4, factor=4.0)
 @pytest.mark.parametrize(
     ("name", "changes", "cause"),
     [
-        ("gemma4", dict(hidden_size_per_layer_input=8), "E2B and E4B"),
-        ("gemma4", dict(num_kv_shared_layers=2), "E2B and E4B"),
+        ("gemma4", dict(hidden_size_per_layer_input=8), "blk.0.post_norm.weight is missing"),
+        ("gemma4", dict(num_kv_shared_layers=3), "no earlier layer of their kind"),
         ("gemma4", dict(hidden_activation="silu"), "hidden_activation 'silu'"),
         ("gemma4", dict(use_bidirectional_attention="all"), "use_bidirectional_attention"),
         ("gemma4", dict(per_layer_config={"1": {"rms_norm_eps": 0.1}}), "rms_norm_eps"),

@@ -250,8 +250,7 @@ def test_the_start_up_check_covers_both_kinds_of_layer():
 @pytest.mark.parametrize(
     ("metadata", "cause"),
     [
-        ({"embedding_length_per_layer_input": 256}, r"per-layer embeddings \(E2B and E4B\)"),
-        ({"attention.shared_kv_layers": 2}, r"shared KV layers \(E2B and E4B\)"),
+        ({"embedding_length_per_layer_input": 256}, "blk.0.post_norm.weight is missing"),
         ({"attention.sliding_window_pattern": [True]}, "must list all 4 layers"),
         ({"attention.sliding_window": 0}, "sliding_window must be a positive whole number"),
         ({"attention.key_length": 384, "attention.value_length": 384}, "the keys' is 384"),

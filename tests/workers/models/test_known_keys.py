@@ -50,7 +50,7 @@ def files_of(family):
     if family == "deepseek4":
         return [(tiny_deepseek().gguf, None)]
     if family in FAMILIES:
-        return [(tiny_model("gemma4moe" if family == "gemma4" else family).gguf, None)]
+        return [(tiny_model({"gemma4": "gemma4moe", "gpt-oss": "gptoss"}.get(family, family)).gguf, None)]
     if family == "gemma4-assistant":
         return [(tiny_model("gemma4moe").gguf, tiny_assistant(tiny_model("gemma4moe")).gguf)]
     target, kinds = tiny_model("qwen35"), ("dflash2", "dspark") if family == "dflash" else ("eagle3",)
@@ -69,7 +69,8 @@ def read(target, drafter, keys, monkeypatch):
 def test_every_key_that_llama_cpp_reads_for_a_family_is_listed(family):
     source, names, ours = llama_cpp.source() / "src", llama_cpp_keys(), KEYS[family]
     shared = re.search(r"::load_hparams\(.*?\n}", (source / "llama-model.cpp").read_text(), re.DOTALL)[0]
-    constants = re.findall(r"LLM_KV_\w+", shared + (source / f"models/{family}.cpp").read_text())
+    file = "openai-moe.cpp" if family == "gpt-oss" else f"{family}.cpp"
+    constants = re.findall(r"LLM_KV_\w+", shared + (source / "models" / file).read_text())
     theirs = {names[each].removeprefix("%s.") for each in constants if names[each].startswith("%s.")}
     assert {"block_count", "attention.layer_norm_rms_epsilon"} < theirs
     unlisted = {key for key in theirs if not ours.takes_any_value(key) and key not in ours.neutral}

@@ -9,7 +9,7 @@ import msgspec
 
 from tandem.workers.checkpoint.base import Checkpoint, CheckpointError
 from tandem.workers.checkpoint.documents import read_json
-from tandem.workers.checkpoint.schemes import awq, compressed_tensors, fp8, gptq, modelopt
+from tandem.workers.checkpoint.schemes import awq, compressed_tensors, fp8, gptq, modelopt, mxfp4
 from tandem.workers.checkpoint.schemes.groups import Layout
 from tandem.workers.checkpoint.schemes.module import Unsupported
 
@@ -19,6 +19,7 @@ METHODS: Mapping[str, Callable[[dict[str, Any]], list[Layout]]] = {
     "modelopt": modelopt.layouts,
     "awq": awq.layouts,
     "gptq": gptq.layouts,
+    "mxfp4": mxfp4.layouts,
 }
 # Older exports say nothing in config.json, and describe themselves in one of these files.
 SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}

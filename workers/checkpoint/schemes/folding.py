@@ -56,6 +56,11 @@ def _by_module(tensors: Mapping[str, StoredTensor]) -> dict[str, _Tensors]:
         # transformers keeps fused experts in a parameter, so they have no `.weight`.
         if name.endswith("_proj_scale_inv"):
             name = name.removesuffix("_scale_inv") + ".weight_scale_inv"
+        elif name.endswith("_proj_scales"):
+            name = name.removesuffix("_scales") + ".weight_scale"
+        elif name.endswith("_proj_blocks") and len(shape := tensor.info.shape) == 4:  # A row is [blocks, bytes].
+            name = name.removesuffix("_blocks") + ".weight"
+            tensor = replace(tensor, info=TensorInfo((*shape[:2], shape[2] * shape[3]), tensor.info.type))
         elif name.endswith("_proj") and tensor.info.type not in FLOAT_TYPES:
             name += ".weight"
         module, _, suffix = name.rpartition(".")
@@ -73,6 +78,8 @@ def _has_bias(name: str, config: Mapping[str, Any], quantisation: Quantisation |
     if not quantisation or quantisation.method != "gptq":
         return True
     settings = text if isinstance(text := config.get("text_config"), Mapping) else config
+    if settings.get("model_type") == "gpt_oss":
+        return True
     if name.endswith(("q_proj", "k_proj", "v_proj")):  # Qwen2 has these biases, and no key says so.
         return bool(settings.get("attention_bias")) or settings.get("model_type") == "qwen2"
     if name.endswith(("o_proj", "gate_proj", "up_proj", "down_proj")):

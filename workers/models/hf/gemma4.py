@@ -25,13 +25,24 @@ from tandem.workers.checkpoint.tensor_names import LLAMA_NAMES, TensorNames, exp
 _SLIDING, _FULL = "sliding_attention", "full_attention"
 _NOT_ROTATED = 1e30  # GGUF stops a frequency by dividing it by this.
 _NAMES = TensorNames(
-    model={"pre_projection": "nextn.pre_projection", "post_projection": "nextn.post_projection"},
+    model={
+        "embed_tokens_per_layer": "per_layer_token_embd",
+        "per_layer_model_projection": "per_layer_model_proj",
+        "per_layer_projection_norm": "per_layer_proj_norm",
+        "pre_projection": "nextn.pre_projection",
+        "post_projection": "nextn.post_projection",
+        "masked_embedding.centroids": "masked_embd_centroids",
+        "masked_embedding.token_ordering": "masked_embd_ordering",
+    },
     layer={
         "post_attention_layernorm": "post_attention_norm",
         "pre_feedforward_layernorm": "ffn_norm",
         "pre_feedforward_layernorm_2": "pre_ffw_norm_2",
         **{f"post_feedforward_layernorm{branch}": f"post_ffw_norm{branch}" for branch in ("", "_1", "_2")},
         "layer_scalar": "layer_output_scale.weight",
+        "per_layer_input_gate": "inp_gate",
+        "per_layer_projection": "proj",
+        "post_per_layer_input_norm": "post_norm",
         "router.proj": "ffn_gate_inp",
         "router.scale": "ffn_gate_inp.scale",
         "router.per_expert_scale": "ffn_down_exps.scale",
@@ -72,6 +83,7 @@ class _Config(msgspec.Struct):
     final_logit_softcapping: Positive | None = None
     hidden_size_per_layer_input: _Optional = 0
     num_kv_shared_layers: _Optional = 0
+    use_double_wide_mlp: bool = False
     enable_moe_block: bool = False
     num_experts: Count | None = None
     top_k_experts: Count | None = None
@@ -80,17 +92,13 @@ class _Config(msgspec.Struct):
 
 
 class _Gemma4(HFModelType):
-    # The last two matter only together with per-layer embeddings and shared KV layers.
-    read_keys = frozenset(
-        [*_Config.__struct_fields__, "text_config", "vocab_size_per_layer_input", "use_double_wide_mlp"]
-    )
+    # The per-layer table's shape shows its vocabulary.
+    read_keys = frozenset([*_Config.__struct_fields__, "text_config", "vocab_size_per_layer_input"])
     neutral_keys: ClassVar[Neutral] = {"hidden_activation": ("gelu_pytorch_tanh",)}
     names = LLAMA_NAMES | _NAMES
 
     def settings(self, config: dict[str, Any], folder: Path) -> Settings:
         own = msgspec.convert(config, _Config, strict=False, str_keys=True)
-        if own.hidden_size_per_layer_input or (own.num_kv_shared_layers and self.architecture == "gemma4"):
-            raise Unsupported("a Gemma 4 with per-layer embeddings or shared KV layers (E2B and E4B)")
         if config.get("rope_scaling"):
             raise Unsupported("rope_scaling for Gemma 4")
         sliding = _sliding_layers(own)
@@ -105,7 +113,12 @@ class _Gemma4(HFModelType):
             "rope.freq_base": global_rope.rope_theta,
             "rope.freq_base_swa": local_rope.rope_theta,
             "final_logit_softcapping": own.final_logit_softcapping,
+            "embedding_length_per_layer_input": own.hidden_size_per_layer_input or None,
+            "attention.shared_kv_layers": own.num_kv_shared_layers or None,
         }
+        if own.use_double_wide_mlp and (inner := settings.keys["feed_forward_length"]):
+            first_shared = len(sliding) - (own.num_kv_shared_layers or 0)
+            settings.keys["feed_forward_length"] = [inner * (1 + (i >= first_shared)) for i in range(len(sliding))]
         for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
             settings.keys |= {key: head_dims[False], f"{key}_swa": head_dims[True]}
         if own.enable_moe_block:
@@ -140,9 +153,11 @@ class _Gemma4(HFModelType):
 
 
 class _Assistant(_Gemma4):
-    read_keys = _Gemma4.read_keys | {"backbone_hidden_size", "num_centroids", "centroid_intermediate_top_k"}
-    # Only the assistants of E2B and E4B choose their tokens by centroids.
-    neutral_keys: ClassVar[Neutral] = {**_Gemma4.neutral_keys, "use_ordered_embeddings": (False,)}
+    # The last three describe clusters of tokens, by which the assistants of E2B and E4B may skip most of their head.
+    read_keys = _Gemma4.read_keys | {
+        "backbone_hidden_size",
+        *("use_ordered_embeddings", "num_centroids", "centroid_intermediate_top_k"),
+    }
 
     def settings(self, config: dict[str, Any], folder: Path) -> Settings:
         if config.get("use_double_wide_mlp"):

@@ -115,7 +115,7 @@ class Qwen35(HFModelType):
         return settings
 
     def convert(self, tensors: dict[str, StoredTensor], config: Translation) -> dict[str, StoredTensor]:
-        keys, converted, mtp_blocks = config.settings.keys, {}, 0
+        keys, converted, mtp_blocks = config.settings.keys, dict[str, StoredTensor](), 0
         num_layers, heads = keys["block_count"], LinearHeads(*(keys[key] for key in SIZE_KEYS))
         for name, tensor in tensors.items():
             at = ""

@@ -27,6 +27,19 @@ DEVICE void act_and_mul_half(const Half* both, Half* out, int width, int run) {
   at<uint4>(out + size_t(blockIdx.x) * width + column) = {pair(gate.x, up.x), pair(gate.y, up.y), pair(gate.z, up.z), pair(gate.w, up.w)};
 }
 
+// The grid is (tokens, width / (4 * THREADS)). The rows of `x` lie `stride` apart.
+template <int THREADS>
+DEVICE void gelu_gate(const float* x, const float* gates, Half* out, int width, int stride, float scale) {
+  let_next_kernel_start();
+  await_earlier_kernels();
+  const size_t row = blockIdx.x;
+  const int i = blockIdx.y * THREADS + threadIdx.x;
+  if (i >= width / 4) return;
+  const float4 v = at<float4>(x + row * stride, i), g = at<float4>(gates + row * width, i);
+  const auto one = [&](float gate, float value) { return gated<true>(scale * gate, value); };
+  at<uint2>(out + row * width, i) = {narrow(one(g.x, v.x), one(g.y, v.y)), narrow(one(g.z, v.z), one(g.w, v.w))};
+}
+
 // Multiplies each value by the sigmoid of its gate. A thread takes four values.
 template <int THREADS>
 DEVICE void sigmoid_gate(const Half* x, const float* gates, Half* out, int count) {

@@ -17,6 +17,15 @@ struct Activation {
     }
 };
 
+EXPORT void gelu_gate(Pool* pool, const float* x, const float* gates, int64_t count, float scale, float slope, float cubic,
+                      float limit, float* out) {
+    const Activation activate{slope, cubic, limit};
+    pool->run(divide_up(count, LANES), 10, [=](int64_t first, int64_t last) {
+        for (int64_t i = first * LANES; i < last * LANES; i += LANES)
+            store(out + i, activate(load<Floats>(gates + i, count - i) * scale, load<Floats>(x + i, count - i)), count - i);
+    });
+}
+
 EXPORT void sigmoid_gate(Pool* pool, const float* x, const float* gates, int64_t count, float* out) {
     pool->run(divide_up(count, LANES), 10, [=](int64_t first, int64_t last) {
         for (int64_t i = first * LANES; i < last * LANES; i += LANES)

@@ -106,6 +106,7 @@ DEEPSEEK = (
 )
 PATH = {"path": "a.txt"}
 NAMED = "A <tool_call> block is not needed."
+ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
 SLIPS = {
     "no closer": (
         "qwen3.5",
@@ -120,6 +121,20 @@ SLIPS = {
     "digits": ("qwen3.5", False, qwen("<parameter=id>\n42"), ("", "", {"id": "42"})),
     "a Python list": ("qwen3.5", False, qwen("<parameter=tags>\n['a', 'b']"), ("", "", {"tags": ["a", "b"]})),
     "a second thought": ("gemma4", False, "<|channel>thought\n<channel|>Done.", ("", "Done.", None)),
+    "channels": ("gpt-oss", True, f"{ANALYSIS}<|channel|>final<|message|>Done.", ("Hm.", "Done.", None)),
+    "a preamble and no last brace": (
+        "gpt-oss",
+        True,
+        f"{ANALYSIS}<|channel|>commentary<|message|>Saving.<|end|><|start|>assistant"
+        '<|channel|>commentary to=functions.save <|constrain|>json<|message|>{"id": 42',
+        ("Hm.", "Saving.", {"id": "42"}),
+    ),
+    "a call in the analysis": (
+        "gpt-oss",
+        True,
+        f"<|channel|>analysis<|message|>Hm.<|start|>assistant to=functions.save<|message|>{json.dumps(PATH)}",
+        ("Hm.", "", PATH),
+    ),
 }
 
 

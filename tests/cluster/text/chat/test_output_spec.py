@@ -8,8 +8,9 @@ import pytest
 import torch
 
 from support.models import chat_templates
-from support.models.chat_templates import FAMILIES, ONE_PER_PARSER
+from support.models.chat_templates import ALL_FAMILIES, FAMILIES, ONE_PER_PARSER
 from tandem.cluster.text.chat.chat_format import Conversation
+from tandem.cluster.text.chat.dialects import output_parser_for
 from tandem.cluster.text.chat.output_parser import OutputParser, join_text, tool_calls_in
 from tandem.cluster.text.chat.output_spec import build_grammar
 from tandem.cluster.text.grammar.json_schema import SchemaError
@@ -66,7 +67,13 @@ def allowed(guide, size):
 def wander(name, guide, fragments, draw):
     """Sample an output. The sampling favours tags, because free text would otherwise never end."""
     tokenizer = chat_templates.template(name).tokenizer
-    lures = [*FAMILIES[name].markers, "</parameter>", "</\uff5cDSML\uff5cparameter>", "<\uff5cDSML\uff5ctool_calls>"]
+    lures = [
+        *ALL_FAMILIES[name].markers,
+        "</parameter>",
+        "</\uff5cDSML\uff5cparameter>",
+        "<\uff5cDSML\uff5ctool_calls>",
+    ]
+    lures += ["<|end|><|start|>assistant"] * (name == "gpt-oss")
     lures = [tokenizer.encode(each, add_special=False) for each in [*lures, '"', "}", "]", ",", "\n", "{", "null"]]
     text, planned = b"", []
     while True:
@@ -80,12 +87,12 @@ def wander(name, guide, fragments, draw):
 
 
 @pytest.mark.parametrize("settings", [{"must_call": True}, {"schema": ANSWER}, {}], ids=["forced", "schema", "strict"])
-@pytest.mark.parametrize("name", ONE_PER_PARSER)
+@pytest.mark.parametrize("name", [*ONE_PER_PARSER, "gpt-oss"])
 def test_random_replies_under_the_grammar_are_valid(name, settings):
     (spec, fragments, new_guide), draw = prepared(name, **settings), random.Random(0)
     for _ in range(5):
         text = wander(name, new_guide(), fragments, draw)
-        read = OutputParser(spec).finish(text, truncated=False)
+        read = output_parser_for(spec).finish(text, truncated=False)
         for tool, arguments in tool_calls_in(read):
             jsonschema.validate(json.loads(arguments), TOOLS[tool].parameters)
         if tool_calls_in(read):
@@ -143,3 +150,23 @@ def test_zods_record_is_enforced_and_a_constant_that_looks_like_one_is_kept():
     for value, valid in [(names, True), ({}, False)]:
         *tokens, _ = chat_templates.reply_tokens("qwen3", None, "So.", json.dumps({"a": value}))
         assert (new_guide().advance(tokens) is None) == valid
+
+
+@pytest.mark.parametrize("settings", [{"must_call": True}, {"schema": ANSWER}, {}], ids=["forced", "schema", "strict"])
+def test_harmonys_own_markup_passes_and_a_wrong_value_does_not(settings):
+    (_, fragments, new_guide), tokenizer = prepared("gpt-oss", **settings), chat_templates.template("gpt-oss").tokenizer
+
+    def passes(text):
+        guide, tokens = new_guide(), tokenizer.encode(text, add_special=False)
+        return guide.advance(tokens) is None and tokenizer.stop_tokens <= set(allowed(guide, len(fragments)))
+
+    thought, preamble = (
+        f"<|channel|>{each}<|message|>So.<|end|><|start|>assistant" for each in ("analysis", "commentary")
+    )
+    header = "<|channel|>commentary to=functions.book <|constrain|>json<|message|>"
+    assert passes(thought + header + json.dumps(STAY, ensure_ascii=False, separators=(",", ":")))
+    assert passes(" to=functions.book_all<|channel|>commentary json<|message|>{}")
+    assert not passes(thought + header + json.dumps(STAY | {"nights": 31}, ensure_ascii=False))
+    assert not passes(thought + "<|channel|>commentary to=functions.other<|message|>{}") and not passes(thought)
+    assert passes(thought + '<|channel|>final <|constrain|>json<|message|>{"say": ""}') == ("schema" in settings)
+    assert passes(f"{thought}{preamble}<|channel|>final<|message|>Hello.") == (not settings)
