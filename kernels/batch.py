@@ -27,6 +27,8 @@ class Batch:
     # Decode and verification set this. A token's result must then be bit-identical whatever else is in the batch.
     invariant: bool
     tokens: Tensor | None = field(default=None, kw_only=True)  # [tokens]. Hash routing needs these token ids.
+    # float32 [tokens, layers * size], with strided rows. A model with per-layer embeddings has these.
+    layer_inputs: Tensor | None = field(default=None, kw_only=True)
     # [tokens, 3]. In M-RoPE, frequency i turns by a token's coordinate i % 3 instead of its position.
     rope_positions: Tensor | None = field(default=None, kw_only=True)
     # [slots]. Without `rope_positions`, RoPE adds this to the positions of the slot's tokens.

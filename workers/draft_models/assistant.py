@@ -13,8 +13,8 @@ from tandem.workers.layers.attention import Attention
 from tandem.workers.layers.post_norm import PostNorm
 from tandem.workers.layers.rope import read_rope
 from tandem.workers.layers.shared_kv_attention import SharedKVAttention
-from tandem.workers.models.architecture import Architecture, Layer
-from tandem.workers.models.gemma4 import gemma_layer, read_windows
+from tandem.workers.models.architecture import Architecture, Layer, read_windows
+from tandem.workers.models.gemma4 import gemma_layer
 from tandem.workers.weights.header import Header
 from tandem.workers.weights.loader import WeightLoader
 
@@ -27,7 +27,7 @@ def assistant(header: Header, target: Architecture, window: int | None) -> Draft
     hidden_size, (vocab_size, *_) = header.hidden_size, header.shape("token_embd.weight")
     require_hidden_size(header, header.count("embedding_length_out"), target)
     require_vocabulary(header, vocab_size, target)
-    attentions = (first.inner for first, _ in target.layers if isinstance(first, PostNorm))
+    attentions = (first.inner for first, *_ in target.layers if isinstance(first, PostNorm))
     last_of_kind = {each.mask.window: each for each in attentions if isinstance(each, Attention)}
 
     def layer(i: int, window: int) -> Layer:
@@ -38,6 +38,7 @@ def assistant(header: Header, target: Architecture, window: int | None) -> Draft
         return gemma_layer(header, i, SharedKVAttention.read(header, i, rope, last_of_kind[window], mask))
 
     layers = tuple(layer(*each) for each in enumerate(read_windows(header)))
+    header.ignore("masked_embd_")  # As in llama.cpp, the whole head is used instead of the nearest clusters of tokens.
     pre_projection = header.weight("nextn.pre_projection.weight", hidden_size, 2 * target.hidden_size)
     post_projection = header.weight("nextn.post_projection.weight", target.hidden_size, hidden_size)
     architecture = replace(
@@ -49,6 +50,7 @@ def assistant(header: Header, target: Architecture, window: int | None) -> Draft
         epsilon=header.epsilon,
         extras=(pre_projection, post_projection),
         logit_cap=None,
+        per_layer_embedding=None,
     )
     return DrafterSpec(
         spec_type="draft-mtp",

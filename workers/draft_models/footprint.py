@@ -66,7 +66,7 @@ def footprints(
         main,
         layers=layers,
         head=head,
-        last_tier_layers=len(layers) - first_shared,
+        last_tier_layers=max(main.last_tier_layers, len(layers) - first_shared),
         sharded_draft=None if checkpoint.path == target.checkpoint.path else str(checkpoint.path),
         head_fixed_bytes=main.head_fixed_bytes + kept_bytes + graph_bytes,
         bytes_per_position=2 * main.bytes_per_position,

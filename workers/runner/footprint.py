@@ -9,6 +9,7 @@ from tandem.kernels.backends.scratch import Scratch
 from tandem.kernels.batch import PAGE_TOKENS
 from tandem.kernels.quant.formats import DeviceKind
 from tandem.placement.memory.accounting import round_up
+from tandem.placement.memory.shared_kv import group_by_kv_cache
 from tandem.placement.schema.footprint import CacheFootprint, Footprint, LayerFootprint, ShardAxis, WeightFootprint
 from tandem.placement.schema.plan import EngineConfig
 from tandem.workers.layers.base import Sublayer
@@ -28,6 +29,8 @@ def footprint(architecture: Architecture, kind: DeviceKind, config: EngineConfig
     decode_bytes = max(_scratch_bytes(sublayer, decode) for sublayer in architecture.sublayers)
     # There are four float32 tensors: the residual stream, its norm and two sublayers' outputs.
     stream_bytes = 4 * 4 * (prefill.tokens + decode.tokens) * architecture.hidden_size
+    if per_layer := architecture.per_layer_embedding:
+        stream_bytes += per_layer.scratch_bytes(prefill) + per_layer.scratch_bytes(decode)
     logit_bytes = 4 * decode.tokens * architecture.vocabulary_size
 
     def caches(sublayer: Sublayer) -> Iterator[CacheFootprint]:
@@ -45,10 +48,12 @@ def footprint(architecture: Architecture, kind: DeviceKind, config: EngineConfig
             all_reduces=tuple(map(_axes, sublayers)),
         )
 
+    layers, last_tier_layers = group_by_kv_cache([layer(sublayers) for sublayers in architecture.layers])
     return Footprint(
         path=str(architecture.checkpoint.path),
-        embedding=LayerFootprint(_weights([architecture.embedding], kind)),
-        layers=tuple(layer(sublayers) for sublayers in architecture.layers),
+        embedding=LayerFootprint(_weights(architecture.input_weights, kind)),
+        layers=layers,
+        last_tier_layers=last_tier_layers,
         head=LayerFootprint(
             _weights([architecture.final_norm, architecture.head, *architecture.extras], kind),
             scratch_bytes=3 * logit_bytes,

@@ -64,7 +64,7 @@ class ModelRunner:
         # Layers update the residual in place. So if it starts in this buffer, MTP finds it there after any graph.
         self._keeps_streams = for_mtp and model.residual_size > model.hidden_size
         buffered = max_tokens if self._keeps_streams or not model.has_embedding else 0
-        self._residual = torch.zeros(buffered, model.residual_size, device=kernels.device)
+        self._residual = torch.zeros(buffered, model.input_size, device=kernels.device)
         # Every rank of a tier has the whole residual, so only the first one collects the aux hidden states.
         self._aux_layers = aux_layers if self._collectives.is_first_rank else ()
         aux_shape = max_tokens, len(self._aux_layers), model.hidden_size

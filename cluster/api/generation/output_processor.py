@@ -7,7 +7,8 @@ from msgspec import Struct, field
 from tandem.cluster.api.generation.job import Job
 from tandem.cluster.api.generation.served_model import ServedModel
 from tandem.cluster.api.generation.stop_strings import StopStringFilter
-from tandem.cluster.text.chat.output_parser import Fragment, OutputParser, join_text
+from tandem.cluster.text.chat.dialects import output_parser_for
+from tandem.cluster.text.chat.output_parser import Fragment, join_text
 from tandem.workers.protocol.messages import Logprobs, RequestOutput
 
 
@@ -42,7 +43,7 @@ class OutputProcessor:
         self.reasoning_tokens = 0
         self._index = index
         request, spec = job.requests[index], job.output_spec
-        self._parser = OutputParser(spec) if spec.reasoning or spec.tool_parser else None
+        self._parser = output_parser_for(spec) if spec.reasoning or spec.tool_parser else None
         shown = model.marker_tokens if self._parser or request.grammar else frozenset()
         self._detokenizer = model.tokenizer.detokenizer(
             keep_special=not job.skip_special_tokens, continues_prompt=job.continues_prompt, shown=shown

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tandem.cluster.text.chat.chat_format import ChatFormat
+from tandem.cluster.text.chat.dialects import chat_format_for
 from tandem.cluster.text.chat.template import ChatTemplate
 from tandem.cluster.text.tokenizer.tokenizer import Tokenizer
 from tandem.workers.protocol.messages import GrammarVocab
@@ -25,7 +26,7 @@ class ServedModel:
 
     @functools.cached_property
     def chat_format(self) -> ChatFormat | None:
-        return ChatFormat(self.template) if self.template else None
+        return chat_format_for(self.template) if self.template else None
 
     @property
     def marker_tokens(self) -> frozenset[int]:

@@ -8,7 +8,7 @@ import pytest
 
 from tandem.kernels import ops
 from tandem.kernels.backends.reference import ReferenceKernels
-from tandem.kernels.ops.activation.check import check_act_and_mul, check_sigmoid_gate
+from tandem.kernels.ops.activation.check import check_act_and_mul, check_gelu_gate, check_sigmoid_gate
 from tandem.kernels.ops.activation.interface import TANH_GELU
 from tandem.kernels.ops.attention.check import (
     check_attention,
@@ -27,7 +27,7 @@ from tandem.kernels.ops.latent.check import LatentSizes, check_latent
 from tandem.kernels.ops.matmul.check import check_gated_matmul, check_grouped_matmul, check_int8_matmul, check_matmul
 from tandem.kernels.ops.moe.check import check_fused_moe, check_routing, check_scored_routing, check_shared_expert
 from tandem.kernels.ops.ngram_embedding.check import check_ngram_embedding
-from tandem.kernels.ops.norm.check import check_norm, check_post_norm
+from tandem.kernels.ops.norm.check import check_biased_norm, check_norm, check_post_norm, check_unnormed_input
 from tandem.kernels.ops.sampling.check import check_sampling, check_top_k
 from tandem.kernels.ops.sparse_attention.check import check_indexer, check_sparse_attention
 
@@ -90,6 +90,11 @@ FAULTS = [
     (NORM, "copy_scaled", argument(2), "copy"),
     (POST_NORM, "post_norm_add", wrong(), "the norm"),
     (POST_NORM, "post_norm_add", argument(0), "the residual"),
+    (Check(check_biased_norm), "add_rms_norm", wrong(), "the norm"),
+    (Check(check_biased_norm), "add_rms_norm", argument(0), "the residual"),
+    (Check(check_unnormed_input), "post_norm_add_scaled", wrong(), "the scaled copy"),
+    (Check(check_unnormed_input), "post_norm_add_scaled", argument(0), "the residual"),
+    (Check(check_gelu_gate), "gelu_gate", wrong(), "GELU gate"),
     (Check(check_sigmoid_gate), "sigmoid_gate", wrong(), "gate"),
     (Check(check_act_and_mul), "act_and_mul", wrong(), "activation"),
     (ATTENTION, "rope_and_cache", argument(2), "KV cache"),
