@@ -1,9 +1,13 @@
 """The scheduler's view of memory: slots, KV cache pages, the prefix cache and state snapshots."""
 
+from collections.abc import Sequence
+
 from tandem.placement.schema.plan import EngineConfig
+from tandem.workers.kv_cache.encoder_cache import EncoderCache
 from tandem.workers.kv_cache.offload import Offloader, OnDisk
 from tandem.workers.kv_cache.page_pool import PageHashes, PagePool
 from tandem.workers.kv_cache.snapshots import StateSnapshots
+from tandem.workers.protocol.images import PromptImage, SpanImages
 from tandem.workers.protocol.step import PageTableUpdate, SnapshotCopy, Transfer
 
 
@@ -20,6 +24,8 @@ class KVCacheManager:
         self.offloader = Offloader(config, self._pages, self._snapshots, on_disk)
         self.free_slots = list(reversed(range(config.parallel)))
         self._hashes: dict[int, PageHashes] = {}
+        self._encoder_cache = EncoderCache(config.vision.cache_rows if config.vision else 0)
+        self._bidirectional = bool(config.vision and config.vision.bidirectional)
 
     @property
     def tokens_used(self) -> int:
@@ -47,7 +53,8 @@ class KVCacheManager:
             if not self.offloader.restore(cached, others_wait=bool(self._hashes)):
                 return None
         slot = self.free_slots.pop()
-        self._hashes[slot], num_cached = hashes, self._snapshots.resume(slot, cached, length)
+        self._hashes[slot] = hashes
+        num_cached = self._snapshots.resume(slot, cached, length, self._whole_images(slot))
         self._pages.reserve(slot, length)
         return slot, num_cached
 
@@ -59,11 +66,16 @@ class KVCacheManager:
         return length
 
     def before_prefill(self, slot: int, start: int, end: int) -> int:
-        """Prepare for a prefill chunk, and return its end. That is before `end` if a snapshot is due earlier."""
+        """Prepare for a prefill chunk, and return its end. A snapshot or an image may end it before `end`."""
+        end = next((each.start for each in self._whole_images(slot) if start < each.start < end < each.end), end)
         end = self._snapshots.before_prefill(slot, start, end)
         self._pages.allocate(slot, end)
         self.commit(slot, end)
         return end
+
+    def images_in(self, slot: int, start: int, end: int) -> SpanImages | None:
+        """Return what a prefill chunk needs of the slot's images. The chunks must run in the order of these calls."""
+        return self._encoder_cache.for_span(self._hashes[slot].images, start, end)
 
     def before_decode(self, slot: int, start: int) -> None:
         """Prepare for a decode step that starts at this position."""
@@ -85,3 +97,7 @@ class KVCacheManager:
         if self._pages.updates:
             self.offloader.store_ahead()
         return self._pages.take_updates(), self._snapshots.take_copies(), self.offloader.take_transfers()
+
+    def _whole_images(self, slot: int) -> Sequence[PromptImage]:
+        """Return the images that no chunk may end inside, because their tokens see each other."""
+        return self._hashes[slot].images if self._bidirectional else ()

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from itertools import islice, takewhile
 
 from tandem.kernels.batch import PAGE_TOKENS
+from tandem.workers.protocol.images import PromptImage
 from tandem.workers.protocol.step import PageTableUpdate
 
 
@@ -16,20 +17,26 @@ def pages_for(tokens: int) -> int:
 
 
 class PageHashes:
-    """The lazily computed hashes of a sequence's full pages. Each covers the salt and all tokens up to the page's end.
+    """The lazily computed hashes of a sequence's full pages. Each covers the salt, and all tokens and images so far.
 
     The hash is cryptographic, because a collision would show one client another's context.
     """
 
-    def __init__(self, tokens: list[int], salt: str) -> None:
+    def __init__(self, tokens: list[int], salt: str, images: Sequence[PromptImage] = ()) -> None:
         self._tokens = tokens  # The caller appends to this list.
+        self.images = images
+        self._images_by_page: dict[int, bytes] = {}  # All images have the same token ids, so a hash needs their pixels.
+        for each in images:
+            page, place = each.start // PAGE_TOKENS, array("i", [each.start, each.image.rows, each.image.columns])
+            self._images_by_page[page] = self._images_by_page.get(page, b"") + place.tobytes() + each.image.digest
         # The salt's digest is longer than a page's hash, so no salt can imitate a prefix.
         self._chain = [hashlib.sha512(salt.encode()).digest()]
 
     def __getitem__(self, page: int) -> bytes:
         while (hashed := len(self._chain) - 1) <= page:
             tokens = array("i", self._tokens[hashed * PAGE_TOKENS : (hashed + 1) * PAGE_TOKENS])
-            self._chain.append(hashlib.sha256(self._chain[-1] + tokens.tobytes()).digest())
+            contents = tokens.tobytes() + self._images_by_page.get(hashed, b"")
+            self._chain.append(hashlib.sha256(self._chain[-1] + contents).digest())
         return self._chain[page + 1]
 
 

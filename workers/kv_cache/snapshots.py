@@ -5,12 +5,13 @@ prefix only up to a position at which a snapshot of that state was taken.
 """
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tandem.kernels.batch import PAGE_TOKENS
 from tandem.placement.planner.snapshots import MIN_SNAPSHOT_GAIN
 from tandem.workers.kv_cache.page_pool import PagePool
+from tandem.workers.protocol.images import PromptImage
 from tandem.workers.protocol.step import SnapshotCopy
 
 # A prompt ends with the template's opening of the reply, which the chat's next turn may render differently.
@@ -87,8 +88,11 @@ class StateSnapshots:
         else:
             self._unused.append(index)
 
-    def resume(self, slot: int, cached: list[bytes], length: int) -> int:
-        """Start a sequence of `length` tokens from the resumable part of `cached`, and return that part's length."""
+    def resume(self, slot: int, cached: list[bytes], length: int, whole: Sequence[PromptImage] = ()) -> int:
+        """Start a sequence of `length` tokens from the resumable part of `cached`, and return that part's length.
+
+        No snapshot is taken inside one of the `whole` images.
+        """
         prefix = self.resumable(cached)
         positions = [self._pages.attach(slot, prefix)]
         if not self._cuts_prompts:
@@ -96,15 +100,17 @@ class StateSnapshots:
         end = _page_start(length - _GENERATION_PROMPT_TOKENS)
         if end % SNAPSHOT_INTERVAL < MIN_SNAPSHOT_GAIN:  # The periodic snapshot is near enough.
             end -= end % SNAPSHOT_INTERVAL
+        end = _before_images(end, whole)
         for page_hash in prefix[SNAPSHOT_INTERVAL // PAGE_TOKENS - 1 :: SNAPSHOT_INTERVAL // PAGE_TOKENS]:
             if page_hash in self._by_hash:
                 self._touch(page_hash).periodic = True
         # The cached pages after a chat's own newest snapshot hold its reply, which no other chat will share.
         own_chat = bool(self._count and prefix) and not self._touch(prefix[-1]).shared
-        for position in (end if own_chat else min(len(cached) * PAGE_TOKENS, end), end):
+        for position in (end if own_chat else _before_images(min(len(cached) * PAGE_TOKENS, end), whole), end):
             if position - positions[-1] >= MIN_SNAPSHOT_GAIN:
                 positions.append(position)
-        periodic = list(range(_next_periodic(positions[0]), length, SNAPSHOT_INTERVAL))
+        multiples = range(_next_periodic(positions[0]), length, SNAPSHOT_INTERVAL)
+        periodic = [each for each in multiples if each == _before_images(each, whole)]
         in_reply = min(_page_start(length + MIN_SNAPSHOT_GAIN + PAGE_TOKENS - 1), _next_periodic(length - 1))
         self._schedules[slot] = _Schedule(positions[1:], periodic, end, in_reply)
         if self._count and prefix:
@@ -185,6 +191,14 @@ class StateSnapshots:
             return self._unused.pop()
         too_many = 2 * sum(each.periodic for each in self._by_hash.values()) > self._count
         return self._by_hash.pop(min(self._by_hash, key=value)).index
+
+
+def _before_images(position: int, images: Sequence[PromptImage]) -> int:
+    """Return the last start of a page, up to this one, that lies inside none of the images."""
+    for each in reversed(images):
+        if each.start < position < each.end:
+            position = _page_start(each.start)
+    return position
 
 
 def _next_periodic(position: int) -> int:

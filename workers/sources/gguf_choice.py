@@ -1,4 +1,4 @@
-"""Chooses a model and its drafter among a repository's GGUF files, by their names, as llama.cpp does."""
+"""Chooses a model, its drafter and its mmproj among a repository's GGUF files, by their names, as llama.cpp does."""
 
 import re
 from collections.abc import Sequence
@@ -59,6 +59,14 @@ def choose_drafter(names: Sequence[str], keyword: str, model: str | None, tag: s
     if not model and (own := _by_tag(found, tag)):  # Without a model beside it, a drafter is chosen as a model is.
         return own
     return min((name for name in found if folder.is_relative_to(PurePosixPath(name).parent)), key=rank, default=None)
+
+
+def choose_projector(names: Sequence[str], model: str | None) -> str | None:
+    """Prefer the mmproj nearest to the model's folder, and then the one with the closest number of bits."""
+    found = sorted(name for name in names if re.fullmatch(r"(?!\.).*mmproj.*\.gguf", _base(name), re.IGNORECASE))
+    above = [name for name in found if not model or PurePosixPath(model).is_relative_to(PurePosixPath(name).parent)]
+    bits = _bits(_quant_of(model)) if model else 16
+    return min(above, key=lambda name: (-name.count("/"), abs((_bits(_quant_of(name)) or 16) - bits)), default=None)
 
 
 def _by_tag(files: list[str], tag: str | None) -> str | None:

@@ -37,6 +37,12 @@ class HeaderCopies:
     def with_remote_names(self, text: str) -> str:
         return text.replace(f"{self._folder}/", "") if self._folder else text
 
+    def repository_of(self, path: Path) -> Path | None:
+        """Return the folder of the repository that a copy belongs to, or None if the path is not a copy's."""
+        if not self._folder or not path.is_relative_to(self._folder):
+            return None
+        return self._folder.joinpath(*path.relative_to(self._folder).parts[:2])
+
     def copy(self, name: str, read: RangeReader) -> Path:
         path = self._new_path(name)
         data, size = read(0, _FIRST_READ)

@@ -34,12 +34,17 @@ def locate(name: str, headers: HeaderCopies | None = None) -> Path:
     return locate_models(name, None, None, headers)[0]
 
 
-def locate_models(model: str, draft: str | None, spec_type: str | None, headers: HeaderCopies | None = None) -> Paths:
-    """Locate a model and its drafter. Without `draft`, `spec_type` asks for the one that comes with the model."""
+def locate_models(
+    model: str, draft: str | None, spec_type: str | None, headers: HeaderCopies | None = None, projector: bool = False
+) -> Paths:
+    """Locate a model and its drafter. Without `draft`, `spec_type` asks for the one that comes with the model.
+
+    With `projector`, a repository's mmproj is downloaded too, where `own_projector` finds it.
+    """
     if draft:
-        draft_path, _ = _locate(draft, lambda snapshot, tag: (snapshot.drafter(tag, spec_type), None), headers)
-        return locate(model, headers), draft_path
-    path, found = _locate(model, lambda snapshot, tag: snapshot.model(tag, spec_type), headers)
+        draft_path, _ = locate_with(draft, lambda snapshot, tag: (snapshot.drafter(tag, spec_type), None), headers)
+        return locate_models(model, None, None, headers, projector)[0], draft_path
+    path, found = locate_with(model, lambda snapshot, tag: snapshot.model(tag, spec_type, projector), headers)
     if spec_type in DRAFTER_KEYWORDS and is_manifest(path):
         found = read_manifest(path).draft
     if spec_type in DRAFTER_KEYWORDS and spec_type != "draft-mtp" and not found:
@@ -54,7 +59,8 @@ def may_bring_drafter(model: str, spec_type: str | None) -> bool:
     return bool(_repository(model) or ollama_store.find(model))
 
 
-def _locate(name: str, pick: "Callable[[Snapshot, str | None], Paths]", headers: HeaderCopies | None) -> Paths:
+def locate_with(name: str, pick: "Callable[[Snapshot, str | None], Paths]", headers: HeaderCopies | None) -> Paths:
+    """Return a local name's path, or else what `pick` takes from the repository of that name."""
     if not os.path.exists(name):
         name = name.strip()
     if not name:

@@ -18,6 +18,7 @@ from tandem.workers.sources.gguf_choice import DEFAULT_QUANTS, DRAFTER_KEYWORDS
 from tandem.workers.sources.opening import hf_types, no_weights
 
 _CONFIG_FILES = ("generation_config.json", "hf_quant_config.json", "quantize_config.json", "quant_config.json")
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _TEXT_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
@@ -35,7 +36,7 @@ class Snapshot:
         self._repo, self._get = repo, get
         self._names = sorted({name for name in names if isinstance(name, str) and _is_inside(name)})
 
-    def model(self, tag: str | None, spec_type: str | None = None) -> tuple[Path, Path | None]:
+    def model(self, tag: str | None, spec_type: str | None = None, projector: bool = False) -> tuple[Path, Path | None]:
         """Get the model, and the drafter of this kind that lies beside it. Both are chosen before either is fetched."""
         model, drafter = self._choose(tag), None
         if keyword := DRAFTER_KEYWORDS.get(spec_type or ""):
@@ -45,7 +46,21 @@ class Snapshot:
                     f"--spec-type {spec_type} needs --model-draft, because {self._repo} has no {keyword}*.gguf "
                     "beside the model"
                 )
-        return self._get_model(model), self._get_model(drafter) if drafter else None
+        paths = self._get_model(model), self._get_model(drafter) if drafter else None
+        if projector and model and (mmproj := gguf_choice.choose_projector(self._names, model)):
+            self._get(mmproj)
+        elif projector and not model:
+            for name in self._present(_PROCESSOR_FILES):
+                self._get(name)
+        return paths
+
+    def projector(self, tag: str | None) -> Path:
+        """Get the mmproj that `tag` names, by its file name or its quantisation."""
+        named = gguf_choice.named_file(self._names, tag or "")
+        names = gguf_choice.tagged(self._names, tag) if tag else self._names
+        if not (mmproj := named or gguf_choice.choose_projector(names, None)):
+            raise CheckpointError(f"{self._repo} has no mmproj*.gguf" + (f" for {tag}" if tag else ""))
+        return self._get(mmproj)
 
     def drafter(self, tag: str | None, spec_type: str | None) -> Path:
         """Get the drafter that a file name marks as one, or else the repository's model."""

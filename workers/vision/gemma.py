@@ -16,8 +16,8 @@ _POSITIONS = "v.position_embd.weight"
 
 class GemmaTower(Tower):
     families = ("gemma4",)
-    markup = Markup("<|image>", None, "<image|>", trims_text=True, result_end="<tool_response|>")
-    default_tokens = (1, 280)
+    markup = Markup("<|image>", None, "<image|>", trims_text=True, result_tags=("<|tool_response>", "<tool_response|>"))
+    default_tokens, low_detail_tokens = (1, 280), 70
 
     @property
     def token_limit(self) -> int:

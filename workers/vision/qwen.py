@@ -17,7 +17,7 @@ _SECTION_KEYS = ("rope.dimension_sections", "rope.mrope_section", "mrope_section
 class QwenTower(Tower):
     families = ("qwen35", "qwen35moe", "qwen4exp")
     markup = Markup("<|vision_start|>", "<|image_pad|>", "<|vision_end|>")
-    default_tokens = (64, 4096)
+    default_tokens, low_detail_tokens = (64, 4096), 256
     uses_mrope = True
 
     def grid(self, height: int, width: int, min_tokens: int, max_tokens: int) -> tuple[int, int]:

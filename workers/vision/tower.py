@@ -30,7 +30,7 @@ class Markup(NamedTuple):
     placeholder: str | None  # Each of the image's rows has this token's id, or else the padding token's, which is 0.
     closing: str
     trims_text: bool = False  # The chat template strips the text next to an image.
-    result_end: str = ""  # The chat template puts a tool result's images after this tag, which ends the result.
+    result_tags: tuple[str, str] | None = None  # The chat template puts a tool result's images after these tags.
 
 
 class Rotation(NamedTuple):
@@ -46,6 +46,7 @@ class Tower(ABC):
     families: ClassVar[tuple[str, ...]]  # It serves language models of these architectures.
     markup: ClassVar[Markup]
     default_tokens: ClassVar[tuple[int, int]]  # An image has at least and at most this many tokens.
+    low_detail_tokens: ClassVar[int]  # It has at most this many if a request asks for low detail.
     uses_mrope: ClassVar[bool] = False
 
     merge: int  # A token is made of this many patches in each direction.

@@ -4,12 +4,15 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from tandem.cluster.api.errors import ApiError, invalid, unsupported
 from tandem.cluster.api.generation.fields import GenerationFields
 from tandem.cluster.api.generation.job import Job, encode_prompt, make_job
 from tandem.cluster.api.generation.served_model import ServedModel
 from tandem.cluster.api.generation.service import Service
 from tandem.cluster.api.protocols.fields import Mode, Verbosity
+from tandem.cluster.api.protocols.images import ConversationImages
 from tandem.cluster.text.chat import history
 from tandem.cluster.text.chat.chat_format import Conversation
 from tandem.cluster.text.chat.output_spec import OutputSpec
@@ -19,6 +22,7 @@ from tandem.cluster.text.tool_parsers.base import Tool
 
 _RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt")
 _MARKUP_LENGTH = 32  # A template adds about this many characters to a message.
+_LONG_TEXT, _MAX_COUNTED_TEXT = 1 << 20, 20 << 20
 _VERBOSITY_NOTES = {"low": "Keep your answers brief.", "high": "Give thorough, detailed answers."}
 
 
@@ -60,28 +64,42 @@ async def conversation_job(
     logprobs: int | None = None,
 ) -> Job:
     """Render, tokenise and validate a conversation. Errors name the fields as `param` and `schema_param`."""
+    images = ConversationImages(service, conversation)
+
+    def encode(text: str) -> list[int]:
+        return encode_prompt(service, text, param, add_special=False)
 
     def prepare() -> Job:
-        text, spec = _render(service.model, conversation, param)
-        return make_job(
+        text, spec = _render(service.model, images.conversation, param)
+        if images and len(text) > _LONG_TEXT:
+            encode(text)  # This refuses a text far beyond the context, which its pieces might each fit.
+        job = make_job(
             service,
             fields,
-            [encode_prompt(service, text, param, add_special=False)],
+            [images.encode(text, encode, fields.cache_salt)],
             param=param,
             logprobs=logprobs,
             continues_prompt=bool(spec.prefix),
             spec=spec,
             schema_param=schema_param if spec.schema is not None and not spec.must_call else "tools",
         )
+        decoded = images.decode()  # No pixel is decoded for a request that is refused anyway.
+        return replace(job, requests=[replace(each, images=decoded) for each in job.requests]) if decoded else job
 
-    return await service.preprocess(_work_estimate(conversation), prepare)
+    await images.fetch()
+    return await service.preprocess(math.inf if images else _work_estimate(images.conversation), prepare)
 
 
 async def prompt_length(service: Service, conversation: Conversation, param: str) -> int:
-    def count() -> int:
-        return len(service.model.tokenizer.encode(_render(service.model, conversation, param)[0], add_special=False))
+    images = ConversationImages(service, conversation)
 
-    return await service.preprocess(_work_estimate(conversation), count, generates=False)
+    def count() -> int:
+        if len(text := _render(service.model, images.conversation, param)[0]) > _MAX_COUNTED_TEXT:
+            raise ApiError(413, f"The prompt has over {_MAX_COUNTED_TEXT:,} characters.", code="request_too_large")
+        return len(images.encode(text, lambda piece: service.model.tokenizer.encode(piece, add_special=False)))
+
+    await images.fetch()
+    return await service.preprocess(math.inf if images else _work_estimate(images.conversation), count, generates=False)
 
 
 def _work_estimate(conversation: Conversation) -> float:
