@@ -27,6 +27,7 @@ from tandem.cluster.ray_compat import start_deleting_application
 from tandem.workers.checkpoint.documents import read_text
 from tandem.workers.sources.locate import locate_models
 from tandem.workers.sources.opening import open_checkpoint
+from tandem.workers.sources.projector import given_projector
 
 # Each Serve process runs one event loop, so that a streamed chunk never crosses threads.
 SERVE_ENVIRONMENT = {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0", "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0"}
@@ -136,9 +137,11 @@ def _for_replica(config: ServerConfig, key_file: Path | None) -> AppConfig:
     if config.has_several_models:
         read_catalog(app_config := AppConfig.parse(settings))
         return app_config
-    paths = locate_models(config.model, config.model_draft, config.spec_type)
+    paths = locate_models(config.model, config.model_draft, config.spec_type, projector=config.finds_mmproj)
     for name, path in zip(("model", "model_draft"), paths, strict=True):
         settings[name] = path and open_checkpoint(path).path
+    if config.mmproj and config.wants_images:
+        settings["mmproj"] = given_projector(config.mmproj)
     return AppConfig.parse(settings)
 
 

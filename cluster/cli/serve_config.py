@@ -28,7 +28,7 @@ from tandem.workers.sources import ollama_store
 from tandem.workers.sources.stamps import stamps_of
 
 _FILES = ("chat_template_file", "api_key_file", "models_dir", "models_preset")
-_MODELS = ("model", "model_draft")
+_MODELS = ("model", "model_draft", "mmproj")
 
 
 def read_serve_config(path: str) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from collections.abc import Callable
 import msgspec
 
 from tandem.workers.distributed.channel import Channel
+from tandem.workers.protocol.images import ImageStore
 from tandem.workers.protocol.messages import Cancel, EngineOutputs, GrammarVocab, Request
 
 Message = Request | Cancel | GrammarVocab
@@ -43,6 +44,7 @@ class EngineConnection:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._lock = threading.RLock()
         self._open = True
+        self._image_store = ImageStore()
         self._outbox: queue.Queue[Message | None] = queue.Queue()
         self._writable = select.poll()
         self._writable.register(channel.fileno(), select.POLLOUT)
@@ -67,6 +69,8 @@ class EngineConnection:
                 self._loop = asyncio.get_running_loop()
                 self._loop.add_reader(self._channel.fileno(), self._read)
                 os.set_blocking(self._channel.fileno(), True)  # uvloop has just cleared this, and a channel needs it.
+        if isinstance(message, Request) and message.images:
+            message = msgspec.structs.replace(message, images=self._image_store.for_sending(message.images))
         if _is_short(message) and not self._outbox.unfinished_tasks and self._writable.poll(0):
             self._write(message)
         else:
@@ -121,5 +125,5 @@ class EngineConnection:
 def _is_short(message: Message) -> bool:
     if isinstance(message, Request):
         length = len(message.prompt) + len(message.output_tokens)
-        return length <= _SHORT_PROMPT_TOKENS and not message.grammar and not message.logit_bias
+        return length <= _SHORT_PROMPT_TOKENS and not (message.grammar or message.logit_bias or message.images)
     return isinstance(message, Cancel)

@@ -51,6 +51,19 @@ class Config(ServingSettings, RequestDefaults):
     spec_synth_len: Annotated[float, Field(ge=1)] | None = Field(
         None, description="benchmarks only: accept drafts by chance, for this mean length; the output is wrong"
     )
+    mmproj: Annotated[PathText | None, Aliases("-mm")] = Field(
+        None, description="the vision projector's GGUF (default: the tower in the model's folder, repo or Ollama files)"
+    )
+    no_mmproj: Annotated[bool, Aliases("--no-mmproj-auto", "--language-model-only")] = Field(
+        False, description="serve only text, and save the vision tower's memory"
+    )
+    image_min_tokens: Count | None = Field(None, description="smaller images are scaled up to this (default: 64)")
+    image_max_tokens: Count | None = Field(
+        None, description="the most tokens of one image (default: 4096 for Qwen, 280 for Gemma)"
+    )
+    max_images: Annotated[int, Field(ge=0, le=4096)] = Field(256, description="images in one request (default: 256)")
+    media_allow_urls: bool = Field(False, description="fetch the images that requests name by public http(s) URLs")
+    media_allow_private_urls: bool = Field(False, description="fetch them from private and loopback addresses too")
     quantization: Annotated[str | None, Aliases("-q")] = Field(
         None, description="refuse a model that is not stored in this scheme, such as awq; nothing is quantised at load"
     )
@@ -207,6 +220,15 @@ class Config(ServingSettings, RequestDefaults):
         return self.alias or (os.path.basename(os.path.abspath(self.model)) if is_path else self.model)
 
     @property
+    def wants_images(self) -> bool:
+        return not self.no_mmproj and self.max_images > 0
+
+    @property
+    def finds_mmproj(self) -> bool:
+        """Whether the vision tower is to come with the model."""
+        return self.wants_images and not self.mmproj
+
+    @property
     def tier_width(self) -> int | None:
         """The number of devices in each tier (pipeline stage), or None if the planner chooses."""
         return self.tensor_parallel_size or (1 if self.pipeline_parallel_size else None)
@@ -307,6 +329,8 @@ class Config(ServingSettings, RequestDefaults):
             raise ValueError("give --repeat-penalty or --repetition-penalty, not both")
         if self.chat_template and self.chat_template_file:
             raise ValueError("give --chat-template or --chat-template-file, not both")
+        if self.image_max_tokens and (self.image_min_tokens or 0) > self.image_max_tokens:
+            raise ValueError("--image-min-tokens is above --image-max-tokens")
         if self.cache_disk_size and not self.cache_disk:
             raise ValueError("--cache-disk-size needs --cache-disk")
         return self

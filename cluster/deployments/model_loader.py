@@ -84,6 +84,7 @@ class ModelLoader(Loader):
             template=choose_template(config, tokenizer, own),
             vocab_size=models.target.vocabulary_size,
             defaults=request_defaults(config, models.target.checkpoint),
+            images=models.vision.processor(config, tokenizer) if models.vision else None,
         )
 
     def _keep(self, models: Models, model: ServedModel, supervisor: Supervisor, stamps: Stamps) -> Service:

@@ -134,8 +134,7 @@ RULES = [
     *refused("set skip_special_tokens to false in the request", "-sp --special"),
     *ignored(  # These concern chat parsing, images, its web UI and its logs.
         """--jinja --no-skip-chat-parsing, -e --escape --no-escape --spm-infill,
-        --mmproj-auto --mmproj-offload --no-mmproj*, -mmdev --mmproj-device --image-* --video-* --mtmd-* X,
-        --media-path X, --media-allow-private-urls,
+        --mmproj-offload --no-mmproj-offload, -mmdev --mmproj-device --video-* --mtmd-* --media-path X,
         --ui --webui --no-ui --no-webui --no-ui-mcp-proxy --no-webui-mcp-proxy -no-ag --no-agent,
         --ui-config* --webui-config* --path --tags X, --metrics --props --slots --no-slots --reuse-port,
         --cors-credentials --no-cors-credentials, -to --timeout --sse-ping-interval X,
@@ -146,7 +145,8 @@ RULES = [
     *refused("the model's file alone sets this", "--rope-* --yarn-* --override-kv X"),
     *refused("there is no TLS here; put a reverse proxy in front", "--ssl-*"),
     *refused("use route_prefix in a Serve config", "--api-prefix"),
-    *refused("this names a vision projector, and only text is served; drop it", "-mm -mmu --mmproj --mmproj-url"),
+    sets("--mmproj-auto", "no_mmproj", False),
+    *refused("download the file, and give it to --mmproj", "-mmu --mmproj-url"),
     *refused("only text generation is served", "--embedding --embeddings --embd-* --rerank* --pooling --tts-*"),
     *refused(
         "this is for each request to ask",

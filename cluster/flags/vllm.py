@@ -64,6 +64,19 @@ def _generation(line: CommandLine, flag: str, values: Sequence[str]) -> None:
         line.settings[_GENERATION_SETTINGS[key]] = value
 
 
+def _media_limits(line: CommandLine, flag: str, values: Sequence[str]) -> None:
+    """Take the limit on images, also in the older form `image=4,video=0`. No other kind of media is served."""
+    if re.fullmatch(r"\s*\w+=\d+\s*(,\s*\w+=\d+\s*)*", values[0]):
+        limits = dict(re.findall(r"(\w+)=(\d+)", values[0]))
+    else:
+        limits = _object(flag, values[0])
+    count = limits.get("image", limits.get("image.count"))
+    if (count := count.get("count") if isinstance(count, dict) else count) is None:
+        line.ignored.append(flag)
+    else:
+        line.settings["max_images"] = count
+
+
 def _load_format(line: CommandLine, flag: str, values: Sequence[str]) -> None:
     if values[0].lower() == "dummy":
         raise ValueError("the model's own weights are always loaded")
@@ -91,6 +104,7 @@ RULES = [
         "--default-chat-template-kwargs --default-chat-template-kwargs.* X",
         lambda line, flag, values: line.template_variables(**_object(flag, values[0])),
     ),
+    Rule("--limit-mm-per-prompt --limit-mm-per-prompt.* X", _media_limits),
     Rule("--served-model-name X...", _names),
     Rule("--api-key X...", _keys),
     sets("--enable-prefix-caching", "no_cache_prompt", False),
@@ -114,7 +128,7 @@ RULES = [
         -ep --enable-expert-parallel --disable-custom-all-reduce --calculate-kv-scales --use-v2-block-manager"""
     ),
     *ignored(  # These concern images, logs and browsers.
-        """--language-model-only --skip-mm-profiling, --limit-mm-per-prompt* --mm-* --allowed-local-media-path X,
+        """--skip-mm-profiling, --mm-* --allowed-local-media-path X,
         --disable-log-* --enable-log-* --enable-prompt-tokens-details --allow-credentials,
         --uvicorn-log-level --max-logprobs X"""
     ),

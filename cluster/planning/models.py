@@ -11,6 +11,7 @@ from tandem.cluster.errors import ConfigError
 from tandem.cluster.planning.device_limits import allowed_budgets, memory_caps
 from tandem.cluster.planning.host_experts import cpu_moe_layers, may_move_experts, warn_of_unmoved_weights
 from tandem.cluster.planning.ollama_layers import warn_of_unused_layers
+from tandem.cluster.planning.vision import Vision, open_vision, plan_with_vision
 from tandem.cluster.text.chat.template import ChatTemplate, load_template
 from tandem.cluster.text.tokenizer.tokenizer import Tokenizer, check_same_vocabulary, load_tokenizer
 from tandem.kernels.batch import PAGE_TOKENS
@@ -29,6 +30,7 @@ from tandem.workers.models.registry import describe
 from tandem.workers.sources.header_copies import HeaderCopies
 from tandem.workers.sources.locate import locate_models
 from tandem.workers.sources.opening import open_checkpoint
+from tandem.workers.vision.footprint import vision_config, with_tower
 
 _LARGE_GPU_BYTES = 30 * GIB  # An idle 32 GiB GPU has at least this much free.
 _PREFILL_CHUNKS = {"cuda": 2048, "cpu": 256}
@@ -51,12 +53,13 @@ class Models:
     """
 
     def __init__(self, config: Config, headers: HeaderCopies | None = None) -> None:
-        model, path = locate_models(config.model, config.model_draft, config.spec_type, headers)
+        model, path = locate_models(config.model, config.model_draft, config.spec_type, headers, config.finds_mmproj)
         self._config, self.draft_path = config, path
         self.target = describe(open_checkpoint(model))
         _check_quantization(config.quantization, self.target.checkpoint)
         warn_of_unused_layers(config, self.target.checkpoint)
         warn_of_unmoved_weights(config, self.target)
+        self.vision = open_vision(config, self.target, headers)
         self.draft = describe_drafter(self.target, path, config.spec_type, config.spec_draft_window)
         self.spec_type = self.draft.spec_type if self.draft else config.spec_type or "none"
         self._draft_length = self._check_draft_length()
@@ -69,7 +72,8 @@ class Models:
 
     @property
     def checkpoints(self) -> list[Checkpoint]:
-        return [self.target.checkpoint, *([self.draft.architecture.checkpoint] if self.draft else [])]
+        towers = [self.vision.tower.checkpoint] if self.vision else []
+        return [self.target.checkpoint, *([self.draft.architecture.checkpoint] if self.draft else []), *towers]
 
     def with_config(self, config: Config) -> "Models":
         """Return the same models, to be planned with other settings."""
@@ -89,6 +93,15 @@ class Models:
 
     def plan(self, budgets: Sequence[DeviceBudget]) -> Plan:
         """Plan the models on these devices. The chunk, slot and snapshot counts that no flag sets are chosen here."""
+
+        def plan(vision: Vision | None) -> Plan:
+            other = copy.copy(self)
+            other.vision = vision
+            return other._plan(budgets)
+
+        return plan_with_vision(self.vision, plan)
+
+    def _plan(self, budgets: Sequence[DeviceBudget]) -> Plan:
         config, kind = self._config, budgets[0].kind
         budgets = allowed_budgets(config, budgets)
         plan = self._plan_with(self._engine_config(kind), budgets)
@@ -166,7 +179,9 @@ class Models:
             fit_target=config.fit_target,
             fit_ctx=config.fit_ctx,
         )
-        return make_plan(*footprints(self.target, self.draft, kind, engine_config), budgets, options)
+        target, draft = footprints(self.target, self.draft, kind, engine_config)
+        target = with_tower(target, self.vision.tower if self.vision else None, kind, engine_config)
+        return make_plan(target, draft, budgets, options)
 
     def _check_draft_length(self) -> int:
         """Return the maximum draft length. As in llama.cpp, it is clamped to the drafter's block size."""
@@ -204,7 +219,7 @@ class Models:
             raise ConfigError(f"--cache-disk needs the prefix cache, which {flag} turns off; drop one of them")
         return EngineConfig(
             parallel=config.parallel or _MIN_SLOTS,
-            prefill_chunk=config.ubatch_size or _PREFILL_CHUNKS[kind],
+            prefill_chunk=config.ubatch_size or max(_PREFILL_CHUNKS[kind], self.vision.min_chunk if self.vision else 1),
             draft_max=self._draft_length,
             lookup_max=self._lookup_length(),
             draft_min=min(config.spec_draft_n_min, self._draft_length),
@@ -220,6 +235,7 @@ class Models:
             synthetic_length=config.spec_synth_len,
             int8_prefill=kind == "cuda" and config.prefill_precision == "int8",
             decode_share=config.decode_share,
+            vision=vision_config(self.vision.tower, self.vision.max_tokens) if self.vision else None,
         )
 
 

@@ -22,6 +22,10 @@ def format_plan(plan: Plan) -> str:
         lines.append(f"Drafter  {file} ({plan.spec_type})" if file else f"Drafter  {plan.spec_type}")
     if plan.draft and plan.draft.shared_head:
         lines.append(f"         {_SHARED_HEADS[plan.draft.shared_head]} (--shared-head {plan.draft.shared_head})")
+    if vision := plan.engine_config.vision:
+        rank, shard = max(enumerate(plan.shards), key=lambda each: each[1].tower_bytes)
+        lines.append(f"Images   {vision.mmproj}, up to {vision.max_tokens:,} tokens each")
+        lines.append(f"         {format_bytes(shard.tower_bytes)} of shard {rank}'s weights, which --no-mmproj saves")
     lines.append(f"Layout   {format_layout(plan)}")
     lines += [f"{'' if index else 'Why':9}{reason}" for index, reason in enumerate(plan.reasons)]
     if plan.runner_up:

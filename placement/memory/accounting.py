@@ -59,6 +59,7 @@ class MemoryUse:
     max_positions: int
     runtime_bytes: int
     pool: Pool = field(default_factory=Pool)
+    tower_bytes: int = 0
 
     def cache_bytes(self, ctx_size: int) -> int:
         return self.state_bytes + self.cache_bytes_per_token * ctx_size
@@ -67,7 +68,7 @@ class MemoryUse:
         return self.fixed_scratch_bytes + self.scratch_bytes_per_position * min(ctx_size, self.max_positions)
 
     def total_bytes(self, ctx_size: int) -> int:
-        fixed_bytes = self.weight_bytes + self.pool.bytes + self.runtime_bytes
+        fixed_bytes = self.weight_bytes + self.pool.bytes + self.tower_bytes + self.runtime_bytes
         return fixed_bytes + self.cache_bytes(ctx_size) + self.scratch_bytes(ctx_size)
 
 

@@ -102,3 +102,4 @@ class Footprint:
     sharded_draft: str | None = None  # This is the file of a drafter whose weights are counted here.
     head_snapshot_bytes: int = 0  # Every rank of the last tier adds this to a snapshot, beside its layers' state.
     pool_bytes: int | None = None  # The ranks' pools of experts share this size. With None they take spare memory.
+    tower_bytes: int = 0  # One rank of the first tier holds this much for the vision tower, which no decode step reads.

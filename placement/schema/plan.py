@@ -14,6 +14,16 @@ PLAN_VERSION = 1
 DenseWeights = Literal["split", "replicated"]
 
 
+class VisionConfig(Struct, frozen=True, kw_only=True):
+    """The vision tower of an engine that takes images."""
+
+    mmproj: str  # It is the local path of the file or folder that holds the tower.
+    max_tokens: int  # An image has at most this many tokens.
+    token_side: int  # A token stands for a square with this many pixels on each side.
+    bidirectional: bool  # An image's tokens see each other, so one prefill step must hold them all.
+    cache_rows: int  # The encoder cache keeps the embeddings of this many image tokens.
+
+
 class EngineConfig(Struct, frozen=True, kw_only=True):
     """The settings that size an engine's buffers and steer its scheduler."""
 
@@ -37,6 +47,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     synthetic_length: float | None = None  # For benchmarks, drafts are accepted at random with this mean length.
     int8_prefill: bool = False  # A GPU rounds the operands of a long prefill's matmuls to 8 bits.
     decode_share: float = 0.0  # A long prefill pauses between layers, to give decode steps this share of the time.
+    vision: VisionConfig | None = None
 
 
 class Slice(Struct, frozen=True, array_like=True):
@@ -77,6 +88,7 @@ class Process(Struct, frozen=True, kw_only=True):
     host_experts: tuple[tuple[str, ...], ...] = ()  # Each entry names the stacks of one layer that go through the pool.
     pool_bytes: int = 0  # The pool caches those experts on the device. `total_bytes` includes it.
     pool_slots: int = 0  # It holds this many.
+    tower_bytes: int = 0  # The vision tower and its encoder cache take this much of one shard's `weight_bytes`.
 
 
 class Device(Struct, frozen=True, kw_only=True):

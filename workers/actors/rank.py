@@ -8,6 +8,7 @@ from tandem.workers.device.devices import tune_kernels
 from tandem.workers.distributed.collectives import Collectives
 from tandem.workers.draft_models.loading import load_drafter
 from tandem.workers.draft_models.registry import planned_drafter
+from tandem.workers.drafters.autoregressive import AutoregressiveDrafter
 from tandem.workers.drafters.base import Drafter
 from tandem.workers.drafters.ngram import NgramDrafter
 from tandem.workers.kv_cache.device import KVCache
@@ -15,6 +16,7 @@ from tandem.workers.models.model import Model
 from tandem.workers.models.registry import describe
 from tandem.workers.protocol.step import max_step_tokens
 from tandem.workers.runner.cache_identity import cache_identity
+from tandem.workers.runner.images import ImageInputs
 from tandem.workers.runner.model_runner import ModelRunner
 from tandem.workers.runner.startup import make_ready, open_loader
 from tandem.workers.sources.opening import open_checkpoint
@@ -37,12 +39,18 @@ class Rank:
         in_shards = not plan.draft and rank in plan.tiers[-1].ranks
         self.sharded_drafter = planned_drafter(plan, self._target) if in_shards else None
         architectures = [*([self.sharded_drafter.architecture] if self.sharded_drafter else []), self._target]
+        images = ImageInputs(plan, rank, self._target, kernels, collectives) if plan.engine_config.vision else None
         loader = open_loader(plan, plan.shards[rank], architectures, kernels, progress)
         identity = cache_identity(plan, f"rank {rank}", [plan.shards[rank]])
         self._kv_cache = KVCache(plan.engine_config, plan.ctx_size, kernels.device, identity)
         self.lender = self._lend_weights(loader)
         self.runner = self._load_target(loader)
         self.drafter = self._load_drafter(loader)
+        if images:
+            images.load()
+            self.runner.images = images
+            if self.sharded_drafter and isinstance(self.drafter, AutoregressiveDrafter):
+                self.drafter.images = images
         self._warm_up()
 
     def _lend_weights(self, loader: WeightLoader) -> WeightLender:

@@ -12,6 +12,7 @@ from tandem.workers.drafters.hidden_state import HiddenStateDrafter
 from tandem.workers.layers.shared_kv_attention import SharedKVBatch
 from tandem.workers.models.model import Model
 from tandem.workers.protocol.step import PENDING_TOKEN, DraftRequest, TokenSpan, rollback_tokens
+from tandem.workers.runner.images import ImageInputs
 from tandem.workers.runner.inputs import StepInputs
 from tandem.workers.runner.transfers import upload
 
@@ -33,6 +34,8 @@ class DraftAdapter(Protocol):
 
 class AutoregressiveDrafter(HiddenStateDrafter):
     """Position p takes token p and the state of position p - 1, so a page never depends on a later token."""
+
+    images: ImageInputs | None = None  # An MTP block takes the target's image rows and M-RoPE positions.
 
     def __init__(self, model: Model, plan: Plan, adapter: DraftAdapter, token_ids: Tensor | None = None) -> None:
         self._adapter, self._ring_size = adapter, rollback_tokens(plan.engine_config)
@@ -59,7 +62,8 @@ class AutoregressiveDrafter(HiddenStateDrafter):
         positions = batch.positions[firsts]
         previous[firsts] = torch.where(positions[:, None] > 0, self._state_before(batch.slots[firsts], positions), 0)
         self._save_states(inputs, states)
-        embedded = self._model.embed(self._sampler.record_tokens(inputs))
+        batch, add_images = self.images.for_pass(batch) if self.images else (batch, None)
+        embedded = self._model.embed(self._sampler.record_tokens(inputs), add_images)
         self._model.store_kv(self._adapter.fuse(embedded, previous, batch.invariant)[1], batch)
 
     def _save_states(self, inputs: StepInputs, states: Tensor) -> None:
@@ -68,7 +72,7 @@ class AutoregressiveDrafter(HiddenStateDrafter):
         self._states[slots, inputs.batch.positions % self._ring_size] = states
 
     def _batch_for_layers(self, batch: Batch) -> Batch:
-        return batch
+        return self.images.for_pass(batch)[0] if self.images else batch
 
     def _draft(self, inputs: StepInputs) -> tuple[Tensor, ...]:
         model, batch, layer_batch = self._model, inputs.batch, self._batch_for_layers(inputs.batch)

@@ -17,6 +17,7 @@ from tandem.workers.engine.logits_processors import LogitsProcessors, process_lo
 from tandem.workers.engine.pause_timer import PauseTimer
 from tandem.workers.engine.scheduler import ScheduledStep, Scheduler
 from tandem.workers.kv_cache.manager import KVCacheManager
+from tandem.workers.protocol.images import ImageStore, images_error
 from tandem.workers.protocol.messages import Cancel, GrammarVocab, Request, RequestOutput, SaveCache
 from tandem.workers.protocol.step import Resume, Step
 from tandem.workers.runner.model_runner import MaskLogits, ModelRunner
@@ -42,6 +43,7 @@ class EngineCore:
         self._grammars, self._penalise = GrammarCompiler(runner.vocabulary_size), runner.penalise
         self._pause_timer = PauseTimer(plan.engine_config.decode_share, runner.device)
         self._front_end: Channel | None = None
+        self._image_store = ImageStore()
         self._unsent: list[RequestOutput] | None = None
         speculator.before_waiting = self._flush_outputs
         self._poller = select.poll()
@@ -167,7 +169,7 @@ class EngineCore:
     def _on_connect(self, role: Role, channel: Channel) -> None:
         if role == "front":
             self._drop_front_end()
-            self._front_end = channel
+            self._front_end, self._image_store = channel, ImageStore()
             self._poller.register(channel, select.POLLIN)
         else:
             self._speculator.connect(channel)
@@ -179,6 +181,8 @@ class EngineCore:
             while self._front_end and self._front_end.ready():
                 with HEARTBEAT.waiting:
                     message = self._front_end.receive(Request | Cancel | GrammarVocab | SaveCache)
+                if isinstance(message, Request) and message.images:
+                    message = replace(message, images=self._image_store.received(message.images))
                 if isinstance(message, Cancel):
                     self._scheduler.cancel(message.id)
                 elif isinstance(message, SaveCache):
@@ -203,7 +207,7 @@ class EngineCore:
         tokens = request.prompt + request.output_tokens
         if min(tokens) < 0 or max(tokens) >= self._runner.vocabulary_size:
             return f"token ids run from 0 to {self._runner.vocabulary_size - 1}"
-        return None
+        return images_error(request.images, len(request.prompt), self._plan.engine_config.vision)
 
     def _flush_outputs(self) -> None:
         if self._unsent is not None:

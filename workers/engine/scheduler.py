@@ -135,7 +135,8 @@ class Scheduler:
             end = self._kv_cache.before_prefill(sequence.slot, start, start + limit)
             sequence.num_computed, sequence.decoding = end, end == length
             sequence.num_pending += sequence.decoding
-            span = TokenSpan(sequence.slot, start, sequence.tokens[start:end])
+            images = self._kv_cache.images_in(sequence.slot, start, end)
+            span = TokenSpan(sequence.slot, start, sequence.tokens[start:end], images)
             work.append((span, sequence if sequence.decoding else None))
         self._num_prefilled += (count := sum(len(span.tokens) for span, _ in work))
         if others_decode and count > SHORT_PREFILL_TOKENS and self._tiers == 1 and self._config.decode_share:

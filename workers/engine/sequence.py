@@ -14,7 +14,7 @@ class Sequence:
     def __init__(self, request: Request, processors: LogitsProcessors | None) -> None:
         self.request, self.processors = request, processors
         self.tokens = request.prompt + request.output_tokens  # Each accepted token is appended.
-        self.page_hashes = PageHashes(self.tokens, request.cache_salt)
+        self.page_hashes = PageHashes(self.tokens, request.cache_salt, request.images)
         self.group: Hashable = object() if request.group is None else request.group
         self.slot = -1
         self.num_computed = 0  # The KV entries of this many tokens are written, or a step in flight writes them.

@@ -66,8 +66,8 @@ class Model:
             self._vocab_shard_sizes = _shard_sizes(architecture.head, collectives)
         self.lm_head_is_sharded = self.has_lm_head and len(self._vocab_shard_sizes) > 1
 
-    def embed(self, tokens: Tensor) -> Tensor:
-        """Return the residual stream that enters the first layer."""
+    def embed(self, tokens: Tensor, add_images: Callable[[Tensor], None] | None = None) -> Tensor:
+        """Return the residual stream that enters the first layer. `add_images` overwrites the images' embeddings."""
         if self._embedding is None:
             embeddings = torch.zeros(len(tokens), self.hidden_size, device=self.kernels.device)
         else:
@@ -76,6 +76,8 @@ class Model:
             embeddings.mul_(self._embedding_scale)
         if self._embedding_is_sharded:  # All ranks but one give zeros, so the order of the sum does not matter.
             embeddings = self.collectives.all_reduce(embeddings, invariant=False)
+        if add_images:
+            add_images(embeddings)
         return self._residual_type.begin(embeddings)
 
     def forward(

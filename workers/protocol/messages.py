@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from tandem.workers.protocol.images import PromptImage
+
 
 class SamplingParams(Struct, frozen=True, kw_only=True):
     """The settings that choose a request's next token from the logits."""
@@ -83,6 +85,7 @@ class Request(Struct, frozen=True, kw_only=True, tag=True):
     cache_salt: str = ""  # Only requests with the same salt share cached prefixes.
     cache_prompt: bool = True  # If it is false, the whole prompt is computed even if a prefix of it is cached.
     group: int | None = None  # The sequences of one HTTP request share a group, and groups take turns for slots.
+    images: list[PromptImage] = []
 
     @property
     def needs_vocab(self) -> bool:

@@ -8,6 +8,7 @@ from typing import Literal
 from msgspec import Struct
 
 from tandem.placement.schema.plan import EngineConfig
+from tandem.workers.protocol.images import SpanImages
 from tandem.workers.protocol.messages import SamplingParams
 
 # The device replaces this placeholder with the slot's last sampled token, which the host may not have read yet.
@@ -22,6 +23,7 @@ class TokenSpan(Struct, frozen=True, array_like=True):
     slot: int
     start: int
     tokens: list[int]
+    images: SpanImages | None = None  # A prefill span has this from its prompt's first image on.
 
     @property
     def end(self) -> int:

@@ -14,7 +14,7 @@ from tandem.workers.sources.stamps import stamps_of
 # These settings change no byte of a page. Every other one, including any that is added later, is part of the identity.
 _IRRELEVANT = (
     *("parallel", "snapshots", "host_pages", "cache_disk", "cache_disk_bytes"),
-    *("decode_share", "eager", "adaptive", "draft_min"),
+    *("decode_share", "eager", "adaptive", "draft_min", "vision"),
 )
 
 
@@ -23,6 +23,7 @@ def cache_identity(plan: Plan, role: str, parts: Sequence[Process]) -> bytes:
     if not plan.engine_config.cache_disk:
         return b""
     models = [plan.model, plan.draft.model if plan.draft else plan.sharded_draft]
+    models.append(vision.mmproj if (vision := plan.engine_config.vision) else None)
     weights = {name: stamp for name, (_, stamp) in stamps_of([Path(each) for each in models if each]).items()}
     config = replace(plan.engine_config, **dict.fromkeys(_IRRELEVANT))
     split = [(plan.devices[part.device].kind, part.layers, part.slices) for part in parts]

@@ -11,6 +11,7 @@ from tandem.workers.models.model import Model
 from tandem.workers.protocol.step import Step, max_decode_tokens
 from tandem.workers.runner.graph_runner import GraphRunner, warm_up_steps
 from tandem.workers.runner.host_cache import HostCache
+from tandem.workers.runner.images import ImageInputs
 from tandem.workers.runner.inputs import StepInputs
 from tandem.workers.runner.replay import LongSpanReplay
 from tandem.workers.runner.sampler import Sampler
@@ -60,6 +61,7 @@ class ModelRunner:
         self.penalise = self._sampler.penalise
         self.host_cache = HostCache(model.kv_cache)
         self._replay = LongSpanReplay(model.kv_cache.replays, config, kernels.device)
+        self.images: ImageInputs | None = None  # A model with a vision tower gets this before any graph is captured.
         self._decode_graphs = GraphRunner(self._decode, config, self._page_table)
         # Layers update the residual in place. So if it starts in this buffer, MTP finds it there after any graph.
         self._keeps_streams = for_mtp and model.residual_size > model.hidden_size
@@ -80,7 +82,8 @@ class ModelRunner:
         self._replay.capture_graph()
 
     def warm_up(self) -> None:
-        for step in warm_up_steps(self._config, self._page_table):
+        with_images = self.images.warm_up_steps() if self.images else ()
+        for step in (*with_images, *warm_up_steps(self._config, self._page_table)):
             self.launch(step)
         self.host_cache.warm_up()
 
@@ -101,6 +104,8 @@ class ModelRunner:
         if not step.spans:
             self.target_states = TargetStates(*(each[:0] for each in self.target_states))
             return None
+        if self.images and step.prefill:
+            self.images.prepare(step.spans)
         # Before an int8 prefill, the prompts' first tokens have a step of their own, which a decode graph runs sooner.
         eager = step.prefill and not (self._config.int8_prefill and all(span.end == 1 for span in step.spans))
         inputs = self._decode_graphs.prepare(step.spans, eager)
@@ -137,10 +142,13 @@ class ModelRunner:
     def _run_layers(self, inputs: StepInputs, pause: Pause | None = None) -> tuple[Tensor, Tensor]:
         model, tokens, rows = self._model, self._sampler.record_tokens(inputs), self._rows(inputs)
         aux_outputs = list(zip(self._aux_layers, self._aux_hidden[rows].unbind(1), strict=True))
-        residual = model.embed(tokens) if model.has_embedding else self._residual[rows]
+        batch, add_images = self.images.for_pass(inputs.batch) if self.images else (inputs.batch, None)
+        if self.images and add_images and model.has_embedding:
+            self.images.encode(pause)
+        residual = model.embed(tokens, add_images) if model.has_embedding else self._residual[rows]
         if model.has_embedding and self._keeps_streams:
             residual = self._residual[rows].copy_(residual)
-        return tokens, model.forward(residual, inputs.batch, aux_outputs, tokens=tokens, pause=pause)
+        return tokens, model.forward(residual, batch, aux_outputs, tokens=tokens, pause=pause)
 
     def _rows(self, inputs: StepInputs) -> slice:
         first = 0 if inputs.batch.invariant else self._first_prefill_row

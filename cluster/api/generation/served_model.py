@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from tandem.cluster.images.processor import ImageProcessor
 from tandem.cluster.text.chat.chat_format import ChatFormat
 from tandem.cluster.text.chat.dialects import chat_format_for
 from tandem.cluster.text.chat.template import ChatTemplate
@@ -22,6 +23,7 @@ class ServedModel:
     template: ChatTemplate | None
     vocab_size: int  # The embedding has this many rows, which may differ from the tokenizer's size.
     defaults: Mapping[str, Any] = field(default_factory=dict)  # These fill the fields that a request leaves out.
+    images: ImageProcessor | None = None  # It is used only while the plan has the vision tower.
     created: int = field(default_factory=lambda: int(time.time()))
 
     @functools.cached_property

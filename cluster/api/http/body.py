@@ -15,8 +15,11 @@ from tandem.cluster.api.http.request_log import record_of
 from tandem.cluster.text.grammar.json_schema import levels
 
 MAX_BODY_BYTES = 16 * 2**20
+MAX_CHAT_BYTES = 64 * 2**20  # A conversation's body may be this large if the rest is images, which agents send again.
 MAX_BODY_DEPTH = 128
 MAX_BODY_VALUES = 2**18  # Every stream waits while the event loop validates these values.
+
+_MIN_IMAGE_BYTES = 4096
 
 
 class JsonRoute(APIRoute):
@@ -54,20 +57,24 @@ class _ParsedRequest(Request):
 
 async def read_body(request: Request) -> bytes:
     announced = request.headers.get("content-length", "")
-    if announced.isdecimal() and float(announced) > MAX_BODY_BYTES:
-        raise _too_large(f"{MAX_BODY_BYTES >> 20} MiB")
+    is_chat = any(name in request.scope["path"] for name in ("/chat/", "/responses", "/messages"))
+    limit = MAX_CHAT_BYTES if is_chat else MAX_BODY_BYTES
+    if announced.isdecimal() and float(announced) > limit:
+        raise _too_large(f"{limit >> 20} MiB")
     content = bytearray()
     try:
         async for part in request.stream():
             content += part
-            if len(content) > MAX_BODY_BYTES:
-                raise _too_large(f"{MAX_BODY_BYTES >> 20} MiB")
+            if len(content) > limit:
+                raise _too_large(f"{limit >> 20} MiB")
     except ClientDisconnect:
         raise ApiError(400, "The client left before it had sent the body.") from None
     return bytes(content)
 
 
 def _parse(content: bytes) -> dict[str, Any]:
+    if len(content) > MAX_BODY_BYTES and len(content) - _image_bytes(content) > MAX_BODY_BYTES:
+        raise _too_large(f"{MAX_BODY_BYTES >> 20} MiB, apart from images")
     try:
         parsed = msgspec.json.decode(content.removeprefix(codecs.BOM_UTF8))
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
@@ -77,6 +84,18 @@ def _parse(content: bytes) -> dict[str, Any]:
         raise ApiError(400, "The body must be a JSON object.", code="invalid_json")
     _check_size({name: value for name, value in parsed.items() if not _holds_token_ids(name, value)})
     return parsed
+
+
+def _image_bytes(content: bytes) -> int:
+    """Count the long strings that lack what JSON's structure is made of, as base64 does, before anything is parsed."""
+    total = start = 0
+    for _ in range(2 * MAX_BODY_VALUES):
+        if (end := content.find(b'"', start)) < 0:
+            break
+        if end - start > _MIN_IMAGE_BYTES and all(content.find(each, start + 256, end) < 0 for each in b" ,"):
+            total += end - start
+        start = end + 1
+    return total
 
 
 def _holds_token_ids(name: str, value: object) -> bool:

@@ -58,6 +58,7 @@ async def _engine_status(service: Service) -> dict[str, Any]:
     return {
         "model": service.model.name,
         "spec_type": plan.spec_type,
+        "images": {"max_tokens": vision.max_tokens} if (vision := plan.engine_config.vision) else None,
         "tiers": [{"devices": tier.devices, "layers": tier.layers} for tier in plan.tiers],
         **live,
         "devices": _devices(plan, live.get("devices", {})),

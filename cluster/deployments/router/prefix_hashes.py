@@ -12,10 +12,12 @@ _CHUNK_CHARACTERS, _CHUNK_TOKENS = 256, 64
 
 class _Part(msgspec.Struct):
     text: str = ""
+    image_url: object = None
+    source: object = None  # Anthropic's image block has its file here.
 
 
 class _Message(msgspec.Struct):
-    """A message's role and text.
+    """A message's role, text and images.
 
     Other fields are ignored, because clients move cache markers between turns, and wrap a string in a list to add one.
     """
@@ -46,10 +48,12 @@ def prefix_hashes(body: bytes) -> list[bytes]:
 
 
 def _chunks(request: _Body) -> Iterator[object]:
-    """Yield the units in which prefixes grow: whole messages, or fixed-size chunks of a raw prompt."""
+    """Yield the units in which prefixes grow: whole messages, images, or fixed-size chunks of a raw prompt."""
     turns = request.messages or request.input or []
     for turn in [_Message("user", turns)] if isinstance(turns, str) else turns:
         yield turn.role, turn.content if isinstance(turn.content, str) else "".join(p.text for p in turn.content or ())
+        if isinstance(turn.content, list):
+            yield from filter(None, (part.image_url or part.source for part in turn.content))
     if prompt := request.prompt:
         size = _CHUNK_CHARACTERS if isinstance(prompt, str) else _CHUNK_TOKENS
         yield from (prompt[stop - size : stop] for stop in range(size, len(prompt) + 1, size))

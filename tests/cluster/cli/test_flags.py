@@ -280,7 +280,7 @@ def test_a_vllm_config_file_yields_to_the_command_line(tmp_path, encoding):
     ("line", "message"),
     [
         ("m --lora a.gguf", "--lora: adapters are not supported"),
-        ("m --mmproj p.gguf", "--mmproj: this names a vision projector"),
+        ("m --mmproj-url u", "--mmproj-url: download the file"),
         ("m --ssl-key-file k", "no TLS"),
         ("vllm serve a/b --dtype int8", "--dtype: activations are always floating point"),
         ("vllm serve m --seed 42", "--seed: seeding the whole server is not supported"),

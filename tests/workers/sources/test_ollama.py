@@ -167,7 +167,8 @@ def test_the_system_prompt_and_messages_open_every_chat(pull):
         (dict(params={"num_ctx": 8, "mirostat": 1, "top_k": 1}), "", "no effect here: num_ctx, mirostat$"),
         (dict(template="{{ .Prompt }}"), "", "Go template is not run"),
         (dict(template="{{ .Prompt }}"), "--chat-template chatml", None),
-        (dict(template="{{ .Prompt }}", config={"renderer": "qwen3.5"}, license="MIT", projector="x"), "", None),
+        (dict(template="{{ .Prompt }}", config={"renderer": "qwen3.5"}, license="MIT"), "", None),
+        (dict(projector="x"), "--no-mmproj", None),
     ],
     ids=str,
 )
