@@ -31,6 +31,8 @@ def write(
     writer = gguf.GGUFWriter(partial, shaped.architecture)
     add = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32}
     add |= {str: writer.add_string, list: writer.add_array}
+    uint64s = gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.UINT64
+    add[np.ndarray] = lambda key, values: writer.add_key_value(key, values.tolist(), *uint64s)
     for key, value in shaped.keys.items():
         add[type(value)](f"{shaped.architecture}.{key}", value)
     add_vocabulary(writer, shaped.vocabulary)

@@ -5,6 +5,19 @@ from dataclasses import dataclass
 
 from shaped.tensors import Quant, Tensor, embedding_table, matrix, norms
 
+# Qwen3.8's models have the same Gated DeltaNet heads, and the same attention between them.
+_K_HEADS, _V_HEADS, _LINEAR_HEAD, _CONV_KERNEL = 16, 48, 128, 4
+GATED_DELTA_NET_KEYS: dict[str, object] = {
+    "full_attention_interval": 4,
+    "rope.dimension_count": 64,
+    "rope.dimension_sections": [11, 11, 10, 0],
+    "ssm.conv_kernel": _CONV_KERNEL,
+    "ssm.inner_size": _V_HEADS * _LINEAR_HEAD,
+    "ssm.state_size": _LINEAR_HEAD,
+    "ssm.time_step_rank": _V_HEADS,
+    "ssm.group_count": _K_HEADS,
+}
+
 
 @dataclass(frozen=True)
 class Model:
@@ -65,6 +78,22 @@ def attention(prefix: str, sizes: Sizes, quant: Quant, *, gated: bool = False) -
         *matrix(f"{prefix}attn_k", keys, sizes.hidden, quant.default),
         *matrix(f"{prefix}attn_v", keys, sizes.hidden, quant.high_precision),
         *matrix(f"{prefix}attn_output", sizes.hidden, queries, quant.default),
+    ]
+
+
+def gated_delta_net(prefix: str, sizes: Sizes, quant: Quant) -> list[Tensor]:
+    hidden, values, convolved = sizes.hidden, _V_HEADS * _LINEAR_HEAD, (2 * _K_HEADS + _V_HEADS) * _LINEAR_HEAD
+    return [
+        *norms(prefix, hidden, "attn_norm"),
+        *matrix(f"{prefix}attn_qkv", convolved, hidden, quant.high_precision),
+        *matrix(f"{prefix}attn_gate", values, hidden, quant.default),
+        *matrix(f"{prefix}ssm_alpha", _V_HEADS, hidden, quant.default),
+        *matrix(f"{prefix}ssm_beta", _V_HEADS, hidden, quant.default),
+        *matrix(f"{prefix}ssm_out", hidden, values, quant.default),
+        *norms(prefix, _LINEAR_HEAD, "ssm_norm"),
+        Tensor(f"{prefix}ssm_conv1d.weight", (convolved, _CONV_KERNEL), value=0.5),
+        Tensor(f"{prefix}ssm_dt.bias", (_V_HEADS,), value=-2.0),
+        Tensor(f"{prefix}ssm_a", (_V_HEADS,), value=-0.5),
     ]
 
 

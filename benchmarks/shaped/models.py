@@ -4,8 +4,18 @@ from collections.abc import Callable
 from functools import partial
 
 from shaped.deepseek import deepseek_v4_flash
+from shaped.flash_next import qwen38_flash_next
 from shaped.gemma import gemma4, gemma4_assistant, gemma4_eagle3
-from shaped.layers import Model, Sizes, attention, blocks, embedding_and_head, mlp
+from shaped.layers import (
+    GATED_DELTA_NET_KEYS,
+    Model,
+    Sizes,
+    attention,
+    blocks,
+    embedding_and_head,
+    gated_delta_net,
+    mlp,
+)
 from shaped.tensors import QUANTS, Quant, Tensor, Type, embedding_table, matrix, norms
 
 _QWEN38 = Sizes(64, 5120, 17408, heads=24, kv_heads=4, head_dim=256, vocabulary=248320, context=262144, theta=1e7)
@@ -20,8 +30,8 @@ def _qwen3(sizes: Sizes, quant: Quant, layers: int | None, *, tied: bool) -> Mod
 
 
 def _qwen38(quant: Quant, layers: int | None) -> Model:
-    sizes, layers, (keys, values, size, kernel) = _QWEN38, layers or _QWEN38.layers, (16, 48, 128, 4)
-    tensors, hidden, convolved = embedding_and_head(sizes, quant, tied=False), sizes.hidden, (2 * keys + values) * size
+    sizes, layers = _QWEN38, layers or _QWEN38.layers
+    tensors, hidden = embedding_and_head(sizes, quant, tied=False), sizes.hidden
     for layer, (prefix, types) in enumerate(blocks(layers + 1, quant)):
         if layer == layers:  # This is the MTP block. llama.cpp refuses scale tensors in a block that it does not use.
             types = QUANTS["q8_0"] if types.default == Type.NVFP4 else types
@@ -30,30 +40,9 @@ def _qwen38(quant: Quant, layers: int | None) -> Model:
         if layer % 4 == 3 or layer == layers:
             tensors += attention(prefix, sizes, types, gated=True)
         else:
-            tensors += [
-                *norms(prefix, hidden, "attn_norm"),
-                *matrix(f"{prefix}attn_qkv", convolved, hidden, types.high_precision),
-                *matrix(f"{prefix}attn_gate", values * size, hidden, types.default),
-                *matrix(f"{prefix}ssm_alpha", values, hidden, types.default),
-                *matrix(f"{prefix}ssm_beta", values, hidden, types.default),
-                *matrix(f"{prefix}ssm_out", hidden, values * size, types.default),
-                *norms(prefix, size, "ssm_norm"),
-                Tensor(f"{prefix}ssm_conv1d.weight", (convolved, kernel), value=0.5),
-                Tensor(f"{prefix}ssm_dt.bias", (values,), value=-2.0),
-                Tensor(f"{prefix}ssm_a", (values,), value=-0.5),
-            ]
+            tensors += gated_delta_net(prefix, sizes, types)
         tensors += mlp(prefix, sizes, types, norm="post_attention_norm")
-    family_keys = {
-        "nextn_predict_layers": 1,
-        "full_attention_interval": 4,
-        "rope.dimension_count": 64,
-        "rope.dimension_sections": [11, 11, 10, 0],
-        "ssm.conv_kernel": kernel,
-        "ssm.inner_size": values * size,
-        "ssm.state_size": size,
-        "ssm.time_step_rank": values,
-        "ssm.group_count": keys,
-    }
+    family_keys = {"nextn_predict_layers": 1} | GATED_DELTA_NET_KEYS
     return Model("qwen35", sizes.vocabulary, sizes.keys(layers + 1) | family_keys, tensors)
 
 
@@ -93,6 +82,7 @@ MODELS: dict[str, Callable[[Quant, int | None], Model]] = {
     "qwen3-0.6b": partial(_qwen3, Sizes(28, 1024, 3072, heads=16), tied=True),
     "qwen3.8-27b": _qwen38,
     "qwen3.8-27b-dflash2": _qwen38_dflash2,
+    "qwen3.8-flash-next": qwen38_flash_next,
     "gemma4-26b-a4b": gemma4,
     "gemma4-26b-a4b-eagle3": gemma4_eagle3,
     "gemma4-26b-a4b-assistant": gemma4_assistant,

@@ -10,7 +10,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 # This is the byte offset of a block's half-precision scale.
-_SCALE_OFFSET = {Type.Q4_K: 0, Type.Q6_K: 208, Type.Q5_0: 0, Type.Q8_0: 0}
+_SCALE_OFFSET = {Type.Q4_K: 0, Type.Q6_K: 208, Type.Q5_0: 0, Type.Q8_0: 0, Type.IQ4_NL: 0}
 _FOR_ODD_WIDTHS = {Type.Q4_K: Type.Q5_0, Type.Q6_K: Type.Q8_0}  # These apply if a row is not a multiple of 256.
 _NVFP4_STD = 3.5  # This is the standard deviation of the random blocks, before the matrix's scale.
 

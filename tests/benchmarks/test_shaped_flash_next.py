@@ -1,0 +1,48 @@
+"""The Qwen3.8-Flash-Next benchmark file has the published sizes, and plans on a gaming card."""
+
+import json
+import math
+import runpy
+from pathlib import Path
+
+import pytest
+
+from tandem.cluster.cli import main
+from tandem.placement.planner.latency import LatencyModel
+from tandem.placement.schema.devices import Bandwidth, DeviceBudget
+from tandem.placement.schema.plan import EngineConfig
+from tandem.workers.models.registry import describe
+from tandem.workers.runner.footprint import footprint
+from tandem.workers.sources.opening import open_checkpoint
+
+script = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/shaped_gguf.py"))
+TABLE, GB = "per_layer_token_embd.weight", 10**9
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    path = tmp_path_factory.mktemp("shaped") / "model.gguf"
+    script["write"]("qwen3.8-flash-next", path, header_only=True)
+    return path
+
+
+def test_it_has_the_published_numbers_of_parameters(path):
+    sizes = {name: math.prod(each.shape) for name, each in open_checkpoint(path).tensors.items()}
+    table, model = sizes.pop(TABLE), sum(size for name, size in sizes.items() if not name.startswith("blk.48."))
+    assert table / GB == pytest.approx(51, abs=0.5) and model / GB == pytest.approx(125, abs=1)
+
+
+def test_the_table_is_no_part_of_what_a_token_is_estimated_to_read(path):
+    """A token reads under 5 GB, which takes 6 ms at this rate. The table would add 36 ms."""
+    target = footprint(describe(open_checkpoint(path)), "cuda", EngineConfig(parallel=1, prefill_chunk=512))
+    budget = DeviceBudget("cuda:0", 80 << 30, bandwidth=Bandwidth(1e12, 32e9))
+    assert 0.004 < LatencyModel(target).token_seconds([budget], ((0,),), {0: 1}) < 0.008
+
+
+@pytest.mark.parametrize("cards", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_it_plans_on_16_gb_cards_with_the_table_once_in_host_memory(path, cards, capsys):
+    assert not main(["plan", "-m", str(path), "--gpus", f"{cards}x16GiB", "--spec-type", "draft-mtp", "--json"])
+    shards = json.loads(capsys.readouterr().out)["shards"]
+    assert sum(len(range(*each["slices"][TABLE][0])) for each in shards if TABLE in each["slices"]) == 320_001_536
+    # The table takes 28.8 GB, and all the experts 68 GB.
+    assert 28.8 + 68 - 16 * cards < sum(each["host_bytes"] for each in shards) / GB < 28.8 + 68.1

@@ -1,0 +1,119 @@
+"""Qwen3.8-Flash-Next's drafters, and its state under rejected drafts and the prefix cache."""
+
+import msgspec
+import pytest
+import torch
+
+from support.engines.engine import drafts_in, make_scheduler, plan_for, request, start_engine
+from support.models.flash_next import mtp_drafts, tiny_flash_next
+from support.models.tiny import quantised
+from tandem.workers.actors.rank import Rank
+from tandem.workers.device.devices import kernels_for
+from tandem.workers.distributed.collectives import Collectives
+from tandem.workers.drafters.base import Drafter
+
+slow = pytest.mark.slow
+each_kind = pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+
+
+@pytest.fixture(scope="module")
+def model():
+    return tiny_flash_next()
+
+
+class PartlyRight(Drafter):
+    """Knows each slot's text, and spoils each draft from the next of `counts` on."""
+
+    def __init__(self, texts, counts):
+        self.texts, self.counts = texts, iter(counts)
+
+    def propose(self, ask):
+        true = {s.slot: self.texts[s.slot][s.start + 1 :][: ask.lengths[s.slot]] for s in ask.last_tokens}
+        right = next(self.counts, 0)
+        return {slot: [token ^ (i >= right) for i, token in enumerate(draft)] for slot, draft in true.items()}
+
+
+def load(plan, kind):
+    return Rank(plan, 0, kernels_for(torch.device("cuda:0" if kind == "cuda" else kind), 1), Collectives())
+
+
+def run(rank, plan, requests, drafter=None):
+    """Run the requests in this process, and return each one's outputs."""
+    scheduler, outputs = make_scheduler(plan.engine_config, plan.ctx_size, drafter), []
+    for slot, each in enumerate(requests):
+        scheduler.add(msgspec.structs.replace(each, id=slot))
+    while scheduled := scheduler.schedule():
+        launched = rank.runner.launch(scheduled.step)
+        if rank.drafter:
+            rank.drafter.on_step(scheduled.step, rank.runner.target_states)
+        outputs += scheduler.update_from_output(scheduled, *launched.wait())
+    return [[each for each in outputs if each.id == slot] for slot in range(len(requests))]
+
+
+@each_kind
+@pytest.mark.parametrize(
+    ("draft_max", "counts"), [(4, [0, 1, 2, 4, 3, 0, 4, 1]), pytest.param(32, [0, 5, 32, 2, 31, 12, 0, 7], marks=slow)]
+)
+def test_rejected_drafts_change_no_bit_of_what_follows(model, draft_max, counts, kind):
+    plan = plan_for(quantised(model, ["Q8_0"]), kind=kind, ngram=True, limits=dict(draft_max=draft_max, parallel=2))
+    rank, prompts = load(plan, kind), [case.prompt for case in model.cases[:2]]
+    requests = [request(prompt, sum(counts) + len(counts) + 12, logprobs=3) for prompt in prompts]
+    plain = run(rank, plan, requests)
+    texts = [drafts_in(prompt, steps)[0] for prompt, steps in zip(prompts, plain, strict=True)]
+    drafted = run(rank, plan, requests, PartlyRight(texts, counts))
+    for ours, expected in zip(drafted, plain, strict=True):
+        assert [step.accepted for step in ours if step.drafted][: len(counts)] == counts
+        assert [row for step in ours for row in step.logprobs] == [row for step in expected for row in step.logprobs]
+
+
+@pytest.mark.parametrize("index", [1, pytest.param(0, marks=slow), pytest.param(2, marks=slow)])
+def test_mtp_has_transformers_log_probabilities_after_any_number_of_accepted_tokens(model, index, monkeypatch):
+    case, expected, seen = model.cases[index], mtp_drafts()[index], []
+    plan = plan_for(tiny_flash_next("separate").gguf, mtp=True, limits=dict(draft_max=3, prefill_chunk=50))
+    rank, sample = (
+        load(plan, "cpu"),
+        lambda logits, *_: seen.append(best := logits.log_softmax(1).max(1)) or best[1].int(),
+    )
+    monkeypatch.setattr(rank.drafter, "_sample", sample)
+
+    class Compared(PartlyRight):
+        def propose(self, ask):
+            seen.clear()
+            (ours,), theirs = rank.drafter.propose(ask).values(), expected[ask.last_tokens[0].start - len(case.prompt)]
+            assert ours == theirs["tokens"][: len(ours)]
+            assert [float(each[0]) for each in seen] == pytest.approx(theirs["logprobs"][: len(ours)], abs=1e-3)
+            return super().propose(ask)
+
+    (steps,) = run(rank, plan, [request(case.prompt)], Compared([case.prompt + case.tokens], [0, 2, 3, 1]))
+    assert [step.accepted for step in steps if step.drafted][:5] == [0, 2, 3, 1, 0]
+
+
+@slow
+@each_kind
+@pytest.mark.parametrize(
+    ("place", "layout"),
+    [
+        ("own file", dict(devices=2)),
+        ("model's file", dict(devices=2, split_mode="layer")),
+        ("folder", dict(devices=4, split_mode="auto", tensor_parallel_size=2)),
+    ],
+    ids=str,
+)
+def test_mtp_proposes_transformers_drafts(model, place, layout, kind):
+    files = {
+        "own file": (model.gguf, tiny_flash_next("mtp-model").gguf),
+        "model's file": (tiny_flash_next("separate").gguf,),
+        "folder": (model.hf.with_name("release"),),
+    }[place]
+    pairs = []
+    with start_engine(*files, mtp=True, kind=kind, limits=dict(draft_max=3), **layout) as engine:
+        for case, expected in zip(model.cases, mtp_drafts(), strict=False):
+            tokens, extents, drafts = drafts_in(
+                case.prompt, [step for _, step in engine.stream([request(case.prompt)])]
+            )
+            assert tokens == case.prompt + case.tokens or kind == "cuda"
+            for (last, length), draft in zip(extents, drafts, strict=True):
+                if tokens[: last + 1] == (case.prompt + case.tokens)[: last + 1]:
+                    pairs.append((draft, expected[last - len(case.prompt)]["tokens"][:length]))
+    same = sum(ours == theirs for ours, theirs in pairs)
+    assert same == len(pairs) > 35 if kind == "cpu" else same > max(10, 0.7 * len(pairs))
