@@ -72,6 +72,8 @@ def _work(layers: Sequence[LayerFootprint]) -> _Work:
     top_k = 0
     for layer in layers:
         for weight in layer.weights:
+            if weight.host and not weight.expert_bytes:  # A token reads only a few rows of a lookup table.
+                continue
             size = weight.rows * weight.columns * weight.bits / 8
             if weight.shard is None:
                 replicated += size

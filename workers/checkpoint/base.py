@@ -44,3 +44,7 @@ class Checkpoint(ABC):
     def read_into(self, name: str, rows: tuple[int, int], columns: tuple[int, int], out: np.ndarray) -> None:
         """Read as `read` does, into contiguous memory of that shape. Several threads may call it at once."""
         out[:] = self.read(name, rows, columns)
+
+    def mapped(self, name: str) -> np.ndarray | None:
+        """Map a tensor for scattered reads, as read-only uint8 [rows, bytes]. Return None unless a file has it so."""
+        return None

@@ -88,6 +88,10 @@ class HFModelType:
         """Translate the language model's config. It may raise `Unsupported`, or msgspec's ValidationError."""
         return decoder_settings(config)
 
+    def join_parts(self, tensors: dict[str, StoredTensor], folder: Path) -> dict[str, StoredTensor]:
+        """Join what the files hold of one tensor under several names. The tensors still have the files' names."""
+        return tensors
+
     def convert(self, tensors: dict[str, StoredTensor], config: "Translation") -> dict[str, StoredTensor]:
         """Return the renamed tensors with the values that a GGUF has, and set the keys that depend on them."""
         return tensors

@@ -41,7 +41,7 @@ def open_safetensors(folder: Path, model_types: Mapping[str, HFModelType]) -> Ch
     check_side_files(folder, os.listdir(folder))
     model_type = config.model_type
     stored = {name: tensor for name, tensor in read_tensors(folder).items() if not model_type.names.skips(name)}
-    stored = fold_quantised(folder, read_json(folder / "config.json"), stored)
+    stored = fold_quantised(folder, read_json(folder / "config.json"), model_type.join_parts(stored, folder))
     try:
         stored = model_type.convert(model_type.names.rename(stored), config)
         _choose_head(stored, config)

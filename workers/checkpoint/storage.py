@@ -90,6 +90,18 @@ class StoredCheckpoint(Checkpoint):
         left, _ = self._byte_range(name, rows, columns)
         self._stored[name].copy(rows[0], left, out)
 
+    def mapped(self, name: str) -> np.ndarray | None:
+        if not isinstance(path := (tensor := self._stored[name]).source, Path):
+            return None
+        try:
+            with open(path, "rb") as file:
+                _require_length(file, path, tensor.end)
+                mapping = mmap.mmap(file.fileno(), tensor.end, access=mmap.ACCESS_READ)
+        except OSError as error:
+            raise unreadable(path, error) from error
+        mapping.madvise(mmap.MADV_RANDOM)
+        return np.ndarray((tensor.rows, tensor.row_bytes), np.uint8, mapping, tensor.offset)
+
     def _byte_range(self, name: str, rows: tuple[int, int], columns: tuple[int, int]) -> tuple[int, int]:
         """Return the byte range of these columns within a row."""
         tensor = self._stored[name]
@@ -104,8 +116,7 @@ class StoredCheckpoint(Checkpoint):
 def _copy_from_file(path: Path, end: int, start: int, stride: int, out: np.ndarray) -> None:
     try:
         with open(path, "rb") as file:
-            if os.fstat(file.fileno()).st_size < end:
-                raise CheckpointError(f"{path} was cut short after it was opened")
+            _require_length(file, path, end)
             if out.shape[1] == stride and out.flags.c_contiguous:
                 file.seek(start)
                 file.readinto(out.reshape(-1).data)
@@ -113,6 +124,11 @@ def _copy_from_file(path: Path, end: int, start: int, stride: int, out: np.ndarr
                 _gather(file, start, stride, out)
     except OSError as error:
         raise unreadable(path, error) from error
+
+
+def _require_length(file: BinaryIO, path: Path, length: int) -> None:
+    if os.fstat(file.fileno()).st_size < length:
+        raise CheckpointError(f"{path} was cut short after it was opened")
 
 
 def _gather(file: BinaryIO, start: int, stride: int, out: np.ndarray) -> None:

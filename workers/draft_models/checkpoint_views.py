@@ -40,6 +40,9 @@ class RenamedCheckpoint(Checkpoint):
         else:
             super().read_into(name, rows, columns, out)
 
+    def mapped(self, name: str) -> np.ndarray | None:
+        return None if name in self._sources else self._target.mapped(name)
+
     def _concatenated(self, parts: Sequence[str]) -> TensorInfo:
         first, *others = infos = [self._own.tensors[part] for part in parts]
         if not others:

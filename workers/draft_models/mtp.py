@@ -11,7 +11,8 @@ from tandem.workers.draft_models import ds4
 from tandem.workers.draft_models.checkpoint_views import RenamedCheckpoint
 from tandem.workers.draft_models.spec import DrafterSpec, require_hidden_size, require_vocabulary
 from tandem.workers.drafters.autoregressive import AutoregressiveDrafter
-from tandem.workers.layers.hyper_connection import HyperConnected, HyperConnection
+from tandem.workers.layers.gated_residual import GatedConnected, GatedConnection, read_streams
+from tandem.workers.layers.hyper_connection import HyperConnected
 from tandem.workers.models.architecture import Architecture
 from tandem.workers.models.model import Model
 from tandem.workers.weights.header import Header
@@ -32,27 +33,30 @@ def mtp(own: Checkpoint, target: Architecture) -> DrafterSpec:
         header.refuse(f"MTP is not supported for the family {own.architecture}")
     at, block = f"blk.{index}.nextn.", target.read_mtp_layer(header, index)
     eh_proj = header.weight(f"{at}eh_proj.weight", hidden_size, 2 * hidden_size)
-    norms = [header.weight(f"{at}{name}.weight", hidden_size) for name in ("enorm", "hnorm")]
+    (norm_size,), gated = target.final_norm.shape, isinstance(target.final_connection, GatedConnection)
+    norms = header.weight(f"{at}enorm.weight", hidden_size), header.weight(f"{at}hnorm.weight", norm_size)
     embedding, head = (
         header.optional(f"{at}{name}.weight", *shared.shape, shard=shared.shard) or shared
         for name, shared in (("embed_tokens", target.embedding), ("shared_head_head", target.head))
     )
-    final = HyperConnection.read(header, f"{at}hc_head", writes=False) if target.final_connection else None
+    final = target.final_connection and target.final_connection.read(header, f"{at}hc_head", writes=False)
+    final_norm = header.weight(f"{at}hc_head_norm.weight", norm_size) if gated else target.final_norm
     architecture = replace(
         target,
         checkpoint=header.checkpoint,
         embedding=embedding,
         layers=(block,),
         final_connection=final,
-        final_norm=header.optional(f"{at}shared_head_norm.weight", hidden_size) or target.final_norm,
+        final_norm=header.optional(f"{at}shared_head_norm.weight", norm_size) or final_norm,
         head=head,
         extras=(eh_proj, *norms, *(final.weights if final else ())),
     )
     header.refuse_unused()
+    adapter = _GatedAdapter if gated else _Adapter
     return DrafterSpec(
         spec_type="draft-mtp",
         architecture=architecture,
-        build=lambda model, loader, plan: AutoregressiveDrafter(model, plan, _Adapter(model, loader, architecture)),
+        build=lambda model, loader, plan: AutoregressiveDrafter(model, plan, adapter(model, loader, architecture)),
         default_length=3,
         encoder=eh_proj,
         autoregressive=True,
@@ -82,10 +86,10 @@ def _block_alone(own: Checkpoint, target: Architecture) -> Checkpoint:
         # llama.cpp's files use these names.
         for name in (name for name in own.tensors if name.startswith("output_hc_")):
             sources.setdefault(name.replace("output_hc_", f"{at}nextn.hc_head_"), [name])
-        if all(halves := [sources.pop(f"{at}nextn.{half}_proj.weight", []) for half in "eh"]):
-            sources[f"{at}nextn.eh_proj.weight"] = halves[0] + halves[1]
         settings = {f"{ds4.FAMILY}.{key}": value for key, value in ds4.block_settings(own, target.checkpoint).items()}
         metadata = {**metadata, **settings, "general.architecture": ds4.FAMILY}
+    if all(halves := [sources.pop(f"{at}nextn.{half}_proj.weight", []) for half in "eh"]):
+        sources[f"{at}nextn.eh_proj.weight"] = halves[0] + halves[1]
     return RenamedCheckpoint(own, sources, metadata, target.checkpoint)
 
 
@@ -118,3 +122,26 @@ class _Adapter:
 
     def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
         return self._kernels.add_rms_norm(x.view(-1, len(weight)), None, weight, self._epsilon)
+
+
+class _GatedAdapter(_Adapter):
+    """The adapter for gated streams, whose norms have other weights for each stream."""
+
+    def __init__(self, model: Model, loader: WeightLoader, architecture: Architecture) -> None:
+        super().__init__(model, loader, architecture)
+        first = architecture.sublayers[0]
+        assert isinstance(first, GatedConnected)
+        self._gates = first.connection.load(loader)
+
+    def fuse(self, embedded: Tensor, previous: Tensor, invariant: bool) -> tuple[Tensor, Tensor]:
+        token, state = self._norm(embedded, self._token_norm), self._norm_streams(previous, self._state_norm)
+        both = torch.cat([token, state.view_as(token)], 1)
+        streams = self._kernels.linear(both, self._eh_proj, invariant).view_as(previous)
+        normed = self._norm_streams(streams, self._attention_norm)
+        return streams, read_streams(self._kernels, normed, self._gates, invariant)[0]
+
+    def next_state(self, residual: Tensor, hidden: Tensor) -> Tensor:
+        return residual
+
+    def _norm_streams(self, streams: Tensor, weight: Tensor) -> Tensor:
+        return self._kernels.add_and_norm_streams(streams, None, None, weight, self._epsilon)

@@ -8,6 +8,7 @@ from torch import Tensor
 from tandem.kernels.backends.scratch import Scratch
 from tandem.kernels.batch import Batch
 from tandem.kernels.ops.check import Check
+from tandem.kernels.ops.gated_residual.interface import GatedConnectionWeights
 from tandem.kernels.ops.hyper_connection.interface import HyperConnectionWeights
 from tandem.kernels.ops.norm.interface import PostNormWeights
 from tandem.placement.schema.footprint import CacheFootprint
@@ -35,7 +36,7 @@ class LoadedSublayer:
     norm: Tensor  # It is a stack of norms if the modules take several differently normed inputs.
     modules: tuple[Module | None, ...]  # A module is None if this rank's shard of it is empty.
     post_norm: PostNormWeights | None = None
-    hyper_connection: HyperConnectionWeights | None = None
+    hyper_connection: HyperConnectionWeights | GatedConnectionWeights | None = None
     output_bias: Tensor | None = None  # It is added after the all-reduce, by the next sublayer of the same layer.
     input_scale: float | None = None  # If this is set, the input is the stream times it, and is not normed.
 

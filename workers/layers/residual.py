@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from tandem.kernels.backends.interface import Kernels
-from tandem.kernels.ops.hyper_connection.interface import NUM_STREAMS
+from tandem.kernels.ops.hyper_connection.interface import NUM_STREAMS, HyperConnectionWeights
 from tandem.kernels.ops.norm.interface import PostNormWeights
 from tandem.workers.layers.base import LoadedSublayer
 
@@ -20,8 +20,8 @@ class Residual:
 
     num_streams = 1
 
-    def __init__(self, kernels: Kernels[Any], stream: Tensor, epsilon: float) -> None:
-        self._kernels, self._stream, self._epsilon = kernels, stream, epsilon
+    def __init__(self, kernels: Kernels[Any], stream: Tensor, epsilon: float, invariant: bool) -> None:
+        self._kernels, self._stream, self._epsilon, self._invariant = kernels, stream, epsilon, invariant
         # These belong to the sublayer whose outputs come next.
         self._post_norm: PostNormWeights | None = None
         self._bias: Tensor | None = None
@@ -72,7 +72,7 @@ class HyperConnectionResidual(Residual):
 
     def next_input(self, sublayer: LoadedSublayer, outputs: Sequence[Tensor], x: Tensor | None = None) -> Tensor:
         """The input is always computed, since the kernel that makes it also makes the mixing weights."""
-        assert sublayer.hyper_connection
+        assert isinstance(sublayer.hyper_connection, HyperConnectionWeights)
         x, self._mixing = self._kernels.hc_pre(
             self._stream, outputs, self._mixing, sublayer.hyper_connection, sublayer.norm
         )

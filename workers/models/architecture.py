@@ -11,6 +11,7 @@ from tandem.placement.schema.footprint import ShardAxis, ShardSpec
 from tandem.placement.schema.plan import EngineConfig
 from tandem.workers.checkpoint.base import Checkpoint
 from tandem.workers.layers.base import Sublayer
+from tandem.workers.layers.gated_residual import GatedConnection, GatedResidual
 from tandem.workers.layers.hyper_connection import HyperConnection
 from tandem.workers.layers.per_layer_embedding import PerLayerEmbedding
 from tandem.workers.layers.residual import HyperConnectionResidual, Residual
@@ -36,8 +37,9 @@ class Architecture:
     read_mtp_layer: Callable[[Header, int], Layer] | None = None  # It is set if the family may have an MTP block.
     embedding_scale: float = 1.0
     logit_cap: float | None = None  # With soft-capping, the logits become cap * tanh(logits / cap).
-    final_connection: HyperConnection | None = None  # It merges the residual streams. Its weights are in `extras`.
-    routes_by_token: bool = False  # Some layer chooses its experts by token id.
+    # It merges the residual streams. Its weights are in `extras`.
+    final_connection: HyperConnection | GatedConnection | None = None
+    routes_by_token: bool = False  # Some layer reads the token ids, to choose its experts or a table's rows.
     per_layer_embedding: PerLayerEmbedding | None = None
 
     @property
@@ -59,6 +61,8 @@ class Architecture:
 
     @property
     def residual(self) -> type[Residual]:
+        if isinstance(self.final_connection, GatedConnection):
+            return GatedResidual
         return HyperConnectionResidual if self.final_connection else Residual
 
     @property

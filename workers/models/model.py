@@ -97,7 +97,7 @@ class Model:
         `pause` is called after each sublayer, and may run forward passes of other sequences.
         """
         stream, batch = self._with_token_inputs(stream, batch, tokens)
-        residual = self._residual_type(self.kernels, stream, self.epsilon)
+        residual = self._residual_type(self.kernels, stream, self.epsilon, batch.invariant)
         outputs: Sequence[Tensor] = ()
         for layer, sublayer, is_sharded in self._sublayers:
             x = residual.next_input(sublayer, outputs, None if outputs else x)

@@ -5,16 +5,17 @@ from tandem.workers.models.architecture import Architecture
 from tandem.workers.models.deepseek4 import DEEPSEEK4
 from tandem.workers.models.gemma4 import GEMMA4
 from tandem.workers.models.gpt_oss import GPT_OSS
-from tandem.workers.models.hf import deepseek4, gemma4, gpt_oss, llama, qwen, qwen35
+from tandem.workers.models.hf import deepseek4, gemma4, gpt_oss, llama, qwen, qwen4exp, qwen35
 from tandem.workers.models.known_keys import refuse_unknown_keys
 from tandem.workers.models.llama import LLAMA
 from tandem.workers.models.qwen import QWEN2, QWEN3, QWEN3_MOE
+from tandem.workers.models.qwen4exp import QWEN4_EXP
 from tandem.workers.models.qwen35 import QWEN3_NEXT, QWEN35, QWEN35_MOE
 from tandem.workers.weights.header import Header
 
-_FAMILIES = LLAMA, QWEN2, QWEN3, QWEN3_MOE, QWEN3_NEXT, QWEN35, QWEN35_MOE, GEMMA4, GPT_OSS, DEEPSEEK4
+_FAMILIES = LLAMA, QWEN2, QWEN3, QWEN3_MOE, QWEN3_NEXT, QWEN35, QWEN35_MOE, QWEN4_EXP, GEMMA4, GPT_OSS, DEEPSEEK4
 FAMILIES = {each.name: each for each in _FAMILIES}
-HF_TYPES = llama.TYPES | qwen.TYPES | qwen35.TYPES | gemma4.TYPES | gpt_oss.TYPES | deepseek4.TYPES
+HF_TYPES = llama.TYPES | qwen.TYPES | qwen35.TYPES | qwen4exp.TYPES | gemma4.TYPES | gpt_oss.TYPES | deepseek4.TYPES
 _DRAFTERS = ("dflash", "eagle3", "gemma4-assistant")
 
 

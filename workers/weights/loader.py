@@ -1,6 +1,7 @@
 """Reads one process's slices of the weights onto its device. The ranges of a slice are concatenated in order."""
 
 import math
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 from typing import Any
@@ -56,8 +57,12 @@ class WeightLoader:
         return self._tensor(weight).in_memory().dequantise().to(self.kernels.device)
 
     def host_table(self, weight: HostTableSpec) -> QuantTensor:
-        """Return this rank's rows, in pinned host memory that the device can read."""
-        table = self._tensor(weight)
+        """Return this rank's rows, in pinned host memory that a GPU can read. The CPU maps the file if it can."""
+        table, held = self._tensor(weight), self.rows(weight)
+        mappable = self.kernels.device.type == "cpu" and (table.rows, table.columns) == (len(held), weight.shape[1])
+        if mappable and (rows := self._checkpoint.mapped(weight.name)) is not None:
+            with warnings.catch_warnings(action="ignore"):  # torch warns of read-only memory, which nothing writes.
+                return QuantTensor(table.format, torch.from_numpy(rows[held.start : held.stop]), table.scale)
         data = lazy_zeros(*table.data.shape)
         for top, raw in pieces(table):
             data[top : top + len(raw)] = raw

@@ -151,7 +151,9 @@ def draft_assistant(model, target, states: list[Tensor], tokens: Tensor, k: int,
 def propose(drafter: str, target_folder: str, text: list[int], asks: list[list[int]], window: int | None) -> list:
     model, target, tokens = load_drafter(Path(drafter)), load_target(Path(target_folder)), torch.tensor(text)
     run = target.model(tokens[None], output_hidden_states=True, use_cache=False)
-    states = [*run.hidden_states[:-1], run.last_hidden_state]
+    # As in llama.cpp, a drafter reads the mean of several residual streams.
+    streams = (each.unflatten(2, (-1, run.last_hidden_state.shape[2])) for each in run.hidden_states[:-1])
+    states = [*(each.mean(2) for each in streams), run.last_hidden_state]
     marks = {"block_size": draft_block, "fc": draft_eagle, "pre_projection": draft_assistant}
     draft = next((each for mark, each in marks.items() if hasattr(model, mark)), draft_mtp)
     proposals = []

@@ -11,6 +11,7 @@ from transformers.modeling_rope_utils import RopeParameters
 from support.draft_models.deepseek_drafters import deepseek_drafter
 from support.draft_models.drafters import tiny_assistant, tiny_drafter, with_mtp
 from support.models.deepseek import tiny_deepseek
+from support.models.flash_next import tiny_flash_next
 from support.models.gguf_files import with_keys
 from support.models.tiny import tiny_model
 from support.oracles import llama_cpp
@@ -49,6 +50,8 @@ def files_of(family):
     """Return pairs of a target, and a drafter or None."""
     if family == "deepseek4":
         return [(tiny_deepseek().gguf, None)]
+    if family == "qwen4exp":
+        return [(tiny_flash_next().gguf, None)]
     if family in FAMILIES:
         return [(tiny_model({"gemma4": "gemma4moe", "gpt-oss": "gptoss"}.get(family, family)).gguf, None)]
     if family == "gemma4-assistant":

@@ -9,6 +9,7 @@ from support.engines.engine import complete, drafts_in, plan_for, request, start
 from support.engines.known_matches import TEXTS, UNMATCHED, KnownMatchShard
 from support.engines.loading import listed_bytes, load_rank
 from support.models.deepseek import tiny_deepseek
+from support.models.flash_next import tiny_flash_next
 from support.models.tiny import tiny_model
 from tandem.cluster.config import Config
 from tandem.cluster.errors import ConfigError
@@ -32,6 +33,8 @@ def case(family, drafter, *marks, kind="cpu", **layout):
 
 def files(family, drafter):
     """Return the target, the options that add its drafter, and the drafter that the oracle can run."""
+    if family == "qwen4exp":
+        return tiny_flash_next("separate"), dict(mtp=True), None
     model = tiny_deepseek() if family == "deepseek4" else tiny_model(family)
     if drafter == "mtp":
         return (model := with_mtp(model)), dict(mtp=True), model
@@ -68,6 +71,7 @@ def use_known_matches(monkeypatch, texts):
         case("qwen35", "dflash2", slow, devices=2),
         case("qwen35", "eagle3", slow, devices=3, split_mode="layer"),
         case("qwen35moe", "ngram", slow),
+        case("qwen4exp", "mtp", slow),
         case("gemma4", "assistant", slow),
         case("gemma4moe", "eagle3", slow),
         case("deepseek4", "ngram", slow),
