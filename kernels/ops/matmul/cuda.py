@@ -16,6 +16,7 @@ from tandem.kernels.quant.cuda_packing import Packed, layout_of
 from tandem.kernels.quant.tensor import QuantTensor
 from tandem.kernels.runtime.launch import Kernel, Launcher
 
+_HALF_MAX = torch.finfo(torch.float16).max
 _ACTIVATE = {gelu: Kernel("activation.cu", f"act_and_mul_half<128, {int(gelu)}>", warps=4) for gelu in (False, True)}
 
 
@@ -83,7 +84,8 @@ class CudaMatmul(MatmulOps[CudaMatrix]):
             self.launch(kernel, grid, x, out, part.data, tokens, columns, group_rows)
         else:
             dense = weight.dequantise().view(groups, group_rows, columns)
-            out.view(tokens, groups, group_rows).copy_(torch.bmm(x, dense.mT).transpose(0, 1))
+            by_token = torch.bmm(x, dense.mT).transpose(0, 1)  # cuBLAS overflows to infinity, where decode saturates.
+            torch.clamp(by_token, -_HALF_MAX, _HALF_MAX, out=out.view(tokens, groups, group_rows))
         return out
 
     def _dense_matmul(self, x: Tensor, dense: Tensor) -> Tensor:
