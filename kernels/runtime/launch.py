@@ -17,6 +17,7 @@ from tandem.kernels.runtime.cache import cached
 
 SOURCES = Path(__file__).parents[1]
 MIN_CAPABILITY = (8, 0)
+SHARED_BYTES = 99 << 10  # Every supported GPU gives a block this much shared memory.
 
 Argument = Tensor | int | float | None
 Grid = tuple[int, int, int]
@@ -32,6 +33,7 @@ class Kernel(NamedTuple):
     shared_bytes: int = 0
     # A Hopper kernel that moves registers between warpgroups fills an SM. Such a kernel gives its cluster size here.
     cluster: int = 0
+    resident: int = 0  # The compiler must leave registers for this many blocks on an SM.
 
     @property
     def symbol(self) -> str:
@@ -42,7 +44,8 @@ class Kernel(NamedTuple):
         """Return a source file whose `symbol` takes the arguments as one struct, in the layout of `struct.pack`."""
         fields = " ".join(f"{_C_TYPES[code]} a{i};" for i, code in enumerate(signature))
         values = ", ".join(f"arguments.a{i}" for i in range(len(signature)))
-        bounds = f"__launch_bounds__({32 * self.warps}{', 1' if self.cluster else ''})"
+        resident = 1 if self.cluster else self.resident
+        bounds = f"__launch_bounds__({32 * self.warps}{f', {resident}' if resident else ''})"
         cluster = f" __cluster_dims__({self.cluster})" if self.cluster > 1 else ""
         return (
             f"#include <{self.file}>\n"

@@ -15,8 +15,8 @@ _WARM_UP_SECONDS = 0.05
 class GpuTimer:
     """The timer returns the shortest of a few runs, in microseconds. `before` precedes each run and is not timed."""
 
-    def __init__(self) -> None:
-        self._stream = torch.cuda.Stream()
+    def __init__(self, stream: torch.cuda.Stream | None = None) -> None:
+        self._stream = stream or torch.cuda.Stream()  # Graphs are captured on it.
         self._last: torch.cuda.CUDAGraph | None = None  # The next graph reuses this one's memory pool.
 
     def warm_up(self, work: Work) -> None:

@@ -8,11 +8,12 @@ import sys
 from collections.abc import Generator, Iterable
 
 from tandem.kernels.ops.matmul.config import MatmulConfig
-from tandem.kernels.ops.matmul.cuda_matrix import Choices, CudaMatrix
+from tandem.kernels.ops.matmul.cuda_matrix import CudaMatrix
 from tandem.kernels.runtime.launch import Launcher
-from tandem.kernels.tuning.trials import Benchmark, Trial, Tunable
+from tandem.kernels.tuning.trials import Benchmark, Config, Trial, Tunable
 
 Times = dict[Trial, float]
+Choices = list[tuple[int, Config]]  # Each pair gives the config for up to that many tokens.
 Search = Generator[list[Trial], Times, Choices]
 
 _MARGIN = 1.01  # A smaller gain may be noise.
@@ -128,7 +129,7 @@ def _trials(matrix: CudaMatrix, configs: Iterable[MatmulConfig | None], tokens: 
     return [Trial(each, tokens) for each in dict.fromkeys(configs) if each is None or matrix.matmul(each).fits]
 
 
-def best_of(times: Times) -> MatmulConfig | None:
+def best_of(times: Times) -> Config | None:
     if not times:
         return None
     first, fastest = next(iter(times)), min(times, key=times.__getitem__)

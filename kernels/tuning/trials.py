@@ -1,4 +1,4 @@
-"""Checks and times configs on a model's own matrices."""
+"""Checks and times configs on a model's own tensors."""
 
 import dataclasses
 import functools
@@ -7,7 +7,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -28,22 +28,25 @@ _MAX_GRAPH_MATRICES, _MAX_GRAPH_BYTES = 12, 512 << 20
 _PAUSE, _PAUSE_CYCLES = Kernel("pause.cu", "pause_for", 1), 2000
 
 
+Config = Any  # Each kind of group has its own NamedTuple.
+
+
 class Trial(NamedTuple):
-    config: MatmulConfig | None  # None dequantises the matrix and calls cuBLAS.
+    config: Config | None  # None runs a kernel that has no config. For a matrix, that is cuBLAS.
     tokens: int
 
 
 class Tunable(Protocol):
-    """A group of matmuls that get one config."""
+    """A group of operations that get one config."""
 
-    def kernels(self, config: MatmulConfig) -> dict[Kernel, str]:
+    def kernels(self, config: Config) -> dict[Kernel, str]:
         """Return the kernels that the config launches, with their signatures."""
 
-    def check(self, config: MatmulConfig) -> None:
+    def check(self, config: Config) -> None:
         """Raise an error if the config's results are wrong."""
 
-    def matmuls(self, trial: Trial) -> list[Work]:
-        """Return the matmuls to time, which run one after another."""
+    def timed_work(self, trial: Trial) -> list[Work]:
+        """Return the operations to time, which run one after another."""
 
 
 def kernels_of(matmul: Callable[[Callable[..., None]], object]) -> dict[Kernel, str]:
@@ -73,7 +76,7 @@ class MatrixGroup:
     def kernels(self, config: MatmulConfig) -> dict[Kernel, str]:
         return kernels_of(lambda note: self.first.matmul(config)(note, self._distinct[:1]))
 
-    def matmuls(self, trial: Trial) -> list[Work]:
+    def timed_work(self, trial: Trial) -> list[Work]:
         matmuls = [matrix.matmul(trial.config) if trial.config else _dense(matrix) for matrix in self.timed]
         x = self.inputs(trial.tokens)
         return [functools.partial(matmul, self._launch, x) for matmul in matmuls]
@@ -121,9 +124,9 @@ class Benchmark:
     """A benchmark checks and times trials. It reads `weights` between timings, which flushes L2 with no allocation."""
 
     def __init__(self, launch: Launcher, weights: Iterable[CudaMatrix], timer: GpuTimer) -> None:
-        self.failures: dict[tuple[Tunable, MatmulConfig], str] = {}
+        self.failures: dict[tuple[Tunable, Config], str] = {}
         self._launch, self._timer = launch, timer
-        self._passed: set[tuple[Tunable, MatmulConfig]] = set()
+        self._passed: set[tuple[Tunable, Config]] = set()
         self._broken: dict[Kernel, Exception] = {}
         self._compiled: set[Kernel] = set()
         self._flushed, missing = [], 2 * launch.l2_bytes
@@ -133,7 +136,7 @@ class Benchmark:
                 missing -= data.numel()
 
     def run(self, wanted: dict[Tunable, list[Trial]], deadline: float = math.inf) -> dict[Tunable, dict[Trial, float]]:
-        """Return the microseconds per matmul, with its pause, of each trial that passed its check.
+        """Return the microseconds per operation, with its pause, of each trial that passed its check.
 
         After the deadline, only each group's first trial is compiled.
         """
@@ -167,11 +170,13 @@ class Benchmark:
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
             list(pool.map(build, jobs))
 
-    def _is_compiled(self, group: Tunable, config: MatmulConfig | None) -> bool:
+    def _is_compiled(self, group: Tunable, config: Config | None) -> bool:
         return config is None or self._compiled.issuperset(group.kernels(config))
 
-    def passes(self, group: Tunable, config: MatmulConfig | None) -> bool:
-        if config is None or (group, config := config._replace(ahead=0)) in self._passed:  # Prefetching changes no bit.
+    def passes(self, group: Tunable, config: Config | None) -> bool:
+        if isinstance(config, MatmulConfig):
+            config = config._replace(ahead=0)  # Prefetching changes no bit.
+        if config is None or (group, config) in self._passed:
             return True
         if (group, config) in self.failures:
             return False
@@ -187,17 +192,17 @@ class Benchmark:
         return True
 
     def _time(self, group: Tunable, trial: Trial) -> float:
-        matmuls, in_a_graph = group.matmuls(trial), trial.tokens <= FUSED_PREFILL_TOKENS
+        operations, in_a_graph = group.timed_work(trial), trial.tokens <= FUSED_PREFILL_TOKENS
         pause = functools.partial(self._launch, _PAUSE, (1, 1, 1), _PAUSE_CYCLES)
         pause()  # The kernel cannot be loaded inside a graph.
 
         def work() -> None:
-            for matmul in matmuls:
+            for operation in operations:
                 if in_a_graph:
                     pause()
-                matmul()
+                operation()
 
-        return (self._timer.graphed if in_a_graph else self._timer.eager)(work, self._flush) / len(matmuls)
+        return (self._timer.graphed if in_a_graph else self._timer.eager)(work, self._flush) / len(operations)
 
     def _flush(self) -> None:
         for each in self._flushed:

@@ -1,4 +1,4 @@
-"""Chooses each matrix's configs by timing them once on the GPU in use."""
+"""Chooses the configs of matrices and attention layers by timing them once on the GPU in use."""
 
 import functools
 import json
@@ -8,17 +8,19 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
+from tandem.kernels.ops.attention.tiled import AttentionLayer, AttentionShape, TiledChoices, TiledConfig
 from tandem.kernels.ops.check import KernelError
 from tandem.kernels.ops.matmul.config import MatmulConfig
-from tandem.kernels.ops.matmul.cuda_matrix import Choices, CudaMatrix
+from tandem.kernels.ops.matmul.cuda_matrix import CudaMatrix
 from tandem.kernels.ops.moe.expert_matmul import ExpertMatmul
 from tandem.kernels.ops.moe.interface import LocalExperts
 from tandem.kernels.runtime import cache
 from tandem.kernels.runtime.launch import Launcher
 from tandem.kernels.runtime.timing import GpuTimer
-from tandem.kernels.tuning.matmul_search import Search, decode_search, prefill_search, run_searches
+from tandem.kernels.tuning.attention_search import AttentionGroup, attention_search
+from tandem.kernels.tuning.matmul_search import Choices, Search, decode_search, prefill_search, run_searches
 from tandem.kernels.tuning.moe_search import ExpertGroup, few_search, many_search
-from tandem.kernels.tuning.trials import Benchmark, MatrixGroup, Tunable, rows_of
+from tandem.kernels.tuning.trials import Benchmark, Config, MatrixGroup, Tunable, rows_of
 
 log = logging.getLogger(__name__)
 
@@ -38,16 +40,38 @@ class Tuner:
     def __init__(self, launch: Launcher, setting: str, seconds: float, timer: Callable[[], GpuTimer]) -> None:
         self._launch, self._setting, self._seconds, self._timer = launch, setting, seconds, timer
 
-    def tune(self, matrices: Iterable[CudaMatrix], prefill_tokens: int, moe_layers: MoELayers = ()) -> None:
-        """Set the configs of these matrices and experts. `moe_layers` holds each layer's experts and its top-k."""
+    def tune(
+        self,
+        matrices: Iterable[CudaMatrix],
+        prefill_tokens: int,
+        moe_layers: MoELayers = (),
+        attention_layers: Sequence[AttentionLayer] = (),
+    ) -> dict[AttentionShape, TiledChoices]:
+        """Set the configs of the matrices and experts, and return those of the attention layers.
+
+        `moe_layers` holds each layer's experts and its top-k.
+        """
         self._matrices, self._started = [each for each in matrices if each.rows <= _MAX_ROWS], time.monotonic()
         with self._launch.temporary_modules():
             chosen = [*self._tune_experts(moe_layers, prefill_tokens), *self._tune_matrices(prefill_tokens)]
+            attention = self._tune_attention(attention_layers)
         self._report()
         for group, matrix in chosen:  # The kernels are loaded now, so that no request waits for one.
             for _, config in [*matrix.decode_choices, *matrix.prefill_choices]:
                 for kernel, signature in group.kernels(config).items() if config else ():
                     self._launch.load(kernel, signature)
+        return attention
+
+    def _tune_attention(self, layers: Sequence[AttentionLayer]) -> dict[AttentionShape, TiledChoices]:
+        shapes = defaultdict(list)
+        for layer in layers:
+            shapes[repr((layer.shape, layer.longest))].append(layer)
+
+        def begin(alike: Sequence[AttentionLayer]) -> tuple[Tunable, Search]:
+            shape, _, longest = alike[0]
+            return AttentionGroup(self._launch, shape, [each.cache for each in alike]), attention_search(shape, longest)
+
+        return {layer.shape: choices for layer, choices in self._choose("attention", shapes, begin, 1, TiledConfig)}
 
     def _tune_experts(self, moe_layers: MoELayers, prefill_tokens: int) -> list[tuple[Tunable, CudaMatrix]]:
         shapes, top_k = defaultdict(list), min((count for _, count in moe_layers), default=0)
@@ -93,7 +117,12 @@ class Tuner:
         return Benchmark(self._launch, self._matrices, self._timer())
 
     def _choose(
-        self, purpose: str, shapes: dict[str, list[Member]], begin: Begin[Member], end: float
+        self,
+        purpose: str,
+        shapes: dict[str, list[Member]],
+        begin: Begin[Member],
+        end: float,
+        kind: Callable[..., Config] = MatmulConfig,
     ) -> list[tuple[Member, Choices]]:
         deadline = max(self._started + end * self._seconds, time.monotonic() + _MIN_SHARE * self._seconds)
         keys = {shape: repr((purpose, shape, self._seconds, self._setting)) for shape in shapes}
@@ -112,7 +141,7 @@ class Tuner:
             for shape, (group, _) in new.items():
                 cache.store("tuned", keys[shape], json.dumps(chosen[group]).encode())
         # The choices are read back, because a process on another GPU of this kind may have stored its own first.
-        stored = {shape: _parsed(cache.stored("tuned", key) or b"[]") for shape, key in keys.items()}
+        stored = {shape: _parsed(cache.stored("tuned", key) or b"[]", kind) for shape, key in keys.items()}
         return [(member, stored[shape]) for shape, alike in shapes.items() for member in alike]
 
     def _top_of(self, matrix: CudaMatrix) -> CudaMatrix:
@@ -127,5 +156,5 @@ class Tuner:
             log.warning("%d kernel variants are left out. The first is %s: %s", len(failures), config, reason)
 
 
-def _parsed(stored: bytes) -> Choices:
-    return [(tokens, fields and MatmulConfig(*fields)) for tokens, fields in json.loads(stored)]
+def _parsed(stored: bytes, kind: Callable[..., Config]) -> Choices:
+    return [(tokens, fields and kind(*fields)) for tokens, fields in json.loads(stored)]

@@ -8,10 +8,10 @@ from torch import Tensor
 from tandem.kernels.batch import PAGE_TOKENS, Batch
 from tandem.kernels.ops.attention import kv_cache
 from tandem.kernels.ops.attention.interface import AttentionMask
-from tandem.kernels.ops.attention.optional import optional_inputs
+from tandem.kernels.ops.attention.launch_arguments import mask_arguments, optional_inputs
 from tandem.kernels.runtime.launch import Kernel, Launcher
 
-_ROWS, _MAX_SPLITS, _NO_WINDOW = 128, 16, 1 << 30
+_ROWS, _MAX_SPLITS = 128, 16
 
 
 class Tile(NamedTuple):
@@ -55,7 +55,7 @@ def attend(
         (across * splits, tiles, sequences),
         *(queries, cache, parts, batch.positions, batch.slots, batch.spans, batch.page_table),
         *(batch.page_table.shape[1], group, splits, float(scale)),
-        *(mask.window or _NO_WINDOW, int(mask.causal), mask.first, *given),
+        *(*mask_arguments(mask), *given),
     )
     if splits > 1:
         flags, given = optional_inputs(sinks)

@@ -54,6 +54,9 @@ class AttentionParams:
 
 
 class AttentionOps(Ops):
+    def register_attention(self, heads: int, cache: Tensor, longest: int) -> None:
+        """Offer a layer without a window for tuning. Its decode spans have up to `longest` tokens."""
+
     @abstractmethod
     def rope_and_cache(self, qkv: Tensor, heads: AttentionParams, cache: Tensor, batch: Batch) -> Tensor:
         """Apply bias, norms and RoPE to float32 `qkv`, cache its keys and values, and return the queries.

@@ -9,9 +9,7 @@ from torch import Tensor
 from tandem.kernels.quant.cuda_layouts import LEAN_LAYOUTS
 from tandem.kernels.quant.cuda_packing import Packed
 from tandem.kernels.quant.formats import FORMATS
-from tandem.kernels.runtime.launch import Kernel
-
-SHARED_BYTES = 99 << 10  # Every supported GPU gives a block this much shared memory.
+from tandem.kernels.runtime.launch import SHARED_BYTES, Kernel
 
 
 class MatmulConfig(NamedTuple):

@@ -33,7 +33,7 @@ def test_the_fastest_configs_are_chosen_and_every_batch_keeps_its_bits(monkeypat
         warm_up = release = lambda *_: None
 
     def cost(self, group, trial):
-        assert len(group.matmuls(trial)) == 1
+        assert len(group.timed_work(trial)) == 1
         return 100 - 10 * (trial.config.splits == 2) + trial.config.warps * (1 if trial.tokens == 1 else -1)
 
     monkeypatch.setattr(trials.Benchmark, "_time", cost)

@@ -7,8 +7,7 @@
 // for one warp's registers is divided among a team of DEPTH_WARPS, which add up their scores.
 #include <kv_cache.cuh>
 #include <sinks.cuh>
-
-constexpr float MIN_SCORE = -1e30f;
+#include <splits.cuh>
 
 template <int SIZE, int CACHE_BITS, int KEYS, int QUERY_WARPS, int KEY_WARPS, int SPLITS, bool LIMITED, int DEPTH_WARPS>
 struct Attention {
@@ -187,10 +186,9 @@ struct Attention {
   }
 };
 
-// The grid is (query tiles x `split_blocks`, KV heads, sequences). A block takes every `split_blocks`th split. A CUDA
-// graph's grid is sized for the most sequences that it could hold, so the blocks of padding take splits of the real
-// sequences. With splits, `out` is float [tokens, heads, SPLITS, SIZE + 4], and holds the sums, the max score and the
-// weight. `last_visible` is read only with SEES_AHEAD, and `sinks` only with SINKS. Both are for prefill.
+// The grid is (query tiles x `split_blocks`, KV heads, sequences). A block takes every `split_blocks`th split. With
+// splits, `out` is float [tokens, heads, SPLITS, SIZE + 4], and holds the sums, the max score and the weight.
+// `last_visible` is read only with SEES_AHEAD, and `sinks` only with SINKS. Both are for prefill.
 template <int SIZE, int CACHE_BITS, int KEYS, int QUERY_WARPS, int KEY_WARPS, int SPLITS, bool LIMITED, int DEPTH_WARPS,
           bool SEES_AHEAD = false, bool SINKS = false>
 DEVICE void paged_attention(const Half* queries, const char* cache, void* out, const int* positions, const int* slots, const int* spans,
@@ -200,13 +198,7 @@ DEVICE void paged_attention(const Half* queries, const char* cache, void* out, c
   let_next_kernel_start();
   const int tile = (gridDim.x - 1 - blockIdx.x) / split_blocks;  // The longest work starts first.
   int sequence = blockIdx.z, split_block = blockIdx.x % split_blocks;
-  if (SPLITS > 1 && gridDim.z > 1) {
-    int sequences = 1;
-    for (int i = lane_index(); i < gridDim.z; i += 32) sequences = spans[2 * i + 1] ? i + 1 : sequences;
-    sequences = warp_reduce(sequences, Max());
-    sequence %= sequences, split_block += blockIdx.z / sequences * split_blocks;
-    split_blocks *= (gridDim.z - 1 - sequence) / sequences + 1;
-  }
+  if (SPLITS > 1 && gridDim.z > 1) lend_padding_blocks(spans, sequence, split_block, split_blocks);
   const int kv_heads = gridDim.y, first_row = spans[2 * sequence], span_rows = spans[2 * sequence + 1] * group;
   const int first = tile * State::ROWS, rows = min(State::ROWS, span_rows - first);
   if (rows <= 0) return;

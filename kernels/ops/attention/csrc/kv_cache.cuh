@@ -31,16 +31,18 @@ struct CacheSide {
     uint2 words;
     Half2 step;
   };
+  static DEVICE uint2 load_codes(const char* codes, int index) { return BITS == 8 ? at<uint2>(codes, index) : uint2{at<u32>(codes, index), 0}; }
   static DEVICE Eight load(const char* codes, const char* scales, int index) {
-    // NVRTC 13.0 crashes if this conditional stands inside the braces below.
-    const uint2 words = BITS == 8 ? at<uint2>(codes, index) : uint2{at<u32>(codes, index), 0};
+    // NVRTC 13.0 crashes if the conditional of `load_codes` stands inside the braces below.
+    const uint2 words = load_codes(codes, index);
     return {words, at<Half>(scales, index / 4)};
   }
   static DEVICE uint4 read(const char* codes, const char* scales, int index) { return dequantise(load(codes, scales, index)); }
 
-  static DEVICE uint4 dequantise(Eight eight) {
-    const Half2 step = splat(eight.step, 0);
-    const uint2 words = eight.words;
+  static DEVICE uint4 dequantise(Eight eight) { return scaled(eight.words, splat(eight.step, 0)); }
+
+  // Returns four pairs of codes, each multiplied by the pair `step`.
+  static DEVICE uint4 scaled(uint2 words, Half2 step) {
     Half2 v[4];
     UNROLLED for (int p = 0; p < 4; ++p) {
       const int up = p % 2 * 4;
