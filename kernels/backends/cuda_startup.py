@@ -52,13 +52,15 @@ def tune_once(kernels: Kernels[CudaMatrix], prefill_tokens: int) -> None:
     assert isinstance(kernels, CudaKernels)
     device, matrices, moe_layers = kernels.device, list(kernels.untuned_matrices), kernels.untuned_experts
     kernels.untuned_matrices, kernels.untuned_experts = WeakSet(), []
+    attention_layers, kernels.untuned_attention = kernels.untuned_attention, []
     seconds = tuning_seconds()
     if (matrices or moe_layers) and seconds:
         # Processes that share a GPU would disturb each other's timings.
         with kernels.launch.current(), locked(f"gpu-{torch.cuda.get_device_properties(device).uuid}"):
             # cuBLAS keeps its workspace for good. It allocates it here, so that it does not pin a trial's memory.
             torch.ones(8, 8, device=device) @ torch.ones(8, 8, device=device)
-            Tuner(kernels.launch, _setting(device), seconds, GpuTimer).tune(matrices, prefill_tokens, moe_layers)
+            tuner = Tuner(kernels.launch, _setting(device), seconds, GpuTimer)
+            kernels.attention_choices |= tuner.tune(matrices, prefill_tokens, moe_layers, attention_layers)
             torch.cuda.empty_cache()
 
 

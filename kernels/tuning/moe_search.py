@@ -32,7 +32,7 @@ class ExpertGroup:
         empty = self._checked_inputs.new_empty(1, dtype=torch.int32)
         return kernels_of(lambda note: self.first(note, config, self._checked_inputs[:1], Jobs(empty, empty, 1)))
 
-    def matmuls(self, trial: Trial) -> list[Work]:
+    def timed_work(self, trial: Trial) -> list[Work]:
         config, tokens = trial
         assert config
         scores = torch.rand(tokens, len(self._local), generator=torch.Generator().manual_seed(0))

@@ -20,7 +20,7 @@ from tandem.workers.kv_cache.device import KVCache
 from tandem.workers.kv_cache.sliding_window import spare_pages
 from tandem.workers.layers.base import LoadedSublayer, Module, RowParallelLinear, Sublayer
 from tandem.workers.layers.rope import RoPE
-from tandem.workers.protocol.step import rollback_tokens
+from tandem.workers.protocol.step import max_span_tokens, rollback_tokens
 from tandem.workers.weights.header import Header, WeightSpec
 from tandem.workers.weights.loader import WeightLoader
 
@@ -177,6 +177,8 @@ class LoadedAttention(Module):
         self.o_proj = RowParallelLinear(spec.o_proj, loader)
         self.sinks, self._is_shared = loader.vector(spec.sinks) if spec.sinks else None, spec.is_shared
         self.cache, self.window = kv_cache.attention[spec.axis]
+        if not self.window:
+            self.kernels.register_attention(heads, self.cache, max_span_tokens(kv_cache.config))
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         kernels, cache = self.kernels, self.cache

@@ -22,6 +22,8 @@ DEVICE void act_and_mul_half(const Half* both, Half* out, int width, int run) {
   both += size_t(blockIdx.x) * 2 * width + column / run * run + column;
   const uint4 gate = at<uint4>(both), up = at<uint4>(both + run);
   const auto pair = [](Half2 g, Half2 u) {
+    // cuBLAS overflows to infinity, which would give NaN. `narrow` saturates it.
+    g = narrow(widen(g, 0), widen(g, 1)), u = narrow(widen(u, 0), widen(u, 1));
     return narrow(gated<GELU>(widen(g, 0), widen(u, 0)), gated<GELU>(widen(g, 1), widen(u, 1)));
   };
   at<uint4>(out + size_t(blockIdx.x) * width + column) = {pair(gate.x, up.x), pair(gate.y, up.y), pair(gate.z, up.z), pair(gate.w, up.w)};
