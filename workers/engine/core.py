@@ -111,8 +111,8 @@ class EngineCore:
         mask_logits = functools.partial(process_logits, step, processors, self._penalise) if step.masked else None
         if step.pausable:
             # The drafter sees this step after the decode steps inside it, so its updates go first, as a step.
-            self._launch_on_tier(replace(step, spans=[], pausable=False))
-            step = Step(True, step.spans, logprobs=step.logprobs, masked=step.masked, pausable=True)
+            self._launch_on_tier(replace(step, spans=[], pausable=False, reads=[]))
+            step = Step(True, step.spans, logprobs=step.logprobs, masked=step.masked, pausable=True, reads=step.reads)
             self._pause_timer.start()
         download = self._launch_on_tier(step, mask_logits)
         if step.pausable:

@@ -50,7 +50,7 @@ class GrammarCompiler:
         if request.grammar is not None and self._tokenizer is None:
             return "a grammar needs a vocabulary with an end token"
         if request.needs_vocab and not self.pieces:
-            return "a reasoning budget and DRY need a vocabulary"
+            return "a reasoning budget and some samplers need a vocabulary"
         if (budget := request.reasoning_budget) and max(budget.closing) >= self._vocabulary_size:
             return "the tokens that close the reasoning are not in the model's vocabulary"
         if not all(0 <= token < self._vocabulary_size for token in request.logit_bias):

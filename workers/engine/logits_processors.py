@@ -10,10 +10,9 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
-from tandem.workers.engine.dry import DryPenalty
 from tandem.workers.engine.grammar import GrammarCompiler
 from tandem.workers.engine.reasoning_budget import BudgetTracker
-from tandem.workers.engine.sampler_chain import Penalise, apply_chain
+from tandem.workers.engine.sampler_chain import ChainRunner, Penalise
 from tandem.workers.protocol.messages import Request, SamplingParams
 from tandem.workers.protocol.step import Step
 from tandem.workers.runner.transfers import upload
@@ -30,8 +29,7 @@ class LogitsProcessors:
         self._budget = BudgetTracker(budget, grammars.pieces) if (budget := request.reasoning_budget) else None
         if self._budget:
             self._budget.advance(request.output_tokens)
-        dry = request.chain.dry if request.chain else None
-        self._dry = DryPenalty(dry, request.prompt + request.output_tokens, grammars.text_of) if dry else None
+        self._chain = ChainRunner(request, request.chain, grammars) if request.chain else None
 
     @classmethod
     def for_request(cls, request: Request, grammars: GrammarCompiler) -> "LogitsProcessors | None":
@@ -44,7 +42,7 @@ class LogitsProcessors:
         Its first row samples after `position`. With it, the steps in flight sample up to `unread` tokens. The engine
         reads a masked step's tokens before it schedules the next, so a budget masks the step before it forces a token.
         """
-        if self._matcher or self._request.chain or self._rows_without_stop(position):
+        if self._matcher or self._chain or self._rows_without_stop(position):
             return True
         return self._budget is not None and self._budget.free_tokens <= unread
 
@@ -61,13 +59,15 @@ class LogitsProcessors:
             logits[:rows].index_fill_(1, upload(stops, logits.new_empty(len(stops), dtype=torch.int64)), -torch.inf)
         if self._budget:
             self._budget.apply_mask(logits, draft)
-        if request.chain:
-            apply_chain(request.chain, logits, draft, position, request.sampling.seed, self._dry, penalise)
+        if self._chain:
+            self._chain.apply(logits, draft, position, penalise)
 
     def advance(self, tokens: list[int]) -> str | None:
         """Accept these tokens. Return an error message if the grammar cannot."""
-        for each in filter(None, (self._budget, self._dry)):
-            each.advance(tokens)
+        if self._budget:
+            self._budget.advance(tokens)
+        if self._chain:
+            self._chain.advance(tokens)
         return self._matcher.advance(tokens) if self._matcher else None
 
     def _rows_without_stop(self, position: int) -> int:

@@ -12,7 +12,9 @@ import torch
 from torch import Tensor
 
 from tandem.workers.engine.dry import DryPenalty
-from tandem.workers.protocol.messages import SamplerChain, SamplingParams
+from tandem.workers.engine.grammar import GrammarCompiler
+from tandem.workers.engine.infill_sampler import apply_infill
+from tandem.workers.protocol.messages import Request, SamplerChain, SamplingParams
 from tandem.workers.runner.transfers import upload
 
 _ONE = 2.0**36  # This is the weight of a row's likeliest token.
@@ -24,35 +26,40 @@ Penalise = Callable[[Tensor, SamplingParams], None]
 _Cut = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
-def apply_chain(
-    chain: SamplerChain,
-    logits: Tensor,
-    draft: list[int],
-    position: int,
-    seed: int,
-    dry: DryPenalty | None,
-    penalise: Penalise,
-) -> None:
-    """Run a sequence's samplers on its rows of logits. The first row is that of the token at `position`."""
-    settings, width = chain.settings, logits.shape[1]
-    for name in chain.order:
-        if name == "penalties":
-            penalise(logits, settings)
-        elif name == "dry" and dry:
-            dry.apply(logits, draft)
-        elif name == "temperature":
-            logits.div_(settings.temperature)
-        elif name == "min_p":
-            logits.masked_fill_(logits < logits.amax(1, keepdim=True) + math.log(settings.min_p), -torch.inf)
-        elif name == "top_k":
-            width = min(width, settings.top_k)
-            _cut(logits, width, lambda ranked: (ranked[:, -1:], ranked[:, :1]))
-        elif name == "top_p":
-            _cut(logits, width, lambda ranked: _top_p(ranked, settings.top_p))
-        elif name == "typ_p":
-            _cut(logits, width, lambda ranked: _typical(ranked, chain.typical_p))
-        elif name == "xtc":
-            _exclude_top_choices(chain, logits, position, seed, width)
+class ChainRunner:
+    """Runs one sequence's `SamplerChain`."""
+
+    def __init__(self, request: Request, chain: SamplerChain, vocabulary: GrammarCompiler) -> None:
+        self._request, self._chain, self._pieces = request, chain, vocabulary.pieces
+        self._dry = chain.dry and DryPenalty(chain.dry, request.prompt + request.output_tokens, vocabulary.text_of)
+
+    def advance(self, tokens: list[int]) -> None:
+        if self._dry:
+            self._dry.advance(tokens)
+
+    def apply(self, logits: Tensor, draft: list[int], position: int, penalise: Penalise) -> None:
+        """The first row of the logits is that of the token at `position`, and the others are the draft's."""
+        chain, settings, width = self._chain, self._chain.settings, logits.shape[1]
+        for name in chain.order:
+            if name == "penalties":
+                penalise(logits, settings)
+            elif name == "dry" and self._dry:
+                self._dry.apply(logits, draft)
+            elif name == "temperature":
+                logits.div_(settings.temperature)
+            elif name == "min_p":
+                logits.masked_fill_(logits < logits.amax(1, keepdim=True) + math.log(settings.min_p), -torch.inf)
+            elif name == "top_k":
+                width = min(width, settings.top_k)
+                _cut(logits, width, lambda ranked: (ranked[:, -1:], ranked[:, :1]))
+            elif name == "top_p":
+                _cut(logits, width, lambda ranked: _top_p(ranked, settings.top_p))
+            elif name == "typ_p":
+                _cut(logits, width, lambda ranked: _typical(ranked, chain.typical_p))
+            elif name == "xtc":
+                _exclude_top_choices(chain, logits, position, self._request.sampling.seed, width)
+            elif name == "infill":
+                apply_infill(logits, width, self._pieces, self._request.stop_tokens)
 
 
 def _cut(logits: Tensor, width: int, cut: _Cut) -> None:

@@ -2,14 +2,17 @@
 
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from tandem.kernels.batch import SHORT_PREFILL_TOKENS
 from tandem.placement.schema.plan import EngineConfig
 from tandem.workers.engine.logits_processors import LogitsProcessors
+from tandem.workers.engine.prompt_reader import PromptReader
 from tandem.workers.engine.sequence import Sequence
 from tandem.workers.engine.waiting_queue import WaitingQueue
 from tandem.workers.kv_cache.manager import KVCacheManager
 from tandem.workers.protocol.messages import EngineOutputs, Logprobs, Request, RequestOutput
-from tandem.workers.protocol.step import PENDING_TOKEN, DraftRequest, NewSequence, Step, TokenSpan
+from tandem.workers.protocol.step import PENDING_TOKEN, DraftRequest, NewSequence, PromptRead, Step, TokenSpan
 from tandem.workers.speculative.speculator import Speculator
 
 # A prompt lets later, shorter ones go first until this many times its own length has been prefilled.
@@ -22,6 +25,7 @@ class ScheduledStep(NamedTuple):
     step: Step
     # This holds the sequence that gets each span's sampled tokens, or None while its prefill is unfinished.
     sequences: list[Sequence | None]
+    readers: tuple[PromptReader, ...] = ()  # These get the results of the step's reads.
 
 
 class Scheduler:
@@ -40,6 +44,7 @@ class Scheduler:
         self._waiting = WaitingQueue()
         self._running: list[Sequence] = []  # The oldest comes first.
         self._new_sequences: list[NewSequence] = []
+        self._reads: dict[PromptReader, PromptRead] = {}  # The next step carries these.
         self._num_steps = self._num_in_flight = 0
         self._last_was_prefill = self._waited_for_disk = False
         self._num_prefilled = 0  # This counts the tokens of all prefill steps so far.
@@ -102,11 +107,17 @@ class Scheduler:
         self._num_in_flight -= 1
         self._speculator.on_step_done(scheduled.step)
         outputs, end = [], 0
+        if readers := scheduled.readers:
+            for reader, result in zip(readers, logprobs[-len(readers) :], strict=True):
+                reader.add(result)
+            logprobs = logprobs[: -len(readers)]
         for span, sequence in zip(scheduled.step.spans, scheduled.sequences, strict=True):
             draft = [] if scheduled.step.prefill else span.tokens[1:]
             rows, end = slice(end, end + len(draft) + 1), end + len(draft) + 1
             if sequence and not sequence.finished:
                 outputs.append(self._append_tokens(sequence, draft, sampled[rows], [each[rows] for each in logprobs]))
+                if sequence.reader:
+                    outputs[-1], sequence.reader = sequence.reader.add_to(outputs[-1]), None
         return outputs
 
     def _admit(self) -> None:
@@ -114,7 +125,7 @@ class Scheduler:
         while self._waiting and self._kv_cache.free_slots:
             sequence = self._waiting.peek(self._running)
             request = sequence.request
-            if not (admitted := self._kv_cache.admit(sequence.page_hashes, sequence.length, request.cache_prompt)):
+            if not (admitted := self._kv_cache.admit(sequence.page_hashes, sequence.length, sequence.may_use_cache)):
                 return
             self._waiting.remove(sequence)
             self._running.append(sequence)
@@ -137,6 +148,8 @@ class Scheduler:
             sequence.num_pending += sequence.decoding
             images = self._kv_cache.images_in(sequence.slot, start, end)
             span = TokenSpan(sequence.slot, start, sequence.tokens[start:end], images)
+            if sequence.reader and (read := sequence.reader.schedule(span, sum(len(each.tokens) for each, _ in work))):
+                self._reads[sequence.reader] = read
             work.append((span, sequence if sequence.decoding else None))
         self._num_prefilled += (count := sum(len(span.tokens) for span, _ in work))
         if others_decode and count > SHORT_PREFILL_TOKENS and self._tiers == 1 and self._config.decode_share:
@@ -183,6 +196,9 @@ class Scheduler:
         self._new_sequences, self._last_was_prefill = [], prefill
         self._num_steps += 1
         self._num_in_flight += 1
+        if reads := self._reads:
+            self._reads = {}
+            return ScheduledStep(replace(step, reads=list(reads.values())), sequences, tuple(reads))
         return ScheduledStep(step, sequences)
 
     def _whole_batch(self) -> list[Sequence]:

@@ -78,6 +78,9 @@ class Request(Struct, frozen=True, kw_only=True, tag=True):
     chain: SamplerChain | None = None
     reasoning_budget: ReasoningBudget | None = None
     logprobs: int | None = None  # Each output reports this many top tokens beside the sampled one.
+    # The first output reports the same for the prompt's own tokens, or else pools their final hidden states.
+    prompt_logprobs: int | None = None
+    pooling: Literal["last", "mean", "cls"] | None = None
     grammar: str | None = None  # This is an llguidance grammar with `no_forcing`.
     logit_bias: dict[int, float] = {}
     drafting: SpeculativeParams = SpeculativeParams()
@@ -90,7 +93,8 @@ class Request(Struct, frozen=True, kw_only=True, tag=True):
     @property
     def needs_vocab(self) -> bool:
         """Whether the engine must have been sent a `GrammarVocab` before this request."""
-        return self.grammar is not None or bool(self.reasoning_budget or (self.chain and self.chain.dry))
+        reads_text = self.chain and (self.chain.dry or "infill" in self.chain.order)
+        return self.grammar is not None or bool(self.reasoning_budget or reads_text)
 
 
 class GrammarVocab(Struct, frozen=True, tag=True):
@@ -119,6 +123,7 @@ class Logprobs(Struct, frozen=True, array_like=True):
     chosen: float
     top_tokens: list[int]
     top_logprobs: list[float]
+    rank: int = 0  # Only a prompt's token has this. It is 1 for the likeliest token.
 
 
 class RequestOutput(Struct, frozen=True, omit_defaults=True):
@@ -132,6 +137,8 @@ class RequestOutput(Struct, frozen=True, omit_defaults=True):
     logprobs: list[Logprobs] | None = None
     finish: Literal["stop", "length", "error"] | None = None
     error: str | None = None
+    prompt_logprobs: list[Logprobs] | None = None  # There is one for each token of the prompt but the first.
+    embedding: list[float] | None = None
 
     @property
     def drafted(self) -> int:

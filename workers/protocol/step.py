@@ -79,6 +79,15 @@ class Transfer(Struct, frozen=True, array_like=True):
     snapshots: bool = False  # The slots are those of state snapshots.
 
 
+class PromptRead(Struct, frozen=True, array_like=True):
+    """An order to score `targets` from some rows of a prefill step's final hidden states, or else to sum those rows."""
+
+    first_row: int
+    count: int
+    targets: list[int] | None
+    top: int  # Each score comes with this many top tokens.
+
+
 class Step(Struct, frozen=True, array_like=True, tag=True):
     """One forward pass. The snapshot copies and then the transfers run before it, in order.
 
@@ -96,6 +105,7 @@ class Step(Struct, frozen=True, array_like=True, tag=True):
     pausable: bool = False  # After each sublayer of this prefill, a rank obeys the leader's messages until `Resume`.
     transfers: list[Transfer] = []
     answered: bool = False  # It has no tokens, and each rank replies with which of the files that it read were intact.
+    reads: list[PromptRead] = []
 
     @property
     def num_tokens(self) -> int:

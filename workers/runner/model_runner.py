@@ -13,6 +13,7 @@ from tandem.workers.runner.graph_runner import GraphRunner, warm_up_steps
 from tandem.workers.runner.host_cache import HostCache
 from tandem.workers.runner.images import ImageInputs
 from tandem.workers.runner.inputs import StepInputs
+from tandem.workers.runner.prompt_reads import read_prompt
 from tandem.workers.runner.replay import LongSpanReplay
 from tandem.workers.runner.sampler import Sampler
 from tandem.workers.runner.slots import PageTable
@@ -92,7 +93,8 @@ class ModelRunner:
 
         A pausable step calls `pause` after each sublayer, and `pause` may launch decode steps.
         Only the leader gets a result. It holds the sampled tokens and, if the step asks for log-probabilities, also
-        those of the sampled tokens, the ids of the top tokens, and those tokens' log-probabilities.
+        those of the sampled tokens, the ids of the top tokens, and those tokens' log-probabilities. The results of
+        the step's reads come last.
         """
         if pool := self._model.kernels.expert_pool:
             pool.wait()  # A paused prefill may be copying its next layer's experts.
@@ -121,7 +123,8 @@ class ModelRunner:
             return None
         for_drafter = aux[0].flatten(1) if aux else self._residual[rows] if self._keeps_streams else hidden
         self.target_states = TargetStates(tokens[: (count := step.num_tokens)], for_drafter[:count])
-        return self._finish(step, sampled, mask_logits)
+        reads = [read_prompt(self._model, self._config, read, hidden) for read in step.reads]
+        return self._finish(step, sampled, mask_logits, reads)
 
     def _prefill(self, inputs: StepInputs, pause: Pause | None) -> _Forward:
         """Run a prefill chunk, and sample after the last token of each span."""
@@ -161,7 +164,9 @@ class ModelRunner:
         tokens = self._sampler.last_sampled[last_token_slots] = self._sampler.sample_local(logits, slots, positions)
         return _Sampled(tokens, hidden, slots, positions, last_token_slots)
 
-    def _finish(self, step: Step, sampled: _Sampled, mask_logits: MaskLogits | None) -> Download | None:
+    def _finish(
+        self, step: Step, sampled: _Sampled, mask_logits: MaskLogits | None, reads: list[Tensor]
+    ) -> Download | None:
         """Do what needs the full logits and so stays out of the graphs, and start the copy of the results."""
         model, sampler, (tokens, hidden, slots, positions, last_token_slots) = self._model, self._sampler, sampled
         logprobs, resample = None, step.masked or any(sampler.needs_full_logits(span.slot) for span in step.spans)
@@ -176,6 +181,6 @@ class ModelRunner:
             if resample:
                 tokens = sampler.last_sampled[last_token_slots] = sampler.sample(logits, slots, positions)
         if logprobs is None:
-            return Download(tokens) if self._collectives.is_first_rank else None
+            return Download(tokens, *reads) if self._collectives.is_first_rank else None
         top = logprobs.topk(min(step.logprobs or 0, logprobs.shape[1]))
-        return Download(tokens, logprobs.gather(1, tokens[:, None].long())[:, 0], top.indices, top.values)
+        return Download(tokens, logprobs.gather(1, tokens[:, None].long())[:, 0], top.indices, top.values, *reads)

@@ -48,6 +48,9 @@ def expecting(what: str) -> pydantic.WrapValidator:
 def _with_nulls_and_aliases(schema: dict[str, Any], model: type[BaseModel]) -> None:
     """Add what pydantic leaves out of a model's JSON schema: optional fields accept null, and aliases exist."""
     properties = schema["properties"]
+    if issubclass(model, GenerationFields):
+        limits = [{"type": "integer", "minimum": model.least_max_tokens()}, {"const": -1}]
+        properties["max_completion_tokens"]["anyOf"] = limits
     for name in properties.keys() - schema.get("required", ()):
         annotations = {key: properties[name].pop(key) for key in properties[name].keys() & _ANNOTATIONS}
         options = properties[name].get("anyOf", [properties[name]])
@@ -113,7 +116,6 @@ class GenerationFields(ApiModel):
     max_tokens: int | None = Field(
         None,
         validation_alias=AliasChoices("max_completion_tokens", "max_tokens", "max_output_tokens", "n_predict"),
-        json_schema_extra={"anyOf": [{"type": "integer", "minimum": 1}, {"const": -1}]},
         description="Clamped to the room left in the context; -1 asks for all of it.",
     )
     n: int = Field(1, ge=1, le=MAX_CHOICES, validation_alias=AliasChoices("n", "n_cmpl"))
@@ -176,9 +178,18 @@ class GenerationFields(ApiModel):
     @field_validator("max_tokens")
     @classmethod
     def _check_max_tokens(cls, value: int) -> int:
-        if value < 1 and value != -1:
-            raise ValueError("expected at least 1, or -1 for no limit")
+        if value < cls.least_max_tokens() and value != -1:
+            raise ValueError(f"expected at least {cls.least_max_tokens()}, or -1 for no limit")
         return value
+
+    @classmethod
+    def least_max_tokens(cls) -> int:
+        """Return 0 if the route can process a prompt without generating."""
+        return 1
+
+    def scored_alternatives(self) -> int | None:
+        """Return how many top tokens come with each of the prompt's log-probabilities, or None to score nothing."""
+        return None
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
         """Return a copy in which the server's defaults fill the fields that the request leaves out."""

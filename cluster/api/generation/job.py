@@ -15,6 +15,7 @@ from tandem.cluster.text.grammar.json_schema import SchemaError
 from tandem.placement.schema.plan import EngineConfig
 from tandem.workers.protocol.messages import ReasoningBudget, Request, SpeculativeParams
 
+MAX_PROMPT_LOGPROBS = 2**20  # This bounds the memory that one HTTP request takes in the engine and in the front end.
 _SPARE_CHARACTERS = 2**18  # This many are tokenised in a fraction of a second.
 _CHARACTERS_PER_TOKEN = 8  # This is twice the usual ratio.
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # With a stride of 1, the second choice of seed 1 would equal the first of seed 2.
@@ -32,6 +33,10 @@ class Job(Struct, frozen=True, kw_only=True):
     output_spec: OutputSpec = OutputSpec()
     continues_prompt: bool = False  # The output continues the prompt's text, so it keeps a leading space.
     skip_special_tokens: bool = True
+    prompt_only: bool = False  # The engine always samples a token, and this drops it.
+    # A new line with less indentation ends a choice, and so does one after this much time. 0 turns either off.
+    min_indent: int = 0
+    max_milliseconds: float = 0
 
     @property
     def prompt_tokens(self) -> int:
@@ -56,15 +61,20 @@ def make_job(
     Errors name the prompt's field as `param`, and the schema's field as `schema_param`.
     """
     model, plan = service.model, service.engine.plan
+    if model.defaults.get("embeddings_only"):
+        raise ApiError(400, "This model has no LM head, so it serves only /v1/embeddings.", code="embeddings_only")
     check_token_ids(model, list(fields.logit_bias), "logit_bias")
     for prompt in prompts:
-        _check_prompt(model, plan.max_model_len, prompt, param)
+        check_prompt(model, plan.max_model_len, prompt, param)
+    prompt_only, scored = fields.max_tokens == 0, _prompt_logprobs(fields, prompts, param)
     fields = fields.with_defaults(model.defaults)
-    max_tokens = fields.max_tokens or default_max_tokens
+    max_tokens = 1 if prompt_only else fields.max_tokens or default_max_tokens
     sampling, chain = divide_samplers(fields, model.defaults.get("sampling_style", "openai"), model.tokenizer)
     grammar = _grammar(model, fields, spec, schema_param) if spec.constrained else None
     speculation = _speculative_params(plan.engine_config, fields)
     stop_tokens, budget = _stop_tokens(model, fields, max_tokens), _reasoning_budget(model, fields, spec)
+    if chain and "infill" in chain.order and (grammar or fields.min_tokens or not stop_tokens):
+        raise unsupported("samplers", "The `infill` sampler in a reply that is not free to stop")
     requests = []
     for prompt in prompts:
         room = plan.max_model_len - len(prompt)
@@ -80,6 +90,7 @@ def make_job(
                 chain=chain,
                 reasoning_budget=budget,
                 logprobs=logprobs,
+                prompt_logprobs=scored,
                 grammar=grammar,
                 logit_bias=fields.logit_bias,
                 drafting=speculation,
@@ -95,6 +106,7 @@ def make_job(
         output_spec=spec,
         continues_prompt=continues_prompt,
         skip_special_tokens=fields.skip_special_tokens,
+        prompt_only=prompt_only,
     )
 
 
@@ -117,6 +129,14 @@ def check_token_ids(model: ServedModel, tokens: list[int], param: str) -> None:
         if not 0 <= token < model.vocab_size:
             known = f"this model's vocabulary, which runs from 0 to {model.vocab_size - 1}"
             raise invalid(param, f"Token id {token} is not in {known}.")
+
+
+def _prompt_logprobs(fields: GenerationFields, prompts: list[list[int]], param: str) -> int | None:
+    top = fields.scored_alternatives()
+    if top is not None and (count := sum(map(len, prompts)) * fields.n * (top + 1)) > MAX_PROMPT_LOGPROBS:
+        most = f"{count} log-probabilities, and the most is {MAX_PROMPT_LOGPROBS}"
+        raise invalid(param, f"Scoring would give {most}. Send fewer prompts, or ask for fewer alternatives.")
+    return top
 
 
 def _stop_tokens(model: ServedModel, fields: GenerationFields, max_tokens: int) -> frozenset[int]:
@@ -165,7 +185,7 @@ def _grammar(model: ServedModel, fields: GenerationFields, spec: OutputSpec, par
         raise ApiError(400, f"The schema cannot be enforced: {error}.", param=param, code="invalid_schema") from None
 
 
-def _check_prompt(model: ServedModel, context: int, prompt: list[int], param: str) -> None:
+def check_prompt(model: ServedModel, context: int, prompt: list[int], param: str) -> None:
     if not prompt:
         raise invalid(param, "The prompt is empty.")
     if len(prompt) >= context:

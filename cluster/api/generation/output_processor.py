@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 from tandem.cluster.api.generation.job import Job
+from tandem.cluster.api.generation.line_limits import LineLimits
 from tandem.cluster.api.generation.served_model import ServedModel
 from tandem.cluster.api.generation.stop_strings import StopStringFilter
 from tandem.cluster.text.chat.dialects import output_parser_for
@@ -26,6 +27,9 @@ class Delta(Struct):
     finish: Literal["stop", "length", "tool_calls"] | None = None
     stop_string: str | None = None  # This stop string ended the choice.
     drafted: list[bool] = field(default_factory=list)  # A token's flag is true if it was an accepted draft token.
+    # Only a choice's first delta has these.
+    prompt_logprobs: list[Logprobs] | None = None
+    embedding: list[float] | None = None
 
     @property
     def text(self) -> str:
@@ -49,13 +53,21 @@ class OutputProcessor:
             keep_special=not job.skip_special_tokens, continues_prompt=job.continues_prompt, shown=shown
         )
         self._stops = StopStringFilter(job.stop_strings)
-        self._by_token = bool(job.stop_strings or self._parser) or request.logprobs is not None
+        has_limits = job.min_indent or job.max_milliseconds > 0
+        self._lines = LineLimits(job.min_indent, job.max_milliseconds) if has_limits else None
+        self._prompt_only = job.prompt_only
+        self._by_token = bool(job.stop_strings or self._parser or self._lines) or request.logprobs is not None
         self._decoded = 0  # This counts the characters so far, including those that are held back.
         self._until_stops = request.min_tokens  # No stop string applies for this many more tokens.
         self._has_tool_call = False
 
     def process(self, outputs: list[RequestOutput]) -> Delta:
         """Return the delta for new outputs. It drops any tokens after a stop string, or after the only call allowed."""
+        delta = Delta(self._index, [], [], [], [], "length") if self._prompt_only else self._process(outputs)
+        delta.prompt_logprobs, delta.embedding = outputs[0].prompt_logprobs, outputs[0].embedding
+        return delta
+
+    def _process(self, outputs: list[RequestOutput]) -> Delta:
         last = outputs[-1]
         tokens = last.tokens if len(outputs) == 1 else [token for output in outputs for token in output.tokens]
         text_tokens = tokens[:-1] if last.finish == "stop" else tokens  # The stop token counts, but has no text.
@@ -65,7 +77,7 @@ class OutputProcessor:
         else:
             delta = Delta(self._index, _content(self._detokenizer.push(text_tokens)), tokens, [], [])
         if self._has_ended():
-            self._finish(delta, truncated=False)
+            self._finish(delta, truncated=bool(self._lines and self._lines.reached))
         elif last.finish:
             rest, truncated = self._detokenizer.finish(), last.finish == "length"
             self._add(delta, self._parser.finish(rest, truncated=truncated) if self._parser else _content(rest))
@@ -87,13 +99,15 @@ class OutputProcessor:
                     self._add(delta, parser.push(text))
                     self.reasoning_tokens += reasoned or parser.is_reasoning
                 else:
-                    self._add(delta, _content(text))
+                    self._add(delta, _content(self._lines.push(text) if self._lines else text))
                 if self._has_ended():
                     break
         return delta
 
     def _has_ended(self) -> bool:
-        return bool(self._stops.matched or (self._parser and self._parser.done))
+        return bool(
+            self._stops.matched or (self._parser and self._parser.done) or (self._lines and self._lines.reached)
+        )
 
     def _add(self, delta: Delta, fragments: list[Fragment]) -> None:
         for fragment in fragments:

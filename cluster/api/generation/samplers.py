@@ -8,6 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from tandem.cluster.api.errors import invalid
 from tandem.cluster.api.generation.fields import GenerationFields
 from tandem.cluster.config.request_defaults import temperature_is_last
 from tandem.cluster.text.tokenizer.tokenizer import Tokenizer
@@ -30,6 +31,7 @@ _OFF: dict[str, dict[str, Any]] = {
 # These are llama.cpp's limits on a sequence breaker.
 _MAX_BREAKER_BYTES, _MAX_BREAKER_TOKENS = 40, 20
 _DEFAULT_DRY_BASE = 1.75
+_MAX_INFILL_TOKENS = 256  # The infill sampler compares every pair of tokens.
 
 
 def divide_samplers(
@@ -40,12 +42,15 @@ def divide_samplers(
     is_on: Mapping[str, bool] = {
         **{name: any(getattr(settings, key) != value for key, value in off.items()) for name, off in _OFF.items()},
         "dry": fields.dry_multiplier > 0 and fields.dry_penalty_last_n != 0,
+        "infill": True,
         "typ_p": fields.typical_p < 1,
         "xtc": fields.xtc_probability > 0 and fields.xtc_threshold <= 0.5,
     }
     order = [name for name in fields.samplers if is_on[name]]
     if settings.temperature == 0:  # It leaves one token, which no later sampler can change.
         order = order[: order.index("temperature") + 1]
+    if "infill" in order and not ("top_k" in order[: order.index("infill")] and settings.top_k <= _MAX_INFILL_TOKENS):
+        raise invalid("samplers", f"The `infill` sampler must follow a `top_k` of at most {_MAX_INFILL_TOKENS}.")
     first_fused = next(at for at in range(len(order) + 1) if _fits_kernel(order[at:]))
     chained, fused = order[:first_fused], order[first_fused:]
     unused = [*chained, *(["penalties"] if "penalties" not in order else [])]

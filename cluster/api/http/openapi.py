@@ -20,6 +20,12 @@ _RESPONSE_TYPES: dict[str, Any] = {
     "/v1/models/{name}": schemas.ModelCard,
     "/models/load": dict[str, bool],
     "/models/unload": dict[str, bool],
+    "/v1/embeddings": schemas.EmbeddingList,
+    "/embedding": list[schemas.NativeEmbedding],
+    "/completion": schemas.NativeCompletion | list[schemas.NativeCompletion],
+    "/infill": schemas.NativeCompletion | list[schemas.NativeCompletion],
+    "/apply-template": schemas.AppliedTemplate,
+    "/props": schemas.Props,
     "/tokenize": schemas.Tokenized,
     "/detokenize": schemas.Detokenized,
     "/health": schemas.Health,
@@ -32,6 +38,8 @@ _GENERATING = {  # These are the generating routes, each with an example request
     "/v1/chat/completions": {"messages": _HELLO, "max_tokens": 8},
     "/v1/responses": {"input": "Hello", "max_output_tokens": 8},
     "/v1/messages": {"messages": _HELLO, "max_tokens": 8},
+    "/completion": {"prompt": "Once upon a time", "n_predict": 8},
+    "/infill": {"input_prefix": "def add(a, b):\n", "input_suffix": "\n", "n_predict": 8},
 }
 _ERRORS = {
     400: "The request is refused; the message names the cause.",
@@ -85,7 +93,7 @@ def openapi_schema(app: FastAPI, needs_key: bool) -> dict[str, Any]:
 
 def _error_statuses(path: str, method: str, needs_key: bool) -> list[int]:
     statuses = [400, 404, 413, 429, 500, 503] if method == "post" else [500]
-    takes_model = "{name}" in path or path in ("/plan", "/status", "/metrics")
+    takes_model = "{name}" in path or path in ("/plan", "/props", "/status", "/metrics")
     others = {401: needs_key, 404: takes_model, 503: path == "/health"}
     return sorted(statuses + [status for status, applies in others.items() if applies])
 

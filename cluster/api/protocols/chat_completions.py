@@ -10,9 +10,16 @@ from tandem.cluster.api.generation.generation import Generation
 from tandem.cluster.api.generation.output_processor import Delta
 from tandem.cluster.api.generation.service import Service
 from tandem.cluster.api.protocols.content import Content, content_text, tool_result_text
-from tandem.cluster.api.protocols.conversation import conversation_job, make_tool, tool_settings, with_verbosity
+from tandem.cluster.api.protocols.conversation import (
+    conversation_job,
+    make_tool,
+    prompt_text,
+    tool_settings,
+    with_verbosity,
+)
 from tandem.cluster.api.protocols.fields import MAX_MESSAGES, MAX_TOOLS, ConversationFields, Mode, ToolName, Verbosity
 from tandem.cluster.api.protocols.formatting import ChoicesFormatter, clamp_logprob, new_id, token_text
+from tandem.cluster.api.protocols.prompt_scores import PromptLogprobs, by_token_id, refuse_in_stream
 from tandem.cluster.api.protocols.streaming import GenerationResponse
 from tandem.cluster.text.chat import history
 from tandem.cluster.text.chat.chat_format import Conversation
@@ -120,17 +127,27 @@ class ChatCompletionRequest(ConversationFields):
     add_generation_prompt: bool = True
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+    prompt_logprobs: PromptLogprobs = None
+
+    def scored_alternatives(self) -> int | None:
+        return self.prompt_logprobs
 
 
 async def create_chat_completion(service: Service, request: ChatCompletionRequest) -> GenerationResponse:
     if request.top_logprobs and not request.logprobs:
         raise invalid("top_logprobs", "`top_logprobs` needs `logprobs` to be true.")
+    refuse_in_stream(request.prompt_logprobs, request.stream)
     logprobs = request.top_logprobs if request.logprobs else None
     conversation = _conversation(request, bool(service.model.defaults.get("prefill_assistant")))
     job = await conversation_job(
         service, request, conversation, param="messages", schema_param="response_format", logprobs=logprobs
     )
     return GenerationResponse(Generation(service, job), _ChatFormatter(service, request), request.stream)
+
+
+async def apply_template(service: Service, request: ChatCompletionRequest) -> str:
+    conversation = _conversation(request, bool(service.model.defaults.get("prefill_assistant")))
+    return await prompt_text(service, conversation, "messages")
 
 
 def _conversation(request: ChatCompletionRequest, prefills: bool) -> Conversation:
@@ -190,6 +207,13 @@ class _ChatFormatter(ChoicesFormatter):
         self._custom = {tool.custom.name for tool in request.tools if tool.custom}
         # This lists the tools called so far, for each choice that has started.
         self._calls_made: dict[int, list[str]] = {}
+
+    def full_response(self, choices: list[Delta], generation: Generation) -> Any:
+        response = super().full_response(choices, generation)
+        if (top := self._request.prompt_logprobs) is not None:
+            prompt, scores = generation.job.requests[0].prompt, choices[0].prompt_logprobs or []
+            response["prompt_logprobs"] = by_token_id(self._tokenizer, prompt, scores, top)
+        return response
 
     def choice(self, delta: Delta) -> dict[str, Any]:
         logprobs = self._logprobs(delta) if self._request.logprobs else None

@@ -38,7 +38,7 @@ class ChoicesFormatter(ABC):
     def choice(self, delta: Delta) -> dict[str, Any]:
         """Return the entry of `choices` for a delta."""
 
-    def full_response(self, choices: list[Delta], generation: Generation) -> dict[str, Any]:
+    def full_response(self, choices: list[Delta], generation: Generation) -> Any:
         totals = {"usage": generation.usage(), "timings": generation.timings()}
         return self._envelope | {"choices": list(map(self.choice, choices))} | totals
 

@@ -53,14 +53,21 @@ class _Choice(TypedDict):
 
 class TextLogprobs(TypedDict):
     tokens: list[str]
-    token_logprobs: list[float]
-    top_logprobs: list[dict[str, float]]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
     text_offset: list[int]
+
+
+class RankedToken(TypedDict):
+    logprob: float
+    rank: int
+    decoded_token: str
 
 
 class TextChoice(_Choice):
     text: str
     logprobs: TextLogprobs | None
+    prompt_logprobs: NotRequired[list[dict[str, RankedToken] | None]]
 
 
 class Completion(_GenerationResponse):
@@ -120,6 +127,7 @@ class ChatCompletion(_GenerationResponse):
     created: int
     choices: list[ChatChoice]
     usage: Usage
+    prompt_logprobs: NotRequired[list[dict[str, RankedToken] | None]]
 
 
 class OutputItem(TypedDict):
@@ -220,6 +228,69 @@ class ModelList(TypedDict):
     object: Literal["list"]
     data: list[ModelCard]
     has_more: bool
+
+
+class Embedding(TypedDict):
+    object: Literal["embedding"]
+    index: int
+    embedding: list[float] | str
+
+
+class EmbeddingList(TypedDict):
+    id: str
+    object: Literal["list"]
+    created: int
+    model: str
+    data: list[Embedding]
+    usage: dict[str, int]
+
+
+class NativeEmbedding(TypedDict):
+    index: int
+    embedding: list[list[float]]
+
+
+class NativeCompletion(TypedDict, total=False):
+    """With `response_fields`, it has only those keys."""
+
+    index: int
+    content: str
+    tokens: list[int]
+    stop: bool
+    id_slot: int
+    model: str
+    prompt: str
+    tokens_predicted: int
+    tokens_evaluated: int
+    tokens_cached: int
+    generation_settings: dict[str, Any]
+    has_new_line: bool
+    truncated: bool
+    stop_type: Literal["eos", "limit", "word"]
+    stopping_word: str
+    timings: Timings
+    completion_probabilities: list[dict[str, Any]]
+
+
+class DefaultSettings(TypedDict):
+    params: dict[str, Any]
+    n_ctx: int
+
+
+class Props(TypedDict):
+    default_generation_settings: DefaultSettings
+    total_slots: int
+    model_alias: str
+    model_path: str
+    modalities: dict[str, bool]
+    chat_template: str
+    bos_token: str
+    eos_token: str
+    is_sleeping: bool
+
+
+class AppliedTemplate(TypedDict):
+    prompt: str
 
 
 class Tokenized(TypedDict):

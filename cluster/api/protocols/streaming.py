@@ -123,4 +123,6 @@ def _merge(deltas: list[Delta]) -> Delta:
         finish=deltas[-1].finish,
         drafted=[flag for delta in deltas for flag in delta.drafted],
         stop_string=deltas[-1].stop_string,
+        prompt_logprobs=deltas[0].prompt_logprobs,
+        embedding=deltas[0].embedding,
     )

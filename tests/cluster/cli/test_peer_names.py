@@ -38,7 +38,7 @@ HARMLESS_FLAGS = {
         --*draft*""",
     "act only on an overflow, which is reported": "--keep --no-context-shift",
     "tune something that is refused": """--adaptive-decay --dynatemp-exp --mirostat-lr --mirostat-ent
-        --spm-infill --*mmproj* --image-* --video-* --mtmd-* --*media-* --*mm-* --language-model-only --*escape""",
+        --*mmproj* --image-* --video-* --mtmd-* --*media-* --*mm-* --language-model-only --*escape""",
     "are found from the model's files": """--jinja --no-skip-chat-parsing --*-parser --enable-auto-tool-choice
         --chat-template-content-format --load-format --config-format --trust-remote-code""",
     "concern logs, details and web pages": """--*log* --*verbos* --*perf --*ui --*ui-config* --no-*-proxy --no-agent

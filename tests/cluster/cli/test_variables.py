@@ -56,9 +56,8 @@ def test_llama_server_reads_its_variables_and_flags_win(serve):
     ("program", "variable"),
     [
         ("llama-server", "LLAMA_ARG_SSL_KEY_FILE"),
-        ("llama-server", "LLAMA_ARG_EMBEDDINGS"),
+        ("llama-server", "LLAMA_ARG_RERANKING"),
         ("llama-server", "LLAMA_ARG_CONTEXT_SHIFT"),
-        ("llama-server", "LLAMA_ARG_THINK_BUDGET"),
         ("llama-server", "LLAMA_ARG_MISSPELT"),
         ("llama-server", "MODEL_ENDPOINT"),
         ("vllm serve", "VLLM_USE_MODELSCOPE"),

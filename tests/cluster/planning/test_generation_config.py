@@ -40,7 +40,7 @@ def gguf_with(tmp_path):
 def folder_with(tmp_path):
     def write(**settings):
         (tmp_path / "generation_config.json").write_text(json.dumps(settings))
-        return SimpleNamespace(container="safetensors", path=tmp_path, metadata={})
+        return SimpleNamespace(architecture="llama", container="safetensors", path=tmp_path, metadata={})
 
     return write
 
@@ -132,7 +132,7 @@ def test_three_flags_give_neutral_defaults_and_a_penalty_over_every_token(gguf_w
     assert given == SamplingParams(temperature=1, repetition_penalty=1.1)
 
 
-@pytest.mark.parametrize("settings", [dict(top_p=7.0), dict(mirostat=2), dict(sequence="min_p;infill")], ids=str)
+@pytest.mark.parametrize("settings", [dict(top_p=7.0), dict(mirostat=2), dict(sequence="min_p;adaptive_p")], ids=str)
 def test_a_setting_that_cannot_be_honoured_is_refused_by_name(gguf_with, settings):
     with pytest.raises(ConfigError, match=rf"m\.gguf: general\.sampling\.{next(iter(settings))}.*--generation-config"):
         sampling("m", gguf_with(**settings))

@@ -66,6 +66,7 @@ class LlamaSamplers:
             "top_p": ("top_p", c_float(f.top_p), keep),
             "min_p": ("min_p", c_float(f.min_p), keep),
             "xtc": ("xtc", c_float(f.xtc_probability), c_float(f.xtc_threshold), keep, c_uint32(1)),
+            "infill": ("infill", self._vocab),
             "temperature": ("temp", c_float(f.temperature)),
         }[name]
         return self._call(f"llama_sampler_init_{function}", c_void_p, *arguments)

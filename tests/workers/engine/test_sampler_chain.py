@@ -38,6 +38,7 @@ def run(served, fields, prompt, draft, logits, seed=0):
     """Return the logits that the chain leaves after the prompt and after each draft token, and the tokens drawn."""
     sampling, chain = divide_samplers(fields, "llama.cpp", served.tokenizer)
     request = Request(id=0, prompt=prompt, max_tokens=9, sampling=replace(sampling, seed=seed), chain=chain)
+    request = replace(request, stop_tokens=served.tokenizer.stop_tokens)
     device, grammars, tokens = logits.device, GrammarCompiler(logits.shape[1]), prompt + draft
     sampler = Sampler(SimpleNamespace(kernels=kernels_for(device, 1), collectives=Collectives()), 1, len(tokens))
     sampler.add_sequences([NewSequence(0, len(prompt), request.sampling, tokens)])
@@ -105,6 +106,22 @@ def test_llama_cpp_leaves_the_same_logits_and_so_the_same_draw(served):
                 assert torch.allclose(ours[row].clamp(min=-1e20), expected.clamp(min=-1e20), 1e-4, 1e-4), (seed, row)
                 chained += 1
     assert chained > 1000
+
+
+@pytest.mark.external
+def test_llama_cpps_infill_sampler_keeps_the_same_tokens(served):
+    theirs, outcomes = LlamaSamplers(tiny_model("qwen3", 2).gguf), set()
+    fields = GenerationFields(top_k=12, top_p=0.95, samplers="top_k;top_p;infill")
+    similar = [token for token in range(SIZE) if served.tokenizer.token_bytes(token)[:1] in (b"b", b"k")]
+    for seed in range(300):
+        logits = torch.randn(1, SIZE, generator=torch.Generator().manual_seed(seed)) * 2
+        logits[0, similar] += seed % 5
+        logits[0, :2] += seed % 7
+        ours = run(served, fields, [5], [], logits)[0][0].isfinite().nonzero()[:, 0].tolist()
+        wanted = torch.from_numpy(theirs.apply(fields, [5], logits[0].numpy())).isfinite().nonzero()[:, 0].tolist()
+        assert ours == wanted, seed
+        outcomes.add((len(ours), ours[0] in served.tokenizer.stop_tokens))
+    assert len(outcomes) > 3
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])

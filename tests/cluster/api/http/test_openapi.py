@@ -56,6 +56,7 @@ def test_requests_with_tools_and_their_responses_match_the_schema(description):
         ("/v1/completions", {"prompt": "ba", "logit_bias": {"a": 1}}, 400),
         ("/v1/completions", {"prompt": "ba", "repeat_penalty": 0}, 400),
         ("/v1/chat/completions", {"messages": HELLO, "max_tokens": 0}, 400),
+        ("/completion", {"prompt": [5, "ba"], "n_predict": 0}, 503),
         ("/v1/chat/completions", {"messages": [{"role": "assistant", "content": None}, *HELLO]}, 503),
         ("/v1/messages", {"messages": HELLO, "stop_sequences": ["x"] * 65}, 400),
     ],
@@ -67,7 +68,23 @@ def test_field_aliases_and_errors_match_the_schema(api, description, path, body,
     check_answer(description, "post", path, status, response.json())
 
 
-@pytest.mark.parametrize("path", ["/v1/models", "/v1/models/{name}", "/health", "/plan", "/status"])
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/completions", {"prompt": "ba c", "echo": True, "logprobs": 1, "prompt_logprobs": 1}),
+        ("/v1/chat/completions", {"messages": HELLO, "max_tokens": 1, "prompt_logprobs": 1}),
+        ("/completion", {"prompt": ["ba", "c"], "n_predict": 2, "n_probs": 1}),
+        ("/v1/embeddings", {"input": ["ba", "c"]}),
+        ("/embedding", {"content": "ba"}),
+        ("/apply-template", {"messages": HELLO}),
+    ],
+)
+def test_scores_embeddings_and_llama_cpps_routes_match_the_schema(live, description, monkeypatch, path, body):
+    live.change_model(monkeypatch, defaults={"pooling": "last"})
+    check_answer(description, "post", path, 200, live.http.post(path, json=body).json())
+
+
+@pytest.mark.parametrize("path", ["/v1/models", "/v1/models/{name}", "/health", "/plan", "/props", "/status"])
 def test_get_routes_match_the_schema(api, description, path):
     response = api.http.get(path.format(name="tiny"))
     check_answer(description, "get", path, response.status_code, response.json())

@@ -172,7 +172,6 @@ UNSUPPORTED = [
     (CHAT, user_says([{"type": "image_url", "image_url": {"url": "data:,"}}]), "messages[0].content[0]"),
     (CHAT, {"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs.messages"),
     (COMPLETIONS, {"tools": [F]}, "tools"),
-    (COMPLETIONS, {"echo": True, "logprobs": 0}, "echo"),
 ]
 
 
