@@ -31,6 +31,7 @@ class BudgetTracker:
     def __init__(self, budget: ReasoningBudget, pieces: Sequence[bytes]) -> None:
         self._budget, self._pieces = budget, pieces
         self._kept_bytes = max(_MAX_CHARACTER_BYTES, len(budget.end_tag), len(budget.call_tag))
+        self._end_tag_starts = tuple(budget.end_tag[:length] for length in range(2, len(budget.end_tag)))
         self._state = _State("thinking" if budget.starts_open else "before")
 
     @property
@@ -55,8 +56,9 @@ class BudgetTracker:
     def _is_forcing(self, state: _State) -> bool:
         if state.phase != "thinking" or state.used < self._budget.tokens:
             return False
-        # A character is never cut in two.
-        return bool(state.forced) or codecs.utf_8_decode(state.text, "ignore", False)[1] == len(state.text)
+        # The model may finish a character, or an end tag of several tokens.
+        in_character = codecs.utf_8_decode(state.text, "ignore", False)[1] < len(state.text)
+        return bool(state.forced) or not (in_character or state.text.endswith(self._end_tag_starts))
 
     def _after(self, state: _State, token: int) -> _State:
         if state.phase == "answer":

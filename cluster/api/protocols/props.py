@@ -21,7 +21,7 @@ def props(service: Service, is_sleeping: bool) -> dict[str, Any]:
         "total_slots": plan.engine_config.parallel,
         "model_alias": model.name,
         "model_path": plan.model,
-        "modalities": {"vision": False, "audio": False},
+        "modalities": {"vision": bool(model.images and plan.engine_config.vision), "audio": False},
         "chat_template": model.template.source if model.template else "",
         "bos_token": named.get("bos_token", ""),
         "eos_token": named.get("eos_token", ""),

@@ -166,6 +166,8 @@ def test_the_budget_follows_each_familys_own_reply(api, script, monkeypatch, fam
         ([b"\n", b"<thi", b"nk>", b"a", b"b"], True),
         ([b"<think>", b"a", b"\xe2\x80"], False),
         ([b"<think>", b"a", b"\xe2\x80", b"\x94"], True),
+        ([b"<think>", b"a", b"</th"], False),
+        ([b"<think>", b"a", b"</th", b"e"], True),
         ([b"<think>", b"a", b"</think>"], False),
         ([b"<think>", b"a", b"</think>", b"\n", b"<think>"], True),
         ([b"<think>", b"<call>", b"a", b"b"], False),
