@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, Field, Json
 
-# This is llama.cpp's default order, with the letter that stands for each sampler.
+# This is llama.cpp's default order, with the letter that stands for each sampler. `infill` is off by default.
 _LETTERS = {
     "penalties": "e",
     "dry": "d",
@@ -17,6 +17,7 @@ _LETTERS = {
     "min_p": "m",
     "xtc": "x",
     "temperature": "t",
+    "infill": "i",
 }
 _SPELLINGS = {spelling: name for name, letter in _LETTERS.items() for spelling in (name.replace("_", ""), letter)}
 _SPELLINGS |= {"nucleus": "top_p", "temp": "temperature", "typ": "typ_p"}
@@ -25,7 +26,7 @@ _SPELLINGS |= {"typicalp": "typ_p", "typical": "typ_p"}
 
 # The first is transformers' order, with the samplers that it lacks at their places in llama.cpp's.
 TEMPERATURE_FIRST = ("penalties", "dry", "temperature", "top_k", "top_p", "min_p", "typ_p", "xtc")
-TEMPERATURE_LAST = tuple(name for name in _LETTERS if name != "top_n_sigma")
+TEMPERATURE_LAST = tuple(name for name in _LETTERS if name not in ("top_n_sigma", "infill"))
 MAX_BREAKERS = 64
 _PENALTIES = {"repeat_penalty", "repetition_penalty"}
 
@@ -44,10 +45,10 @@ def _parse(value: object) -> tuple[str, ...]:
     names = []
     for word in filter(None, (str(each).strip() for each in value)):
         if (name := _SPELLINGS.get(re.sub("[-_]", "", word.lower()))) is None:
-            raise ValueError(f"the sampler {word[:40]!r} is not supported; choose from {', '.join(TEMPERATURE_LAST)}")
+            raise ValueError(f"the sampler {word[:40]!r} is not supported; choose from {', '.join(_LETTERS)}")
         if name in names:
             raise ValueError(f"the sampler {name} is listed twice")
-        if name in TEMPERATURE_LAST:
+        if name != "top_n_sigma":
             names.append(name)
     return tuple(names)
 

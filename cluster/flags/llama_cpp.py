@@ -133,7 +133,7 @@ RULES = [
     *refused("templates are always Jinja; drop it, or name one with --chat-template", "--no-jinja"),
     *refused("set skip_special_tokens to false in the request", "-sp --special"),
     *ignored(  # These concern chat parsing, images, its web UI and its logs.
-        """--jinja --no-skip-chat-parsing, -e --escape --no-escape --spm-infill,
+        """--jinja --no-skip-chat-parsing, -e --escape --no-escape,
         --mmproj-offload --no-mmproj-offload, -mmdev --mmproj-device --video-* --mtmd-* --media-path X,
         --ui --webui --no-ui --no-webui --no-ui-mcp-proxy --no-webui-mcp-proxy -no-ag --no-agent,
         --ui-config* --webui-config* --path --tags X, --metrics --props --slots --no-slots --reuse-port,
@@ -147,7 +147,7 @@ RULES = [
     *refused("use route_prefix in a Serve config", "--api-prefix"),
     sets("--mmproj-auto", "no_mmproj", False),
     *refused("download the file, and give it to --mmproj", "-mmu --mmproj-url"),
-    *refused("only text generation is served", "--embedding --embeddings --embd-* --rerank* --pooling --tts-*"),
+    *refused("only text generation and embeddings are served", "--embd-* --rerank* --tts-*"),
     *refused(
         "this is for each request to ask",
         "--grammar* -j -jf --json-schema* -l --logit-bias --ignore-eos -r --reverse-prompt",

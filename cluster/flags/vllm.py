@@ -77,6 +77,25 @@ def _media_limits(line: CommandLine, flag: str, values: Sequence[str]) -> None:
         line.settings["max_images"] = count
 
 
+def _task(line: CommandLine, flag: str, values: Sequence[str]) -> None:
+    if (task := values[0].lower()) in ("embed", "embedding", "pooling"):
+        line.settings["embeddings"] = True
+    elif task in ("generate", "auto", "none"):
+        line.ignored.append(flag)
+    else:
+        raise ValueError("only text generation and embeddings are served")
+
+
+def _pooler(line: CommandLine, flag: str, values: Sequence[str]) -> None:
+    for key, value in _object(flag, values[0]).items():
+        if key in ("pooling_type", "seq_pooling_type"):
+            line.settings["pooling"] = value
+        elif key in ("normalize", "use_activation"):
+            line.settings["embd_normalize"] = -1 if value is False else 2
+        elif value:
+            raise ValueError(f"its key {key!r} is not supported")
+
+
 def _load_format(line: CommandLine, flag: str, values: Sequence[str]) -> None:
     if values[0].lower() == "dummy":
         raise ValueError("the model's own weights are always loaded")
@@ -105,6 +124,8 @@ RULES = [
         lambda line, flag, values: line.template_variables(**_object(flag, values[0])),
     ),
     Rule("--limit-mm-per-prompt --limit-mm-per-prompt.* X", _media_limits),
+    Rule("--task --runner --convert X", _task),
+    Rule("--pooler-config --pooler-config.* --override-pooler-config --override-pooler-config.* X", _pooler),
     Rule("--served-model-name X...", _names),
     Rule("--api-key X...", _keys),
     sets("--enable-prefix-caching", "no_cache_prompt", False),
@@ -137,7 +158,6 @@ RULES = [
     ),
     *refused("activations are always floating point", "--dtype X", harmless=_FLOAT_TYPES),
     *refused("download that revision, and name its folder", "--revision X", harmless=["main"]),
-    *refused("only text generation is served", "--task --runner X", harmless=["generate", "auto"]),
     *refused("adapters are not supported; merge them into the model", "--enable-lora --max-lora*"),
     *refused("the model's file alone sets this", "--hf-overrides*"),
     *refused("use route_prefix in a Serve config", "--root-path"),

@@ -12,6 +12,7 @@ from tandem.cluster.config import Config
 from tandem.cluster.config.request_defaults import TEMPERATURE_LAST, RequestDefaults, merge_defaults
 from tandem.cluster.errors import ConfigError
 from tandem.cluster.planning import ollama_layers
+from tandem.cluster.planning.route_defaults import route_defaults
 from tandem.workers.checkpoint.base import Checkpoint
 from tandem.workers.checkpoint.documents import read_json
 
@@ -54,7 +55,7 @@ def request_defaults(config: Config, checkpoint: Checkpoint) -> dict[str, Any]:
     if style == "openai" and config.generation_config == "auto" and ollama_layers.has_layers(checkpoint):
         style, defaults = "llama.cpp", _STYLES["llama.cpp"] | ollama_layers.SAMPLING
     defaults = merge_defaults(merge_defaults(defaults, _from_file(config, checkpoint)), config.request_defaults)
-    defaults |= ollama_layers.chat_defaults(checkpoint)
+    defaults |= ollama_layers.chat_defaults(checkpoint) | route_defaults(config, checkpoint)
     return defaults | {"prefill_assistant": config.prefill_assistant, "sampling_style": style}
 
 

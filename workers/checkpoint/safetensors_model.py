@@ -11,6 +11,7 @@ import msgspec
 from tandem.workers.checkpoint.base import Checkpoint, CheckpointError, TensorInfo
 from tandem.workers.checkpoint.documents import read_json
 from tandem.workers.checkpoint.hf_config import HFModelType, Translation, translate_config
+from tandem.workers.checkpoint.pooling import LACKS_HEAD, read_pooling_type
 from tandem.workers.checkpoint.schemes.folding import fold_quantised
 from tandem.workers.checkpoint.storage import (
     StoredCheckpoint,
@@ -39,7 +40,7 @@ class _Entry(msgspec.Struct):
 def open_safetensors(folder: Path, model_types: Mapping[str, HFModelType]) -> Checkpoint:
     config = translate_config(folder / "config.json", model_types)
     check_side_files(folder, os.listdir(folder))
-    model_type = config.model_type
+    model_type, config.settings.keys["pooling_type"] = config.model_type, read_pooling_type(folder)
     stored = {name: tensor for name, tensor in read_tensors(folder).items() if not model_type.names.skips(name)}
     stored = fold_quantised(folder, read_json(folder / "config.json"), model_type.join_parts(stored, folder))
     try:
@@ -50,7 +51,8 @@ def open_safetensors(folder: Path, model_types: Mapping[str, HFModelType]) -> Ch
         stored = with_companions(stored)
     except CheckpointError as error:
         raise CheckpointError(f"{folder}: {error}") from error
-    return StoredCheckpoint(folder, "safetensors", config.metadata, stored)
+    lacks_head = config.settings.keys["pooling_type"] and not config.tied and "output.weight" not in stored
+    return StoredCheckpoint(folder, "safetensors", config.metadata | ({LACKS_HEAD: True} if lacks_head else {}), stored)
 
 
 def _choose_head(stored: dict[str, StoredTensor], config: Translation) -> None:
@@ -62,6 +64,8 @@ def _choose_head(stored: dict[str, StoredTensor], config: Translation) -> None:
     elif config.tied and "output.weight" in stored and "token_embd.weight" not in stored:
         # Where both are stored they may differ, and transformers then uses both.
         stored["token_embd.weight"] = stored.pop("output.weight")
+    elif config.settings.keys["pooling_type"]:
+        pass  # An embedding model needs no head.
     elif not config.tied and "token_embd.weight" in stored and "output.weight" not in stored:
         raise CheckpointError("it has no lm_head.weight, and its config.json does not set tie_word_embeddings")
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from tandem.workers.checkpoint.base import CheckpointError
 from tandem.workers.checkpoint.gguf_model import models_among, part_names
 from tandem.workers.checkpoint.hf_config import translate_config
+from tandem.workers.checkpoint.pooling import MODULES_FILE, POOLING_FILE
 from tandem.workers.checkpoint.safetensors_model import (
     INDEX_FILE,
     SINGLE_FILE,
@@ -91,7 +92,7 @@ class Snapshot:
     def _get_model(self, gguf: str | None) -> Path:
         if gguf:
             return self._get_all(*part_names(gguf))
-        config = self._get_all("config.json", *self._present(_CONFIG_FILES))
+        config = self._get_all("config.json", *self._present((*_CONFIG_FILES, MODULES_FILE, POOLING_FILE)))
         translate_config(config, hf_types())  # An unsupported model is refused before its weights are downloaded.
         check_side_files(self._repo, self._names)
         weights = [SINGLE_FILE] if SINGLE_FILE in self._names else indexed_names(self._get_all(INDEX_FILE))

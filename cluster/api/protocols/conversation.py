@@ -102,6 +102,16 @@ async def prompt_length(service: Service, conversation: Conversation, param: str
     return await service.preprocess(math.inf if images else _work_estimate(images.conversation), count, generates=False)
 
 
+async def prompt_text(service: Service, conversation: Conversation, param: str) -> str:
+    if images := ConversationImages(service, conversation):
+        raise unsupported(param, "Rendering an image as text")
+
+    def render() -> str:
+        return service.model.tokenizer.unescape(_render(service.model, images.conversation, param)[0])
+
+    return await service.preprocess(_work_estimate(images.conversation), render, generates=False)
+
+
 def _work_estimate(conversation: Conversation) -> float:
     """Estimate the work of rendering, in characters. It is infinite unless the conversation is plain text."""
     values = [conversation.content_prefix, conversation.reasoning_prefix]

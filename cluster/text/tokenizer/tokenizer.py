@@ -35,6 +35,7 @@ class Tokenizer:
 
         self.size = len(vocabulary.pieces)
         self.named_tokens = vocabulary.named_tokens
+        self.special_ids = vocabulary.prefix_ids, vocabulary.suffix_ids  # `add_special` puts these around a text.
         self.added_tokens = frozenset(added)
         markers = {token.content: index for index, token in added.items() if token.content in END_MARKERS}
         stops = vocabulary.eos_ids | set(markers.values())
@@ -62,6 +63,9 @@ class Tokenizer:
     def escape(self, text: str) -> str:
         """Mark the control tokens in `text`, so that `encode` treats them as plain text wherever they end up."""
         return self._control_starts.sub(rf"\g<0>{_ESCAPE}", text)
+
+    def unescape(self, text: str) -> str:
+        return text.replace(_ESCAPE, "")
 
     def decode(self, tokens: Iterable[int], *, keep_special: bool = False) -> str:
         detokenizer = self.detokenizer(keep_special=keep_special)
