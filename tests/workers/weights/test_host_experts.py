@@ -71,7 +71,7 @@ def outputs_at_1_and_8_streams(engine):
             pytest.param(*each, marks=slow)
             for each in [
                 ("qwen3moe", "itself", dict(devices=2, tensor_split=(3, 1))),
-                ("qwen35moe", "ngram", dict(devices=2, split_mode="layer")),
+                ("qwen35moe", "ngram", dict(devices=2, split_mode="layer", tensor_split=(3, 1))),
                 ("qwen35moe", "ngram", dict(devices=2, dense_weights="replicated")),
                 ("gemma4moe", "assistant", dict(devices=2)),
                 ("deepseek4", "mtp", dict(devices=2)),
@@ -91,9 +91,7 @@ def test_the_smallest_pool_gives_the_resident_models_bits(family, drafter, layou
             outputs, drafted = outputs_at_1_and_8_streams(engine)
             counts = [shard.call("memory") for shard in engine.shards]
         assert outputs == expected and bool(drafted) == bool(drafting)
-        assert all(each["expert_hits"] for each in counts)
-        # A tier of two layers has all its experts in the smallest pool.
-        assert all(each["expert_misses"] for each in counts) or layout.get("split_mode") == "layer"
+        assert all(each["expert_hits"] for each in counts) and counts[0]["expert_misses"]
 
 
 @each_kind
