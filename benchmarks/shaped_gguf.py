@@ -16,18 +16,26 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).parent))
 
+from shaped.counting import ROUTINGS, counting
 from shaped.models import MODELS
-from shaped.tensors import QUANTS, Tensor, random_rows
+from shaped.tensors import QUANTS, Tensor, random_rows, rows_per_piece
 from shaped.vocabulary import add_vocabulary
-
-_PIECE_WEIGHTS = 1 << 22  # A piece of this size stays in a core's cache between passes.
 
 
 def write(
-    model: str, path: str | Path, quant: str = "q4_k_m", layers: int | None = None, header_only: bool = False
+    model: str,
+    path: str | Path,
+    quant: str = "q4_k_m",
+    layers: int | None = None,
+    header_only: bool = False,
+    routing: str | None = None,
 ) -> int:
-    """Write the file atomically, and return the size of its weights. The same arguments give the same file."""
+    """Write the file atomically, and return the size of its weights. The same arguments give the same file.
+
+    With a `routing`, the model counts upward.
+    """
     shaped, partial = MODELS[model](QUANTS[quant], layers), Path(f"{path}.{os.getpid()}.partial")
+    shaped = counting(shaped, routing) if routing else shaped
     writer = gguf.GGUFWriter(partial, shaped.architecture)
     add = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32}
     add |= {str: writer.add_string, list: writer.add_array}
@@ -60,17 +68,19 @@ def write(
 def _fill(path: Path, tensors: list[Tensor], offsets: list[int]) -> None:
     """Write the random weights. Each piece is seeded by its offset, so threads may write them in any order."""
 
-    def write_piece(piece: tuple[Tensor, int, int]) -> None:
-        tensor, rows, offset = piece
+    def write_piece(piece: tuple[Tensor, int, int, int]) -> None:
+        tensor, top, rows, offset = piece
         with open(path, "r+b") as file:
             file.seek(offset)
-            file.write(random_rows(tensor, rows, np.random.default_rng(offset)))
+            file.write(
+                tensor.rows(top, rows) if tensor.rows else random_rows(tensor, rows, np.random.default_rng(offset))
+            )
 
     pieces = []
     for tensor, offset in zip(tensors, offsets, strict=True):
-        rows, step = math.prod(tensor.shape[:-1]), _PIECE_WEIGHTS // tensor.shape[-1]
+        rows, step = math.prod(tensor.shape[:-1]), rows_per_piece(tensor.shape[-1])
         row_bytes = gguf.quant_shape_to_byte_shape(tensor.shape, tensor.type)[-1]
-        pieces += [(tensor, min(step, rows - row), offset + row * row_bytes) for row in range(0, rows, step)]
+        pieces += [(tensor, row, min(step, rows - row), offset + row * row_bytes) for row in range(0, rows, step)]
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
         list(pool.map(write_piece, pieces))
 
@@ -82,11 +92,20 @@ def main() -> None:
     parser.add_argument("--quant", type=str.lower, choices=QUANTS, default="q4_k_m", help="DeepSeek is always MXFP4")
     parser.add_argument("--layers", type=int, help="truncate the target; give its drafter the same number")
     parser.add_argument("--header-only", action="store_true", help="a sparse file of full length, for planning")
+    parser.add_argument(
+        "--counting",
+        nargs="?",
+        const="realistic",
+        choices=ROUTINGS,
+        help="greedy decoding gives token i + 1 after i, with this routing",
+    )
     args = parser.parse_args()
     if args.layers is not None and args.layers < 1:
         parser.error("--layers must be at least 1")
     try:
-        size = write(args.model, args.path, args.quant, args.layers, args.header_only)
+        size = write(args.model, args.path, args.quant, args.layers, args.header_only, args.counting)
+    except ValueError as error:
+        parser.error(str(error))
     except OSError as error:
         parser.exit(1, f"{args.path} cannot be written: {error.strerror or error}\n")
     print(f"{args.path}: {size / 1e9:.2f} GB of weights")

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from shaped.layers import GATED_DELTA_NET_KEYS, Model, Sizes, attention, blocks, embedding_and_head, gated_delta_net
+from shaped.layers import Model, Sizes, attention, blocks, embedding_and_head, gated_delta_net, gated_delta_net_keys
 from shaped.tensors import Quant, Tensor, Type, matrix, norms
 
 _NEXT = Sizes(48, 2560, 640, heads=24, kv_heads=2, head_dim=256, vocabulary=248320, context=262144, theta=1e7)
@@ -76,7 +76,7 @@ def qwen38_flash_next(quant: Quant, layers: int | None) -> Model:
         tensors += _sparse_attention(prefix, types) if sparse[layer] else gated_delta_net(prefix, sizes, types)
         tensors += _connection(f"{prefix}hc_attn") + _connection(f"{prefix}hc_ffn") + _moe(prefix, types)
     family_keys = {
-        **GATED_DELTA_NET_KEYS,
+        **gated_delta_net_keys(sizes),
         "nextn_predict_layers": 1,
         "expert_count": _EXPERTS,
         "expert_used_count": _EXPERTS_PER_TOKEN,

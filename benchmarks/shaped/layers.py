@@ -5,18 +5,7 @@ from dataclasses import dataclass
 
 from shaped.tensors import Quant, Tensor, embedding_table, matrix, norms
 
-# Qwen3.8's models have the same Gated DeltaNet heads, and the same attention between them.
-_K_HEADS, _V_HEADS, _LINEAR_HEAD, _CONV_KERNEL = 16, 48, 128, 4
-GATED_DELTA_NET_KEYS: dict[str, object] = {
-    "full_attention_interval": 4,
-    "rope.dimension_count": 64,
-    "rope.dimension_sections": [11, 11, 10, 0],
-    "ssm.conv_kernel": _CONV_KERNEL,
-    "ssm.inner_size": _V_HEADS * _LINEAR_HEAD,
-    "ssm.state_size": _LINEAR_HEAD,
-    "ssm.time_step_rank": _V_HEADS,
-    "ssm.group_count": _K_HEADS,
-}
+_LINEAR_HEAD, _CONV_KERNEL = 128, 4
 
 
 @dataclass(frozen=True)
@@ -38,6 +27,7 @@ class Sizes:
     vocabulary: int = 151936
     context: int = 40960
     theta: float = 1e6
+    linear_heads: tuple[int, int] = (16, 48)  # Gated DeltaNet has this many key heads and value heads.
 
     def keys(self, blocks: int) -> dict[str, object]:
         return {
@@ -81,19 +71,34 @@ def attention(prefix: str, sizes: Sizes, quant: Quant, *, gated: bool = False) -
     ]
 
 
+def gated_delta_net_keys(sizes: Sizes) -> dict[str, object]:
+    k_heads, v_heads = sizes.linear_heads
+    return {
+        "full_attention_interval": 4,
+        "rope.dimension_count": 64,
+        "rope.dimension_sections": [11, 11, 10, 0],
+        "ssm.conv_kernel": _CONV_KERNEL,
+        "ssm.inner_size": v_heads * _LINEAR_HEAD,
+        "ssm.state_size": _LINEAR_HEAD,
+        "ssm.time_step_rank": v_heads,
+        "ssm.group_count": k_heads,
+    }
+
+
 def gated_delta_net(prefix: str, sizes: Sizes, quant: Quant) -> list[Tensor]:
-    hidden, values, convolved = sizes.hidden, _V_HEADS * _LINEAR_HEAD, (2 * _K_HEADS + _V_HEADS) * _LINEAR_HEAD
+    k_heads, v_heads = sizes.linear_heads
+    hidden, values, convolved = sizes.hidden, v_heads * _LINEAR_HEAD, (2 * k_heads + v_heads) * _LINEAR_HEAD
     return [
         *norms(prefix, hidden, "attn_norm"),
         *matrix(f"{prefix}attn_qkv", convolved, hidden, quant.high_precision),
         *matrix(f"{prefix}attn_gate", values, hidden, quant.default),
-        *matrix(f"{prefix}ssm_alpha", _V_HEADS, hidden, quant.default),
-        *matrix(f"{prefix}ssm_beta", _V_HEADS, hidden, quant.default),
+        *matrix(f"{prefix}ssm_alpha", v_heads, hidden, quant.default),
+        *matrix(f"{prefix}ssm_beta", v_heads, hidden, quant.default),
         *matrix(f"{prefix}ssm_out", hidden, values, quant.default),
         *norms(prefix, _LINEAR_HEAD, "ssm_norm"),
         Tensor(f"{prefix}ssm_conv1d.weight", (convolved, _CONV_KERNEL), value=0.5),
-        Tensor(f"{prefix}ssm_dt.bias", (_V_HEADS,), value=-2.0),
-        Tensor(f"{prefix}ssm_a", (_V_HEADS,), value=-0.5),
+        Tensor(f"{prefix}ssm_dt.bias", (v_heads,), value=-2.0),
+        Tensor(f"{prefix}ssm_a", (v_heads,), value=-0.5),
     ]
 
 

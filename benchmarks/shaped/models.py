@@ -7,18 +7,21 @@ from shaped.deepseek import deepseek_v4_flash
 from shaped.flash_next import qwen38_flash_next
 from shaped.gemma import gemma4, gemma4_assistant, gemma4_eagle3
 from shaped.layers import (
-    GATED_DELTA_NET_KEYS,
     Model,
     Sizes,
     attention,
     blocks,
     embedding_and_head,
     gated_delta_net,
+    gated_delta_net_keys,
     mlp,
 )
 from shaped.tensors import QUANTS, Quant, Tensor, Type, embedding_table, matrix, norms
 
 _QWEN38 = Sizes(64, 5120, 17408, heads=24, kv_heads=4, head_dim=256, vocabulary=248320, context=262144, theta=1e7)
+# These are Qwen3-Next's sizes, and then its routing in a model for the CPU.
+_NEXT = Sizes(48, 2048, 512, heads=16, kv_heads=2, head_dim=256, context=262144, theta=1e7, linear_heads=(16, 32))
+_SMALL_NEXT = Sizes(16, 256, 32, heads=2, kv_heads=1, head_dim=256, vocabulary=16384, linear_heads=(1, 2))
 _DFLASH2 = Sizes(5, 5120, 17408, heads=32, vocabulary=248320, context=262144, theta=1e7)
 
 
@@ -29,8 +32,8 @@ def _qwen3(sizes: Sizes, quant: Quant, layers: int | None, *, tied: bool) -> Mod
     return Model("qwen3", sizes.vocabulary, sizes.keys(layers), tensors)
 
 
-def _qwen38(quant: Quant, layers: int | None) -> Model:
-    sizes, layers = _QWEN38, layers or _QWEN38.layers
+def _qwen35(sizes: Sizes, experts: int, quant: Quant, layers: int | None) -> Model:
+    layers = layers or sizes.layers
     tensors, hidden = embedding_and_head(sizes, quant, tied=False), sizes.hidden
     for layer, (prefix, types) in enumerate(blocks(layers + 1, quant)):
         if layer == layers:  # This is the MTP block. llama.cpp refuses scale tensors in a block that it does not use.
@@ -41,9 +44,25 @@ def _qwen38(quant: Quant, layers: int | None) -> Model:
             tensors += attention(prefix, sizes, types, gated=True)
         else:
             tensors += gated_delta_net(prefix, sizes, types)
-        tensors += mlp(prefix, sizes, types, norm="post_attention_norm")
-    family_keys = {"nextn_predict_layers": 1} | GATED_DELTA_NET_KEYS
-    return Model("qwen35", sizes.vocabulary, sizes.keys(layers + 1) | family_keys, tensors)
+        tensors += _moe(prefix, sizes, experts, types) if experts else mlp(prefix, sizes, types, "post_attention_norm")
+    family_keys = {"nextn_predict_layers": 1} | gated_delta_net_keys(sizes)
+    if experts:
+        family_keys |= {"expert_count": experts, "expert_used_count": 10}
+        family_keys |= {f"expert_{kind}feed_forward_length": sizes.intermediate for kind in ("", "shared_")}
+    return Model("qwen35moe" if experts else "qwen35", sizes.vocabulary, sizes.keys(layers + 1) | family_keys, tensors)
+
+
+def _moe(prefix: str, sizes: Sizes, experts: int, quant: Quant) -> list[Tensor]:
+    hidden, inner = sizes.hidden, sizes.intermediate
+    tensors = [
+        *norms(prefix, hidden, "post_attention_norm"),
+        Tensor(f"{prefix}ffn_gate_inp.weight", (experts, hidden), value=None),
+        Tensor(f"{prefix}ffn_gate_inp_shexp.weight", (hidden,), value=None),
+    ]
+    for name, shape in dict(gate=(inner, hidden), up=(inner, hidden), down=(hidden, inner)).items():
+        tensors += matrix(f"{prefix}ffn_{name}_exps", *shape, quant.default, (experts,))
+        tensors += matrix(f"{prefix}ffn_{name}_shexp", *shape, quant.high_precision)
+    return tensors
 
 
 def _qwen38_dflash2(quant: Quant, target_layers: int | None) -> Model:
@@ -80,7 +99,9 @@ def _qwen38_dflash2(quant: Quant, target_layers: int | None) -> Model:
 MODELS: dict[str, Callable[[Quant, int | None], Model]] = {
     "qwen3-8b": partial(_qwen3, Sizes(36, 4096, 12288, heads=32), tied=False),
     "qwen3-0.6b": partial(_qwen3, Sizes(28, 1024, 3072, heads=16), tied=True),
-    "qwen3.8-27b": _qwen38,
+    "qwen3.8-27b": partial(_qwen35, _QWEN38, 0),
+    "qwen35moe-80b-a3b": partial(_qwen35, _NEXT, 512),
+    "qwen35moe-small": partial(_qwen35, _SMALL_NEXT, 512),
     "qwen3.8-27b-dflash2": _qwen38_dflash2,
     "qwen3.8-flash-next": qwen38_flash_next,
     "gemma4-26b-a4b": gemma4,

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import gguf
@@ -34,6 +34,12 @@ class Tensor(NamedTuple):
     # This fills each row of an unquantised tensor, and None means random values.
     # A row of an I32 tensor gets distinct numbers below this value, which must be a power of two.
     value: float | Sequence[float] | None = 1.0
+    rows: Callable[[int, int], np.ndarray] | None = None  # It replaces `value`, given a piece's first row and height.
+
+
+def rows_per_piece(columns: int) -> int:
+    """A file is written in pieces that stay in a core's cache between passes."""
+    return (1 << 22) // columns
 
 
 def norms(prefix: str, width: int, *names: str) -> list[Tensor]:
