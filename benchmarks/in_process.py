@@ -29,12 +29,13 @@ def plan_from(flags: Sequence[str]) -> Plan:
     return Models(config).plan(budgets_without_ray(config, None))
 
 
-def load_model(plan: Plan) -> Model:
-    """Load the whole model of a plan that has one rank."""
-    kernels, target = kernels_for(bind_device(plan.devices[0], 1), 1), describe(open_checkpoint(plan.model))
-    loader = open_loader(plan, plan.shards[0], [target], kernels)
+def load_model(plan: Plan, rank: int = 0, collectives: Collectives | None = None) -> Model:
+    """Load one rank's part of a plan that has one tier."""
+    device = bind_device(plan.devices[plan.shards[rank].device], 1)
+    kernels, target = kernels_for(device, 1), describe(open_checkpoint(plan.model))
+    loader = open_loader(plan, plan.shards[rank], [target], kernels)
     kv_cache = KVCache(plan.engine_config, plan.ctx_size, kernels.device)
-    model = Model(target, range(len(target.layers)), loader, Collectives(), kv_cache)
+    model = Model(target, range(len(target.layers)), loader, collectives or Collectives(), kv_cache)
     tune_kernels(kernels, plan.engine_config.prefill_chunk)
     return model
 

@@ -53,6 +53,7 @@ class Collectives:
         self._targets: Sequence[int] = ()
         self._is_odd_tier = False
         self._plan: Plan | None = None
+        self.sent_type = torch.float32  # A rank's part of an all-reduce is rounded to this.
         self._custom: CustomAllReduce | None = None
 
     def join(self, plan: Plan, rank: int, rendezvous: Rendezvous, device: torch.device, route: Route) -> None:
@@ -60,6 +61,7 @@ class Collectives:
         if len(plan.shards) == 1:
             return
         self._plan, self._rank = plan, rank
+        self.sent_type = torch.bfloat16 if plan.engine_config.bf16_all_reduce else torch.float32
         index = next(i for i, tier in enumerate(plan.tiers) if rank in tier.ranks)
         self._tier = plan.tiers[index].ranks
         self.is_first_rank, self._is_odd_tier = rank == self._tier[0], bool(index % 2)
@@ -105,19 +107,27 @@ class Collectives:
         return [len(range(*plan.shards[rank].slices[weight].rows)) for rank in self._tier] if plan else []
 
     def all_reduce(self, tensor: Tensor, invariant: bool) -> Tensor:
-        """Return the sum over the tier, maybe in place. With `invariant`, a row's bits do not depend on the batch."""
-        if len(self._tier) == 1:
+        """Return the float32 sum over the tier, maybe in place. Every rank gets the same bits.
+
+        With `invariant` or with two ranks, the rounded parts are added in float32 in rank order, so a row's bits depend
+        on neither the batch nor the transport. Otherwise a ring adds them, in an order that depends on the row's index.
+        """
+        if (width := len(self._tier)) == 1:
             return tensor
+        in_order = invariant or width == 2
         # A timing selects the custom all-reduce, so it is used only where it gives the same bits as the fallback.
-        if self._custom and self._custom.supports(tensor) and (invariant or len(self._tier) == 2):
+        if in_order and self._custom and self._custom.supports(tensor):
             return self._custom(tensor)
-        if invariant and len(self._tier) > 2:  # A ring all-reduce sums in an order that depends on the row's index.
-            total, *rest = self._gather(tensor)
+        sent = tensor.to(self.sent_type)
+        # Two ranks' all-gather moves as many bytes as their all-reduce, which would round the sum again.
+        if in_order and (width > 2 or sent is not tensor):
+            first, *rest = self._gather(sent)
+            total = first if sent is tensor else tensor.copy_(first)
             for other in rest:
                 total += other
             return total
-        dist.all_reduce(tensor, group=self._group)
-        return tensor
+        dist.all_reduce(sent, group=self._group)
+        return tensor.copy_(sent)
 
     def all_gather(self, local: Tensor, widths: Sequence[int] | None = None) -> Tensor:
         """Concatenate the ranks' columns. `widths` gives each rank's column count, unless all are equal."""
@@ -166,7 +176,12 @@ class Collectives:
                 return None
             offered = transports(all(group.gather(peer_access and os.environ.get("NCCL_P2P_DISABLE", "0") == "0")))
             return select_transport(
-                Launcher(device), group, offered, lambda tensor: self.all_reduce(tensor, True), GpuTimer()
+                Launcher(device),
+                group,
+                offered,
+                lambda tensor: self.all_reduce(tensor, True),
+                GpuTimer(),
+                self.sent_type,
             )
         except RuntimeError as error:  # Broken peer access can cause a GPU fault, which only a restart clears.
             raise CollectiveError(f"rank {self._rank}: trying the low-latency all-reduce failed: {error}") from error
@@ -196,8 +211,9 @@ class Collectives:
             raise CollectiveError(f"rank {self._rank}: a test all-reduce came out wrong")
 
     def _test_size(self, size: int, device: torch.device) -> bool:
-        pattern = (torch.arange(size, device=device) % 251).float()[None]
-        total = self.all_reduce(pattern * (self._rank + 1), invariant=False)
+        # Small multiples of powers of two have exact sums in bfloat16 too.
+        pattern = (1 << torch.arange(size, device=device) % 61).float()[None]
+        total = self.all_reduce(pattern * (self._rank % 4 + 1), invariant=False)
         received = pattern.clone() if self._source is None else torch.zeros_like(pattern)
         # A pair's first message creates its communicator. This order creates all of them in two rounds.
         if self._is_odd_tier:
@@ -205,7 +221,7 @@ class Collectives:
         self.send(pattern)
         if not self._is_odd_tier:
             self.recv(received)
-        return total.equal(pattern * sum(rank + 1 for rank in self._tier)) and received.equal(pattern)
+        return total.equal(pattern * sum(rank % 4 + 1 for rank in self._tier)) and received.equal(pattern)
 
 
 def _configure_backend(device: torch.device) -> None:

@@ -60,16 +60,18 @@ class TransportError(Exception):
 class CustomAllReduce:
     """Sums in rank order, exactly as `Collectives` does for a decode step, so the two can be mixed."""
 
-    def __init__(self, launch: Launcher, group: StoreGroup, mailboxes: Mailboxes) -> None:
+    def __init__(self, launch: Launcher, group: StoreGroup, mailboxes: Mailboxes, sent_type: torch.dtype) -> None:
         """Set up and test the transport, and raise `TransportError` unless it works on every rank."""
         self.max_floats = MAX_FLOATS
         self.transport = ""  # `select_transport` names it.
-        self._launch, self._group, self._mailboxes = launch, group, mailboxes
+        self._launch, self._group, self._mailboxes, self._sent_type = launch, group, mailboxes, sent_type
         launch.synchronize()  # The driver's calls need the GPU's context on this thread.
         try:
             own = group.attempt(lambda: mailboxes.create(kernel.mailbox_bytes(group.size)))
             names = [bytes.fromhex(name) for name in group.gather(own.hex())]
-            self._reduce = group.attempt(lambda: AllReduce(launch, group.rank, mailboxes.open(names, group.rank)))
+            self._reduce = group.attempt(
+                lambda: AllReduce(launch, group.rank, mailboxes.open(names, group.rank), sent_type)
+            )
             mailboxes.unlist()
             self.check()
         except TransportError:
@@ -91,12 +93,13 @@ class CustomAllReduce:
         generator, group = torch.Generator().manual_seed(0), self._group
         tensors = [torch.randn(group.size, count, generator=generator) for count in _CHECKED_FLOATS]
         own = [each[group.rank].to(self._launch.device, copy=True) for each in tensors]
+        parts = [each.to(self._sent_type).float() for each in tensors]
 
         def compare() -> None:
             totals = [self.trial(each) for each in own]
             if self._reduce.failed:
                 raise RuntimeError("another rank's part did not come in time")
-            if not all(total.cpu().equal(sum(each[1:], each[0])) for total, each in zip(totals, tensors, strict=True)):
+            if not all(total.cpu().equal(sum(each[1:], each[0])) for total, each in zip(totals, parts, strict=True)):
                 raise RuntimeError("an all-reduce came out wrong")
 
         group.gather(None)
@@ -117,13 +120,13 @@ def transports(peer_access: bool) -> Transports:
 
 
 def select_transport(
-    launch: Launcher, group: StoreGroup, offered: Transports, fallback: Reduce, timer: GpuTimer
+    launch: Launcher, group: StoreGroup, offered: Transports, fallback: Reduce, timer: GpuTimer, sent_type: torch.dtype
 ) -> CustomAllReduce | None:
     """Return the first transport that works and beats `fallback`, limited to the sizes at which it does."""
     reasons = []
     for name, mailboxes in offered.items():
         try:
-            custom = CustomAllReduce(launch, group, mailboxes())
+            custom = CustomAllReduce(launch, group, mailboxes(), sent_type)
         except TransportError as error:
             reasons.append(f"{name}: {error}")
             continue

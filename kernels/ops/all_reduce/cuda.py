@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tandem.kernels.runtime.launch import Kernel, Launcher, checked
 
-_BLOCK_FLOATS, _MESSAGE_BYTES = 1024, 4608
+_BLOCK_FLOATS, _MESSAGE_BYTES = 1024, 4608  # A message of bfloat16 is smaller.
 # A block waits for the same block on the other ranks, so all blocks must be resident at once on any GPU.
 _MAX_BLOCKS = 256
 MAX_FLOATS = _MAX_BLOCKS * _BLOCK_FLOATS
@@ -29,10 +29,10 @@ def mailbox_bytes(ranks: int) -> int:
 class AllReduce:
     """Every rank must make the same calls in the same order, on one stream."""
 
-    def __init__(self, launch: Launcher, rank: int, mailboxes: Sequence[int]) -> None:
-        """`mailboxes` holds the address of each rank's mailbox on this device."""
+    def __init__(self, launch: Launcher, rank: int, mailboxes: Sequence[int], sent_type: torch.dtype) -> None:
+        """`mailboxes` has the address of each rank's mailbox on this device. Every part is rounded to `sent_type`."""
         self.launch, self._rank = launch, rank
-        self._kernel = Kernel("all_reduce.cu", f"all_reduce<{len(mailboxes)}>", 4)
+        self._kernel = Kernel("all_reduce.cu", f"all_reduce<{len(mailboxes)}, {sent_type.itemsize}>", 4)
         self._mailboxes = torch.tensor(mailboxes, dtype=torch.int64, device=launch.device)
         self._rounds = torch.zeros(_MAX_BLOCKS, dtype=torch.int32, device=launch.device)
         self._failed = torch.zeros(1, dtype=torch.int32, device=launch.device)

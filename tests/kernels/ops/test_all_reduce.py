@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+import torch
 
 from support.kernels import ranks
 from tandem.kernels.runtime.launch import Kernel, compile_for
@@ -17,10 +18,12 @@ def leaves_no_shared_memory():
     assert set(Path("/dev/shm").glob("tandem-sum-*")) <= before
 
 
+@pytest.mark.parametrize("sent_type", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("count", [2, 3])
 @pytest.mark.parametrize("transport", ["emulated", *ON_A_GPU])
-def test_every_rank_gets_the_bits_of_the_sum_in_rank_order(tmp_path, transport, count):
-    assert ranks.run(ranks.add_many, tmp_path, transport, ranks=count, gpu=transport != "emulated") == [40] * count
+def test_every_rank_gets_the_bits_of_the_sum_in_rank_order(tmp_path, transport, count, sent_type):
+    right = ranks.run(ranks.add_many, tmp_path, transport, sent_type, ranks=count, gpu=transport != "emulated")
+    assert right == [40] * count
 
 
 @pytest.mark.parametrize("transport", ON_A_GPU)
@@ -50,4 +53,6 @@ def test_the_ranks_agree_on_a_transport_that_works_and_wins_on_all(tmp_path, off
 
 @pytest.mark.parametrize("gpu", [(8, 6), (8, 9), (9, 0), (12, 0)], ids=str)
 def test_the_kernel_compiles_for_users_gpus(gpu):
-    assert compile_for(Kernel("all_reduce.cu", "all_reduce<2>", 4).source("PPPPiiii"), gpu).startswith(b"\x7fELF")
+    for size in (2, 4):
+        source = Kernel("all_reduce.cu", f"all_reduce<2, {size}>", 4).source("PPPPiiii")
+        assert compile_for(source, gpu).startswith(b"\x7fELF")

@@ -64,6 +64,16 @@ def test_gpus_on_risers_split_by_layers():
     assert tiers(plan_for("2x24g:pcie4x8")) == [[0, 1]]
 
 
+@pytest.mark.parametrize(("bf16", "draft_max", "tensor_from"), [(False, 0, 2), (True, 0, 1), (True, 7, 3)])
+def test_a_prompts_bytes_on_the_link_decide_between_the_splits(bf16, draft_max, tensor_from):
+    """Sums of half the size suit a link of half the speed. A drafter leaves less decoding for a split to speed up."""
+    target = dense(layers=64, hidden=5120, group=5, feed_forward=17408)
+    options = PlanOptions(EngineConfig(parallel=4, prefill_chunk=256, draft_max=draft_max, bf16_all_reduce=bf16))
+    for index, link in enumerate(["pcie3x1", "pcie3x2", "pcie3x4", "pcie4x4", "pcie4x8"]):
+        budgets = DeviceSelection(None).budgets(parse_gpus(f"2x16g:448GB/s:{link}"))
+        assert (len(make_plan(target, None, budgets, options).tiers) == 1) == (index >= tensor_from)
+
+
 def test_a_slow_gpu_is_used_only_if_it_is_needed_or_named():
     gpus = "2x24g:1008GB/s,24g:288GB/s"
     plan = plan_for(gpus, LARGE)

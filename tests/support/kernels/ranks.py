@@ -77,24 +77,28 @@ def _rank(act, path, ranks, rank, gpu, arguments, results):
         results.put({rank: traceback.format_exc()[-2000:]})
 
 
-def add_many(launch, group, transport):
+def add_many(launch, group, transport, sent_type):
     """Count the results that equal a sum in rank order to the bit, while random pauses desynchronise the ranks."""
-    all_reducer = CustomAllReduce(launch, group, TRANSPORTS[transport]())
+    all_reducer = CustomAllReduce(launch, group, TRANSPORTS[transport](), sent_type)
     sizes, pauses, draws = random.Random(0), random.Random(group.rank), torch.Generator().manual_seed(0)
     right = 0
     for _ in range(40):
         tensors = torch.randn(group.size, sizes.choice([4, 1024, 1028, 5120]), generator=draws)
         tensors[:, :3] = torch.tensor([-0.0, 1e-45, float("inf")])
+        tensors[:, 3] = sizes.choice([1 + 2**-8, 1 + 3 * 2**-8, 1e-39, 3.4e38, 7e4])  # The first two are ties.
+        parts = tensors.to(sent_type).float()
         time.sleep(pauses.choice([0, 0, 0, 0.01]))
         total = all_reducer(tensors[group.rank].to(launch.device, copy=True)).cpu()
-        right += total.view(torch.int32).equal(sum(tensors[1:], tensors[0]).view(torch.int32))
+        right += total.view(torch.int32).equal(sum(parts[1:], parts[0]).view(torch.int32))
+    nans = torch.full((4,), -1 if group.rank else 0, dtype=torch.int32, device=launch.device)
+    assert all_reducer(nans.view(torch.float32)).isnan().all()
     all_reducer.close()
     return right
 
 
 def add_in_a_graph(launch, group, transport):
     """Return the result of three chained all-reduces after each replay, and print the time that one takes."""
-    all_reducer = CustomAllReduce(launch, group, TRANSPORTS[transport]())
+    all_reducer = CustomAllReduce(launch, group, TRANSPORTS[transport](), torch.bfloat16)
     tensor, graph, totals = torch.zeros(8, 5120, device=launch.device), torch.cuda.CUDAGraph(), []
     with torch.cuda.graph(graph):
         total = all_reducer(all_reducer(all_reducer(tensor + 0)))
@@ -109,7 +113,7 @@ def add_in_a_graph(launch, group, transport):
 
 def abandon(launch, group, transport):
     """Rank 1 never sends its part."""
-    all_reducer = CustomAllReduce(launch, group, TRANSPORTS[transport]())
+    all_reducer = CustomAllReduce(launch, group, TRANSPORTS[transport](), torch.bfloat16)
     custom_all_reduce._SERVING_SECONDS = 0.2
     if group.rank == 0:
         return all_reducer(torch.ones(8, device=launch.device)).tolist()
@@ -136,6 +140,6 @@ def choose(launch, group, names, usual_time):
     """Return the selected transport and the largest size that it is used for."""
     offered = {name: TRANSPORTS[name] for name in names}
     all_reducer = custom_all_reduce.select_transport(
-        launch, group, offered, lambda tensor: tensor, Scripted(group.rank, usual_time)
+        launch, group, offered, lambda tensor: tensor, Scripted(group.rank, usual_time), torch.bfloat16
     )
     return all_reducer and (type(all_reducer._mailboxes).__name__, all_reducer.max_floats)

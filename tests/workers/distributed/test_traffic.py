@@ -31,12 +31,12 @@ def test_greedy_and_top_k_sampling_gather_only_the_best_candidates(notes, monkey
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("peer_memory", [True, False])
-def test_the_custom_all_reduce_gives_the_same_bits_as_nccl(notes, monkeypatch, peer_memory):
-    model = tiny_model("qwen3")
+@pytest.mark.parametrize(("peer_memory", "bf16"), [(True, True), (False, True), (False, False)])
+def test_the_custom_all_reduce_gives_the_same_bits_as_nccl(notes, monkeypatch, peer_memory, bf16):
+    model, limits = tiny_model("qwen3"), dict(bf16_all_reduce=bf16)
 
     def answers():
-        with start_engine(model.gguf, devices=2, kind="cuda", ngram=True) as engine:
+        with start_engine(model.gguf, devices=2, kind="cuda", ngram=True, limits=limits) as engine:
             return [complete(engine, [request(case.prompt, 16, logprobs=5)])[0] for case in model.cases[:2]]
 
     monkeypatch.setenv("TANDEM_TUNE", "1")  # At 0 the mailboxes would not be tried.
