@@ -140,6 +140,9 @@ class Config(RouteSettings, ServingSettings, RequestDefaults):
     prefill_precision: Annotated[Literal["int8", "f16"], choice("int8", "f16", fp16="f16")] = Field(
         "int8", description="the matmul operands of a GPU's long prefill: int8, or the slower f16 (default: int8)"
     )
+    all_reduce_precision: Annotated[Literal["bf16", "f32"], choice("bf16", "f32", fp32="f32")] | None = Field(
+        None, description="the type in which a tensor split sends its sums (default: bf16 on GPUs, f32 on CPU)"
+    )
     decode_share: Annotated[float, Field(ge=0, lt=1)] = Field(
         0.2, description="the share of the time that running streams get during a long prefill (default: 0.2)"
     )

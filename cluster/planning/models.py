@@ -33,6 +33,7 @@ from tandem.workers.sources.opening import open_checkpoint
 from tandem.workers.vision.footprint import vision_config, with_tower
 
 _LARGE_GPU_BYTES = 30 * GIB  # An idle 32 GiB GPU has at least this much free.
+_ALL_REDUCE_PRECISIONS = {"cuda": "bf16", "cpu": "f32"}
 _PREFILL_CHUNKS = {"cuda": 2048, "cpu": 256}
 # An int8 prefill quantises the weights once for each chunk, so GPUs of this size take longer chunks. A pipeline
 # does not, because it overlaps chunks and cannot pause them.
@@ -234,6 +235,7 @@ class Models:
             eager=config.enforce_eager,
             synthetic_length=config.spec_synth_len,
             int8_prefill=kind == "cuda" and config.prefill_precision == "int8",
+            bf16_all_reduce=(config.all_reduce_precision or _ALL_REDUCE_PRECISIONS[kind]) == "bf16",
             decode_share=config.decode_share,
             vision=vision_config(self.vision.tower, self.vision.max_tokens) if self.vision else None,
         )

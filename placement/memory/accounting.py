@@ -104,8 +104,12 @@ class AxisCost:
         return (last - first) * self._state_bytes
 
     def bytes_at(self, span: Range, ctx_size: int) -> int:
-        """Count host experts too, so that ranks divide a layer in the same way wherever its experts are."""
+        """Count host experts too, so that ranks divide a layer in the same way wherever its experts are.
+
+        A context of 0 counts only the weights, because the slots' state grows with a drafter, which must move no slice.
+        """
         fixed_bytes, bytes_per_token = self.cost(span)
+        fixed_bytes -= 0 if ctx_size else self.state_bytes(span)
         return fixed_bytes + bytes_per_token * ctx_size + (span[1] - span[0]) * self._host_expert_bytes
 
 

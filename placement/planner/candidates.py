@@ -29,7 +29,7 @@ def candidates(target: Footprint, budgets: Sequence[DeviceBudget], options: Plan
     forms: dict[DenseWeights, Footprint] = {"split": target}
     if options.dense_weights == "replicated" or (options.dense_weights == "auto" and timed and has_experts(target)):
         forms["replicated"] = replicated(target)
-    estimators = {name: LatencyModel(form) for name, form in forms.items()}
+    estimators = {name: LatencyModel(form, options.engine_config) for name, form in forms.items()}
     shares = explicit_shares(budgets, options.tensor_split) or dict(enumerate(each.usable_bytes for each in budgets))
 
     def seconds(layout: Layout, name: DenseWeights) -> float:

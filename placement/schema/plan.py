@@ -46,6 +46,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     eager: bool = False  # No CUDA graphs are captured.
     synthetic_length: float | None = None  # For benchmarks, drafts are accepted at random with this mean length.
     int8_prefill: bool = False  # A GPU rounds the operands of a long prefill's matmuls to 8 bits.
+    bf16_all_reduce: bool = False  # The ranks of a tier round their parts of a sum to bfloat16.
     decode_share: float = 0.0  # A long prefill pauses between layers, to give decode steps this share of the time.
     vision: VisionConfig | None = None
 

@@ -185,7 +185,7 @@ def one_tier(budgets: Sequence[DeviceBudget]) -> Plan:
         ctx_size=0,
         max_model_len=0,
         largest_ctx_size=0,
-        engine_config=EngineConfig(parallel=1, prefill_chunk=1),
+        engine_config=EngineConfig(parallel=1, prefill_chunk=1, bf16_all_reduce=budgets[0].kind == "cuda"),
         tiers=(Tier(devices=tuple(budget.name for budget in budgets), layers=(0, 0), ranks=ranks),),
         devices=tuple(Device(name=budget.name, uuid=budget.uuid, usable_bytes=0, **_NO_BYTES) for budget in budgets),
         shards=tuple(Process(device=rank, layers=(0, 0), slices={}, **_NO_BYTES) for rank in ranks),
