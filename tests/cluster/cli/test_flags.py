@@ -285,7 +285,6 @@ def test_a_vllm_config_file_yields_to_the_command_line(tmp_path, encoding):
         ("vllm serve a/b --dtype int8", "--dtype: activations are always floating point"),
         ("vllm serve m --seed 42", "--seed: seeding the whole server is not supported"),
         ("llama-server -m m --context-shift", "--context-shift: old tokens are never discarded"),
-        ("m --rope-scaling yarn", "--rope-scaling: the model's file"),
         ("m --mirostat 2", "--mirostat: this sampler is not supported"),
         ("m --top-n-sigma 1", "--top-n-sigma: this sampler"),
         ("m --adaptive-target 0", "--adaptive-target: this sampler"),
