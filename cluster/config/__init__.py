@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, SecretStr, ValidationEr
 from tandem.cluster.config import fields
 from tandem.cluster.config.fields import Aliases, Count, DraftLength, PathText, Text, choice, field_name, list_of
 from tandem.cluster.config.request_defaults import RequestDefaults
+from tandem.cluster.config.rope_settings import RopeSettings
 from tandem.cluster.config.route_settings import RouteSettings
 from tandem.cluster.config.serving import ServingSettings
 from tandem.cluster.config.sizes import parse_byte_list, parse_bytes, parse_count, parse_mib, split_list
@@ -22,7 +23,7 @@ from tandem.workers.kv_cache.disk import open_folder
 _SAVE_SECONDS = 30
 
 
-class Config(RouteSettings, ServingSettings, RequestDefaults):
+class Config(RopeSettings, RouteSettings, ServingSettings, RequestDefaults):
     """The settings that every way of starting a server shares."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True, coerce_numbers_to_str=True)

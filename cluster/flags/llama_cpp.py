@@ -29,6 +29,11 @@ def _sequence_breaker(line: CommandLine, flag: str, values: Sequence[str]) -> No
     line.settings["dry_sequence_breakers"] = line.deferred["breakers"] = breakers
 
 
+def _override_key(line: CommandLine, flag: str, values: Sequence[str]) -> None:
+    """Keep the values of earlier flags, so that none is dropped unchecked."""
+    line.settings["override_kv"] = ",".join(dict.fromkeys(filter(None, [line.settings.get("override_kv"), values[0]])))
+
+
 def _preserve_reasoning(line: CommandLine, flag: str, values: Sequence[str]) -> None:
     """Set all four variables by which chat templates know this switch."""
     keep = flag == "--reasoning-preserve"
@@ -81,6 +86,7 @@ RULES = [
     sets("--sampler-seq --sampling-seq X", "samplers"),
     sets("--typical X", "typical_p"),
     Rule("--dry-sequence-breaker X", _sequence_breaker),
+    Rule("--override-kv X", _override_key),
     sets("-s X", "seed"),
     sets("-n --predict X", "n_predict"),
     defers("-hff --hf-file X", "file"),
@@ -142,7 +148,6 @@ RULES = [
         --log-colors [on|off|auto], -lv --verbosity --log-verbosity X"""
     ),
     *refused("adapters are not supported; merge them into the model", "--lora* --control-vector*"),
-    *refused("the model's file alone sets this", "--rope-* --yarn-* --override-kv X"),
     *refused("there is no TLS here; put a reverse proxy in front", "--ssl-*"),
     *refused("use route_prefix in a Serve config", "--api-prefix"),
     sets("--mmproj-auto", "no_mmproj", False),

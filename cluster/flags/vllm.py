@@ -77,6 +77,18 @@ def _media_limits(line: CommandLine, flag: str, values: Sequence[str]) -> None:
         line.settings["max_images"] = count
 
 
+def _override(line: CommandLine, flag: str, values: Sequence[str]) -> None:
+    """Set one key, as in `--hf-overrides.rope_parameters.factor 4`."""
+    ((path, value),) = _object(flag, values[0]).items()
+    *parents, key = path.split(".")
+    given = line.settings.get("hf_overrides", {})
+    place = line.settings["hf_overrides"] = rules.json_object(given) if isinstance(given, str) else given
+    for parent in parents:
+        if not isinstance(place := place.setdefault(parent, {}), dict):
+            raise ValueError(f"{parent} is not an object")
+    place[key] = value
+
+
 def _task(line: CommandLine, flag: str, values: Sequence[str]) -> None:
     if (task := values[0].lower()) in ("embed", "embedding", "pooling"):
         line.settings["embeddings"] = True
@@ -124,6 +136,8 @@ RULES = [
         lambda line, flag, values: line.template_variables(**_object(flag, values[0])),
     ),
     Rule("--limit-mm-per-prompt --limit-mm-per-prompt.* X", _media_limits),
+    Rule("--hf-overrides.* X", _override),
+    sets("--rope-theta X", "rope_freq_base"),
     Rule("--task --runner --convert X", _task),
     Rule("--pooler-config --pooler-config.* --override-pooler-config --override-pooler-config.* X", _pooler),
     Rule("--served-model-name X...", _names),
@@ -159,7 +173,6 @@ RULES = [
     *refused("activations are always floating point", "--dtype X", harmless=_FLOAT_TYPES),
     *refused("download that revision, and name its folder", "--revision X", harmless=["main"]),
     *refused("adapters are not supported; merge them into the model", "--enable-lora --max-lora*"),
-    *refused("the model's file alone sets this", "--hf-overrides*"),
     *refused("use route_prefix in a Serve config", "--root-path"),
     *refused("give the cache in tokens, with --ctx-size", "--kv-cache-memory*"),
 ]

@@ -23,6 +23,7 @@ from tandem.placement.schema.devices import GIB, DeviceBudget
 from tandem.placement.schema.options import PlanOptions, PlanRefused
 from tandem.placement.schema.plan import EngineConfig, Plan
 from tandem.workers.checkpoint.base import Checkpoint
+from tandem.workers.checkpoint.rope_overrides import with_rope
 from tandem.workers.checkpoint.schemes.config import stored_method
 from tandem.workers.draft_models.footprint import footprints
 from tandem.workers.draft_models.registry import describe_drafter
@@ -56,7 +57,7 @@ class Models:
     def __init__(self, config: Config, headers: HeaderCopies | None = None) -> None:
         model, path = locate_models(config.model, config.model_draft, config.spec_type, headers, config.finds_mmproj)
         self._config, self.draft_path = config, path
-        self.target = describe(open_checkpoint(model))
+        self.target = describe(with_rope(open_checkpoint(model), config.rope_overrides))
         _check_quantization(config.quantization, self.target.checkpoint)
         warn_of_unused_layers(config, self.target.checkpoint)
         warn_of_unmoved_weights(config, self.target)
@@ -237,6 +238,7 @@ class Models:
             int8_prefill=kind == "cuda" and config.prefill_precision == "int8",
             bf16_all_reduce=(config.all_reduce_precision or _ALL_REDUCE_PRECISIONS[kind]) == "bf16",
             decode_share=config.decode_share,
+            rope=config.rope_overrides,
             vision=vision_config(self.vision.tower, self.vision.max_tokens) if self.vision else None,
         )
 

@@ -24,6 +24,26 @@ class VisionConfig(Struct, frozen=True, kw_only=True):
     cache_rows: int  # The encoder cache keeps the embeddings of this many image tokens.
 
 
+class RopeOverrides(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The RoPE settings that replace those of the model's files. None keeps the model's own."""
+
+    scaling: Literal["none", "linear", "yarn"] | None = None
+    replaces_scaling: bool = False  # As in transformers, a new `scaling` keeps nothing of the model's own.
+    factor: float | None = None
+    freq_base: float | None = None
+    original_context_length: int | None = None
+    attention_factor: float | None = None  # It replaces YaRN's own.
+    attention_scale: float | None = None  # It multiplies YaRN's own.
+    beta_fast: float | None = None
+    beta_slow: float | None = None
+    truncate: bool | None = None
+    context_length: int | None = None
+    # These change nothing, and must be the model's own.
+    family: str | None = None
+    rotary_fraction: float | None = None
+    sections: tuple[int, ...] | None = None
+
+
 class EngineConfig(Struct, frozen=True, kw_only=True):
     """The settings that size an engine's buffers and steer its scheduler."""
 
@@ -48,6 +68,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     int8_prefill: bool = False  # A GPU rounds the operands of a long prefill's matmuls to 8 bits.
     bf16_all_reduce: bool = False  # The ranks of a tier round their parts of a sum to bfloat16.
     decode_share: float = 0.0  # A long prefill pauses between layers, to give decode steps this share of the time.
+    rope: RopeOverrides | None = None
     vision: VisionConfig | None = None
 
 

@@ -6,6 +6,7 @@ from collections import Counter
 import torch
 
 from tandem.placement.schema.plan import Plan
+from tandem.workers.checkpoint.rope_overrides import with_rope
 from tandem.workers.device.devices import bind_device, kernels_for, memory_in_use, tune_kernels
 from tandem.workers.device.heartbeat import HEARTBEAT
 from tandem.workers.distributed.channel import Channel, Rendezvous
@@ -34,7 +35,7 @@ class DraftWorker:
 
     def load(self, handles: WeightHandles, progress: Progress | None = None) -> None:
         plan, devices = self._plan, self._bind_devices()
-        spec = planned_drafter(plan, describe(open_checkpoint(plan.model)))
+        spec = planned_drafter(plan, describe(with_rope(open_checkpoint(plan.model), plan.engine_config.rope)))
         assert spec
         by_device = {device: kernels_for(device, self._threads) for device in set(devices)}
         kernels = [by_device[device] for device in devices]

@@ -4,6 +4,7 @@ from typing import Any
 
 from tandem.kernels.backends.interface import Kernels
 from tandem.placement.schema.plan import Plan
+from tandem.workers.checkpoint.rope_overrides import with_rope
 from tandem.workers.device.devices import tune_kernels
 from tandem.workers.distributed.collectives import Collectives
 from tandem.workers.draft_models.loading import load_drafter
@@ -33,7 +34,7 @@ class Rank:
         self, plan: Plan, rank: int, kernels: Kernels[Any], collectives: Collectives, progress: Progress | None = None
     ) -> None:
         self._plan, self._rank, self._kernels, self._collectives = plan, rank, kernels, collectives
-        self._target = describe(open_checkpoint(plan.model))
+        self._target = describe(with_rope(open_checkpoint(plan.model), plan.engine_config.rope))
         self.vocabulary_size = self._target.vocabulary_size
         # A drafter without a process of its own is sharded over the last tier. Its checkpoint includes the target's.
         in_shards = not plan.draft and rank in plan.tiers[-1].ranks

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from tandem.placement.schema.plan import Plan
 from tandem.workers.checkpoint.base import Checkpoint, CheckpointError
+from tandem.workers.checkpoint.rope_overrides import with_targets_rope
 from tandem.workers.draft_models import ds4
 from tandem.workers.draft_models.assistant import PREFIX, assistant
 from tandem.workers.draft_models.dflash import dflash
@@ -32,6 +33,8 @@ def describe_drafter(
     checkpoint = open_checkpoint(path)
     family = ds4.FAMILY if checkpoint.architecture in (ds4.DSPARK_FILE, ds4.MTP_FILE) else checkpoint.architecture
     refuse_unknown_drafter_keys(checkpoint, family)
+    if checkpoint.architecture == "gemma4-assistant":  # It attends to the target's own keys.
+        checkpoint = with_targets_rope(checkpoint, family, target.checkpoint)
     if ds4.has_dspark(checkpoint):
         checkpoint = ds4.as_dflash(checkpoint, target.checkpoint)
     header = Header(checkpoint, PREFIX if checkpoint.architecture == "gemma4-assistant" else "")
@@ -40,7 +43,7 @@ def describe_drafter(
         spec = reader(header, target, window)
         header.refuse_unused()
     elif has_mtp(checkpoint) and (spec_type == "draft-mtp" or is_target or not header.has("blk.0.attn_norm.weight")):
-        spec = mtp(checkpoint, target)
+        spec = mtp(with_targets_rope(checkpoint, family, target.checkpoint), target)
     else:
         spec = simple(checkpoint, target)
     # llama.cpp's users give DFlash2 files either draft-dflash or draft-dflash2.
