@@ -2,11 +2,13 @@
 
 import json
 import math
+import re
 import runpy
 from pathlib import Path
 
 import pytest
 
+from support.models.flash_next import tiny_flash_next
 from tandem.cluster.cli import main
 from tandem.placement.planner.latency import LatencyModel
 from tandem.placement.schema.devices import Bandwidth, DeviceBudget
@@ -30,6 +32,18 @@ def test_it_has_the_published_numbers_of_parameters(path):
     sizes = {name: math.prod(each.shape) for name, each in open_checkpoint(path).tensors.items()}
     table, model = sizes.pop(TABLE), sum(size for name, size in sizes.items() if not name.startswith("blk.48."))
     assert table / GB == pytest.approx(51, abs=0.5) and model / GB == pytest.approx(125, abs=1)
+
+
+def test_it_has_the_tensors_and_keys_that_llama_cpps_converter_writes(path):
+    def names(*files):
+        return {re.sub(r"^blk\.\d+", "", name) for file in files for name in open_checkpoint(file).tensors}
+
+    def keys(file):
+        return {key for key in open_checkpoint(file).metadata if key.startswith("qwen4exp.")}
+
+    merged, separate = tiny_flash_next().gguf, tiny_flash_next("separate").gguf
+    assert names(merged) & names(separate) < names(path) < names(merged, separate)
+    assert keys(separate) - keys(path) <= {"qwen4exp.attention.recurrent_layers"}  # The interval says the same.
 
 
 def test_the_table_is_no_part_of_what_a_token_is_estimated_to_read(path):

@@ -43,14 +43,12 @@ class CudaSparseAttention(SparseAttentionOps):
         score = Kernel("block_index.cu", f"score_blocks<{indexer.heads}, {indexer.size}>", _WARPS)
         for first in range(0, len(queries), together):
             tokens = min(together, len(queries) - first)
-            tiles = -(-min(tokens, batch.longest) // _SCORED_TOGETHER)
-            # The blocks of one sequence can fill the GPU, since the other spans may be padding.
-            across = min(-(-_SCORE_BLOCKS_PER_SM * self.launch.num_sms // tiles), -(-pages // _WARPS))
+            most_runs = min(tokens, tokens // _SCORED_TOGETHER + sequences)
             self.launch(
                 score,
-                (across, tiles, sequences),
+                (max(most_runs, _SCORE_BLOCKS_PER_SM * self.launch.num_sms), 1, 1),
                 *(queries, state.keys, scores, batch.positions, batch.slots, batch.spans, batch.page_table),
-                *(pages, first, first + tokens, top_k),
+                *(sequences, pages, first, first + tokens, top_k),
             )
             self.launch(SELECT, (tokens, 1, 1), scores, selected[first:], batch.positions[first:], pages, top_k)
         return selected

@@ -63,19 +63,27 @@ def test_other_types_and_the_real_models_sizes_match_the_reference(check, device
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_selection_is_exact_among_ties_and_when_a_span_is_scored_in_parts(device, monkeypatch):
+@pytest.mark.parametrize(
+    ("spans", "together"),
+    [
+        ([(0, 200, 3), (1, 550, 21), (0, 400, 1)], 11),  # A span is scored in parts.
+        # The emulated GPU has fewer blocks than there are spans.
+        pytest.param([(i % 2, 160 + 11 * i, 1 + 8 * (i == 33)) for i in range(36)], 99, marks=pytest.mark.slow),
+    ],
+)
+def test_selection_is_exact_among_ties(spans, together, device, monkeypatch):
     """Small integers need no rounding. One token's scores are all zero."""
-    pages, heads, size = 9, 5, 96
-    monkeypatch.setattr("tandem.kernels.ops.sparse_attention.cuda.INDEX_SCORE_BYTES", 11 * pages * PAGE_TOKENS)
+    pages, heads, size, rows = 9, 5, 96, sum(count for *_, count in spans)
+    monkeypatch.setattr("tandem.kernels.ops.sparse_attention.cuda.INDEX_SCORE_BYTES", together * pages * PAGE_TOKENS)
     torch.manual_seed(0)
-    batch = make_batch([(0, 200, 3), (1, 550, 21), (0, 400, 1)], torch.randperm(2 * pages).view(2, -1).int(), False)
-    queries, keys = torch.randint(-1, 2, (26, heads * size)), torch.randint(-1, 2, (2 * pages, 16, size)).half()
+    batch = make_batch(spans, torch.randperm(2 * pages).view(2, -1).int(), False)
+    queries, keys = torch.randint(-1, 2, (rows + 1, heads * size)), torch.randint(-1, 2, (2 * pages, 16, size)).half()
     queries[4], unused = 0, torch.zeros(size)
 
     def select(on):
         indexer, state = Indexer(heads, 37, unused, unused, unused, 1, 1), IndexerState(keys.to(on.device), unused)
         inputs = queries.to(on.device, on.activation_dtype), indexer, state, to_device(batch, on.device)
-        return on.select_blocks(*inputs)[:25].tolist()
+        return on.select_blocks(*inputs)[:rows].tolist()
 
     assert select(kernels_on(device)) == select(ReferenceKernels())
 

@@ -64,19 +64,28 @@ DEVICE void store_block_keys(const float* projected, Half* queries, Half* keys, 
   }
 }
 
-// Scores the batch's rows from `first_row` to `end_row`. The grid is (blocks per tile, tiles of eight tokens, spans),
-// so a draft or a prefill reads each key once for eight tokens. A warp holds their queries, and takes one page at a
-// time, whose keys are one tile. A lane reads eight dimensions of both operands, which changes only the order of a sum.
+// Scores the batch's rows from `first_row` to `end_row`. Each span is cut into runs of eight tokens, so a draft or a
+// prefill reads each key once for eight tokens. A CUDA graph's grid cannot depend on the spans, so the blocks count the
+// runs and divide themselves among them. A warp holds its run's queries, and takes one page at a time, whose keys are
+// one tile. A lane reads eight dimensions of both operands, which changes only the order of a sum.
 template <int HEADS, int SIZE>
 DEVICE void score_blocks(const Half* queries, const Half* keys, float* scores, const int* positions, const int* slots, const int* spans,
-                         const int* page_table, int table_width, int first_row, int end_row, int top_k) {
+                         const int* page_table, int sequences, int table_width, int first_row, int end_row, int top_k) {
   static_assert(PAGE_BLOCKS == 16);
   let_next_kernel_start();
-  const int lane = lane_index(), span_start = spans[2 * blockIdx.z], first = max(span_start, first_row) + 8 * blockIdx.y;
-  const int tokens = min(8, min(span_start + spans[2 * blockIdx.z + 1], end_row) - first);
+  const auto start_of = [&](int span) { return max(spans[2 * span], first_row); };
+  const auto rows_of = [&](int span) { return max(0, min(spans[2 * span] + spans[2 * span + 1], end_row) - start_of(span)); };
+  const int lane = lane_index();
+  int runs = 0;
+  for (int span = lane; span < sequences; span += 32) runs += (rows_of(span) + 7) / 8;
+  runs = max(1, warp_reduce(runs, Sum()));
+  int first = 0, tokens = 0;
+  for (int span = 0, skipped = blockIdx.x % runs * 8; span < sequences && tokens <= 0; skipped -= (rows_of(span++) + 7) / 8 * 8)
+    first = start_of(span) + skipped, tokens = min(8, rows_of(span) - skipped);
   const int blocks = tokens > 0 ? (positions[first] + tokens) / BLOCK_TOKENS : 0;
   const int pages = blocks > top_k ? (blocks + PAGE_BLOCKS - 1) / PAGE_BLOCKS : 0;
-  int page = blockIdx.x * WARPS + warp_index();
+  const int stride = (gridDim.x - blockIdx.x % runs + runs - 1) / runs * WARPS;
+  int page = blockIdx.x / runs * WARPS + warp_index();
   if (page >= pages) {
     if (blockIdx.x == 0) await_earlier_kernels();  // The next kernel waits only for this one.
     return;
@@ -87,7 +96,7 @@ DEVICE void score_blocks(const Half* queries, const Half* keys, float* scores, c
   uint4 own[HEADS][SIZE / 32];
   UNROLLED for (int i = 0; i < HEADS * SIZE / 32; ++i) own[i / (SIZE / 32)][i % (SIZE / 32)] = at<uint4>(queries + 32 * i, lane % 4);
 
-  for (; page < pages; page += gridDim.x * WARPS) {
+  for (; page < pages; page += stride) {
     const Half* const tile = keys + (size_t(table[page]) * PAGE_BLOCKS + lane / 4) * SIZE;
     float products[HEADS][4] = {};
     UNROLLED for (int d = 0; d < SIZE / 32; ++d) {
