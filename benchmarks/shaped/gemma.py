@@ -1,6 +1,7 @@
-"""The keys and tensors of Gemma 4 26B-A4B and its drafters."""
+"""The keys and tensors of Gemma 4 26B-A4B with its drafters, and of E2B and E4B."""
 
 from dataclasses import replace
+from functools import partial
 
 from shaped.layers import Model, Sizes, attention, blocks, embedding_and_head, mlp
 from shaped.tensors import Quant, Tensor, Type, embedding_table, matrix, norms
@@ -8,6 +9,9 @@ from shaped.tensors import Quant, Tensor, Type, embedding_table, matrix, norms
 # These are the sizes of a sliding-window layer.
 _GEMMA4 = Sizes(30, 2816, 2112, heads=16, head_dim=256, vocabulary=262144, context=262144, theta=1e4)
 _GEMMA4_ROPE = Tensor("rope_freqs.weight", (256,), value=[1.0] * 64 + [1e30] * 192)
+_E2B = Sizes(35, 1536, 6144, heads=8, kv_heads=1, head_dim=256, vocabulary=262144, context=131072, theta=1e4)
+_E4B = replace(_E2B, layers=42, hidden=2560, intermediate=10240, kv_heads=2)
+_PER_LAYER_INPUT = 256
 
 
 def _gemma4_keys(sliding: Sizes, each_layer: list[Sizes]) -> dict[str, object]:
@@ -17,7 +21,7 @@ def _gemma4_keys(sliding: Sizes, each_layer: list[Sizes]) -> dict[str, object]:
         "attention.key_length_swa": sliding.head_dim,
         "attention.value_length_swa": sliding.head_dim,
         "attention.sliding_window": 1024,
-        "attention.sliding_window_pattern": [sizes == sliding for sizes in each_layer],
+        "attention.sliding_window_pattern": [sizes.head_dim == sliding.head_dim for sizes in each_layer],
         "attention.shared_kv_layers": 0,
         "rope.freq_base_swa": sliding.theta,
         "rope.dimension_count": full.head_dim,
@@ -27,7 +31,7 @@ def _gemma4_keys(sliding: Sizes, each_layer: list[Sizes]) -> dict[str, object]:
 
 
 def _global_layer(sliding: Sizes) -> Sizes:
-    return replace(sliding, kv_heads=2, head_dim=512, theta=1e6)
+    return replace(sliding, kv_heads=min(sliding.kv_heads, 2), head_dim=512, theta=1e6)
 
 
 def _gemma4_layer(prefix: str, sizes: Sizes, quant: Quant, *omitted: str) -> list[Tensor]:
@@ -63,6 +67,40 @@ def gemma4(quant: Quant, layers: int | None) -> Model:
         "final_logit_softcapping": 30.0,
     }
     return Model("gemma4", sliding.vocabulary, _gemma4_keys(sliding, each_layer) | family_keys, tensors)
+
+
+def _small(sliding: Sizes, period: int, shared: int, wider: int, quant: Quant, layers: int | None) -> Model:
+    """Describe E2B or E4B. A truncated model loses the layers that share KV caches first."""
+    count, hidden, size = layers or sliding.layers, sliding.hidden, _PER_LAYER_INPUT
+    first_shared, full = min(sliding.layers - shared, count), _global_layer(sliding)
+    each_layer = [full if layer % period == period - 1 else sliding for layer in range(count)]
+    each_layer[first_shared:] = (replace(each, intermediate=wider) for each in each_layer[first_shared:])
+    tensors = [
+        *embedding_and_head(sliding, quant, tied=True),
+        *[_GEMMA4_ROPE] * (full in each_layer),
+        *embedding_table("per_layer_token_embd", sliding.vocabulary, count * size, quant.high_precision),
+        *embedding_table("per_layer_model_proj", count * size, hidden, quant.default),
+        *norms("", size, "per_layer_proj_norm"),
+    ]
+    for layer, (sizes, (prefix, types)) in enumerate(zip(each_layer, blocks(count, quant), strict=True)):
+        tensors += [
+            *_gemma4_layer(prefix, sizes, types, *["attn_k", "attn_v"] * (layer >= first_shared)),
+            *embedding_table(f"{prefix}inp_gate", size, hidden, types.default),
+            *embedding_table(f"{prefix}proj", hidden, size, types.default),
+            *norms(prefix, hidden, "post_norm"),
+        ]
+    family_keys = {
+        "feed_forward_length": [sizes.intermediate for sizes in each_layer],
+        "attention.sliding_window": 512,
+        "attention.shared_kv_layers": count - first_shared,
+        "embedding_length_per_layer_input": size,
+        "final_logit_softcapping": 30.0,
+    }
+    return Model("gemma4", sliding.vocabulary, _gemma4_keys(sliding, each_layer) | family_keys, tensors)
+
+
+gemma4_e2b = partial(_small, _E2B, 5, 20, 2 * _E2B.intermediate)
+gemma4_e4b = partial(_small, _E4B, 6, 18, _E4B.intermediate)
 
 
 def gemma4_assistant(quant: Quant, target_layers: int | None) -> Model:

@@ -1,6 +1,7 @@
 """The per-layer embeddings of Gemma 4 E2B and E4B, which give each layer a small input of its own for every token.
 
 The first tier computes all layers' inputs at once, and they travel from tier to tier beside the residual stream.
+The table is over a third of the model and a token reads one row of it, so it stays in host memory.
 """
 
 from collections.abc import Callable
@@ -13,16 +14,19 @@ from tandem.kernels.backends.scratch import Scratch
 from tandem.kernels.batch import Batch
 from tandem.kernels.ops.activation.check import check_gelu_gate
 from tandem.kernels.ops.check import Check
+from tandem.kernels.ops.matmul.check import check_embed_runs
 from tandem.kernels.ops.norm.check import check_norm, check_post_norm, check_unnormed_input
 from tandem.kernels.ops.norm.interface import PostNormWeights
+from tandem.kernels.quant.streaming import ROW_MULTIPLE
 from tandem.placement.schema.footprint import ShardAxis, ShardSpec
 from tandem.placement.schema.plan import EngineConfig
 from tandem.workers.kv_cache.device import KVCache
 from tandem.workers.layers.base import LoadedSublayer, Module, Sublayer
-from tandem.workers.weights.header import Header, WeightSpec
+from tandem.workers.weights.header import Header, HostTableSpec, WeightSpec
 from tandem.workers.weights.loader import WeightLoader
 
 _SHARD_UNIT, _WIDTH_MULTIPLE = 64, 8
+_RUN_COLUMNS = 256  # Every weight type's block divides this.
 _STREAM_SCALE = 1 / 16  # The gate reads the stream without a norm, whose largest values could overflow float16.
 
 
@@ -30,7 +34,7 @@ _STREAM_SCALE = 1 / 16  # The gate reads the stream without a norm, whose larges
 class PerLayerEmbedding:
     """A layer's input is the sum of its columns of a second embedding and of a normed projection of the first."""
 
-    table: WeightSpec
+    table: HostTableSpec
     projection: WeightSpec
     norm: WeightSpec
     epsilon: float
@@ -40,10 +44,12 @@ class PerLayerEmbedding:
         size, vocab_size = header.count("embedding_length_per_layer_input"), header.shape("token_embd.weight")[0]
         if size % _WIDTH_MULTIPLE:
             header.refuse(f"embedding_length_per_layer_input must be a multiple of {_WIDTH_MULTIPLE}, not {size}")
+        if vocab_size % ROW_MULTIPLE:
+            header.refuse(f"per-layer embeddings need a vocabulary in multiples of {ROW_MULTIPLE}, not {vocab_size}")
         width = size * header.count("block_count")
         shard = ShardSpec(ShardAxis("per_layer_vocabulary", -(-vocab_size // _SHARD_UNIT)), "rows", _SHARD_UNIT)
         return cls(
-            table=header.weight("per_layer_token_embd.weight", vocab_size, width, shard=shard),
+            table=header.host_table("per_layer_token_embd.weight", vocab_size, width, shard=shard),
             projection=header.weight("per_layer_model_proj.weight", width, header.hidden_size),
             norm=header.weight("per_layer_proj_norm.weight", size),
             epsilon=header.epsilon,
@@ -60,7 +66,8 @@ class PerLayerEmbedding:
 
     @property
     def checks(self) -> tuple[Check, ...]:
-        return Check(check_post_norm, self.norm.shape), Check(check_norm, self.projection.shape[1:])
+        norms = Check(check_post_norm, self.norm.shape), Check(check_norm, self.projection.shape[1:])
+        return Check(check_embed_runs, (self.table.format.name,)), *norms
 
     def scratch_bytes(self, scratch: Scratch) -> int:
         """Count the projection, the inputs, which live through all layers, and their copy on its way between tiers."""
@@ -75,7 +82,8 @@ class LoadedPerLayerEmbedding:
         """`all_reduce` is given if the table is sharded."""
         self._kernels, self._epsilon, self._all_reduce = loader.kernels, spec.epsilon, all_reduce
         self._rows, self._projection = loader.rows(spec.table), loader.matrix(spec.projection)
-        self._table = loader.matrix(spec.table) if self._rows else None
+        self._run = 1 if spec.width % _RUN_COLUMNS else spec.width // _RUN_COLUMNS
+        self._table = loader.host_embedding(spec.table, self._run) if self._rows else None
         # The model computes (sqrt(size) * row + norm(projection)) / sqrt(2), which is a post-norm's sum.
         norm = loader.vector(spec.norm)
         self._post_norm = PostNormWeights(norm * len(norm) ** -0.5, scale=norm.new_full((1,), (len(norm) / 2) ** 0.5))
@@ -89,7 +97,7 @@ class LoadedPerLayerEmbedding:
         if self._table is None:
             inputs = torch.zeros_like(projected)
         else:
-            inputs = kernels.embed(self._table, tokens, self._rows.start)
+            inputs = kernels.embed_runs(self._table, tokens, self._rows.start, self._run)
         if self._all_reduce:  # All ranks but one give zeros, so the order of the sum does not matter.
             inputs = self._all_reduce(inputs, False)
         by_layer = inputs.view(-1, len(norm)), [projected.view(-1, len(norm))]

@@ -1,7 +1,8 @@
 """Attention that projects only queries, and reads the KV cache that an earlier layer or another model has written."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from tandem.kernels.backends.scratch import Scratch
@@ -25,6 +26,18 @@ class SharedKVBatch(Batch):
     """A drafter's batch, whose tokens lie just past the end of the KV cache."""
 
     cached: Batch  # It has the same tokens, each at its sequence's last cached position.
+
+
+def last_tokens(batch: Batch) -> tuple[Tensor, Batch]:
+    """Return the index of each span's last token in a prefill, and the batch of only those tokens.
+
+    Layers that store no keys or values need to compute no others.
+    """
+    rows = batch.spans.sum(1) - 1
+    firsts = torch.arange(len(rows), dtype=torch.int32, device=rows.device)
+    names = "positions", "slots", "tokens", "layer_inputs", "rope_positions", "last_visible"
+    picked = {name: each[rows] for name in names if (each := getattr(batch, name)) is not None}
+    return rows, replace(batch, spans=torch.stack([firsts, torch.ones_like(firsts)], 1), longest=1, **picked)
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,7 @@ class Architecture:
     final_connection: HyperConnection | GatedConnection | None = None
     routes_by_token: bool = False  # Some layer reads the token ids, to choose its experts or a table's rows.
     per_layer_embedding: PerLayerEmbedding | None = None
+    shared_kv_layers: int = 0  # This many layers at the end only read earlier layers' KV caches.
 
     @property
     def input_weights(self) -> tuple[WeightSpec, ...]:

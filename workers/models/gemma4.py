@@ -49,6 +49,7 @@ def gemma4(header: Header) -> Architecture:
         embedding_scale=header.hidden_size**0.5,
         logit_cap=read_logit_cap(header),
         per_layer_embedding=PerLayerEmbedding.read(header) if header.setting(_PER_LAYER_KEY, 0) else None,
+        shared_kv_layers=len(sources),
     )
 
 

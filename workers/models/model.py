@@ -13,6 +13,7 @@ from tandem.workers.kv_cache.device import KVCache
 from tandem.workers.layers.base import LoadedSublayer, Sublayer
 from tandem.workers.layers.per_layer_embedding import LoadedPerLayerEmbedding
 from tandem.workers.layers.residual import Residual
+from tandem.workers.layers.shared_kv_attention import last_tokens
 from tandem.workers.models.architecture import Architecture
 from tandem.workers.weights.header import WeightSpec
 from tandem.workers.weights.loader import WeightLoader
@@ -40,6 +41,7 @@ class Model:
         self.residual_size = self._residual_type.num_streams * self.hidden_size
         self._embedding_scale, self._logit_cap = architecture.embedding_scale, architecture.logit_cap
         self.has_embedding, self.has_lm_head = layers.start == 0, layers.stop == self._num_layers
+        self._first_shared_kv_layer = self._num_layers - architecture.shared_kv_layers
         per_layer, self._per_layer_embedding = architecture.per_layer_embedding, None
         # A later tier gets each token's per-layer inputs too, after its residual stream.
         self.input_size = self.residual_size + (per_layer.width if per_layer and not self.has_embedding else 0)
@@ -88,6 +90,7 @@ class Model:
         x: Tensor | None = None,
         tokens: Tensor | None = None,
         pause: Callable[[], None] | None = None,
+        last_only: bool = False,
     ) -> Tensor:
         """Run this rank's layers, which update the residual `stream` in place.
 
@@ -95,11 +98,17 @@ class Model:
         Each of `aux_outputs` is a layer's index and a buffer for the hidden states that enter that layer.
         `x` replaces the first sublayer's input. `tokens` holds the token ids, for hash routing and per-layer inputs.
         `pause` is called after each sublayer, and may run forward passes of other sequences.
+        With `last_only`, the final hidden states may be zero for all but the last token of each span.
         """
         stream, batch = self._with_token_inputs(stream, batch, tokens)
         residual = self._residual_type(self.kernels, stream, self.epsilon, batch.invariant)
         outputs: Sequence[Tensor] = ()
+        rows: Tensor | None = None
         for layer, sublayer, is_sharded in self._sublayers:
+            if last_only and layer == self._first_shared_kv_layer:
+                rows, batch = last_tokens(batch)
+                residual = self._residual_type(self.kernels, residual.finish(outputs)[rows], self.epsilon, False)
+                outputs, x = (), None
             x = residual.next_input(sublayer, outputs, None if outputs else x)
             self._save_aux(residual, layer, aux_outputs)
             outputs = sublayer(x, batch)
@@ -114,7 +123,7 @@ class Model:
             return stream if batch.layer_inputs is None else torch.cat([stream, batch.layer_inputs], 1)
         hidden = residual.next_input(self._final_norm, outputs)
         self._save_aux(residual, self._num_layers, aux_outputs)
-        return hidden
+        return hidden if rows is None else hidden.new_zeros(len(stream), self.hidden_size).index_copy_(0, rows, hidden)
 
     def store_kv(self, x: Tensor, batch: Batch) -> None:
         """Cache the keys and values that every layer's attention, its first sublayer, makes of the same input."""

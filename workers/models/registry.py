@@ -24,6 +24,8 @@ def describe(checkpoint: Checkpoint) -> Architecture:
     header = Header(checkpoint)
     if checkpoint.architecture == "clip":
         header.refuse("this is a vision projector (mmproj), and only text is served; name the language model's file")
+    if checkpoint.architecture == "gptoss":
+        header.refuse("Ollama's own layout of gpt-oss is not supported; use ggml-org's GGUF file or OpenAI's folder")
     if checkpoint.architecture in _DRAFTERS:
         header.refuse(f"this is a drafter ({checkpoint.architecture}); give it to -md, and its target to -m")
     if not (family := FAMILIES.get(checkpoint.architecture)):

@@ -87,7 +87,9 @@ def renderer_template(checkpoint: Checkpoint) -> str | None:
     """Return the template for a file that has none, because Ollama writes its prompts in Go code."""
     if checkpoint.metadata.get("ollama.renderer") not in ("gemma4", "gemma4-large", "gemma4-small"):
         return None
-    return Path(__file__).with_name("gemma4.jinja").read_text(encoding="utf-8")
+    is_small = bool(checkpoint.metadata.get("gemma4.embedding_length_per_layer_input"))  # These are E2B and E4B.
+    source = Path(__file__).with_name("gemma4.jinja").read_text(encoding="utf-8")
+    return f"{{%- set omits_empty_thought = {is_small} -%}}\n{source}"
 
 
 def _folder_sources(folder: Path) -> dict[str, Any]:

@@ -226,3 +226,19 @@ def test_a_stream_keeps_its_bits_while_paused_prefills_evict_and_a_prefix_is_rea
         first, *_, last = complete(engine, [stream, *others, turn])
         assert (first.logprobs, last.logprobs, last.cached) == (alone[0].logprobs, alone[1].logprobs, CACHED)
         assert totals(engine)[1] == CACHED
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", DEVICES)
+@pytest.mark.parametrize("family", ["qwen3next", "gemma4e", "gptoss"])
+def test_a_hit_gives_a_cold_runs_tokens_and_is_bit_exact_from_ram_and_from_disk(family, kind, tmp_path):
+    path, options = tiny_model(family, 3).gguf, dict(kind=kind, devices=2, **caching(folder=tmp_path))
+    with start_engine(path, **options) as engine:
+        (cold,) = complete(engine, [request([*CHAT, 7, 8], 1, logprobs=5)])
+        expected = first_turns(engine)
+        assert expected[1][0][1][0].top_logprobs == pytest.approx(cold.logprobs[0].top_logprobs, abs=0.05)
+        evict(engine)
+        assert next_turn(engine) == expected and totals(engine)[0] >= CACHED
+        save(engine)
+    with start_engine(path, **options) as engine:
+        assert next_turn(engine) == expected and totals(engine)[1] == CACHED

@@ -10,13 +10,18 @@ from support.engines.engine import complete, plan_for, request, start_engine
 from support.engines.loading import listed_bytes, load_rank
 from support.engines.matching import assert_matches_transformers, emulated_logprob_error
 from support.engines.memory import tensors_in
+from support.kernels.cuda_kernels import DEVICES, emulated, error, launcher, weights
 from support.kernels.emulator import EmulatedKernels
 from support.models.gguf_files import with_keys, with_tensors
 from support.models.tiny import quantised, tiny_model
+from tandem.kernels.backends.cpu import CpuKernels
+from tandem.kernels.backends.cuda import CudaKernels
+from tandem.kernels.batch import Batch
 from tandem.placement.schema.options import PlanRefused
 from tandem.workers.checkpoint.base import CheckpointError
 from tandem.workers.models.registry import describe
 from tandem.workers.sources.opening import open_checkpoint
+from tandem.workers.weights import host_matrix
 
 # The first has a window of 24 and four KV heads. The second has a window of 70, one KV head and wide MLPs.
 E4B, E2B = 0, 3
@@ -46,6 +51,19 @@ def test_it_matches_transformers(variant, file, layout, kind):
 @slow
 def test_the_gpu_kernels_match_transformers_in_the_emulator():
     assert emulated_logprob_error(tiny_model("gemma4e", E2B)) < 0.05
+
+
+def test_a_prefill_may_run_the_shared_layers_for_only_each_spans_last_token(monkeypatch):
+    path, kernels, counts = tiny_model("gemma4e", E2B).gguf, CpuKernels(1), []
+    plan, attend = plan_for(path), kernels.paged_attention
+    monkeypatch.setattr(kernels, "paged_attention", lambda q, *rest: (counts.append(len(q)), attend(q, *rest))[1])
+    model = load_rank(describe(open_checkpoint(path)), plan, plan.shards[0], kernels)
+    positions, spans = torch.cat([torch.arange(90), torch.arange(5)]).int(), torch.tensor([[0, 90], [90, 5]]).int()
+    batch = Batch(positions, (torch.arange(95) >= 90).int(), spans, torch.arange(8).int().view(2, 4), 90, False)
+    tokens = 300 + torch.arange(95).int()
+    every, last = (model.forward(model.embed(tokens), batch, tokens=tokens, last_only=each) for each in (False, True))
+    assert counts == [95] * 10 + [2] * 4
+    torch.testing.assert_close(last[[89, 94]], every[[89, 94]])
 
 
 def test_the_last_tier_keeps_the_layers_whose_caches_later_ones_read():
@@ -102,7 +120,7 @@ def test_a_drafter_changes_no_bit():
 
 @slow
 def test_the_plan_counts_what_each_gpu_rank_loads():
-    path = quantised(tiny_model("gemma4e", E4B), ["Q8_0", "Q4_K"])
+    path = quantised(tiny_model("gemma4e", E4B), ["F16", "Q4_K"])
     plan, architecture = plan_for(path, devices=3, kind="cuda"), describe(open_checkpoint(path))
     for shard in plan.shards:
         model = load_rank(architecture, plan, shard, EmulatedKernels())
@@ -110,8 +128,23 @@ def test_the_plan_counts_what_each_gpu_rank_loads():
             each for each in tensors_in(model, set()) if each.ndim < 4 and each.dtype in (torch.uint8, torch.float32)
         ]
         frequencies_and_a_scale = 4 * (32 + 64 + 1)
-        assert sum(each.nbytes for each in held) - frequencies_and_a_scale == shard.weight_bytes
+        assert sum(each.nbytes for each in held) - frequencies_and_a_scale == shard.weight_bytes + shard.host_bytes
         assert listed_bytes(model.kv_cache) == shard.cache_bytes
+
+
+@pytest.mark.parametrize("device", ["cpu", *DEVICES])
+@pytest.mark.parametrize("name", ["Q6_K", pytest.param("Q8_0", marks=slow), pytest.param("BF16", marks=slow)])
+def test_a_table_in_host_memory_gives_the_gguf_packages_rows(device, name, monkeypatch):
+    """It has E2B's 35 runs for each token, and is repacked in pieces that end inside a token's rows."""
+    monkeypatch.setattr(host_matrix, "_PIECE_BYTES", 50_000)
+    kernels = (
+        CpuKernels(1) if device == "cpu" else emulated() if device == "emulated" else CudaKernels(launcher(device))
+    )
+    (table, values), tokens = weights(name, 32, 35 * 256), torch.tensor([64, 95, 63, 96, 77], dtype=torch.int32)
+    loaded = host_matrix.host_embedding(kernels, table, 35)
+    rows = kernels.embed_runs(loaded, tokens.to(kernels.device), 64, 35).cpu()
+    assert error(rows[[0, 1, 4]], values[[0, 31, 13]]) < 1e-3 and not rows[2:4].any()
+    assert device == "cpu" or loaded not in kernels.untuned_matrices
 
 
 @pytest.mark.parametrize(

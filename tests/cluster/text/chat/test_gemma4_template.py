@@ -59,3 +59,8 @@ def test_prompts_equal_those_of_googles_template(tools, thinking):
 def test_a_files_own_template_comes_first_and_other_renderers_have_none():
     assert load(**{"ollama.renderer": "gemma4", "tokenizer.chat_template": "own"}).source == "own"
     assert load(**{"ollama.renderer": "qwen3.5"}) is None
+
+
+def test_e2b_and_e4b_get_no_empty_thought_as_in_ollamas_renderer_for_them():
+    small = load(**{"ollama.renderer": "gemma4", "gemma4.embedding_length_per_layer_input": 256})
+    assert small.render(MESSAGES[1:2], enable_thinking=False).endswith("Hello<turn|>\n<|turn>model\n")

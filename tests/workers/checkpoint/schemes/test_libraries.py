@@ -66,7 +66,11 @@ MODELS = [
     ("qwen3moe", "gptqmodel:desc_act"),
     ("qwen35", "llmcompressor:FP8+NVFP4"),
     ("qwen35", "ct012:group"),
+    ("qwen3next", "transformers:tiles"),
+    ("qwen3next", "llmcompressor:NVFP4A16"),
     ("gemma4moe", "modelopt:NVFP4_DEFAULT"),
+    ("gemma4e", "llmcompressor:FP8_DYNAMIC"),
+    ("gptoss", "autoawq:g32"),
 ]
 LAYOUTS = {"one": dict(devices=1), "uneven": dict(devices=2, tensor_split=(2, 1))}
 
