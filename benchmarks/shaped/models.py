@@ -5,7 +5,8 @@ from functools import partial
 
 from shaped.deepseek import deepseek_v4_flash
 from shaped.flash_next import qwen38_flash_next
-from shaped.gemma import gemma4, gemma4_assistant, gemma4_eagle3
+from shaped.gemma import gemma4, gemma4_assistant, gemma4_e2b, gemma4_e4b, gemma4_eagle3
+from shaped.gpt_oss import gpt_oss
 from shaped.layers import (
     Model,
     Sizes,
@@ -16,6 +17,7 @@ from shaped.layers import (
     gated_delta_net_keys,
     mlp,
 )
+from shaped.qwen3_next import qwen3_next
 from shaped.tensors import QUANTS, Quant, Tensor, Type, embedding_table, matrix, norms
 
 _QWEN38 = Sizes(64, 5120, 17408, heads=24, kv_heads=4, head_dim=256, vocabulary=248320, context=262144, theta=1e7)
@@ -107,5 +109,10 @@ MODELS: dict[str, Callable[[Quant, int | None], Model]] = {
     "gemma4-26b-a4b": gemma4,
     "gemma4-26b-a4b-eagle3": gemma4_eagle3,
     "gemma4-26b-a4b-assistant": gemma4_assistant,
+    "gemma4-e2b": gemma4_e2b,
+    "gemma4-e4b": gemma4_e4b,
+    "qwen3-next-80b-a3b": qwen3_next,
+    "gpt-oss-20b": partial(gpt_oss, 24, 32),
+    "gpt-oss-120b": partial(gpt_oss, 36, 128),
     "deepseek-v4-flash": deepseek_v4_flash,
 }

@@ -51,6 +51,7 @@ def assistant(header: Header, target: Architecture, window: int | None) -> Draft
         extras=(pre_projection, post_projection),
         logit_cap=None,
         per_layer_embedding=None,
+        shared_kv_layers=0,
     )
     return DrafterSpec(
         spec_type="draft-mtp",

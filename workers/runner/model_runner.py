@@ -68,6 +68,7 @@ class ModelRunner:
         self._keeps_streams = for_mtp and model.residual_size > model.hidden_size
         buffered = max_tokens if self._keeps_streams or not model.has_embedding else 0
         self._residual = torch.zeros(buffered, model.input_size, device=kernels.device)
+        self._reads_every_token = bool(aux_layers)
         # Every rank of a tier has the whole residual, so only the first one collects the aux hidden states.
         self._aux_layers = aux_layers if self._collectives.is_first_rank else ()
         aux_shape = max_tokens, len(self._aux_layers), model.hidden_size
@@ -116,7 +117,8 @@ class ModelRunner:
         for tensor in (self._residual[rows], *aux):
             self._collectives.recv(tensor)
         pause = pause if step.pausable else None
-        tokens, hidden, sampled = self._prefill(inputs, pause) if eager else self._decode_graphs.run(inputs)
+        last_only = not (step.reads or self._reads_every_token)
+        tokens, hidden, sampled = self._prefill(inputs, pause, last_only) if eager else self._decode_graphs.run(inputs)
         if sampled is None:
             for tensor in (hidden, *aux):
                 self._collectives.send(tensor)
@@ -126,9 +128,9 @@ class ModelRunner:
         reads = [read_prompt(self._model, self._config, read, hidden) for read in step.reads]
         return self._finish(step, sampled, mask_logits, reads)
 
-    def _prefill(self, inputs: StepInputs, pause: Pause | None) -> _Forward:
+    def _prefill(self, inputs: StepInputs, pause: Pause | None, last_only: bool) -> _Forward:
         """Run a prefill chunk, and sample after the last token of each span."""
-        (tokens, hidden), batch = self._run_layers(inputs, pause), inputs.batch
+        (tokens, hidden), batch = self._run_layers(inputs, pause, last_only), inputs.batch
         if not self._model.has_lm_head:
             return tokens, hidden, None
         last = batch.spans.sum(1) - 1
@@ -142,7 +144,9 @@ class ModelRunner:
             return tokens, hidden, None
         return tokens, hidden, self._sample(hidden, batch.slots, batch.positions, inputs.last_token_slots)
 
-    def _run_layers(self, inputs: StepInputs, pause: Pause | None = None) -> tuple[Tensor, Tensor]:
+    def _run_layers(
+        self, inputs: StepInputs, pause: Pause | None = None, last_only: bool = False
+    ) -> tuple[Tensor, Tensor]:
         model, tokens, rows = self._model, self._sampler.record_tokens(inputs), self._rows(inputs)
         aux_outputs = list(zip(self._aux_layers, self._aux_hidden[rows].unbind(1), strict=True))
         batch, add_images = self.images.for_pass(inputs.batch) if self.images else (inputs.batch, None)
@@ -151,7 +155,7 @@ class ModelRunner:
         residual = model.embed(tokens, add_images) if model.has_embedding else self._residual[rows]
         if model.has_embedding and self._keeps_streams:
             residual = self._residual[rows].copy_(residual)
-        return tokens, model.forward(residual, batch, aux_outputs, tokens=tokens, pause=pause)
+        return tokens, model.forward(residual, batch, aux_outputs, tokens=tokens, pause=pause, last_only=last_only)
 
     def _rows(self, inputs: StepInputs) -> slice:
         first = 0 if inputs.batch.invariant else self._first_prefill_row

@@ -33,7 +33,7 @@ class TableSpec(WeightSpec):
 
 
 class HostTableSpec(WeightSpec):
-    """A large lookup table. It stays in pinned host memory, in its file's layout, and a GPU reads single rows."""
+    """A large lookup table. It stays in pinned host memory, at its file's size, and a GPU reads single rows."""
 
 
 class Header:

@@ -9,13 +9,11 @@ from torch import Tensor
 from tandem.kernels.backends.interface import Kernels
 from tandem.kernels.ops.check import Check
 from tandem.kernels.ops.moe.interface import LocalExperts
-from tandem.kernels.quant.streaming import LazyQuantTensor
 from tandem.kernels.quant.tensor import QuantTensor
 from tandem.placement.schema.plan import Process
 from tandem.workers.device.devices import check_kernels
-from tandem.workers.device.host_memory import lazy_zeros, mapped
+from tandem.workers.weights.host_matrix import host_matrix
 
-_PIECE_BYTES = 48 << 20  # This much of a stack is repacked at a time, in the device's scratch memory.
 _PREFETCH_PAIRS = 32  # A prefill that gives the average expert this many tokens copies whole layers ahead.
 
 
@@ -38,21 +36,8 @@ class HostExperts:
             check_kernels(self._kernels, [check])
 
     def matrix(self, stack: QuantTensor, experts: int) -> tuple[Any, Tensor]:
-        """Repack a stack into host memory. Return it as a matrix, and as the bytes of each expert.
-
-        The memory is pinned after it is filled, which is faster than the reverse.
-        """
-        kernels, rows = self._kernels, stack.rows // experts
-        step = max(_PIECE_BYTES * experts // stack.data.numel(), 1)
-        for first in range(0, experts, step):
-            count = min(step, experts - first)
-            packed = kernels.packed(kernels.matrix([_rows(stack, first * rows, count * rows)]))
-            if not first:
-                shape, stored = packed.shape[1:], lazy_zeros(experts, packed.numel() // count)
-            stored[first : first + count] = packed.view(count, -1)
-            del packed
-        stored = mapped(stored, kernels.device)
-        return kernels.matrix_from_packed(stored.view(-1, *shape), stack), stored
+        """Repack a stack into host memory. Return it as a matrix, and as the bytes of each expert."""
+        return host_matrix(self._kernels, stack, experts)
 
     def register(
         self, experts: LocalExperts[Any], stored: Sequence[Tensor], top_k: int, count: int
@@ -60,10 +45,3 @@ class HostExperts:
         """Do as `register_experts` does, for matrices from `matrix`. The layer has `count` experts on all ranks."""
         layer = self._pool.add(stored, experts.local, _PREFETCH_PAIRS * count // top_k)
         return self._kernels.register_experts(replace(experts, pooled=layer), top_k)
-
-
-def _rows(stack: QuantTensor, first: int, count: int) -> QuantTensor:
-    def fill(top: int, into: Tensor) -> None:
-        stack.copy_rows(first + top, into)
-
-    return LazyQuantTensor.of(stack.format, count, stack.columns, fill, stack.scale)

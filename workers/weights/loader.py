@@ -20,6 +20,7 @@ from tandem.workers.checkpoint.base import Checkpoint, CheckpointError
 from tandem.workers.device.host_memory import lazy_zeros, mapped
 from tandem.workers.weights.header import HostTableSpec, TableSpec, WeightSpec
 from tandem.workers.weights.host_experts import HostExperts
+from tandem.workers.weights.host_matrix import host_embedding
 
 Progress = Callable[[float], None]  # It is told the fraction of the weights that has been read.
 
@@ -67,6 +68,10 @@ class WeightLoader:
         for top, raw in pieces(table):
             data[top : top + len(raw)] = raw
         return QuantTensor(table.format, mapped(data, self.kernels.device), table.scale)
+
+    def host_embedding(self, weight: HostTableSpec, run: int) -> Any:
+        """Return this rank's rows for `embed_runs`, in pinned host memory. Their number must be a multiple of 16."""
+        return host_embedding(self.kernels, self._tensor(weight), run)
 
     def expert_stacks(self, stacks: Sequence[WeightSpec], span: int) -> list[QuantTensor]:
         """Return gate, up and down, still unread. Of two stacks, the first alternates `span` rows of gate and up."""

@@ -34,6 +34,13 @@ def check_matmul(kernels: MatmulOps[Any], name: str) -> None:
     require_close(f"a {name} embedding", embedded, _REFERENCE.embed((gate,), tokens, 100))
 
 
+def check_embed_runs(kernels: MatmulOps[Any], name: str) -> None:
+    table, tokens = random_weight(name, 4 * 21, 256), torch.tensor([99, 100, 103, 101, 104], dtype=torch.int32)
+    ours = kernels.embed_runs(kernels.matrix([table]), tokens.to(kernels.device), 100, 21)
+    expected = torch.nn.functional.pad(table.dequantise().view(4, -1), (0, 0, 1, 1))[tokens - 99]
+    require_close(f"a {name} embedding in runs", ours, expected)
+
+
 def check_int8_matmul(kernels: MatmulOps[Any], name: str) -> None:
     """Use sizes just above those that keep 16-bit operands."""
     gate, up = random_weight(name, 520, 512), random_weight(name, 520, 512)

@@ -52,6 +52,17 @@ class CudaMatmul(MatmulOps[CudaMatrix]):
         self.launch(kernel, (len(tokens), 1, 1), part.data, tokens, out, first, table.rows, table.columns)
         return out
 
+    def register_embedding(self, table: CudaMatrix) -> CudaMatrix:
+        self.untuned_matrices.discard(table)
+        return table
+
+    def embed_runs(self, table: CudaMatrix, tokens: Tensor, first: int, run: int) -> Tensor:
+        (part,) = table.parts
+        out = torch.empty(len(tokens), run * table.columns, device=tokens.device)
+        kernel = Kernel("dequantise.cu", f"embed_runs<{part.layout}, 8>", 8)
+        self.launch(kernel, (len(tokens), 1, 1), part.data, tokens, out, first, table.rows // run, table.columns, run)
+        return out
+
     def linear(self, x: Tensor, weight: CudaMatrix, invariant: bool) -> Tensor:
         if invariant or weight.fuses(len(x)):
             return weight.fused_matmul(x, invariant)

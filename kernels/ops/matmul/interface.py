@@ -42,6 +42,15 @@ class MatmulOps(Ops, Generic[Matrix]):
     def embed(self, table: Matrix, tokens: Tensor, first: int) -> Tensor:
         """Return row `token - first` of a one-part matrix for each token, in float32. A missing row gives zeros."""
 
+    def register_embedding(self, table: Matrix) -> Matrix:
+        """Return the matrix for `embed_runs`. No matmul will read it."""
+        return table
+
+    def embed_runs(self, table: Matrix, tokens: Tensor, first: int, run: int) -> Tensor:
+        """Embed as `embed` does, in a table that has `run` consecutive rows for each token. They are concatenated."""
+        rows = tokens[:, None] * run + torch.arange(run, dtype=tokens.dtype)
+        return self.embed(table, rows.flatten(), first * run).view(len(tokens), -1)
+
     @abstractmethod
     def linear(self, x: Tensor, weight: Matrix, invariant: bool) -> Tensor:
         """Return x @ weight.T in float32. If `invariant`, a token's bits must not depend on the other tokens."""

@@ -24,7 +24,13 @@ from tandem.kernels.ops.delta_rule.check import check_delta_rule, check_long_spa
 from tandem.kernels.ops.gated_residual.check import check_gated_residual
 from tandem.kernels.ops.hyper_connection.check import check_hyper_connection
 from tandem.kernels.ops.latent.check import LatentSizes, check_latent
-from tandem.kernels.ops.matmul.check import check_gated_matmul, check_grouped_matmul, check_int8_matmul, check_matmul
+from tandem.kernels.ops.matmul.check import (
+    check_embed_runs,
+    check_gated_matmul,
+    check_grouped_matmul,
+    check_int8_matmul,
+    check_matmul,
+)
 from tandem.kernels.ops.moe.check import check_fused_moe, check_routing, check_scored_routing, check_shared_expert
 from tandem.kernels.ops.ngram_embedding.check import check_ngram_embedding
 from tandem.kernels.ops.norm.check import check_biased_norm, check_norm, check_post_norm, check_unnormed_input
@@ -78,6 +84,7 @@ FAULTS = [
     (MATMUL, "gated_linear", wrong(), "gated Q8_0 matmul differs"),
     (MATMUL, "gated_linear", in_prefill, "gated Q8_0 matmul in prefill"),
     (MATMUL, "embed", wrong(), "embedding"),
+    (Check(check_embed_runs, ("Q8_0",)), "embed_runs", wrong(), "in runs"),
     (INT8, "linear", wrong(), "an int8"),
     (INT8, "gated_linear", wrong(), "a gated int8"),
     (GATED, "gated_linear", wrong(), "matmul differs"),

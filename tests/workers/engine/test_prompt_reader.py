@@ -26,6 +26,7 @@ slow, gpu = pytest.mark.slow, pytest.mark.gpu
         pytest.param("qwen3", dict(devices=4, tensor_parallel_size=2, split_mode="auto"), marks=slow),
         pytest.param("qwen35", dict(limits=dict(snapshots=4)), marks=slow),
         pytest.param("gemma4", dict(devices=2, limits=dict(snapshots=4)), marks=slow),
+        pytest.param("gemma4e", dict(devices=2, limits=dict(snapshots=4)), marks=slow),
         pytest.param("qwen3", dict(kind="cuda", limits=dict(prefill_chunk=300, int8_prefill=True)), marks=gpu),
         pytest.param("qwen3", dict(kind="cuda", devices=2), marks=gpu),
     ],

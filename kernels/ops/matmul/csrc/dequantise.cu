@@ -42,3 +42,24 @@ DEVICE void embed(const char* weights, const int* tokens, float* out, int first,
         at<float4>(out + column, i) = {widen(v[2 * i], 0), widen(v[2 * i], 1), widen(v[2 * i + 1], 0), widen(v[2 * i + 1], 1)};
     });
 }
+
+// Each of `count` tokens has `run` consecutive rows. A block takes one token, and reads each tile of those rows once.
+template <class Format, int WARPS>
+DEVICE void embed_runs(const char* weights, const int* tokens, float* out, int first, int count, int columns, int run) {
+  let_next_kernel_start();
+  await_earlier_kernels();
+  const int wanted = tokens[blockIdx.x] - first;
+  out += size_t(blockIdx.x) * run * columns;
+  if (wanted < 0 || wanted >= count) {
+    for (int i = threadIdx.x; i < run * columns; i += 32 * WARPS) out[i] = 0;
+    return;
+  }
+  const int top = wanted * run, pieces = pieces_in<Format>(columns), tiles = (top + run + 15) / 16 - top / 16;
+  for (int index = warp_index(); index < tiles * pieces; index += WARPS) {
+    const int tile = top / 16 + index / pieces;
+    each_run<Format>(weights, tile, index % pieces, columns, [&](int row, int column, const Half2* v) {
+      if (const int own = 16 * tile + row - top; own >= 0 && own < run) UNROLLED for (int i = 0; i < 2; ++i)
+        at<float4>(out + own * columns + column, i) = {widen(v[2 * i], 0), widen(v[2 * i], 1), widen(v[2 * i + 1], 0), widen(v[2 * i + 1], 1)};
+    });
+  }
+}
