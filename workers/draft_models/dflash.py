@@ -17,7 +17,7 @@ from tandem.workers.layers.mlp import MLP
 from tandem.workers.layers.rope import read_head_dim, read_rope
 from tandem.workers.models import deepseek4
 from tandem.workers.models.architecture import Architecture, Layer, read_logit_cap
-from tandem.workers.weights.header import Header
+from tandem.workers.weights.header import Header, HostTableSpec
 
 _DEFAULT_LENGTH = 7  # With the last accepted token, these are the 8 tokens that a matmul handles as fast as one.
 
@@ -53,6 +53,8 @@ def dflash(header: Header, target: Architecture, window: int | None) -> DrafterS
     if header.setting("hyper_connection.count", 0):
         read_layer, final = _deepseek_layer, HyperConnection.read(header, "output_hc", writes=False)
         extras += final.weights
+    elif vocab.embedding.name in vocab.borrowed and vocab.embedding != vocab.head and not vocab.embedding.column_order:
+        vocab = vocab._replace(embedding=HostTableSpec(**vars(vocab.embedding)))  # A copy stays in host memory.
     layers = [read_layer(header, i, _read_mask(header, i, window)) for i in range(header.count("block_count"))]
     return DrafterSpec(
         spec_type=spec_type,

@@ -7,16 +7,19 @@ from typing import Any
 from torch import Tensor
 
 from tandem.kernels.backends.interface import Kernels
-from tandem.placement.schema.plan import Plan
+from tandem.kernels.backends.reference import ReferenceKernels
+from tandem.placement.schema.plan import Plan, Slice
 from tandem.workers.distributed.collectives import Collectives
 from tandem.workers.draft_models.spec import DrafterSpec
 from tandem.workers.drafters.base import Drafter
+from tandem.workers.drafters.block import BlockDrafter
 from tandem.workers.kv_cache.device import KVCache
 from tandem.workers.layers.on_device import OnDevice, device_guard
 from tandem.workers.models.model import Model
 from tandem.workers.runner.cache_identity import cache_identity
 from tandem.workers.runner.startup import open_loader
-from tandem.workers.weights.loader import Progress
+from tandem.workers.weights.header import HostTableSpec
+from tandem.workers.weights.loader import Progress, WeightLoader
 
 
 def load_drafter(
@@ -41,9 +44,18 @@ def load_drafter(
         view = kv_cache.on(own_kernels.device)
         for index in range(*part.layers):
             layers[index] = tuple(OnDevice(sublayer, loader, view) for sublayer in layers[index])
+    embedding, host_table = architecture.embedding, None
+    if isinstance(embedding, HostTableSpec) and spec.borrowed[embedding.name] not in lent:
+        # Only the host reads the table, so a loader for the CPU leaves it unpinned.
+        host_table = WeightLoader(architecture.checkpoint, slices, ReferenceKernels()).host_table(embedding)
+        slices[embedding.name] = Slice((0, 0), (0, 0))
     loader = open_loader(plan, main, [architecture], kernels[0], progress, slices)
     for weight in {architecture.embedding, architecture.head}:
         if spec.borrowed.get(weight.name) in lent:
             loader.borrow(weight, lent[spec.borrowed[weight.name]])
     model = Model(replace(architecture, layers=tuple(layers)), range(len(layers)), loader, Collectives(), kv_cache)
-    return spec.build(model, loader, plan)
+    drafter = spec.build(model, loader, plan)
+    if host_table:
+        assert isinstance(drafter, BlockDrafter)
+        drafter.use_host_embedding(host_table)
+    return drafter

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from tandem.kernels.ops.sampling.reference import gumbel_noise
+from tandem.kernels.quant.tensor import QuantTensor
 from tandem.placement.schema.plan import Plan
 from tandem.workers.drafters.hidden_state import HiddenStateDrafter
+from tandem.workers.drafters.host_embedding import HostEmbedding
 from tandem.workers.models.model import AUX_HIDDEN_SCALE, Model
 from tandem.workers.protocol.messages import SamplingParams
 from tandem.workers.protocol.step import DraftRequest, TokenSpan
@@ -126,12 +128,20 @@ class BlockDrafter(HiddenStateDrafter):
         super().__init__(model, plan, block.encoder.shape[1], block.token_ids, self._block_size)
         self._block, self._head = block, block.head.kind(loader, block.head)
         self._encoder, self._context_norm = loader.matrix(block.encoder), loader.vector(block.context_norm)
+        self._host_embedding: HostEmbedding | None = None
+
+    def use_host_embedding(self, table: QuantTensor) -> None:
+        """Read tokens' embeddings from this table instead of the model's. This must precede `capture_graphs`."""
+        mask_token, device = self._block.mask_token, self._model.kernels.device
+        self._host_embedding = HostEmbedding(table, mask_token, self._config.parallel, device)
 
     def propose(self, request: DraftRequest) -> dict[int, list[int]]:
         self._page_table.update(request.page_table_updates)
         lengths, params, block = request.lengths, self._sampler.params, self._block
         masks = {slot: [block.mask_token] * (block.first_draft_index + length - 1) for slot, length in lengths.items()}
         spans = [TokenSpan(span.slot, span.start, span.tokens + masks[span.slot]) for span in request.last_tokens]
+        if self._host_embedding:
+            self._host_embedding.prepare([span.tokens[0] for span in spans])
         return {
             span.slot: self._head.choose(
                 span.start, params[span.slot], *(each[: lengths[span.slot]] for each in scores)
@@ -148,7 +158,10 @@ class BlockDrafter(HiddenStateDrafter):
     def _draft(self, inputs: StepInputs) -> tuple[Tensor, ...]:
         model, batch, first = self._model, inputs.batch, self._block.first_draft_index
         tokens = self._sampler.record_tokens(inputs)
-        residual = model.embed(tokens)
+        if self._host_embedding:
+            residual = self._host_embedding.blocks(len(tokens) // self._block_size, self._block_size)
+        else:
+            residual = model.embed(tokens)
         if self._block.embedding_scale != 1:
             residual *= self._block.embedding_scale
 

@@ -53,12 +53,19 @@ def test_the_contexts_that_a_plan_names_can_be_asked_for(plan):
     assert plan(16, ctx_size=default.ctx_size).shards == default.shards
     largest = plan(16, ctx_size=default.largest_ctx_size)
     assert f"-c {default.ctx_size} is faster" in format_plan(largest)
-    assert larger_share(default) < larger_share(plan(16, ctx_size=200_000)) < larger_share(largest)
+    assert larger_share(default) < larger_share(plan(16, ctx_size=262_144)) < larger_share(largest)
 
 
 def test_the_prefill_chunk_is_shortened_only_to_balance_the_split(plan):
-    cases = [(16, {}), (16, {"ubatch_size": 2048}), (16, {"ctx_size": 32768}), (20, {})]
-    assert [plan(gib, **flags).engine_config.prefill_chunk for gib, flags in cases] == [1024, 2048, 2048, 2048]
+    cases = [(16, {}), (16, {"cache_type_k": "f16"}), (16, {"ctx_size": 262_144}), (14.5, {}), (14, {})]
+    assert [plan(gib, **flags).engine_config.prefill_chunk for gib, flags in cases] == [2048, 2048, 2048, 1024, 512]
+    assert plan(14.5, ubatch_size=2048).ctx_size < 0.8 * plan(14.5).ctx_size
+
+
+def test_the_drafters_copy_of_the_embedding_is_in_host_memory(plan):
+    (drafter,) = (made := plan(16)).draft.parts
+    assert drafter.host_bytes == 248_320 * 5120 // 256 * 144  # A Q4_K block has 144 bytes.
+    assert drafter.total_bytes < 3.6 * 1024 * MIB and "for the drafter's embedding" in format_plan(made)
 
 
 # llama.cpp's logs give these sizes on Linux, for an RTX 3060, 5060 Ti, 4090, 5090, 6000 Ada, H100 and RTX PRO 6000.

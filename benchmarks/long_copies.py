@@ -1,0 +1,88 @@
+"""Time a reply that is already in its prompt, against the same drafter at a forced mean length of 4.5.
+
+python benchmarks/long_copies.py FOLDER
+
+The model has Qwen3.8-27B's shapes and counts upward, so the copied drafts are verified for real. The DFlash2 drafter
+has random weights. The files are written to FOLDER unless they are there. Other flags are those of `tandem serve`.
+"""
+
+import argparse
+import asyncio
+import random
+import sys
+from pathlib import Path
+
+from compare import exit_on_signals, server
+from host_experts import CountingClient
+from shaped_gguf import write
+
+from tandem.cluster.cli import bench
+
+_FORCED_LENGTH, _QUOTED_TOKENS, _START_SECONDS = 4.5, 16, 1200
+_BASELINE = f"the drafter, scaled to a forced length of {_FORCED_LENGTH}"
+_SERVERS = {
+    _BASELINE: ["--spec-draft-n-min", "7", "--spec-draft-n-max", "7", "--spec-synth-len", str(_FORCED_LENGTH)],
+    "copies held to the drafter's length": ["--spec-lookup-n-max", "0"],
+    "long copies": [],
+}
+
+
+class CopyingClient(CountingClient):
+    """Each prompt is a run of ids that holds the whole reply, and then that run's beginning again."""
+
+    def ids(self, count: int, following: int) -> list[int]:
+        run = super().ids(count - _QUOTED_TOKENS, 0)
+        return run + run[:_QUOTED_TOKENS]
+
+
+async def measure(url: str, args: argparse.Namespace, is_forced: bool) -> tuple[float, float]:
+    """Return the tokens a second and the tokens a step of the best run, after one in which the server learns."""
+    async with bench._connected(url, None) as (session, url):
+        model = (await bench._get(session, f"{url}/v1/models"))["data"][0]
+        client = CopyingClient(session, url, model, 0, random.Random(0))
+        if not is_forced:
+            await _require_a_copy(client)
+        workload = bench.Workload("decode", args.tokens + 2 * _QUOTED_TOKENS, args.tokens, 1, 1 + args.runs)
+        runs = [bench.summarise(workload, await client.run(workload)) for _ in range(workload.runs)][1:]
+    figures = [(each.tokens_per_second, (args.tokens - 1) / (args.tokens - 1 - each.draft_n_accepted)) for each in runs]
+    return max((rate * _FORCED_LENGTH / length if is_forced else rate, length) for rate, length in figures)
+
+
+async def _require_a_copy(client: CopyingClient) -> None:
+    ids = client.ids(128 + 2 * _QUOTED_TOKENS, 0)
+    body = {"model": client.model["id"], "prompt": ids, "max_tokens": 128, "temperature": 0, "return_token_ids": True}
+    if (await client.json("/v1/completions", body))["choices"][0]["token_ids"] != ids[_QUOTED_TOKENS:-_QUOTED_TOKENS]:
+        raise bench.BenchError("the model does not count, so its reply is not the one in the prompt")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path, help="it needs room for 18 GB")
+    parser.add_argument("--tokens", type=int, default=1000, help="of each reply (default: 1000)")
+    parser.add_argument("--runs", type=int, default=3, help="keep the best of this many (default: 3)")
+    parser.add_argument("--small", action="store_true", help="try the script out on a small model and its MTP block")
+    args, flags = parser.parse_known_args()
+    exit_on_signals()
+    args.folder.mkdir(parents=True, exist_ok=True)
+    model = "qwen35moe-small" if args.small else "qwen3.8-27b"
+    target, drafter = args.folder / f"{model}-counting.gguf", args.folder / "dflash2.gguf"
+    if not target.exists():
+        write(model, target, routing="realistic")
+    if not (args.small or drafter.exists()):
+        write("qwen3.8-27b-dflash2", drafter)
+    drafting = ["--spec-type", "draft-mtp", "--spec-draft-n-max", "7"] if args.small else ["-md", str(drafter)]
+    command = [sys.executable, "-P", "-m", "tandem.cluster.cli", "serve", "-m", str(target), *drafting, "-np", "4"]
+    command += ["-c", str(2 * args.tokens + 512), *flags]
+    print("| Drafts | Tokens a second | Tokens a step | Over the first |\n|---|---|---|---|")
+    rates = {}
+    for name, own_flags in _SERVERS.items():
+        try:
+            with server([*command, *own_flags], _START_SECONDS) as url:
+                rates[name], length = asyncio.run(measure(url, args, name == _BASELINE))
+        except bench.BenchError as error:
+            sys.exit(f"long_copies: {error}")
+        print(f"| {name} | {rates[name]:,.1f} | {length:.1f} | {rates[name] / rates[_BASELINE]:.2f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
