@@ -39,7 +39,8 @@ _PREFILL_CHUNKS = {"cuda": 2048, "cpu": 256}
 # An int8 prefill quantises the weights once for each chunk, so GPUs of this size take longer chunks. A pipeline
 # does not, because it overlaps chunks and cannot pause them.
 _LONG_CHUNK_GPU_BYTES, _LONG_CHUNK = 60 * GIB, 8192
-_SHORT_CHUNKS = (1024, 512)  # Their smaller scratch can keep a tensor split balanced.
+# A shorter chunk's smaller scratch can keep a tensor split balanced. Each is tried only below this balanced context.
+_SHORT_CHUNKS = {1024: 131_072, 512: 32_768}
 _HOST_CHUNKS = (8192, 4096)  # Each chunk copies nearly all of the host experts that the pool lacks.
 _NGRAM_LENGTH, _LOOKUP_LENGTH = 7, 32
 _CACHE_DISK_BYTES = 32 * GIB
@@ -148,8 +149,8 @@ class Models:
             return min(plan.balanced_ctx_size or 0, wanted)
 
         best = base
-        for chunk in _SHORT_CHUNKS:
-            if held(best) >= _KEPT_CONTEXT * wanted:
+        for chunk, enough in _SHORT_CHUNKS.items():
+            if held(best) >= min(_KEPT_CONTEXT * wanted, enough):
                 break
             with contextlib.suppress(PlanRefused):
                 plan = self._plan_with(replace(base.engine_config, prefill_chunk=chunk), budgets)

@@ -74,8 +74,10 @@ def format_layout(plan: Plan) -> str:
 
 
 def _host_uses(plan: Plan) -> Iterator[str]:
-    if pinned := sum(process.host_bytes for process in plan.processes):
+    if pinned := sum(shard.host_bytes for shard in plan.shards):
         yield f"{format_bytes(pinned)} of pinned weights"
+    if plan.draft and (embedding := plan.draft.parts[0].host_bytes):
+        yield f"{format_bytes(embedding)} for the drafter's embedding"
     if count := plan.engine_config.snapshots:
         yield f"{format_bytes(count * plan.snapshot_bytes)} for {_counted(count, 'checkpoint')} of the prefix cache"
     if pages := plan.engine_config.host_pages:
