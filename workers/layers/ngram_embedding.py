@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tandem.kernels.backends.scratch import Scratch
-from tandem.kernels.batch import Batch
+from tandem.kernels.batch import Batch, to_device
 from tandem.kernels.ops.check import Check
 from tandem.kernels.ops.hyper_connection.interface import NUM_STREAMS
 from tandem.kernels.ops.ngram_embedding.check import check_ngram_embedding
@@ -114,13 +114,10 @@ class LoadedNgramEmbedding(Module):
     """Its input is the streams, and its output is as wide as they are."""
 
     def __init__(self, spec: NgramEmbedding, norm: Tensor, loader: WeightLoader, kv_cache: KVCache) -> None:
-        self.kernels, self.table, self.kv_proj = (
-            loader.kernels,
-            loader.host_table(spec.table),
-            loader.matrix(*spec.kv_proj),
-        )
-        constants = (torch.tensor(each, device=norm.device) for each in (spec.multipliers, spec.offsets, spec.sizes))
-        self.ngrams = NgramHash(*constants, eos=spec.eos)
+        self.kernels, self.table = loader.kernels, loader.host_table(spec.table)
+        self.kv_proj = loader.matrix(*spec.kv_proj)
+        multipliers, offsets, sizes = map(torch.tensor, (spec.multipliers, spec.offsets, spec.sizes))
+        self.ngrams = to_device(NgramHash(multipliers, offsets, sizes, spec.eos), norm.device)
         self.gate = NgramGate(
             key_norm=loader.vector(spec.key_norm),
             query_norm=norm,

@@ -29,7 +29,8 @@ def check_ngram_embedding(
     sizes = torch.randint(20, 40, (heads,))
     table = random_weight(name, int(sizes.sum()), size)
     ngrams = NgramHash(torch.randint(2**60, (longest,)), sizes.cumsum(0) - sizes, sizes, eos=2)
-    gate = NgramGate(*torch.rand(3, width) + 0.5, torch.randn(taps, width), dilation=longest, epsilon=0.1)
+    key_norm, query_norm, conv_norm = torch.rand(3, width) + 0.5
+    gate = NgramGate(key_norm, query_norm, conv_norm, torch.randn(taps, width), dilation=longest, epsilon=0.1)
     tokens, *rings = map(torch.randn, NgramState.shapes(2, ring, hidden_size))
     state, no_pages = NgramState(tokens.int(), *rings), torch.zeros(2, 0, dtype=torch.int32)
     our_state = NgramState(*(each.to(kernels.device, copy=True) for each in vars(state).values()))

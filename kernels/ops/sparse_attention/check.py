@@ -24,7 +24,7 @@ _SPAN = 10
 
 def check_indexer(kernels: SparseAttentionOps, heads: int = 4, size: int = 128, top_k: int = 21) -> None:
     """Run a sequence across the budget and a long one, through prefill with and without M-RoPE, and through drafts."""
-    indexer = Indexer(heads, top_k, *torch.randn(2, size), 0.7 ** torch.arange(size // 4), 1.1, 0.1)
+    indexer = Indexer(heads, top_k, torch.randn(size), torch.randn(size), 0.7 ** torch.arange(size // 4), 1.1, 0.1)
     near, far = BLOCK_TOKENS * (top_k - 4), BLOCK_TOKENS * (3 * top_k + 40)
     page_table, device = _page_table(far + 60), kernels.device
     keys = torch.randn(page_table.numel(), PAGE_BLOCKS, size).half()
@@ -68,7 +68,7 @@ def check_sparse_attention(
     kv_cache.write(cache, places // PAGE_TOKENS, places % PAGE_TOKENS, torch.randn(len(places), 2, kv_heads, size))
 
     def ours(rows: list[int] | slice, batch: Batch) -> Tensor:
-        inputs = (each.to(device) for each in (q[rows], cache, selected[rows]))
+        inputs = q[rows].to(device), cache.to(device), selected[rows].to(device)
         return kernels.sparse_attention(*inputs, to_device(batch, device), 2 * size**-0.5)
 
     for invariant in (False, True):

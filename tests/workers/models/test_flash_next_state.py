@@ -1,16 +1,22 @@
 """Qwen3.8-Flash-Next's drafters, and its state under rejected drafts and the prefix cache."""
 
+import random
+
 import msgspec
 import pytest
 import torch
 
-from support.engines.engine import drafts_in, make_scheduler, plan_for, request, start_engine
+from support.draft_models.drafters import tiny_drafter
+from support.engines.drafting import BY_CHANCE, assert_proposals_are_the_references
+from support.engines.engine import complete, drafts_in, make_scheduler, plan_for, request, start_engine
 from support.models.flash_next import mtp_drafts, tiny_flash_next
 from support.models.tiny import quantised
 from tandem.workers.actors.rank import Rank
 from tandem.workers.device.devices import kernels_for
 from tandem.workers.distributed.collectives import Collectives
 from tandem.workers.drafters.base import Drafter
+from tandem.workers.engine.disk_sync import request_save
+from tandem.workers.protocol.messages import Cancel, EngineOutputs
 
 slow = pytest.mark.slow
 each_kind = pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -117,3 +123,61 @@ def test_mtp_proposes_transformers_drafts(model, place, layout, kind):
                     pairs.append((draft, expected[last - len(case.prompt)]["tokens"][:length]))
     same = sum(ours == theirs for ours, theirs in pairs)
     assert same == len(pairs) > 35 if kind == "cpu" else same > max(10, 0.7 * len(pairs))
+
+
+@slow
+@each_kind
+@pytest.mark.parametrize("layout", [dict(draft_inline=True), dict(devices=3, split_mode="layer")], ids=str)
+def test_dflash2_proposes_its_authors_drafts(model, layout, kind):
+    """It reads the input of the layer that the n-gram embedding precedes, and that of the last."""
+    drafter = tiny_drafter("dflash2", model)
+    with start_engine(model.gguf, drafter.gguf, kind=kind, limits=BY_CHANCE, **layout) as engine:
+        assert engine.plan.engine_config.aux_layers == (1, 4)
+        assert_proposals_are_the_references(engine, drafter, model, [model.cases[i].prompt for i in (1, 2)], kind)
+
+
+@slow
+@each_kind
+@pytest.mark.parametrize(
+    ("limits", "options"),
+    [({}, dict(devices=2, mtp=True)), (dict(cache_type="q8_0"), dict(devices=2, split_mode="layer"))],
+)
+def test_a_prefix_is_bit_exact_from_the_device_from_ram_from_disk_and_after_a_restart(limits, options, kind, tmp_path):
+    """The KV cache holds one chat, and RAM three and a half."""
+    draw, cached = random.Random(0), 320
+    chat, *others = ([draw.randrange(1, 200) for _ in range(cached + 15)] for _ in range(9))
+    limits |= dict(reuse_prefixes=True, snapshots=4, host_pages=18, parallel=2, cache_disk_bytes=1 << 30)
+    options |= dict(kind=kind, ctx_size=448, limits=limits | dict(cache_disk=str(tmp_path)))
+
+    def next_turn(engine):
+        """Return the turn's steps, and how many tokens the engine has restored and has read from disk so far."""
+        steps = [each for _, each in engine.stream([request([*chat, 7, 8], 8, logprobs=5)])]
+        engine.channel.send(Cancel(-1))
+        while (stats := engine.channel.receive(EngineOutputs)).outputs:
+            pass
+        return [(each.cached, each.logprobs, each.draft) for each in steps], stats.restored_tokens, stats.read_tokens
+
+    with start_engine(tiny_flash_next("separate").gguf, **options) as engine:
+        (cold,) = complete(engine, [request(chat, 8, logprobs=5)])
+        (warm,) = complete(engine, [request(chat, 8, logprobs=5)])
+        assert (warm.cached, warm.logprobs) == (cached, cold.logprobs)
+        expected, *_ = next_turn(engine)
+        for chats, restored, read in ((others[:2], cached, 0), (others[2:], 2 * cached, cached)):
+            for each in chats:
+                complete(engine, [request(each, 2)])
+            assert next_turn(engine) == (expected, restored, read)
+        request_save(engine.rendezvous, 60)
+    with start_engine(tiny_flash_next("separate").gguf, **options) as engine:
+        assert next_turn(engine) == (expected, cached, cached)
+
+
+@slow
+@each_kind
+def test_experts_in_host_memory_change_no_bit_of_the_output_or_of_mtps_drafts(model, kind):
+    results, options = [], dict(mtp=True, kind=kind, devices=2)
+    for placement in ({}, dict(cpu_moe_layers=range(99), moe_cache_mib=0)):
+        with start_engine(tiny_flash_next("separate").gguf, **options, **placement) as engine:
+            steps = engine.stream([request(model.cases[2].prompt, logprobs=5)])
+            results.append([(step.logprobs, step.draft) for _, step in steps])
+            assert not placement or all(shard.call("memory")["expert_misses"] for shard in engine.shards)
+    assert results[0] == results[1] and results[0][1][1]
