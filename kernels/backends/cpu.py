@@ -13,7 +13,7 @@ from tandem.kernels.ops.moe.cpu import CpuMoE
 from tandem.kernels.ops.ngram_embedding.reference import ReferenceNgramEmbedding
 from tandem.kernels.ops.norm.cpu import CpuNorm
 from tandem.kernels.ops.sampling.cpu import CpuSampling
-from tandem.kernels.ops.sparse_attention.reference import ReferenceSparseAttention
+from tandem.kernels.ops.sparse_attention.cpu import CpuSparseAttention
 
 
 class CpuKernels(
@@ -27,7 +27,7 @@ class CpuKernels(
     ReferenceNgramEmbedding,
     CpuNorm,
     CpuSampling,
-    ReferenceSparseAttention,
+    CpuSparseAttention,
     Kernels[CpuMatrix],
     CpuMoE,
 ):

@@ -36,7 +36,7 @@ class CpuAttention(AttentionOps, CpuLibrary):
             *(heads.rope_scale, heads.epsilon),
         )
         out, spans = torch.empty(tokens, heads.num_heads * size, dtype=float32), c_batch(batch, tokens)
-        inputs, pages = address_of(qkv, float32, tokens, width), _cache(cache, heads.num_kv_heads, size)
+        inputs, pages = address_of(qkv, float32, tokens, width), c_cache(cache, heads.num_kv_heads, size)
         if not self._library.rope_and_cache(self._pool, inputs, byref(described), pages, spans, out.data_ptr()):
             raise IndexError("A token's slot, position or page is outside the cache.")
         return out
@@ -48,14 +48,14 @@ class CpuAttention(AttentionOps, CpuLibrary):
         keys, size = cache.shape[2], kv_cache.head_size(cache)
         heads = width // size // keys * keys if keys else 0
         out, spans = torch.empty_like(q), c_batch(batch, tokens)
-        inputs, pages = address_of(q, float32, tokens, heads * size), _cache(cache, keys, size)
+        inputs, pages = address_of(q, float32, tokens, heads * size), c_cache(cache, keys, size)
         rest = address_of(mask.last_visible(batch), int32, tokens), address_of(sinks, float32, heads), out.data_ptr()
         if not self._library.paged_attention(self._pool, inputs, heads, pages, spans, scale, *mask, *rest):
             raise IndexError("A span is outside the batch or the cache, or is not one sequence in order.")
         return out
 
 
-def _cache(cache: Tensor, keys: int, size: int) -> object:
+def c_cache(cache: Tensor, keys: int, size: int) -> object:
     pages, kind = cache.shape[0], kv_cache.type_of(cache)
     entry_bytes = kind.entry_bytes(size)
     address = address_of(cache, kind.dtype, pages, 2, keys, PAGE_TOKENS, entry_bytes // kind.dtype.itemsize)

@@ -15,6 +15,7 @@ import transformers as hf
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+from transformers.models.qwen4_exp import modeling_qwen4_exp
 
 LLAMA_CPP, PACKAGES = map(Path, sys.argv[1:3])
 sys.path[:0] = map(str, [LLAMA_CPP, LLAMA_CPP / "gguf-py", PACKAGES, Path(__file__).parents[2]])
@@ -177,6 +178,8 @@ if __name__ == "__main__":
     hf.logging.set_verbosity_error()
     torch.set_num_threads(1)
     torch.set_grad_enabled(False)
+    select = modeling_qwen4_exp.select_topk_indices  # With this option, a tie between blocks goes to the first.
+    modeling_qwen4_exp.select_topk_indices = functools.partial(select, deterministic=True)
     for order in sys.stdin:
         job, *arguments = json.loads(order)
         print(json.dumps(JOBS[job](*arguments)), file=replies, flush=True)

@@ -59,8 +59,8 @@ struct QuantisedPage {
         }
     }
 
-    void read(int64_t tokens, float* __restrict out) const {
-        for (int64_t first = 0; first < tokens * size; first += CACHE_BLOCK, out += CACHE_BLOCK) {
+    void read(int64_t tokens, float* __restrict out, int64_t from = 0) const {
+        for (int64_t first = from * size; first < (from + tokens) * size; first += CACHE_BLOCK, out += CACHE_BLOCK) {
             float step = to_floats(load<Halves>(scale(0, first), 1))[0];
             const int8_t* bytes = (const int8_t*)codes(0, first);
             if (bits == 8) {
