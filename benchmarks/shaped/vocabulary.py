@@ -14,6 +14,7 @@ _CHATML = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 _SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|mask|>"]
+_IMAGE = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]
 
 
 def _ordinary(count: int) -> tuple[list[str], list[tuple[str, str]]]:
@@ -26,11 +27,12 @@ def _ordinary(count: int) -> tuple[list[str], list[tuple[str, str]]]:
 
 
 def add_vocabulary(writer: gguf.GGUFWriter, size: int) -> None:
-    tokens, merges = _ordinary(size - len(_SPECIAL))
+    special = _IMAGE + _SPECIAL
+    tokens, merges = _ordinary(size - len(special))
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("qwen2")
-    writer.add_token_list(tokens + _SPECIAL)
-    writer.add_token_types([1] * len(tokens) + [3] * len(_SPECIAL))
+    writer.add_token_list(tokens + special)
+    writer.add_token_types([1] * len(tokens) + [3] * len(special))
     writer.add_token_merges([" ".join(pair) for pair in merges])
     writer.add_bos_token_id(size - 4)
     writer.add_eos_token_id(size - 2)

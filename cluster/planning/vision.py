@@ -63,7 +63,7 @@ def open_vision(config: Config, target: Architecture, headers: HeaderCopies | No
 
 
 def plan_with_vision(vision: Vision | None, plan: Callable[[Vision | None], Plan]) -> Plan:
-    """Leave out a tower that no flag asked for if the model fits only without it, or it costs half of the context."""
+    """Leave out a tower that no flag asked for if the GPUs hold the model, or twice the context, only without it."""
     if not vision:
         return plan(None)
     try:
@@ -76,9 +76,14 @@ def plan_with_vision(vision: Vision | None, plan: Callable[[Vision | None], Plan
         except PlanRefused:
             raise refusal from None
         raise PlanRefused(f"{refusal}\nIt also fits without the vision tower: use --no-mmproj.") from None
-    if vision.required or 2 * with_tower.max_model_len >= (without := plan(None)).max_model_len:
+    if vision.required:
         return with_tower
-    return _text_only(without, f"the vision tower would leave a context of {with_tower.max_model_len:,} tokens")
+    without = plan(None)
+    if with_tower.host_expert_layers and not without.host_expert_layers:
+        return _text_only(without, "the vision tower would move experts to host RAM")
+    if 2 * with_tower.max_model_len < without.max_model_len:
+        return _text_only(without, f"the vision tower would leave a context of {with_tower.max_model_len:,} tokens")
+    return with_tower
 
 
 def _text_only(plan: Plan, cause: str) -> Plan:

@@ -59,6 +59,7 @@ _RENAMES = {
         r"patch_embedder\.input_proj": "patch_embd",
         r"patch_embedder\.position_embedding_table": "position_embd.weight",
         r"^v\.embedding_projection": "mm.input_projection",
+        "layer_scalar": "out_scale.weight",
         "input_layernorm": "ln1",
         "post_attention_layernorm": "attn_post_norm",
         "pre_feedforward_layernorm": "ln2",

@@ -54,6 +54,8 @@ class GemmaTower(Tower):
             for name in ("gate", "up"):
                 self._linear(f"{at}ffn_{name}", self.inner, width)
             self._linear(f"{at}ffn_down", width, self.inner)
+            if header.has(f"{at}out_scale.weight"):
+                self._table(f"{at}out_scale.weight", 1)
         for name in ("v.std_bias", "v.std_scale") if header.has("v.std_bias") else ():
             self._table(name, width)
         self.output_size = header.shape("mm.input_projection.weight")[0]
@@ -65,24 +67,21 @@ class GemmaTower(Tower):
     def _sections(self, rows: Tensor, columns: Tensor) -> Tensor:
         return torch.stack([columns, rows], 1)
 
-    def _block(self, weights: TowerWeights, at: str, stream: Tensor, rotation: Rotation) -> None:
-        def norm(x: Tensor, name: str) -> Tensor:
-            return self._norm(x, self.width, weights[f"{at}{name}.weight"])
-
-        stream += norm(self._attention(weights, at, norm(stream, "ln1").to(weights.dtype), rotation), "attn_post_norm")
-        stream += norm(self._mlp(weights, at, norm(stream, "ln2").to(weights.dtype)), "ffn_post_norm")
-
-    def _attention(self, weights: TowerWeights, at: str, x: Tensor, rotation: Rotation) -> Tensor:
+    def _attention(self, weights: TowerWeights, at: str, stream: Tensor, rotation: Rotation) -> Tensor:
         def normed(name: str) -> Tensor:
             weight = None if name == "v" else weights[f"{at}attn_{name}_norm.weight"]
             return self._norm(weights.linear(x, f"{at}attn_{name}"), self.head_dim, weight)
 
+        x = self._norm(stream, self.width, weights[f"{at}ln1.weight"]).to(weights.dtype)
         queries, keys = (self._rotate(normed(name), rotation, x.dtype) for name in "qk")
-        return weights.linear(self._attend(queries, keys, normed("v").to(x.dtype), 1.0), f"{at}attn_out")
+        x = self._attend(queries, keys, normed("v").to(x.dtype), 1.0)
+        return self._norm(weights.linear(x, f"{at}attn_out"), self.width, weights[f"{at}attn_post_norm.weight"])
 
-    def _mlp(self, weights: TowerWeights, at: str, x: Tensor) -> Tensor:
+    def _mlp(self, weights: TowerWeights, at: str, stream: Tensor) -> Tensor:
+        x = self._norm(stream, self.width, weights[f"{at}ln2.weight"]).to(weights.dtype)
         gated = functional.gelu(weights.linear(x, f"{at}ffn_gate"), approximate="tanh")
-        return weights.linear(gated.mul_(weights.linear(x, f"{at}ffn_up")), f"{at}ffn_down")
+        output = weights.linear(gated.mul_(weights.linear(x, f"{at}ffn_up")), f"{at}ffn_down")
+        return self._norm(output, self.width, weights[f"{at}ffn_post_norm.weight"])
 
     def _project(self, weights: TowerWeights, stream: Tensor) -> Tensor:
         """The pooled rows can exceed float16's range, and their bias nearly cancels them, so they stay in float32."""

@@ -62,15 +62,15 @@ class QwenTower(Tower):
     def _sections(self, rows: Tensor, columns: Tensor) -> Tensor:
         return torch.cat([rows, columns], 1)[:, None]
 
-    def _block(self, weights: TowerWeights, at: str, stream: Tensor, rotation: Rotation) -> None:
-        stream += self._attention(weights, at, self._norm(weights, f"{at}ln1", stream), rotation)
-        hidden = weights.linear(self._norm(weights, f"{at}ln2", stream), f"{at}ffn_up")
-        stream += weights.linear(functional.gelu(hidden, approximate="tanh"), f"{at}ffn_down")
-
-    def _attention(self, weights: TowerWeights, at: str, x: Tensor, rotation: Rotation) -> Tensor:
+    def _attention(self, weights: TowerWeights, at: str, stream: Tensor, rotation: Rotation) -> Tensor:
+        x = self._norm(weights, f"{at}ln1", stream)
         queries, keys = (self._rotate(weights.linear(x, f"{at}attn_{name}"), rotation, x.dtype) for name in "qk")
         attended = self._attend(queries, keys, weights.linear(x, f"{at}attn_v"), self.head_dim**-0.5)
         return weights.linear(attended, f"{at}attn_out")
+
+    def _mlp(self, weights: TowerWeights, at: str, stream: Tensor) -> Tensor:
+        hidden = weights.linear(self._norm(weights, f"{at}ln2", stream), f"{at}ffn_up")
+        return weights.linear(functional.gelu(hidden, approximate="tanh"), f"{at}ffn_down")
 
     def _project(self, weights: TowerWeights, stream: Tensor) -> Tensor:
         merged = self._norm(weights, "v.post_ln", stream).view(-1, self.width * self.merge**2)

@@ -15,11 +15,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tandem.kernels.quant.formats import DeviceKind
 from tandem.workers.checkpoint.base import Checkpoint
-from tandem.workers.vision.weights import BOUNDS, COMPUTE_TYPES, Part, TowerWeights, resident_bytes
+from tandem.workers.vision.weights import BOUNDS, COMPUTE_TYPES, Part, TowerWeights, expansion_bytes, resident_bytes
 from tandem.workers.weights.header import Header
 
 # The math backend would hold every score, and cuDNN's compiles a plan for each new size of image.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
+_MLP_PATCHES = 4096  # The MLP takes this many at a time, which bounds its memory.
 _CPU_THREAD_BYTES = 32 << 20  # The CPU's attention and matmuls keep blocks of their own for each thread.
 
 
@@ -97,12 +98,13 @@ class Tower(ABC):
 
     def scratch_bytes(self, kind: DeviceKind, max_tokens: int) -> int:
         """Return an upper bound on the temporary memory of `encode`."""
-        size, width, inputs = COMPUTE_TYPES[kind].itemsize, self.width, 3 * self.patch**2
-        attention, mlp = (8 + 5 * size) * width, size * (width + 3 * self.inner) + 4 * width
-        per_patch = 4 * width + 8 * self.head_dim + max(attention, mlp, 9 * inputs + 8 * width)
-        matrices = (self.checkpoint.tensors[each.tensor].shape for each in self._parts.values() if each.is_matrix)
-        expanded = 7 * max(map(math.prod, matrices)) + 4 * max_tokens * self.output_size
-        return max_tokens * self.merge**2 * per_patch + expanded + _CPU_THREAD_BYTES * (kind == "cpu")
+        size, width, patches = COMPUTE_TYPES[kind].itemsize, self.width, max_tokens * self.merge**2
+        embedding, attention = max(8 * width, 15 * self.patch**2), (12 + 3 * size) * width
+        projection = (4 + 3 * size) * width + size * self.output_size // self.merge**2
+        mlp = min(patches, _MLP_PATCHES) * (size * 3 * self.inner + (8 + 2 * size) * width)
+        stream = patches * (4 * width + 12 * self.head_dim + 3 * self.patch**2)  # RoPE and the pixels stay beside it.
+        fixed = expansion_bytes(self.checkpoint, self._parts, kind) + _CPU_THREAD_BYTES * (kind == "cpu")
+        return stream + max(patches * max(embedding, attention, projection), mlp) + fixed
 
     def load(self, device: torch.device, max_tokens: int) -> TowerWeights:
         return TowerWeights(self.checkpoint, self.parts(max_tokens), device)
@@ -122,8 +124,12 @@ class Tower(ABC):
         stream = functional.linear(self.patches(pixels), weights["v.patch_embd.weight"])
         stream += self._in_token_order(self._position_embeddings(weights, height, width))
         rotation = self._rotation(height, width, pixels.device)
-        for block in range(self.blocks):
-            self._block(weights, f"v.blk.{block}.", stream, rotation)
+        for at in (f"v.blk.{block}." for block in range(self.blocks)):
+            stream += self._attention(weights, at, stream, rotation)
+            for rows in stream.split(_MLP_PATCHES):
+                rows += self._mlp(weights, at, rows)
+            if f"{at}out_scale.weight" in weights:
+                stream *= weights[f"{at}out_scale.weight"]
             after_block()
         return self._project(weights, stream)
 
@@ -140,8 +146,12 @@ class Tower(ABC):
         """Arrange the angles of each patch's row and column as [patches, sections, frequencies]."""
 
     @abstractmethod
-    def _block(self, weights: TowerWeights, at: str, stream: Tensor, rotation: Rotation) -> None:
-        """Add one block's attention and MLP to the stream."""
+    def _attention(self, weights: TowerWeights, at: str, stream: Tensor, rotation: Rotation) -> Tensor:
+        """Return what a block's attention adds to the stream."""
+
+    @abstractmethod
+    def _mlp(self, weights: TowerWeights, at: str, stream: Tensor) -> Tensor:
+        """Return what a block's MLP adds to these rows of the stream."""
 
     @abstractmethod
     def _project(self, weights: TowerWeights, stream: Tensor) -> Tensor:

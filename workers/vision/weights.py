@@ -37,6 +37,13 @@ def resident_bytes(checkpoint: Checkpoint, parts: Mapping[str, Part], kind: Devi
     return total
 
 
+def expansion_bytes(checkpoint: Checkpoint, parts: Mapping[str, Part], kind: DeviceKind) -> int:
+    """Return the temporary memory of the largest matrix that is not kept in the compute type."""
+    matrices = ((part, checkpoint.tensors[part.tensor]) for part in parts.values() if part.is_matrix)
+    others = (info for part, info in matrices if _resident_type(part, info.type, kind) != COMPUTE_TYPES[kind])
+    return 8 * max((math.prod(info.shape) for info in others), default=0)
+
+
 def _resident_type(part: Part, stored: str, kind: str) -> torch.dtype | None:
     """Return None for a Q8_0 matrix, which stays quantised. A CPU keeps 16-bit floats, and widens them for each use."""
     if not part.is_matrix:

@@ -6,7 +6,7 @@ import contextlib
 from msgspec.structs import replace
 
 from support.engines.engine import request
-from support.models.vision import MAX_TOKENS, MIN_TOKENS
+from support.models.vision import MAX_TOKENS, MIN_TOKENS, PLACEHOLDER
 from support.servers.api import serving
 from tandem.cluster.config import Config
 from tandem.cluster.planning.models import Models
@@ -35,7 +35,8 @@ def processor_for(model, /, **settings):
 
 def image_request(model, pictures=None, before=(), after=(), **fields):
     """Return transformers' chat with these pictures in the place of its own, and with more tokens around it."""
-    processor, prompt = processor_for(model), [*before, *model.case.prompt, *after]
+    processor = processor_for(model)
+    prompt = [*before, *(processor.placeholder if each == PLACEHOLDER else each for each in model.case.prompt), *after]
     starts = [index + 1 for index, token in enumerate(prompt) if token == OPENING]
     loaded = (processor.load(processor.measure(file, False, "")) for file in pictures or model.pictures)
     images = [PromptImage(start, image) for start, image in zip(starts, loaded, strict=True)]

@@ -17,7 +17,8 @@ MIN_TOKENS, MAX_TOKENS = 16, 70  # transformers was given this budget for each p
 PLACEHOLDER = 4
 
 _MAKER = Path(__file__).with_name("vision_maker.py")
-_maker = ScriptProcess("the maker of tiny vision models", lambda: [_MAKER, llama_cpp.source()])
+# Flash-Next has a process of its own, because the converter changes the gguf package's table of names for it.
+_makers = [ScriptProcess("the maker of tiny vision models", lambda: [_MAKER, llama_cpp.source()]) for _ in range(2)]
 
 
 @dataclass(frozen=True)
@@ -30,13 +31,13 @@ class VisionModel:
     parts: list[dict]  # The user's message has a picture between each two texts.
     counts: list[int]  # Each picture has this many tokens.
     case: Case
-    expected: Mapping[str, np.ndarray]  # It has the image processor's outputs, `embeddings` and Qwen's `positions`.
+    expected: Mapping[str, np.ndarray]  # It has the image processor's outputs, `embeddings`, and more for Qwen.
 
 
 def vision_model(family: str) -> VisionModel:
     """Return a tiny model of one of the maker's families. Its files are shared, so copy them before changing them."""
     digest = hashlib.sha256(llama_cpp.RELEASE.encode() + _MAKER.read_bytes()).hexdigest()[:12]
-    folder = cached(f"vision-{digest}/{family}", lambda folder: _maker.call(family, str(folder)))
+    folder = cached(f"vision-{digest}/{family}", lambda folder: _makers[family == "qwen4exp"].call(family, str(folder)))
     chat = json.loads((folder / "case.json").read_text())
     return VisionModel(
         *(folder / name for name in ("model.gguf", "mmproj.gguf", "mmproj-q8_0.gguf", "hf")),

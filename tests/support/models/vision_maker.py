@@ -4,18 +4,26 @@
 a chat that holds them: pixels, embeddings, positions and log-probabilities.
 """
 
+import copy
+import importlib
 import json
 import re
 import runpy
+import shutil
 import sys
+from functools import cache, partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
 import transformers as hf
 from PIL import Image
+from safetensors.torch import save_file
 from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImageProcessorPil
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
+from transformers.models.qwen3_5 import modeling_qwen3_5
+from transformers.models.qwen4_exp import modeling_qwen4_exp
 
 sys.path.append(str(Path(__file__).parent))
 import tiny_maker as text
@@ -32,11 +40,23 @@ PLAIN_TOKENS, PLAIN_TEMPLATE = text.SPECIAL, text.CHATML
 TOWER = dict(hidden_size=160, intermediate_size=176, num_hidden_layers=2, num_attention_heads=4)
 
 
-def qwen35():
-    language = text.qwen35(text.shape_of(3))
+def qwen35(language=None, kind=hf.Qwen3_5Config):
+    language = language or text.qwen35(text.shape_of(3))
     tower = TOWER | dict(out_hidden_size=language.hidden_size, num_position_embeddings=11**2)
     marks = dict(vision_start_token_id=OPENING, image_token_id=PLACEHOLDER, vision_end_token_id=CLOSING)
-    return hf.Qwen3_5Config(text_config=language, vision_config=tower, tie_word_embeddings=True, **marks)
+    return kind(text_config=language, vision_config=tower, tie_word_embeddings=language.tie_word_embeddings, **marks)
+
+
+def qwen4exp():
+    """The indexer's blocks can tie at a score of 0, and this option gives a tie to the first."""
+    modeling_qwen4_exp.select_topk_indices = partial(modeling_qwen4_exp.select_topk_indices, deterministic=True)
+    return qwen35(flash_next().configure(), hf.Qwen4ExpConfig)
+
+
+@cache
+def flash_next():
+    with mock.patch.object(sys, "argv", ["", ".", sys.argv[1]]):
+        return importlib.import_module("flash_next_maker")
 
 
 def gemma4(language=None, **tower):
@@ -47,12 +67,12 @@ def gemma4(language=None, **tower):
     return hf.Gemma4Config(text_config=language, vision_config=tower, tie_word_embeddings=True, **marks)
 
 
-def gemma4clamped():
-    """The tower of E2B and E4B, whose images are causal in the language model."""
-    return gemma4(text.gemma4(text.shape_of(2)), use_clipped_linears=True, standardize=False)
+def gemma4e():
+    """E2B's and E4B's tower clamps its products, and their images are causal in the language model."""
+    return gemma4(text.gemma4e(text.shape_of(3)), use_clipped_linears=True, standardize=False)
 
 
-FAMILIES = {each.__name__: each for each in (qwen35, gemma4, gemma4clamped)}
+FAMILIES = {each.__name__: each for each in (qwen35, qwen4exp, gemma4, gemma4e)}
 
 
 def tokenizer_for(gemma):
@@ -69,9 +89,12 @@ def tokenizer_for(gemma):
 
 def randomise(model, printable, gemma):
     language = hf.AutoModelForCausalLM.from_config(model.config.text_config, dtype=torch.float32)
-    text.randomise(language, printable)
+    is_flash_next = model.config.model_type == "qwen4_exp"
+    (flash_next() if is_flash_next else text).randomise(language, printable)
     for name, weight in language.state_dict().items():
-        if "self_attn.o_proj" in name and not gemma:  # Few layers attend, and their positions must show.
+        if "self_attn.o_proj" in name and not (
+            gemma or is_flash_next
+        ):  # Few layers attend, and their positions must show.
             weight.mul_(8)
     model.model.language_model.load_state_dict(language.model.state_dict())
     model.lm_head.load_state_dict(language.lm_head.state_dict())
@@ -137,16 +160,46 @@ def greedy_case(model, tokenizer, inputs, counts, gemma):
     sys.exit("no chat has a varied continuation free of near ties")
 
 
+def mtp_drafts(model, inputs, case, folder):
+    """Save a copy of the folder with a random MTP block. Return its first draft after each token of the reply.
+
+    Position p takes its own embedding and M-RoPE coordinates, and the final state of position p - 1.
+    """
+    config, seen, language = copy.deepcopy(model.config.text_config), {}, model.model.language_model
+    config.layer_types, width = ["full_attention"], config.hidden_size
+    names = "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"
+    mtp = torch.nn.ModuleDict({name: modeling_qwen3_5.Qwen3_5RMSNorm(width, config.rms_norm_eps) for name in names})
+    mtp.fc = torch.nn.Linear(2 * width, width, bias=False)
+    mtp.layers = torch.nn.ModuleList([modeling_qwen3_5.Qwen3_5DecoderLayer(config, 0)])
+    for name, weight in mtp.named_parameters():  # Attention is sharp and strong, so that its positions show.
+        gain = 4 if "o_proj" in name else 1
+        weight.normal_(2 * ("q_norm" in name), 0.3 if weight.ndim == 1 else gain * weight.shape[1] ** -0.5)
+    shutil.copytree(folder / "hf", folder / "mtp")
+    save_file({f"mtp.{name}": each for name, each in mtp.state_dict().items()}, folder / "mtp/model_mtp.safetensors")
+
+    ids = torch.tensor([case["prompt"] + case["tokens"]])
+    language.register_forward_pre_hook(lambda _, __, given: seen.update(given), with_kwargs=True)
+    states = model.model(ids, mm_token_type_ids=(ids == PLACEHOLDER).int(), **inputs).last_hidden_state
+    before = torch.nn.functional.pad(states, (0, 0, 1, -1))
+    x = mtp.fc(torch.cat([mtp.pre_fc_norm_embedding(seen["inputs_embeds"]), mtp.pre_fc_norm_hidden(before)], 2))
+    mask = torch.full((ids.shape[1],) * 2, -torch.inf).triu(1)[None, None]
+    x = mtp.layers[0](x, language.rotary_emb(x, seen["position_ids"][-3:]), mask)
+    return model.lm_head(mtp.norm(x))[0, len(case["prompt"]) :].argmax(1)
+
+
 def convert(folder, llama_cpp, gemma):
     converter = runpy.run_path(str(llama_cpp / "convert_hf_to_gguf.py"))
     sys.modules["conversion.base"].TextModel.get_vocab_base_pre = lambda *_: "gemma4" if gemma else "qwen35"
+    config = folder / "hf/config.json"  # transformers renames Flash-Next's sparse layers, which the converter misses.
+    config.write_text(config.read_text().replace("indexed_attention", "full_attention"))
     for name, kind, flags in (
         ("model", "f32", ["--no-mtp"] * (not gemma)),
         ("mmproj", "f32", ["--mmproj"]),
         ("mmproj-q8_0", "q8_0", ["--mmproj"]),
     ):
-        sys.argv[1:] = [str(folder / "hf"), "--outtype", kind, "--outfile", str(folder / f"{name}.gguf"), *flags]
-        converter["main"]()
+        arguments = [str(folder / "hf"), "--outtype", kind, "--outfile", str(folder / f"{name}.gguf"), *flags]
+        with mock.patch.object(sys, "argv", ["convert", *arguments]):
+            converter["main"]()
 
 
 @torch.no_grad()
@@ -174,6 +227,8 @@ def make(family, folder, llama_cpp):
     if not gemma:
         ids = torch.tensor([case["prompt"]])
         arrays["positions"] = model.model.get_rope_index(ids, (ids == PLACEHOLDER).int(), inputs["image_grid_thw"])[0]
+    if family == "qwen35":
+        arrays["mtp_drafts"] = mtp_drafts(model, inputs, case, folder)
     np.savez(folder / "expected.npz", **{name: each.numpy() for name, each in arrays.items()})
     convert(folder, llama_cpp, gemma)
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from PIL import Image, ImageOps
 
 from support.draft_models.drafters import tiny_assistant, tiny_drafter, with_mtp
-from support.engines.engine import complete, request
+from support.engines.engine import complete, drafts_in, request
 from support.engines.images import image_request, plan_with_images
 from support.models.tiny import tiny_model
 from support.models.vision import vision_model
@@ -39,6 +39,11 @@ def logprobs_of(completion):
         ("qwen35", dict(devices=2, ubatch_size=37)),
         ("gemma4", dict(devices=2, ubatch_size=70)),
         *(
+            pytest.param(family, dict(devices=2, split_mode=mode, ubatch_size=37), marks=slow)
+            for family in ("gemma4e", "qwen4exp")
+            for mode in ("tensor", "layer")
+        ),
+        *(
             pytest.param(family, settings, marks=slow)
             for family in ("qwen35", "gemma4")
             for settings in (
@@ -65,7 +70,7 @@ def test_log_probabilities_are_transformers(family, settings):
 
 
 @pytest.mark.parametrize(
-    "family", ["gemma4clamped", *(pytest.param(each, marks=slow) for each in ("qwen35", "gemma4"))]
+    "family", ["gemma4e", *(pytest.param(each, marks=slow) for each in ("qwen35", "qwen4exp", "gemma4"))]
 )
 def test_a_folder_brings_its_own_tower(family):
     model = vision_model(family)
@@ -76,7 +81,7 @@ def test_a_folder_brings_its_own_tower(family):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("devices", [1, 2])
-@pytest.mark.parametrize("family", ["qwen35", "gemma4"])
+@pytest.mark.parametrize("family", ["qwen35", "qwen4exp", "gemma4", "gemma4e"])
 def test_log_probabilities_on_a_gpu_are_transformers(family, devices):
     model = vision_model(family)
     with StandaloneEngine(plan_with_images(model, devices, "cuda")) as engine:
@@ -169,12 +174,25 @@ DRAFTERS = {
 def test_a_drafter_changes_no_output(family, drafter, layout):
     model, twin = vision_model(family), tiny_model(family, 3 if family == "qwen35" else 2)
     layout, completions = layout | dict(tensor_split="1,1", ubatch_size=100), []
-    for settings in ({}, DRAFTERS[drafter](twin) | dict(spec_draft_n_min=1, spec_draft_n_max=3)):
-        with StandaloneEngine(plan_with_images(model, **layout, **settings)) as engine:
+    with_drafter = plan_with_images(model, **layout, **DRAFTERS[drafter](twin), spec_draft_n_min=1, spec_draft_n_max=3)
+    # A drafter's memory may shift the split, which changes the rounding, so both engines get the same slices.
+    without = replace(plan_with_images(model, **layout), tiers=with_drafter.tiers, shards=with_drafter.shards)
+    for plan in (without, with_drafter):
+        with StandaloneEngine(plan) as engine:
             completions += complete(engine, [image_request(model, max_tokens=100)])
     plain, drafted = completions
     assert plain.tokens[:16] == model.case.tokens
     assert drafted.drafted and (drafted.tokens, drafted.logprobs) == (plain.tokens, plain.logprobs)
+
+
+@slow
+def test_mtp_drafts_from_the_images_embeddings_and_positions():
+    model = vision_model("qwen35")
+    drafting = dict(spec_type="draft-mtp", spec_draft_n_min=1, spec_draft_n_max=1, ubatch_size=50)
+    with StandaloneEngine(plan_with_images(model, 2, model=model.hf.with_name("mtp"), **drafting)) as engine:
+        _, extents, drafts = drafts_in(model.case.prompt, [each for _, each in engine.stream([image_request(model)])])
+    expected = [[model.expected["mtp_drafts"][last - len(model.case.prompt)]] for last, _ in extents]
+    assert len(drafts) > 10 and drafts == expected
 
 
 @slow

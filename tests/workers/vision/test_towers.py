@@ -25,7 +25,7 @@ from tandem.workers.sources.opening import open_checkpoint
 from tandem.workers.vision import weights as tower_weights
 from tandem.workers.vision.registry import describe_tower
 
-FAMILIES = ("qwen35", "gemma4", "gemma4clamped")
+FAMILIES = ("qwen35", "gemma4", "gemma4e")
 CPU = torch.device("cpu")
 
 
@@ -69,7 +69,8 @@ def test_gemmas_pixels_are_transformers():
 
 @pytest.mark.parametrize("source", ["mmproj", "hf", "mmproj_q8_0"])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_embeddings_are_transformers(family, source):
+def test_embeddings_are_transformers(family, source, monkeypatch):
+    monkeypatch.setattr("tandem.workers.vision.tower._MLP_PATCHES", 100)
     model = vision_model(family)
     error = error_of(model, tower_of(model, getattr(model, source)))
     assert 1e-3 < error < 0.03 if source == "mmproj_q8_0" else error < 1e-5
@@ -83,7 +84,7 @@ def test_embeddings_on_a_gpu_are_transformers(family, source):
     assert error_of(model, tower_of(model, getattr(model, source)), torch.device("cuda")) < 0.04
 
 
-@pytest.mark.parametrize("family", ["qwen35", "gemma4clamped"])
+@pytest.mark.parametrize("family", ["qwen35", "gemma4e"])
 def test_a_gpus_types_give_nearly_the_same_embeddings(family, monkeypatch):
     monkeypatch.setitem(tower_weights.COMPUTE_TYPES, "cpu", tower_weights.COMPUTE_TYPES["cuda"])
     model = vision_model(family)
@@ -113,6 +114,16 @@ def test_a_tower_that_ollama_converts_gives_transformers_embeddings(family, tmp_
     (folder / "config.json").write_text(json.dumps(config))
     store, _ = ollama.create(tmp_path, {"tiny": f"FROM {folder}\n"})
     assert error_of(model, tower_of(model, store / "manifests/registry.ollama.ai/library/tiny/latest")) < 5e-3
+
+
+def test_a_blocks_output_scale_is_applied(tmp_path):
+    """Doubling the last block's output changes nothing if the bias that is subtracted from it is doubled too."""
+    model = vision_model("gemma4")
+    tensors = load_file(shutil.copytree(model.hf, tmp_path / "hf") / "model.safetensors")
+    tensors["model.vision_tower.encoder.layers.1.layer_scalar"] = torch.tensor([2.0])
+    tensors["model.vision_tower.std_bias"] *= 2
+    save_file(tensors, tmp_path / "hf/model.safetensors")
+    assert error_of(model, tower_of(model, tmp_path / "hf")) < 1e-5
 
 
 def test_ollamas_projector_layer_is_the_tower(tmp_path):
@@ -180,16 +191,19 @@ def widened(source, path, sizes):
 def test_a_tower_stays_within_its_planned_memory(family, device, tmp_path, monkeypatch):
     """The widths are in the real towers' proportion. The CPU stands in for a GPU by using its types."""
     monkeypatch.setitem(tower_weights.COMPUTE_TYPES, "cpu", tower_weights.COMPUTE_TYPES["cuda"])
+    monkeypatch.setattr("tandem.workers.vision.tower._MLP_PATCHES", 64)
     model = vision_model(family)
     sizes = {160: 288, 480: 864, 640: 1152, 40: 72, 176: 1080}
     tower = tower_of(model, widened(model.mmproj, tmp_path / "mmproj.gguf", sizes))
     weights, side = tower.load(torch.device(device), 64), 8 * tower.token_side
+    if device == "cpu":  # A GPU keeps its matrices in the compute type.
+        weights._tensors = {n: t.bfloat16() if t.dtype == torch.float16 else t for n, t in weights._tensors.items()}
     held = sum(each.nbytes for each in weights._tensors.values())
     assert 0.95 * tower.weight_bytes("cuda", 64) < held <= tower.weight_bytes("cuda", 64)
     pixels = torch.zeros(side, side, 3, dtype=torch.uint8, device=device)
     with PeakMemory() as memory:
         tower.encode(weights, pixels)
-    assert 0.15 * tower.scratch_bytes("cuda", 64) < memory.peak <= tower.scratch_bytes("cuda", 64)
+    assert 0.6 * tower.scratch_bytes("cuda", 64) < memory.peak <= tower.scratch_bytes("cuda", 64)
 
 
 @pytest.mark.parametrize(
