@@ -43,7 +43,8 @@ def write(
     add[np.ndarray] = lambda key, values: writer.add_key_value(key, values.tolist(), *uint64s)
     for key, value in shaped.keys.items():
         add[type(value)](f"{shaped.architecture}.{key}", value)
-    add_vocabulary(writer, shaped.vocabulary)
+    if shaped.vocabulary:
+        add_vocabulary(writer, shaped.vocabulary)
     size, offsets = 0, []
     for tensor in shaped.tensors:
         stored = gguf.quant_shape_to_byte_shape(tensor.shape, tensor.type)

@@ -17,6 +17,7 @@ from shaped.layers import (
     gated_delta_net_keys,
     mlp,
 )
+from shaped.projectors import qwen38_mmproj
 from shaped.qwen3_next import qwen3_next
 from shaped.tensors import QUANTS, Quant, Tensor, Type, embedding_table, matrix, norms
 
@@ -106,6 +107,7 @@ MODELS: dict[str, Callable[[Quant, int | None], Model]] = {
     "qwen35moe-small": partial(_qwen35, _SMALL_NEXT, 512),
     "qwen3.8-27b-dflash2": _qwen38_dflash2,
     "qwen3.8-flash-next": qwen38_flash_next,
+    "qwen3.8-27b-mmproj": qwen38_mmproj,
     "gemma4-26b-a4b": gemma4,
     "gemma4-26b-a4b-eagle3": gemma4_eagle3,
     "gemma4-26b-a4b-assistant": gemma4_assistant,

@@ -51,6 +51,8 @@ class LayoutFit:
             filling = [self._largest_capacity(host=None), *self._splits_with_room_for_drafter()]
             between = self._splits_between(self._splits[0], filling[-1])
             self._splits += sorted([*between, *filling], key=self._read_seconds)
+        if model.footprint.tower_bytes:
+            self._splits = [self._place_tower(split) for split in self._splits]
         self._spreads = {id(split): self._spread(split) for split in self._splits if drafter and drafter.spread}
         self._ctx_sizes = [self._largest(split) for split in self._splits]
         self.largest_ctx_size = max(self._ctx_sizes)
@@ -88,6 +90,11 @@ class LayoutFit:
 
     def _place(self, split: Split, ctx_size: int) -> list[DraftPart]:
         return self.drafter.place(self._free(split, ctx_size), ctx_size) if self.drafter else []
+
+    def _place_tower(self, split: Split) -> Split:
+        """Put the vision tower where it leaves the most context beside the drafter, and then where most is free."""
+        placed = [self._splitter.with_tower(split, host) for host in reversed(self.layout[0])]
+        return max(placed, key=lambda each: (self._largest(each), min(self._free(each, 0)[d] for d in self.layout[0])))
 
     def _spread(self, split: Split) -> list[DraftPart]:
         """The drafter's layers are placed once, for the largest context, so that they fit every smaller one."""

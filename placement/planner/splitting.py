@@ -43,9 +43,8 @@ class Splitter:
         self._layout = layout
         # The last tier needs this many layers beyond the one that every tier has.
         self._reserved = model.footprint.last_tier_layers - 1
-        self._usable = [budget.usable_bytes for budget in budgets]
         # On a tie the vision tower goes to the last rank, because a drafter prefers the first.
-        self._tower_host = max(reversed(layout[0]), key=self._usable.__getitem__)
+        self._tower_host = max(reversed(layout[0]), key=lambda device: budgets[device].usable_bytes)
         gpus = [[budgets[device] for device in tier] for tier in layout]
         self._runtime_bytes = {tier: shard_runtime_bytes(gpus, index) for index, tier in enumerate(layout)}
         ends = [model.ends(tier == 0, tier == len(layout) - 1) for tier in range(len(layout))]
@@ -68,9 +67,7 @@ class Splitter:
         count = len(self._model.layers)
         layers = partition(count - self._reserved, [sum(shares[each] for each in tier) for tier in self._layout])
         layers[-1] = layers[-1][0], count
-        split = self._divide(layers, [[shares[device] for device in tier] for tier in self._layout], ctx_size=0)
-        room = {each.device: self._usable[each.device] - each.memory.total_bytes(0) for each in split}
-        return self._with_tower(split, max(reversed(self._layout[0]), key=room.__getitem__))
+        return self._divide(layers, [[shares[device] for device in tier] for tier in self._layout], ctx_size=0)
 
     def by_capacity(self, free: Sequence[int], ctx_size: int) -> Split:
         """Fill the devices evenly at this context size or, if they are too small, overfill them evenly."""
@@ -85,7 +82,12 @@ class Splitter:
             [max(each + lacking - self._model.load(span).replicated_bytes, 0) for each in tier]
             for tier, span in zip(capacities, layers, strict=True)
         ]
-        return self._with_tower(self._divide(layers, shares, ctx_size), self._tower_host)
+        return self.with_tower(self._divide(layers, shares, ctx_size), self._tower_host)
+
+    def with_tower(self, split: Split, host: int) -> Split:
+        """Return the split with the vision tower on this device of the first tier."""
+        size = self._model.footprint.tower_bytes
+        return [replace(r, memory=replace(r.memory, tower_bytes=size * (r.device == host))) for r in split]
 
     def may_fit(self, free: Sequence[int], ctx_size: int) -> bool:
         """Return a quick answer that ignores how axes round."""
@@ -118,10 +120,6 @@ class Splitter:
                 return None
             ranges.append((start, stop))
         return ranges if stop == count else None
-
-    def _with_tower(self, split: Split, host: int) -> Split:
-        size = self._model.footprint.tower_bytes
-        return [replace(r, memory=replace(r.memory, tower_bytes=size)) if r.device == host else r for r in split]
 
     def _divide(self, layers: Sequence[Range], shares: Sequence[Sequence[float]], ctx_size: int) -> Split:
         split = []

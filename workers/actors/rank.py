@@ -42,13 +42,14 @@ class Rank:
         architectures = [*([self.sharded_drafter.architecture] if self.sharded_drafter else []), self._target]
         images = ImageInputs(plan, rank, self._target, kernels, collectives) if plan.engine_config.vision else None
         loader = open_loader(plan, plan.shards[rank], architectures, kernels, progress)
+        if images:
+            images.load()
         identity = cache_identity(plan, f"rank {rank}", [plan.shards[rank]])
         self._kv_cache = KVCache(plan.engine_config, plan.ctx_size, kernels.device, identity)
         self.lender = self._lend_weights(loader)
         self.runner = self._load_target(loader)
         self.drafter = self._load_drafter(loader)
         if images:
-            images.load()
             self.runner.images = images
             if self.sharded_drafter and isinstance(self.drafter, AutoregressiveDrafter):
                 self.drafter.images = images
