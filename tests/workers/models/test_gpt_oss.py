@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from support.draft_models.drafters import tiny_drafter
 from support.engines.drafting import BY_CHANCE, assert_proposals_are_the_references
@@ -82,6 +83,30 @@ def test_the_release_and_its_gguf_hold_the_weights_that_transformers_decodes():
     for name in ("blk.1.ffn_up_exps.weight", "blk.1.ffn_down_exps.weight"):  # These rows span three experts or more.
         for folder in (decoded, release):
             assert values(folder, name, (91, 450), (32, 64)).equal(values(converted, name)[91:450, 32:64])
+
+
+def test_a_folder_with_matrices_for_each_expert_as_quantisers_write_holds_the_same_weights(tmp_path):
+    model = tiny_model("gptoss", MXFP4)
+    tensors, folder = load_file(model.hf / "model.safetensors"), with_config(model.hf, tmp_path / "hf", {})
+    for name in [name for name in tensors if ".experts." in name]:
+        (at, _, own), fused = name.rpartition("."), tensors.pop(name)
+        parts = {"gate": fused[..., ::2], "up": fused[..., 1::2]} if "gate_up" in own else {"down": fused}
+        kind = "bias" if own.endswith("bias") else "weight"
+        for part, stack in parts.items():
+            tensors |= {f"{at}.{i}.{part}_proj.{kind}": each.t().contiguous() for i, each in enumerate(stack)}
+    save_file({name: each.clone() for name, each in tensors.items()}, folder / "model.safetensors")
+    ours, converted = open_checkpoint(folder), open_checkpoint(model.gguf)
+    assert describe(ours).layers and all(values(ours, name).equal(values(converted, name)) for name in ours.tensors)
+
+
+@slow
+def test_experts_in_host_ram_change_no_bit():
+    model, results = tiny_model("gptoss", MXFP4), []
+    for options in ({}, dict(cpu_moe_layers=range(4), moe_cache_mib=0)):
+        with start_engine(model.hf.with_name("release"), **options) as engine:
+            assert bool(engine.plan.host_expert_layers) == bool(options)
+            results += complete(engine, [request(model.cases[2].prompt, 20, logprobs=2)])
+    assert (results[0].tokens, results[0].logprobs) == (results[1].tokens, results[1].logprobs)
 
 
 def test_the_published_spellings_give_transformers_rope_and_windows(tmp_path):

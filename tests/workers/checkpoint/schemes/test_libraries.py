@@ -70,7 +70,7 @@ MODELS = [
     ("qwen3next", "llmcompressor:NVFP4A16"),
     ("gemma4moe", "modelopt:NVFP4_DEFAULT"),
     ("gemma4e", "llmcompressor:FP8_DYNAMIC"),
-    ("gptoss", "autoawq:g32"),
+    ("gptoss", "transformers:tiles"),
 ]
 LAYOUTS = {"one": dict(devices=1), "uneven": dict(devices=2, tensor_split=(2, 1))}
 
