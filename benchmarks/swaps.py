@@ -25,7 +25,6 @@ _MODELS = ("a", "b")
 _MAX_GROWTH = 0.02
 _MAX_GPU_BYTES = 16 * MIB  # The driver's own use varies by a few MiB.
 _WARM_UP_SWAPS = 4
-_TIMED = 3
 
 
 async def ask(server: MonitoredServer, model: str, tokens: int) -> tuple[float, str]:
@@ -84,10 +83,10 @@ def gpu_bytes() -> int:
     return 0
 
 
-async def time_loads(server: MonitoredServer, pause: float) -> None:
+async def time_loads(server: MonitoredServer, runs: int, pause: float) -> None:
     """Print the time to the first token of `a`, from sleep and in place of `b`, with the server's own account of it."""
     for kind in ("wake", "swap"):
-        for _ in range(_TIMED):
+        for _ in range(runs):
             if kind == "wake":
                 await asleep(server)
             else:
@@ -103,7 +102,7 @@ async def run(url: str, args: argparse.Namespace, idle_gpu_bytes: int) -> list[s
     answers: dict[str, list[str]] = {model: [] for model in _MODELS}
     async with monitoring(url) as server:
         await alternate(server, _WARM_UP_SWAPS, float("inf"), answers)
-        await time_loads(server, args.pause)
+        await time_loads(server, args.runs, args.pause)
         before, start, deadline, done = await asleep(server), time.monotonic(), time.monotonic() + args.seconds, 0
         while done < args.swaps and time.monotonic() < deadline:
             done += await alternate(server, max(min(args.swaps - done, 20), 2), deadline, answers)
@@ -133,6 +132,7 @@ def main() -> None:
     parser.add_argument("models", nargs=2, metavar="MODEL", help="the first is timed; the two may be one file")
     parser.add_argument("--swaps", type=int, default=200)
     parser.add_argument("--seconds", type=float, default=float("inf"), help="stop swapping after this long")
+    parser.add_argument("--runs", type=int, default=3, help="wakes and swaps to time")
     parser.add_argument("--pause", type=float, default=8, help="seconds between a load and a timed swap")
     args, flags = parser.parse_known_args()
     idle_gpu_bytes = gpu_bytes()

@@ -14,11 +14,11 @@ from tandem.cluster.flags.parser import ALTERNATIVES, flag_of
 from tandem.cluster.flags.presets import EVERY_MODEL, Section, parse_preset, read_sections
 from tandem.cluster.process.paths import user_home
 from tandem.workers.checkpoint.gguf_model import models_among
-from tandem.workers.sources.gguf_choice import DRAFTER_KEYWORDS
+from tandem.workers.sources.gguf_choice import DRAFTER_KEYWORDS, choose_projector
 
 _GGUF_SUFFIX = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE)
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.+-]+)?")
-_PATHS = ("model", "model_draft", "chat_template_file", "generation_config")
+_PATHS = ("model", "model_draft", "mmproj", "chat_template_file", "generation_config")
 _OF_THE_SERVER = {
     *(ServingSettings.model_fields.keys() - {"sleep_idle_seconds"}),
     *(ServerConfig.model_fields.keys() - Config.model_fields.keys()),
@@ -117,6 +117,8 @@ def _with_files(settings: Mapping[str, Any], name: str, found: _Found | None) ->
     companions = {key: str(path) for key, path in found.companions.items()}
     if settings.get("spec_type") in ("none", "ngram"):
         companions.pop("model_draft", None)
+    if settings.get("no_mmproj"):
+        companions.pop("mmproj", None)
     return {**companions, **settings, "model": str(found.model)}
 
 
@@ -154,9 +156,10 @@ def _scan_subfolder(folder: Path) -> Iterator[tuple[str, _Found]]:
         yield folder.name, _Found(folder)
         return
     drafters = [name for name in models_among(names) if _is_drafter(name)]
-    companions = {"model_draft": folder / drafters[0]} if drafters else {}
     models = _ggufs(folder, names)
     for name in models:
+        beside = {"model_draft": next(iter(drafters), None), "mmproj": choose_projector(names, name)}
+        companions = {key: folder / file for key, file in beside.items() if file}
         yield folder.name if len(models) == 1 else _GGUF_SUFFIX.sub("", name), _Found(folder / name, companions)
 
 

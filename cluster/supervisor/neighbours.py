@@ -15,6 +15,7 @@ from tandem.placement.schema.options import PlanRefused
 from tandem.placement.schema.plan import Device, Plan
 
 _UNLIMITED = 1 << 62
+_KEPT_POOL = 0.8
 
 
 @dataclass
@@ -109,4 +110,10 @@ def _memory_of(device: Device | DeviceBudget) -> object:
 
 
 def _is_as_good(beside: Plan, alone: Plan) -> bool:
-    return beside.max_model_len >= alone.max_model_len
+    """The planner could also make room by moving experts to host memory, shrinking their pool or dropping the tower."""
+    pools = [sum(device.pool_bytes for device in plan.devices) for plan in (beside, alone)]
+    keeps_experts = (
+        len(beside.host_expert_layers) <= len(alone.host_expert_layers) and pools[0] >= _KEPT_POOL * pools[1]
+    )
+    keeps_tower = bool(beside.engine_config.vision) or not alone.engine_config.vision
+    return keeps_experts and keeps_tower and beside.max_model_len >= alone.max_model_len

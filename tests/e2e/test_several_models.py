@@ -7,11 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+import yaml
 
 from support.machines import nvidia
 from support.models.tiny import tiny_model
-from support.oracles.monitoring import samples
-from support.servers.server import Server, eventually, living
+from support.oracles.monitoring import DEPLOY, samples
+from support.servers.server import Endpoint, Server, eventually, free_port, living, tandem
 
 PROMPT = {"prompt": [5, 6, 7], "max_tokens": 24, "temperature": 0, "ignore_eos": True}
 
@@ -123,3 +124,24 @@ def test_only_the_model_on_the_wanted_gpu_leaves(folder, tmp_path):
             "GPU-3",
             "GPU-7",
         ]
+
+
+@pytest.mark.slow
+def test_a_serve_config_serves_several_models_through_the_proxy_and_logs_them(folder, tmp_path):
+    (tmp_path / "models.ini").write_text("[own]\nmodel = models/b.gguf\nsleep-idle-seconds = 2\n")
+    server, dashboard = Endpoint(free_port()), ("--dashboard-port", free_port())
+    config = yaml.safe_load((DEPLOY / "serve.yaml").read_text())
+    config["http_options"]["port"] = server.port
+    files = dict(models_dir="models", models_preset="models.ini", log_file="requests.log")
+    config["applications"][0]["args"] = files | dict(models_max=1, device="cpu:0", ctx_size=256)
+    (tmp_path / "serve.yaml").write_text(yaml.safe_dump(config))
+    try:
+        done = tandem("deploy", "serve.yaml", *dashboard, cwd=tmp_path)
+        assert done.returncode == 0, done.stdout + done.stderr
+        assert ask(server, "b")[1] == ask(server, "own")[1]
+        eventually(lambda: states(server) == {"a": "unloaded", "b": "unloaded", "own": "sleeping"})
+        assert server.request("/v1/completions", PROMPT | {"model": "c"})[0] == 404
+        eventually(lambda: "model=c status=404" in (tmp_path / "requests.log").read_text())
+        assert "model=own status=200 prompt_tokens=3" in (tmp_path / "requests.log").read_text()
+    finally:
+        tandem("undeploy", *dashboard)

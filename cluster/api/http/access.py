@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from starlette.applications import Starlette
 from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import HTMLResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tandem.cluster.api.errors import ApiError, route_path
@@ -19,6 +20,14 @@ _LOCAL_ORIGIN = r"https?://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?"
 _PAGES = re.compile(r"(/replicas/[0-9]+)?/(dashboard)?")
 # No public DNS server can answer for these names. The last two are how a container reaches its host's loopback.
 _LOCAL_NAME = re.compile(r"(.+\.)?localhost|host\.(docker|containers)\.internal")
+_LOGIN_PAGE = """<!doctype html>
+<html lang="en">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>Tandem</title>
+<h1>This server needs its API key</h1>
+<p><a href="">Log in</a> with any user name, and with the key as the password.</p>
+</html>
+"""
 
 
 def restrict_access(app: Starlette, key: str | None, origins: Sequence[str], host: str | None) -> None:
@@ -100,12 +109,18 @@ class RequireKey:
         if scope["type"] == "http":
             path = route_path(scope)
             if path != "/health" and not any(hmac.compare_digest(_digest(key), self._digest) for key in _keys(scope)):
-                # A browser cannot send a bearer token, but it asks its user for a Basic password.
-                challenge = 'Basic realm="Tandem", charset="UTF-8"' if _PAGES.fullmatch(path) else "Bearer"
-                message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
-                error = ApiError(401, message, code="invalid_api_key")
-                return await error.response(scope, {"WWW-Authenticate": challenge})(scope, receive, send)
+                return await _ask_for_key(scope, path)(scope, receive, send)
         await self._app(scope, receive, send)
+
+
+def _ask_for_key(scope: Scope, path: str) -> Response:
+    """A browser cannot send a bearer token, but it asks its user for a Basic password."""
+    is_page = _PAGES.fullmatch(path)
+    headers = {"WWW-Authenticate": 'Basic realm="Tandem", charset="UTF-8"' if is_page else "Bearer"}
+    if is_page and "text/html" in Headers(scope=scope).get("accept", ""):  # The user sees this on cancelling the login.
+        return HTMLResponse(_LOGIN_PAGE, 401, headers)
+    message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
+    return ApiError(401, message, code="invalid_api_key").response(scope, headers)
 
 
 def _digest(key: bytes) -> bytes:

@@ -16,7 +16,7 @@ def dashboard_page() -> HTMLResponse:
 @functools.cache
 def _assemble() -> tuple[str, str]:
     """Return the page, and a content security policy that allows no other script and no other server."""
-    style, script = _read("style.css"), "\n".join(map(_read, ("common.js", "status.js", "chat.js")))
+    style, script = _read("style.css"), "\n".join(map(_read, ("common.js", "status.js", "models.js", "chat.js")))
     page = _read("index.html").replace("<style></style>", f"<style>{style}</style>")
     page = page.replace("<script></script>", f'<script type="module">{script}</script>')
     policy = (

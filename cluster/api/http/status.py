@@ -15,6 +15,8 @@ from tandem.placement.schema.plan import Plan
 _NO_READINGS = {"used_bytes": None, "utilisation": None}
 _NEVER_LOADED: dict[str, Any] = {
     "spec_type": "none",
+    "experts": None,
+    "images": None,
     "restarts": {"shard": 0, "draft": 0},
     "load": dict.fromkeys(("running", "parallel", "cache_tokens_used"), 0),
     "tokens": dict.fromkeys(("prompt", "cached", "restored", "read_from_disk", "generated"), 0),

@@ -68,6 +68,7 @@ def test_a_folder_lists_models_and_not_their_companions(catalog, tmp_path):
         name
     ) in """Upper.GGUF v1.5.gguf .hidden.gguf ._small.gguf notes.txt mmproj-F16.gguf mtp-small.gguf part.gguf.part
         split-00001-of-00002.gguf split-00002-of-00002.gguf own/any-Q4_0.gguf own/dflash-any.gguf own/imatrix.gguf
+        own/mmproj-F16.gguf
         quants/q-Q4_0.gguf quants/q-Q8_0.gguf hf/config.json hf/model.safetensors empty/README.md""".split():  # noqa: SIM905
         touch(folder / name)
     touch(folder / os.fsdecode(b"latin\xe9.gguf"))
@@ -85,7 +86,9 @@ def test_a_folder_lists_models_and_not_their_companions(catalog, tmp_path):
         "v1.5": "v1.5.gguf",
     }
     assert {name for name, entry in found.items() if entry.config.model_draft} == {"own"}
-    assert catalog("[own]\nspec-type = ngram")["own"].config.model_draft is None
+    assert {entry.config.mmproj for entry in found.values()} == {None, str(folder / "own/mmproj-F16.gguf")}
+    plain = catalog("[own]\nspec-type = ngram\nno-mmproj = true")["own"].config
+    assert (plain.model_draft, plain.mmproj) == (None, None)
 
 
 @pytest.mark.parametrize(

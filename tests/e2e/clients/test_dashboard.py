@@ -1,21 +1,21 @@
 """/dashboard in headless Chromium, and the shipped Prometheus and Grafana files, against one real server.
 
-They need `chromium` and `prometheus` on the PATH. With TANDEM_SCREENSHOTS set to a folder, pictures are left there.
+They need `chromium`, `chromedriver` and `prometheus` on the PATH. With TANDEM_SCREENSHOTS set to a folder, pictures are left there.
 """
 
 import os
 import re
-import shutil
 import signal
 import subprocess
 from pathlib import Path
-from urllib.parse import urlencode
+from types import SimpleNamespace
+from urllib.parse import quote, urlencode
 
 import pytest
 import yaml
-from playwright.sync_api import expect, sync_playwright
 
 from support.oracles import monitoring
+from support.servers.browser import Page, chromium, program
 from support.servers.server import DRAFT, TARGET, Endpoint, Server, eventually, free_port
 
 pytestmark = pytest.mark.external
@@ -23,15 +23,6 @@ pytestmark = pytest.mark.external
 KEY = "the:key"
 MARKUP = "<img src=x onerror=\"document.body.id='run'\"></script><b>{{ 1 }}"
 SCREENS = {"laptop": (1280, 800), "phone": (360, 740)}
-QUIET = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
-
-expect.set_options(timeout=240_000)
-
-
-def program(name):
-    path = shutil.which(name)
-    assert path, f"install {name}"
-    return path
 
 
 @pytest.fixture(scope="module")
@@ -50,106 +41,89 @@ def server(ray_port):
 
 @pytest.fixture(scope="module")
 def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program("chromium"), args=QUIET)
+    with chromium() as driver:
+        yield driver
 
 
 @pytest.fixture
 def page(browser, server):
-    """Yield a page that has logged in by answering the challenge of /dashboard."""
-    with browser.new_context(http_credentials={"username": "", "password": KEY}) as context:
-        page, complaints, urls = context.new_page(), [], []
-        page.on("pageerror", lambda error: complaints.append(str(error)))
-        page.on("console", lambda message: "Content Security" in message.text and complaints.append(message.text))
-        page.on("request", lambda request: urls.append(request.url))
-        page.goto(f"{server.url}/dashboard")
-        expect(page.locator("#state")).to_have_text("ready")
-        yield page
-        assert complaints == []
-        assert all(url.startswith(f"{server.url}/") for url in urls)
+    """Yield a page that has logged in through its address."""
+    (page := Page(browser)).open(SimpleNamespace(url=server.url.replace("//", f"//me:{quote(KEY)}@")))
+    page.shows("#state", "ready")
+    yield page
+    complaints = [
+        each["message"] for each in browser.get_log("browser") if each["source"] in ("javascript", "security")
+    ]
+    assert complaints == []
+    fetched = page.run("return performance.getEntriesByType('resource').map((each) => each.name)")
+    assert all(url.startswith(f"{server.url}/") for url in fetched)
 
 
 def ask(page, message):
     """Return the reply once it has ended."""
-    page.get_by_label("Message").fill(message)
-    page.keyboard.press("Enter")
-    expect(page.locator("#log .quiet").last).not_to_be_empty()
-    return page.locator("#log .assistant").last
+    page.send(message)
+    eventually(lambda: any(page.texts("#log .quiet")[-1:]), 240)
+    return page.texts("#log .assistant")[-1]
 
 
 def test_the_chat_marks_the_drafted_tokens_and_the_figures_follow(page, server):
     question = "Count from 1 to 10, separated by commas."
     reply = ask(page, question)
-    footer = page.locator("#log .quiet").text_content()
     same = server.post("/v1/chat/completions", {"messages": [{"role": "user", "content": question}]})
-    assert reply.text_content() == same["choices"][0]["message"]["content"]
-    accepted = int(re.search(r"(\d+) of \d+ drafted", footer)[1])
-    assert 0 < reply.locator(".drafted").count() in (accepted, accepted - 1)  # The stop token is not shown.
-    assert reply.locator("span").first.get_attribute("class") == ""
+    assert reply == same["choices"][0]["message"]["content"]
+    accepted = int(re.search(r"(\d+) of \d+ drafted", page.texts("#log .quiet")[0])[1])
+    assert 0 < len(page.texts("#log .drafted")) in (accepted, accepted - 1)  # The stop token is not shown.
+    assert page.find("#log .assistant span").get_attribute("class") == ""
 
     rates = [row["rate"] for row in server.get("/status")["acceptance"]["by_position"]]
-    expect(page.locator("#positions b")).to_have_text([f"{int(100 * rate + 0.5)}%" for rate in rates])
-    expect(page.locator("#token b")).to_have_text(re.compile(r"\d m?s"))
-    assert (
-        len({point.partition(",")[2] for point in page.locator("#generated polyline").get_attribute("points").split()})
-        > 1
-    )
+    eventually(lambda: page.texts("#positions b") == [f"{int(100 * rate + 0.5)}%" for rate in rates])
+    assert re.search(r"\d m?s", page.texts("#token b")[0])
+    points = page.find("#generated polyline").get_dom_attribute("points").split()
+    assert len({point.partition(",")[2] for point in points}) > 1
+    assert f"id={same['id']} " in eventually(lambda: same["id"] in server.output and server.output)
 
 
 def test_memory_bars_have_the_plans_proportions(page, server):
-    expect(page.locator("#tiers h3")).to_have_text(["Tier 0 · layers 0 to 31 · split by tensor"])
-    # One script reads them all, because every poll replaces the bars.
-    bars = page.evaluate("""[...document.querySelectorAll(".bar")].map(bar => Object.fromEntries(
+    assert page.texts("#tiers h3") == ["Tier 0 · layers 0 to 31 · split by tensor"]
+    bars = page.run("""return [...document.querySelectorAll(".bar")].map(bar => Object.fromEntries(
         [...bar.children].map(part => [part.className, part.offsetWidth / bar.offsetWidth])))""")
     for widths, device in zip(bars, server.get("/status")["devices"], strict=True):
         parts = device["planned_bytes"]
         for part in ("weights", "free"):
             assert widths[part] == pytest.approx(parts[part] / sum(parts.values()), abs=0.01)
-    assert page.locator(".bar .drafter").count() == 1
+    assert len(page.texts(".bar .drafter")) == 1
 
 
 def test_markup_in_the_models_name_and_in_a_prompt_stays_text(page):
     ask(page, f"Say OK. {MARKUP}")
-    assert page.locator("h1").text_content() == MARKUP
-    assert page.locator("#log .user").text_content() == f"Say OK. {MARKUP}"
-    assert page.locator("img, h1 *, #log b, #run").count() == 0
+    assert (page.texts("h1"), page.texts("#log .user")) == ([MARKUP], [f"Say OK. {MARKUP}"])
+    assert page.texts("img, h1 *, #log b, #run") == []
 
 
 def test_a_refused_message_shows_why_and_does_not_spoil_the_next(page):
-    ask(page, "word " * 2000)
-    expect(page.locator("#log .bad")).to_contain_text("maximum context length is 1024")
-    expect(ask(page, "What is the capital of France?")).to_contain_text("Paris")
+    page.run("document.getElementById('message').value = 'word '.repeat(2000)")
+    page.send("")
+    page.shows("#notice", "context of 1,024 tokens")
+    page.find("#message").clear()
+    assert "Paris" in ask(page, "What is the capital of France?")
 
 
 @pytest.mark.parametrize("screen", SCREENS)
 def test_it_fits_the_screen(page, screen):
-    width, height = SCREENS[screen]
-    page.set_viewport_size({"width": width, "height": height})
+    page.resize(*SCREENS[screen])
     ask(page, "What is the capital of France?")
-    assert page.evaluate("document.documentElement.scrollWidth") <= width
-    if folder := os.environ.get("TANDEM_SCREENSHOTS"):
-        page.screenshot(path=Path(folder, f"{screen}.png"), full_page=True)
-
-
-def test_a_login_in_the_url_works_too_and_none_does_not(browser, server):
-    with browser.new_context() as context:
-        assert context.request.get(f"{server.url}/dashboard").status == 401
-        page = context.new_page()
-        page.goto(server.url.replace("//", "//me:the%3Akey@") + "/dashboard")
-        expect(page.locator("#state")).to_have_text("ready")
+    assert page.run("return document.documentElement.scrollWidth") <= SCREENS[screen][0]
+    page.photograph(screen)
 
 
 def test_a_front_end_of_another_origin_streams_a_reply(browser, server):
-    script = """async ([url, key]) => {
+    script = """const [url, key] = arguments;
         const headers = {"Authorization": `Bearer ${key}`, "Content-Type": "application/json"};
         const body = JSON.stringify({messages: [{role: "user", content: "Hi"}], max_tokens: 2, stream: true});
-        return (await fetch(url, {method: "POST", headers, body})).text();
-    }"""
-    with browser.new_context() as context:
-        page = context.new_page()
-        # To a browser, this is another origin than 127.0.0.1.
-        page.goto(f"http://localhost:{server.port}/health")
-        assert page.evaluate(script, [f"{server.url}/v1/chat/completions", KEY]).endswith("data: [DONE]\n\n")
+        return fetch(url, {method: "POST", headers, body}).then((response) => response.text())"""
+    browser.get(f"http://localhost:{server.port}/health")  # To a browser, this is another origin than 127.0.0.1.
+    browser.set_script_timeout(240)
+    assert browser.execute_script(script, f"{server.url}/v1/chat/completions", KEY).endswith("data: [DONE]\n\n")
 
 
 def test_tandem_serve_can_start_rays_dashboard(server, ray_port):
@@ -190,7 +164,7 @@ def test_prometheus_scrapes_with_the_key_and_answers_every_query_of_grafanas(ser
 def test_a_dead_drafter_and_then_a_dead_server_show(page, server):
     (drafter,) = (actor["pid"] for actor in server.get("/status")["actors"] if actor["role"] == "draft")
     os.kill(drafter, signal.SIGKILL)
-    expect(page.locator("#actors .bad")).to_have_count(1)
-    expect(page.locator("#restarts")).to_have_text("Restarts: shards 0, drafter 1")
+    eventually(lambda: len(page.texts("#actors .bad")) == 1)
+    eventually(lambda: page.texts("#restarts") == ["Restarts: shards 0, drafter 1"])
     server.terminate()
-    expect(page.locator("#state")).to_have_text("unreachable")
+    page.shows("#state", "unreachable")

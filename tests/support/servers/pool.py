@@ -83,10 +83,10 @@ def pool_with(device, sizes, service_for, idle=None, **options):
 
 
 @contextlib.contextmanager
-def serving_pool(plan, names, room=1, api_key=None, port=0, **settings):
+def serving_pool(plan, names, room=1, api_key=None, port=0, images=None, **settings):
     """Serve a pool over HTTP, with the request log. Each model's engine is a `Script`."""
     checkpoint = open_checkpoint(plan.model)
-    model = model_with(load_template(checkpoint, load_tokenizer(checkpoint)))
+    model = replace(model_with(load_template(checkpoint, load_tokenizer(checkpoint))), images=images)
     scripts = {name: Script() for name in names}
     engines = {name: Engine(plan, script.front) for name, script in scripts.items()}
     pool = pool_with(
@@ -109,7 +109,7 @@ def serving_pool(plan, names, room=1, api_key=None, port=0, **settings):
     try:
         with httpx.Client(base_url=url, timeout=60, trust_env=False) as http:
             transport = openai.DefaultHttpxClient(trust_env=False)
-            client = openai.OpenAI(base_url=f"{url}/v1", api_key=api_key or "unused", http_client=transport)
+            client = openai.OpenAI(base_url=f"{url}/v1", api_key="unused", http_client=transport)
             log_file = config.log_file and Path(config.log_file)
             yield SimpleNamespace(
                 pool=pool, scripts=scripts, url=url, port=port, http=http, client=client, log_file=log_file

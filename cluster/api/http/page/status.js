@@ -3,39 +3,52 @@ const POLL_MS = 2000;
 const TIMEOUT_MS = 10000;
 const SAMPLES = 61; // These cover two minutes.
 const history = []; // Each sample is {at, status}.
+let asked = 0; // This counts the requests for the status, so that a late answer never replaces a newer one.
 
 async function poll() {
-  if (!document.hidden) {
-    try {
-      const response = await fetch(route("status"), { cache: "no-store", signal: AbortSignal.timeout(TIMEOUT_MS) });
-      if (response.ok) show(await response.json());
-      else showStale(response.status === 401 ? "reload to give the key" : `HTTP ${response.status}`);
-    } catch {
-      showStale("unreachable");
-    }
-  }
+  if (!document.hidden) await refresh();
   setTimeout(poll, POLL_MS);
 }
 
+async function refresh() {
+  const turn = ++asked;
+  const url = route("status");
+  if (view.chosen !== null) url.searchParams.set("model", view.chosen);
+  try {
+    const response = await fetch(url, { cache: "no-store", signal: AbortSignal.timeout(TIMEOUT_MS) });
+    const status = response.ok && (await response.json());
+    if (turn !== asked) return;
+    if (status) keepingChatInView(() => show(status));
+    else if (response.status === 404 && view.chosen !== null) view.chosen = null; // A new server lacks that model.
+    else showStale(response.status === 401 ? "reload to give the key" : `HTTP ${response.status}`);
+  } catch {
+    showStale("unreachable");
+  }
+}
+
 function showStale(reason) {
-  showState(reason, false);
+  showState(reason, "bad");
   document.body.classList.add("stale");
 }
 
-function showState(text, good) {
-  byId("state").textContent = text;
-  byId("state").className = `badge ${good ? "good" : "bad"}`;
+function showState(text, kind) {
+  update(byId("state"), text);
+  byId("state").className = `badge ${kind}`;
 }
 
 function show(status) {
-  // A count that falls means that the server has restarted.
-  if (history.length && status.tokens.prompt < history.at(-1).status.tokens.prompt) history.length = 0;
+  if (status.started !== view.status?.started || status.model !== view.status.model) history.length = 0;
+  view.status = status;
   history.push({ at: performance.now() / 1000, status });
   history.splice(0, history.length - SAMPLES);
   document.body.classList.remove("stale");
   document.title = `${status.model} · Tandem`;
-  byId("model").textContent = status.model;
-  showState(status.load.ready ? "ready" : "not ready", status.load.ready);
+  update(byId("model"), status.model);
+  const state = status.models.find(({ id }) => id === status.model).status.value;
+  if (state !== "loaded") showState(state, "");
+  else showState(status.load.ready ? "ready" : "not ready", status.load.ready ? "good" : "bad");
+  showModels(status);
+  showRequests(status);
   showTiles(status);
   showTiers(status);
   showActors(status);
@@ -43,17 +56,20 @@ function show(status) {
 }
 
 function tile(id, figure, caption) {
-  byId(id).querySelector("b").textContent = figure;
-  if (caption) byId(id).querySelector("small").textContent = caption;
+  update(byId(id).querySelector("b"), figure);
+  if (caption) update(byId(id).querySelector("small"), caption);
 }
 
-function showTiles({ load, tokens }) {
+function showTiles({ load, tokens, experts }) {
   showRate("generated");
   showRate("prompt", `a second, ${percent(tokens.prompt ? tokens.cached / tokens.prompt : 0)} cached`);
   showLatency("first-token", "first_token");
   showLatency("token", "token");
   tile("requests", `${load.running} of ${load.parallel}`, `${load.waiting} waiting`);
-  tile("cache", percent(load.cache_tokens_used / load.cache_tokens), `of ${integer(load.cache_tokens)} tokens`);
+  const used = load.cache_tokens ? load.cache_tokens_used / load.cache_tokens : null;
+  tile("cache", percent(used), load.cache_tokens ? `of ${integer(load.cache_tokens)} tokens` : "not loaded");
+  byId("experts").hidden = !experts;
+  if (experts) tile("experts", percent(experts.hit_rate));
 }
 
 function showRate(name, caption) {
@@ -82,7 +98,8 @@ function showTiers({ tiers, devices }) {
   ]);
   groups.push(["Drafter only", devices.filter(({ name }) => !tiers.some((tier) => tier.devices.includes(name)))]);
   const shown = groups.filter(([, members]) => members.length);
-  byId("tiers").replaceChildren(...shown.flatMap(([title, members]) => [element("h3", "", title), ...members.map(deviceBar)]));
+  const parts = shown.flatMap(([title, members]) => [element("h3", "", title), ...members.map(deviceBar)]);
+  update(byId("tiers"), ...(parts.length ? parts : [element("p", "quiet", "This model holds no device.")]));
 }
 
 function deviceBar({ name, planned_bytes: planned, used_bytes: used, utilisation }) {
@@ -110,8 +127,8 @@ function showActors({ actors, restarts }) {
       element("td", "number", actor.used_bytes ? bytes(actor.used_bytes) : ""),
     ),
   );
-  byId("actors").replaceChildren(...rows);
-  byId("restarts").textContent = restarts ? `Restarts: shards ${restarts.shard}, drafter ${restarts.draft}` : "";
+  update(byId("actors"), ...rows);
+  update(byId("restarts"), restarts ? `Restarts: shards ${restarts.shard}, drafter ${restarts.draft}` : "");
 }
 
 function showAcceptance({ spec_type: drafter, acceptance }) {
@@ -119,17 +136,15 @@ function showAcceptance({ spec_type: drafter, acceptance }) {
     ? `${percent(acceptance.rate)} of ${integer(acceptance.draft_n)} drafted tokens, ` +
       `${acceptance.mean_length.toFixed(2)} tokens a step. By position:`
     : "nothing drafted yet.";
-  byId("acceptance").textContent = drafter === "none" ? "This server has no drafter." : `${drafter}: ${summary}`;
+  update(byId("acceptance"), drafter === "none" ? "This model has no drafter." : `${drafter}: ${summary}`);
   const columns = acceptance.by_position.map(({ position, rate }) => {
     const fill = element("i", "drafter");
     fill.style.height = `${100 * rate}%`;
     return element("div", "", element("b", "", percent(rate)), element("div", "free", fill), position);
   });
-  byId("positions").replaceChildren(...columns);
+  update(byId("positions"), ...columns);
   const bands = acceptance.by_context
     .filter(({ drafts }) => drafts)
     .map(({ up_to: limit, rate }) => `${percent(rate)} ${limit ? `up to ${integer(limit)} tokens` : "beyond"}`);
-  byId("contexts").textContent = bands.length ? `By context: ${bands.join(" · ")}` : "";
+  update(byId("contexts"), bands.length ? `By context: ${bands.join(" · ")}` : "");
 }
-
-poll();
