@@ -1,10 +1,13 @@
 """The models of --models-dir and --models-preset, and their settings."""
 
 import codecs
+import json
 import os
 
 import pytest
 
+from support.models.tiny import tiny_model
+from tandem.cluster.cli import main
 from tandem.cluster.config import AppConfig, ServerConfig
 from tandem.cluster.deployments.catalog import read_catalog, replica_settings
 from tandem.cluster.errors import ConfigError
@@ -105,7 +108,7 @@ def test_a_presets_file_gives_each_model_its_settings(catalog, tmp_path, saved):
     big, repository, small = catalog(saved).values()
     assert (big.name, big.config.model) == ("Größer 27B", str(tmp_path / "my models/big.gguf"))
     assert (big.config.ctx_size, big.config.temp, big.config.enforce_eager) == (8192, 0.6, True)
-    assert (big.load_on_startup, big.note) == (False, "Ignored, with no effect here: -ngl, --jinja, --no-mmap.")
+    assert (big.load_on_startup, big.note) == (False, "Ignored, with no effect here: --jinja, --no-mmap.")
     assert (repository.config.model, repository.config.model_name) == ("org/repo-GGUF:Q4_K_M",) * 2
     config = small.config
     assert (config.ctx_size, config.enforce_eager, config.cache_ram, config.drain_timeout) == (4096, False, 0, 3)
@@ -182,3 +185,13 @@ def test_a_fault_of_the_whole_file_is_refused(catalog, preset, cause):
 def test_settings_that_contradict_each_other_are_refused(settings, cause):
     with pytest.raises(ConfigError, match=cause):
         read_catalog(AppConfig.parse(settings))
+
+
+def test_plan_shows_each_model_and_names_those_that_it_refuses(tmp_path, capsys):
+    (tmp_path / "models.ini").write_text(
+        f"[good]\nm = {tiny_model('qwen3', 2).gguf}\nc = 128\n[bad]\nm = /no/such.gguf"
+    )
+    assert main(["plan", "--models-preset", str(tmp_path / "models.ini"), "--gpus", "8GiB", "--json"]) == 1
+    printed = capsys.readouterr()
+    assert {name: plan["ctx_size"] for name, plan in json.loads(printed.out).items()} == {"good": 128}
+    assert "bad: /no/such.gguf: no such file" in printed.err

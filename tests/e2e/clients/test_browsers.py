@@ -148,7 +148,8 @@ def test_a_restart_while_the_tab_is_hidden_begins_the_history_again(page, plan):
         page.run("Object.defineProperty(document, 'hidden', {value: true, configurable: true})")
     with server_with(900, 1, first.port):
         page.run("""window.rates = [];
-            const figure = document.querySelector("#generated b"), all = {subtree: true, characterData: true, childList: true};
+            const figure = document.querySelector("#generated b");
+            const all = {subtree: true, characterData: true, childList: true};
             new MutationObserver(() => rates.push(figure.textContent)).observe(figure, all);
             delete document.hidden""")
         assert eventually(lambda: page.run("return rates.length > 1 && rates"), 60) == ["\N{EN DASH}", "0"]

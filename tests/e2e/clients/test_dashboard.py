@@ -1,6 +1,6 @@
 """/dashboard in headless Chromium, and the shipped Prometheus and Grafana files, against one real server.
 
-They need `chromium`, `chromedriver` and `prometheus` on the PATH. With TANDEM_SCREENSHOTS set to a folder, pictures are left there.
+They need `chromium`, `chromedriver` and `prometheus` on the PATH.
 """
 
 import os

@@ -1,4 +1,4 @@
-"""Drives the dashboard in headless Chromium or Firefox. With TANDEM_SCREENSHOTS set to a folder, pictures are left there."""
+"""Drives the dashboard in headless Chromium or Firefox. TANDEM_SCREENSHOTS may name a folder for pictures."""
 
 import base64
 import os
@@ -84,7 +84,8 @@ class Page:
     def paste(self, file, kind):
         """A headless browser's clipboard holds no files, so the event is made here."""
         script = """const data = new DataTransfer();
-            data.items.add(new File([Uint8Array.from(atob(arguments[0]), (c) => c.charCodeAt(0))], "f", {type: arguments[1]}));
+            const octets = Uint8Array.from(atob(arguments[0]), (each) => each.charCodeAt(0));
+            data.items.add(new File([octets], "pasted", {type: arguments[1]}));
             const event = Object.defineProperty(new ClipboardEvent("paste"), "clipboardData", {value: data});
             document.getElementById("message").dispatchEvent(event)"""
         self.run(script, base64.b64encode(file).decode(), kind)
