@@ -70,6 +70,9 @@ class NoOpCollectives(Collectives):
     def all_reduce(self, tensor: Tensor, invariant: bool) -> Tensor:
         return tensor
 
+    def choose_overlap(self, *arguments: object) -> None:
+        pass
+
     def broadcast(self, tensor: Tensor) -> None:
         pass
 

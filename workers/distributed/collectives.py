@@ -1,10 +1,12 @@
 """The collective operations between ranks, which use NCCL on GPUs and gloo on CPUs."""
 
 import ipaddress
+import logging
 import os
 import socket
 import threading
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from datetime import timedelta
 from typing import TYPE_CHECKING
@@ -14,6 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from tandem.kernels.ops.matmul.interface import BLOCK_TOKENS
 from tandem.kernels.runtime.cache import tuning_seconds
 from tandem.placement.schema.plan import Plan
 from tandem.workers.distributed.channel import Rendezvous, listen_on
@@ -22,10 +25,14 @@ from tandem.workers.distributed.routes import Route
 if TYPE_CHECKING:
     from tandem.workers.distributed.custom_all_reduce import CustomAllReduce
 
+log = logging.getLogger(__name__)
+
 _CHECK_SECONDS = 60
 _BARRIER_TIMEOUT = timedelta(hours=6)
 # NCCL uses different protocols for small and large messages, and faulty peer access can break either.
 _CHECK_SIZES = (1024, 1 << 20)
+# A prefill's sums are timed in this many blocks. More blocks hide more of the link's time, but fill a GPU less well.
+_BLOCK_COUNTS, _MIN_SPEEDUP = (1, 2, 3, 4), 1.02
 # torch 2.13 renames this function and warns about the old name, which earlier supported versions need.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
@@ -55,6 +62,7 @@ class Collectives:
         self._plan: Plan | None = None
         self.sent_type = torch.float32  # A rank's part of an all-reduce is rounded to this.
         self._custom: CustomAllReduce | None = None
+        self.num_blocks = 1  # Two ranks sum a prefill's outputs in this many blocks of tokens.
 
     def join(self, plan: Plan, rank: int, rendezvous: Rendezvous, device: torch.device, route: Route) -> None:
         """Create the process groups and test them. All ranks must be in this call at the same time."""
@@ -95,6 +103,36 @@ class Collectives:
             self._custom = self._select_custom_all_reduce(device, route.peer_access)
         return self._custom.transport if self._custom else None
 
+    def choose_overlap(self, prefill: Callable[[], object], tokens: int, device: torch.device) -> None:
+        """Time a prefill of `tokens` tokens with each block count, and keep the fastest. The choice changes no bit.
+
+        All ranks must be in this call at the same time. Only a plan of two ranks in one tier has a choice: a wider
+        tier's sums depend on their blocks, and a pipeline's tiers would time each other.
+        """
+        if not self._plan or not len(self._plan.shards) == len(self._tier) == 2 or tokens <= BLOCK_TOKENS:
+            return
+
+        def slowest(value: float) -> float:
+            """This also waits for the device, and for the other rank."""
+            return max(part.item() for part in self._gather(torch.tensor([[value]], device=device)))
+
+        if slowest(float(not tuning_seconds())):
+            return
+        seconds = {}
+        for self.num_blocks in _BLOCK_COUNTS:
+            began = time.perf_counter()
+            prefill()
+            slowest(0.0)
+            seconds[self.num_blocks] = slowest(time.perf_counter() - began)
+        best = min(seconds, key=seconds.__getitem__)
+        self.num_blocks = best if _MIN_SPEEDUP * seconds[best] < seconds[1] else 1
+        log.info("A prefill's sums go in %d blocks. By block count, it took %s s.", self.num_blocks, seconds)
+
+    def block_tokens(self, tokens: int) -> int:
+        """Return the block size in which to sum a prefill of this length, or 0 to sum it at once."""
+        size = -(-tokens // (self.num_blocks * BLOCK_TOKENS)) * BLOCK_TOKENS
+        return size if size < tokens else 0
+
     def barrier(self, name: str) -> None:
         """Wait for all ranks on the host. A collective would time out while another rank reads a slow disk."""
         if self._plan:
@@ -128,6 +166,24 @@ class Collectives:
             return total
         dist.all_reduce(sent, group=self._group)
         return tensor.copy_(sent)
+
+    def all_reduce_blocks(self, blocks: Iterable[Tensor]) -> Tensor:
+        """Return two ranks' sums of the blocks, concatenated, with the bits of `all_reduce`.
+
+        Each block travels on the backend's own stream or thread while the next one is computed.
+        """
+        transfers = []
+        for block in blocks:
+            sent = block.to(self.sent_type)
+            gathered = sent.new_empty(2 * len(sent), sent.shape[1])
+            transfers.append((_all_gather(gathered, sent, group=self._group, async_op=True), gathered, sent))
+        sizes = [len(sent) for *_, sent in transfers]
+        total = block.new_empty(sum(sizes), block.shape[1])
+        for (transfer, gathered, _), rows in zip(transfers, total.split(sizes), strict=True):
+            transfer.wait()
+            first, second = gathered.chunk(2)
+            rows.copy_(first).add_(second)
+        return total
 
     def all_gather(self, local: Tensor, widths: Sequence[int] | None = None) -> Tensor:
         """Concatenate the ranks' columns. `widths` gives each rank's column count, unless all are equal."""
@@ -231,6 +287,7 @@ def _configure_backend(device: torch.device) -> None:
     Passing `device_id` instead would make the earlier backend create other communicators than the plan counts.
     """
     os.environ.setdefault("TORCH_DIST_USE_NCCL2", "0")
+    os.environ.setdefault("TORCH_NCCL_HIGH_PRIORITY", "1")  # An overlapped sum then need not queue behind a matmul.
     os.environ["LOCAL_RANK"] = str(device.index)
 
 

@@ -44,6 +44,24 @@ class NcclShard(MailboxShard):
     wins = False
 
 
+class OverlappingShard(Shard):
+    """Sums every long prefill in three blocks, whatever a timing would say."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self._collectives.choose_overlap = lambda *_: None
+        self._collectives.num_blocks = 3
+        all_reduce_blocks = self._collectives.all_reduce_blocks
+
+        def noted(blocks):
+            for block in blocks:
+                with open(os.environ[NOTES], "a") as notes:
+                    print("block", len(block), file=notes)
+                yield block
+
+        self._collectives.all_reduce_blocks = lambda blocks: all_reduce_blocks(noted(blocks))
+
+
 class KnownTextShard(Shard):
     """A shard whose n-gram lookup drafts from the texts in `KNOWN`, with a mistake at every 13th position."""
 

@@ -1,21 +1,16 @@
 """Tests of all-reduces in bfloat16, between real processes."""
 
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
-
 import msgspec
 import numpy as np
 import pytest
 
 from support.engines.engine import complete, plan_for, request, start_engine
-from support.engines.sums import part_of, sums
+from support.engines.sums import on_every_rank, part_of, sums
 from support.models.tiny import tiny_model
 from tandem.cluster.config import Config
 from tandem.cluster.planning.models import Models
 from tandem.placement.schema.devices import DeviceBudget
 from tandem.placement.schema.plan import Plan
-from tandem.workers.distributed.channel import Rendezvous
-from tandem.workers.distributed.collectives import open_store
 
 BF16 = dict(bf16_all_reduce=True)
 
@@ -28,10 +23,7 @@ def rounded(values):
 
 @pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_every_rank_adds_the_rounded_parts_in_float32_and_in_rank_order(ranks):
-    plan, store = plan_for(tiny_model("qwen3").gguf, devices=ranks, limits=BF16), open_store("127.0.0.1")
-    rendezvous = Rendezvous(host="127.0.0.1", port=0, store_port=store.port, secret=b"")
-    with ProcessPoolExecutor(ranks, multiprocessing.get_context("forkserver")) as pool:
-        results = list(pool.map(sums, [plan] * ranks, range(ranks), [rendezvous] * ranks))
+    results = on_every_rank(sums, plan_for(tiny_model("qwen3").gguf, devices=ranks, limits=BF16))
     parts = [rounded(part_of(rank).numpy()) for rank in range(ranks)]
     expected = sum(parts[1:], parts[0])
     for batch, alone, prefill in results:
