@@ -1,5 +1,6 @@
 """Grouped-query attention over the paged KV cache, sharded by heads."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -181,6 +182,12 @@ class LoadedAttention(Module):
             self.kernels.register_attention(heads, self.cache, max_span_tokens(kv_cache.config))
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        return self.o_proj(self._attend(x, batch), batch.invariant)
+
+    def in_blocks(self, x: Tensor, batch: Batch, tokens: int) -> Iterator[Tensor]:
+        return self.o_proj.in_blocks(self._attend(x, batch), tokens)
+
+    def _attend(self, x: Tensor, batch: Batch) -> Tensor:
         kernels, cache = self.kernels, self.cache
         write_back = None
         if window := self.window:
@@ -194,7 +201,7 @@ class LoadedAttention(Module):
         del qkv
         if self.gate_proj is not None:
             attended = kernels.sigmoid_gate(attended, kernels.linear(x, self.gate_proj, batch.invariant))
-        return self.o_proj(attended, batch.invariant)
+        return attended
 
     def store_kv(self, x: Tensor, batch: Batch) -> None:
         qkv = self.kernels.linear(x, self.qkv_proj, batch.invariant)

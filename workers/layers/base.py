@@ -1,6 +1,7 @@
 """What a sublayer declares before it is loaded, what it becomes once it is, and the parts that sublayers share."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -24,6 +25,10 @@ class Module(ABC):
     @abstractmethod
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         """Return float32 [tokens, hidden_size]. The partial outputs of a tier's ranks add up to the output."""
+
+    def in_blocks(self, x: Tensor, batch: Batch, tokens: int) -> Iterator[Tensor]:
+        """Return a prefill's partial output in blocks of `tokens` rows. Each may be computed only when it is taken."""
+        return iter(self(x, batch).split(tokens))
 
     def store_kv(self, x: Tensor, batch: Batch) -> None:  # noqa: B027
         """Write the KV cache without attending, as a drafter does for its context. Only attention has work to do."""
@@ -104,6 +109,10 @@ class RowParallelLinear:
         self._columns = None if in_shard.all() else in_shard.nonzero()[:, 0].to(loader.kernels.device)
 
     def __call__(self, x: Tensor, invariant: bool) -> Tensor:
-        if self._columns is not None:
-            x = x.new_zeros(len(x), self._padded_size).index_copy_(1, self._columns, x)
-        return self.kernels.linear(x, self.weight, invariant)
+        return self.kernels.linear(self._padded(x), self.weight, invariant)
+
+    def in_blocks(self, x: Tensor, tokens: int) -> Iterator[Tensor]:
+        return self.kernels.linear_in_blocks(self._padded(x), self.weight, tokens)
+
+    def _padded(self, x: Tensor) -> Tensor:
+        return x if self._columns is None else x.new_zeros(len(x), self._padded_size).index_copy_(1, self._columns, x)

@@ -4,6 +4,7 @@ It is sharded by key heads. A rank also takes the value heads of its key heads, 
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -136,10 +137,16 @@ class LoadedGatedDeltaNet(Module):
         self.kernels.delta_rule(self.saved, self.params, self.state, batch, accepted=True)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        return self.out_proj(self._attend(x, batch), batch.invariant)
+
+    def in_blocks(self, x: Tensor, batch: Batch, tokens: int) -> Iterator[Tensor]:
+        return self.out_proj.in_blocks(self._attend(x, batch), tokens)
+
+    def _attend(self, x: Tensor, batch: Batch) -> Tensor:
         projected = self.kernels.linear(x, self.in_proj, batch.invariant)
         if batch.invariant and batch.longest > self.state.longest:
             self.saved[: len(projected)] = projected
-        return self.out_proj(self.kernels.delta_rule(projected, self.params, self.state, batch), batch.invariant)
+        return self.kernels.delta_rule(projected, self.params, self.state, batch)
 
 
 def _sizes(header: Header) -> tuple[int, int, int, int]:

@@ -1,5 +1,6 @@
 """The gated MLP (SwiGLU or GeGLU), sharded by its intermediate size."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -63,3 +64,6 @@ class LoadedMLP(Module):
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         return self.down_proj(self.kernels.gated_linear(x, self.gate_up_proj, batch.invariant), batch.invariant)
+
+    def in_blocks(self, x: Tensor, batch: Batch, tokens: int) -> Iterator[Tensor]:
+        return self.down_proj.in_blocks(self.kernels.gated_linear(x, self.gate_up_proj, False), tokens)

@@ -111,9 +111,7 @@ class Model:
                 outputs, x = (), None
             x = residual.next_input(sublayer, outputs, None if outputs else x)
             self._save_aux(residual, layer, aux_outputs)
-            outputs = sublayer(x, batch)
-            if is_sharded:
-                outputs = self._all_reduce(sublayer, outputs, batch.invariant)
+            outputs = self._summed_outputs(sublayer, x, batch) if is_sharded else sublayer(x, batch)
             if not batch.invariant:
                 HEARTBEAT.mark(len(stream))
             if pause:
@@ -163,8 +161,13 @@ class Model:
             if wanted == layer:
                 self.kernels.copy_scaled(residual.hidden_states(), AUX_HIDDEN_SCALE, buffer)
 
-    def _all_reduce(self, sublayer: LoadedSublayer, outputs: Sequence[Tensor], invariant: bool) -> Sequence[Tensor]:
-        """Sum the partial outputs over the tier's ranks, in one collective."""
+    def _summed_outputs(self, sublayer: LoadedSublayer, x: Tensor, batch: Batch) -> Sequence[Tensor]:
+        """Run a sublayer and sum its partial outputs over the tier's ranks, in one collective or block by block."""
+        invariant, (module, *others) = batch.invariant, sublayer.modules
+        if not (invariant or others) and (tokens := self.collectives.block_tokens(x.shape[-2])):
+            blocks = module.in_blocks(x, batch, tokens) if module else sublayer(x, batch)[0].split(tokens)
+            return [self.collectives.all_reduce_blocks(blocks)]
+        outputs = sublayer(x, batch)
         if len(outputs) == 1:
             return [self.collectives.all_reduce(outputs[0], invariant)]
         if not sublayer.post_norm:  # Without a norm on each output, only their sum matters.

@@ -1,7 +1,7 @@
 """Chooses a GPU matmul: a fused kernel for few tokens, and the int8 kernel or cuBLAS for many."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from weakref import WeakSet
 
 import torch
@@ -69,6 +69,12 @@ class CudaMatmul(MatmulOps[CudaMatrix]):
         if self.int8_prefill and w8a8.suits(weight, len(x)):
             return w8a8.linear(x, weight)
         return self._dense_matmul(x, weight.dequantise())
+
+    def linear_in_blocks(self, x: Tensor, weight: CudaMatrix, tokens: int) -> Iterator[Tensor]:
+        is_plain = isinstance(weight, CudaMatrix)  # A matrix in activation order is not.
+        if is_plain and self.int8_prefill and not weight.fuses(len(x)) and w8a8.suits(weight, len(x)):
+            return w8a8.linear_in_blocks(x, weight, tokens)
+        return super().linear_in_blocks(x, weight, tokens)
 
     def gated_linear(self, x: Tensor, weight: CudaMatrix, invariant: bool) -> Tensor:
         if invariant or weight.fuses(len(x)):

@@ -1,7 +1,7 @@
 """The interface of the matmuls with quantised weights."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
@@ -12,6 +12,7 @@ from tandem.kernels.ops.activation.interface import SILU, Activation
 from tandem.kernels.ops.base import Ops
 from tandem.kernels.quant.tensor import QuantTensor
 
+BLOCK_TOKENS = 256  # The int8 matmul pads its tokens to a multiple of this.
 MAX_ROUTER_ROWS = 1024  # A matrix with at most this many rows could be an MoE router.
 
 Matrix = TypeVar("Matrix")
@@ -54,6 +55,13 @@ class MatmulOps(Ops, Generic[Matrix]):
     @abstractmethod
     def linear(self, x: Tensor, weight: Matrix, invariant: bool) -> Tensor:
         """Return x @ weight.T in float32. If `invariant`, a token's bits must not depend on the other tokens."""
+
+    def linear_in_blocks(self, x: Tensor, weight: Matrix, tokens: int) -> Iterator[Tensor]:
+        """Return the bits of a prefill's `linear` in blocks of `tokens` rows, which is a multiple of BLOCK_TOKENS.
+
+        A backend may compute each block only when it is taken, so that the caller can send the one before meanwhile.
+        """
+        return iter(self.linear(x, weight, False).split(tokens))
 
     @abstractmethod
     def gated_linear(self, x: Tensor, weight: Matrix, invariant: bool) -> Tensor:

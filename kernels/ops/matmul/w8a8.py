@@ -3,6 +3,8 @@
 The weights stay in their own format. Each matmul writes them as int8 into scratch memory first.
 """
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -29,6 +31,14 @@ def suits(weight: CudaMatrix, tokens: int) -> bool:
 def linear(x: Tensor, weight: CudaMatrix, gated: bool = False) -> Tensor:
     """Return x @ weight.T in float32, or the gated activation of its two halves in float16."""
     return multiply(weight, *quantise_activations(weight.launch, x), quantise_weights(weight, gated), len(x), gated)
+
+
+def linear_in_blocks(x: Tensor, weight: CudaMatrix, tokens: int) -> Iterator[Tensor]:
+    """Integer sums are exact and each token has its own scale, so the blocks have the bits of `linear`."""
+    (x_codes, peaks), codes = quantise_activations(weight.launch, x), quantise_weights(weight, False)
+    for first in range(0, len(x), tokens):
+        rows = slice(first, first + tokens)
+        yield multiply(weight, x_codes[rows], peaks[rows], codes, min(tokens, len(x) - first), False)
 
 
 def quantise_activations(launch: Launcher, x: Tensor) -> tuple[Tensor, Tensor]:
