@@ -1,6 +1,7 @@
 """Default plans for headers of Qwen3.8-27B in Q4_K_M and its DFlash2 drafter, on two like GPUs."""
 
 import runpy
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -22,9 +23,10 @@ def plan(tmp_path_factory):
     files = dict(model=str(folder / "t.gguf"), model_draft=str(folder / "d.gguf"))
     models = Models(Config(**files))
 
-    def plan(gib, **settings):
+    def plan(gib, desktop=False, **settings):
         config = Config(**files, **{"cache_type_k": "q4_0"} | settings)
-        made = models.with_config(config).plan(budgets_without_ray(config, parse_gpus(f"2x{gib}GiB")))
+        first, second = budgets_without_ray(config, parse_gpus(f"2x{gib}GiB"))
+        made = models.with_config(config).plan([replace(first, drives_display=desktop), second])
         assert all(device.total_bytes <= device.usable_bytes for device in made.devices)
         assert [tier.devices for tier in made.tiers] == [("cuda:0", "cuda:1")]
         assert (made.draft.shared_head, len(made.draft.parts)) == ("copy", 1)
@@ -60,6 +62,15 @@ def test_the_prefill_chunk_is_shortened_only_to_balance_the_split(plan):
     cases = [(16, {}), (16, {"cache_type_k": "f16"}), (16, {"ctx_size": 262_144}), (14.5, {}), (14, {})]
     assert [plan(gib, **flags).engine_config.prefill_chunk for gib, flags in cases] == [2048, 2048, 2048, 1024, 512]
     assert plan(14.5, ubatch_size=2048).ctx_size < 0.8 * plan(14.5).ctx_size
+
+
+def test_the_default_context_leaves_a_desktop_room_to_grow_if_it_can(plan):
+    full, beside = plan(16), plan(16, desktop=True)
+    assert beside.devices[0].total_bytes <= (15_594 - 768) * MIB and beside.ctx_size > 150_000
+    assert "for the desktop on cuda:0" in format_plan(beside)
+    assert plan(16, desktop=True, fit_target="0").shards == full.shards
+    assert plan(16, desktop=True, ctx_size=full.largest_ctx_size).ctx_size == full.largest_ctx_size
+    assert plan(13.25, desktop=True) == plan(13.25)
 
 
 def test_the_drafters_copy_of_the_embedding_is_in_host_memory(plan):

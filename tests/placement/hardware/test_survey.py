@@ -63,6 +63,13 @@ def test_a_budget_has_its_gpus_model(survey):
     assert survey("31", script=script) == ["NVIDIA Card 3", "NVIDIA Card 1"]
 
 
+def test_a_budget_says_whether_its_gpu_drives_a_display(survey, monkeypatch):
+    monkeypatch.setenv("DESKTOP", "3")
+    script = "import json; from tandem.placement.hardware.selection import local_budgets; "
+    script += "print(json.dumps([each.drives_display for each in local_budgets()]))"
+    assert survey("321", script=script) == [True, False, False]
+
+
 def test_a_gpu_without_memory_of_its_own_uses_the_hosts(survey):
     script = "from tandem.placement.hardware import survey; survey.available_host_bytes = lambda: 12345; "
     assert survey("51", script=f"{script}print([each.free_bytes for each in survey.survey_gpus()])") == [12345, GIB]

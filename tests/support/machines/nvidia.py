@@ -3,6 +3,7 @@
 GPU N has a UUID of bytes 0xNN, is 10 N% busy, and has N of its 8 GiB free. It has nothing free while a process holds a
 lock on $TAKEN/N. CUDA sees the GPUs in $ORDER. GPUs 1 and 3 are NVLink peers with an RTX 3090's memory. GPU 2 is a
 Turing on four lanes that hides its bus width, GPU 4 is unknown to NVML, and GPU 5 uses the host's memory.
+The GPU in $DESKTOP drives a display.
 """
 
 import hashlib
@@ -47,6 +48,10 @@ int nvmlDeviceGetName(long handle, char *text, unsigned room) { sprintf(text, "N
 int nvmlDeviceGetCudaComputeCapability(long handle, int *major, int *minor) {
     *major = handle == 2 ? 7 : 8, *minor = handle == 2 ? 5 : 6;
     return 0;
+}
+int nvmlDeviceGetDisplayActive(long handle, int *active) {
+    *active = handle == atoi(getenv("DESKTOP") ?: "9");
+    return handle == 2 ? 3 : 0;
 }
 int nvmlDeviceGetCurrPcieLinkWidth(long handle, int *lanes) { *lanes = handle == 2 ? 4 : 16; return 0; }
 int nvmlDeviceGetMaxPcieLinkWidth(long handle, int *lanes) { *lanes = 16; return 0; }

@@ -16,6 +16,7 @@ from tandem.kernels.quant.formats import FORMATS
 from tandem.kernels.quant.tensor import QuantTensor
 from tandem.kernels.runtime.launch import Launcher
 from tandem.workers.actors import standalone
+from tandem.workers.layers.mlp import LoadedMLP
 
 GPU, SLOW = pytest.mark.gpu, pytest.mark.slow
 
@@ -55,6 +56,15 @@ def test_sums_in_blocks_give_the_same_output(family, bf16, shares, kind, tmp_pat
     monkeypatch.setenv(NOTES, str(tmp_path / "notes"))
     monkeypatch.setattr(standalone, "Shard", OverlappingShard)
     assert answer() == whole and "block 256" in (tmp_path / "notes").read_text()
+
+
+def test_a_subclass_that_changes_a_modules_output_changes_its_blocks_too():
+    class Doubled(LoadedMLP):
+        def __call__(self, x, batch):
+            return 2 * x
+
+    blocks = object.__new__(Doubled).in_blocks(torch.ones(3, 1), None, 2)
+    assert [block.tolist() for block in blocks] == [[[2], [2]], [[2]]]
 
 
 @SLOW
