@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from tandem.cluster.config import Config
 from tandem.cluster.errors import ConfigError
+from tandem.cluster.planning.desktop import plan_beside_desktop
 from tandem.cluster.planning.device_limits import allowed_budgets, memory_caps
 from tandem.cluster.planning.host_experts import cpu_moe_layers, may_move_experts, warn_of_unmoved_weights
 from tandem.cluster.planning.ollama_layers import warn_of_unused_layers
@@ -100,7 +101,7 @@ class Models:
         def plan(vision: Vision | None) -> Plan:
             other = copy.copy(self)
             other.vision = vision
-            return other._plan(budgets)
+            return plan_beside_desktop(self._config, budgets, other._plan)
 
         return plan_with_vision(self.vision, plan)
 

@@ -99,6 +99,7 @@ class DeviceSelection:
                     optional=not self.devices,
                     host_bytes=machine.host_bytes,
                     gpu_model=gpu.model,
+                    drives_display=gpu.drives_display,
                 )
             )
         return budgets

@@ -30,6 +30,7 @@ class GpuInfo:
     total_bytes: int = 0
     bandwidth: Bandwidth = DEFAULT_BANDWIDTH
     model: str | None = None  # It is a name such as "NVIDIA GeForce RTX 3090".
+    drives_display: bool = False
 
 
 def have_peer_access(gpus: Collection[GpuInfo]) -> bool:
@@ -58,8 +59,8 @@ def survey_gpus() -> list[GpuInfo]:
         for device in devices
     ]
     return [
-        GpuInfo(ordinal, uuids[ordinal], free, peers[ordinal], total, bandwidth, model)
-        for ordinal, (free, total, bandwidth, model) in enumerate(_read_nvml(uuids))
+        GpuInfo(ordinal, uuids[ordinal], free, peers[ordinal], total, bandwidth, model, display)
+        for ordinal, (free, total, bandwidth, model, display) in enumerate(_read_nvml(uuids))
     ]
 
 
@@ -91,12 +92,14 @@ def _check(driver: ctypes.CDLL, function: str, status: int) -> None:
         )
 
 
-def _read_nvml(uuids: list[str]) -> list[tuple[int, int, Bandwidth, str | None]]:
+def _read_nvml(uuids: list[str]) -> list[tuple[int, int, Bandwidth, str | None, bool]]:
     try:
         pynvml.nvmlInit()
         try:
             gpus = [pynvml.nvmlDeviceGetHandleByUUID(each) for each in uuids]
-            return [(*_memory(gpu), _bandwidth(gpus, at), _model(gpu)) for at, gpu in enumerate(gpus)]
+            return [
+                (*_memory(gpu), _bandwidth(gpus, at), _model(gpu), _drives_display(gpu)) for at, gpu in enumerate(gpus)
+            ]
         finally:
             pynvml.nvmlShutdown()
     except pynvml.NVMLError as error:
@@ -119,6 +122,12 @@ def _model(gpu: Any) -> str | None:
     with suppress(pynvml.NVMLError):
         return pynvml.nvmlDeviceGetName(gpu)
     return None
+
+
+def _drives_display(gpu: Any) -> bool:
+    with suppress(pynvml.NVMLError):
+        return pynvml.nvmlDeviceGetDisplayActive(gpu) == pynvml.NVML_FEATURE_ENABLED
+    return False
 
 
 def _bandwidth(gpus: list[Any], ordinal: int) -> Bandwidth:

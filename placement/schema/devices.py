@@ -38,6 +38,7 @@ class DeviceBudget:
     optional: bool = False  # The user did not name the device, so --split-mode auto may leave it out.
     host_bytes: int = 0  # This much host memory is free on the GPU's machine. 0 means unknown.
     gpu_model: str | None = None  # It is NVML's name for a surveyed GPU.
+    drives_display: bool = False
 
     @property
     def kind(self) -> Literal["cpu", "cuda"]:

@@ -22,6 +22,10 @@ from tandem.workers.weights.loader import WeightLoader
 class Module(ABC):
     """Holds one rank's weights of an attention, MLP or MoE, and computes that rank's partial output."""
 
+    def __init_subclass__(cls) -> None:
+        if "__call__" in vars(cls) and "in_blocks" not in vars(cls):  # An inherited one could bypass the new method.
+            cls.in_blocks = Module.in_blocks  # type: ignore[method-assign]
+
     @abstractmethod
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         """Return float32 [tokens, hidden_size]. The partial outputs of a tier's ranks add up to the output."""
