@@ -30,6 +30,7 @@ from tandem.workers.weights.lending import LendingError
 _MAX_FAILED_RESTARTS = 5  # After this many failures in a row, the requests fail and Serve replaces the replica.
 _POLL_SECONDS = 0.1
 _CONNECTION_SECONDS = 1
+_CORES_TO_OVERLAP = 8  # With fewer, the next spares' imports would slow a load, so they follow it.
 
 
 class Backoff:
@@ -191,6 +192,8 @@ class Supervisor:
         """Start and load a new group of actors, and connect the client to its leader."""
         group = ActorGroup(self.plan, self._new_actor, self._config, self._events, self._check_files)
         self._group = group
+        if usable_cores() >= _CORES_TO_OVERLAP:
+            self._refill_spares()
         await group.load(self._routes[0], needs_draft=self.client is None)
         channel = await group.shards[self.plan.leader].wait_for(
             asyncio.to_thread(Channel.connect, group.rendezvous, "front")
@@ -304,6 +307,5 @@ class Supervisor:
         return create_actor(role, name, options, is_local)
 
     def _refill_spares(self) -> None:
-        """This follows a load, because the spares' imports would slow it."""
         if self._spares and all(device.node == self._node for device in self.plan.devices):
             self._spares.refill(len(self.plan.shards), int(bool(self.plan.draft and not self.plan.draft.inline)))

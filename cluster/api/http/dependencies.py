@@ -37,6 +37,8 @@ async def _opened(request: Request) -> Service:
     model = await _named(request)
     if service := model.service:
         return service
+    if request.method == "GET":  # Any web page can make a browser send a GET, and a load may unload another model.
+        raise ApiError(400, "That model has never been loaded. POST /models/load loads it.", code="model_not_loaded")
     service = await _acquire(request, model)
     request.app.state.pool.release(model)
     return service

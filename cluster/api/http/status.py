@@ -47,7 +47,9 @@ def model_state(model: PooledModel) -> dict[str, Any]:
 
 async def model_status(model: PooledModel) -> dict[str, Any]:
     """A model that is not loaded keeps its counters, and has no tiers, actors or devices."""
-    status = await _engine_status(model.service) if model.service else _NEVER_LOADED | {"model": model.name}
+    status: dict[str, Any] = _NEVER_LOADED | {"model": model.name}
+    if model.service:
+        status = await _engine_status(model.service)
     if model.state in ("loaded", "unloading"):
         return status
     load = status["load"] | {"ready": model.available, "waiting": len(model.waiters), "cache_tokens": 0}

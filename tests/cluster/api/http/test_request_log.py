@@ -141,6 +141,16 @@ def test_each_model_has_its_own_status_and_metrics(server):
     ]
 
 
+def test_no_get_loads_a_model_and_tokenising_does_not_wake_one(plan):
+    with serving_pool(plan, ["a"]) as server:
+        paths = ["/props", "/plan", "/status", "/metrics", "/health", "/v1/models"]
+        assert [server.http.get(f"{path}?model=a").status_code for path in paths] == [400, 404, 200, 200, 200, 200]
+        for path in ("/tokenize", "/models/unload", "/tokenize"):
+            assert server.http.post(path, json={"model": "a", "content": "x"}).status_code == 200
+        assert server.http.get("/props?model=a").json()["is_sleeping"]
+        assert server.pool.models["a"].loader.device.events == ["+a", "-a"]
+
+
 def test_prompts_are_logged_when_asked_for(plan, oracle, tmp_path):
     settings = dict(log_jsonl=True, enable_log_requests=True, max_log_len=30, log_prompts_dir=tmp_path / "prompts")
     with serving_pool(plan, ["a"], log_file=tmp_path / "log", **settings) as server:
