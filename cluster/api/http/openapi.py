@@ -94,7 +94,7 @@ def openapi_schema(app: FastAPI, needs_key: bool) -> dict[str, Any]:
 def _error_statuses(path: str, method: str, needs_key: bool) -> list[int]:
     statuses = [400, 404, 413, 429, 500, 503] if method == "post" else [500]
     takes_model = "{name}" in path or path in ("/plan", "/props", "/status", "/metrics")
-    others = {401: needs_key, 404: takes_model, 503: path == "/health"}
+    others = {400: path == "/props", 401: needs_key, 404: takes_model, 503: path == "/health"}
     return sorted(statuses + [status for status, applies in others.items() if applies])
 
 
