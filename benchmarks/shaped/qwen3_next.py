@@ -1,4 +1,4 @@
-"""The keys and tensors of Qwen3-Next-80B-A3B, with its MTP block. Qwen3-Coder-Next has the same layers."""
+"""The keys and tensors of Qwen3-Next-80B-A3B, with or without its MTP block."""
 
 from shaped.layers import Model, Sizes, attention, blocks, embedding_and_head
 from shaped.tensors import QUANTS, Quant, Tensor, Type, matrix, norms
@@ -8,10 +8,10 @@ _K_HEADS, _V_HEADS, _HEAD_DIM, _CONV_KERNEL = 16, 32, 128, 4
 _EXPERTS, _INTERMEDIATE = 512, 512
 
 
-def qwen3_next(quant: Quant, layers: int | None) -> Model:
+def qwen3_next(quant: Quant, layers: int | None, mtp_blocks: int = 1) -> Model:
     sizes, hidden, layers = _SIZES, _SIZES.hidden, layers or _SIZES.layers
     tensors = embedding_and_head(sizes, quant, tied=False)
-    for layer, (prefix, types) in enumerate(blocks(layers + 1, quant)):
+    for layer, (prefix, types) in enumerate(blocks(layers + mtp_blocks, quant)):
         if layer == layers:  # This is the MTP block. llama.cpp refuses scale tensors in a block that it does not use.
             types = QUANTS["q8_0"] if types.default == Type.NVFP4 else types
             tensors += matrix(f"{prefix}nextn.eh_proj", hidden, 2 * hidden, types.default)
@@ -20,7 +20,7 @@ def qwen3_next(quant: Quant, layers: int | None) -> Model:
         tensors += attention(prefix, sizes, types, gated=True) if attends else _gated_delta_net(prefix, types)
         tensors += _moe(prefix, types)
     family_keys = {
-        "nextn_predict_layers": 1,
+        "nextn_predict_layers": mtp_blocks,
         "full_attention_interval": 4,
         "rope.dimension_count": 64,
         "expert_count": _EXPERTS,
@@ -33,7 +33,7 @@ def qwen3_next(quant: Quant, layers: int | None) -> Model:
         "ssm.time_step_rank": _V_HEADS,
         "ssm.group_count": _K_HEADS,
     }
-    return Model("qwen3next", sizes.vocabulary, sizes.keys(layers + 1) | family_keys, tensors)
+    return Model("qwen3next", sizes.vocabulary, sizes.keys(layers + mtp_blocks) | family_keys, tensors)
 
 
 def _gated_delta_net(prefix: str, quant: Quant) -> list[Tensor]:

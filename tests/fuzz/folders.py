@@ -11,11 +11,11 @@ from support.models.releases import as_released
 from support.models.tiny import tiny_model
 from tandem.workers.checkpoint import drafter_config, hf_config
 from tandem.workers.checkpoint.schemes import awq, compressed_tensors, config, fp8, gptq, modelopt
-from tandem.workers.models.hf import deepseek4, gemma4, qwen, qwen35
+from tandem.workers.models.hf import deepseek4, gemma4, gpt_oss, qwen, qwen35
 from tandem.workers.models.registry import HF_TYPES
 
 _STRUCTS = (hf_config._Config, hf_config._Rope, drafter_config._Options, gemma4._Rope)
-_STRUCTS += tuple(family._Config for family in (deepseek4, gemma4, qwen, qwen35))
+_STRUCTS += tuple(family._Config for family in (deepseek4, gemma4, gpt_oss, qwen, qwen35))
 _STRUCTS += (*(scheme.Config for scheme in (awq, compressed_tensors, fp8, gptq, modelopt)), compressed_tensors.Weights)
 WORDS = [name for struct in _STRUCTS for name in struct.__struct_fields__]
 WORDS += ["yarn", "linear", "llama3", "mistral", "qwen2", "sliding_attention", "BF16", "BOOL", "I64", "F4", "F8_E4M3"]
@@ -29,6 +29,8 @@ def seeds():
     cases += [_described(tiny_drafter(kind, target, 1).hf) | {"drafts": True} for kind in KINDS]
     wrapped = [as_released(model) for model in (tiny_model("gemma4moe"), with_mtp(tiny_model("qwen35")))]
     cases += map(_described, [*wrapped, tiny_model("gemma4", 3).hf, tiny_model("qwen35moe").hf, tiny_deepseek().hf])
+    cases += [_described(tiny_model(family, 3).hf) for family in ("qwen3next", "gemma4e", "gptoss")]
+    cases.append(_described(tiny_model("gptoss", 3).hf.with_name("release")))
     for family, scheme in [("qwen3moe", "gptq"), ("qwen3moe", "nvfp4"), *(("qwen3", each) for each in SCHEMES)]:
         settings, tensors = described(tiny_model(family).hf, scheme)
         cases.append({"config": settings, "header": header_of(tensors)})

@@ -10,6 +10,7 @@ from fuzz.mutation import parsed, spelled
 from support.draft_models.deepseek_drafters import deepseek_drafter
 from support.draft_models.drafters import KINDS, tiny_assistant, tiny_drafter, with_mtp
 from support.models.deepseek import tiny_deepseek
+from support.models.flash_next import tiny_flash_next
 from support.models.tiny import tiny_model
 from tandem.workers.models.registry import FAMILIES
 from tandem.workers.sources.opening import open_checkpoint
@@ -33,7 +34,9 @@ def _targets():
 
 def seeds():
     targets = _targets()
-    cases = [((targets.get(family) or tiny_model(family, 2)).gguf, "model") for family in FAMILIES]
+    models = targets | {"gpt-oss": tiny_model("gptoss", 3), "qwen4exp": tiny_flash_next()}
+    cases = [((models.get(family) or tiny_model(family, 2)).gguf, "model") for family in FAMILIES]
+    cases += [(tiny_model("gemma4e", 3).gguf, "model")]
     cases += [(with_mtp(tiny_model("qwen35")).gguf, "mtp"), (tiny_assistant(targets["gemma4"]).gguf, "gemma4")]
     cases += [(tiny_drafter(kind, targets["qwen3"], 1).gguf, "qwen3") for kind in KINDS]
     cases += [(tiny_deepseek("ds4").gguf, "model"), (deepseek_drafter("mtp", "inside"), "mtp")]
