@@ -114,6 +114,7 @@ MODELS: dict[str, Callable[[Quant, int | None], Model]] = {
     "gemma4-e2b": gemma4_e2b,
     "gemma4-e4b": gemma4_e4b,
     "qwen3-next-80b-a3b": qwen3_next,
+    "qwen3-coder-next": partial(qwen3_next, mtp_blocks=0),
     "gpt-oss-20b": partial(gpt_oss, 24, 32),
     "gpt-oss-120b": partial(gpt_oss, 36, 128),
     "deepseek-v4-flash": deepseek_v4_flash,
