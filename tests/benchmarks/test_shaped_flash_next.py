@@ -48,9 +48,10 @@ def test_it_has_the_tensors_and_keys_that_llama_cpps_converter_writes(path):
 
 def test_the_table_is_no_part_of_what_a_token_is_estimated_to_read(path):
     """A token reads under 5 GB, which takes 6 ms at this rate. The table would add 36 ms."""
-    target = footprint(describe(open_checkpoint(path)), "cuda", EngineConfig(parallel=1, prefill_chunk=512))
+    config = EngineConfig(parallel=1, prefill_chunk=512)
+    target = footprint(describe(open_checkpoint(path)), "cuda", config)
     budget = DeviceBudget("cuda:0", 80 << 30, bandwidth=Bandwidth(1e12, 32e9))
-    assert 0.004 < LatencyModel(target).token_seconds([budget], ((0,),), {0: 1}) < 0.008
+    assert 0.004 < LatencyModel(target, config).token_seconds([budget], ((0,),), {0: 1}) < 0.008
 
 
 @pytest.mark.parametrize("cards", [1, pytest.param(2, marks=pytest.mark.slow)])

@@ -4,6 +4,7 @@ The attention is sharded by heads. Every rank runs the whole indexer, and keeps 
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -127,14 +128,19 @@ class LoadedSparseAttention(Module):
         )
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        return self.attention.o_proj(self._attend(x, batch), batch.invariant)
+
+    def in_blocks(self, x: Tensor, batch: Batch, tokens: int) -> Iterator[Tensor]:
+        return self.attention.o_proj.in_blocks(self._attend(x, batch), tokens)
+
+    def _attend(self, x: Tensor, batch: Batch) -> Tensor:
         kernels, attention = self.kernels, self.attention
         selected = kernels.select_blocks(self._index(x, batch), self.indexer, self.state, batch)
         qkv = kernels.linear(x, attention.qkv_proj, batch.invariant)
         queries = kernels.rope_and_cache(qkv, attention.params, attention.cache, batch)
         del qkv  # The plan's scratch memory does not cover temporaries past their last use.
         attended = kernels.sparse_attention(queries, attention.cache, selected, batch, attention.scale)
-        attended = kernels.sigmoid_gate(attended, kernels.linear(x, attention.gate_proj, batch.invariant))
-        return attention.o_proj(attended, batch.invariant)
+        return kernels.sigmoid_gate(attended, kernels.linear(x, attention.gate_proj, batch.invariant))
 
     def store_kv(self, x: Tensor, batch: Batch) -> None:
         self._index(x, batch)

@@ -22,7 +22,7 @@ _KEYS = QWEN35_MOE_KEYS + Keys(
     """hyper_connection.count hyper_connection.low_rank attention.compress_ratios attention.indexer.head_count
     attention.indexer.key_length attention.indexer.top_k embedding_length_per_layer_input ple.layers ple.ngram_size
     ple.heads_per_ngram ple.conv_kernel ple.eos_token_id ple.layer_multipliers ple.head_offsets ple.head_vocab_sizes""",
-    harmless="ple.image_token_id",
+    harmless="ple.image_token_id nextn_shared_target_tensors",  # The second marks an MTP file without an embedding.
 )
 _LAYER_NORM = re.compile(r"(blk\.\d+\.)(?=(?:attn|ffn)_norm\.weight)|(output_)(?=norm\.weight)")
 

@@ -2,6 +2,7 @@
 
 import random
 
+import gguf
 import msgspec
 import pytest
 import torch
@@ -10,6 +11,7 @@ from support.draft_models.drafters import tiny_drafter
 from support.engines.drafting import BY_CHANCE, assert_proposals_are_the_references
 from support.engines.engine import complete, drafts_in, make_scheduler, plan_for, request, start_engine
 from support.models.flash_next import mtp_drafts, tiny_flash_next
+from support.models.gguf_files import with_tensors
 from support.models.tiny import quantised
 from tandem.workers.actors.rank import Rank
 from tandem.workers.device.devices import kernels_for
@@ -72,14 +74,28 @@ def test_rejected_drafts_change_no_bit_of_what_follows(model, draft_max, counts,
         assert [row for step in ours for row in step.logprobs] == [row for step in expected for row in step.logprobs]
 
 
-@pytest.mark.parametrize("index", [1, pytest.param(0, marks=slow), pytest.param(2, marks=slow)])
-def test_mtp_has_transformers_log_probabilities_after_any_number_of_accepted_tokens(model, index, monkeypatch):
+def mtp_file(kind, path):
+    """Unsloth's shared files have no embedding or head. Early files name the block's last connection otherwise."""
+    source, at = tiny_flash_next("mtp-model").gguf, "blk.5.nextn."
+    if kind == "shared":
+        dropped = dict.fromkeys(("token_embd.weight", "output.weight"))
+        return with_tensors(source, path, dropped, {"qwen4exp.nextn_shared_target_tensors": True})
+    tensors, changes = {each.name: each.data for each in gguf.GGUFReader(source).tensors}, {}
+    for part, name in dict(norm=f"{at}shared_head_norm", down="output_hc_down", up="output_hc_up").items():
+        changes |= {(own := f"{at}hc_head_{part}.weight"): None, f"{name}.weight": tensors[own]}
+    return with_tensors(source, path, changes) if kind == "early" else source
+
+
+@pytest.mark.parametrize(("index", "kind"), [(1, "shared"), (0, "early"), pytest.param(2, "converted", marks=slow)])
+def test_mtp_has_transformers_log_probabilities_after_partial_acceptance(model, index, kind, monkeypatch, tmp_path):
     case, expected, seen = model.cases[index], mtp_drafts()[index], []
-    plan = plan_for(tiny_flash_next("separate").gguf, mtp=True, limits=dict(draft_max=3, prefill_chunk=50))
-    rank, sample = (
-        load(plan, "cpu"),
-        lambda logits, *_: seen.append(best := logits.log_softmax(1).max(1)) or best[1].int(),
-    )
+    plan = plan_for(model.gguf, mtp_file(kind, tmp_path / "mtp.gguf"), limits=dict(draft_max=3, prefill_chunk=50))
+    rank = load(plan, "cpu")
+
+    def sample(logits, *_):
+        seen.append(logits.log_softmax(1).max().item())
+        return logits.argmax(1).int()
+
     monkeypatch.setattr(rank.drafter, "_sample", sample)
 
     class Compared(PartlyRight):
@@ -87,7 +103,7 @@ def test_mtp_has_transformers_log_probabilities_after_any_number_of_accepted_tok
             seen.clear()
             (ours,), theirs = rank.drafter.propose(ask).values(), expected[ask.last_tokens[0].start - len(case.prompt)]
             assert ours == theirs["tokens"][: len(ours)]
-            assert [float(each[0]) for each in seen] == pytest.approx(theirs["logprobs"][: len(ours)], abs=1e-3)
+            assert seen == pytest.approx(theirs["logprobs"][: len(ours)], abs=1e-3)
             return super().propose(ask)
 
     (steps,) = run(rank, plan, [request(case.prompt)], Compared([case.prompt + case.tokens], [0, 2, 3, 1]))

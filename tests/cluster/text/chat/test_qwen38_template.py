@@ -1,4 +1,4 @@
-"""Qwen3.8's chat template, as the trl package ships it, on the tiny Qwen3.8-Flash-Next's vocabulary."""
+"""Qwen3.8-27B's chat template, as the trl package ships it. Qwen3.8-Flash-Next's takes the same variables."""
 
 import json
 import subprocess
