@@ -40,14 +40,14 @@ def mtp(own: Checkpoint, target: Architecture) -> DrafterSpec:
         for name, shared in (("embed_tokens", target.embedding), ("shared_head_head", target.head))
     )
     final = target.final_connection and target.final_connection.read(header, f"{at}hc_head", writes=False)
-    final_norm = header.weight(f"{at}hc_head_norm.weight", norm_size) if gated else target.final_norm
+    final_norms = [header.optional(f"{at}{name}_norm.weight", norm_size) for name in ("shared_head", "hc_head")]
     architecture = replace(
         target,
         checkpoint=header.checkpoint,
         embedding=embedding,
         layers=(block,),
         final_connection=final,
-        final_norm=header.optional(f"{at}shared_head_norm.weight", norm_size) or final_norm,
+        final_norm=next(filter(None, final_norms), target.final_norm),
         head=head,
         extras=(eh_proj, *norms, *(final.weights if final else ())),
     )
@@ -83,11 +83,10 @@ def _block_alone(own: Checkpoint, target: Architecture) -> Checkpoint:
     sources = {name: [name] for name in own.tensors if name.startswith(at)}
     if target.checkpoint.architecture == ds4.FAMILY:
         sources = sources or {ours: [theirs] for ours, theirs in ds4.mtp_names(own, len(target.layers)).items()}
-        # llama.cpp's files use these names.
-        for name in (name for name in own.tensors if name.startswith("output_hc_")):
-            sources.setdefault(name.replace("output_hc_", f"{at}nextn.hc_head_"), [name])
         settings = {f"{ds4.FAMILY}.{key}": value for key, value in ds4.block_settings(own, target.checkpoint).items()}
         metadata = {**metadata, **settings, "general.architecture": ds4.FAMILY}
+    for name in (name for name in own.tensors if name.startswith("output_hc_")):  # Some MTP files use these names.
+        sources.setdefault(name.replace("output_hc_", f"{at}nextn.hc_head_"), [name])
     if all(halves := [sources.pop(f"{at}nextn.{half}_proj.weight", []) for half in "eh"]):
         sources[f"{at}nextn.eh_proj.weight"] = halves[0] + halves[1]
     return RenamedCheckpoint(own, sources, metadata, target.checkpoint)
