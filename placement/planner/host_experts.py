@@ -9,7 +9,7 @@ from tandem.placement.memory.host_experts import expert_bytes, host_layers, with
 from tandem.placement.planner.search import POOL_MARGIN_BYTES, Outcome, Problem, search
 from tandem.placement.schema.devices import GIB, MIB, format_bytes
 
-_SPARE_HOST_BYTES = 4 * GIB  # If the GPUs can hold more layers instead, this much RAM is left for the prefix cache.
+_SPARE_HOST_BYTES = 2 * GIB  # If the GPUs can hold more layers instead, this much RAM is left for the prefix cache.
 
 
 def as_asked(problem: Problem) -> Problem:

@@ -64,8 +64,8 @@ class Outcome:
 
     @property
     def cached_share(self) -> float:
-        """The fraction of the host experts that the pools hold."""
-        return sum(pool.slots for pool in self.pools) / max(sum(pool.max_slots for pool in self.pools), 1)
+        """The least fraction of its host experts that a rank's pool holds. A step waits for that rank."""
+        return min((pool.slots / pool.max_slots for pool in self.pools if pool.slots), default=1)
 
     @property
     def fits(self) -> bool:

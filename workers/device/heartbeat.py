@@ -6,7 +6,7 @@ import re
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,6 +34,8 @@ class Heartbeat:
 
     def __init__(self) -> None:
         self.beats = 0
+        # A GPU counts these itself. Even a short step can copy host experts for longer than the hang timeout.
+        self.device_beats: Callable[[], int] = int
         self.waiting = _Waiting()
         self._thread = 0
         self._stream: torch.cuda.Stream | None = None
@@ -67,7 +69,7 @@ class Heartbeat:
             self._events.append(torch.cuda.current_stream().record_event())
 
     def read(self) -> Liveness:
-        beats, now, cpu_seconds = self.beats, time.monotonic(), time.process_time()
+        beats, now, cpu_seconds = self.beats + self.device_beats(), time.monotonic(), time.process_time()
         progressed = beats != self._read_beats
         busy = cpu_seconds - self._read_cpu_seconds > _BUSY_SHARE * (now - self._read_at)
         self._read_beats, self._read_at, self._read_cpu_seconds = beats, now, cpu_seconds

@@ -12,6 +12,7 @@ from tandem.kernels.ops.moe.interface import LocalExperts
 from tandem.kernels.quant.tensor import QuantTensor
 from tandem.placement.schema.plan import Process
 from tandem.workers.device.devices import check_kernels
+from tandem.workers.device.heartbeat import HEARTBEAT
 from tandem.workers.weights.host_matrix import host_matrix
 
 _PREFETCH_PAIRS = 32  # A prefill that gives the average expert this many tokens copies whole layers ahead.
@@ -24,6 +25,7 @@ class HostExperts:
         self._kernels, self._names = kernels, {name for layer in process.host_experts for name in layer}
         sizes = process.pool_slots, process.pool_bytes // process.pool_slots, len(process.host_experts)
         self._pool = kernels.expert_pool = kernels.new_expert_pool(*sizes)
+        HEARTBEAT.device_beats = self._pool.copied
         self._checked: set[Check] = set()
 
     def __contains__(self, name: str) -> bool:

@@ -71,7 +71,8 @@ def check_fused_moe(
 
     def experts_on(device: MoEOps[Any]) -> LocalExperts[Any]:
         gate, up, down = (device.matrix([stack]) for stack in stacks)
-        experts = LocalExperts(local, gate, up, down, activation, *(each.to(device.device) for each in scales))
+        gate_scales, up_scales, down_scales = (each.to(device.device) for each in scales)
+        experts = LocalExperts(local, gate, up, down, activation, gate_scales, up_scales, down_scales)
         if not biased:
             return experts
         gate, up, down = (each.to(device.device) for each in biases)

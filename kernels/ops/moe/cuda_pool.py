@@ -20,13 +20,13 @@ class CudaExpertPool(ExpertPool):
     def assign(
         self, layer: PooledLayer, expert_ids: Tensor | None, decode: bool, kept: PooledLayer | None = None
     ) -> None:
-        local, report = layer.local, self._report if self._reports(layer) else None
+        local = layer.local
         self._launch(
             _ASSIGN,
             (1, 1, 1),
-            *(expert_ids, self._slots, self._owners, self._stamps, self._counters, report, self._copies),
+            *(expert_ids, self._slots, self._owners, self._stamps, self._counters, self._report, self._copies),
             *(len(local) if expert_ids is None else expert_ids.numel(), local.start, len(local)),
-            *(layer.index, kept.index if kept else -1, len(self.data), int(decode)),
+            *(layer.index, kept.index if kept else -1, len(self.data), int(decode), int(self._is_last(layer))),
         )
 
     def copy(self, layer: PooledLayer) -> None:

@@ -55,10 +55,11 @@ class ExpertPool:
         self._slots = torch.full((layers, MAX_ROUTER_ROWS), -1, dtype=torch.int32, device=device)
         self._owners = self._slots.new_full((slots,), -1)  # Each is an index into the flattened `_slots`.
         self._stamps = torch.zeros(slots, dtype=torch.int64, device=device)
-        self._counters = torch.tensor([COLD, 0, 0], device=device)  # These are the clock, the hits and the misses.
+        # These are the clock, the hits and the misses of decode, and the experts that any step has copied.
+        self._counters = torch.tensor([COLD, 0, 0, 0], device=device)
         self._copies = self._slots.new_zeros(1 + 2 * MAX_ROUTER_ROWS)  # A count is followed by (expert, slot) pairs.
-        # The last layer writes the hits and misses here, so that the host can read them without a synchronisation.
-        self._report = torch.zeros(2, dtype=torch.int64, pin_memory=device.type == "cuda")
+        # Each miss, and the last layer, repeats the three counts here, so the host reads them without synchronising.
+        self._report = torch.zeros(3, dtype=torch.int64, pin_memory=device.type == "cuda")
         self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
         self._prefetching: PooledLayer | None = None
 
@@ -77,8 +78,12 @@ class ExpertPool:
 
     def counts(self) -> tuple[int, int]:
         """Return how often a decode step has found an expert in the pool, and how often not. Any thread may ask."""
-        hits, misses = self._report.tolist()
+        hits, misses, _ = self._report.tolist()
         return hits, misses
+
+    def copied(self) -> int:
+        """Return how many copies the device has begun. Any thread may ask, also while a CUDA graph runs."""
+        return int(self._report[2])
 
     def prefetch(self, layer: PooledLayer, running: PooledLayer) -> None:
         """Start to copy all missing experts of a layer, on a GPU's second stream. `running` keeps its slots."""
@@ -110,11 +115,12 @@ class ExpertPool:
         slots = layer.slots[needed].long()
         missing, hit = needed[slots < 0], slots[slots >= 0]
         if decode:
-            self._counters += torch.tensor([1, len(hit), len(missing)])
+            self._counters[:3] += torch.tensor([1, len(hit), len(missing)])
             self._stamps[hit] = self._counters[0]
-            if self._reports(layer):
-                self._report.copy_(self._counters[1:])
+        self._counters[3] += len(missing)
         self._copies[0] = len(missing)
+        if len(missing) or self._is_last(layer):
+            self._report.copy_(self._counters[1:])
         if not len(missing):
             return
         in_use = torch.cat([hit, kept.slots[kept.slots >= 0].long()]) if kept else hit
@@ -131,5 +137,5 @@ class ExpertPool:
             for stored, cached in zip(layer.stored, layer.cached, strict=True):
                 cached[slot] = stored[expert]
 
-    def _reports(self, layer: PooledLayer) -> bool:
+    def _is_last(self, layer: PooledLayer) -> bool:
         return layer.index == len(self._slots) - 1

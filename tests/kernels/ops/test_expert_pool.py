@@ -90,7 +90,7 @@ def test_the_kernels_choose_the_references_slots_in_any_mix_of_steps(kind, slots
             for pool in pools:
                 fetch(pool.layers[index], experts, decode)
             assert all(a.slots.equal(b.slots.cpu()) for a, b in zip(*(each.layers for each in pools), strict=True))
-    assert pools[0].counts() == pools[1].counts() > (0, 0)
+    assert pools[0].counts() == pools[1].counts() > (0, 0) and pools[0].copied() == pools[1].copied() > slots
 
 
 @each_pool
@@ -156,7 +156,7 @@ def three_layers(kernels, **sizes):
 @pytest.mark.parametrize(
     ("kind", "tokens"),
     [
-        *((kind, 25) for kind in ("reference", "cpu", "emulated")),
+        *((kind, 25) for kind in ("reference", "cpu")),
         pytest.param("emulated", FEW_TOKENS + 1, marks=pytest.mark.slow),
         pytest.param("gpu", 2048, marks=pytest.mark.gpu),
     ],

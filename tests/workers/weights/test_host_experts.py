@@ -2,6 +2,9 @@
 
 import itertools
 import random
+import re
+import runpy
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -15,10 +18,12 @@ from support.engines.engine import complete, plan_for, request, start_engine
 from support.kernels.emulator import EmulatedKernels
 from support.models.deepseek import tiny_deepseek
 from support.models.tiny import quantised, tiny_model
+from tandem.kernels.backends.cpu import CpuKernels
 from tandem.kernels.backends.reference import ReferenceKernels
 from tandem.kernels.batch import Batch
 from tandem.placement.schema.plan import Slice
 from tandem.workers.device import host_memory
+from tandem.workers.device.heartbeat import Heartbeat
 from tandem.workers.models.registry import describe
 from tandem.workers.sources.opening import open_checkpoint
 from tandem.workers.weights import host_experts
@@ -141,6 +146,38 @@ def test_a_whole_layer_in_the_emulator_gives_the_resident_layers_bits():
         batch = Batch(*[rows[:count]] * 4, count, True)
         assert pooled(x[:count], batch)[0].equal(resident(x[:count], batch)[0])
     assert kernels.expert_pool.counts()[1] > 0
+
+
+def test_copies_inside_a_step_are_progress(monkeypatch):
+    monkeypatch.setattr(host_experts, "HEARTBEAT", heartbeat := Heartbeat())
+    path, kernels = file_of("qwen3moe"), ReferenceKernels()
+    architecture, (shard,) = describe(open_checkpoint(path)), plan_for(path, **SMALLEST_POOL).shards
+    loader = WeightLoader(architecture.checkpoint, shard.slices, kernels, None, HostExperts(shard, kernels))
+    first, *_ = (moe.experts.load(loader, moe.top_k).pooled for _, moe in architecture.layers)
+    heartbeat.read()
+    for expert, is_missing in ((0, False), (4, True), (4, False)):
+        first.fetch(torch.tensor([[expert]]), decode=True)
+        assert heartbeat.read().progressed == is_missing
+
+
+@slow
+def test_loading_takes_within_5_percent_of_the_planned_store_and_pool(tmp_path):
+    def status(name):
+        return 1024 * int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+    write = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks/shaped_gguf.py"))["write"]
+    write("gemma4-26b-a4b", path := tmp_path / "model.gguf", layers=5, header_only=True)
+    architecture, kernels = describe(open_checkpoint(path)), CpuKernels(2)
+    (shard,) = plan_for(path, **SMALLEST_POOL).shards
+    names = set(itertools.chain(*shard.host_experts))
+    stacks = [each for part in architecture.sublayers for each in part.weights if each.name in names]
+    planned = shard.pool_bytes + sum(each.shape[0] * each.format.row_bytes(each.shape[1]) for each in stacks)
+    Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
+    before = status("VmRSS")
+    loader = WeightLoader(architecture.checkpoint, shard.slices, kernels, None, HostExperts(shard, kernels))
+    loaded = [layer[1].parallel.moe.experts.load(loader, 8) for layer in architecture.layers]
+    print(f"peak {(status('VmHWM') - before) / planned:.3f} of {planned / 2**30:.2f} GiB")
+    assert all(each.pooled for each in loaded) and status("VmHWM") - before == pytest.approx(planned, rel=0.05)
 
 
 @each_kind

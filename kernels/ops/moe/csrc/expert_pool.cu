@@ -7,7 +7,7 @@
 // the oldest of those. A round costs little beside the copy that it stands for.
 template <int WARPS, int EXPERTS, int COLD>
 DEVICE void assign_slots(const int* expert_ids, int* slot_of, int* owners, u64* stamps, u64* counters, u64* report, int* copies,
-                         int pairs, int first, int local, int layer, int kept_layer, int slots, int decode) {
+                         int pairs, int first, int local, int layer, int kept_layer, int slots, int decode, int last_layer) {
   static_assert(EXPERTS == 32 * 32, "Each lane counts one word of a set of experts.");
   constexpr int THREADS = 32 * WARPS, SLOT_BITS = 22;
   let_next_kernel_start();
@@ -34,7 +34,8 @@ DEVICE void assign_slots(const int* expert_ids, int* slot_of, int* owners, u64* 
   if (threadIdx.x == 0) {
     copies[0] = misses;
     if (decode) counters[0] = stamp, counters[1] += lookups - misses, counters[2] += misses;
-    if (decode && report) report[0] = counters[1], report[1] = counters[2];
+    if (misses) counters[3] += misses;
+    if (misses || last_layer) UNROLLED for (int i = 0; i < 3; ++i) report[i] = counters[1 + i];
   }
   if (!misses) return;
 
