@@ -1,11 +1,14 @@
 """Compares a backend's gated delta rule with the reference."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from tandem.kernels.batch import Batch, to_device
 from tandem.kernels.ops.check import make_batch, require_close, require_invariant
-from tandem.kernels.ops.delta_rule.interface import DeltaRuleOps, DeltaRuleParams, DeltaRuleState
+from tandem.kernels.ops.delta_rule.interface import MIN_DEFERRING_SPANS, DeltaRuleOps, DeltaRuleParams, DeltaRuleState
 from tandem.kernels.ops.delta_rule.reference import ReferenceDeltaRule
 
 _REFERENCE = ReferenceDeltaRule()
@@ -53,6 +56,8 @@ def check_delta_rule(
         require_close("the recurrent state", our_state.matrices, state.matrices)
         if invariant:
             require_invariant("the delta rule", alone[0], out[count - 1])
+    if state.deferred:
+        check_deferred_writes(kernels, size, longest)
 
 
 def check_sigmoid_delta_rule(kernels: DeltaRuleOps, size: int = 128) -> None:
@@ -74,6 +79,26 @@ def check_long_spans(kernels: DeltaRuleOps, size: int = 128, longest: int = 4, l
         if end > longest:
             run(1, longest, end, accepted=True)
         require_invariant("the delta rule after a long span", run(1, end, end + 1), plain[end : end + 1])
+
+
+def check_deferred_writes(kernels: DeltaRuleOps, size: int = 128, longest: int = 4) -> None:
+    """Require the same bits in a batch that is padded enough to defer its writes as in one that is not.
+
+    Drafts, a prefill and a new sequence each come while records wait.
+    """
+    heads, no_pages = to_device(_random_heads(size, 1, 2), kernels.device), torch.zeros(2, 0, dtype=torch.int32)
+    deferring, plain = (DeltaRuleState.zeros(heads, 2, longest) for _ in range(2))
+    # Each step has its span's start and length, and whether it is a decode step. The other slot lags by one token.
+    counts = [*[1] * 8, longest, 1, longest, 1, 1, 1]
+    steps = [(sum(counts[:i]), count, True) for i, count in enumerate(counts)]
+    steps += [(sum(counts), 3, False), (sum(counts) + 3, 1, True), (0, 1, True), (1, 1, True)]
+    for i, (start, count, invariant) in enumerate(steps):
+        other = [(0, i - 1, 1)] if i else []
+        batch = to_device(make_batch([(1, start, count), *other], no_pages, invariant), kernels.device)
+        padded = replace(batch, spans=pad(batch.spans, (0, 0, 0, MIN_DEFERRING_SPANS)))
+        projected = torch.randn(len(batch.slots), heads.width).to(kernels.device)
+        expected = kernels.delta_rule(projected, heads, plain, batch)[:-1]
+        require_invariant("a deferred write", expected, kernels.delta_rule(projected, heads, deferring, padded)[:-1])
 
 
 def _random_heads(size: int, keys: int, values: int, grouped: bool = False, sigmoid: bool = False) -> DeltaRuleParams:

@@ -7,6 +7,7 @@ from tandem.kernels.batch import Batch
 from tandem.kernels.ops.delta_rule.interface import (
     DELTA_CHUNK,
     DELTA_SOLVED_BYTES,
+    MIN_DEFERRING_SPANS,
     DeltaRuleOps,
     DeltaRuleParams,
     DeltaRuleState,
@@ -22,16 +23,18 @@ class CudaDeltaRule(DeltaRuleOps):
     def delta_rule(
         self, projected: Tensor, heads: DeltaRuleParams, state: DeltaRuleState, batch: Batch, accepted: bool = False
     ) -> Tensor:
-        shape, tokens = "Delta<{}, {}, {}, {}, {}>".format(*heads.sizes, state.longest), len(projected)
+        shape = "Delta<{}, {}, {}, {}, {}, {}>".format(*heads.sizes, state.longest, state.deferred)
+        tokens, defers = len(projected), False
         read = projected.new_empty(tokens, heads.num_v_heads * heads.head_dim)
         if batch.invariant:
             spans = "ACCEPTED" if accepted else "LONG" if batch.longest > state.longest else "SHORT"
-            self._decode(f"{shape}, {spans}_SPANS", projected, read, heads, state, batch)
+            defers = bool(state.deferred) and spans == "SHORT" and len(batch.spans) >= MIN_DEFERRING_SPANS
+            self._decode(f"{shape}, {'DEFERRED' if defers else spans}_SPANS", projected, read, heads, state, batch)
         else:
             self._prefill(shape, projected, read, heads, state, batch)
         out = torch.empty_like(read, dtype=torch.float16)
         self.launch(
-            Kernel("delta_rule.cu", f"delta_finish<{shape}>", _WARPS),
+            Kernel("delta_rule.cu", f"delta_finish<{shape}, {int(defers)}>", _WARPS),
             (tokens, -(-heads.num_v_heads // _WARPS), 1),
             *(projected, read, out, heads.norm, state.inputs, state.committed, batch.positions, batch.slots),
             *(tokens, int(batch.invariant and not accepted)),

@@ -11,6 +11,10 @@ from tandem.kernels.ops.base import Ops
 
 DELTA_CHUNK = 32  # A GPU's prefill takes this many tokens of the delta rule at a time.
 DELTA_SOLVED_BYTES = 2 * DELTA_CHUNK * (2 * (DELTA_CHUNK + 8) + 4)  # This is sizeof(Solved) in delta_rule_chunked.cu.
+# A GPU may keep this many accepted tokens as records, to write the matrices less often. Setting it to 3 switches that
+# on. It has not yet run on a GPU, and `benchmarks/decode_delta_rule.py` checks and times it.
+DEFERRED_TOKENS = 0
+MIN_DEFERRING_SPANS = 8  # In a smaller batch, the matrices are too small a part of the step's bytes.
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,8 @@ class DeltaRuleState:
     decode span. The span's other tokens are drafts, and each leaves a record. The start position of the slot's next
     span shows how many were accepted, and that span first applies their records. Position p is at index p % length of a
     ring buffer.
+
+    A span of one token may leave a record too, instead of writing the matrices, until `DEFERRED_TOKENS` records wait.
     """
 
     matrices: Tensor  # [slots, value heads, value dimension, key dimension]
@@ -64,7 +70,8 @@ class DeltaRuleState:
     @staticmethod
     def shapes(slots: int, longest: int, keys: int, values: int, size: int, taps: int) -> list[tuple[int, ...]]:
         """Return the fields' shapes, for decode spans of up to `longest` tokens."""
-        records = 2 * longest - 1  # One span's records are still being read while the next span's are written.
+        # Earlier records are still being read while the next span's are written.
+        records = max(longest - 1, DEFERRED_TOKENS) + longest
         return [
             (slots, values, size, size),
             (slots, keys),
@@ -82,7 +89,12 @@ class DeltaRuleState:
 
     @property
     def longest(self) -> int:
-        return (self.keys.shape[1] + 1) // 2
+        records = self.keys.shape[-3]
+        return min((records + 1) // 2, records - DEFERRED_TOKENS)
+
+    @property
+    def deferred(self) -> int:
+        return DEFERRED_TOKENS
 
 
 class DeltaRuleOps(Ops):

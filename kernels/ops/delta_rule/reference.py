@@ -30,7 +30,7 @@ def _run_span(rows: Tensor, heads: DeltaRuleParams, slot: DeltaRuleState, start:
 
     sections = [heads.channels, heads.num_v_heads * heads.head_dim, heads.num_v_heads, heads.num_v_heads]
     for position, row in enumerate(rows, start):
-        if position - start == max(accepted, (len(slot.keys) + 1) // 2):  # The rest is forgotten, so it writes a copy.
+        if position - start == max(accepted, slot.longest):  # The rest is forgotten, so it writes a copy.
             slot = DeltaRuleState(*(each.clone() for each in vars(slot).values()))
         inputs, gates, betas, alphas = row.split(sections)
         queries, keys, values = _convolved(inputs, heads, slot.inputs, position)

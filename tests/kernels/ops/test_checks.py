@@ -20,7 +20,7 @@ from tandem.kernels.ops.attention.check import (
 from tandem.kernels.ops.attention.interface import CAUSAL, AttentionMask
 from tandem.kernels.ops.block_conv.check import check_block_conv
 from tandem.kernels.ops.check import Check, KernelError
-from tandem.kernels.ops.delta_rule.check import check_delta_rule, check_long_spans
+from tandem.kernels.ops.delta_rule.check import check_deferred_writes, check_delta_rule, check_long_spans
 from tandem.kernels.ops.gated_residual.check import check_gated_residual
 from tandem.kernels.ops.hyper_connection.check import check_hyper_connection
 from tandem.kernels.ops.latent.check import LatentSizes, check_latent
@@ -115,6 +115,7 @@ FAULTS = [
     (Check(check_last_visible, (32, "f16", AttentionMask(20))), "paged_attention", wrong(), "image"),
     (DELTA_RULE, "delta_rule", wrong(), "delta rule differs"),
     (DELTA_RULE, "delta_rule", wrong(lambda out, x, heads, state, batch: state.matrices), "recurrent state"),
+    (Check(check_deferred_writes, (32,)), "delta_rule", lambda out, *given: out.add_(len(given[3].spans)), "deferred"),
     (DELTA_RULE, "delta_rule", varies, "depends on the batch"),
     (Check(check_long_spans, (32,)), "delta_rule", varies, "a long span of"),
     (Check(check_long_spans, (32,)), "delta_rule", lambda *given: given[3].matrices.mul_(1 + given[5]), "after a long"),

@@ -7,14 +7,15 @@
 #include <common.cuh>
 
 // A short span has at most LONGEST tokens. A long one may have more, which leave nothing in the state. An accepted one
-// is written to the state whole.
-enum DecodeSpans { SHORT_SPANS, LONG_SPANS, ACCEPTED_SPANS };
+// is written to the state whole. Deferred spans are short, and a single token among them may leave only a record.
+enum DecodeSpans { SHORT_SPANS, LONG_SPANS, ACCEPTED_SPANS, DEFERRED_SPANS };
 
-template <int KEYS, int VALUES, int SIZE, int TAPS, int LONGEST>
+template <int KEYS, int VALUES, int SIZE, int TAPS, int LONGEST, int DEFERRED>
 struct Delta {
   static constexpr int HEADS = 2 * KEYS + VALUES, CHANNELS = HEADS * SIZE, OUTPUTS = VALUES * SIZE;
   static constexpr int BETAS = CHANNELS + OUTPUTS, ALPHAS = BETAS + VALUES, WIDTH = ALPHAS + VALUES;
-  static constexpr int INPUT_RING = LONGEST + TAPS - 2, RECORD_RING = 2 * LONGEST - 1;
+  static constexpr int WAITING = LONGEST - 1 > DEFERRED ? LONGEST - 1 : DEFERRED;  // A span applies at most this many records.
+  static constexpr int INPUT_RING = LONGEST + TAPS - 2, RECORD_RING = WAITING + LONGEST;
   static constexpr int WARPS = 4, LINES = 32, TILE = 16, ITERS = SIZE / 32;
   // In shared memory, a token has its query, its key, the block's values (or their updates), decay, beta and padding.
   static constexpr int KEY = SIZE, VALUE = 2 * SIZE, DECAY = VALUE + LINES, STAGED = DECAY + 4;
@@ -58,6 +59,9 @@ struct Delta {
       UNROLLED for (int i = 0; i < COUNT; ++i) out[32 * i + lane_index()] = values[i] * scale;
     }
   };
+
+  // Returns whether a span of one token leaves a record instead of writing the matrix. At position 0 the matrix is stale.
+  static DEVICE bool defers(int position, int committed) { return position > 0 && position - committed < DEFERRED; }
 
   static DEVICE float2 decay_and_beta(const float* row, int head, float rate, float bias) {
     const float alpha = row[ALPHAS + head] + bias, beta = row[BETAS + head];
@@ -125,7 +129,7 @@ struct Delta {
 
   // A block's part of a span. The grid is (SIZE / LINES, value heads, sequences).
   struct Scan {
-    int first_row, count, slot, start;
+    int first_row, count, slot, start, written;  // The stored matrix includes the positions before `written`.
     // These point at the block's own parts. The last three are in the first record.
     float *matrix, *keys, *updates, *decays;
     Lines lines;
@@ -147,15 +151,15 @@ struct Delta {
       updates = all_updates + size_t(slot) * RECORD_RING * OUTPUTS + output();
       decays = all_decays + slot * RECORD_RING * VALUES + head();
       lines.load(matrix, start == 0);
-      if constexpr (LONGEST > 1)
-        for (int position = committed[slot * KEYS + key_head()]; position < start; position += TILE) replay(position, min(TILE, start - position));
+      if constexpr (WAITING > 0)
+        for (int position = written = committed[slot * KEYS + key_head()]; position < start; position += TILE) replay(position, min(TILE, start - position));
       return true;
     }
 
     DEVICE void replay(int position, int rows) {
       const int lane = lane_index();
       // Without a branch, all loads are in flight at once.
-      UNROLLED for (int iter = 0; iter < TILE && iter < LONGEST - 1; iter += WARPS) {
+      UNROLLED for (int iter = 0; iter < TILE && iter < WAITING; iter += WARPS) {
         const int i = min(iter + warp_index(), rows - 1), record = (position + i) % RECORD_RING;
         UNROLLED for (int j = 0; j < SIZE; j += 32) staged(i)[KEY + j + lane] = keys[record * KEYS * SIZE + j + lane];
         staged(i)[VALUE + lane] = updates[record * OUTPUTS + lane];
@@ -192,7 +196,8 @@ struct Delta {
     inputs += size_t(run.slot) * INPUT_RING * CHANNELS;
     await_earlier_kernels();
 
-    const int count = SPANS == SHORT_SPANS ? min(run.count, LONGEST) : run.count;
+    const int count = SPANS == SHORT_SPANS || SPANS == DEFERRED_SPANS ? min(run.count, LONGEST) : run.count;
+    const bool deferred = SPANS == DEFERRED_SPANS && count == 1 && defers(run.start, run.written);
     for (int first = 0; first < count; first += TILE) {
       const int end = min(first + TILE, count);
       if (first) __syncthreads();
@@ -207,7 +212,7 @@ struct Delta {
       __syncthreads();
       run.lines.advance(run.staged(0), end - first, out + first * OUTPUTS, [&](int i, float2 updates) {
         if (SPANS == ACCEPTED_SPANS || (SPANS == LONG_SPANS && first + i >= LONGEST)) return;
-        if (LONGEST == 1 || first + i == 0) run.lines.store(run.matrix);
+        if ((LONGEST == 1 || first + i == 0) && !deferred) run.lines.store(run.matrix);
         else run.record(run.start + first + i, run.staged(i), updates);
       });
     }
@@ -215,6 +220,7 @@ struct Delta {
   }
 
   // Each token and value head has a warp. This also writes the state that several blocks of the scan were reading.
+  template <bool DEFERS>
   static DEVICE void finish(const float* projected, const float* read, Half* out, const float* norm, float* inputs, int* committed,
                             const int* positions, const int* slots, int rows, int decoding, int grouped, int sigmoid,
                             float epsilon) {
@@ -246,11 +252,12 @@ struct Delta {
       out[32 * i] = Half(narrow(sigmoid ? __fdividef(normed, 1 + __expf(-gates[i])) : gated(gates[i], normed), 0));
     }
     each_input([&](float& input, int channel) { inputs[channel] = input; });
-    if (last_certain && head < KEYS && lane == 0) committed[slot * KEYS + head] = position + 1;
+    if (last_certain && head < KEYS && lane == 0 && !(DEFERS && !in_run(row + 1) && defers(position, committed[slot * KEYS + head])))
+      committed[slot * KEYS + head] = position + 1;
   }
 };
 
 template <class Shape, DecodeSpans SPANS, class... Arguments>
 DEVICE void delta_decode(Arguments... arguments) { Shape::template scan_decode<SPANS>(arguments...); }
-template <class Shape, class... Arguments>
-DEVICE void delta_finish(Arguments... arguments) { Shape::finish(arguments...); }
+template <class Shape, bool DEFERS, class... Arguments>
+DEVICE void delta_finish(Arguments... arguments) { Shape::template finish<DEFERS>(arguments...); }

@@ -7,9 +7,9 @@
 // `convolve` makes Q, K and V, `solve` makes T and M for all chunks at once, and only `scan` goes through them in order.
 #include <delta_rule.cu>
 
-template <int KEYS, int VALUES, int SIZE, int TAPS, int LONGEST>
+template <int KEYS, int VALUES, int SIZE, int TAPS, int LONGEST, int DEFERRED>
 struct ChunkedDelta {
-  using Shape = Delta<KEYS, VALUES, SIZE, TAPS, LONGEST>;
+  using Shape = Delta<KEYS, VALUES, SIZE, TAPS, LONGEST, DEFERRED>;
   static constexpr int CHUNK = 32, CHANNELS = Shape::CHANNELS, WIDTH = Shape::WIDTH, TURNS = SIZE / 32;
   static constexpr int LINE = SIZE + 8, SHORT_LINE = CHUNK + 8;  // Padding spreads a matrix's rows over the banks.
 
@@ -166,7 +166,7 @@ struct ChunkedDelta {
       const float2 v = start ? at<float2>(matrix + 8 * half * SIZE + 8 * n) : float2{};
       state[n][2 * half] = v.x, state[n][2 * half + 1] = v.y;
     }
-    if constexpr (LONGEST > 1)  // The drafts that the last decode step accepted are applied first.
+    if constexpr (Shape::WAITING > 0)  // The records of accepted tokens are applied first.
       for (int position = committed[slot * KEYS + key_head]; position < start; ++position) {
         const size_t record = size_t(slot) * RECORDS + position % RECORDS;
         const float decay = past_decays[record * VALUES + head], *updates = past_updates + record * Shape::OUTPUTS + line;
