@@ -28,6 +28,7 @@ from tandem.kernels.quant.groups import write_blocks
 from tandem.kernels.quant.tensor import QuantTensor
 from tandem.kernels.runtime.launch import Launcher
 from tandem.kernels.runtime.timing import GpuTimer
+from tandem.kernels.tuning import matmul_search
 from tandem.kernels.tuning.matmul_search import Times, decode_search, prefill_search, run_searches
 from tandem.kernels.tuning.trials import Benchmark, MatrixGroup, Trial
 
@@ -52,7 +53,7 @@ SHAPES = {  # These are the matrices of the Q4_K_M file.
     "head": Shape({"Q6_K": VOCABULARY}, 5120, 1),
 }
 DECODE_TOKENS, PREFILL_TOKENS = (1, 8, 16, 32, 64), (128, 256)
-KINDS = "split", "staged", "split_k"
+KINDS = "split", "staged", "split_k", "wgmma", "wgmma_k"
 SAMPLING = {  # Each value is (temperature, top-p, top-k).
     "greedy": (0, 1, 0),
     "top-k 20, top-p 0.95": (1, 0.95, 20),
@@ -167,7 +168,7 @@ def time_matmuls(launch: Launcher, running: Any, banned: list[str], arguments: a
         print(f"{name:<12} {tokens:6} {default:8.1f}", *cells, f"{rate:7.0f}", pair[1].config or "cuBLAS")
     for tokens, (default, chosen) in totals.items():
         ratio = f"{chosen / totals[1][1]:.2f} times one token"
-        print(f"{'all of them':<12} {tokens:6} {default:8.0f} {chosen:39.0f}   {ratio}")
+        print(f"{'all of them':<12} {tokens:6} {default:8.0f} {chosen:{8 * len(KINDS) + 7}.0f}   {ratio}")
 
     names = {group: name for name, group in groups.items()}
     passed = {(group, trial.config) for group, times in bench.times.items() for trial in times if trial.config}
@@ -207,6 +208,7 @@ def time_sampling(launch: Launcher) -> None:
 
 def child(running: Any, banned: list[str], arguments: argparse.Namespace) -> None:
     torch.manual_seed(0)
+    matmul_search.WGMMA_CANDIDATES = True
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
     launch = Launcher(torch.device("cuda", 0))
     print(torch.cuda.get_device_name(launch.device))
@@ -217,7 +219,7 @@ def child(running: Any, banned: list[str], arguments: argparse.Namespace) -> Non
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=20, help="compile no more candidates after so long")
+    parser.add_argument("--seconds", type=float, default=40, help="compile no more candidates after so long")
     parser.add_argument("--csv", type=Path, help="write every variant's time there")
     parser.add_argument(
         "--folder", choices=[*GROUP_FORMATS, "NVFP4"], help="time a safetensors folder of this type, and not Q4_K_M"

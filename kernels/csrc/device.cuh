@@ -91,6 +91,10 @@ DEVICE void copy_async(void* to, const void* from, bool real = true) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(real ? 16 : 0)
                : "memory");
 }
+// Starts a copy of 4 bytes into shared memory.
+DEVICE void copy_word_async(void* to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
+}
 DEVICE void close_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int STILL_OPEN>
 DEVICE void await_copy_groups() { asm volatile("cp.async.wait_group %0;" ::"n"(STILL_OPEN) : "memory"); }

@@ -75,12 +75,16 @@ template <int COUNT>
 DEVICE void pin(u32 (&values)[COUNT]) { UNROLLED for (int i = 0; i < COUNT; ++i) asm volatile("" : "+r"(values[i])::"memory"); }
 
 #define TEN(t) "%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9,"
+#define NAMES_8 "{%0,%1,%2,%3,%4,%5,%6,%7}"
+#define NAMES_12 "{" TEN() "%10,%11}"
 #define NAMES_16 "{" TEN() "%10,%11,%12,%13,%14,%15}"
 #define NAMES_32 "{" TEN() TEN(1) TEN(2) "%30,%31}"
 #define NAMES_64 "{" TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) "%60,%61,%62,%63}"
 #define NAMES_128 "{" TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11) "%120,%121,%122,%123,%124,%125,%126,%127}"
 #define SUMS_4(kind, i) kind(d[i]), kind(d[i + 1]), kind(d[i + 2]), kind(d[i + 3])
-#define SUMS_16(kind, i) SUMS_4(kind, i), SUMS_4(kind, i + 4), SUMS_4(kind, i + 8), SUMS_4(kind, i + 12)
+#define SUMS_8(kind, i) SUMS_4(kind, i), SUMS_4(kind, i + 4)
+#define SUMS_12(kind, i) SUMS_8(kind, i), SUMS_4(kind, i + 8)
+#define SUMS_16(kind, i) SUMS_12(kind, i), SUMS_4(kind, i + 12)
 #define SUMS_32(kind, i) SUMS_16(kind, i), SUMS_16(kind, i + 16)
 #define SUMS_64(kind, i) SUMS_32(kind, i), SUMS_32(kind, i + 32)
 #define SUMS_128(kind, i) SUMS_64(kind, i), SUMS_64(kind, i + 64)
@@ -100,6 +104,8 @@ DEVICE void pin(u32 (&values)[COUNT]) { UNROLLED for (int i = 0; i < COUNT; ++i)
                  : SUMS_##COUNT("+f", 0)                                                                                   \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(add)), "n"(int(TRANSPOSED)));               \
   }
+HALF_WGMMA(16, 8, 8, 9, 10, 11, 12, 13, 14)
+HALF_WGMMA(24, 12, 12, 13, 14, 15, 16, 17, 18)
 HALF_WGMMA(32, 16, 16, 17, 18, 19, 20, 21, 22)
 HALF_WGMMA(64, 32, 32, 33, 34, 35, 36, 37, 38)
 HALF_WGMMA(128, 64, 64, 65, 66, 67, 68, 69, 70)

@@ -18,6 +18,7 @@ from tandem.kernels.runtime.cache import cached
 SOURCES = Path(__file__).parents[1]
 MIN_CAPABILITY = (8, 0)
 SHARED_BYTES = 99 << 10  # Every supported GPU gives a block this much shared memory.
+HOPPER_SHARED_BYTES = 227 << 10
 
 Argument = Tensor | int | float | None
 Grid = tuple[int, int, int]
@@ -31,7 +32,7 @@ class Kernel(NamedTuple):
     function: str  # This includes the template arguments.
     warps: int
     shared_bytes: int = 0
-    # A Hopper kernel that moves registers between warpgroups fills an SM. Such a kernel gives its cluster size here.
+    # A kernel that only Hopper runs may fill an SM. Such a kernel gives its cluster size here.
     cluster: int = 0
     resident: int = 0  # The compiler must leave registers for this many blocks on an SM.
 

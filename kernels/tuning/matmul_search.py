@@ -16,6 +16,9 @@ Times = dict[Trial, float]
 Choices = list[tuple[int, Config]]  # Each pair gives the config for up to that many tokens.
 Search = Generator[list[Trial], Times, Choices]
 
+# This offers the tuner `matmul_hopper.cu`, which has not yet run on a GPU. `benchmarks/kernel_variants.py` always does.
+WGMMA_CANDIDATES = False
+
 _MARGIN = 1.01  # A smaller gain may be noise.
 _PREFETCH = 0, 1, 2, 4, 8
 _MAX_SPLIT_BYTES = 24 << 20  # This limits the partial sums of a "split_k" config.
@@ -36,6 +39,13 @@ _STAGED = {
     16: [(4, 1, 2, 3), (3, 2, 2, 2), (4, 2, 2, 2), (6, 1, 2, 2)],
     32: [(4, 1, 4, 2), (9, 1, 4, 2), (3, 2, 4, 2), (4, 2, 4, 2), (6, 2, 4, 2)],
     64: [(4, 2, 4, 2), (4, 1, 8, 2), (6, 1, 8, 2), (3, 2, 8, 2)],
+}
+_WGMMA = {  # These have the form of "staged".
+    2: [],
+    8: [],
+    16: [(4, 1, 2, 3), (8, 1, 2, 3), (12, 1, 2, 2), (20, 1, 2, 3)],
+    32: [(4, 1, 4, 3), (8, 1, 4, 2), (8, 1, 4, 4), (12, 1, 4, 2), (20, 1, 4, 2), (4, 2, 4, 2)],
+    64: [(4, 1, 8, 3), (8, 1, 8, 2), (12, 1, 8, 2), (4, 2, 8, 2)],
 }
 
 
@@ -84,7 +94,7 @@ def decode_search(launch: Launcher, matrix: CudaMatrix) -> Search:
             return []
         chosen[tokens] = (yield from _best_prefetch(matrix, winner, tokens)) if tokens <= 32 else winner
     # With more tokens, the partial sums of "split_k" would outgrow their memory.
-    beyond = best_of({trial: took for trial, took in times.items() if trial.config and trial.config.kind != "split_k"})
+    beyond = best_of({trial: took for trial, took in times.items() if trial.config and not trial.config.stores_splits})
     return [*sorted(chosen.items()), (sys.maxsize, beyond)] if beyond else []
 
 
@@ -113,8 +123,12 @@ def candidates(matrix: CudaMatrix, like: MatmulConfig, tokens: int) -> list[Matm
     configs = [MatmulConfig("split", ring, splits, *sizes, splits, lean) for sizes in _SPLIT[tokens]]
     if matrix.is_tall:
         configs += [MatmulConfig("staged", ring, *sizes, splits, lean) for sizes in _STAGED[tokens]]
+    wgmma = _WGMMA[tokens] if WGMMA_CANDIDATES and matrix.launch.is_hopper else []
+    filling = [sizes for sizes in wgmma if matrix.rows / (16 * sizes[0] * sizes[1]) >= 0.75 * matrix.launch.num_sms]
+    configs += [MatmulConfig("wgmma", ring, *sizes, splits, lean) for sizes in filling]
     if not matrix.interleaved and 4 * splits * tokens * matrix.rows <= _MAX_SPLIT_BYTES:
         configs += [MatmulConfig("split_k", ring, *sizes, splits, lean) for sizes in _STAGED[tokens]]
+        configs += [MatmulConfig("wgmma_k", ring, *sizes, splits, lean) for sizes in wgmma]
     return [each._replace(ahead=like.ahead) for each in configs if matrix.matmul(each).fits]
 
 

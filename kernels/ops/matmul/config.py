@@ -9,17 +9,18 @@ from torch import Tensor
 from tandem.kernels.quant.cuda_layouts import LEAN_LAYOUTS
 from tandem.kernels.quant.cuda_packing import Packed
 from tandem.kernels.quant.formats import FORMATS
-from tandem.kernels.runtime.launch import SHARED_BYTES, Kernel
+from tandem.kernels.runtime.launch import HOPPER_SHARED_BYTES, SHARED_BYTES, Kernel
 
 
 class MatmulConfig(NamedTuple):
     """A choice of kernel and tile sizes. `csrc/matmul.cu` explains the sizes.
 
-    The kind "split" is in `matmul.cu`, and "staged" and "split_k" are in `matmul_staged.cu`. "few" and "many" are the
-    MoE kernels for few and many tokens. For "many", `stages` counts the chunks that it fetches early.
+    The kind "split" is in `matmul.cu`, and "staged" and "split_k" are in `matmul_staged.cu`. "wgmma" and "wgmma_k"
+    are those two for Hopper, in `matmul_hopper.cu`. "few" and "many" are the MoE kernels for few and many tokens. For
+    "many", `stages` counts the chunks that it fetches early.
     """
 
-    kind: Literal["split", "staged", "split_k", "few", "many"]
+    kind: Literal["split", "staged", "split_k", "wgmma", "wgmma_k", "few", "many"]
     ring: Literal["LaneRing", "BulkRing"]
     warps: int
     tiles: int
@@ -33,6 +34,11 @@ class MatmulConfig(NamedTuple):
     def order(self) -> tuple[int, bool]:
         """The summation order. Configs with the same order give the same bits."""
         return self.splits, self.lean
+
+    @property
+    def stores_splits(self) -> bool:
+        """Whether each split is written to memory, for a second kernel to add."""
+        return self.kind in ("split_k", "wgmma_k")
 
     def __str__(self) -> str:
         sizes = f"w{self.warps} t{self.tiles} o{self.token_tiles} s{self.stages} k{self.splits}"
@@ -55,6 +61,8 @@ class FusedMatmul:
 
     @property
     def fits(self) -> bool:
+        if self.kernel.cluster:  # Hopper's kernel takes only whole pieces.
+            return self.kernel.shared_bytes <= HOPPER_SHARED_BYTES and self._columns % 256 == 0
         return self.kernel.shared_bytes <= SHARED_BYTES
 
     def __call__(self, launch: Callable[..., None], x: Tensor) -> Tensor:
@@ -62,7 +70,7 @@ class FusedMatmul:
         config, tokens = self._config, len(x)
         out = x.new_empty(tokens, self._width, dtype=torch.float16 if self._gated else torch.float32)
         token_blocks, sizes = -(-tokens // (8 * config.token_tiles)), (tokens, self._columns, self._width)
-        if config.kind == "split_k":
+        if config.stores_splits:
             splits = out.new_empty(config.splits, out.numel())
             launch(self.kernel, (token_blocks, self._blocks, config.splits), x, splits, *sizes, *self._rest)
             add = Kernel("matmul_staged.cu", f"add_splits<{config.splits}, 256>", 8)
@@ -72,7 +80,7 @@ class FusedMatmul:
         return out
 
     def _kernel(self, parts: Sequence[Packed]) -> Kernel:
-        config = self._config
+        config, hopper = self._config, self._config.kind in ("wgmma", "wgmma_k")
         warp_bytes = config.tiles * config.stages * max(part.data.shape[2] for part in parts)
         chunks = config.token_tiles * max(map(piece_chunks, parts))
         if config.kind == "split":
@@ -81,11 +89,14 @@ class FusedMatmul:
             rest: tuple[int, ...] = self._gated, self._columns % 256 != 0
         else:
             file, shape, slot_bytes = "matmul_staged.cu", "Staged", 1024 * chunks
-            rest = slot_bytes, self._gated, config.splits, config.kind == "split_k"
+            if hopper:
+                file, shape, slot_bytes = "matmul_hopper.cu", "HopperStaged", slot_bytes + 1024
+            rest = slot_bytes, self._gated, config.splits, config.stores_splits
         sizes = config.warps, config.tiles, config.token_tiles, config.stages, warp_bytes, *rest
         layouts = [f"Lean<{p.layout}>" if config.lean and p.layout in LEAN_LAYOUTS else p.layout for p in parts]
         function = f"matmul<{shape}<{config.ring}, {', '.join(map(str, sizes)).lower()}>, {', '.join(layouts)}>"
-        return Kernel(file, function, config.warps, 2 * slot_bytes + config.warps * (warp_bytes + 8 * config.stages))
+        shared_bytes = 2 * slot_bytes + config.warps * (warp_bytes + 8 * config.stages)
+        return Kernel(file, function, config.warps, shared_bytes, cluster=int(hopper))
 
 
 def piece_chunks(part: Packed) -> int:

@@ -24,10 +24,6 @@ struct Staged {
     first_tile += warp_index() * TILES;
     float sums[TILES][TOKEN_TILES][4] = {}, totals[TILES][TOKEN_TILES][4] = {};
 
-    const auto next = [&](int piece) {
-      if (SPLIT_K || piece + SPLITS < pieces) return piece + SPLITS;
-      return piece % SPLITS + 1 < SPLITS ? piece % SPLITS + 1 : pieces;
-    };
     const auto copy_inputs = [&](char* slot, int piece) {
       constexpr int AT_ONCE = 32 * WARPS / RUNS;
       const int run = threadIdx.x % RUNS, own = threadIdx.x / RUNS, column = 8 * (piece * RUNS + run);
@@ -50,7 +46,7 @@ struct Staged {
           totals[r][o][i] += sums[r][o][i], sums[r][o][i] = 0;
     };
     Sweep<Ring, WARPS, TILES, STAGES, WARP_BYTES, SLOT_BYTES>::template along<Format>(
-        weights, first_tile, out.tiles(), pieces, blockIdx.z, ahead, next, copy_inputs, use);
+        weights, first_tile, out.tiles(), pieces, blockIdx.z, ahead, SplitOrder<SPLITS, SPLIT_K>{pieces}, copy_inputs, use);
 
     if (SPLIT_K) out.start = static_cast<float*>(out.start) + size_t(blockIdx.z) * out.tokens * out.stride;
     UNROLLED for (int r = 0; r < TILES; ++r) UNROLLED for (int o = 0; o < TOKEN_TILES; ++o)

@@ -39,11 +39,13 @@ def _precompiled_header():
 
 
 def _sources():
+    files = source_files() | {"hopper.cuh": _HEADER.with_name("hopper.cuh").read_text()}
+
     def make(folder):
-        for name, text in source_files().items():
+        for name, text in files.items():
             (folder / name).write_text(text)
 
-    return cached(f"emulator/sources-{_digest(source_files())}", make)
+    return cached(f"emulator/sources-{_digest(files)}", make)
 
 
 class EmulatedLauncher(Launcher):
@@ -71,8 +73,14 @@ class EmulatedLauncher(Launcher):
         def launch(grid, arguments):
             assert run(*grid, 32 * kernel.warps, kernel.shared_bytes, arguments), "a deadlock, or shared memory overrun"
 
-        assert kernel.shared_bytes <= 99 << 10
+        assert kernel.shared_bytes <= (227 if kernel.cluster else 99) << 10
         return launch
+
+
+class EmulatedHopper(EmulatedLauncher):
+    """This launcher also runs the kernels that use `wgmma` on half precision."""
+
+    is_hopper = True
 
 
 class EmulatedKernels(CudaKernels):

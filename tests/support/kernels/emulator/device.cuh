@@ -36,14 +36,14 @@ struct alignas(16) float4 { float x, y, z, w; };
 struct Index { int x, y, z; };
 
 static Index threadIdx, blockIdx, gridDim;
-alignas(128) static char shared_memory[99 << 10];
+alignas(128) static char shared_memory[227 << 10];
 
 namespace emulator {
 
 constexpr int STACK_BYTES = 64 << 10;
 
 struct Barrier { int members, arrived, round; };
-struct Copy { void* to; const void* from; bool real; };
+struct Copy { void* to; const void* from; bool real; int bytes = 16; };
 struct Thread {
   ucontext_t context;
   std::unique_ptr<char[]> stack{new char[STACK_BYTES]};
@@ -124,11 +124,12 @@ inline bool run_block() {
 inline bool run_grid(Index grid, int thread_count, int shared_bytes, std::function<void()> kernel) {
   gridDim = grid, body = kernel;
   threads.resize(thread_count);
+  char* const end = shared_bytes <= 99 << 10 ? shared_memory + (99 << 10) : std::end(shared_memory);
   for (int i = 0; i < grid.x * grid.y * grid.z; ++i) {
     blockIdx = {i % grid.x, i / grid.x % grid.y, i / grid.x / grid.y};
-    std::memset(shared_memory, 0xff, sizeof shared_memory);
+    std::memset(shared_memory, 0xff, end - shared_memory);
     if (!run_block()) return false;
-    if (std::any_of(shared_memory + shared_bytes, std::end(shared_memory), [](char c) { return c != char(0xff); })) return false;
+    if (std::any_of(shared_memory + shared_bytes, end, [](char c) { return c != char(0xff); })) return false;
   }
   return true;
 }
@@ -215,11 +216,16 @@ inline void copy_async(void* to, const void* from, bool real = true) {
   std::memset(to, 0xff, 16);
   emulator::self().copies.back().push_back({to, from, real});
 }
+inline void copy_word_async(void* to, const void* from) {
+  if ((size_t(to) | size_t(from)) % 4) std::abort();
+  std::memset(to, 0xff, 4);
+  emulator::self().copies.back().push_back({to, from, true, 4});
+}
 inline void close_copy_group() { emulator::self().copies.emplace_back(); }
 template <int STILL_OPEN>
 void await_copy_groups() {
   for (auto& groups = emulator::self().copies; groups.size() > STILL_OPEN + 1; groups.pop_front())
-    for (const auto& copy : groups.front()) copy.real ? std::memcpy(copy.to, copy.from, 16) : std::memset(copy.to, 0, 16);
+    for (const auto& copy : groups.front()) copy.real ? std::memcpy(copy.to, copy.from, copy.bytes) : std::memset(copy.to, 0, 16);
 }
 
 #define BULK_COPIES
