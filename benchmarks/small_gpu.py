@@ -3,10 +3,14 @@
 The memory and the tensor cores stay those of the large GPU, so the times are optimistic. No setting of the GPU changes.
 """
 
+import functools
+
 import torch
 from cuda.bindings import driver
 
+from tandem.kernels.backends import cuda_startup
 from tandem.kernels.runtime.launch import Kernel, Launch, Launcher, checked
+from tandem.kernels.runtime.timing import GpuTimer
 
 _GEFORCE_SHARED_BYTES = 100 << 10  # A multiprocessor of sm_86, sm_89 or sm_120 has this much shared memory.
 _RESERVED_BYTES = 1 << 10  # The driver adds this to each block's.
@@ -16,6 +20,8 @@ _IGNORE_SM_COSCHEDULING = 1
 
 class SmallGpu(Launcher):
     """Work must be launched, and graphs captured, on `stream`. It belongs to a green context of about `num_sms`."""
+
+    is_hopper = False  # A GeForce card has none of Hopper's own kernels.
 
     def __init__(self, device: torch.device, num_sms: int) -> None:
         super().__init__(device)
@@ -30,6 +36,13 @@ class SmallGpu(Launcher):
         flags = driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value
         self.stream = torch.cuda.ExternalStream(int(checked(driver.cuGreenCtxStreamCreate(self._context, flags, 0))))
         self.num_sms = parts[0].sm.smCount
+
+    def take_over(self) -> None:
+        """Move this process's later work to `stream`, with the graphs of the engine and of the tuner."""
+        torch.cuda.synchronize(self.device)
+        torch.cuda.set_stream(self.stream)
+        torch.cuda.graph.default_capture_stream = self.stream
+        cuda_startup.GpuTimer = functools.partial(GpuTimer, self.stream)
 
     def _load(self, kernel: Kernel, signature: str) -> Launch:
         available = torch.cuda.get_device_properties(self.device).shared_memory_per_multiprocessor

@@ -10,6 +10,7 @@ work follows the target's.
 import argparse
 import itertools
 import json
+import os
 import random
 import re
 import sys
@@ -24,7 +25,11 @@ import torch
 sys.path.insert(0, str(Path(__file__).parent))
 
 from in_process import NoOpCollectives, plan_from
+from small_gpu import SmallGpu
 
+from tandem.kernels.ops.attention import cuda as cuda_attention
+from tandem.kernels.ops.delta_rule import interface as delta_rule
+from tandem.kernels.tuning import matmul_search
 from tandem.placement.schema.plan import Plan
 from tandem.workers.actors.rank import Rank
 from tandem.workers.device.devices import bind_device, kernels_for
@@ -33,16 +38,32 @@ from tandem.workers.protocol.messages import SamplingParams
 from tandem.workers.protocol.step import DraftRequest, NewSequence, PageTableUpdate, Step, TokenSpan
 
 _DECODE_REPEATS, _PREFILL_REPEATS, _ROUNDS = 10, 1, 3  # A round each to warm up, to time and to profile.
+_SWITCHES = {
+    "attention": (cuda_attention, "TILED_DECODE", True),
+    "wgmma": (matmul_search, "WGMMA_CANDIDATES", True),
+    "deferred": (delta_rule, "DEFERRED_TOKENS", 3),
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--steps", nargs="+", default=["1x1"], metavar="STEP")
     parser.add_argument("--grids", action="store_true", help="tell a kernel's launches apart by their grids")
+    parser.add_argument("--sms", type=int, help="use so many multiprocessors, with a GeForce card's occupancy")
+    parser.add_argument("--switch-on", nargs="+", default=[], choices=_SWITCHES, help="use kernels that are off")
     args, flags = parser.parse_known_args()
+    for name in args.switch_on:
+        setattr(*_SWITCHES[name])
+    if args.sms or args.switch_on:  # A server must not find these checks and choices later.
+        own_cache = tempfile.TemporaryDirectory()
+        os.environ["TANDEM_CACHE"] = own_cache.name
     plan = plan_from(flags)
     device = bind_device(plan.devices[plan.shards[plan.leader].device], 1)
-    rank = Rank(plan, plan.leader, kernels_for(device, 1), NoOpCollectives(plan))
+    kernels = kernels_for(device, 1)
+    if args.sms:
+        kernels.launch = SmallGpu(device, args.sms)
+        kernels.launch.take_over()
+    rank = Rank(plan, plan.leader, kernels, NoOpCollectives(plan))
     for shape in args.steps:
         repeats = _PREFILL_REPEATS if shape.startswith("prefill") else _DECODE_REPEATS
         for name, work in works(plan, rank, shape, _ROUNDS * repeats).items():

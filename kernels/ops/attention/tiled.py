@@ -57,7 +57,7 @@ class AttentionShape(NamedTuple):
         line = self.size * self.bits // 8 + 4 * self.bits + (self.bits < 16) * self.size // 16
         shared_bytes = config.stages * self.keys * line + 8 * config.tiles * (2 * self.size + 4 * (self.keys + 4))
         function = f"tiled_attention<{self._order}, {config.warps}, {config.tiles}, {config.stages}>"
-        resident = 2 if config.warps == 8 and config.tiles * max(self.size, 256) <= 6 * 256 else 1
+        resident = 2 if config.warps == 8 and config.tiles * max(self.size, 256) <= 6 * 256 else 0
         return Kernel("tiled_attention.cu", function, config.warps, shared_bytes, resident=resident)
 
     def join_kernel(self, flags: str = "") -> Kernel:

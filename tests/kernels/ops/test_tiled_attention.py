@@ -75,9 +75,8 @@ def few_splits(monkeypatch):
     ("size", "bits", "tokens"),
     [
         (256, 4, 8),
-        (64, 16, 3),
         *(pytest.param(size, bits, 3, marks=slow) for size in (128, 512) for bits in CACHE_TYPES),
-        *(pytest.param(64, bits, 8, marks=slow) for bits in (4, 8)),
+        *(pytest.param(64, bits, 8, marks=slow) for bits in CACHE_TYPES),
         *(pytest.param(256, bits, tokens, marks=slow) for bits in CACHE_TYPES for tokens in (1, 33)),
     ],
 )

@@ -41,6 +41,7 @@ def tune(monkeypatch, cost):
     return Tuner(kernels.launch, "a GPU", 600, lambda: NO_TIMER).tune([], 512, (), kernels.untuned_attention)[SHAPE]
 
 
+@pytest.mark.slow
 def test_each_length_of_a_span_gets_its_fastest_config_which_outlives_a_restart(monkeypatch, short_check):
     chosen = tune(monkeypatch, lambda config, tokens: 1 if (config == FAST) == (tokens > 1) else 2)
     assert chosen == [(1, SHAPE.default_config(1)), (4, FAST), (6, FAST)]
@@ -48,6 +49,7 @@ def test_each_length_of_a_span_gets_its_fastest_config_which_outlives_a_restart(
     assert [SHAPE.config(again, tokens) for tokens in (2, 7)] == [FAST, SHAPE.default_config(7)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("spoiled", "factor", "reason", "left"),
     [(FAST, 1.001, "its bits depend", 3), (TiledConfig(4, 1, 2), 1.01, "differs from the reference", 0)],
