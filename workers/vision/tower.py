@@ -190,7 +190,7 @@ class Tower(ABC):
         return (x * rotation.cos).addcmul_(x.flip(3), rotation.sin).to(dtype)
 
     def _attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-        heads = [each.view(1, len(each), self.heads, self.head_dim).transpose(1, 2) for each in (queries, keys, values)]
+        q, k, v = (each.view(1, -1, self.heads, self.head_dim).transpose(1, 2) for each in (queries, keys, values))
         with sdpa_kernel(_BACKENDS):
-            attended = functional.scaled_dot_product_attention(*heads, scale=scale)  # type: ignore[misc]
+            attended = functional.scaled_dot_product_attention(q, k, v, scale=scale)
         return attended.transpose(1, 2).reshape(len(queries), self.width)

@@ -49,6 +49,7 @@ def plan_27b(tmp_path_factory):
     return plan
 
 
+@pytest.mark.slow
 def test_the_tower_goes_to_one_rank_and_leaves_an_even_split_as_it_is(plan_27b):
     plan, text = (plan_27b("2x16GiB", ctx_size=32768, no_mmproj=off) for off in (False, True))
     assert [each.slices for each in plan.shards] == [each.slices for each in text.shards]

@@ -186,7 +186,9 @@ def widened(source, path, sizes):
     return path
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_tower_stays_within_its_planned_memory(family, device, tmp_path, monkeypatch):
     """The widths are in the real towers' proportion. The CPU stands in for a GPU by using its types."""

@@ -263,6 +263,7 @@ def test_without_a_tower_only_a_tool_results_image_is_left_out(qwen, route, monk
     assert "is left out" in qwen.text_of(qwen.request_for(route, with_result(route, image)))
 
 
+@pytest.mark.slow
 def test_only_images_may_make_a_body_larger_than_its_limit(qwen):
     large = image_part(CHAT, qwen.model.pictures[0] + bytes(MAX_BODY_BYTES))
     assert len(qwen.request_for(CHAT, asking(CHAT, large)).images) == 1
