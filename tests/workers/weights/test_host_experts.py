@@ -26,7 +26,7 @@ from tandem.workers.device import host_memory
 from tandem.workers.device.heartbeat import Heartbeat
 from tandem.workers.models.registry import describe
 from tandem.workers.sources.opening import open_checkpoint
-from tandem.workers.weights import host_experts
+from tandem.workers.weights import host_experts, host_matrix
 from tandem.workers.weights.header import Header
 from tandem.workers.weights.host_experts import HostExperts
 from tandem.workers.weights.loader import WeightLoader
@@ -114,7 +114,7 @@ def test_decode_steps_in_the_pauses_of_a_prefill_change_no_bit(kind):
 @pytest.mark.parametrize("family", ["qwen3moe", pytest.param("qwen35moe", marks=slow)])
 def test_a_gpu_rank_pins_and_pools_what_the_plan_counts(family, monkeypatch):
     """The stacks are repacked one expert at a time, and must have the bytes of a stack that is repacked whole."""
-    monkeypatch.setattr(host_experts, "_PIECE_BYTES", 1)
+    monkeypatch.setattr(host_matrix, "_PIECE_BYTES", 1)
     path = file_of(family)
     architecture, resident = describe(open_checkpoint(path)), plan_for(path, devices=2, kind="cuda")
     plan = plan_for(path, devices=2, kind="cuda", **SMALLEST_POOL)
