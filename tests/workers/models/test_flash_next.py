@@ -14,6 +14,7 @@ from support.engines.engine import complete, plan_for, request, start_engine
 from support.engines.loading import listed_bytes, load_rank
 from support.engines.matching import assert_matches_transformers
 from support.engines.memory import tensors_in
+from support.engines.watched_shard import NOTES, OverlappingShard
 from support.kernels.cuda_kernels import launcher
 from support.kernels.emulator import EmulatedKernels
 from support.models.flash_next import tiny_flash_next
@@ -23,6 +24,7 @@ from tandem.kernels.backends.cuda import CudaKernels
 from tandem.kernels.backends.reference import ReferenceKernels
 from tandem.kernels.batch import to_device
 from tandem.kernels.ops.check import make_batch
+from tandem.workers.actors import standalone
 from tandem.workers.checkpoint.base import CheckpointError, TensorInfo
 from tandem.workers.draft_models.registry import describe_drafter
 from tandem.workers.models.registry import describe
@@ -54,6 +56,15 @@ def model():
 def test_it_matches_transformers_past_the_indexers_budget(model, file, layout):
     assert all(1 in case.prompt for case in model.cases[1:])  # An end-of-text token cuts some n-grams short.
     assert_matches_transformers(model, model.hf if file == "hf" else tiny_flash_next(file).gguf, **layout)
+
+
+@slow
+def test_it_matches_transformers_when_a_prefill_is_summed_in_blocks(model, monkeypatch, tmp_path):
+    """The n-gram embedding's output is as wide as the streams, and one rank has none."""
+    monkeypatch.setenv(NOTES, str(tmp_path / "notes"))
+    monkeypatch.setattr(standalone, "Shard", OverlappingShard)
+    assert_matches_transformers(model, model.gguf, devices=2, limits=dict(prefill_chunk=600))
+    assert "block" in (tmp_path / "notes").read_text()
 
 
 def errors_along(case, loaded):
