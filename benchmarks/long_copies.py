@@ -2,6 +2,7 @@
 
 python benchmarks/long_copies.py FOLDER
 
+That forced length is also timed with an agent's request: a chat that samples with top-k and top-p, and offers 20 tools.
 The model has Qwen3.8-27B's shapes and counts upward, so the copied drafts are verified for real. The DFlash2 drafter
 has random weights. The files are written to FOLDER unless they are there. Other flags are those of `tandem serve`.
 """
@@ -10,8 +11,10 @@ import argparse
 import asyncio
 import random
 import sys
+import time
 from pathlib import Path
 
+import msgspec
 from compare import exit_on_signals, server
 from host_experts import CountingClient
 from shaped_gguf import write
@@ -20,6 +23,7 @@ from tandem.cluster.cli import bench
 
 _FORCED_LENGTH, _QUOTED_TOKENS, _START_SECONDS = 4.5, 16, 1200
 _BASELINE = f"the drafter, scaled to a forced length of {_FORCED_LENGTH}"
+_AGENT = "the same with top-k 20, top-p 0.95 and 20 tools"
 _SERVERS = {
     _BASELINE: ["--spec-draft-n-min", "7", "--spec-draft-n-max", "7", "--spec-synth-len", str(_FORCED_LENGTH)],
     "copies held to the drafter's length": ["--spec-lookup-n-max", "0"],
@@ -35,11 +39,27 @@ class CopyingClient(CountingClient):
         return run + run[:_QUOTED_TOKENS]
 
 
-async def measure(url: str, args: argparse.Namespace, is_forced: bool) -> tuple[float, float]:
+class AgentClient(CopyingClient):
+    """Sends chats with tools. The model never calls one."""
+
+    def _body(self, workload: bench.Workload) -> bytes:
+        body = msgspec.json.decode(super()._body(workload))
+        schema = {"type": "object", "properties": {"path": {"type": "string"}}}
+        tools = [{"type": "function", "function": {"name": f"tool_{i}", "parameters": schema}} for i in range(20)]
+        messages = [{"role": "user", "content": f"Count from {body.pop('prompt')[0]}."}]
+        return msgspec.json.encode(body | {"messages": messages, "tools": tools})
+
+    async def _stream(self, body: bytes, began: float) -> bench.Reads:
+        async with self.session.post(f"{self.url}/v1/chat/completions", data=body) as response:
+            await bench._check(response)
+            return [(time.perf_counter() - began, data) async for data in response.content.iter_any()]
+
+
+async def measure(url: str, args: argparse.Namespace, is_forced: bool, as_agent: bool) -> tuple[float, float]:
     """Return the tokens a second and the tokens a step of the best run, after one in which the server learns."""
     async with bench._connected(url, None) as (session, url):
         model = (await bench._get(session, f"{url}/v1/models"))["data"][0]
-        client = CopyingClient(session, url, model, 0, random.Random(0))
+        client = (AgentClient if as_agent else CopyingClient)(session, url, model, float(as_agent), random.Random(0))
         if not is_forced:
             await _require_a_copy(client)
         workload = bench.Workload("decode", args.tokens + 2 * _QUOTED_TOKENS, args.tokens, 1, 1 + args.runs)
@@ -72,16 +92,20 @@ def main() -> None:
         write("qwen3.8-27b-dflash2", drafter)
     drafting = ["--spec-type", "draft-mtp", "--spec-draft-n-max", "7"] if args.small else ["-md", str(drafter)]
     command = [sys.executable, "-P", "-m", "tandem.cluster.cli", "serve", "-m", str(target), *drafting, "-np", "4"]
-    command += ["-c", str(2 * args.tokens + 512), *flags]
+    command += ["-c", str(2 * args.tokens + 4096), *flags]
     print("| Drafts | Tokens a second | Tokens a step | Over the first |\n|---|---|---|---|")
     rates = {}
     for name, own_flags in _SERVERS.items():
         try:
             with server([*command, *own_flags], _START_SECONDS) as url:
-                rates[name], length = asyncio.run(measure(url, args, name == _BASELINE))
+                for row in (name, _AGENT) if name == _BASELINE else (name,):
+                    rates[row], length = asyncio.run(measure(url, args, name == _BASELINE, row == _AGENT))
+                    print(
+                        f"| {row} | {rates[row]:,.1f} | {length:.1f} | {rates[row] / rates[_BASELINE]:.2f} |",
+                        flush=True,
+                    )
         except bench.BenchError as error:
             sys.exit(f"long_copies: {error}")
-        print(f"| {name} | {rates[name]:,.1f} | {length:.1f} | {rates[name] / rates[_BASELINE]:.2f} |", flush=True)
 
 
 if __name__ == "__main__":
