@@ -1,11 +1,15 @@
 """Sampling in plain torch. The other backends must draw the same tokens."""
 
+from typing import TypeVar
+
+import numpy as np
 import torch
 from torch import Tensor
 
 from tandem.kernels.ops.sampling.interface import SamplerState, SamplingOps
 
 _WORD = 0xFFFFFFFF
+Words = TypeVar("Words", int, np.ndarray)
 
 
 class ReferenceSampling(SamplingOps):
@@ -62,17 +66,20 @@ def _lowest_kept(scores: Tensor, top_k: int, top_p: float, min_p: float) -> floa
     return max(lowest, float(best[-1]))
 
 
-def _mix(word: Tensor) -> Tensor:
-    """Apply MurmurHash3's 32-bit finaliser to int64 values."""
+def _mix(word: Words) -> Words:
+    """Apply MurmurHash3's 32-bit finaliser to an integer, or to uint32 values."""
     word = (word ^ word >> 16) * 0x85EBCA6B & _WORD
     word = (word ^ word >> 13) * 0xC2B2AE35 & _WORD
     return word ^ word >> 16
 
 
 def gumbel_noise(seed: int, positions: Tensor, tokens: Tensor) -> Tensor:
-    """Return the noise that the draw after each position adds to each token's score. Both are int64, and broadcast."""
-    stream = _mix(_mix(_mix(torch.tensor(seed & _WORD)) ^ seed >> 32) ^ positions)
-    bits = _mix(_mix(tokens + 0x9E3779B9 & _WORD) ^ stream)
+    """Return the noise that the draw after each position adds to each token's score. Both are int64, and broadcast.
+
+    DFlash2 calls this while the GPU waits for its draft. NumPy hashes its few values much faster than torch does.
+    """
+    at, ids = (np.atleast_1d(each.numpy()).astype(np.uint32) for each in (positions, tokens))
+    bits = _mix(_mix(ids + 0x9E3779B9) ^ _mix(at ^ _mix(_mix(seed & _WORD) ^ seed >> 32)))
     # Small values win, and floats are dense near zero. So unlikely tokens get their true, tiny probability.
-    uniform = ((bits.float() + 0.5) * 2.0**-32).clamp(max=1 - 2.0**-24)
-    return -(-(-uniform).log1p()).log()
+    uniform = np.minimum((bits.astype(np.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
+    return -(-torch.from_numpy(-uniform).log1p()).log()
