@@ -57,22 +57,28 @@ def post(url: str, fields: dict[str, Any], tokens: int) -> tuple[float, dict[str
 def measure(url: str, args: argparse.Namespace) -> dict[str, float]:
     rng, trials = random.Random(0), []
 
+    def chat(content: object, tokens: int) -> tuple[float, dict[str, Any]]:
+        return post(f"{url}/v1/chat/completions", {"messages": [{"role": "user", "content": content}]}, tokens)
+
     def with_image(tokens: int) -> tuple[float, dict[str, Any]]:
-        parts = [{"type": "image_url", "image_url": {"url": screenshot(*args.size, rng)}}]
-        parts += [{"type": "text", "text": "What does this show?"}]
-        return post(f"{url}/v1/chat/completions", {"messages": [{"role": "user", "content": parts}]}, tokens)
+        image = {"type": "image_url", "image_url": {"url": screenshot(*args.size, rng)}}
+        return chat([image, {"type": "text", "text": "What does this show?"}], tokens)
 
     def with_text(length: int, tokens: int) -> tuple[float, dict[str, Any]]:
-        return post(f"{url}/v1/completions", {"prompt": rng.choices(range(10, 250), k=length)}, tokens)
+        """Each word is one token. With a projector, llama.cpp takes no prompt of token ids."""
+        return chat(" ".join(rng.choices(string.ascii_lowercase, k=length - template_tokens)), tokens)
 
+    template_tokens = chat("a", 1)[1]["usage"]["prompt_tokens"] - 1
     for _ in range(1 + args.trials):  # The first one warms the server up.
         seconds, reply = with_image(1)
         length = reply["usage"]["prompt_tokens"]
+        text_seconds, text_reply = with_text(length, 1)
         trials.append(
             {
-                "prompt tokens": length,
+                "prompt tokens with the image": length,
+                "prompt tokens of text": text_reply["usage"]["prompt_tokens"],
                 "first token after the image, ms": 1e3 * seconds,
-                "first token after text, ms": 1e3 * with_text(length, 1)[0],
+                "first token after text, ms": 1e3 * text_seconds,
                 "decode after the image, tokens/s": with_image(args.tokens)[1]["timings"]["predicted_per_second"],
                 "decode after text, tokens/s": with_text(length, args.tokens)[1]["timings"]["predicted_per_second"],
             }
@@ -117,7 +123,7 @@ def main() -> None:
                     figures = measure(url, args)
             except BenchError as error:
                 sys.exit(f"images: {error}")
-            _, first_token[name], _, after_image, after_text = figures.values()
+            *_, first_token[name], _, after_image, after_text = figures.values()
             figures["decode after the image, % of after text"] = 100 * after_image / after_text
             print(name, *(f"  {label:<42}{value:>10.1f}" for label, value in figures.items()), sep="\n", flush=True)
     if LLAMA in first_token:
