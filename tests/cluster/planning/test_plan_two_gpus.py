@@ -16,11 +16,15 @@ write = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks/shaped_gguf.p
 
 
 @pytest.fixture(scope="module")
-def plan(tmp_path_factory):
+def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("two-gpus")
     write("qwen3.8-27b", folder / "t.gguf", header_only=True)
     write("qwen3.8-27b-dflash2", folder / "d.gguf", header_only=True)
-    files = dict(model=str(folder / "t.gguf"), model_draft=str(folder / "d.gguf"))
+    return dict(model=str(folder / "t.gguf"), model_draft=str(folder / "d.gguf"))
+
+
+@pytest.fixture(scope="module")
+def plan(files):
     models = Models(Config(**files))
 
     def plan(gib, desktop=False, **settings):
@@ -86,3 +90,15 @@ def test_the_drafters_copy_of_the_embedding_is_in_host_memory(plan):
 def test_a_described_gpu_has_nearly_all_of_a_real_ones_memory_and_no_more(gib, mib):
     (budget,) = budgets_without_ray(Config(model="unused"), parse_gpus(f"{gib}GiB"))
     assert 0.985 * (mib - 256) <= budget.usable_bytes / MIB <= mib - 256
+
+
+@pytest.mark.parametrize("shares", ["3,2", "1,1,1"])
+def test_a_drafter_moves_no_slice_of_a_layer_under_fixed_shares(files, shares):
+    def slices(**drafting):
+        config = Config(model=files["model"], tensor_split=shares, split_mode="tensor", ctx_size=4096, **drafting)
+        gpus = parse_gpus(f"{len(config.tensor_split)}x24GiB")
+        return Models(config).plan(budgets_without_ray(config, gpus)).shards[0].slices
+
+    layers = {name: part for name, part in slices().items() if name.startswith("blk.")}
+    for drafting in (dict(spec_type="draft-mtp"), dict(model_draft=files["model_draft"], shared_head="mirror")):
+        assert layers.items() <= slices(**drafting).items()
