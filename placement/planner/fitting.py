@@ -46,7 +46,7 @@ class LayoutFit:
         self._splitter = Splitter(model, layout, budgets)
         # This maps a split's id to the parts of a drafter whose layers are spread over several devices.
         self._spreads: dict[int, list[DraftPart]] = {}
-        self._splits = [self._splitter.by_shares(shares or self._memory_shares())]
+        self._splits = [self._splitter.by_shares(shares or self._memory_shares(), fixed=bool(shares))]
         if shares is None and sum(map(len, layout)) > 1:
             filling = [self._largest_capacity(host=None), *self._splits_with_room_for_drafter()]
             between = self._splits_between(self._splits[0], filling[-1])

@@ -1,7 +1,7 @@
 """Divides the target among the devices of a layout, either by given shares or so as to fill them."""
 
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tandem.placement.memory.accounting import MemoryModel, MemoryUse, TierLoad
@@ -9,6 +9,7 @@ from tandem.placement.memory.partition import Range, group_count, partition, par
 from tandem.placement.memory.runtime import shard_runtime_bytes
 from tandem.placement.planner.tiers import Layout
 from tandem.placement.schema.devices import DeviceBudget
+from tandem.placement.schema.footprint import ShardAxis
 from tandem.placement.schema.options import PlanRefused
 
 MAX_BYTES = 1 << 50
@@ -62,12 +63,15 @@ class Splitter:
             for tier, load in zip(layout, ends, strict=True)
         ]
 
-    def by_shares(self, shares: Mapping[int, float]) -> Split:
-        """Divide layers among tiers, and bytes of weights among ranks, in these proportions."""
+    def by_shares(self, shares: Mapping[int, float], fixed: bool = False) -> Split:
+        """Divide layers among tiers, and bytes of weights among ranks, in these proportions.
+
+        With `fixed`, the layers' slices do not depend on the LM head's, which a drafter may mirror or add weights to.
+        """
         count = len(self._model.layers)
         layers = partition(count - self._reserved, [sum(shares[each] for each in tier) for tier in self._layout])
         layers[-1] = layers[-1][0], count
-        return self._divide(layers, [[shares[device] for device in tier] for tier in self._layout], ctx_size=0)
+        return self._divide(layers, [[shares[device] for device in tier] for tier in self._layout], 0, fixed)
 
     def by_capacity(self, free: Sequence[int], ctx_size: int) -> Split:
         """Fill the devices evenly at this context size or, if they are too small, overfill them evenly."""
@@ -121,11 +125,14 @@ class Splitter:
             ranges.append((start, stop))
         return ranges if stop == count else None
 
-    def _divide(self, layers: Sequence[Range], shares: Sequence[Sequence[float]], ctx_size: int) -> Split:
-        split = []
+    def _divide(
+        self, layers: Sequence[Range], shares: Sequence[Sequence[float]], ctx_size: int, fixed: bool = False
+    ) -> Split:
+        split, ends = [], self._model.ends(False, True).axes.keys() | self._model.ends(True, False).axes.keys()
         for tier, span, tier_shares in zip(self._layout, layers, shares, strict=True):
             load = self._model.load(span)
-            for device, ranges in zip(tier, divide_load(load, tier_shares, ctx_size), strict=True):
+            divided = divide_load(load, tier_shares, ctx_size, ends if fixed else ())
+            for device, ranges in zip(tier, divided, strict=True):
                 memory = self._model.memory(load, ranges, tier is self._layout[-1], self._runtime_bytes[tier])
                 split.append(RankShare(device, span, ranges, memory))
         return split
@@ -141,21 +148,25 @@ def _estimate(load: TierLoad, width: int) -> _Estimate:
     return _Estimate(*map(sum, zip(*even, strict=True)), *map(sum, zip(*smallest_share, strict=True)))
 
 
-def divide_load(load: TierLoad, shares: Sequence[float], ctx_size: int) -> list[list[Range]]:
+def divide_load(
+    load: TierLoad, shares: Sequence[float], ctx_size: int, last: Container[ShardAxis] = ()
+) -> list[list[Range]]:
     """Return a range of each axis for each rank, so that the rank's bytes at this context size come near its share.
 
     Coarse axes go first. Each axis is divided by what the ranks still lack, so finer axes undo the rounding of coarser
-    ones.
+    ones. The axes in `last` come after all others, and have no effect on them.
     """
     axis_costs = list(load.axes.values())
     sizes = [axis_cost.bytes_at((0, axis_cost.axis.units), ctx_size) for axis_cost in axis_costs]
     fractions = [share / sum(shares) if any(shares) else 1 / len(shares) for share in shares]
-    taken, untaken = [0] * len(shares), sum(sizes)
+    taken, is_last = [0] * len(shares), [axis in last for axis in load.axes]
+    untaken = {late: sum(size for i, size in enumerate(sizes) if is_last[i] == late) for late in (False, True)}
     ranges: dict[int, list[Range]] = {}
-    for index in sorted(range(len(axis_costs)), key=lambda index: -sizes[index] / group_count(axis_costs[index].axis)):
-        axis_cost, total = axis_costs[index], sum(taken) + untaken
+    order = sorted(range(len(axis_costs)), key=lambda i: (is_last[i], -sizes[i] / group_count(axis_costs[i].axis)))
+    for index in order:
+        axis_cost, total = axis_costs[index], sum(taken) + untaken[is_last[index]]
         remaining = [max(fraction * total - has, 0) for fraction, has in zip(fractions, taken, strict=True)]
         ranges[index] = partition_axis(axis_cost.axis, remaining)
         taken = [has + axis_cost.bytes_at(span, ctx_size) for has, span in zip(taken, ranges[index], strict=True)]
-        untaken -= sizes[index]
+        untaken[is_last[index]] -= sizes[index]
     return [[ranges[index][rank] for index in range(len(axis_costs))] for rank in range(len(shares))]
