@@ -23,7 +23,9 @@ class ExpertGroup:
     """The expert matmuls of several layers that have one shape and layout. A token takes `top_k` experts."""
 
     def __init__(self, launch: Launcher, alike: Sequence[ExpertMatmul], top_k: int) -> None:
-        self.first, self._alike, self._launch = alike[0], alike, launch
+        # Pooled experts have kernels of their own. Only the first's are loaded, and a timed graph can load no other.
+        self._alike = [each for each in alike if not each.experts.pooled] or alike
+        self.first, self._launch = self._alike[0], launch
         self._local = self.first.experts.local
         self._chosen = min(top_k, len(self._local))
         self._outputs: dict[int, Tensor] = {}  # The key is the number of splits.

@@ -22,6 +22,8 @@ from tandem.kernels.ops.moe.expert_matmul import FEW_TOKENS, ExpertMatmul
 from tandem.kernels.ops.moe.interface import ExpertBiases, Routes
 from tandem.kernels.ops.moe.pool import ExpertPool
 from tandem.kernels.runtime.launch import Launcher, compile_for
+from tandem.kernels.tuning.moe_search import ExpertGroup
+from tandem.kernels.tuning.trials import Trial
 from tandem.workers.device.host_memory import lazy_zeros, mapped
 
 GPU = pytest.param("gpu", marks=pytest.mark.gpu)
@@ -194,6 +196,19 @@ def test_the_tuner_times_pooled_experts_on_filled_slots_and_under_the_resident_k
         timed, _ = kernels.untuned_experts.pop()
         assert timed.pooled.cached[0][timed.pooled.slots.long()].equal(pooled.pooled.stored[0][[0, 1, 0]])
         assert ExpertMatmul(timed, True).shape == ExpertMatmul(own, True).shape and timed.gate is pooled.gate
+
+
+@pytest.mark.parametrize("pooled", [(0,), (2,), (0, 1, 2)], ids=str)
+def test_the_tuner_times_only_kernels_that_it_has_loaded_if_some_layers_are_pooled(pooled):
+    kernels = CudaKernels(Recorder((8, 6)))
+    _, resident = three_layers(kernels)
+    layers = [each if i in pooled else resident[i] for i, each in enumerate(through_smallest_pool(kernels, resident))]
+    group = ExpertGroup(kernels.launch, [ExpertMatmul(each, True) for each in layers], 2)
+    config = group.first.default_config(1, few=True)
+    timed, kernels.launch.sources = group.timed_work(Trial(config, 1)), {}
+    for work in timed:
+        work()
+    assert len(timed) > 1 and kernels.launch.sources.keys() == group.kernels(config).keys()
 
 
 @pytest.mark.parametrize(
