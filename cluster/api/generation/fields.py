@@ -203,6 +203,9 @@ class GenerationFields(ApiModel):
         """Return the request's own reasoning budget and the message that ends it. Only a conversation has them."""
         return None, None
 
+    def inlines_reasoning(self) -> bool:
+        return False
+
     def sampling(self, seed: int, style: str) -> SamplingParams:
         """Return the settings of the samplers that the engine's fused kernel has.
 

@@ -33,6 +33,7 @@ class Job(Struct, frozen=True, kw_only=True):
     output_spec: OutputSpec = OutputSpec()
     continues_prompt: bool = False  # The output continues the prompt's text, so it keeps a leading space.
     skip_special_tokens: bool = True
+    inlines_reasoning: bool = False  # The reasoning stays in the content, between its tags.
     prompt_only: bool = False  # The engine always samples a token, and this drops it.
     # A new line with less indentation ends a choice, and so does one after this much time. 0 turns either off.
     min_indent: int = 0
@@ -106,6 +107,7 @@ def make_job(
         output_spec=spec,
         continues_prompt=continues_prompt,
         skip_special_tokens=fields.skip_special_tokens,
+        inlines_reasoning=fields.inlines_reasoning(),
         prompt_only=prompt_only,
     )
 

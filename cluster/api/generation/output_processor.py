@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+from tandem.cluster.api.generation.inline_reasoning import InlineReasoning
 from tandem.cluster.api.generation.job import Job
 from tandem.cluster.api.generation.line_limits import LineLimits
 from tandem.cluster.api.generation.served_model import ServedModel
@@ -55,6 +56,7 @@ class OutputProcessor:
         self._stops = StopStringFilter(job.stop_strings)
         has_limits = job.min_indent or job.max_milliseconds > 0
         self._lines = LineLimits(job.min_indent, job.max_milliseconds) if has_limits else None
+        self._inline = InlineReasoning(spec.reasoning, spec) if job.inlines_reasoning and spec.reasoning else None
         self._prompt_only = job.prompt_only
         self._by_token = bool(job.stop_strings or self._parser or self._lines) or request.logprobs is not None
         self._decoded = 0  # This counts the characters so far, including those that are held back.
@@ -81,6 +83,7 @@ class OutputProcessor:
         elif last.finish:
             rest, truncated = self._detokenizer.finish(), last.finish == "length"
             self._add(delta, self._parser.finish(rest, truncated=truncated) if self._parser else _content(rest))
+            self._add(delta, self._inline.finish() if self._inline and not truncated else [])
             self._finish(delta, truncated)
         return delta
 
@@ -110,7 +113,7 @@ class OutputProcessor:
         )
 
     def _add(self, delta: Delta, fragments: list[Fragment]) -> None:
-        for fragment in fragments:
+        for fragment in self._inline.push(fragments) if self._inline else fragments:
             if self._stops.matched:
                 return
             if fragment.kind == "content":

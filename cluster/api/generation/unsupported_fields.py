@@ -26,6 +26,7 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "reasoning_budget_tokens": (),
     "thinking_budget_tokens": (),
     "thinking_token_budget": (),
+    "reasoning_format": ("auto", "deepseek", "none"),  # Only a conversation has reasoning to parse.
     "prompt_logprobs": (),
     "json_schema": (),
     "n_indent": (0,),
@@ -41,7 +42,6 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "min_keep": (0, 1),
     "post_sampling_probs": (False,),
     "preserved_tokens": (),
-    "reasoning_format": ("auto", "deepseek"),
     "parse_tool_calls": (True,),
     # These are vLLM's fields.
     "structured_outputs": (),

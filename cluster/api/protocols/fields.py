@@ -6,7 +6,7 @@ from pydantic import AfterValidator, AliasChoices, Field, ValidationInfo
 
 from tandem.cluster.api.errors import unsupported
 from tandem.cluster.api.generation.fields import ApiModel, GenerationFields, expecting
-from tandem.cluster.config.request_defaults import BudgetMessage
+from tandem.cluster.config.request_defaults import BudgetMessage, ReasoningFormat
 from tandem.cluster.text.chat.chat_format import Conversation, Effort
 
 MAX_MESSAGES = 16384
@@ -56,6 +56,7 @@ class ConversationFields(GenerationFields):
         -1, validation_alias=AliasChoices("reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget")
     )
     reasoning_budget_message: BudgetMessage | None = Field(None, description="It ends a thought that the budget cuts.")
+    reasoning_format: ReasoningFormat = Field("auto", description="`none` leaves the reasoning in the content.")
     parse_tool_calls: Literal[True] = True
 
     def wants_thinking(self) -> bool | None:
@@ -70,6 +71,9 @@ class ConversationFields(GenerationFields):
         in_thinking = -1 if isinstance(self.thinking, bool) else self.thinking.budget_tokens
         given = (self.reasoning_budget_tokens, in_thinking, self.reasoning.max_tokens)
         return next((each for each in given if each >= 0), None), self.reasoning_budget_message
+
+    def inlines_reasoning(self) -> bool:
+        return self.reasoning_format == "none"
 
     def effort(self) -> Effort | None:
         return self.reasoning_effort or self.reasoning.effort

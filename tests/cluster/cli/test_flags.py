@@ -288,7 +288,7 @@ def test_a_vllm_config_file_yields_to_the_command_line(tmp_path, encoding):
         ("m --mirostat 2", "--mirostat: this sampler is not supported"),
         ("m --top-n-sigma 1", "--top-n-sigma: this sampler"),
         ("m --adaptive-target 0", "--adaptive-target: this sampler"),
-        ("m --reasoning-format none", "--reasoning-format: reasoning and tool calls are always parsed"),
+        ("m --skip-chat-parsing", "--skip-chat-parsing: tool calls are always parsed"),
         ("m --cors-origins * --cors-methods GET", "--cors-methods: an allowed origin"),
         ("vllm serve a/b --tokenizer a/c", "--tokenizer: the model's own files"),
         ("ds4 --think-level 25", "--think-level: use --think"),

@@ -59,7 +59,6 @@ def test_the_scores_match_those_of_the_transformers_back_end(tmp_path):
         url = f"http://127.0.0.1:{server.port}/v1/completions"
         ours = evaluate(tmp_path, "local-completions", model="any", base_url=url, tokenizer=weights)
     theirs = evaluate(tmp_path, "hf", pretrained=weights, dtype="float32")
-    print("largest difference:", max(abs(a - b) for a, b in zip(ours[1], theirs[1], strict=True)), theirs[0])
     assert ours[1] == pytest.approx(theirs[1], abs=2e-3)
     assert (ours[0], ours[2]) == (theirs[0], theirs[2])
     assert len(ours[1]) == 24 and len(set(ours[2])) == 2

@@ -70,7 +70,8 @@ def logprobs(model, models):
             ("qwen3", 2, f"--hf-overrides {quoted({'rope_scaling': each})}", each)
             for each in [TUNED | {"attention_factor": 0.8, "truncate": False}]
         ),
-        ("llama", 1, f"--rope-scaling {quoted(YARN)}", YARN),  # It replaces Llama 3's scaling.
+        # This replaces Llama 3's scaling.
+        pytest.param("llama", 1, f"--rope-scaling {quoted(YARN)}", YARN, marks=pytest.mark.slow),
         *(
             ("qwen35", 0, f"--hf-overrides {quoted({'text_config': {'rope_parameters': each}})}", each)
             for each in [YARN | {"partial_rotary_factor": 0.25, "mrope_interleaved": True}]

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from support.engines.engine import complete, start_engine
 from support.engines.late_results import start_asynchronous_engine
 from support.models import chat_templates
+from support.models.tiny import tiny_model
 from support.servers.api import serving
 from tandem.cluster.text.chat.template import ChatTemplate
 from tandem.workers.engine.reasoning_budget import BudgetTracker
@@ -99,10 +100,25 @@ def test_drafts_and_asynchronous_scheduling_change_no_token(live, model, monkeyp
         assert [chat(other, **case)["token_ids"] for case in CASES] == [each["token_ids"] for each in drafted]
 
 
-@pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_a_resumed_request_continues_from_any_token(api, script, model, monkeypatch, kind):
+@pytest.mark.gpu
+@pytest.mark.parametrize("devices", [1, 2])
+def test_on_a_gpu_drafts_and_asynchronous_scheduling_change_no_token(api, script, monkeypatch, devices):
     with_thinking(api, monkeypatch)
-    with start_engine(model.gguf, kind=kind) as engine:
+    requests = [asked(api, script, messages=HELLO, max_tokens=40, seed=1, **case) for case in CASES]
+    model, answers = tiny_model("qwen3").gguf, []
+    for draft in (None, model):
+        with start_engine(model, draft, kind="cuda", devices=devices) as engine:
+            engine.channel.send(api.service.model.grammar_vocab())
+            answers.append([complete(engine, [each])[0].tokens for each in requests])
+    assert answers[0] == answers[1]
+    closing = requests[0].reasoning_budget.closing
+    assert answers[0][0][: len(closing)] == closing
+
+
+@pytest.mark.slow
+def test_a_resumed_request_continues_from_any_token(api, script, model, monkeypatch):
+    with_thinking(api, monkeypatch)
+    with start_engine(model.gguf) as engine:
         engine.channel.send(api.service.model.grammar_vocab())
         for case in CASES[3:]:
             request = asked(api, script, messages=HELLO, max_tokens=24, seed=1, **case)
@@ -180,3 +196,36 @@ def test_only_a_thought_is_cut_and_never_inside_a_character(pieces, forces):
     tracker.advance(list(range(len(pieces))))
     tracker.apply_mask(logits, [])
     assert logits.isfinite().sum() == (1 if forces else 10)
+
+
+def test_the_budget_closes_the_analysis_of_gpt_oss(api, script, monkeypatch):
+    template = chat_templates.template("gpt-oss")
+    api.change_model(monkeypatch, template=template, tokenizer=template.tokenizer)
+    budget = asked(
+        api, script, messages=HELLO, thinking_token_budget=1, reasoning_budget_message="So."
+    ).reasoning_budget
+    tracker = BudgetTracker(budget, api.service.model.grammar_vocab().pieces)
+    tokens = template.tokenizer.encode("<|channel|>analysis<|message|>a", add_special=False)
+    tracker.advance(tokens)
+    logits = torch.zeros(len(budget.closing) + 1, template.tokenizer.size)
+    tracker.apply_mask(logits, budget.closing)
+    assert (
+        template.tokenizer.decode(logits[:-1].argmax(1).tolist(), keep_special=True) == "So.<|end|><|start|>assistant"
+    )
+    assert not logits[-1].any()
+
+
+@pytest.mark.parametrize(
+    ("reply", "finish", "content"),
+    [
+        ("Hm.\n</think>\n\nYes.", "length", "<think>\nHm.\n</think>\n\nYes."),
+        ("Hm.", "length", "<think>\nHm."),
+        ("Hm.\n</think><|im_end|>", "stop", "<think>\nHm.\n</think>"),
+    ],
+)
+def test_a_reasoning_format_of_none_leaves_the_thought_in_the_content(api, script, monkeypatch, reply, finish, content):
+    with_thinking(api, monkeypatch, defaults={"reasoning_format": "none"})
+    with ThreadPoolExecutor(1) as pool:
+        answer = pool.submit(chat, api)
+        script.say(script.hear(), api.service.model.tokenizer.encode(reply, add_special=False), finish=finish)
+    assert answer.result()["message"] == {"role": "assistant", "content": content}
