@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field, Json
 
@@ -55,6 +55,7 @@ def _parse(value: object) -> tuple[str, ...]:
 
 Samplers = Annotated[tuple[str, ...], BeforeValidator(_parse, json_schema_input_type=str | list[str])]
 Breakers = Annotated[list[Annotated[str, Field(max_length=1024)]], Field(max_length=MAX_BREAKERS)]
+ReasoningFormat = Literal["auto", "deepseek", "none"]
 BudgetMessage = Annotated[str, Field(max_length=4096)]
 
 
@@ -89,6 +90,9 @@ class RequestDefaults(BaseModel):
         None, ge=-1, lt=2**31, description="tokens of reasoning after which the thought is closed; -1 is no limit"
     )
     reasoning_budget_message: BudgetMessage | None = Field(None, description="the text that ends such a thought")
+    reasoning_format: ReasoningFormat | None = Field(
+        None, description="none leaves the reasoning in the content, between its tags (default: auto)"
+    )
     chat_template_kwargs: dict[str, Any] | Json[dict[str, Any]] | None = Field(
         None, description='variables for the chat template, as in {"enable_thinking": false}'
     )

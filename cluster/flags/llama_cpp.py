@@ -131,11 +131,7 @@ RULES = [
     *rules.refused_unless(lambda value: value == 0, _NO_SAMPLER, "--mirostat X"),
     *rules.refused_unless(lambda value: value <= 0, _NO_SAMPLER, "--top-nsigma --top-n-sigma X, --dynatemp-range X"),
     *ignored("--adaptive-* --dynatemp-* --mirostat-* X"),  # These tune samplers that are off.
-    *refused(
-        "reasoning and tool calls are always parsed out of the content; drop it",
-        "--reasoning-format X, --skip-chat-parsing",
-        harmless=["auto", "deepseek"],
-    ),
+    *refused("tool calls are always parsed out of the content; drop it", "--skip-chat-parsing"),
     *refused("templates are always Jinja; drop it, or name one with --chat-template", "--no-jinja"),
     *refused("set skip_special_tokens to false in the request", "-sp --special"),
     *ignored(  # These concern chat parsing, images, its web UI and its logs.
@@ -144,7 +140,7 @@ RULES = [
         --ui --webui --no-ui --no-webui --no-ui-mcp-proxy --no-webui-mcp-proxy -no-ag --no-agent,
         --ui-config* --webui-config* --path --tags X, --metrics --props --slots --no-slots --reuse-port,
         --cors-credentials --no-cors-credentials, -to --timeout --sse-ping-interval X,
-        --perf --no-perf -v --verbose --log-verbose --log-prefix --log-timestamps --no-log-*,
+        --perf --no-perf -v --verbose --verbose-prompt --log-verbose --log-prefix --log-timestamps --no-log-*,
         --log-colors [on|off|auto], -lv --verbosity --log-verbosity X"""
     ),
     *refused("adapters are not supported; merge them into the model", "--lora* --control-vector*"),

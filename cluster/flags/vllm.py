@@ -1,11 +1,13 @@
 """The flags of `vllm serve` that Tandem's own flags do not cover."""
 
 import json
+import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from tandem.cluster.config.sizes import parse_count
 from tandem.cluster.config.yaml_file import read_yaml
 from tandem.cluster.flags import rules
 from tandem.cluster.flags.rules import CommandLine, Rule, defers, ignored, refused, sets
@@ -145,6 +147,8 @@ RULES = [
     sets("--enable-prefix-caching", "no_cache_prompt", False),
     sets("--no-enable-log-requests --disable-log-requests", "enable_log_requests", False),
     sets("--no-enforce-eager", "enforce_eager", False),
+    defers("--revision X", "revision"),
+    defers("--max-num-queued-reqs X", "max_unfinished"),
     defers("--tokenizer X", "--tokenizer"),
     defers("--hf-config-path X", "--hf-config-path"),
     Rule("--load-format X", _load_format),
@@ -171,7 +175,6 @@ RULES = [
         "join machines in Ray, and give --address", "--nnodes X, --node-rank --master-* --headless", harmless=["1"]
     ),
     *refused("activations are always floating point", "--dtype X", harmless=_FLOAT_TYPES),
-    *refused("download that revision, and name its folder", "--revision X", harmless=["main"]),
     *refused("adapters are not supported; merge them into the model", "--enable-lora --max-lora*"),
     *refused("use route_prefix in a Serve config", "--root-path"),
     *refused("give the cache in tokens, with --ctx-size", "--kv-cache-memory*"),
@@ -210,6 +213,10 @@ def finish(line: CommandLine) -> None:
         if line.deferred[flag].rstrip("/") != model.rstrip("/") and not is_gguf:
             raise ValueError(f"{flag}: the model's own files are always used; copy the others into its folder")
         line.ignored.append(flag)
+    _pin_revision(line)
+    if (most := line.deferred.get("max_unfinished")) is not None:  # vLLM counts the running requests too.
+        total, running = (int(str(parse_count(each))) for each in (most, settings.get("parallel", 0)))
+        settings["max_queue"] = max(total - running, 0)
     if settings.get("max_model_len", "").lower() in ("-1", "auto"):
         del settings["max_model_len"]
     speculation = {key: value for key, value in line.deferred.get("speculation", {}).items() if value is not None}
@@ -231,6 +238,18 @@ def finish(line: CommandLine) -> None:
         # In vLLM, a lowercase k is 1,000.
         if match := re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([km])", settings.get(name, "")):
             settings[name] = round(float(match[1]) * {"k": 1e3, "m": 1e6}[match[2]])
+
+
+def _pin_revision(line: CommandLine) -> None:
+    """Name the revision after the repository. As in vLLM, it means nothing for a path."""
+    model, revision = str(line.settings.get("model", "")), line.deferred.get("revision")
+    if revision is None or not model:
+        return
+    if revision == "main" or model.startswith(("/", ".", "~")) or os.path.exists(model):
+        line.ignored.append("--revision")
+        return
+    line.settings.setdefault("alias", model)
+    line.settings["model"] = re.sub(r"(?=:(?!//))|\Z", lambda _: f"@{revision}", model, count=1)
 
 
 def _speculate(line: CommandLine, given: dict[str, Any]) -> None:

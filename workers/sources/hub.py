@@ -25,12 +25,18 @@ class RepositoryUnavailable(CheckpointError):
     """Neither the hub nor the cache can supply the repository."""
 
 
-def fetch(repo: str, tag: str | None, pick: Callable[[Snapshot], _Picked], headers: HeaderCopies | None) -> _Picked:
+def fetch(
+    repo: str,
+    tag: str | None,
+    pick: Callable[[Snapshot], _Picked],
+    headers: HeaderCopies | None,
+    revision: str | None = None,
+) -> _Picked:
     """Return what `pick` takes from the repository. With `headers`, no weights are downloaded."""
     try:
-        info = huggingface_hub.model_info(repo, timeout=_LISTING_SECONDS)
+        info = huggingface_hub.model_info(repo, revision=revision, timeout=_LISTING_SECONDS)
     except Exception as error:  # The hub's HTTP client, and so its errors' classes, change between releases.
-        return _from_cache(repo, tag, pick, error)
+        return _from_cache(repo, revision, tag, pick, error)
 
     def get(name: str) -> Path:
         try:
@@ -88,13 +94,16 @@ def _read_range(repo: str, revision: str | None, name: str, start: int, stop: in
     return bytes(data[start - first : stop - first]), size
 
 
-def _from_cache(repo: str, tag: str | None, pick: Callable[[Snapshot], _Picked], cause: Exception) -> _Picked:
+def _from_cache(
+    repo: str, pinned: str | None, tag: str | None, pick: Callable[[Snapshot], _Picked], cause: Exception
+) -> _Picked:
     try:
         cached = [each for each in huggingface_hub.scan_cache_dir().repos if each.repo_type == "model"]
     except CacheNotFound:
         cached = []
     revisions = [revision for each in cached if each.repo_id == repo for revision in each.revisions]
-    refusals = []
+    revisions = [each for each in revisions if not pinned or each.commit_hash.startswith(pinned) or pinned in each.refs]
+    repo, refusals = f"{repo}@{pinned}" if pinned else repo, []
     for revision in sorted(revisions, key=lambda each: each.last_modified, reverse=True):
         folder = revision.snapshot_path
         names = [each.file_path.relative_to(folder).as_posix() for each in revision.files]

@@ -20,14 +20,16 @@ if TYPE_CHECKING:
 Paths = tuple[Path, Path | None]
 
 _REPOSITORY = re.compile(
-    r"(?:(?:https://)?(?:huggingface|hf)\.co/)?(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<tag>[\w./+-]+|.+\.gguf))?", re.ASCII
+    r"(?:(?:https://)?(?:huggingface|hf)\.co/)?(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>\w[\w./-]*))?"
+    r"(?::(?P<tag>[\w./+-]+|.+\.gguf))?",
+    re.ASCII,
 )
 
 _log = logging.getLogger(__name__)
 
 
 def locate(name: str, headers: HeaderCopies | None = None) -> Path:
-    """Return the path for a path, a model in Ollama's store or a Hugging Face `repo[:quant]`.
+    """Return the path for a path, a model in Ollama's store or a Hugging Face `repo[@revision][:quant]`.
 
     What is missing is downloaded. With `headers`, that excludes the weights.
     """
@@ -78,7 +80,9 @@ def locate_with(name: str, pick: "Callable[[Snapshot, str | None], Paths]", head
     from tandem.workers.sources.hub import RepositoryUnavailable, fetch  # It is slow to import.
 
     try:
-        return fetch(match["repo"], match["tag"], lambda snapshot: pick(snapshot, match["tag"]), headers)
+        return fetch(
+            match["repo"], match["tag"], lambda snapshot: pick(snapshot, match["tag"]), headers, match["revision"]
+        )
     except RepositoryUnavailable as error:
         if match["tag"] or match.start("repo"):
             raise

@@ -344,7 +344,7 @@ def test_verbosity_reaches_the_model(model_of):
         ("chat/completions", "documents", [{"text": "A."}], []),
         ("chat/completions", "add_special_tokens", True, False),
         ("chat/completions", "echo", True, False),
-        ("chat/completions", "reasoning_format", "none", "auto"),
+        ("chat/completions", "reasoning_format", "deepseek-legacy", "auto"),
         ("chat/completions", "parse_tool_calls", False, True),
         ("chat/completions", "chat_template_kwargs", {"enable_thinking": "false"}, {"enable_thinking": None}),
         ("responses", "context_management", [{"type": "compaction"}], []),
