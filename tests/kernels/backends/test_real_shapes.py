@@ -14,6 +14,9 @@ from support.kernels.cuda_kernels import Recorder, launcher
 from support.kernels.emulator import EmulatedKernels
 from tandem.kernels.backends.cuda import CudaKernels
 from tandem.kernels.batch import Batch
+from tandem.kernels.ops.check import Check
+from tandem.kernels.ops.moe.check import check_fused_moe
+from tandem.kernels.quant.formats import FORMATS
 from tandem.kernels.runtime.launch import compile_for
 from tandem.placement.schema.plan import EngineConfig
 from tandem.workers.models.registry import describe
@@ -69,11 +72,16 @@ def test_every_launch_of_a_forward_pass_compiles_and_fits(model, gpu, small):
 @pytest.mark.parametrize("device", ["emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("model", LAYERS)
 def test_the_start_up_checks_pass(model, device, tmp_path):
-    """The emulator leaves out the checks that no size of the model enters."""
+    """The emulator is slow. It skips the checks without sizes, and takes an expert's two widths one at a time."""
     write(model, tmp_path / "header.gguf", header_only=True)
     kernels = EmulatedKernels() if device == "emulated" else CudaKernels(launcher("gpu"))
     for check in describe(open_checkpoint(tmp_path / "header.gguf")).checks(EngineConfig(parallel=1, prefill_chunk=1)):
-        if device == "gpu" or any(isinstance(each, int) for each in check.arguments):
+        if device == "emulated" and check.function is check_fused_moe:
+            types, width, intermediate, *rest = check.arguments
+            narrow = max(FORMATS[name].block for name in types)
+            for sizes in ((width, narrow), (narrow, intermediate)):
+                Check(check_fused_moe, (types, *sizes, *rest)).run(kernels)
+        elif device == "gpu" or any(isinstance(each, int) for each in check.arguments):
             check.run(kernels)
 
 
