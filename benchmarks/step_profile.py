@@ -25,7 +25,7 @@ import torch
 sys.path.insert(0, str(Path(__file__).parent))
 
 from in_process import NoOpCollectives, plan_from
-from small_gpu import SmallGpu
+from ops.small_gpu import SmallGpu
 
 from tandem.kernels.ops.attention import cuda as cuda_attention
 from tandem.kernels.ops.delta_rule import interface as delta_rule

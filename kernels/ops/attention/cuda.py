@@ -13,7 +13,8 @@ from tandem.kernels.ops.attention.launch_arguments import mask_arguments, option
 from tandem.kernels.ops.attention.tiled import AttentionLayer, AttentionShape, TiledChoices
 from tandem.kernels.runtime.launch import Kernel, Launcher
 
-# This switches decode to `tiled.py`, which has not yet run on a GPU. `benchmarks/decode_attention.py` compares the two.
+# This switches decode to `tiled.py`, which has not yet run on a GPU.
+# `benchmarks/ops/decode_attention.py` compares the two.
 TILED_DECODE = False
 
 _PREFILL_WARPS = 4

@@ -73,7 +73,7 @@ def test_every_shape_has_candidates_that_fit_a_geforce_card(size):
 def test_the_benchmark_checks_and_times_both_kernels(monkeypatch, short_check, capsys):
     folder = Path(__file__).parents[3] / "benchmarks"
     monkeypatch.syspath_prepend(folder)
-    compare = runpy.run_path(str(folder / "decode_attention.py"))["compare"]
+    compare = runpy.run_path(str(folder / "ops/decode_attention.py"))["compare"]
     compare.__globals__.update(GROUP=4, SIZE=64, TYPES=("q4_0",), CASES={(2, 70): (1,)})
     monkeypatch.setattr(
         trials.Benchmark, "_time", lambda self, group, trial: len([w() for w in group.timed_work(trial)])

@@ -1,7 +1,7 @@
 """Time the work that coding agents wait for, on any server that takes token ids at /v1/completions.
 
-python benchmarks/long_prompts.py -- tandem serve -m q4.gguf
-python benchmarks/long_prompts.py --only prefill long -- vllm serve FOLDER
+python benchmarks/workloads/long_prompts.py -- tandem serve -m q4.gguf
+python benchmarks/workloads/long_prompts.py --only prefill long -- vllm serve FOLDER
 
 The command gets --host and --port appended. Prompts are random token ids, and all times are by the client's clock.
 """
@@ -17,7 +17,7 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parent))
+sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import compare
 

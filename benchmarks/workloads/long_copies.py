@@ -1,6 +1,6 @@
 """Time a reply that is already in its prompt, against the same drafter at a forced mean length of 4.5.
 
-python benchmarks/long_copies.py FOLDER
+python benchmarks/workloads/long_copies.py FOLDER
 
 That forced length is also timed with an agent's request: a chat that samples with top-k and top-p, and offers 20 tools.
 The model has Qwen3.8-27B's shapes and counts upward, so the copied drafts are verified for real. The DFlash2 drafter
@@ -15,11 +15,14 @@ import time
 from pathlib import Path
 
 import msgspec
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
 from compare import exit_on_signals, server
-from host_experts import CountingClient
 from shaped_gguf import write
 
 from tandem.cluster.cli import bench
+from workloads.host_experts import CountingClient
 
 _FORCED_LENGTH, _QUOTED_TOKENS, _START_SECONDS = 4.5, 16, 1200
 _BASELINE = f"the drafter, scaled to a forced length of {_FORCED_LENGTH}"

@@ -1,6 +1,6 @@
 """Time a mixture whose experts are in host RAM, beside llama.cpp, on a GPU of which only 16 GiB are free.
 
-python benchmarks/host_experts.py FOLDER --llama-server llama.cpp/build/bin/llama-server
+python benchmarks/workloads/host_experts.py FOLDER --llama-server llama.cpp/build/bin/llama-server
 
 The model counts upward, with routing as local as real text's, and then with uniform routing. MTP's drafts are always
 right, which flatters both engines. One file at a time is written to FOLDER and then deleted.
@@ -25,6 +25,9 @@ from typing import Any
 import aiohttp
 import msgspec
 import torch
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
 from compare import exit_on_signals, server
 from shaped_gguf import write
 

@@ -12,8 +12,10 @@ import time
 from pathlib import Path
 
 import torch
-from small_gpu import SmallGpu
 
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from ops.small_gpu import SmallGpu
 from tandem.kernels.batch import PAGE_TOKENS
 from tandem.kernels.ops.attention.check import random_cache
 from tandem.kernels.ops.attention.kv_cache import CACHE_TYPES

@@ -14,8 +14,8 @@ part() {
 }
 
 : >"$out/summary.txt"
-part attention 100 python benchmarks/decode_attention.py --csv "$out/attention.csv"
-part delta_rule 50 python benchmarks/decode_delta_rule.py
+part attention 100 python benchmarks/ops/decode_attention.py --csv "$out/attention.csv"
+part delta_rule 50 python benchmarks/ops/decode_delta_rule.py
 part matmul 100 python benchmarks/kernel_variants.py --csv "$out/matmul.csv"
 part tests 240 pytest -q -m gpu -k "not candidate" tests/kernels/tuning/test_attention_tuning.py \
   tests/kernels/ops/test_tiled_attention.py tests/kernels/ops/test_attention_options.py \

@@ -1,6 +1,6 @@
 """Swap two models in and out of a server that has room for one, time the swaps and wakes, and check for leaks.
 
-python benchmarks/swaps.py a.gguf b.gguf --swaps 20 --device-memory 40GiB [other flags of `tandem serve`]
+python benchmarks/workloads/swaps.py a.gguf b.gguf --swaps 20 --device-memory 40GiB [other flags of `tandem serve`]
 """
 
 import argparse
@@ -17,7 +17,7 @@ from pathlib import Path
 import psutil
 import pynvml
 
-sys.path.insert(0, str(Path(__file__).parent))
+sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from monitored_server import MIB, MonitoredServer, monitoring, serving
 

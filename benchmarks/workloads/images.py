@@ -1,6 +1,6 @@
 """Time the first token after a screenshot, and decode after it and after as many text tokens.
 
-python benchmarks/images.py --llama-server llama.cpp/build/bin/llama-server
+python benchmarks/workloads/images.py --llama-server llama.cpp/build/bin/llama-server
 
 Without -m, it writes random-weight files with the shapes of Qwen3.8-27B and its projector. Every request has a new
 picture, so no cache helps. Each figure is a median, and the first token is timed by the client.
@@ -22,8 +22,11 @@ import urllib.request
 from pathlib import Path
 from typing import Any
 
-from compare import LLAMA, TANDEM, exit_on_signals, server
 from PIL import Image, ImageDraw
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from compare import LLAMA, TANDEM, exit_on_signals, server
 from shaped_gguf import write
 
 from tandem.cluster.cli.bench import BenchError

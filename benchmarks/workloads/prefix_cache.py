@@ -1,6 +1,6 @@
 """Time a long chat's next turn when its prefix is on the device, in host RAM and on disk.
 
-python benchmarks/prefix_cache.py -m model.gguf --tokens 75000
+python benchmarks/workloads/prefix_cache.py -m model.gguf --tokens 75000
 
 One server runs with a KV cache that holds one chat. Each row shows where the server says that its prefix came from.
 """
@@ -17,6 +17,8 @@ import tempfile
 import time
 from pathlib import Path
 from typing import Any
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from compare import exit_on_signals, server
 

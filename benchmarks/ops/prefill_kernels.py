@@ -1,6 +1,6 @@
 """Time the prefill kernels on the shapes of Qwen3.8-27B in Q4_K_M, and of Gemma 4's attention. It needs a GPU.
 
-python benchmarks/prefill_kernels.py matmul attention delta_rule
+python benchmarks/ops/prefill_kernels.py matmul attention delta_rule
 """
 
 import argparse
@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-sys.path.insert(0, str(Path(__file__).parent))
+sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from kernel_variants import SHAPES, random_matrix
 

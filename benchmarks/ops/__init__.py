@@ -1,0 +1,1 @@
+"""Checks and timings of single kernel operations."""

@@ -1,0 +1,1 @@
+"""Timings of a server under one kind of work each."""
