@@ -234,6 +234,11 @@ class Config(RopeSettings, RouteSettings, ServingSettings, RequestDefaults):
         return self.wants_images and not self.mmproj
 
     @property
+    def requires_mmproj(self) -> bool:
+        """Whether the model is to be refused if `mmproj` cannot be used."""
+        return bool(self.mmproj)
+
+    @property
     def tier_width(self) -> int | None:
         """The number of devices in each tier (pipeline stage), or None if the planner chooses."""
         return self.tensor_parallel_size or (1 if self.pipeline_parallel_size else None)

@@ -46,6 +46,14 @@ class _Found:
     companions: Mapping[str, Path] = field(default_factory=dict)
 
 
+class _WithFoundMmproj(Config):
+    """No setting names this model's `mmproj`. Like one in a repository, it is left out if it cannot be used."""
+
+    @property
+    def requires_mmproj(self) -> bool:
+        return False
+
+
 def replica_settings(config: Config) -> AppConfig:
     """Return the settings of several models for a process with another working folder.
 
@@ -86,12 +94,13 @@ def _entry(server: AppConfig, name: str, found: _Found | None, shared: Section, 
         settings = preset.line.settings
         preset.line.ignored += [flag_of(each) for each in settings if each in _OF_THE_SERVER]
         settings = _with_command_line(settings, server)
+        kind = Config if "mmproj" in settings else _WithFoundMmproj
         if "model" not in settings:
             settings = _with_files(settings, name, found)
         settings |= {key: _resolved(settings[key], server) for key in _PATHS if settings.get(key)}
         if settings.get("cache_disk"):
             settings["cache_disk"] = os.path.join(server.working_folder or "", _expanded(settings["cache_disk"]))
-        config = Config.parse(settings | {"alias": name}, flag_of)
+        config = kind.parse(settings | {"alias": name}, flag_of)
     except ConfigError as error:
         return CatalogEntry(name, None, str(error))
     return CatalogEntry(name, config, None, preset.aliases, preset.load_on_startup, preset.line.note)

@@ -87,9 +87,18 @@ def parse_command_line(
 def words_of_key(flag: str, value: str) -> list[str]:
     """Return the words that a key of an INI file stands for. `flag` has two dashes, even if it is a short one."""
     rules = _all_rules()
-    spellings = {spelling for rule in rules for spelling in rule.spellings}
-    flag = flag[1:] if flag[1:] in spellings else flag
-    return _words_for(rule_for(flag, rules), flag, value, spellings)
+    flag = _spelled(flag, rules)
+    return _words_for(rule_for(flag, rules), flag, value, rules)
+
+
+def keys_replaced_by(flag: str) -> set[str]:
+    """Return the keys that this one overrides: its spellings, those of its opposite, and its alternatives."""
+    rules = _all_rules()
+    flag = _spelled(flag, rules)
+    groups = [[flag_of(name) for name in group] for group in ALTERNATIVES]
+    flags = {flag, *_opposite_switch(flag, rules), *(each for group in groups if flag in group for each in group)}
+    flags.update(*[rule.spellings for rule in rules if not flags.isdisjoint(rule.spellings)])
+    return {f"--{each.lstrip('-')}" for each in flags}
 
 
 def clean_words(words: Sequence[str]) -> list[str]:
@@ -136,28 +145,38 @@ def _with_config_file(words: list[str]) -> tuple[list[str], list[str]]:
 def _inherit(line: CommandLine, rules: Sequence[Rule], environment: Mapping[str, str], typed: Sequence[str]) -> None:
     """Apply llama.cpp's config files, then its variables, except where a typed flag overrides them."""
     overridden = [rule_for(word.partition("=")[0], rules) for word in typed if is_flag(word)]
-    spellings = {spelling for rule in rules for spelling in rule.spellings}
     from_files = list(env_vars.config_file_flags(environment))
     for source, flag, value in [*from_files, *env_vars.variable_flags(environment)]:
-        flag = flag[1:] if flag[1:] in spellings else flag  # A file's key may be a short flag.
+        flag = _spelled(flag, rules)
         try:
             if (rule := rule_for(flag, rules)) not in overridden:
-                _apply(line, rules, _words_for(rule, flag, value, spellings))
+                _apply(line, rules, _words_for(rule, flag, value, rules))
         except ConfigError as error:
             if not (isinstance(error, UnknownFlag) and (source, flag, value) in from_files):
                 raise ConfigError(f"{source}: {error}") from None
             line.ignored.append(source)  # llama.cpp's other programs share the file.
 
 
-def _words_for(rule: Rule, flag: str, value: str, spellings: set[str]) -> list[str]:
+def _spelled(key: str, rules: Sequence[Rule]) -> str:
+    """A file's key has two dashes, and may be a short flag."""
+    return key[1:] if any(key[1:] in rule.spellings for rule in rules) else key
+
+
+def _opposite_switch(flag: str, rules: Sequence[Rule]) -> list[str]:
+    """Return the switch that undoes this one, if any. --mmproj does not undo --no-mmproj, because it takes a path."""
+    opposite = f"--{flag[5:]}" if flag.startswith("--no-") else f"--no-{flag[2:]}"
+    switches = {spelling for rule in rules if not rule.needs_value for spelling in rule.spellings}
+    return [opposite] if {flag, opposite} <= switches else []
+
+
+def _words_for(rule: Rule, flag: str, value: str, rules: Sequence[Rule]) -> list[str]:
     """Return the flag that a variable's value stands for. A switch that is off stands for its opposite, if any."""
     switch = _SWITCHES.get(value.strip().lower())
     if rule.needs_value or switch is None:
         return [f"{flag}={value}"]
     if rule.usage.endswith("]"):
         return [f"{flag}={'on' if switch else 'off'}"]
-    opposite = f"--{flag[5:]}" if flag.startswith("--no-") else f"--no-{flag[2:]}"
-    return [flag] if switch else [opposite] if opposite in spellings else []
+    return [flag] if switch else _opposite_switch(flag, rules)
 
 
 def _apply(line: CommandLine, rules: Sequence[Rule], words: Sequence[str]) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tandem.cluster.errors import ConfigError
 from tandem.cluster.flags.env_vars import flag_of_key
-from tandem.cluster.flags.parser import parse_command_line, words_of_key
+from tandem.cluster.flags.parser import keys_replaced_by, parse_command_line, words_of_key
 from tandem.cluster.flags.rules import CommandLine
 from tandem.workers.checkpoint.base import CheckpointError
 from tandem.workers.checkpoint.documents import read_text
@@ -63,7 +63,8 @@ def parse_preset(*sections: Mapping[str, str]) -> Preset:
     """Parse sections, of which the later override the earlier. Raise ConfigError for a key that cannot be honoured."""
     merged: Section = {}
     for section in sections:
-        merged = {flag: value for flag, value in merged.items() if flag not in section} | dict(section)
+        replaced = {key for flag in section for key in keys_replaced_by(flag)}
+        merged = {flag: value for flag, value in merged.items() if flag not in replaced} | dict(section)
     on_startup = merged.pop("--load-on-startup", "false").lower()
     if on_startup not in (*_TRUE, *_FALSE):
         raise ConfigError("load-on-startup must be true or false")

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -48,16 +47,15 @@ def open_vision(config: Config, target: Architecture, headers: HeaderCopies | No
     """Return the tower that --mmproj names, or else the one that comes with the model if it can be used."""
     if not config.wants_images:
         return None
-    path: Path | None = given_projector(config.mmproj, headers) if config.mmproj else None
     try:
-        path = path or own_projector(target.checkpoint, headers)
+        path = given_projector(config.mmproj, headers) if config.mmproj else own_projector(target.checkpoint, headers)
         tower = describe_tower(path, target) if path else None
     except CheckpointError as error:
-        if config.mmproj:
+        if config.requires_mmproj:
             raise
         _log.warning("Only text is served: %s", error)
         return None
-    if config.mmproj and not tower:
+    if config.requires_mmproj and not tower:
         raise CheckpointError(f"--mmproj: {path} holds no vision tower")
     return _with_budget(config, tower) if tower else None
 
@@ -99,5 +97,5 @@ def _with_budget(config: Config, tower: Tower) -> Vision:
         raise ConfigError(f"this vision tower takes images of at most {tower.token_limit:,} tokens, not {most:,}")
     if chunk and chunk < most:
         raise ConfigError(f"this model prefills an image in one step, so -ub must be at least {most}, its most tokens")
-    required = bool(config.mmproj or config.image_min_tokens or config.image_max_tokens)
+    required = bool(config.requires_mmproj or config.image_min_tokens or config.image_max_tokens)
     return Vision(tower, config.image_min_tokens or min(least, most), most, required)

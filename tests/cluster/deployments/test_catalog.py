@@ -7,11 +7,14 @@ import os
 import pytest
 
 from support.models.tiny import tiny_model
+from support.models.vision import vision_model
 from tandem.cluster.cli import main
 from tandem.cluster.config import AppConfig, ServerConfig
 from tandem.cluster.deployments.catalog import read_catalog, replica_settings
 from tandem.cluster.errors import ConfigError
 from tandem.cluster.flags.parser import flag_of, parse_command_line
+from tandem.cluster.planning.models import Models
+from tandem.workers.checkpoint.base import CheckpointError
 
 PRESET = """version = 1
 
@@ -137,6 +140,37 @@ def test_the_command_line_overrides_the_file_but_its_defaults_do_not(catalog):
     assert (config.prefill_assistant, config.sampling_style, config.sleep_idle_seconds) == (False, "llama.cpp", 9)
     assert config.chat_template_kwargs == {"enable_thinking": False, "a": 1}
     assert "--port" in entry.note
+
+
+@pytest.mark.parametrize(
+    ("shared", "own", "expected"),
+    [
+        ("cmoe = true", "cpu-moe = false", {"cpu_moe": False}),
+        ("embeddings = true", "embedding = false", {"embeddings": False}),
+        ("no-mmproj = true", "no-mmproj = false", {"no_mmproj": False}),
+        ("no-mmproj = true", "mmproj = a.gguf", {"no_mmproj": True}),
+        ("ot = a=CPU", "override-tensor = b=CPU", {"override_tensor": ("b=CPU",)}),
+        ("repeat-penalty = 1.1", "repetition-penalty = 1.2", {"repeat_penalty": None, "repetition_penalty": 1.2}),
+        ("chat-template = chatml", "chat-template-file = /t", {"chat_template": None, "chat_template_file": "/t"}),
+    ],
+)
+def test_a_section_overrides_a_shared_key_of_another_spelling(catalog, shared, own, expected):
+    config = catalog(f"[*]\n{shared}\n[small]\n{own}")["small"].config
+    assert {name: getattr(config, name) for name in expected} == expected
+
+
+def test_an_mmproj_that_no_setting_names_is_left_out_if_it_cannot_be_used(catalog, tmp_path, caplog):
+    qwen, gemma = vision_model("qwen35"), vision_model("gemma4")
+    for name, mmproj in (("own", qwen.mmproj), ("other", gemma.mmproj)):
+        (folder := tmp_path / "models" / name).mkdir()
+        (folder / "model.gguf").symlink_to(qwen.gguf)
+        (folder / "mmproj.gguf").symlink_to(mmproj)
+    found = catalog("[named]\nm = models/other/model.gguf\nmmproj = models/other/mmproj.gguf")
+    assert not Models(found["own"].config).vision.required
+    assert Models(found["other"].config).vision is None
+    assert "Only text is served" in caplog.text
+    with pytest.raises(CheckpointError):
+        Models(found["named"].config)
 
 
 @pytest.mark.parametrize(
