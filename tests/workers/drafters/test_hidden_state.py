@@ -280,7 +280,7 @@ class Intermittent(DraftLengthPolicy):
         super().__init__(config)
         self.turns = itertools.cycle(range(7))
 
-    def lengths(self, slots, matched, limit):
+    def lengths(self, slots, matched, limit, may_be_long):
         turn = next(self.turns)
         self.paused = turn < 4
         return [limit * (turn >= 5)] * len(slots)
