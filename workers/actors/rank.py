@@ -15,7 +15,7 @@ from tandem.workers.drafters.ngram import NgramDrafter
 from tandem.workers.kv_cache.device import KVCache
 from tandem.workers.models.model import Model
 from tandem.workers.models.registry import describe
-from tandem.workers.protocol.step import Step, TokenSpan, max_step_tokens
+from tandem.workers.protocol.step import max_step_tokens
 from tandem.workers.runner.cache_identity import cache_identity
 from tandem.workers.runner.images import ImageInputs
 from tandem.workers.runner.model_runner import ModelRunner
@@ -89,7 +89,3 @@ class Rank:
         self._collectives.barrier("tuned")
         parts = [plan.shards[rank], *(draft.parts if draft and draft.inline and rank == plan.leader else ())]
         make_ready([self.runner, *filter(None, [self.drafter])], [(kernels.device, each) for each in parts])
-        if plan.engine_config.int8_prefill:  # Only its matmuls give the same bits block by block.
-            length = min(plan.engine_config.prefill_chunk, plan.max_model_len)
-            step = Step(prefill=True, spans=[TokenSpan(0, 0, [0] * length)])
-            self._collectives.choose_overlap(lambda: self.runner.launch(step), length, kernels.device)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tandem.placement.schema.plan import EngineConfig
 from tandem.workers.models.model import Model
-from tandem.workers.protocol.step import Step, max_decode_tokens
+from tandem.workers.protocol.step import Step, TokenSpan, max_decode_tokens
 from tandem.workers.runner.graph_runner import GraphRunner, warm_up_steps
 from tandem.workers.runner.host_cache import HostCache
 from tandem.workers.runner.images import ImageInputs
@@ -87,7 +87,11 @@ class ModelRunner:
         with_images = self.images.warm_up_steps() if self.images else ()
         for step in (*with_images, *warm_up_steps(self._config, self._page_table)):
             self.launch(step)
-        self.host_cache.warm_up()
+        if self._config.int8_prefill:  # Only its matmuls give the same bits block by block.
+            length = min(self._config.prefill_chunk, self._page_table.max_length)
+            timed = Step(prefill=True, spans=[TokenSpan(0, 0, [0] * length)])
+            self._collectives.choose_overlap(lambda: self.launch(timed), length, self.device)
+        self.host_cache.warm_up()  # This starts to pin memory, which would stall the launches of any timing.
 
     def launch(self, step: Step, mask_logits: MaskLogits | None = None, pause: Pause | None = None) -> Download | None:
         """Launch a step without waiting for the device. For a masked step, the leader passes `mask_logits`.
