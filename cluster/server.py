@@ -31,6 +31,8 @@ from tandem.workers.sources.projector import given_projector
 
 # Each Serve process runs one event loop, so that a streamed chunk never crosses threads.
 SERVE_ENVIRONMENT = {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0", "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0"}
+# Each load of a model leaves dead actors, of which Ray's head would keep a far longer history.
+SERVE_ENVIRONMENT |= {f"RAY_maximum_gcs_{kind}_cached_count": "50" for kind in ("destroyed_actor", "dead_worker")}
 
 _POLL_SECONDS = 0.1
 _STATUS_SECONDS = 5

@@ -7,6 +7,7 @@ import argparse
 import asyncio
 import contextlib
 import os
+import re
 import statistics
 import sys
 import tempfile
@@ -24,7 +25,6 @@ from monitored_server import MIB, MonitoredServer, monitoring, serving
 _MODELS = ("a", "b")
 _MAX_GROWTH = 0.02
 _MAX_GPU_BYTES = 16 * MIB  # The driver's own use varies by a few MiB.
-_WARM_UP_SWAPS = 4
 
 
 async def ask(server: MonitoredServer, model: str, tokens: int) -> tuple[float, str]:
@@ -62,15 +62,19 @@ async def asleep(server: MonitoredServer) -> Counter[str]:
     """Wait until the server sleeps, and return what it holds."""
     while any(each["status"]["value"] not in ("sleeping", "unloaded") for each in (await models(server)).values()):
         await asyncio.sleep(0.5)
-    held = Counter({f"MiB, {name}": size / MIB for name, size in (await server.memory()).items()})
-    held["MiB in all"] = held.total()
+    held: Counter[str] = Counter()
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
-            command = " ".join(process.cmdline())
-            held["processes"] += not command.startswith("ray::IDLE")  # Ray starts and ends these as it likes.
+            command, sizes = " ".join(process.cmdline()), process.memory_info()
+            if command.startswith("ray::IDLE"):  # Ray starts and ends these as it likes.
+                continue
+            kind = re.search(r"ray::(\w+)|(raylet|gcs_server|\w*monitor|agent)\b|$", command)
+            held[f"MiB, {kind[1] or kind[2] or 'launcher'}"] += (size := (sizes.rss - sizes.shared) / MIB)
+            held.update({"MiB in all": size, "processes": 1})
             if "ServeReplica" in command:
-                held["files open in the replica"] = process.num_fds()
-                held["threads in the replica"] = process.num_threads()
+                held.update(
+                    {"files open in the replica": process.num_fds(), "threads in the replica": process.num_threads()}
+                )
     return held
 
 
@@ -101,16 +105,18 @@ async def run(url: str, args: argparse.Namespace, idle_gpu_bytes: int) -> list[s
     """Return the checks that failed. A lost request raises."""
     answers: dict[str, list[str]] = {model: [] for model in _MODELS}
     async with monitoring(url) as server:
-        await alternate(server, _WARM_UP_SWAPS, float("inf"), answers)
+        await alternate(server, args.warm_up, float("inf"), answers)
         await time_loads(server, args.runs, args.pause)
         before, start, deadline, done = await asleep(server), time.monotonic(), time.monotonic() + args.seconds, 0
         while done < args.swaps and time.monotonic() < deadline:
             done += await alternate(server, max(min(args.swaps - done, 20), 2), deadline, answers)
-            print(f"{done} swaps in {time.monotonic() - start:.0f} s", flush=True)
+            held = await asleep(server)
+            sizes = f"{held['MiB in all']:.1f} MiB asleep, of which the replica has {held['MiB, ServeReplica']:.1f}"
+            print(f"{done} swaps in {time.monotonic() - start:.0f} s: {sizes}", flush=True)
         after, held_gpu_bytes = await asleep(server), gpu_bytes() - idle_gpu_bytes
 
     print(f"\n{'Asleep':<32}{'warm':>9}{'at the end':>12}")
-    for name in before:
+    for name in sorted(before):
         print(f"{name:<32}{before[name]:>9.1f}{after[name]:>12.1f}")
     print(f"\nGPU memory held: {held_gpu_bytes / MIB:.0f} MiB" if idle_gpu_bytes else "\nThere is no GPU.")
     served = {model: len(texts) for model, texts in answers.items()}
@@ -131,6 +137,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=formatter, allow_abbrev=False)
     parser.add_argument("models", nargs=2, metavar="MODEL", help="the first is timed; the two may be one file")
     parser.add_argument("--swaps", type=int, default=200)
+    parser.add_argument("--warm-up", type=int, default=10, help="swaps to make before measuring")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="stop swapping after this long")
     parser.add_argument("--runs", type=int, default=3, help="wakes and swaps to time")
     parser.add_argument("--pause", type=float, default=8, help="seconds between a load and a timed swap")

@@ -18,6 +18,8 @@ from tandem.workers.actors.ray_actors import CONCURRENT_CALLS, DraftActor, Shard
 Role = Literal["shard", "draft"]
 
 _IMPORT_SECONDS = 120
+# Each call of `ray.remote` makes a new class, which Ray's head and this process would keep for good.
+_CLASSES: dict[Role, Any] = {"shard": ray.remote(ShardActor), "draft": ray.remote(DraftActor)}
 
 
 def create_actor(role: Role, name: str, options: dict[str, Any], is_local: bool) -> Any:
@@ -31,7 +33,7 @@ def create_actor(role: Role, name: str, options: dict[str, Any], is_local: bool)
     # Ray's prestarted workers have done their imports, but they take no actor that has a runtime_env.
     if is_local and options["runtime_env"]["env_vars"].items() <= os.environ.items():
         del options["runtime_env"]
-    return ray.remote(DraftActor if role == "draft" else ShardActor).options(**options).remote()
+    return _CLASSES[role].options(**options).remote()
 
 
 class SpareActors:
