@@ -10,7 +10,7 @@ class InlineReasoning:
     """Turns parsed reasoning back into content between its tags. Tool calls stay parsed."""
 
     def __init__(self, tags: ReasoningMarkers, spec: OutputSpec) -> None:
-        self._opening, self._closing = f"{tags.start_tag}{tags.label}\n", f"\n{tags.end_tag}\n\n"
+        self._opening, self._closing = tags.inline_tags
         self._is_open = spec.starts_in_reasoning and bool(spec.prefix)  # The client has the start of this thought.
 
     def push(self, fragments: list[Fragment]) -> Iterator[Fragment]:

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from typing import Annotated
 
 from fastapi import Depends, Request
+from fastapi.exceptions import RequestValidationError
 
 from tandem.cluster.api.errors import ApiError
 from tandem.cluster.api.generation.service import Service
@@ -49,6 +50,9 @@ async def _acquire(request: Request, model: PooledModel) -> Service:
     pool: ModelPool = request.app.state.pool
     if model.state == "loaded":
         return await pool.acquire(model)
+    # FastAPI validates a body only after the dependencies have run, and a malformed request must unload no model.
+    if errors := request.scope["route"].body_field.validate(await request.json(), loc=("body",))[1]:
+        raise RequestValidationError(errors)
 
     async def expire_on_disconnect() -> None:
         while (await request.receive())["type"] != "http.disconnect":

@@ -19,6 +19,11 @@ class ReasoningMarkers:
     end_tag: str
     label: str = ""  # This word follows the start tag.
 
+    @property
+    def inline_tags(self) -> tuple[str, str]:
+        """The texts before and after a thought that is left in the content."""
+        return f"{self.start_tag}{self.label}\n", f"\n{self.end_tag}\n\n"
+
 
 @dataclass(frozen=True, kw_only=True)
 class OutputSpec:

@@ -41,6 +41,7 @@ class HarmonyFormat(ChatFormat):
 
     def _adapt_messages(self, conversation: Conversation) -> list[Message]:
         """The template takes reasoning as `thinking`, and either that or content beside a call."""
+        conversation = replace(conversation, messages=list(map(_without_inline_reasoning, conversation.messages)))
         messages = history.move_call_text_to_reasoning(super()._adapt_messages(conversation))
         return [each | {"thinking": each.get("reasoning_content") or None} for each in messages]
 
@@ -61,6 +62,15 @@ class HarmonyFormat(ChatFormat):
     def _detect_effort_levels(self) -> list[str]:
         """The template takes any word, but the model knows only these."""
         return ["low", "medium", "high"]
+
+
+def _without_inline_reasoning(message: Message) -> Message:
+    """A client sends back the thought that a `reasoning_format` of `none` left in the content."""
+    opening, closing = REASONING.inline_tags
+    if message["role"] != "assistant" or not message["content"].startswith(opening):
+        return message
+    thought, _, answer = message["content"].removeprefix(opening).partition(closing)
+    return message | {"content": answer, "reasoning_content": message.get("reasoning_content") or thought}
 
 
 def _described(schema: Any) -> Any:

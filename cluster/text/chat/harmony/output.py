@@ -19,8 +19,16 @@ from tandem.cluster.text.tool_parsers.harmony import (
 )
 from tandem.cluster.text.tool_parsers.scanner import Malformed, Parsing, discard
 
+
+class _AnalysisMarkers(ReasoningMarkers):
+    @property
+    def inline_tags(self) -> tuple[str, str]:
+        """As in llama.cpp, the next message's header is left out."""
+        return self.start_tag, END
+
+
 ANALYSIS, COMMENTARY, FINAL = (f"{CHANNEL}{channel}{MESSAGE}" for channel in CHANNELS)
-REASONING = ReasoningMarkers(ANALYSIS, NEXT_MESSAGE)
+REASONING = _AnalysisMarkers(ANALYSIS, NEXT_MESSAGE)
 TOOL_PARSER = HarmonyToolParser()
 
 _HEADER_STARTS = f"{START}assistant", *(CHANNEL + channel for channel in CHANNELS)

@@ -151,6 +151,22 @@ def test_no_get_loads_a_model_and_tokenising_does_not_wake_one(plan):
         assert server.pool.models["a"].loader.device.events == ["+a", "-a"]
 
 
+def test_a_malformed_request_gets_its_usual_error_and_loads_nothing(plan):
+    bodies = {
+        "/v1/chat/completions": {"messages": 5},
+        "/v1/completions": {"prompt": "x", "mirostat": 2},
+        "/v1/messages": {"messages": [{}]},
+        "/v1/embeddings": {},
+        "/tokenize": {},
+    }
+    with serving_pool(plan, ["a", "b"]) as server:
+        server.http.post("/models/load", json={"model": "a"})
+        for path, body in bodies.items():
+            loaded, other = (server.http.post(path, json=body | {"model": name}) for name in "ab")
+            assert (other.status_code, other.json()) == (400, loaded.json())
+        assert server.pool.models["a"].loader.device.events == ["+a"]
+
+
 def test_prompts_are_logged_when_asked_for(plan, oracle, tmp_path):
     settings = dict(log_jsonl=True, enable_log_requests=True, max_log_len=30, log_prompts_dir=tmp_path / "prompts")
     with serving_pool(plan, ["a"], log_file=tmp_path / "log", **settings) as server:

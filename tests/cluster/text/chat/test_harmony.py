@@ -7,6 +7,7 @@ import random
 import pytest
 
 from support.models import chat_templates
+from tandem.cluster.api.generation.inline_reasoning import InlineReasoning
 from tandem.cluster.text.chat.chat_format import Conversation
 from tandem.cluster.text.chat.dialects import output_parser_for
 from tandem.cluster.text.chat.history import tool_call_entry
@@ -218,3 +219,17 @@ def test_every_part_of_a_tools_schema_reaches_the_prompt():
     schema = {"type": "object", "properties": properties, "$defs": {"link": {"const": "DEFINED"}}}
     prompt, _ = render(tools=(Tool("plan", "Two\nlines.", schema), Tool("bare")))
     assert all(each in prompt for each in ("OPEN", "NESTED", "23", "ONE", "fast", "DEFINED", "// Two\n// lines."))
+
+
+def test_inline_reasoning_is_as_in_llama_cpp_and_is_reasoning_when_it_comes_back():
+    spec = render()[1]
+    fragments = output_parser_for(spec).finish(f"{THOUGHT}{FINAL}Yes.", truncated=False)
+    content = join_text(list(InlineReasoning(spec.reasoning, spec).push(fragments)), "content")
+    assert content == "<|channel|>analysis<|message|>Hm.<|end|>Yes."
+    result = {"role": "tool", "tool_call_id": "c", "content": "Saved."}
+    for calls, after in (({}, QUESTION), ({"tool_calls": [tool_call_entry("c", "save", GIVEN)]}, result)):
+        inline, parsed = (
+            render([QUESTION, {"role": "assistant", **calls, **texts}, after])[0]
+            for texts in ({"content": content}, {"content": "Yes.", "reasoning_content": "Hm."})
+        )
+        assert inline == parsed
