@@ -53,6 +53,8 @@ def confine() -> None:
         raise RuntimeError("call tandem.cluster.local_ray.confine() before importing ray, which reads settings once")
     os.environ.update(_SETTINGS)
     os.environ.pop("RAY_ADDRESS", None)
+    # Ray's agent keeps the counters of every worker that has ever run, so it would grow with each load of a model.
+    os.environ.setdefault("RAY_enable_metrics_collection", "0")
     if not os.environ.get("RAY_AUTH_TOKEN"):
         _provide_token(Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or user_home() / ".ray" / "auth_token"))
 
