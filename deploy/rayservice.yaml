@@ -41,6 +41,8 @@ spec:
               env:
                 - { name: RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD, value: "0" }
                 - { name: RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP, value: "0" }
+                - { name: RAY_maximum_gcs_destroyed_actor_cached_count, value: "50" }
+                - { name: RAY_maximum_gcs_dead_worker_cached_count, value: "50" }
               ports:
                 - { name: gcs-server, containerPort: 6379 }
                 - { name: dashboard, containerPort: 8265 }
