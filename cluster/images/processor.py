@@ -104,7 +104,7 @@ class ImageProcessor:
 
 def _token(tokenizer: Tokenizer, text: str) -> int:
     if len(tokens := tokenizer.encode(text, add_special=False)) != 1:
-        raise CheckpointError(f"the model's tokenizer lacks {text}, which images need; use --no-mmproj")
+        raise CheckpointError(f"the model's tokenizer lacks {text}, which images need")
     return tokens[0]
 
 

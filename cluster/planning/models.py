@@ -3,6 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Sequence
+from functools import cached_property
 
 from msgspec.structs import replace
 
@@ -63,7 +64,7 @@ class Models:
         _check_quantization(config.quantization, self.target.checkpoint)
         warn_of_unused_layers(config, self.target.checkpoint)
         warn_of_unmoved_weights(config, self.target)
-        self.vision = open_vision(config, self.target, headers)
+        self.vision = open_vision(config, self.target, headers, lambda: self._tokenizer)
         self.draft = describe_drafter(self.target, path, config.spec_type, config.spec_draft_window)
         self.spec_type = self.draft.spec_type if self.draft else config.spec_type or "none"
         self._draft_length = self._check_draft_length()
@@ -79,6 +80,10 @@ class Models:
         towers = [self.vision.tower.checkpoint] if self.vision else []
         return [self.target.checkpoint, *([self.draft.architecture.checkpoint] if self.draft else []), *towers]
 
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return load_tokenizer(self.target.checkpoint)
+
     def with_config(self, config: Config) -> "Models":
         """Return the same models, to be planned with other settings."""
         other = copy.copy(self)
@@ -87,7 +92,7 @@ class Models:
 
     def load_text(self) -> tuple[Tokenizer, ChatTemplate | None]:
         """Return the target's tokenizer and its own chat template. A drafter with another vocabulary is refused."""
-        tokenizer = load_tokenizer(self.target.checkpoint)
+        tokenizer = self._tokenizer
         if self.draft and self.draft_path:
             checkpoint = self.draft.architecture.checkpoint
             # A hidden-state drafter is published without a tokenizer, but its GGUF gets the target's.

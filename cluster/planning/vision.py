@@ -43,21 +43,26 @@ class Vision:
         return ImageProcessor(self.tower, tokenizer, (self.min_tokens, self.max_tokens), config.max_images, may_fetch)
 
 
-def open_vision(config: Config, target: Architecture, headers: HeaderCopies | None) -> Vision | None:
+def open_vision(
+    config: Config, target: Architecture, headers: HeaderCopies | None, tokenizer: Callable[[], Tokenizer]
+) -> Vision | None:
     """Return the tower that --mmproj names, or else the one that comes with the model if it can be used."""
     if not config.wants_images:
         return None
     try:
         path = given_projector(config.mmproj, headers) if config.mmproj else own_projector(target.checkpoint, headers)
         tower = describe_tower(path, target) if path else None
+        vision = _with_budget(config, tower) if tower else None
+        if vision:
+            _check_tokens(config, vision, tokenizer)
     except CheckpointError as error:
         if config.requires_mmproj:
             raise
         _log.warning("Only text is served: %s", error)
         return None
-    if config.requires_mmproj and not tower:
+    if config.requires_mmproj and not vision:
         raise CheckpointError(f"--mmproj: {path} holds no vision tower")
-    return _with_budget(config, tower) if tower else None
+    return vision
 
 
 def plan_with_vision(vision: Vision | None, plan: Callable[[Vision | None], Plan]) -> Plan:
@@ -82,6 +87,15 @@ def plan_with_vision(vision: Vision | None, plan: Callable[[Vision | None], Plan
     if 2 * with_tower.max_model_len < without.max_model_len:
         return _text_only(without, f"the vision tower would leave a context of {with_tower.max_model_len:,} tokens")
     return with_tower
+
+
+def _check_tokens(config: Config, vision: Vision, tokenizer: Callable[[], Tokenizer]) -> None:
+    """Raise CheckpointError if the tokenizer lacks the tokens that mark an image."""
+    try:
+        loaded = tokenizer()
+    except CheckpointError:
+        return  # A plan needs no tokenizer, and a server reports this error when it loads one.
+    vision.processor(config, loaded)
 
 
 def _text_only(plan: Plan, cause: str) -> Plan:

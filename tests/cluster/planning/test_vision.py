@@ -118,6 +118,16 @@ def test_an_unusable_tower_is_an_error_only_if_it_is_named(tmp_path, caplog):
     assert plan_with_images(model, **UNASKED).engine_config.vision is None  # An mmproj beside a file is not taken.
 
 
+def test_a_tokenizer_without_the_image_tokens_is_an_error_only_if_the_tower_is_named(tmp_path, caplog):
+    model = vision_model("qwen35")
+    for path in shutil.copytree(model.hf, folder := tmp_path / "hf").glob("tokenizer*.json"):
+        path.write_text(path.read_text().replace("<|vision_start|>", "<|other|>"))
+    assert plan_with_images(model, model=folder, **UNASKED).engine_config.vision is None
+    assert "Only text is served: the model's tokenizer lacks <|vision_start|>" in caplog.text
+    with pytest.raises(CheckpointError, match="tokenizer lacks"):
+        plan_with_images(model, model=folder, mmproj=folder)
+
+
 @pytest.mark.parametrize(
     ("model", "chosen"),
     [("M-Q4_K_M.gguf", "mmproj-M-Q8_0.gguf"), ("M-BF16.gguf", "mmproj-BF16.gguf"), ("big/M.gguf", "big/M.mmproj.gguf")],
