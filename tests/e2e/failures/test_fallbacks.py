@@ -18,14 +18,14 @@ on_both = pytest.mark.parametrize(
 )
 
 
-def server_with(broken, devices, *flags, **variables):
-    usual = "-m", tiny_model("qwen3").gguf, "--device", devices, "-sm", "tensor", "-ts", "1,1", "-c", "1k"
+def server_with(broken, devices, *flags, variant=0, **variables):
+    usual = "-m", tiny_model("qwen3", variant).gguf, "--device", devices, "-sm", "tensor", "-ts", "1,1", "-c", "1k"
     usual += ("-ctk", "f32") if devices == CPUS else ("-np", 1)  # Each further slot adds graphs to capture.
     return Server(*usual, *flags, env=environment(*broken) | variables)
 
 
-def assert_right_tokens(server):
-    case = tiny_model("qwen3").cases[0]
+def assert_right_tokens(server, variant=0):
+    case = tiny_model("qwen3", variant).cases[0]
     body = {"prompt": case.prompt, "max_tokens": 8, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
     answer = server.post("/v1/completions", body)
     assert answer["choices"][0]["token_ids"] == case.tokens[:8]
@@ -92,12 +92,14 @@ def test_a_low_latency_all_reduce_that_crashes_is_dropped(devices):
 @on_both
 @pytest.mark.parametrize("broken", ["IPC refuses", "IPC zeroes", "nothing"])
 def test_a_drafter_gets_a_copy_of_the_head_if_it_cannot_borrow_it(devices, broken):
-    drafter = tiny_drafter("dflash2", tiny_model("qwen3")).gguf
-    # With two GPUs, a copy on the first one leaves the most context, so `auto` would not try to borrow.
-    layout = "-sm", "none", "-ts", 1, "--device", devices.split(",")[0]
-    with server_with([broken], devices, "-md", drafter, "--spec-draft-n-min", 3, *layout) as server:
-        assert assert_right_tokens(server)["timings"]["draft_n"] > 0
-        assert server.get("/plan")["draft"]["shared_head"] == ("mirror" if broken == "nothing" else "copy")
+    """`auto` borrows only if that leaves more context. So the head is tied, and the drafter is beside the last rank."""
+    flags = "-md", tiny_drafter("dflash2", tiny_model("qwen3", 1)).gguf, "--spec-draft-n-min", 3
+    flags += ("--device-draft", "cpu:1") if devices == CPUS else ("--device-memory", "2200MiB,2800MiB")
+    with server_with([broken], devices, *flags, "-sm", "layer", "-ts", "1,2", variant=1) as server:
+        assert assert_right_tokens(server, 1)["timings"]["draft_n"] > 0
+        plan = server.get("/plan")
+        assert len(plan["shards"]) == 2
+        assert plan["draft"]["shared_head"] == ("mirror" if broken == "nothing" else "copy")
         assert ("Planning again with --shared-head copy" in server.output) == (broken != "nothing")
 
 
