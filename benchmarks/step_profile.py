@@ -35,7 +35,7 @@ from tandem.workers.kv_cache.page_pool import pages_for
 from tandem.workers.protocol.messages import SamplingParams
 from tandem.workers.protocol.step import DraftRequest, NewSequence, PageTableUpdate, Step, TokenSpan
 
-_DECODE_REPEATS, _PREFILL_REPEATS, _ROUNDS = 10, 1, 3  # A round each to warm up, to time and to profile.
+_ROUNDS = 3  # A round each to warm up, to time and to profile.
 
 
 def main() -> None:
@@ -44,6 +44,7 @@ def main() -> None:
     parser.add_argument("--grids", action="store_true", help="tell a kernel's launches apart by their grids")
     parser.add_argument("--sms", type=int, help="use so many multiprocessors, a multiple of 8, at a GeForce occupancy")
     parser.add_argument("--untiled", action="store_true", help="use the general attention kernel in decode too")
+    parser.add_argument("--repeats", type=int, default=10, help="of a decode step in each round (default: 10)")
     args, flags = parser.parse_known_args()
     if args.untiled:
         tiled.HEAD_SIZES = ()
@@ -63,7 +64,7 @@ def main() -> None:
     print(f"This rank has {plan.shards[plan.leader].weight_bytes / 1e9:.2f} GB of weights.", flush=True)
     rank = Rank(plan, plan.leader, kernels, collectives)
     for shape in args.steps:
-        repeats = _PREFILL_REPEATS if shape.startswith("prefill") else _DECODE_REPEATS
+        repeats = 1 if shape.startswith("prefill") else args.repeats
         for name, work in works(plan, rank, shape, _ROUNDS * repeats).items():
             report(f"{shape}, {name}", work, repeats, args.grids)
 
@@ -81,8 +82,11 @@ def works(plan: Plan, rank: Rank, shape: str, calls: int) -> dict[str, Callable[
     if not prefill and tokens > 1 + plan.engine_config.draft_max:
         raise SystemExit(f"{shape} needs a drafter of {tokens - 1} tokens; --spec-type ngram will do")
 
+    # Each sequence counts upward, so a counting model routes it as locally as real text.
+    firsts = random.choices(range(rank.vocabulary_size // 4), k=streams)
+
     def run(slot: int, start: int, count: int) -> TokenSpan:
-        return TokenSpan(slot, start, random.choices(range(rank.vocabulary_size), k=count))
+        return TokenSpan(slot, start, [(firsts[slot] + start + i) % rank.vocabulary_size for i in range(count)])
 
     def launch(step: Step) -> None:
         rank.runner.launch(step)
@@ -98,11 +102,10 @@ def works(plan: Plan, rank: Rank, shape: str, calls: int) -> dict[str, Callable[
             launch(Step(True, [run(slot, start, min(chunk, context - start))], *(() if start else seating)))
     # Each decode step follows one that was accepted whole, which is the most that recurrent layers ever replay.
     starts = itertools.count(context, tokens)
-    words = [run(slot, 0, tokens).tokens for slot in range(streams)]
 
     def next_step() -> Step:
         start = next(starts)
-        return Step(prefill, [TokenSpan(slot, start, own) for slot, own in enumerate(words)])
+        return Step(prefill, [run(slot, start, tokens) for slot in range(streams)])
 
     launch(first := next_step())
     result: dict[str, Callable[[], object]] = {"target": lambda: rank.runner.launch(next_step())}
