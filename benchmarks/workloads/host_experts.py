@@ -7,7 +7,7 @@ upper half. MTP's drafts are always right, which flatters both engines. The file
 
 llama.cpp's expert cache gets the bytes of Tandem's pool and scratch memory together, so its own buffers are not charged
 to it. While Tandem is timed, other processes hold the rest of the GPU. With --layers they do not, and both caches keep
-the share of the experts that they would hold of the whole model.
+about the share of the experts that they would hold of the whole model.
 """
 
 import argparse
@@ -56,6 +56,7 @@ _LLAMA = "-ngl 99 -fit off -fa on -kvu -lm none -cram 0 --ctx-checkpoints 0 --ba
 _DECODE, _UNIFORM = "decode", "uniform routing"
 _SETTINGS = ["0", "0.5", "0.95", "mtp:0", "mtp:0.5", "layers"]
 _MARGIN_BYTES = 256 * MIB  # A server leaves this much of a GPU's free memory.
+_GPU_BYTES = 76 * GIB  # An 80 GB GPU has this much beside the resident model's cache and scratch memory.
 _held: list[torch.Tensor] = []
 
 
@@ -71,6 +72,7 @@ class Row:
     missed_bytes: dict[str, float] = field(default_factory=dict)  # These are for each token.
     memory: str = ""
     drafts: str = ""
+    slots: int = 0
 
 
 @dataclass(frozen=True)
@@ -129,12 +131,14 @@ async def measure(url: str, row: Row, args: argparse.Namespace) -> None:
             if runs[0].draft_n:
                 row.drafts = f"{runs[0].draft_n_accepted:,} of {runs[0].draft_n:,} drafted tokens were accepted"
             if shard and workload.name != "prefill":
-                after = (await local.json("/status"))["experts"]
+                status = await local.json("/status")
+                after, row.slots = status["experts"], status["actors"][0]["expert_slots"]
                 hits, misses = (after[key] - before[key] for key in ("hits", "misses"))
                 row.hit_rates[name] = hits / (hits + misses)
                 row.missed_bytes[name] = misses * shard.pool_bytes / shard.pool_slots / workload.output_tokens
         if plan and shard:
             row.memory = host_memory(plan, (await local.json("/status"))["actors"][0]["pid"])
+            row.memory += f". The pool has {shard.pool_slots:,} slots, and {row.slots:,} in decode"
 
 
 def host_memory(plan: Plan, pid: int) -> str:
@@ -175,7 +179,9 @@ def tandem_rows(path: Path, plans: dict[bool, Plan], args: argparse.Namespace) -
         command = [*_TANDEM, "serve", *flags, *_MTP * mtp, *args.tandem_args]
         if not mtp:
             yield Row("Tandem, resident", [*command, "--fit", "off", "--cache-ram", "0"])
-        pool = ["--cpu-moe", "--moe-cache-mib", str(cache_mib(plan.shards[0].pool_bytes, plan, args))]
+        # Decode caches experts in the scratch memory too, which does not shrink with the layers.
+        mib = max(cache_mib(plan, args) - -(-plan.shards[0].scratch_bytes // MIB), 0)
+        pool = ["--cpu-moe", "--moe-cache-mib", str(mib)]
         yield Row(f"Tandem{' with MTP' * mtp}", [*command, *pool], mtp)
 
 
@@ -185,7 +191,7 @@ def llama_rows(path: Path, plans: dict[bool, Plan], args: argparse.Namespace) ->
         mtp, share = setting.startswith("mtp:"), setting.removeprefix("mtp:")
         plan, decode_only = plans[mtp], setting not in (args.llama_settings[0], "layers") or mtp
         (shard,), whole = plan.shards, len(plan.host_expert_layers)
-        layers, cache = args.layers or whole, cache_mib(shard.pool_bytes + shard.scratch_bytes, plan, args)
+        layers, cache = args.layers or whole, cache_mib(plan, args)
         batch = "512" if decode_only else str(args.prefill_tokens)
         command = [args.llama_server, *shared_flags(path, args), *_MTP * mtp, "-b", batch, "-ub", batch]
         if setting == "layers":  # This is what --fit does.
@@ -198,9 +204,9 @@ def llama_rows(path: Path, plans: dict[bool, Plan], args: argparse.Namespace) ->
         yield Row(f"llama.cpp{' with MTP' * mtp}, cache, CPU share {share}", command, decode_only)
 
 
-def cache_mib(whole_bytes: int, plan: Plan, args: argparse.Namespace) -> int:
-    layers = len(plan.host_expert_layers)
-    return whole_bytes * (args.layers or layers) // layers // MIB
+def cache_mib(plan: Plan, args: argparse.Namespace) -> int:
+    (shard,), layers = plan.shards, len(plan.host_expert_layers)
+    return (shard.pool_bytes + shard.scratch_bytes) * (args.layers or layers) // layers // MIB
 
 
 def time_row(row: Row, holder: Pool, args: argparse.Namespace, url: str, seconds: float) -> None:
@@ -343,7 +349,9 @@ def main() -> int:
         print("|---" * (len(workloads(args)) + 3) + "|", flush=True)
         rows = [*tandem_rows(path, plans, args), *llama_rows(path, plans, args)]
         jobs = [Job(row.name, row.command, partial(time_row, row, holder, args)) for row in rows]
-        edges = [0, *range(1 + args.together, len(jobs), args.together), len(jobs)]  # The first job pins no experts.
+        # The first job pins no experts, but takes most of the GPU.
+        beside = args.together if args.layers else min(args.together, (_GPU_BYTES - path.stat().st_size) // args.free)
+        edges = [0, *range(1 + beside, len(jobs), args.together), len(jobs)]
         try:
             passed = [run_together(jobs[slice(*each)], args.start_timeout) for each in itertools.pairwise(edges)]
         finally:

@@ -56,7 +56,8 @@ _HOST_CHUNKS = (8192, 4096)  # Each chunk copies nearly all of the host experts 
 _NGRAM_LENGTH, _LOOKUP_LENGTH = 7, 32
 _CACHE_DISK_BYTES = 32 * GIB
 _MIN_SLOTS, _MORE_SLOTS = 4, (32, 16, 8)
-_KEPT_CONTEXT = 0.8  # A longer chunk and more slots must each leave this fraction of the context and the pool.
+_KEPT_CONTEXT = 0.8  # A longer chunk and more slots must each leave this fraction of the context.
+_KEPT_POOL_IN_PREFILL = 0.5  # A longer chunk may take the rest of the pool, since decode gets that memory back.
 
 
 class Models:
@@ -136,7 +137,8 @@ class Models:
         sizes = [budget.usable_bytes for budget in budgets if not budget.draft_only]
         gpu_bytes = min([*sizes, *(config.device_memory or ())]) if kind == "cuda" else 0
         if not config.ubatch_size and kind == "cuda" and plan.host_expert_layers:
-            plan = self._enlarged(plan, budgets, [replace(plan.engine_config, prefill_chunk=n) for n in _HOST_CHUNKS])
+            chunks = [replace(plan.engine_config, prefill_chunk=n) for n in _HOST_CHUNKS]
+            plan = self._enlarged(plan, budgets, chunks, _KEPT_POOL_IN_PREFILL)
         elif not config.ubatch_size and gpu_bytes >= _LONG_CHUNK_GPU_BYTES and len(plan.tiers) == 1:
             plan = self._enlarged(plan, budgets, [replace(plan.engine_config, prefill_chunk=_LONG_CHUNK)])
         if not config.ubatch_size and kind == "cuda" and not plan.host_expert_layers:
@@ -177,13 +179,19 @@ class Models:
             flags = ["--spec-type"] * bool(self._config.spec_type) + ["-md"] * bool(self._config.model_draft)
             yield f"drop {' and '.join(flags)}", alone
 
-    def _enlarged(self, base: Plan, budgets: Sequence[DeviceBudget], candidates: Sequence[EngineConfig]) -> Plan:
+    def _enlarged(
+        self,
+        base: Plan,
+        budgets: Sequence[DeviceBudget],
+        candidates: Sequence[EngineConfig],
+        kept_pool: float = _KEPT_CONTEXT,
+    ) -> Plan:
         """Return the plan of the first candidate that keeps the layout and most of the context, or else `base`."""
         least = max(_KEPT_CONTEXT * base.ctx_size, min(self._config.fit_ctx or FIT_CTX_SIZE, base.ctx_size))
         for engine_config in candidates:
             with contextlib.suppress(PlanRefused):
                 plan = self._plan_with(engine_config, budgets)
-                keeps_pool = _pool_bytes(plan) >= _KEPT_CONTEXT * _pool_bytes(base)
+                keeps_pool = _pool_bytes(plan) >= kept_pool * _pool_bytes(base)
                 if _same_layout(plan, base) and keeps_pool and plan.ctx_size >= least:
                     return replace(plan, largest_ctx_size=self._largest_ctx_size(plan, base, budgets))
         return base

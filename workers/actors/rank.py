@@ -56,6 +56,7 @@ class Rank:
             if self.sharded_drafter and isinstance(self.drafter, AutoregressiveDrafter):
                 self.drafter.images = images
         self._warm_up()
+        self.runner.lends_scratch = kernels.device.type == "cuda"
 
     def _lend_weights(self, loader: WeightLoader) -> WeightLender:
         """Load the embedding and LM head that the drafter borrows. The target model then uses the same memory."""

@@ -85,8 +85,10 @@ class Shard:
 
     def memory(self) -> dict[str, int]:
         """Return the memory in use and, if experts are in host RAM, how often decode has found them in the pool."""
-        counts = self._pool.counts() if self._pool else ()
-        return memory_in_use(self._device) | dict(zip(("expert_hits", "expert_misses"), counts, strict=False))
+        if not (pool := self._pool):
+            return memory_in_use(self._device)
+        (hits, misses), slots = pool.counts(), len(pool.data) + len(pool.extra_slots or ())
+        return memory_in_use(self._device) | {"expert_hits": hits, "expert_misses": misses, "expert_slots": slots}
 
     def _obey_leader(self) -> None:
         """Run what the leader sends. A paused prefill step calls this too, and it then returns on `Resume`."""

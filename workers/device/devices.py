@@ -1,5 +1,6 @@
 """The functions that bind a process to its planned device, set up its kernels and manage its memory."""
 
+import bisect
 import logging
 import os
 import platform
@@ -15,11 +16,13 @@ from tandem.kernels.backends.interface import Kernels
 from tandem.kernels.backends.reference import ReferenceKernels
 from tandem.kernels.ops.check import Check
 from tandem.kernels.stopwatch import timed
+from tandem.placement.memory.accounting import round_up
 from tandem.placement.schema.plan import Device
 
 log = logging.getLogger(__name__)
 
 _MIN_BLOCK_BYTES = 512 << 20
+_IDLE_BYTES = 16 << 20  # Smaller free blocks are left to small tensors.
 
 
 @timed("context")
@@ -99,6 +102,27 @@ def fill_pools(total_bytes: Mapping[torch.device, int]) -> None:
     for gpu in gpus:
         while (missing := total_bytes[gpu] - torch.cuda.memory_reserved(gpu)) > 0:
             held += _allocate(gpu, missing)
+
+
+def take_idle_memory(device: torch.device, left_bytes: int) -> list[torch.Tensor]:
+    """Allocate the large blocks that are free in torch's caching allocator, but leave `left_bytes` in one piece.
+
+    Each request fits a free block, so none reaches the driver.
+    """
+    stream = torch.cuda.current_stream(device).cuda_stream
+    sizes = sorted(
+        block["size"]
+        for segment in torch.cuda.memory_snapshot()
+        if (segment["device"], segment["stream"], segment["segment_pool_id"]) == (device.index, stream, (0, 0))
+        for block in segment["blocks"]
+        if block["state"] == "inactive"
+    )
+    left_bytes = round_up(left_bytes, _IDLE_BYTES)  # The allocator would round it otherwise.
+    if (shared := bisect.bisect_left(sizes, left_bytes)) == len(sizes):
+        return []
+    sizes[shared] -= left_bytes
+    requests = (size for size in (left_bytes, *sizes) if size >= _IDLE_BYTES)
+    return [torch.empty(size, dtype=torch.uint8, device=device) for size in requests][1:]
 
 
 def memory_in_use(device: torch.device | None) -> dict[str, int]:

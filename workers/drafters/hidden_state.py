@@ -52,6 +52,10 @@ class HiddenStateDrafter(Drafter):
         self.host_cache.warm_up()
 
     def on_step(self, step: Step, states: TargetStates) -> None:
+        for part, rows in step.parts():
+            self._follow(part, TargetStates(*(each[rows] for each in states)))
+
+    def _follow(self, step: Step, states: TargetStates) -> None:
         self.host_cache.apply(step)
         self._sampler.add_sequences(step.new_sequences)
         self._page_table.update(step.page_table_updates)

@@ -39,7 +39,9 @@ class EngineCore:
         kv_cache = KVCacheManager(plan.engine_config, plan.ctx_size, runner.host_cache.on_disk)
         self._disk = DiskSync(plan, kv_cache.offloader, runner, speculator, ranks)
         self._save: SaveCache | None = None
-        self._scheduler = Scheduler(plan.engine_config, kv_cache, speculator, len(plan.tiers))
+        # Each prefill step copies the host experts that it uses, but the parts of one step share those copies.
+        cuts = bool(plan.host_expert_layers) and runner.runs_cuts
+        self._scheduler = Scheduler(plan.engine_config, kv_cache, speculator, len(plan.tiers), cuts)
         self._grammars, self._penalise = GrammarCompiler(runner.vocabulary_size), runner.penalise
         self._pause_timer = PauseTimer(plan.engine_config.decode_share, runner.device)
         self._front_end: Channel | None = None

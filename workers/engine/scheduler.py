@@ -41,8 +41,12 @@ class Scheduler:
     together, and a sequence is in at most one of them.
     """
 
-    def __init__(self, config: EngineConfig, kv_cache: KVCacheManager, speculator: Speculator, tiers: int = 1) -> None:
+    def __init__(
+        self, config: EngineConfig, kv_cache: KVCacheManager, speculator: Speculator, tiers: int = 1, cuts: bool = False
+    ) -> None:
+        """With `cuts`, a prompt's last chunk is one step, and takes its snapshots on the way."""
         self._config, self._kv_cache, self._speculator, self._tiers = config, kv_cache, speculator, tiers
+        self._may_cut = cuts
         self._waiting = WaitingQueue()
         self._running: list[Sequence] = []  # The oldest comes first.
         self._new_sequences: list[NewSequence] = []
@@ -82,19 +86,19 @@ class Scheduler:
             return None
         if self._paused:
             self._speculator.on_step_done(Step(True, []))  # The prefill's time is not part of the decode step's cost.
-            return self._make_step(False, work) if (work := self._schedule_decode()) else None
+            return self._decode_step()
         offloader = self._kv_cache.offloader
         if self._waited_for_disk and not offloader.is_reading:  # Decode steps alternate with the rounds of reads.
             self._waited_for_disk = False
-            if work := self._schedule_decode():
-                return self._make_step(False, work)
+            if scheduled := self._decode_step():
+                return scheduled
         self._admit()
         if offloader.is_reading:
             self._waited_for_disk = True
             return None
         for prefill in (not self._last_was_prefill, self._last_was_prefill):
-            if work := self._schedule_prefill() if prefill else self._schedule_decode():
-                return self._make_step(prefill, work)
+            if scheduled := self._prefill_step() if prefill else self._decode_step():
+                return scheduled
         return None
 
     def end_pause(self) -> None:
@@ -139,11 +143,17 @@ class Scheduler:
             )
             self._speculator.add(slot, request, sequence.tokens)
 
-    def _schedule_prefill(self) -> _Work:
+    def _prefill_step(self) -> ScheduledStep | None:
         """Fill one prefill chunk from the unfinished prompts, and make it pausable if streams would wait for it."""
-        others_decode = any(each.decoding for each in self._running)
+        if not (chosen := self._choose_prompts()):
+            return None
+        may_pause = self._tiers == 1 and self._config.decode_share and any(each.decoding for each in self._running)
+        (first, limit), *others = chosen
+        is_alone = not (others or first.reader or first.request.images or (may_pause and limit > SHORT_PREFILL_TOKENS))
+        if self._may_cut and is_alone and first.num_computed + limit == len(first.tokens):
+            return self._last_chunk(first)
         work: _Work = []
-        for sequence, limit in (chosen := self._choose_prompts()):
+        for sequence, limit in chosen:
             start, length = sequence.num_computed, len(sequence.tokens)
             end = self._kv_cache.before_prefill(sequence.slot, start, start + limit)
             sequence.num_computed, sequence.decoding = end, end == length
@@ -154,9 +164,20 @@ class Scheduler:
                 self._reads[sequence.reader] = read
             work.append((span, sequence if sequence.decoding else None))
         self._num_prefilled += (count := sum(len(span.tokens) for span, _ in work))
-        if others_decode and count > SHORT_PREFILL_TOKENS and self._tiers == 1 and self._config.decode_share:
+        if may_pause and count > SHORT_PREFILL_TOKENS:
             self._paused = [sequence for sequence, _ in chosen]
-        return work
+        return self._make_step(True, work)
+
+    def _last_chunk(self, sequence: Sequence) -> ScheduledStep:
+        """Prefill the rest of a prompt in one step, with a cut wherever a snapshot is due."""
+        slot, start, length = sequence.slot, sequence.num_computed, len(sequence.tokens)
+        first_cut = self._kv_cache.before_prefill(slot, start, length)
+        self._kv_cache.allocate(slot, length)
+        sequence.num_computed, sequence.decoding = length, True
+        sequence.num_pending += 1
+        self._num_prefilled += length - start
+        scheduled = self._make_step(True, [(TokenSpan(slot, start, sequence.tokens[start:]), sequence)])
+        return scheduled._replace(step=replace(scheduled.step, cuts=self._kv_cache.cuts_up_to(slot, first_cut, length)))
 
     def _choose_prompts(self) -> list[tuple[Sequence, int]]:
         """Return the prompts of the next prefill chunk, earliest deadline first, each with its most tokens."""
@@ -185,7 +206,7 @@ class Scheduler:
             fresh += [each for each in long if not each.num_computed]
         return [(sequence, 1) for sequence in fresh[: self._config.prefill_chunk]]
 
-    def _schedule_decode(self) -> _Work:
+    def _decode_step(self) -> ScheduledStep | None:
         """Give each decoding sequence a span of its last accepted token and its draft."""
         batch = self._whole_batch() if self._tiers == 1 else self._microbatch()
         drafts = self._propose(batch) if batch else {}
@@ -198,7 +219,7 @@ class Scheduler:
             work.append((TokenSpan(sequence.slot, sequence.num_computed, [last_token, *draft]), sequence))
             sequence.num_computed += 1
             sequence.num_pending += 1
-        return work
+        return self._make_step(False, work) if work else None
 
     def _make_step(self, prefill: bool, work: _Work) -> ScheduledStep:
         spans, sequences = [span for span, _ in work], [sequence for _, sequence in work]

@@ -8,7 +8,7 @@ from tandem.workers.kv_cache.offload import Offloader, OnDisk
 from tandem.workers.kv_cache.page_pool import PageHashes, PagePool
 from tandem.workers.kv_cache.snapshots import StateSnapshots
 from tandem.workers.protocol.images import PromptImage, SpanImages
-from tandem.workers.protocol.step import PageTableUpdate, SnapshotCopy, Transfer
+from tandem.workers.protocol.step import Cut, PageTableUpdate, SnapshotCopy, Transfer
 
 
 class KVCacheManager:
@@ -72,6 +72,14 @@ class KVCacheManager:
         self._pages.allocate(slot, end)
         self.commit(slot, end)
         return end
+
+    def cuts_up_to(self, slot: int, start: int, end: int) -> list[Cut]:
+        """Extend a chunk that a snapshot has ended at `start`. Its pages and other updates must have been taken."""
+        cuts = []
+        while start < end:
+            position, start = start, self.before_prefill(slot, start, end)
+            cuts.append(Cut(position, self._snapshots.take_copies()))
+        return cuts
 
     def images_in(self, slot: int, start: int, end: int) -> SpanImages | None:
         """Return what a prefill chunk needs of the slot's images. The chunks must run in the order of these calls."""

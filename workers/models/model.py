@@ -1,6 +1,6 @@
 """One rank's part of a model, loaded and ready to run."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -42,6 +42,7 @@ class Model:
         self._embedding_scale, self._logit_cap = architecture.embedding_scale, architecture.logit_cap
         self.has_embedding, self.has_lm_head = layers.start == 0, layers.stop == self._num_layers
         self._first_shared_kv_layer = self._num_layers - architecture.shared_kv_layers
+        self.runs_in_parts = not architecture.shared_kv_layers  # A later part would overwrite a shared window.
         per_layer, self._per_layer_embedding = architecture.per_layer_embedding, None
         # A later tier gets each token's per-layer inputs too, after its residual stream.
         self.input_size = self.residual_size + (per_layer.width if per_layer and not self.has_embedding else 0)
@@ -52,12 +53,13 @@ class Model:
             self._embedding_range = loader.rows(architecture.embedding)
             self._embedding = loader.matrix(architecture.embedding) if self._embedding_range else None
             self._embedding_is_sharded = len(_shard_sizes(architecture.embedding, collectives)) > 1
-        # Only the first sublayer of a layer carries the layer's index.
-        self._sublayers = [
-            (None if index else layer, sublayer.load(loader, kv_cache), _is_sharded(sublayer, collectives))
-            for layer in layers
-            for index, sublayer in enumerate(architecture.layers[layer])
-        ]
+        self._sublayers: list[tuple[int | None, LoadedSublayer, bool]] = []  # A layer's first one has its index.
+        self._state_slices: list[slice] = []  # Each is a sublayer's part of the KV cache's `states`.
+        for layer in layers:
+            for index, sublayer in enumerate(architecture.layers[layer]):
+                first, loaded = len(kv_cache.states), sublayer.load(loader, kv_cache)
+                self._sublayers.append((None if index else layer, loaded, _is_sharded(sublayer, collectives)))
+                self._state_slices.append(slice(first, len(kv_cache.states)))
         if self.has_lm_head:
             connection = architecture.final_connection.load(loader) if architecture.final_connection else None
             self._final_norm = LoadedSublayer(loader.vector(architecture.final_norm), (), hyper_connection=connection)
@@ -100,6 +102,49 @@ class Model:
         `pause` is called after each sublayer, and may run forward passes of other sequences.
         With `last_only`, the final hidden states may be zero for all but the last token of each span.
         """
+        forward_pass = self._forward_pass(stream, batch, aux_outputs, x, tokens, last_only)
+        for _ in self._sublayers:
+            next(forward_pass)
+            if pause:
+                pause()
+        return _result(forward_pass)
+
+    def forward_in_parts(
+        self,
+        stream: Tensor,
+        parts: Sequence[tuple[Batch, slice]],
+        aux_outputs: Sequence[tuple[int, Tensor]],
+        tokens: Tensor,
+        between: Callable[[int, slice], None],
+    ) -> Tensor:
+        """Do as `forward` does for each batch and its rows in turn, but run each sublayer on all before the next one.
+
+        `between` gets the index of a part that another follows, and the slice of the states that it has just left.
+        """
+        passes = [
+            self._forward_pass(stream[rows], batch, [(i, each[rows]) for i, each in aux_outputs], None, tokens[rows])
+            for batch, rows in parts
+        ]
+        for states in self._state_slices:
+            for index, forward_pass in enumerate(passes):
+                if index:
+                    between(index - 1, states)
+                next(forward_pass)
+        return torch.cat([_result(each) for each in passes])
+
+    def _forward_pass(
+        self,
+        stream: Tensor,
+        batch: Batch,
+        aux_outputs: Sequence[tuple[int, Tensor]],
+        x: Tensor | None,
+        tokens: Tensor | None,
+        last_only: bool = False,
+    ) -> Iterator[Tensor | None]:
+        """Yield None after each sublayer, and then the result of `forward`.
+
+        Only the stream and a sublayer's input are alive when it starts, so its scratch memory is in one piece.
+        """
         stream, batch = self._with_token_inputs(stream, batch, tokens)
         residual = self._residual_type(self.kernels, stream, self.epsilon, batch.invariant)
         outputs: Sequence[Tensor] = ()
@@ -109,19 +154,20 @@ class Model:
                 rows, batch = last_tokens(batch)
                 residual = self._residual_type(self.kernels, residual.finish(outputs)[rows], self.epsilon, False)
                 outputs, x = (), None
-            x = residual.next_input(sublayer, outputs, None if outputs else x)
+            x, outputs = residual.next_input(sublayer, outputs, x), ()
             self._save_aux(residual, layer, aux_outputs)
             outputs = self._summed_outputs(sublayer, x, batch) if is_sharded else sublayer(x, batch)
+            x = None
             if not batch.invariant:
                 HEARTBEAT.mark(len(stream))
-            if pause:
-                pause()
+            yield None
         if not self.has_lm_head:
             stream = residual.finish(outputs)
-            return stream if batch.layer_inputs is None else torch.cat([stream, batch.layer_inputs], 1)
+            yield stream if batch.layer_inputs is None else torch.cat([stream, batch.layer_inputs], 1)
+            return
         hidden = residual.next_input(self._final_norm, outputs)
         self._save_aux(residual, self._num_layers, aux_outputs)
-        return hidden if rows is None else hidden.new_zeros(len(stream), self.hidden_size).index_copy_(0, rows, hidden)
+        yield hidden if rows is None else hidden.new_zeros(len(stream), self.hidden_size).index_copy_(0, rows, hidden)
 
     def store_kv(self, x: Tensor, batch: Batch) -> None:
         """Cache the keys and values that every layer's attention, its first sublayer, makes of the same input."""
@@ -173,6 +219,12 @@ class Model:
         if not sublayer.post_norm:  # Without a norm on each output, only their sum matters.
             return [self.collectives.all_reduce(outputs[0].add_(outputs[1]), invariant)]
         return self.collectives.all_reduce(torch.cat(list(outputs)), invariant).chunk(len(outputs))
+
+
+def _result(forward_pass: Iterator[Tensor | None]) -> Tensor:
+    (result,) = forward_pass
+    assert result is not None
+    return result
 
 
 def _is_sharded(sublayer: Sublayer, collectives: Collectives) -> bool:

@@ -3,9 +3,11 @@
 A slot is the index of a running sequence in the per-sequence tensors, such as the page table.
 """
 
+from itertools import pairwise
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from tandem.placement.schema.plan import EngineConfig
 from tandem.workers.protocol.images import SpanImages
@@ -88,6 +90,13 @@ class PromptRead(Struct, frozen=True, array_like=True):
     top: int  # Each score comes with this many top tokens.
 
 
+class Cut(Struct, frozen=True, array_like=True):
+    """A position inside a prefill step's only span. The tokens before it run apart, and then the copies are made."""
+
+    position: int
+    snapshot_copies: list[SnapshotCopy]
+
+
 class Step(Struct, frozen=True, array_like=True, tag=True):
     """One forward pass. The snapshot copies and then the transfers run before it, in order.
 
@@ -106,10 +115,23 @@ class Step(Struct, frozen=True, array_like=True, tag=True):
     transfers: list[Transfer] = []
     answered: bool = False  # It has no tokens, and each rank replies with which of the files that it read were intact.
     reads: list[PromptRead] = []
+    cuts: list[Cut] = []
 
     @property
     def num_tokens(self) -> int:
         return sum(len(span.tokens) for span in self.spans)
+
+    def parts(self) -> list[tuple["Step", slice]]:
+        """Return steps without cuts that leave the same KV cache and snapshots, each with its rows of this step."""
+        if not self.cuts:
+            return [(self, slice(None))]
+        (span,) = self.spans
+        edges = [0, *(cut.position - span.start for cut in self.cuts), len(span.tokens)]
+        steps = [replace(self, cuts=[]), *(Step(True, [], snapshot_copies=cut.snapshot_copies) for cut in self.cuts)]
+        return [
+            (replace(step, spans=[TokenSpan(span.slot, span.start + start, span.tokens[start:end])]), slice(start, end))
+            for step, (start, end) in zip(steps, pairwise(edges), strict=True)
+        ]
 
 
 class Resume(Struct, frozen=True, array_like=True, tag=True):

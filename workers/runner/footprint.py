@@ -71,6 +71,11 @@ def footprint(architecture: Architecture, kind: DeviceKind, config: EngineConfig
     )
 
 
+def eager_decode_bytes(config: EngineConfig, vocabulary_size: int) -> int:
+    """Return the part of the footprint's scratch memory that a decode step may use outside its graph."""
+    return _KERNEL_BYTES + 6 * 4 * max_decode_tokens(config) * vocabulary_size
+
+
 def snapshots_on_device(kind: DeviceKind, config: EngineConfig) -> int:
     """Snapshots are in host memory, which counts as device memory only for a CPU worker."""
     return config.snapshots if kind == "cpu" else 0

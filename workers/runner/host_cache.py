@@ -65,8 +65,8 @@ class HostBuffers:
         while pinned and slots and not pinned[max(slots)].wait(_BEAT_SECONDS):
             HEARTBEAT.beats += 1
 
-    def copy_snapshot(self, copy: SnapshotCopy) -> None:
-        for state, buffer in zip(self._states, self._saved_states, strict=True):
+    def copy_snapshot(self, copy: SnapshotCopy, states: slice = slice(None)) -> None:
+        for state, buffer in zip(self._states[states], self._saved_states[states], strict=True):
             live, saved = state[copy.slot].view(-1).view(torch.uint8), buffer[copy.snapshot]
             live.copy_(saved, non_blocking=True) if copy.restore else saved.copy_(live, non_blocking=True)
 
@@ -183,6 +183,13 @@ class HostCache:
                     self._flush(transfer.hashes)
         _wait_for(reads)
         return [read.result() for read in reads]
+
+    def save_states(self, copies: list[SnapshotCopy], states: slice) -> None:
+        """Save some of the states of a model that has one device, as part of these snapshots."""
+        for copy in copies:
+            self._before_overwriting(True, [copy.snapshot])
+            for each in self.buffers:
+                each.copy_snapshot(copy, states)
 
     def join(self) -> None:
         """Make the devices' later work wait for the asynchronous copies, so that it may overwrite their pages."""

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from tandem.placement.schema.plan import EngineConfig
+from tandem.workers.device.devices import take_idle_memory
 from tandem.workers.models.model import Model
 from tandem.workers.protocol.step import Step, TokenSpan, max_decode_tokens
+from tandem.workers.runner.footprint import eager_decode_bytes
 from tandem.workers.runner.graph_runner import GraphRunner, warm_up_steps
 from tandem.workers.runner.host_cache import HostCache
 from tandem.workers.runner.images import ImageInputs
@@ -63,6 +65,8 @@ class ModelRunner:
         self.host_cache = HostCache(model.kv_cache)
         self._replay = LongSpanReplay(model.kv_cache.replays, config, kernels.device)
         self.images: ImageInputs | None = None  # A model with a vision tower gets this before any graph is captured.
+        self.lends_scratch = False  # If set, the expert pool has the scratch memory between prefills.
+        self._is_prefilling, self.runs_cuts = False, model.runs_in_parts
         self._decode_graphs = GraphRunner(self._decode, config, self._page_table)
         # Layers update the residual in place. So if it starts in this buffer, MTP finds it there after any graph.
         self._keeps_streams = for_mtp and model.residual_size > model.hidden_size
@@ -105,6 +109,8 @@ class ModelRunner:
         """
         if pool := self._model.kernels.expert_pool:
             pool.wait()  # A paused prefill may be copying its next layer's experts.
+            if step.prefill:
+                pool.shrink()
         self._replay.before_snapshots(step)
         self.host_cache.apply(step)
         self._replay.before_forward(step)
@@ -123,8 +129,9 @@ class ModelRunner:
         for tensor in (self._residual[rows], *aux):
             self._collectives.recv(tensor)
         pause = pause if step.pausable else None
-        last_only = not (step.reads or self._reads_every_token)
-        tokens, hidden, sampled = self._prefill(inputs, pause, last_only) if eager else self._decode_graphs.run(inputs)
+        tokens, hidden, sampled = self._prefill(inputs, step, pause) if eager else self._decode_graphs.run(inputs)
+        if self.lends_scratch and not (step.prefill or self._is_prefilling):
+            self._lend_scratch()
         if sampled is None:
             for tensor in (hidden, *aux):
                 self._collectives.send(tensor)
@@ -134,9 +141,15 @@ class ModelRunner:
         reads = [read_prompt(self._model, self._config, read, hidden) for read in step.reads]
         return self._finish(step, sampled, mask_logits, reads)
 
-    def _prefill(self, inputs: StepInputs, pause: Pause | None, last_only: bool) -> _Forward:
+    def _lend_scratch(self) -> None:
+        if (pool := self._model.kernels.expert_pool) and pool.extra_slots is None:
+            pool.extend(take_idle_memory(self.device, eager_decode_bytes(self._config, self.vocabulary_size)))
+
+    def _prefill(self, inputs: StepInputs, step: Step, pause: Pause | None) -> _Forward:
         """Run a prefill chunk, and sample after the last token of each span."""
-        (tokens, hidden), batch = self._run_layers(inputs, pause, last_only), inputs.batch
+        self._is_prefilling = True
+        (tokens, hidden), batch = self._run_layers(inputs, step, pause), inputs.batch
+        self._is_prefilling = False
         if not self._model.has_lm_head:
             return tokens, hidden, None
         last = batch.spans.sum(1) - 1
@@ -151,7 +164,7 @@ class ModelRunner:
         return tokens, hidden, self._sample(hidden, batch.slots, batch.positions, inputs.last_token_slots)
 
     def _run_layers(
-        self, inputs: StepInputs, pause: Pause | None = None, last_only: bool = False
+        self, inputs: StepInputs, prefill: Step | None = None, pause: Pause | None = None
     ) -> tuple[Tensor, Tensor]:
         model, tokens, rows = self._model, self._sampler.record_tokens(inputs), self._rows(inputs)
         aux_outputs = list(zip(self._aux_layers, self._aux_hidden[rows].unbind(1), strict=True))
@@ -161,6 +174,14 @@ class ModelRunner:
         residual = model.embed(tokens, add_images) if model.has_embedding else self._residual[rows]
         if model.has_embedding and self._keeps_streams:
             residual = self._residual[rows].copy_(residual)
+        if prefill and (cuts := prefill.cuts):
+
+            def save(index: int, states: slice) -> None:
+                self.host_cache.save_states(cuts[index].snapshot_copies, states)
+
+            parts = [(self._decode_graphs.prepare(part.spans, True).batch, own) for part, own in prefill.parts()]
+            return tokens, model.forward_in_parts(residual, parts, aux_outputs, tokens, save)
+        last_only = prefill is not None and not (prefill.reads or self._reads_every_token)
         return tokens, model.forward(residual, batch, aux_outputs, tokens=tokens, pause=pause, last_only=last_only)
 
     def _rows(self, inputs: StepInputs) -> slice:

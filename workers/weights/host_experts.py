@@ -23,8 +23,9 @@ class HostExperts:
 
     def __init__(self, process: Process, kernels: Kernels[Any]) -> None:
         self._kernels, self._names = kernels, {name for layer in process.host_experts for name in layer}
-        sizes = process.pool_slots, process.pool_bytes // process.pool_slots, len(process.host_experts)
-        self._pool = kernels.expert_pool = kernels.new_expert_pool(*sizes)
+        slot_bytes, layers = process.pool_bytes // process.pool_slots, len(process.host_experts)
+        extra = process.scratch_bytes // slot_bytes if kernels.device.type == "cuda" else 0
+        self._pool = kernels.expert_pool = kernels.new_expert_pool(process.pool_slots, slot_bytes, layers, extra)
         HEARTBEAT.device_beats = self._pool.copied
         self._checked: set[Check] = set()
 

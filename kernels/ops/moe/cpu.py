@@ -13,8 +13,8 @@ from tandem.kernels.runtime.cpu_library import address_of, c_struct
 
 CLocalExperts = c_struct(
     p="gate gate_scales gate_biases gate_cached up up_scales up_biases up_cached "
-    "down down_scales down_biases down_cached input_columns slots",
-    i="slot_bytes first local",
+    "down down_scales down_biases down_cached input_columns slots slot_offsets",
+    i="first local",
     f="slope cubic limit up_offset",
 )
 
@@ -66,5 +66,5 @@ def _experts(experts: LocalExperts[CpuMatrix]) -> ctypes.Structure:
         fields += ctypes.addressof(matrix.parts), address_of(scales, float32, local)
         fields += address_of(biases, float32, local, rows), cached
     fields.append(address_of(experts.input_columns, int32, local, width))
-    fields += (address_of(pooled.slots, int32, local), pooled.pool.data.shape[1]) if pooled else (None, 0)
+    fields += (address_of(pooled.slots, int32, local), pooled.pool.offsets.data_ptr()) if pooled else (None, None)
     return CLocalExperts(*fields, experts.local.start, local, *experts.activation, up_offset)

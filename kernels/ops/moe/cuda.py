@@ -45,8 +45,8 @@ class CudaMoE(MoEOps[CudaMatrix], CudaMatmul):
         self.untuned_experts.append((timed, top_k))
         return experts
 
-    def new_expert_pool(self, slots: int, slot_bytes: int, layers: int) -> CudaExpertPool:
-        return CudaExpertPool(slots, slot_bytes, layers, self.launch)
+    def new_expert_pool(self, slots: int, slot_bytes: int, layers: int, extra: int = 0) -> CudaExpertPool:
+        return CudaExpertPool(slots, slot_bytes, layers, self.launch, extra)
 
     def fused_moe(self, x: Tensor, routes: Routes, experts: LocalExperts[CudaMatrix], invariant: bool) -> Tensor:
         (tokens, width), local = x.shape, experts.local

@@ -17,8 +17,8 @@ _COPY_BLOCKS = 16
 
 
 class CudaExpertPool(ExpertPool):
-    def __init__(self, slots: int, slot_bytes: int, layers: int, launch: Launcher) -> None:
-        super().__init__(slots, slot_bytes, layers, launch.device)
+    def __init__(self, slots: int, slot_bytes: int, layers: int, launch: Launcher, extra: int = 0) -> None:
+        super().__init__(slots, slot_bytes, layers, launch.device, extra)
         self._launch = launch
 
     def assign(self, layer: PooledLayer, expert_ids: Tensor | None, use: Use, kept: PooledLayer | None = None) -> None:
@@ -32,7 +32,7 @@ class CudaExpertPool(ExpertPool):
             *(
                 layer.index,
                 kept.index if kept else -1,
-                len(self.data),
+                len(self.offsets),
                 get_args(Use).index(use),
                 int(self._is_last(layer)),
                 self._lead,
@@ -41,5 +41,5 @@ class CudaExpertPool(ExpertPool):
         )
 
     def copy(self, layer: PooledLayer) -> None:
-        sizes = [each.shape[1] // 16 for each in (*layer.stored, self.data)]
-        self._launch(_COPY, (_COPY_BLOCKS, 1, 1), self._copies, *layer.stored, self.data, *sizes)
+        sizes = [each.shape[1] // 16 for each in layer.stored]
+        self._launch(_COPY, (_COPY_BLOCKS, 1, 1), self._copies, *layer.stored, self.data, self.offsets, *sizes)

@@ -53,7 +53,7 @@ class ExpertMatmul:
         if pooled := experts.pooled:
             gate, up, down = pooled.cached
             self._kind, self._weights = f"PooledMatmul<{self._kind}>", (gate, up) if gated else (down, down)
-            self._extras += [pooled.slots, gate.stride(0)]
+            self._extras += [pooled.slots, pooled.pool.offsets]
         self.pieces = max(self._first.data.shape[1], self._second.data.shape[1])
         self._piece_bytes = max(self._first.data.shape[2], self._second.data.shape[2])
 

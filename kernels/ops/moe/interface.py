@@ -65,8 +65,8 @@ class LocalExperts(Generic[Matrix]):
 class MoEOps(MatmulOps[Matrix]):
     expert_pool: ExpertPool | None = None  # This is the pool of the process's model, if it has one.
 
-    def new_expert_pool(self, slots: int, slot_bytes: int, layers: int) -> ExpertPool:
-        return ExpertPool(slots, slot_bytes, layers, self.device)
+    def new_expert_pool(self, slots: int, slot_bytes: int, layers: int, extra: int = 0) -> ExpertPool:
+        return ExpertPool(slots, slot_bytes, layers, self.device, extra)
 
     @abstractmethod
     def topk_softmax(self, logits: Tensor, top_k: int, positions: Tensor, biases: Tensor | None = None) -> Routes:

@@ -15,6 +15,7 @@ from tandem.kernels.ops.matmul.interface import MAX_ROUTER_ROWS
 
 # A slot's stamp is 0 while it is empty, this after a prefill has filled it, and later its expert's stamp.
 COLD = 1
+_ABSENT = 1 << 41  # An extra slot has this stamp while it has no memory, so it is never chosen.
 # A refresh moves an expert's stamp an eighth of the way to 32 steps ahead of the clock, and at least to the clock.
 # An expert in steady use therefore outlasts one that was used once, by up to 32 steps.
 LEAD_STEPS, LEAD_SHIFT = 32, 3
@@ -33,27 +34,34 @@ class PooledLayer:
     index: int
     local: range
     stored: Sequence[Tensor]  # uint8 [local experts, bytes], in host memory that the device can read
-    cached: Sequence[Tensor]  # uint8 [slots, bytes]. They are views of the pool.
+    cached: Sequence[Tensor]  # uint8 [bytes]. They are views of the pool's first slot.
     slots: Tensor  # int32 [local experts]. It has each expert's slot, or -1.
     prefetch_tokens: int  # A prefill of this many tokens is expected to use nearly every expert.
 
     def fetch(self, expert_ids: Tensor, decode: bool) -> None:
         """Bring the routed experts into the pool. A long prefill also starts to copy the next layer.
 
-        The experts that a prefill copies are evicted first. A long one keeps those of its last tokens, because the
-        prompt's next chunk and the reply will use many of them again.
+        A long prefill takes the whole layer, so that the step's later parts need no copy and wait for none.
         """
         pool = self.pool
-        if not decode:
-            pool.wait()
-        pool.assign(self, expert_ids, "decode" if decode else "prefill")
-        pool.copy(self)
-        if decode or len(expert_ids) < self.prefetch_tokens:
+        if not decode and pool.whole and pool.whole[0] is self:
+            pool.whole = self, expert_ids
             return
-        last = max(len(pool.data) // len(pool.layers) // expert_ids.shape[1], 1)  # They fit in the layer's share.
-        pool.assign(self, expert_ids[-last:], "keep")
+        if pool.whole or not decode:
+            pool.wait()
+        is_long = not decode and len(expert_ids) >= self.prefetch_tokens
+        pool.assign(self, None if is_long else expert_ids, "decode" if decode else "prefill")
+        pool.copy(self)
+        if not is_long:
+            return
+        pool.whole = self, expert_ids
         if self is not pool.layers[-1]:
             pool.prefetch(pool.layers[self.index + 1], self)
+
+    def in_slot(self, slot: int) -> Sequence[Tensor]:
+        """Return a slot's gate, up and down, with this layer's sizes."""
+        sizes = [each.shape[1] for each in self.stored]
+        return self.pool.slot(slot)[: sum(sizes)].split(sizes)
 
     def for_tuning(self) -> "PooledLayer":
         """Map every expert to one that `add` has cached. This is valid until the first `fetch`."""
@@ -62,14 +70,20 @@ class PooledLayer:
 
 
 class ExpertPool:
-    """Slots of equal size that all layers share. There must be enough for any two layers, and one for each layer."""
+    """Slots of equal size that all layers share. There must be enough for any two layers, and one for each layer.
 
-    def __init__(self, slots: int, slot_bytes: int, layers: int, device: torch.device) -> None:
+    `extend` adds up to `extra` more slots in other memory, until `shrink`.
+    """
+
+    def __init__(self, slots: int, slot_bytes: int, layers: int, device: torch.device, extra: int = 0) -> None:
         self.layers: list[PooledLayer] = []
         self.data = torch.empty(slots, slot_bytes, dtype=torch.uint8, device=device)
+        self.offsets = torch.arange(slots + extra, device=device) * slot_bytes  # These count bytes from `data`.
+        self.extra_slots: list[Tensor] | None = None
         self._slots = torch.full((layers, MAX_ROUTER_ROWS), -1, dtype=torch.int32, device=device)
-        self._owners = self._slots.new_full((slots,), -1)  # Each is an index into the flattened `_slots`.
-        self._stamps = torch.zeros(slots, dtype=torch.int64, device=device)
+        self._owners = self._slots.new_full((slots + extra,), -1)  # Each is an index into the flattened `_slots`.
+        self._stamps = torch.zeros_like(self.offsets)
+        self._stamps[slots:] = _ABSENT
         self._expert_stamps = torch.zeros_like(self._slots, dtype=torch.int64)  # They outlive an eviction.
         self._recent_until = torch.zeros_like(self._stamps)
         self._lead, self._recent = LEAD_STEPS * layers, RECENT_STEPS * layers  # The clock ticks once for each layer.
@@ -80,6 +94,7 @@ class ExpertPool:
         self._report = torch.zeros(3, dtype=torch.int64, pin_memory=device.type == "cuda")
         self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
         self._prefetching: PooledLayer | None = None
+        self.whole: tuple[PooledLayer, Tensor] | None = None  # A long prefill's running layer, and its latest routes.
 
     def add(self, stored: Sequence[Tensor], local: range, prefetch_tokens: int) -> PooledLayer:
         """Add the next layer of the forward pass, and fill its share of the slots with its first experts."""
@@ -87,12 +102,43 @@ class ExpertPool:
         together = len(local) + sum(len(each.local) for each in self.layers[-1:])
         if slots < max(together, len(self._slots)) or sum(sizes) > slot_bytes:
             raise ValueError(f"{slots} slots of {slot_bytes} bytes are too small a pool for layer {index}")
-        cached = self.data[:, : sum(sizes)].split(sizes, 1)
+        cached = self.data[0, : sum(sizes)].split(sizes)
         layer = PooledLayer(self, index, local, stored, cached, self._slots[index, : len(local)], prefetch_tokens)
         self.layers.append(layer)
         self.assign(layer, self._slots.new_tensor(local[: slots // len(self._slots)]), "prefill")
         self.copy(layer)
         return layer
+
+    def slot(self, index: int) -> Tensor:
+        return self.data[index] if index < len(self.data) else (self.extra_slots or [])[index - len(self.data)]
+
+    def extend(self, blocks: Sequence[Tensor]) -> None:
+        """Divide blocks of uint8 into empty slots. Captured graphs use them too."""
+        first, size = self.data.shape
+        rows = [row for block in blocks for row in block[: len(block) // size * size].view(-1, size)]
+        self.extra_slots = rows = rows[: len(self.offsets) - first]
+        offsets = torch.tensor([row.data_ptr() - self.data.data_ptr() for row in rows], dtype=torch.int64)
+        self.offsets[first : first + len(rows)].copy_(offsets, non_blocking=True)
+        self._stamps[first : first + len(rows)] = 0
+
+    def shrink(self) -> None:
+        """Release the extra slots. Their experts replace those that the other slots would evict sooner.
+
+        This waits for the device.
+        """
+        rows, self.extra_slots, first = self.extra_slots, None, len(self.data)
+        if not rows:
+            return
+        ages = self._ages(int(self._counters[0]) + 1)[: first + len(rows)].cpu()
+        dropped, kept = ages.argsort(stable=True).split([len(rows), first])
+        freed, moved = dropped[dropped < first], kept[kept >= first]
+        for target, source in zip(freed.tolist(), moved.tolist(), strict=True):
+            self.data[target].copy_(rows[source - first])
+        freed, moved = freed.to(self.data.device), moved.to(self.data.device)
+        for each, absent in ((self._owners, -1), (self._stamps, _ABSENT), (self._recent_until, 0)):
+            each[freed], each[first:] = each[moved], absent
+        (filled,) = (self._owners >= 0).nonzero().unbind(1)
+        self._slots.fill_(-1).view(-1)[self._owners[filled].long()] = filled.int()
 
     def counts(self) -> tuple[int, int]:
         """Return how often a decode step has found an expert in the pool, and how often not. Any thread may ask."""
@@ -118,11 +164,20 @@ class ExpertPool:
                 self.copy(layer)
 
     def wait(self) -> None:
-        """Make later work wait for the prefetch. A CUDA graph cannot, so call this before a decode step."""
+        """End a long prefill's layer, and wait for the prefetch. A graph cannot, so call this before a decode step.
+
+        The experts that a prefill copies are evicted first. A long one keeps those of its last tokens, because the
+        prompt's next chunk and the reply will use many of them again.
+        """
         layer, self._prefetching = self._prefetching, None
         if layer and self._stream:
             torch.cuda.current_stream(self.data.device).wait_stream(self._stream)
         elif layer:
+            self.copy(layer)
+        if self.whole:
+            (layer, expert_ids), self.whole = self.whole, None
+            last = max(len(self.data) // len(self.layers) // expert_ids.shape[1], 1)  # They fit in the layer's share.
+            self.assign(layer, expert_ids[-last:], "keep")
             self.copy(layer)
 
     def assign(self, layer: PooledLayer, expert_ids: Tensor | None, use: Use, kept: PooledLayer | None = None) -> None:
@@ -152,7 +207,7 @@ class ExpertPool:
             return
         in_use = torch.cat([hit, kept.slots[kept.slots >= 0].long()]) if kept else hit
         later = (self._owners // MAX_ROUTER_ROWS > layer.index) & (self._stamps > COLD) & bool(kept)
-        ages = self._stamps + ((self._recent_until > now).long() << 39) + (later.long() << 40)
+        ages = self._ages(now) + (later.long() << 40)
         victims = ages.index_fill(0, in_use, torch.iinfo(torch.int64).max).argsort(stable=True)[: len(missing)]
         evicted = self._owners[victims]
         self._slots.view(-1)[evicted[evicted >= 0]] = -1
@@ -164,8 +219,12 @@ class ExpertPool:
     def copy(self, layer: PooledLayer) -> None:
         """Copy the experts that the latest `assign` has listed."""
         for expert, slot in self._copies[1 : 1 + 2 * int(self._copies[0])].view(-1, 2).tolist():
-            for stored, cached in zip(layer.stored, layer.cached, strict=True):
-                cached[slot] = stored[expert]
+            for stored, cached in zip(layer.stored, layer.in_slot(slot), strict=True):
+                cached.copy_(stored[expert])
+
+    def _ages(self, now: int) -> Tensor:
+        """Return a key for each slot. The lowest is evicted first."""
+        return self._stamps + ((self._recent_until > now).long() << 39)
 
     def _is_last(self, layer: PooledLayer) -> bool:
         return layer.index == len(self._slots) - 1

@@ -39,7 +39,7 @@ class ReferenceMoE(ReferenceRouting[Parts], ReferenceMatmul):
             (blocks,) = (experts.gate, experts.up, experts.down)[which]
             data = blocks.data.chunk(len(experts.local))[index]
             if pooled:
-                data = pooled.cached[which][pooled.slots[index]].view_as(data)
+                data = pooled.in_slot(int(pooled.slots[index]))[which].view_as(data)
             own = replace(blocks, data=data)
             return self.linear(inputs, (own,), invariant) * (1 if scales is None else scales[index])
 

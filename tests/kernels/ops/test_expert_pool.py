@@ -43,10 +43,10 @@ def on_host(data, device):
     return mapped(lazy_zeros(*data.shape).copy_(data), device)
 
 
-def pool_of(kind, slots, sizes=(48, 16, 80)):
+def pool_of(kind, slots, sizes=(48, 16, 80), extra=0):
     """The layers' experts are random bytes, and those of odd layers are smaller than a slot."""
     kernels, generator = kernels_of(kind), torch.Generator().manual_seed(0)
-    pool = kernels.new_expert_pool(slots, sum(sizes), LAYERS)
+    pool = kernels.new_expert_pool(slots, sum(sizes), LAYERS, extra)
     for index in range(LAYERS):
         shapes = [(len(LOCAL), size) for size in (*sizes[:2], sizes[2] - 32 * (index % 2))]
         stored = [torch.randint(256, shape, dtype=torch.uint8, generator=generator) for shape in shapes]
@@ -58,9 +58,17 @@ def fetch(layer, experts, decode=True):
     """Fetch one expert for each token, and require that the pool then has the bytes of all that are local."""
     layer.fetch(layer.slots.new_tensor(experts)[:, None], decode)
     own = [each - LOCAL.start for each in experts if each in LOCAL]
-    slots = layer.slots[own].long()
-    assert (slots >= 0).all()
-    assert all(cached[slots].equal(stored[own]) for cached, stored in zip(layer.cached, layer.stored, strict=True))
+    assert all(has_bytes(layer, each) for each in own)
+
+
+def has_bytes(layer, expert):
+    slot = int(layer.slots[expert])
+    return slot >= 0 and all(map(torch.equal, layer.in_slot(slot), (each[expert] for each in layer.stored)))
+
+
+def blocks_for(pool, *slots):
+    """Each block ends in part of a slot."""
+    return [pool.data.new_zeros(each * pool.data.shape[1] + 32) for each in slots]
 
 
 def held(pool):
@@ -123,15 +131,39 @@ def test_an_experts_uses_still_count_after_it_was_evicted(kind):
 @pytest.mark.parametrize("kind", ["emulated", GPU])
 @pytest.mark.parametrize("slots", [2 * len(LOCAL), pytest.param(130, marks=pytest.mark.slow)])
 def test_the_kernels_choose_the_references_slots_in_any_mix_of_steps(kind, slots):
-    pools, rng = [pool_of(each, slots) for each in ("reference", kind)], random.Random(slots)
+    pools, rng = [pool_of(each, slots, extra=20) for each in ("reference", kind)], random.Random(slots)
     for _ in range(6):
         decode, count = rng.random() < 0.6, rng.choice([3, 7, 60])
+        for pool in pools:
+            if not decode:
+                pool.shrink()
+            elif not pool.extra_slots:
+                pool.extend(blocks_for(pool, 4, 9))
         for index in range(LAYERS):
             experts = rng.choices(range(-1, 44), k=count)
             for pool in pools:
                 fetch(pool.layers[index], experts, decode)
             assert all(a.slots.equal(b.slots.cpu()) for a, b in zip(*(each.layers for each in pools), strict=True))
     assert pools[0].counts() == pools[1].counts() > (0, 0) and pools[0].copied() == pools[1].copied() > slots
+
+
+@each_pool
+def test_extra_slots_fill_before_any_expert_is_evicted_and_the_latest_experts_outlast_them(kind):
+    pool = pool_of(kind, 76, extra=30)
+    before, blocks = held(pool), blocks_for(pool, 7, 0, 50)
+    pool.extend(blocks)
+    decode_steps(pool, [LOCAL[-7:]])
+    latest = {(index, each) for index in range(LAYERS) for each in LOCAL[-7:]}
+    assert held(pool) == before | latest and len(before | latest) == 104
+    decode_steps(pool, [LOCAL[-8:]])
+    assert len(held(pool)) == 106 and not blocks[2][23 * pool.data.shape[1] :].any()
+    pool.shrink()
+    for block in blocks:
+        block.zero_()
+    assert len(held(pool)) == 76 and latest <= held(pool)
+    assert all(has_bytes(pool.layers[index], each - LOCAL.start) for index, each in held(pool))
+    decode_steps(pool, OTHERS[:3])
+    assert len(held(pool)) == 76 and not any(block.any() for block in blocks)
 
 
 @each_pool
@@ -166,6 +198,18 @@ def test_a_long_prefill_copies_ahead_and_keeps_what_decode_and_its_last_tokens_h
 
 
 @each_pool
+def test_a_later_part_of_a_long_prefill_copies_nothing_and_its_experts_are_kept(kind):
+    pool = pool_of(kind, 2 * len(LOCAL) + 24)
+    for layer in pool.layers:
+        fetch(layer, [20] * 8, decode=False)
+        before = held(pool)
+        fetch(layer, [38, 39], decode=False)
+        assert held(pool) == before
+    pool.wait()
+    assert layers_with(pool, 38) == layers_with(pool, 39) == LAYERS > layers_with(pool, 20)
+
+
+@each_pool
 def test_a_long_prefill_does_not_evict_what_it_has_yet_to_use(kind):
     """The last layer's experts are the oldest, and the pool has to give up some that decode has used."""
     pool = pool_of(kind, 2 * len(LOCAL) + 20)
@@ -191,7 +235,7 @@ def test_experts_that_take_several_rounds_of_the_copy_arrive_whole(kind):
     stored = [torch.randint(256, (2, size), dtype=torch.uint8) for size in (300_016, 16, 400_048)]
     pool = kernels_of(kind).new_expert_pool(2, 700_096, 1)
     layer = pool.add([on_host(each, pool.data.device) for each in stored], range(2), 1)
-    assert all(cached.cpu().equal(each) for cached, each in zip(layer.cached, stored, strict=True))
+    assert has_bytes(layer, 0) and has_bytes(layer, 1)
 
 
 def test_a_pool_of_less_than_two_layers_is_refused():
@@ -208,7 +252,7 @@ def through_smallest_pool(kernels, layers):
         for own in layers
     ]
     slot_bytes = max(sum(each.shape[1] for each in own) for own in stored)
-    pool = kernels.new_expert_pool(2 * len(layers[0].local), slot_bytes, len(layers))
+    pool = kernels.new_expert_pool(2 * len(layers[0].local), slot_bytes, len(layers), 2)
     return [replace(own, pooled=pool.add(data, own.local, 20)) for own, data in zip(layers, stored, strict=True)]
 
 
@@ -235,11 +279,13 @@ def test_the_smallest_pool_gives_the_resident_experts_bits(kind, tokens):
     kernels = kernels_of(kind)
     layer, resident = three_layers(kernels)
     pooled = through_smallest_pool(kernels, resident)
+    pool = pooled[0].pooled.pool
     for count, decode in ((1, True), (tokens, False), (8, True), (5, False)):
+        pool.extend(blocks_for(pool, 1, 1)) if count == 8 else pool.shrink()
         x, *routes = (each.to(kernels.device) for each in layer.inputs(count))
         ours, theirs = ([kernels.fused_moe(x, Routes(*routes), e, decode) for e in own] for own in (pooled, resident))
         assert all(map(torch.equal, ours, theirs)) and not theirs[0].equal(theirs[1])
-    assert pooled[0].pooled.pool.counts()[1] > 0
+    assert pool.counts()[1] > 0
 
 
 @pytest.mark.parametrize("kind", ["reference", EMULATED, GPU])
@@ -262,7 +308,8 @@ def test_the_tuner_times_pooled_experts_on_filled_slots_and_under_the_resident_k
     for own, pooled in zip(resident, through_smallest_pool(kernels, resident), strict=True):
         kernels.register_experts(pooled, 2)
         timed, _ = kernels.untuned_experts.pop()
-        assert timed.pooled.cached[0][timed.pooled.slots.long()].equal(pooled.pooled.stored[0][[0, 1, 0]])
+        gates = [timed.pooled.in_slot(slot)[0] for slot in timed.pooled.slots.tolist()]
+        assert torch.stack(gates).equal(pooled.pooled.stored[0][[0, 1, 0]])
         assert ExpertMatmul(timed, True).shape == ExpertMatmul(own, True).shape and timed.gate is pooled.gate
 
 
@@ -310,7 +357,10 @@ def test_a_graph_fills_the_pool_for_new_routes_with_tuned_kernels(tmp_path, monk
     step(pooled)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         outputs = step(pooled)
-    for _ in range(20):
+    pool = pooled[0].pooled.pool
+    for index in range(20):
+        if not index % 4:
+            pool.extend(blocks_for(pool, 1, 1)) if index % 8 else pool.shrink()
         x.normal_(), logits.normal_(), graph.replay()
         assert all(map(torch.equal, outputs, step(resident)))
-    assert all(each.gate.decode_choices for each in pooled) and pooled[0].pooled.pool.counts()[1] > 100
+    assert all(each.gate.decode_choices for each in pooled) and pool.counts()[1] > 100

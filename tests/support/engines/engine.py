@@ -38,8 +38,8 @@ def plan_for(
     )
 
 
-def make_scheduler(config, cache_tokens, drafter=None, policy=None, tiers=1):
-    return Scheduler(config, KVCacheManager(config, cache_tokens), Speculator(config, drafter, policy), tiers)
+def make_scheduler(config, cache_tokens, drafter=None, policy=None, tiers=1, cuts=False):
+    return Scheduler(config, KVCacheManager(config, cache_tokens), Speculator(config, drafter, policy), tiers, cuts)
 
 
 def start_engine(model, draft=None, **options):

@@ -161,3 +161,21 @@ def test_a_batch_is_split_into_a_microbatch_for_each_tier(right):
 def test_synthetic_acceptance_gives_the_requested_mean_length():
     accept = synthetic_acceptance(4.5, 7)
     assert sum(1 + accept([0] * 7, []) for _ in range(20000)) / 20000 == pytest.approx(4.5, abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("length", "cuts", "expected"),
+    [
+        (700, False, [(0, 640, []), (640, 700, [])]),
+        (700, True, [(0, 700, [640])]),
+        (1500, True, [(0, 1024, []), (1024, 1500, [1472])]),
+        (1030, True, [(0, 960, []), (960, 1030, [])]),
+    ],
+)
+def test_with_cuts_a_snapshot_does_not_end_a_prompts_last_step(length, cuts, expected):
+    config = EngineConfig(parallel=1, prefill_chunk=1024, reuse_prefixes=True, snapshots=4)
+    scheduler = make_scheduler(config, 2048, cuts=cuts)
+    scheduler.add(Request(id=0, prompt=[1] * length, max_tokens=1))
+    steps = [each.step for each in iter(scheduler.schedule, None)]
+    assert [(s.spans[0].start, s.spans[0].end, [cut.position for cut in s.cuts]) for s in steps] == expected
+    assert sum(len(part.snapshot_copies) for step in steps for part, _ in step.parts()) == 1

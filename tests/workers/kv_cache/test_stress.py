@@ -45,7 +45,7 @@ class Traffic:
         self.device.disk = self.disk
         manager = KVCacheManager(self.config, self.pages * PAGE_TOKENS, self.device.on_disk)
         speculator = Speculator(self.config, ScriptedDrafter(2) if self.drafts else None)
-        self.scheduler = Scheduler(self.config, manager, speculator, self.tiers)
+        self.scheduler = Scheduler(self.config, manager, speculator, self.tiers, cuts=self.random.random() < 0.5)
         stalled = 0
         while len(self.requests) < self.count or self.in_flight or not self.scheduler.idle:
             if manager.offloader.is_reading and not self.in_flight:
@@ -90,7 +90,9 @@ class Traffic:
 
     def launch(self, scheduled):
         if not (step := scheduled.step).pausable:
-            return self.device.run(step)
+            assert step.num_tokens <= self.config.prefill_chunk
+            return [self.device.run(part) for part, _ in step.parts()][-1]
+        assert not step.cuts
         while self.in_flight:
             self.finish(*self.in_flight.popleft())
         self.device.run(replace(step, spans=[]))

@@ -13,7 +13,7 @@ import torch
 from cuda.bindings import driver
 
 from support.draft_models.deepseek_drafters import deepseek_drafter
-from support.draft_models.drafters import tiny_assistant
+from support.draft_models.drafters import tiny_assistant, tiny_drafter
 from support.engines.engine import complete, plan_for, request, start_engine
 from support.kernels.emulator import EmulatedKernels
 from support.models.deepseek import tiny_deepseek
@@ -56,6 +56,8 @@ def drafter_of(family, drafter):
         return dict(draft=deepseek_drafter(drafter))
     if drafter == "qwen3":
         return dict(draft=tiny_model(drafter).gguf)
+    if drafter in ("dflash2", "eagle3"):
+        return dict(draft=tiny_drafter(drafter, tiny_model(family)).gguf)
     if drafter == "assistant":
         return dict(draft=tiny_assistant(tiny_model(family)).gguf)
     return dict(draft=file_of(family)) if drafter == "itself" else dict(ngram=drafter == "ngram")
@@ -110,6 +112,40 @@ def test_the_smallest_pool_gives_the_resident_models_bits(family, drafter, layou
 
 
 @each_kind
+@pytest.mark.parametrize(
+    ("family", "drafter", "layout"),
+    [
+        ("qwen35moe", "ngram", {}),
+        *(
+            pytest.param(*each, marks=slow)
+            for each in [
+                ("qwen35moe", "dflash2", dict(devices=2, split_mode="layer")),
+                ("qwen35moe", "eagle3", dict(draft_inline=True)),
+                ("gemma4moe", "assistant", dict(devices=2)),
+                ("deepseek4", "mtp", dict(devices=2, split_mode="layer")),
+                ("deepseek4", "dspark", {}),
+                ("qwen4exp", "mtp", dict(devices=2)),
+                ("gptoss", "ngram", {}),
+            ]
+        ),
+    ],
+    ids=str,
+)
+def test_snapshots_taken_inside_a_step_give_the_resident_models_bits_and_drafts(family, drafter, layout, kind):
+    """The second prompt is cut where it leaves the first, and near its end. The last two resume from those cuts."""
+    limits = dict(prefill_chunk=1024, reuse_prefixes=True, snapshots=6, int8_prefill=kind == "cuda")
+    options = dict(kind=kind, ctx_size=2048, limits=limits) | layout | drafter_of(family, drafter)
+    shared, results = prompt(0, 270), []
+    prompts = [shared + prompt(1, 130), shared + prompt(2, 320), shared + prompt(3, 9), shared + prompt(2, 329)]
+    for placement in ({}, SMALLEST_POOL):
+        with start_engine(file_of(family), **options, **placement) as engine:
+            turns = [[output for _, output in engine.stream([request(each, 6, logprobs=3)])] for each in prompts]
+        assert [turn[0].cached for turn in turns] == [0, 0, 256, 576]
+        results.append([[(each.tokens, each.logprobs, each.draft) for each in turn] for turn in turns])
+    assert results[0] == results[1]
+
+
+@each_kind
 def test_decode_steps_in_the_pauses_of_a_prefill_change_no_bit(kind):
     """The second prompt arrives while the first decodes, and is long enough to pause between layers."""
     path, results = file_of("qwen3moe"), []
@@ -119,6 +155,27 @@ def test_decode_steps_in_the_pauses_of_a_prefill_change_no_bit(kind):
             requests = [request(prompt(0, 600), 60, logprobs=2), request(prompt(1, 600), 4, logprobs=2)]
             results.append([(each.tokens, each.logprobs) for each in complete(engine, requests)])
     assert results[0] == results[1]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("drafting", [{}, dict(mtp=True)], ids=["plain", "mtp"])
+def test_decode_caches_experts_in_the_prefills_scratch_memory_and_stays_within_the_plan(drafting, tmp_path):
+    """The second prompt is prefilled while the first decodes, and the third after the scratch memory was lent."""
+    write = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks/shaped_gguf.py"))["write"]
+    write("qwen35moe-80b-a3b", path := tmp_path / "model.gguf", layers=4, routing="both")
+    limits, results = dict(parallel=2, prefill_chunk=8192, decode_share=0.5, int8_prefill=True), []
+    options = dict(kind="cuda", memory=16 << 30, ctx_size=20480, limits=limits)
+    for placement in ({}, SMALLEST_POOL):
+        with start_engine(path, **options, **drafting, **placement) as engine:
+            ids, (shard,), (planned,) = range(130_000, 138_192), engine.shards, engine.plan.shards
+            replies = complete(engine, [request(list(ids), 300, logprobs=2), request(list(ids[::-1]), 4)])
+            replies += complete(engine, [request(list(ids[1:]), 300, logprobs=2)])
+            results.append([(each.tokens, each.logprobs) for each in replies])
+            memory = shard.call("memory")
+    print(memory, planned.pool_slots, planned.scratch_bytes, planned.total_bytes)
+    assert results[0] == results[1] and memory["peak_bytes"] <= planned.total_bytes
+    lent = (memory["expert_slots"] - planned.pool_slots) * planned.pool_bytes // planned.pool_slots
+    assert planned.scratch_bytes / 2 < lent < planned.scratch_bytes
 
 
 @pytest.mark.parametrize("family", ["qwen3moe", pytest.param("qwen35moe", marks=slow)])

@@ -74,14 +74,14 @@ DEVICE void assign_slots(const int* expert_ids, int* slot_of, int* owners, u64* 
 
 // Copies the listed experts from host memory. A slot holds gate, up and down end to end. Sizes count 16 bytes.
 template <int THREADS, int LOADS>
-DEVICE void copy_experts(const int* copies, const uint4* gate, const uint4* up, const uint4* down, uint4* pool, int gate_size,
-                         int up_size, int down_size, int slot_size) {
+DEVICE void copy_experts(const int* copies, const uint4* gate, const uint4* up, const uint4* down, char* pool,
+                         const long long* offsets, int gate_size, int up_size, int down_size) {
   let_next_kernel_start();
   await_earlier_kernels();
   const int count = copies[0], up_end = gate_size + up_size, size = up_end + down_size;
   for (int copy = 0; copy < count; ++copy) {
     const size_t expert = copies[1 + 2 * copy];
-    uint4* const slot = pool + size_t(copies[2 + 2 * copy]) * slot_size;
+    uint4* const slot = &at<uint4>(pool + offsets[copies[2 + 2 * copy]]);
     const auto source = [&](int i) {
       if (i < gate_size) return gate + expert * gate_size + i;
       return i < up_end ? up + expert * up_size + (i - gate_size) : down + expert * down_size + (i - up_end);

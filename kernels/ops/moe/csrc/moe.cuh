@@ -80,13 +80,13 @@ struct BiasedMatmul : ExpertMatmul<GATED> {
 template <class Base>
 struct PooledMatmul : Base {
   const int* slots;
-  int slot_bytes;
+  const long long* offsets;
 
   static constexpr bool IS_POOLED = true;
 
   template <class Format>
   DEVICE const char* tile(int expert, int unit, int side) const {
-    return Base::template tile<Format>(0, unit, side) + size_t(slots[expert]) * slot_bytes;
+    return Base::template tile<Format>(0, unit, side) + offsets[slots[expert]];
   }
 };
 

@@ -47,7 +47,8 @@ struct ExpertMatrix {
 struct LocalExperts {
     ExpertMatrix gate, up, down;
     const int32_t *input_columns, *slots;  // These may be null.
-    int64_t slot_bytes, first, local;
+    const int64_t* slot_offsets;
+    int64_t first, local;
     Activation activation;
     float up_offset;
 
@@ -133,7 +134,7 @@ EXPORT void fused_moe(Pool* pool, const LocalExperts* experts, const float* x, c
     std::vector<Pair> pairs;
     for (int64_t i = 0; i < rows * top_k; i++)
         if (int64_t expert = expert_ids[i] - experts->first; expert >= 0 && expert < experts->local)
-            pairs.push_back({expert, experts->slots ? experts->slots[expert] * experts->slot_bytes : 0, i / top_k, weights[i]});
+            pairs.push_back({expert, experts->slots ? experts->slot_offsets[experts->slots[expert]] : 0, i / top_k, weights[i]});
     std::stable_sort(pairs.begin(), pairs.end(), [](const Pair& a, const Pair& b) { return a.expert < b.expert; });
     std::fill_n(out, rows * experts->gate.part->columns, 0.0f);
     for (int64_t done = 0, count = pairs.size(); done < count; done += MAX_BATCH)
