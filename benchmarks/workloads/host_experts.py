@@ -214,7 +214,8 @@ def time_row(row: Row, holder: Pool, args: argparse.Namespace, url: str, seconds
     is_held = on_gpu and "--cpu-moe" in row.command and not args.layers
     try:
         if is_held:
-            used = gpu_bytes(url)
+            if (used := gpu_bytes(url)) >= args.free:
+                raise bench.BenchError(f"the server took {used / GIB:.2f} GiB of the GPU, which is more than --free")
             free = holder.apply(hold_all_but, [args.free - used])
             print(f"Other processes leave {(used + free) / GIB:.2f} GiB of the GPU to {row.name}.", file=sys.stderr)
         asyncio.run(asyncio.wait_for(measure(url, row, args), args.row_timeout))

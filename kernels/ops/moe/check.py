@@ -92,6 +92,8 @@ def check_fused_moe(
     what, few = f"an MoE of {'/'.join(types)} experts", ours(slice(21), True)
     require_close(what, few, expected[:21])
     require_invariant(what, ours(slice(10, 11), True), few[10:11])
+    for _ in range(2 * pooled):  # The last token's expert is missed, and then found in its slot.
+        require_close(f"{what} through the pool", ours(slice(-1, None), True), expected[-1:])
     require_close(f"{what} in prefill", ours(slice(tokens), False), expected)
 
 

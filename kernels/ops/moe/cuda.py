@@ -1,6 +1,7 @@
 """Launches the MoE kernels. No grid depends on the routing, so a CUDA graph can capture them."""
 
 from dataclasses import replace
+from typing import cast
 
 from torch import Tensor
 
@@ -13,6 +14,8 @@ from tandem.kernels.ops.moe.interface import LocalExperts, MoEOps, Routes, Score
 from tandem.kernels.runtime.launch import Kernel, Launcher
 
 _GATHER_INPUTS = Kernel("routing.cu", "gather_inputs<256>", 8)
+# Up to this many tokens make one job for each expert. The matmuls then copy the pool's misses while they compute.
+_FUSED_COPY_TOKENS = 16
 
 
 class CudaMoE(MoEOps[CudaMatrix], CudaMatmul):
@@ -50,9 +53,12 @@ class CudaMoE(MoEOps[CudaMatrix], CudaMatmul):
 
     def fused_moe(self, x: Tensor, routes: Routes, experts: LocalExperts[CudaMatrix], invariant: bool) -> Tensor:
         (tokens, width), local = x.shape, experts.local
-        up, down, few = ExpertMatmul(experts, True), ExpertMatmul(experts, False), invariant or tokens <= FEW_TOKENS
-        if experts.pooled:
-            experts.pooled.fetch(routes.expert_ids, invariant)
+        few, missed = invariant or tokens <= FEW_TOKENS, None
+        if pooled := experts.pooled:
+            if invariant and tokens <= _FUSED_COPY_TOKENS:
+                missed = cast(CudaExpertPool, pooled.pool).missed
+            pooled.fetch(routes.expert_ids, invariant, copy=missed is None)
+        up, down = ExpertMatmul(experts, True, missed), ExpertMatmul(experts, False, missed)
         config = up.config(tokens, few)
         jobs = assign_jobs(self.launch, routes.expert_ids, local, 8 * config.token_tiles)
         hidden = up(self.launch, config, self._expert_inputs(x, routes, experts), jobs)

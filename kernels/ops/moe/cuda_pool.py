@@ -20,6 +20,7 @@ class CudaExpertPool(ExpertPool):
     def __init__(self, slots: int, slot_bytes: int, layers: int, launch: Launcher, extra: int = 0) -> None:
         super().__init__(slots, slot_bytes, layers, launch.device, extra)
         self._launch = launch
+        self.missed = self._slots.new_zeros(MAX_ROUTER_ROWS)  # `assign` marks the needed experts that had no slot.
 
     def assign(self, layer: PooledLayer, expert_ids: Tensor | None, use: Use, kept: PooledLayer | None = None) -> None:
         local = layer.local
@@ -27,7 +28,7 @@ class CudaExpertPool(ExpertPool):
             _ASSIGN,
             (1, 1, 1),
             *(expert_ids, self._slots, self._owners, self._stamps, self._expert_stamps, self._recent_until),
-            *(self._counters, self._report, self._copies),
+            *(self._counters, self._report, self._copies, self.missed),
             *(len(local) if expert_ids is None else expert_ids.numel(), local.start, len(local)),
             *(
                 layer.index,

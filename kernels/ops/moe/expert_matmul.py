@@ -39,7 +39,8 @@ class ExpertMatmul:
     `matrix` stores the tuner's choices for each token count.
     """
 
-    def __init__(self, experts: LocalExperts[CudaMatrix], gated: bool) -> None:
+    def __init__(self, experts: LocalExperts[CudaMatrix], gated: bool, missed: Tensor | None = None) -> None:
+        """`missed` marks the experts that a kernel for few tokens must read from host memory, and add to the pool."""
         self.experts, self.gated = experts, gated
         self.matrix, other = (experts.gate, experts.up) if gated else (experts.down, experts.down)
         (self._first,), (self._second,) = self.matrix.parts, other.parts
@@ -53,7 +54,7 @@ class ExpertMatmul:
         if pooled := experts.pooled:
             gate, up, down = pooled.cached
             self._kind, self._weights = f"PooledMatmul<{self._kind}>", (gate, up) if gated else (down, down)
-            self._extras += [pooled.slots, pooled.pool.offsets]
+            self._extras += [pooled.slots, pooled.pool.offsets, missed, self._first.data, self._second.data]
         self.pieces = max(self._first.data.shape[1], self._second.data.shape[1])
         self._piece_bytes = max(self._first.data.shape[2], self._second.data.shape[2])
 

@@ -38,10 +38,11 @@ class PooledLayer:
     slots: Tensor  # int32 [local experts]. It has each expert's slot, or -1.
     prefetch_tokens: int  # A prefill of this many tokens is expected to use nearly every expert.
 
-    def fetch(self, expert_ids: Tensor, decode: bool) -> None:
+    def fetch(self, expert_ids: Tensor, decode: bool, copy: bool = True) -> None:
         """Bring the routed experts into the pool. A long prefill also starts to copy the next layer.
 
         A long prefill takes the whole layer, so that the step's later parts need no copy and wait for none.
+        Without `copy`, a decode step only gets the slots, and the caller fills them.
         """
         pool = self.pool
         if not decode and pool.whole and pool.whole[0] is self:
@@ -51,7 +52,8 @@ class PooledLayer:
             pool.wait()
         is_long = not decode and len(expert_ids) >= self.prefetch_tokens
         pool.assign(self, None if is_long else expert_ids, "decode" if decode else "prefill")
-        pool.copy(self)
+        if copy:
+            pool.copy(self)
         if not is_long:
             return
         pool.whole = self, expert_ids

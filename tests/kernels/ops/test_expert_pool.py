@@ -288,6 +288,19 @@ def test_the_smallest_pool_gives_the_resident_experts_bits(kind, tokens):
     assert pool.counts()[1] > 0
 
 
+@pytest.mark.parametrize("kind", ["emulated", GPU])
+def test_a_decode_steps_matmuls_leave_the_missed_experts_in_their_slots(kind):
+    kernels = kernels_of(kind)
+    layer, resident = three_layers(kernels)
+    for own, pooled in zip(resident, through_smallest_pool(kernels, resident), strict=True):
+        x, *routes = (each.to(kernels.device) for each in layer.inputs(8))
+        assert kernels.fused_moe(x, Routes(*routes), pooled, True).equal(
+            kernels.fused_moe(x, Routes(*routes), own, True)
+        )
+        assert all(has_bytes(pooled.pooled, each) for each in range(len(own.local)))
+    assert pooled.pooled.pool.counts()[1] > 0
+
+
 @pytest.mark.parametrize("kind", ["reference", EMULATED, GPU])
 def test_the_start_up_check_passes(kind):
     Check(check_fused_moe, (TYPES, WIDTH, INNER, SILU, True, True)).run(kernels_of(kind))

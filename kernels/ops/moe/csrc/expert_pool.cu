@@ -9,8 +9,8 @@ enum Use { PREFILL, DECODE, KEEP };
 // takes the oldest of all. The whole block waits if a thread must read its slots again, which is rare in decode.
 template <int WARPS, int EXPERTS, int COLD, int LEAD_SHIFT>
 DEVICE void assign_slots(const int* expert_ids, int* slot_of, int* owners, u64* stamps, u64* expert_stamps, u64* recent_until,
-                         u64* counters, u64* report, int* copies, int pairs, int first, int local, int layer, int kept_layer,
-                         int slots, int use, int last_layer, int lead, int recent_ticks) {
+                         u64* counters, u64* report, int* copies, int* missed, int pairs, int first, int local, int layer,
+                         int kept_layer, int slots, int use, int last_layer, int lead, int recent_ticks) {
   static_assert(EXPERTS == 32 * 32, "Each lane counts one word of a set of experts.");
   constexpr int THREADS = 32 * WARPS, SLOT_BITS = 22;
   let_next_kernel_start();
@@ -31,6 +31,7 @@ DEVICE void assign_slots(const int* expert_ids, int* slot_of, int* owners, u64* 
     const int entry = layer * EXPERTS + expert, slot = slot_of[entry];
     const u64 last = expert_stamps[entry], stamp = Max()(now, last + ((now + lead - last) >> LEAD_SHIFT));
     if (use != PREFILL) expert_stamps[entry] = stamp;
+    missed[expert] = slot < 0;
     if (slot < 0) atomicOr(missing + expert / 32, 1u << expert % 32);
     else if (use != PREFILL) stamps[slot] = stamp, recent_until[slot] = now + recent_ticks;
   }

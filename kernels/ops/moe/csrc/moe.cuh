@@ -81,12 +81,23 @@ template <class Base>
 struct PooledMatmul : Base {
   const int* slots;
   const long long* offsets;
+  // If this is not null, it marks the experts whose slots are still to be filled, from these weights in host memory.
+  const int* missed;
+  const char *first_stored, *second_stored;
 
   static constexpr bool IS_POOLED = true;
 
   template <class Format>
   DEVICE const char* tile(int expert, int unit, int side) const {
     return Base::template tile<Format>(0, unit, side) + offsets[slots[expert]];
+  }
+
+  // Returns null if the expert's slot has the tile.
+  template <class Format>
+  DEVICE const char* stored_tile(int expert, int unit, int side) const {
+    if (!missed || !missed[expert]) return nullptr;
+    const size_t offset = Base::template tile<Format>(expert, unit, side) - (side ? this->second_weights : this->first_weights);
+    return (side ? second_stored : first_stored) + offset;
   }
 };
 

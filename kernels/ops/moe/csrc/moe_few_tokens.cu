@@ -46,9 +46,9 @@ struct FewTokens {
     float sums[TOKEN_TILES][4] = {};
     const int side = own_side(), unit = own_unit();
     if (SAME<First, Second> || side == 0)
-      accumulate<First>(sums, matmul.template tile<First>(expert, unit, side), inputs, matmul.columns);
+      accumulate<First>(sums, matmul, expert, unit, side, inputs);
     else
-      accumulate<Second>(sums, matmul.template tile<Second>(expert, unit, side), inputs, matmul.columns);
+      accumulate<Second>(sums, matmul, expert, unit, side, inputs);
 
     UNROLLED for (int o = 0; o < TOKEN_TILES; ++o)
       at<float4>(shared_memory + warp_index() * WARP_BYTES, 32 * o + lane) = {sums[o][0], sums[o][1], sums[o][2], sums[o][3]};
@@ -64,13 +64,17 @@ struct FewTokens {
     }
   }
 
+  // An expert that a pool has missed is read from host memory, and each piece is written to its slot on the way.
   template <class Format>
-  static DEVICE void accumulate(float (&sums)[TOKEN_TILES][4], const char* tile, const Half* const (&inputs)[TOKEN_TILES], int columns) {
+  static DEVICE void accumulate(float (&sums)[TOKEN_TILES][4], const Matmul& matmul, int expert, int unit, int side,
+                                const Half* const (&inputs)[TOKEN_TILES]) {
     static_assert(STAGES * Format::BYTES <= WARP_BYTES);
-    const int pieces = pieces_in<Format>(columns), first = warp_index() % SPLIT;
+    const int columns = matmul.columns, pieces = pieces_in<Format>(columns), first = warp_index() % SPLIT;
+    const char *const tile = matmul.template tile<Format>(expert, unit, side), *stored = nullptr;
+    if constexpr (Matmul::IS_POOLED) stored = matmul.template stored_tile<Format>(expert, unit, side);
     char* const staged = shared_memory + warp_index() * WARP_BYTES;
     Ring<STAGES, 1, Format::BYTES> ring(staged, shared_memory + WARPS * WARP_BYTES + warp_index() * 8 * STAGES);
-    const char* const starts[1] = {tile};
+    const char* const starts[1] = {stored ? stored : tile};
     const auto fetch = [&](int piece, int stage) { ring.fill(stage, starts, piece * Format::BYTES, piece < pieces); };
     UNROLLED for (int stage = 0; stage < STAGES; ++stage) fetch(first + stage * SPLIT, stage);
 
@@ -82,6 +86,9 @@ struct FewTokens {
         UNROLLED for (int o = 0; o < TOKEN_TILES; ++o) b[group][o] = at<uint4>(inputs[o] + column);
       }
       ring.await(stage);
+      if (stored)
+        for (int i = lane_index(); i < Format::BYTES / 16; i += 32)
+          at<uint4>(const_cast<char*>(tile) + piece * Format::BYTES, i) = at<uint4>(staged + stage * Format::BYTES, i);
       Format held;
       held.open(staged + stage * Format::BYTES);
       UNROLLED for (int chunk = 0; chunk < Format::CHUNKS; ++chunk) {
