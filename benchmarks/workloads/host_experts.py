@@ -55,6 +55,7 @@ _MTP = ["--spec-type", "draft-mtp", "--spec-draft-n-max", "3"]
 _LLAMA = "-ngl 99 -fit off -fa on -kvu -lm none -cram 0 --ctx-checkpoints 0 --backend-sampling"
 _DECODE, _UNIFORM = "decode", "uniform routing"
 _SETTINGS = ["0", "0.5", "0.95", "mtp:0", "mtp:0.5", "layers"]
+_COUNTS = "expert_hits", "expert_misses", "expert_copies"
 _MARGIN_BYTES = 256 * MIB  # A server leaves this much of a GPU's free memory.
 _GPU_BYTES = 76 * GIB  # An 80 GB GPU has this much beside the resident model's cache and scratch memory.
 _held: list[torch.Tensor] = []
@@ -70,6 +71,7 @@ class Row:
     rates: dict[str, float] = field(default_factory=dict)
     hit_rates: dict[str, float] = field(default_factory=dict)
     missed_bytes: dict[str, float] = field(default_factory=dict)  # These are for each token.
+    prefill_bytes: dict[str, float] = field(default_factory=dict)  # These are for each prompt.
     memory: str = ""
     drafts: str = ""
     slots: int = 0
@@ -93,6 +95,9 @@ class CountingClient(bench._Client):
     async def json(self, path: str, body: object = None) -> Any:
         async with self.session.request("POST" if body else "GET", self.url + path, json=body) as response:
             return await response.json()
+
+    async def shard_status(self) -> dict[str, Any]:
+        return (await self.json("/status"))["actors"][0]
 
     async def require_counting(self) -> None:
         ids = self.ids(40, 0)
@@ -125,19 +130,21 @@ async def measure(url: str, row: Row, args: argparse.Namespace) -> None:
         for name, workload in workloads(args).items():
             if row.decode_only and name != _DECODE:
                 continue
-            client, before = uniform if name == _UNIFORM else local, shard and (await local.json("/status"))["experts"]
+            client, before = uniform if name == _UNIFORM else local, shard and await local.shard_status()
             runs = [bench.summarise(workload, await client.run(workload)) for _ in range(workload.runs)]
             row.rates[name] = max(each.tokens_per_second for each in runs)
             if runs[0].draft_n:
                 row.drafts = f"{runs[0].draft_n_accepted:,} of {runs[0].draft_n:,} drafted tokens were accepted"
-            if shard and workload.name != "prefill":
-                status = await local.json("/status")
-                after, row.slots = status["experts"], status["actors"][0]["expert_slots"]
-                hits, misses = (after[key] - before[key] for key in ("hits", "misses"))
-                row.hit_rates[name] = hits / (hits + misses)
-                row.missed_bytes[name] = misses * shard.pool_bytes / shard.pool_slots / workload.output_tokens
+            if shard:
+                after, slot_bytes = await local.shard_status(), shard.pool_bytes / shard.pool_slots
+                hits, misses, copies = (after[key] - before[key] for key in _COUNTS)
+                if workload.name == "prefill":
+                    row.prefill_bytes[name] = copies * slot_bytes / workload.runs
+                    continue
+                row.hit_rates[name], row.slots = hits / (hits + misses), after["expert_slots"]
+                row.missed_bytes[name] = misses * slot_bytes / workload.output_tokens
         if plan and shard:
-            row.memory = host_memory(plan, (await local.json("/status"))["actors"][0]["pid"])
+            row.memory = host_memory(plan, (await local.shard_status())["pid"])
             row.memory += f". The pool has {shard.pool_slots:,} slots, and {row.slots:,} in decode"
 
 
@@ -256,6 +263,9 @@ def conclusions(rows: Sequence[Row], link: float | None) -> Iterator[str]:
             f"{name}: a token misses {plain.missed_bytes[name] / 1e6:.1f} MB, and takes "
             f"{1 / plain.rates[name] / bound:.2f} times the resident time plus those bytes over the link."
         )
+    yield from (f"{name}: a prompt copies {count / 1e9:.1f} GB." for name, count in plain.prefill_bytes.items())
+    for row in (each for each in rows if "MTP" in each.name and each.missed_bytes):
+        yield f"decode with MTP: a token misses {row.missed_bytes[_DECODE] / 1e6:.1f} MB."
     for name, rate in plain.rates.items():
         if theirs := best("llama.cpp", name):
             yield f"{name}: {rate / theirs:.2f} times llama.cpp's best."

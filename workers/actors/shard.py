@@ -88,7 +88,8 @@ class Shard:
         if not (pool := self._pool):
             return memory_in_use(self._device)
         (hits, misses), slots = pool.counts(), len(pool.data) + len(pool.extra_slots or ())
-        return memory_in_use(self._device) | {"expert_hits": hits, "expert_misses": misses, "expert_slots": slots}
+        counts = dict(expert_hits=hits, expert_misses=misses, expert_copies=pool.copied(), expert_slots=slots)
+        return memory_in_use(self._device) | counts
 
     def _obey_leader(self) -> None:
         """Run what the leader sends. A paused prefill step calls this too, and it then returns on `Resume`."""

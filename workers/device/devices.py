@@ -107,8 +107,10 @@ def fill_pools(total_bytes: Mapping[torch.device, int]) -> None:
 def take_idle_memory(device: torch.device, left_bytes: int) -> list[torch.Tensor]:
     """Allocate the large blocks that are free in torch's caching allocator, but leave `left_bytes` in one piece.
 
-    Each request fits a free block, so none reaches the driver.
+    Each request fits a free block, so none reaches the driver. That holds only under the allocator's default settings.
     """
+    if any(os.environ.get(name) for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")):
+        return []
     stream = torch.cuda.current_stream(device).cuda_stream
     sizes = sorted(
         block["size"]

@@ -80,7 +80,8 @@ class ModelRunner:
         # A sharded LM head's logits are kept, so that a step that needs them all can gather them outside its graph.
         logits_shape = (max_decode_tokens(config), len(model.vocab_range)) if model.lm_head_is_sharded else (0,)
         self._local_logits = self._residual.new_zeros(logits_shape)
-        self.target_states = TargetStates(self._sampler.last_sampled[:0], self._aux_hidden[:0].flatten(1))
+        self._no_states = TargetStates(self._sampler.last_sampled[:0], self._aux_hidden[:0].flatten(1))
+        self.target_states = self._no_states
 
     def capture_graphs(self) -> None:
         """Capture the whole decode step, from the input token ids to the sampled ones."""
@@ -109,15 +110,15 @@ class ModelRunner:
         """
         if pool := self._model.kernels.expert_pool:
             pool.wait()  # A paused prefill may be copying its next layer's experts.
-            if step.prefill:
+            if step.prefill:  # It may be that of an inline draft model, which shares the scratch memory.
                 pool.shrink()
+        self.target_states = self._no_states  # The last step's would stay in the middle of the scratch memory.
         self._replay.before_snapshots(step)
         self.host_cache.apply(step)
         self._replay.before_forward(step)
         self._sampler.add_sequences(step.new_sequences)
         self._page_table.update(step.page_table_updates)
         if not step.spans:
-            self.target_states = TargetStates(*(each[:0] for each in self.target_states))
             return None
         if self.images and step.prefill:
             self.images.prepare(step.spans)
@@ -143,7 +144,8 @@ class ModelRunner:
 
     def _lend_scratch(self) -> None:
         if (pool := self._model.kernels.expert_pool) and pool.extra_slots is None:
-            pool.extend(take_idle_memory(self.device, eager_decode_bytes(self._config, self.vocabulary_size)))
+            left = eager_decode_bytes(self._config, self.vocabulary_size * self._model.has_lm_head)
+            pool.extend(take_idle_memory(self.device, left))
 
     def _prefill(self, inputs: StepInputs, step: Step, pause: Pause | None) -> _Forward:
         """Run a prefill chunk, and sample after the last token of each span."""

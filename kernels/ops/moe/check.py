@@ -85,15 +85,16 @@ def check_fused_moe(
     expected = _REFERENCE.fused_moe(x.float(), Routes(ids, weights), experts_on(_REFERENCE), False)
     x[3] = torch.nan
 
-    def ours(part: slice, invariant: bool) -> Tensor:
+    def ours(part: slice, invariant: bool, run: list[LocalExperts[Any]] = layers) -> Tensor:
         inputs, *routes = (each[part].to(kernels.device) for each in (x, ids, weights))
-        return [kernels.fused_moe(inputs, Routes(*routes), experts, invariant) for experts in layers][-1]
+        return [kernels.fused_moe(inputs, Routes(*routes), experts, invariant) for experts in run][-1]
 
     what, few = f"an MoE of {'/'.join(types)} experts", ours(slice(21), True)
     require_close(what, few, expected[:21])
     require_invariant(what, ours(slice(10, 11), True), few[10:11])
-    for _ in range(2 * pooled):  # The last token's expert is missed, and then found in its slot.
-        require_close(f"{what} through the pool", ours(slice(-1, None), True), expected[-1:])
+    if pooled:  # The last token's expert is missed, and then found in its slot.
+        twice = torch.cat([ours(slice(-1, None), True, each) for each in (layers, layers[-1:])])
+        require_close(f"{what} in a pool", twice, expected[[-1, -1]])
     require_close(f"{what} in prefill", ours(slice(tokens), False), expected)
 
 

@@ -52,9 +52,9 @@ class ExpertMatmul:
             self._extras += [*(biases[:2] if gated else [biases.down] * 2), float(biases.up_offset)]
         self._weights = self._first.data, self._second.data
         if pooled := experts.pooled:
-            gate, up, down = pooled.cached
+            (gate, up, down), stored = pooled.cached, pooled.stored
             self._kind, self._weights = f"PooledMatmul<{self._kind}>", (gate, up) if gated else (down, down)
-            self._extras += [pooled.slots, pooled.pool.offsets, missed, self._first.data, self._second.data]
+            self._extras += [pooled.slots, pooled.pool.offsets, missed, *(stored[:2] if gated else [stored[2]] * 2)]
         self.pieces = max(self._first.data.shape[1], self._second.data.shape[1])
         self._piece_bytes = max(self._first.data.shape[2], self._second.data.shape[2])
 

@@ -9,7 +9,7 @@ import pytest
 from tandem.kernels import ops
 from tandem.kernels.backends.reference import ReferenceKernels
 from tandem.kernels.ops.activation.check import check_act_and_mul, check_gelu_gate, check_sigmoid_gate
-from tandem.kernels.ops.activation.interface import TANH_GELU
+from tandem.kernels.ops.activation.interface import SILU, TANH_GELU
 from tandem.kernels.ops.attention.check import (
     check_attention,
     check_attention_sinks,
@@ -44,9 +44,15 @@ ATTENTION = Check(check_attention, (32, False, "f16", CAUSAL, "plain", 2, 70))
 DELTA_RULE, SAMPLING = Check(check_delta_rule, (32,)), Check(check_sampling, (301,))
 ROUTING, SCORED = Check(check_routing), Check(check_scored_routing)
 MOE = Check(check_fused_moe, (("F16",) * 3, 32, 32))
+POOLED = Check(check_fused_moe, (*MOE.arguments, SILU, False, True))
 HYPER, LATENT = Check(check_hyper_connection, (32,)), Check(check_latent, (LatentSizes(8, 32, 4, 4, 32),))
 STREAMS, NGRAMS = Check(check_gated_residual, (32, 32)), Check(check_ngram_embedding, ("F16", 8, 16))
 INDEXER, SPARSE = Check(check_indexer, (4, 32, 5)), Check(check_sparse_attention, (64, "f16", 5, 2))
+
+
+def spoils_a_new_slot(out, x, routes, experts, invariant):
+    if len(x) == 1 and 1 in routes.expert_ids:
+        experts.pooled.pool.slot(int(experts.pooled.slots[0])).zero_()
 
 
 def wrong(target=lambda out, *_: out):
@@ -127,6 +133,7 @@ FAULTS = [
     (MOE, "fused_moe", wrong(), "experts differs"),
     (MOE, "fused_moe", varies, "depends on the batch"),
     (MOE, "fused_moe", in_prefill, "in prefill"),
+    (POOLED, "fused_moe", spoils_a_new_slot, "in a pool"),
     (Check(check_shared_expert), "add_shared_expert", argument(0), "shared expert"),
     (HYPER, "hc_pre", wrong(lambda out, *_: out[0]), "differs"),
     (HYPER, "hc_pre", wrong(lambda out, *_: out[1]), "differs"),

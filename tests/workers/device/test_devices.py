@@ -1,11 +1,12 @@
 """Tests of how a process claims GPU memory, with a stand-in for torch's caching allocator."""
 
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from tandem.placement.schema.devices import GIB
+from tandem.placement.schema.devices import GIB, MIB
 from tandem.workers.device import devices
 
 FIRST, SECOND = torch.device("cuda:0"), torch.device("cuda:1")
@@ -62,3 +63,21 @@ def test_filling_a_second_gpus_pool_keeps_the_firsts(monkeypatch):
     allocator = Allocator(monkeypatch)
     devices.fill_pools({FIRST: 2 * GIB, SECOND: 3 * GIB})
     assert (allocator.sizes(FIRST), allocator.sizes(SECOND)) == ([2 * GIB], [3 * GIB])
+
+
+@pytest.mark.parametrize(
+    ("left_mib", "settings", "taken_mib"),
+    [(120, "", [40, 172, 900]), (290, "", [40, 300, 596]), (901, "", []), (120, "expandable_segments:True", [])],
+)
+def test_only_idle_blocks_of_this_stream_are_taken_and_one_piece_is_left(left_mib, settings, taken_mib, monkeypatch):
+    def segment(*free_mib, **fields):
+        blocks = [dict(size=size * MIB, state="inactive") for size in free_mib]
+        blocks.append(dict(size=GIB, state="active_allocated"))
+        return dict(device=0, stream=0, segment_pool_id=(0, 0), blocks=blocks) | fields
+
+    others = segment(999, device=1), segment(999, stream=7), segment(999, segment_pool_id=(0, 1))
+    monkeypatch.setattr(torch.cuda, "memory_snapshot", lambda: [segment(900, 2, 40), segment(300), *others])
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: SimpleNamespace(cuda_stream=0))
+    monkeypatch.setattr(torch, "empty", lambda size, **_: size / MIB)
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", settings)
+    assert devices.take_idle_memory(FIRST, left_mib * MIB) == taken_mib

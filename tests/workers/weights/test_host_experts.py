@@ -145,6 +145,16 @@ def test_snapshots_taken_inside_a_step_give_the_resident_models_bits_and_drafts(
     assert results[0] == results[1]
 
 
+def test_a_prompt_with_a_snapshot_copies_each_expert_at_most_once():
+    limits = dict(prefill_chunk=1024, reuse_prefixes=True, snapshots=2)
+    with start_engine(file_of("qwen35moe"), limits=limits, **SMALLEST_POOL) as engine:
+        (shard,), (planned,) = engine.shards, engine.plan.shards
+        before = shard.call("memory")["expert_copies"]
+        complete(engine, [request(prompt(0, 380), 1)])
+        copies = shard.call("memory")["expert_copies"] - before
+    assert 0 < copies <= len(planned.host_experts) * planned.pool_slots // 2
+
+
 @each_kind
 def test_decode_steps_in_the_pauses_of_a_prefill_change_no_bit(kind):
     """The second prompt arrives while the first decodes, and is long enough to pause between layers."""
@@ -160,16 +170,17 @@ def test_decode_steps_in_the_pauses_of_a_prefill_change_no_bit(kind):
 @pytest.mark.gpu
 @pytest.mark.parametrize("drafting", [{}, dict(mtp=True)], ids=["plain", "mtp"])
 def test_decode_caches_experts_in_the_prefills_scratch_memory_and_stays_within_the_plan(drafting, tmp_path):
-    """The second prompt is prefilled while the first decodes, and the third after the scratch memory was lent."""
+    """The second prompt is prefilled while the first decodes. The third comes later, and is cut near both its ends."""
     write = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks/shaped_gguf.py"))["write"]
     write("qwen35moe-80b-a3b", path := tmp_path / "model.gguf", layers=4, routing="both")
     limits, results = dict(parallel=2, prefill_chunk=8192, decode_share=0.5, int8_prefill=True), []
+    limits |= dict(reuse_prefixes=True, snapshots=4)
     options = dict(kind="cuda", memory=16 << 30, ctx_size=20480, limits=limits)
     for placement in ({}, SMALLEST_POOL):
         with start_engine(path, **options, **drafting, **placement) as engine:
             ids, (shard,), (planned,) = range(130_000, 138_192), engine.shards, engine.plan.shards
             replies = complete(engine, [request(list(ids), 300, logprobs=2), request(list(ids[::-1]), 4)])
-            replies += complete(engine, [request(list(ids[1:]), 300, logprobs=2)])
+            replies += complete(engine, [request([*ids[:330], *ids[331:]], 300, logprobs=2)])
             results.append([(each.tokens, each.logprobs) for each in replies])
             memory = shard.call("memory")
     print(memory, planned.pool_slots, planned.scratch_bytes, planned.total_bytes)
