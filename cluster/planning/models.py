@@ -56,8 +56,8 @@ _HOST_CHUNKS = (8192, 4096)  # Each chunk copies nearly all of the host experts 
 _NGRAM_LENGTH, _LOOKUP_LENGTH = 7, 32
 _CACHE_DISK_BYTES = 32 * GIB
 _MIN_SLOTS, _MORE_SLOTS = 4, (32, 16, 8)
-_KEPT_CONTEXT = 0.8  # A longer chunk and more slots must each leave this fraction of the context.
-_KEPT_POOL_IN_PREFILL = 0.5  # A longer chunk may take the rest of the pool, since decode gets that memory back.
+_KEPT_CONTEXT = 0.8  # A longer chunk and more slots must each leave this fraction of the context and the pool.
+_KEPT_POOL_IN_PREFILL = 0.5  # A longer chunk's scratch memory may take the rest, since decode gets it back.
 
 
 class Models:
@@ -192,6 +192,7 @@ class Models:
             with contextlib.suppress(PlanRefused):
                 plan = self._plan_with(engine_config, budgets)
                 keeps_pool = _pool_bytes(plan) >= kept_pool * _pool_bytes(base)
+                keeps_pool &= _decode_pool_bytes(plan) >= _KEPT_CONTEXT * _decode_pool_bytes(base)
                 if _same_layout(plan, base) and keeps_pool and plan.ctx_size >= least:
                     return replace(plan, largest_ctx_size=self._largest_ctx_size(plan, base, budgets))
         return base
@@ -323,6 +324,11 @@ def _same_layout(one: Plan, other: Plan) -> bool:
 
 def _pool_bytes(plan: Plan) -> int:
     return sum(shard.pool_bytes for shard in plan.shards)
+
+
+def _decode_pool_bytes(plan: Plan) -> int:
+    """Between prefills, a pool also has most of the scratch memory."""
+    return sum(shard.pool_bytes + shard.scratch_bytes for shard in plan.shards if shard.pool_bytes)
 
 
 def _check_quantization(given: str | None, checkpoint: Checkpoint) -> None:

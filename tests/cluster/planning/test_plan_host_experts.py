@@ -188,6 +188,12 @@ def test_dropping_fit_off_is_offered_only_if_the_model_then_fits_beside_fit_targ
     assert "drop --fit off" in remedies(plan, "-c 4096 --fit off", ram=ram)
 
 
+@pytest.mark.parametrize(("gpu", "chunk"), [("11GiB", 4096), ("12GiB", 8192)])
+def test_a_longer_chunk_may_take_pool_for_its_scratch_memory_but_little_for_its_windows(plan, gpu, chunk):
+    """With 8,192 tokens, the pool keeps 54% and 61%. Together with the scratch memory it keeps 79% and 82%."""
+    assert plan("-cmoe -c 4096", gpu).engine_config.prefill_chunk == chunk
+
+
 def test_a_longer_chunk_takes_nothing_from_fit_ctx_or_from_the_largest_context(plan):
     default, short = plan(""), plan("-ub 2048")
     assert default.engine_config.prefill_chunk > 2048 and default.largest_ctx_size == short.largest_ctx_size
