@@ -289,11 +289,12 @@ def test_the_smallest_pool_gives_the_resident_experts_bits(kind, tokens):
 
 
 @pytest.mark.parametrize("kind", ["emulated", GPU])
-def test_a_decode_steps_matmuls_leave_the_missed_experts_in_their_slots(kind):
+@pytest.mark.parametrize("tokens", [8, 16])
+def test_a_decode_steps_matmuls_leave_the_missed_experts_in_their_slots(kind, tokens):
     kernels = kernels_of(kind)
     layer, resident = three_layers(kernels)
     for own, pooled in zip(resident, through_smallest_pool(kernels, resident), strict=True):
-        x, *routes = (each.to(kernels.device) for each in layer.inputs(8))
+        x, *routes = (each.to(kernels.device) for each in layer.inputs(tokens))
         assert kernels.fused_moe(x, Routes(*routes), pooled, True).equal(
             kernels.fused_moe(x, Routes(*routes), own, True)
         )

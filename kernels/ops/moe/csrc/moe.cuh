@@ -102,7 +102,8 @@ struct PooledMatmul : Base {
 };
 
 // The launch arguments are the fields of the method's Matmul. The routing decides which weights to fetch, so gate and
-// up must wait for it. They start down only then, so that it can prefetch its weights while they run.
+// up must wait for it. They start down only then, so that it can prefetch its weights while they run. A pooled matmul
+// does not prefetch, because an unwritten job may name an expert that has no slot.
 template <class Method, class... Fields>
 DEVICE void expert_matmul(Fields... fields) {
   using Matmul = typename Method::Matmul;
