@@ -14,6 +14,7 @@ import argparse
 import asyncio
 import gc
 import itertools
+import math
 import multiprocessing
 import os
 import random
@@ -187,7 +188,7 @@ def tandem_rows(path: Path, plans: dict[bool, Plan], args: argparse.Namespace) -
         if not mtp:
             yield Row("Tandem, resident", [*command, "--fit", "off", "--cache-ram", "0"])
         # Decode caches experts in the scratch memory too, which does not shrink with the layers.
-        mib = max(cache_mib(plan, args) - -(-plan.shards[0].scratch_bytes // MIB), 0)
+        mib = max(cache_mib(plan, args) - math.ceil(plan.shards[0].scratch_bytes / MIB), 0)
         pool = ["--cpu-moe", "--moe-cache-mib", str(mib)]
         yield Row(f"Tandem{' with MTP' * mtp}", [*command, *pool], mtp)
 

@@ -150,12 +150,13 @@ class Scheduler:
         may_pause = self._tiers == 1 and self._config.decode_share and any(each.decoding for each in self._running)
         (first, limit), *others = chosen
         is_alone = not (others or first.reader or first.request.images or (may_pause and limit > SHORT_PREFILL_TOKENS))
-        if self._may_cut and is_alone and first.num_computed + limit == len(first.tokens):
-            return self._last_chunk(first)
+        has_cuts = self._may_cut and is_alone and first.num_computed + limit == len(first.tokens)
         work: _Work = []
         for sequence, limit in chosen:
             start, length = sequence.num_computed, len(sequence.tokens)
-            end = self._kv_cache.before_prefill(sequence.slot, start, start + limit)
+            end = first_cut = self._kv_cache.before_prefill(sequence.slot, start, start + limit)
+            if has_cuts:
+                self._kv_cache.allocate(sequence.slot, end := length)
             sequence.num_computed, sequence.decoding = end, end == length
             sequence.num_pending += sequence.decoding
             images = self._kv_cache.images_in(sequence.slot, start, end)
@@ -166,18 +167,9 @@ class Scheduler:
         self._num_prefilled += (count := sum(len(span.tokens) for span, _ in work))
         if may_pause and count > SHORT_PREFILL_TOKENS:
             self._paused = [sequence for sequence, _ in chosen]
-        return self._make_step(True, work)
-
-    def _last_chunk(self, sequence: Sequence) -> ScheduledStep:
-        """Prefill the rest of a prompt in one step, with a cut wherever a snapshot is due."""
-        slot, start, length = sequence.slot, sequence.num_computed, len(sequence.tokens)
-        first_cut = self._kv_cache.before_prefill(slot, start, length)
-        self._kv_cache.allocate(slot, length)
-        sequence.num_computed, sequence.decoding = length, True
-        sequence.num_pending += 1
-        self._num_prefilled += length - start
-        scheduled = self._make_step(True, [(TokenSpan(slot, start, sequence.tokens[start:]), sequence)])
-        return scheduled._replace(step=replace(scheduled.step, cuts=self._kv_cache.cuts_up_to(slot, first_cut, length)))
+        scheduled = self._make_step(True, work)
+        cuts = self._kv_cache.cuts_up_to(sequence.slot, first_cut, end)  # There are none unless the chunk was extended.
+        return scheduled._replace(step=replace(scheduled.step, cuts=cuts))
 
     def _choose_prompts(self) -> list[tuple[Sequence, int]]:
         """Return the prompts of the next prefill chunk, earliest deadline first, each with its most tokens."""

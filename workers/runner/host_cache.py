@@ -65,7 +65,7 @@ class HostBuffers:
         while pinned and slots and not pinned[max(slots)].wait(_BEAT_SECONDS):
             HEARTBEAT.beats += 1
 
-    def copy_snapshot(self, copy: SnapshotCopy, states: slice = slice(None)) -> None:
+    def copy_snapshot(self, copy: SnapshotCopy, states: slice) -> None:
         for state, buffer in zip(self._states[states], self._saved_states[states], strict=True):
             live, saved = state[copy.slot].view(-1).view(torch.uint8), buffer[copy.snapshot]
             live.copy_(saved, non_blocking=True) if copy.restore else saved.copy_(live, non_blocking=True)
@@ -160,11 +160,7 @@ class HostCache:
         """Apply a step's snapshot copies and transfers, and return whether each file that it reads was intact."""
         if step.page_table_updates:  # Only a newly allocated page can be one that is being copied.
             self.join()
-        for copy in step.snapshot_copies:
-            if not copy.restore:
-                self._before_overwriting(True, [copy.snapshot])
-            for each in self.buffers:
-                each.copy_snapshot(copy)
+        self.copy_snapshots(step.snapshot_copies)
         reads: list[Future[bool]] = []
         for transfer in step.transfers:
             match transfer.kind:
@@ -184,10 +180,11 @@ class HostCache:
         _wait_for(reads)
         return [read.result() for read in reads]
 
-    def save_states(self, copies: list[SnapshotCopy], states: slice) -> None:
-        """Save some of the states of a model that has one device, as part of these snapshots."""
+    def copy_snapshots(self, copies: list[SnapshotCopy], states: slice = slice(None)) -> None:
+        """Save or restore snapshots. For a model that has one device, `states` may select a part of each."""
         for copy in copies:
-            self._before_overwriting(True, [copy.snapshot])
+            if not copy.restore:
+                self._before_overwriting(True, [copy.snapshot])
             for each in self.buffers:
                 each.copy_snapshot(copy, states)
 

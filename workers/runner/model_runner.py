@@ -179,7 +179,7 @@ class ModelRunner:
         if prefill and (cuts := prefill.cuts):
 
             def save(index: int, states: slice) -> None:
-                self.host_cache.save_states(cuts[index].snapshot_copies, states)
+                self.host_cache.copy_snapshots(cuts[index].snapshot_copies, states)
 
             parts = [(self._decode_graphs.prepare(part.spans, True).batch, own) for part, own in prefill.parts()]
             return tokens, model.forward_in_parts(residual, parts, aux_outputs, tokens, save)

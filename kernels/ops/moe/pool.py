@@ -4,6 +4,7 @@ Eviction weighs recency and frequency, as LRFU does. An expert has the same byte
 holds changes no result.
 """
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -28,13 +29,12 @@ Use = Literal["prefill", "decode", "keep"]
 
 @dataclass(frozen=True, eq=False)
 class PooledLayer:
-    """One layer's experts in a pool. Both sequences have gate, up and down."""
+    """One layer's experts in a pool."""
 
     pool: "ExpertPool"
     index: int
     local: range
-    stored: Sequence[Tensor]  # uint8 [local experts, bytes], in host memory that the device can read
-    cached: Sequence[Tensor]  # uint8 [bytes]. They are views of the pool's first slot.
+    stored: Sequence[Tensor]  # gate, up and down: uint8 [local experts, bytes] in host memory that the device can read
     slots: Tensor  # int32 [local experts]. It has each expert's slot, or -1.
     prefetch_tokens: int  # A prefill of this many tokens is expected to use nearly every expert.
 
@@ -59,6 +59,11 @@ class PooledLayer:
         pool.whole = self, expert_ids
         if self is not pool.layers[-1]:
             pool.prefetch(pool.layers[self.index + 1], self)
+
+    @functools.cached_property
+    def cached(self) -> Sequence[Tensor]:
+        """The first slot's gate, up and down. Kernels add a slot's offset to their addresses."""
+        return self.in_slot(0)
 
     def in_slot(self, slot: int) -> Sequence[Tensor]:
         """Return a slot's gate, up and down, with this layer's sizes."""
@@ -104,8 +109,7 @@ class ExpertPool:
         together = len(local) + sum(len(each.local) for each in self.layers[-1:])
         if slots < max(together, len(self._slots)) or sum(sizes) > slot_bytes:
             raise ValueError(f"{slots} slots of {slot_bytes} bytes are too small a pool for layer {index}")
-        cached = self.data[0, : sum(sizes)].split(sizes)
-        layer = PooledLayer(self, index, local, stored, cached, self._slots[index, : len(local)], prefetch_tokens)
+        layer = PooledLayer(self, index, local, stored, self._slots[index, : len(local)], prefetch_tokens)
         self.layers.append(layer)
         self.assign(layer, self._slots.new_tensor(local[: slots // len(self._slots)]), "prefill")
         self.copy(layer)
